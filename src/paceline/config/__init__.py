@@ -1,0 +1,6 @@
+"""Options and model descriptions: plain data, with no torch."""
+
+from paceline.config.args import EngineArgs
+from paceline.config.model import ModelConfig
+
+__all__ = ["EngineArgs", "ModelConfig"]

@@ -1,0 +1,67 @@
+"""The step loop: schedule, run, record."""
+
+from collections.abc import Iterable
+
+from paceline.config import EngineArgs
+from paceline.engine.scheduler import Scheduler, Step
+from paceline.executor import PendingResult, create_executor
+from paceline.messages import EngineInfo, EngineRequest, EngineStats, RequestUpdate
+
+
+class Engine:
+    """Runs admitted requests on the calling thread. One thread at a time may use it."""
+
+    def __init__(self, args: EngineArgs) -> None:
+        self._executor = create_executor(args)
+        self.info: EngineInfo = self._executor.info
+        self._scheduler = Scheduler(
+            self.info,
+            prefix_caching=args.enable_prefix_caching,
+            by_priority=args.scheduling_policy == "priority",
+        )
+        self._in_flight: tuple[Step, PendingResult] | None = None
+
+    def add(self, request: EngineRequest) -> None:
+        self._scheduler.add(request)
+
+    def abort(self, request_ids: Iterable[str]) -> None:
+        """Drop requests at once, with no further update. Unknown ids are ignored."""
+        for request_id in request_ids:
+            self._scheduler.abort(request_id)
+
+    def has_work(self) -> bool:
+        return self._in_flight is not None or self._scheduler.has_requests()
+
+    def step(self) -> list[RequestUpdate]:
+        """Launch one step and return the updates of the one before, which may be none.
+
+        The device is never left waiting for the host: it holds the new forward pass while
+        the old tokens are read, and while the caller handles them. If this raises, even
+        KeyboardInterrupt, call `recover` or `shutdown` next.
+        """
+        step = self._scheduler.schedule()
+        if step is not None:
+            self._executor.forward(step.plan)
+        updates = []
+        if self._in_flight is not None:
+            previous, result = self._in_flight
+            updates = self._scheduler.record(previous, result())
+        self._in_flight = None if step is None else (step, self._executor.sample())
+        return updates
+
+    def recover(self) -> None:
+        """After an interrupted step, drop every request and the prefix cache."""
+        self._in_flight = None
+        self._scheduler.clear()
+        self._executor.clear()
+
+    def stats(self) -> EngineStats:
+        return self._scheduler.stats()
+
+    def reset_prefix_cache(self) -> bool:
+        """Forget cached prefixes. Returns False, and does nothing, while requests are running."""
+        return self._scheduler.reset_prefix_cache()
+
+    def shutdown(self) -> None:
+        self._in_flight = None
+        self._executor.shutdown()

@@ -1,0 +1,28 @@
+"""The errors that paceline raises on purpose. Each message names the cause and the cure."""
+
+
+class PacelineError(Exception):
+    """Base class. The command line prints these without a traceback."""
+
+
+class ConfigError(PacelineError, ValueError):
+    """An engine option is wrong, or cannot be met on this machine."""
+
+
+class ModelLoadError(PacelineError, ValueError):
+    """The model is missing, damaged or of an unsupported kind."""
+
+
+class ValidationError(PacelineError, ValueError):
+    """A request was refused at admission. `parameter` names the field at fault."""
+
+    def __init__(self, message: str, *, parameter: str | None = None) -> None:
+        super().__init__(message)
+        self.parameter = parameter
+
+
+class EngineDeadError(PacelineError, RuntimeError):
+    """The engine has stopped, through a shutdown or a failure."""
+
+
+VLLMValidationError = ValidationError

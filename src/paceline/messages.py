@@ -1,0 +1,98 @@
+"""What the front end and the engine say to each other, in one process or across two.
+
+Everything here has passed admission: ids are in the vocabulary and numbers are finite.
+"""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+
+class SamplingSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How one sequence picks its tokens and when it ends."""
+
+    seed: int  # 0 <= seed < 2**64
+    max_tokens: int  # at least 1; the prompt plus these is at most max_model_len + 1
+    temperature: float = 0.0  # 0 is greedy; otherwise at least 0.01
+    top_k: int = 0  # 0 is off; at most the vocabulary's size
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    min_tokens: int = 0
+    eos_token_ids: tuple[int, ...] = ()  # end the sequence with no stop_reason
+    stop_token_ids: tuple[int, ...] = ()
+    logit_bias: dict[int, float] | None = None
+    allowed_token_ids: tuple[int, ...] = ()
+    bad_words: tuple[tuple[int, ...], ...] = ()  # none is empty
+    logprobs: int | None = None  # how many top tokens to report; never -1
+    logprob_token_ids: tuple[int, ...] = ()  # reported in place of the top tokens
+    prompt_logprobs: int | None = None
+    extra_args: dict[str, Any] | None = None  # for custom logits processors
+
+
+class EngineRequest(Struct, kw_only=True, omit_defaults=True):
+    """One sequence. The front end turns `n` samples into `n` of these."""
+
+    request_id: str  # unique among the engine's open requests
+    prompt_token_ids: list[int]
+    sampling: SamplingSpec
+    priority: int = 0  # lower runs first, under the priority policy
+    cache_salt: str | None = None
+
+
+class TokenScores(Struct, array_like=True):
+    """Scores at one position: the token that stands there, then the others asked for.
+
+    The first token may appear again among the others. Values can be minus infinity.
+    """
+
+    token_ids: list[int]
+    values: list[float]
+    ranks: list[int]
+
+
+class FirstTokenInfo(Struct, array_like=True):
+    """What is known once a prompt has been processed."""
+
+    num_cached_tokens: int
+    scheduled_time: float  # time.monotonic() when the request left the queue
+    prompt_scores: list[TokenScores] | None  # one per prompt token but the first
+
+
+class RequestUpdate(Struct, array_like=True, gc=False):
+    """What one step added to one sequence. Aborted sequences get no last update."""
+
+    request_id: str
+    token_ids: list[int]  # empty only when finish_reason is "error"
+    finish_reason: Literal["stop", "length", "error"] | None = None
+    stop_reason: int | str | None = None  # the stop token's id, or what the error was
+    scores: list[TokenScores] | None = None  # one per token
+    first: FirstTokenInfo | None = None  # on a sequence's first update only
+
+
+class EngineStats(Struct, array_like=True):
+    """The load after a step. The last three count up from the engine's start."""
+
+    num_running: int = 0
+    num_waiting: int = 0
+    num_used_blocks: int = 0
+    num_step_tokens: int = 0
+    num_preemptions: int = 0
+    prefix_cache_queries: int = 0  # tokens
+    prefix_cache_hits: int = 0  # tokens
+
+
+class EngineInfo(Struct, frozen=True, kw_only=True):
+    """What an engine settled on at start-up."""
+
+    platform: str
+    device: str  # in words, for people
+    dtype: str
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    block_size: int
+    num_blocks: int
+    kv_cache_bytes: int

@@ -1,0 +1,216 @@
+"""`Ops`: everything that a model or a sampler may do to a tensor.
+
+A device is a queue: calls take effect in order, possibly after they return, and only
+`fetch` waits. A host array may be changed as soon as the call that took it returns. An op
+that changes an argument also returns it, and callers use the result, so that a platform
+with immutable arrays fits too. Activations are [rows, features] in the platform's own type.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+import torch
+
+from paceline.platforms.tensors import (
+    Activation,
+    AttentionLayer,
+    AttentionSpec,
+    Batch,
+    BatchShape,
+    LayerCache,
+    LinearWeight,
+    MemoryUsage,
+    Norm,
+    RowTables,
+    Scores,
+    Tensor,
+)
+
+Fetch: TypeAlias = Callable[[], list[np.ndarray]]
+
+
+class MemoryOps(ABC):
+    """Allocation, transfers and graphs. None of these may be called inside `capture`."""
+
+    load_device: torch.device  # where tensors handed to `pack_*` should be
+
+    @abstractmethod
+    def pack_linear(
+        self,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        activation: Activation | None = None,
+    ) -> LinearWeight:
+        """Copy an [outputs, inputs] matrix of any float type into the platform's layout."""
+
+    @abstractmethod
+    def pack_vector(self, values: torch.Tensor) -> Tensor:
+        """Copy a norm's weight to the device."""
+
+    @abstractmethod
+    def pack_activations(self, values: torch.Tensor) -> Tensor:
+        """Copy a [rows, features] matrix to the device as activations."""
+
+    @abstractmethod
+    def cache_bytes_per_token(self, spec: AttentionSpec) -> int:
+        """What one layer's keys and values take."""
+
+    @abstractmethod
+    def new_cache(self, spec: AttentionSpec, num_blocks: int, block_size: int) -> LayerCache:
+        """Reserve one layer's cache. Slots not yet written may hold anything, NaN included."""
+
+    @abstractmethod
+    def zeros(self, shape: tuple[int, ...], dtype: type[np.int32] | type[np.float32]) -> Tensor:
+        """Make a table at a fixed address."""
+
+    @abstractmethod
+    def upload(self, values: np.ndarray) -> Tensor:
+        """Copy an int32 or float32 array to the device."""
+
+    @abstractmethod
+    def write(self, table: Tensor, indices: np.ndarray, values: np.ndarray) -> None:
+        """Set the table's elements at distinct flat int64 `indices`, from its own type."""
+
+    @abstractmethod
+    def fetch(self, *tensors: Tensor) -> Fetch:
+        """Start copying tensors to the host, as int32 or float32; the result waits for them."""
+
+    @abstractmethod
+    def memory_usage(self) -> MemoryUsage: ...
+
+    @abstractmethod
+    def peak_bytes(self, step: Callable[[], object]) -> int:
+        """The scratch memory to set aside for `step`. A platform may trace it and not run it."""
+
+    def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Record `step`'s model ops without running them; the result replays them.
+
+        Graphs share their scratch memory: what one returns lasts until any is replayed.
+        Only platforms that list graph sizes are asked.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has no graphs")
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Wait until the device has done all that was asked."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Give back threads and memory, once the caller has dropped its graphs and tensors."""
+
+
+class ModelOps(ABC):
+    """The forward pass. These can be recorded in a graph."""
+
+    @abstractmethod
+    def gather_inputs(
+        self, tables: RowTables, shape: BatchShape, specs: Sequence[AttentionSpec]
+    ) -> Batch:
+        """Read each scheduled row's next tokens, and move its `computed` past them.
+
+        `specs` are the distinct kinds of attention that will run on the batch.
+        """
+
+    @abstractmethod
+    def embed(self, weight: LinearWeight, token_ids: Tensor) -> Tensor:
+        """Look up rows of a packed matrix, so that a tied output head is stored once."""
+
+    @abstractmethod
+    def linear(
+        self,
+        x: Tensor,
+        weight: LinearWeight,
+        *,
+        norm: Norm | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """residual + activation(norm(x) @ weight.T + bias). May overwrite `residual`."""
+
+    @abstractmethod
+    def logits(self, x: Tensor, weight: LinearWeight, *, norm: Norm) -> Tensor:
+        """`linear` for a weight with no bias or activation, with a float32 result."""
+
+    @abstractmethod
+    def attention(
+        self, qkv: Tensor, layer: AttentionLayer, cache: LayerCache, batch: Batch
+    ) -> Tensor:
+        """Norm and rotate Q and K, store K and V, and attend causally through the cache.
+
+        `qkv` is [T, (heads + 2 * kv_heads) * head_dim] and may be overwritten; the result is
+        [T, heads * head_dim], undefined for padding. A sequence may read blocks that a
+        prefill of the same step writes.
+        """
+
+    @abstractmethod
+    def take(self, x: Tensor, indices: Tensor) -> Tensor:
+        """Copy the given rows of activations, logits or an int32 vector."""
+
+    @abstractmethod
+    def first_rows(self, x: Tensor, count: int) -> Tensor:
+        """A view of the leading rows."""
+
+
+class SamplingOps(ABC):
+    """From float32 logits [S, V] to tokens. Row i belongs to line i of `tables.schedule`.
+
+    A row's position is its `computed`. Arguments named `seqs` are distinct int32 row numbers.
+    """
+
+    @abstractmethod
+    def mask_logits(self, logits: Tensor, seqs: np.ndarray, bitmasks: np.ndarray) -> Tensor:
+        """Ban each token whose bit is clear in int32 `bitmasks` [len(seqs), ceil(V / 32)]."""
+
+    @abstractmethod
+    def bias_logits(self, logits: Tensor, indices: np.ndarray, values: np.ndarray) -> Tensor:
+        """Add float32 `values`, which may be minus infinity, at distinct flat int64 `indices`."""
+
+    @abstractmethod
+    def penalize(self, logits: Tensor, seqs: np.ndarray, tables: RowTables) -> Tensor:
+        """Apply the repetition penalty for all earlier tokens, then the other two for outputs.
+
+        A finite logit stays finite.
+        """
+
+    @abstractmethod
+    def truncate(self, logits: Tensor, tables: RowTables) -> Tensor:
+        """Ban what min_p, then top_k, then top_p drop at the row's temperature.
+
+        Ties with the last token kept are kept. Greedy rows are left alone.
+        """
+
+    @abstractmethod
+    def draw(self, logits: Tensor, tables: RowTables) -> Tensor:
+        """Pick int32 [S] tokens: the first maximum of logit / temperature + `gumbel_noise`.
+
+        Greedy rows get no noise. Each token is stored at its row's position, unless that is
+        below KNOWN_LEN. A row with a NaN, or with nothing allowed, gives -1 and stores 0.
+        """
+
+    @abstractmethod
+    def score(
+        self,
+        logits: Tensor,
+        chosen: Tensor,
+        extra_ids: np.ndarray,
+        temperatures: np.ndarray,
+        *,
+        top_n: int,
+        normalize: bool,
+    ) -> Scores:
+        """Score `chosen` [n], int32 `extra_ids` [n, E] and the best `top_n`; E and it may be 0.
+
+        Values are logits / temperatures (float32 [n], positive), as log-probabilities if
+        `normalize`. A chosen id of -1 is scored as token 0.
+        """
+
+    @abstractmethod
+    def edit_in_torch(
+        self, logits: Tensor, edit: Callable[[torch.Tensor], torch.Tensor]
+    ) -> Tensor:
+        """Let a user's function see and replace the logits, as a torch tensor."""
+
+
+class Ops(MemoryOps, ModelOps, SamplingOps):
+    """One engine's handle on one device."""

@@ -1,0 +1,30 @@
+"""Plain PyTorch in float32: the oracle for other platforms, and the path with no compiler."""
+
+import torch
+
+from paceline.config import EngineArgs
+from paceline.platforms.base import Platform
+from paceline.platforms.ops import Ops
+from paceline.platforms.reference.memory import ReferenceMemoryOps
+from paceline.platforms.reference.model import ReferenceModelOps
+from paceline.platforms.reference.sampling import ReferenceSamplingOps
+
+
+class ReferenceOps(ReferenceMemoryOps, ReferenceModelOps, ReferenceSamplingOps, Ops):
+    pass
+
+
+class ReferencePlatform(Platform):
+    name = "reference"
+    block_sizes = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+
+    default_block_size = 16
+    default_max_num_seqs = 64
+    default_max_num_batched_tokens = 256
+    default_memory_utilization = 0.5
+
+    def describe(self) -> str:
+        return "the CPU, through plain PyTorch"
+
+    def create_ops(self, dtype: torch.dtype, args: EngineArgs) -> Ops:
+        return ReferenceOps(dtype)

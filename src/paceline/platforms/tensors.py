@@ -1,0 +1,114 @@
+"""The values that pass through `Ops`.
+
+T counts a step's tokens, S its sequences, V the vocabulary.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+# Handles that only the `Ops` that made them may look into.
+Tensor: TypeAlias = Any
+LinearWeight: TypeAlias = Any
+LayerCache: TypeAlias = Any
+
+# "silu_gate": the weight's first half of rows is the gate, and the result is silu(gate) * up.
+Activation: TypeAlias = Literal["silu_gate"]
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMS normalisation over the last axis."""
+
+    weight: Tensor  # from `pack_vector`
+    eps: float
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """The shape of one attention layer, which is also its claim on the KV cache."""
+
+    num_heads: int
+    num_kv_heads: int  # divides num_heads
+    head_dim: int  # even
+    scale: float
+
+
+@dataclass(frozen=True)
+class AttentionLayer:
+    spec: AttentionSpec
+    rotary: Tensor  # float32 [positions, head_dim]: cosines, then sines; pairs are (i, i + dim/2)
+    q_norm: Norm | None = None  # per head, before the rotation; both or neither
+    k_norm: Norm | None = None
+
+
+class ScheduleColumn(IntEnum):
+    ROW = 0
+    START = 1  # index of the sequence's first token within the step
+    COUNT = 2  # its number of tokens; 0 marks padding, which comes last
+
+
+class IntColumn(IntEnum):
+    PROMPT_LEN = 0
+    KNOWN_LEN = 1  # tokens that the host wrote; draws before this position are discarded
+    TOP_K = 2
+    SEED_LOW = 3
+    SEED_HIGH = 4
+
+
+class FloatColumn(IntEnum):
+    TEMPERATURE = 0
+    TOP_P = 1
+    MIN_P = 2
+    PRESENCE_PENALTY = 3
+    FREQUENCY_PENALTY = 4
+    REPETITION_PENALTY = 5
+
+
+@dataclass(frozen=True)
+class RowTables:
+    """Device state. A running request owns one row of each table but `schedule`."""
+
+    schedule: Tensor  # int32 [rows, ScheduleColumn]: line i is the step's i-th sequence
+    tokens: Tensor  # int32 [rows, max_model_len + 1]
+    blocks: Tensor  # int32 [rows, max blocks]: cache block of each run of block_size positions
+    computed: Tensor  # int32 [rows]: positions whose keys and values are in the cache
+    ints: Tensor  # int32 [rows, IntColumn]
+    floats: Tensor  # float32 [rows, FloatColumn]
+    block_size: int
+
+
+class BatchShape(NamedTuple):
+    """All that the host tells the ops about a step. In a graph, these are upper bounds."""
+
+    num_tokens: int
+    num_seqs: int
+    num_prefills: int  # sequences with more than one token; if 0, num_tokens == num_seqs
+
+
+@dataclass
+class Batch:
+    """One step's inputs, gathered on the device."""
+
+    shape: BatchShape
+    tables: RowTables
+    token_ids: Tensor  # int32 [T]; 0 for padding
+    positions: Tensor  # int32 [T]; 0 for padding
+    slots: Tensor  # int32 [T]: block * block_size + offset; -1 for padding
+    last_tokens: Tensor  # int32 [S]: index in the step of each sequence's last token; 0 for padding
+    plan: Any = None  # whatever the platform's attention prepares once a step
+
+
+class Scores(NamedTuple):
+    """The result of `Ops.score` for n rows of logits."""
+
+    values: Tensor  # float32 [n, 1 + E]: the chosen token, then the E extra ones
+    ranks: Tensor  # int32 [n, 1 + E]: 1 + the number of strictly greater logits
+    top_ids: Tensor  # int32 [n, top_n]: best first, and the lower id first among equals
+    top_values: Tensor  # float32 [n, top_n]
+
+
+class MemoryUsage(NamedTuple):
+    total: int  # bytes, within the container's limit
+    free: int
+    used: int  # taken since this `Ops` was made
