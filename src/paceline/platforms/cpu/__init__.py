@@ -1,0 +1,49 @@
+"""The CPU, through paceline's own C kernels. docs/cpu.md describes the design."""
+
+import os
+
+import torch
+
+from paceline.config import EngineArgs
+from paceline.platforms.base import GraphSizes, Platform
+from paceline.platforms.cpu.build import KernelsUnavailable
+from paceline.platforms.cpu.device import Device
+from paceline.platforms.cpu.kernels import Kernels
+from paceline.platforms.cpu.memory_ops import CpuMemoryOps
+from paceline.platforms.cpu.model_ops import CpuModelOps
+from paceline.platforms.cpu.sampling_ops import CpuSamplingOps
+from paceline.platforms.host import usable_cores
+from paceline.platforms.ops import Ops
+
+__all__ = ["CpuPlatform", "KernelsUnavailable"]
+
+
+class CpuOps(CpuMemoryOps, CpuModelOps, CpuSamplingOps, Ops):
+    pass
+
+
+class CpuPlatform(Platform):
+    name = "cpu"
+    block_sizes = (16, 32, 64, 128, 256)
+
+    default_block_size = 16
+    default_max_num_seqs = 64
+    default_max_num_batched_tokens = 512
+    default_memory_utilization = 0.5
+
+    # A padded row costs as much as a real one, and a graph is cheap: every size gets its own.
+    graph_sizes = GraphSizes(decode=tuple(range(1, default_max_num_seqs + 1)))
+
+    def __init__(self, kernels: Kernels | None = None) -> None:
+        self._kernels = kernels or Kernels()
+
+    def describe(self) -> str:
+        return f"the CPU, with {self._kernels.instruction_set} kernels"
+
+    def create_ops(self, dtype: torch.dtype, args: EngineArgs) -> Ops:
+        return CpuOps(Device(self._kernels, args.cpu_threads or _default_threads()), dtype)
+
+
+def _default_threads() -> int:
+    outermost = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()  # it may be a list
+    return (int(outermost) if outermost.isdecimal() else 0) or usable_cores()

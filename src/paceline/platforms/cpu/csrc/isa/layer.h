@@ -1,0 +1,22 @@
+/* The vector layer. A file in this folder defines
+ *
+ *   ISA        its name, which goes into every kernel's symbol
+ *   LANES      floats in a vector, at most 16
+ *   TILE_ROWS  rows of two vectors that fit in registers as accumulators, at most 12
+ *
+ * includes this file, defines the functions declared below, and includes kernels/all.h.
+ * All other arithmetic is the compiler's vector extension. */
+#pragma once
+
+#include "../call.h"
+
+typedef float vec __attribute__((vector_size(4 * LANES)));
+typedef int32_t ivec __attribute__((vector_size(4 * LANES))); /* also a comparison's result */
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
+
+INLINE vec splat(float x);
+INLINE vec multiply_add(vec a, vec b, vec c); /* a * b + c */
+INLINE vec maximum(vec a, vec b);             /* either one, where one is NaN */
+INLINE bool any(ivec mask);
+INLINE vec load_f16(const uint16_t *source);
+INLINE void store_f16(uint16_t *target, vec x); /* x is NaN or in range; rounds to nearest even */

@@ -1,0 +1,14 @@
+/* The kernels that are compiled once per instruction set. See isa/layer.h. */
+#pragma once
+
+#include "attention.h"
+#include "draw.h"
+#include "linear.h"
+#include "matrix.h"
+#include "norm.h"
+#include "rotary.h"
+#include "score.h"
+#include "truncate.h"
+
+EXPORT const int64_t SYMBOL(panel_width) = PANEL;
+EXPORT const int64_t SYMBOL(chunk_keys) = CHUNK_KEYS;

@@ -1,0 +1,123 @@
+/* Causal attention through the paged cache.
+ *
+ * A query's result is its chunks' partials, merged in order. `attend` does that in one task.
+ * When there are too few spans to keep the threads busy, `attend_shares` spreads the chunks over
+ * tasks and `merge_shares` merges them, with the same arithmetic. */
+#pragma once
+
+#include "../tables.h"
+#include "attention_chunk.h"
+
+typedef struct {
+    float *out;
+    const float *qkv;
+    int64_t heads;
+    double scale;
+    Cache cache;
+    Table blocks;
+    const Span *spans;
+    int64_t num_spans;
+    Workspace workspace; /* for each of a span's queries: two partials and the query itself */
+    /* Only when split, and then every span is one token: */
+    void *chunk_partials; /* [spans, kv_heads, max_chunks, group] */
+    int64_t max_chunks, shares;
+} Attention;
+
+/* One span's queries for one KV head. Query i is token i / group and head i % group. */
+typedef struct {
+    Span span;
+    Context context;
+    int64_t group, queries, chunks;
+} Job;
+
+static Job job_of(const Attention *a, int64_t number) {
+    /* Later spans have longer contexts, so they go first. */
+    Span span = a->spans[a->num_spans - 1 - number / a->cache.kv_heads];
+    int64_t group = a->heads / a->cache.kv_heads, length = span.position + span.count;
+    Context context = {&a->cache, table_row(a->blocks, span.row), number % a->cache.kv_heads, length};
+    return (Job){span, context, group, span.count * group, ceil_div(length, CHUNK_KEYS)};
+}
+
+/* Where a query lies in a matrix with `width` heads to a token. */
+INLINE int64_t query_offset(const Job *job, int64_t query, int64_t width) {
+    int64_t token = job->span.token + query / job->group;
+    int64_t head = job->context.kv_head * job->group + query % job->group;
+    return (token * width + head) * job->context.cache->head_dim;
+}
+
+static void gather_queries(const Attention *a, const Job *job, float *queries) {
+    int64_t dim = a->cache.head_dim;
+    float scale = a->scale;
+    for (int64_t query = 0; query < job->queries; query++) {
+        const float *source = a->qkv + query_offset(job, query, a->heads + 2 * a->cache.kv_heads);
+        for (int64_t d = 0; d < dim; d += LANES)
+            store_up_to(queries + query * dim + d, dim - d, load_up_to(source + d, dim - d, 0) * scale);
+    }
+}
+
+static void attend_job_chunk(const Job *job, int64_t chunk, const float *queries, void *partials) {
+    const Cache *cache = job->context.cache;
+    int64_t start = chunk * CHUNK_KEYS;
+    for (int64_t query = 0, tiles = ceil_div(job->queries, TILE_ROWS); tiles > 0; tiles--) {
+        int rows = ceil_div(job->queries - query, tiles);
+        int64_t visible[TILE_ROWS];
+        for (int r = 0; r < rows; r++)
+            visible[r] = min(job->span.position + (query + r) / job->group + 1 - start, CHUNK_KEYS);
+        attend_chunk(&job->context, start, queries + query * cache->head_dim, visible, rows,
+                     nth_partial(cache, partials, query));
+        query += rows;
+    }
+}
+
+static void merge_job_chunk(const Job *job, void *sums, void *next) {
+    const Cache *cache = job->context.cache;
+    for (int64_t query = 0; query < job->queries; query++)
+        merge_partial(cache, nth_partial(cache, sums, query), nth_partial(cache, next, query));
+}
+
+static void finish_job(const Attention *a, const Job *job, void *sums) {
+    for (int64_t query = 0; query < job->queries; query++)
+        finish_partial(&a->cache, a->out + query_offset(job, query, a->heads),
+                       nth_partial(&a->cache, sums, query));
+}
+
+KERNEL(attend, Attention) { /* a task per span and KV head */
+    for (int64_t task = begin; task < end; task++) {
+        Job job = job_of(a, task);
+        void *sums = workspace_of(a->workspace, thread);
+        void *next = nth_partial(&a->cache, sums, job.queries);
+        float *queries = (float *)nth_partial(&a->cache, next, job.queries);
+        gather_queries(a, &job, queries);
+        for (int64_t chunk = 0; chunk < job.chunks; chunk++) {
+            attend_job_chunk(&job, chunk, queries, chunk ? next : sums);
+            if (chunk) merge_job_chunk(&job, sums, next);
+        }
+        finish_job(a, &job, sums);
+    }
+}
+
+INLINE void *chunk_partials_of(const Attention *a, const Job *job, int64_t number, int64_t chunk) {
+    return nth_partial(&a->cache, a->chunk_partials, (number * a->max_chunks + chunk) * job->group);
+}
+
+KERNEL(attend_shares, Attention) { /* a task per span, KV head and share of the chunks */
+    for (int64_t task = begin; task < end; task++) {
+        int64_t number = task / a->shares, share = task % a->shares;
+        Job job = job_of(a, number);
+        int64_t first = share * job.chunks / a->shares, last = (share + 1) * job.chunks / a->shares;
+        float *queries = workspace_of(a->workspace, thread);
+        if (first < last) gather_queries(a, &job, queries);
+        for (int64_t chunk = first; chunk < last; chunk++)
+            attend_job_chunk(&job, chunk, queries, chunk_partials_of(a, &job, number, chunk));
+    }
+}
+
+KERNEL(merge_shares, Attention) { /* a task per span and KV head */
+    for (int64_t task = begin; task < end; task++) {
+        Job job = job_of(a, task);
+        void *sums = chunk_partials_of(a, &job, task, 0);
+        for (int64_t chunk = 1; chunk < job.chunks; chunk++)
+            merge_job_chunk(&job, sums, chunk_partials_of(a, &job, task, chunk));
+        finish_job(a, &job, sums);
+    }
+}

@@ -1,0 +1,41 @@
+/* Before attention: norm and rotate queries and keys in place, and store keys and values. */
+#pragma once
+
+#include "cache.h"
+#include "norm.h"
+
+typedef struct {
+    float *qkv;
+    int64_t heads;
+    Cache cache;
+    const float *rotary;
+    const int32_t *positions, *slots;
+    Norm q_norm, k_norm; /* the weights may be NULL */
+} RotateAndStore;
+
+static void rotate_head(float *head, int64_t dim, Norm norm, const float *angles) {
+    if (norm.weight) normalize(head, head, dim, norm);
+    int64_t half = dim / 2;
+    for (int64_t i = 0; i < half; i += LANES) {
+        int64_t left = half - i;
+        vec cosine = load_up_to(angles + i, left, 0), sine = load_up_to(angles + half + i, left, 0);
+        vec first = load_up_to(head + i, left, 0), second = load_up_to(head + half + i, left, 0);
+        store_up_to(head + i, left, first * cosine - second * sine);
+        store_up_to(head + half + i, left, second * cosine + first * sine);
+    }
+}
+
+KERNEL(rotate_and_store, RotateAndStore) { /* a task per token and KV head */
+    int64_t kv_heads = a->cache.kv_heads, dim = a->cache.head_dim, group = a->heads / kv_heads;
+    for (int64_t task = begin; task < end; task++) {
+        int64_t token = task / kv_heads, kv_head = task % kv_heads;
+        if (a->slots[token] < 0) continue;
+        const float *angles = a->rotary + a->positions[token] * dim;
+        float *row = a->qkv + token * (a->heads + 2 * kv_heads) * dim;
+        for (int64_t head = kv_head * group; head < (kv_head + 1) * group; head++)
+            rotate_head(row + head * dim, dim, a->q_norm, angles);
+        float *key = row + (a->heads + kv_head) * dim;
+        rotate_head(key, dim, a->k_norm, angles);
+        store_token(&a->cache, a->slots[token], kv_head, key, key + kv_heads * dim);
+    }
+}

@@ -1,0 +1,100 @@
+/* What every kernel needs, built on the vector layer. */
+#pragma once
+
+#include "../isa/layer.h"
+
+#define JOIN(isa, name) paceline_##isa##_##name
+#define EXPAND(macro, ...) macro(__VA_ARGS__)
+#define SYMBOL_IN(isa, name) JOIN(isa, name)
+#define SYMBOL(name) SYMBOL_IN(ISA, name)
+#define KERNEL(name, Args) EXPAND(NAMED_KERNEL, SYMBOL(name), Args)
+
+/* For loops over registers, whose bounds are constants once inlined. */
+#if defined(__clang__)
+#define UNROLLED PRAGMA(clang loop unroll(full))
+#else
+#define UNROLLED PRAGMA(GCC unroll 12)
+#endif
+
+/* Runs `action(n)`, with n a constant equal to `rows`, which is from 1 to TILE_ROWS. */
+#define ROWS_CASE(n, action)                             \
+    case n:                                              \
+        if (n <= TILE_ROWS) action(min(n, TILE_ROWS));   \
+        break;
+#define WITH_CONSTANT_ROWS(rows, action)                                                     \
+    switch (rows) {                                                                          \
+        ROWS_CASE(1, action) ROWS_CASE(2, action) ROWS_CASE(3, action) ROWS_CASE(4, action)  \
+        ROWS_CASE(5, action) ROWS_CASE(6, action) ROWS_CASE(7, action) ROWS_CASE(8, action)  \
+        ROWS_CASE(9, action) ROWS_CASE(10, action) ROWS_CASE(11, action)                     \
+        ROWS_CASE(12, action)                                                                \
+    }
+
+enum { PANEL = 2 * LANES }; /* a tile's width */
+
+/* How numbers are stored. */
+typedef enum { FLOAT32, FLOAT16, BFLOAT16 } Format;
+
+INLINE int64_t element_size(Format format) { return format == FLOAT32 ? 4 : 2; }
+
+/* The address need not be valid, so it is computed as an integer. */
+INLINE void prefetch(const void *base, int64_t offset) {
+    __builtin_prefetch((const void *)((uintptr_t)base + offset));
+}
+
+INLINE vec load(const void *source) {
+    vec x;
+    memcpy(&x, source, sizeof x);
+    return x;
+}
+
+INLINE void store(float *target, vec x) { memcpy(target, &x, sizeof x); }
+
+/* Loads at most `count` floats, which is positive; the other lanes get `fill`. */
+INLINE vec load_up_to(const float *source, int64_t count, float fill) {
+    if (__builtin_expect(count >= LANES, 1)) return load(source);
+    float lanes[LANES];
+    for (int lane = 0; lane < LANES; lane++) lanes[lane] = lane < count ? source[lane] : fill;
+    return load(lanes);
+}
+
+INLINE void store_up_to(float *target, int64_t count, vec x) {
+    if (__builtin_expect(count >= LANES, 1)) {
+        store(target, x);
+        return;
+    }
+    float lanes[LANES];
+    store(lanes, x);
+    for (int lane = 0; lane < count; lane++) target[lane] = lanes[lane];
+}
+
+INLINE vec blend(ivec mask, vec yes, vec no) {
+    return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
+}
+
+INLINE float sum_lanes(vec x) {
+    float sum = 0;
+    for (int lane = 0; lane < LANES; lane++) sum += x[lane];
+    return sum;
+}
+
+INLINE float max_lane(vec x) {
+    float best = x[0];
+    for (int lane = 1; lane < LANES; lane++) best = x[lane] > best ? x[lane] : best;
+    return best;
+}
+
+/* e^x for x <= 0, to about 2e-7 of the result. Results below e^-80 are 0, so none is subnormal. */
+INLINE vec exponential(vec x) {
+    vec rounder = splat(0x1.8p23f); /* adding it leaves the nearest integer in the low bits */
+    vec shifted = multiply_add(x, splat(1.44269504f), rounder), n = shifted - rounder;
+    vec r = multiply_add(n, splat(-0.693359375f), x); /* x - n ln 2, in two parts */
+    r = multiply_add(n, splat(2.12194440e-4f), r);
+    vec series = multiply_add(r, splat(1.0f / 720), splat(1.0f / 120));
+    series = multiply_add(series, r, splat(1.0f / 24));
+    series = multiply_add(series, r, splat(1.0f / 6));
+    series = multiply_add(series, r, splat(0.5f));
+    series = multiply_add(series, r, splat(1));
+    series = multiply_add(series, r, splat(1));
+    vec power_of_two = (vec)(((uvec)shifted + 127) << 23);
+    return blend(x < -80.0f, splat(0), series * power_of_two);
+}

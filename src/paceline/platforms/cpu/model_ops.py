@@ -1,0 +1,145 @@
+"""The forward pass, as calls to the C kernels."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from paceline.platforms.cpu.device import Device
+from paceline.platforms.cpu.kernels import double_bits
+from paceline.platforms.cpu.layouts import (
+    NULL,
+    Cache,
+    PackedWeight,
+    norm_fields,
+    row_tables_fields,
+    table_fields,
+    workspace_fields,
+)
+from paceline.platforms.cpu.memory import Array, round_up
+from paceline.platforms.ops import ModelOps
+from paceline.platforms.tensors import (
+    AttentionLayer,
+    AttentionSpec,
+    Batch,
+    BatchShape,
+    Norm,
+    RowTables,
+)
+
+_ROW_BLOCK_BYTES = 192 << 10  # activations that stay in a core's own cache while weights stream by
+_MIN_BLOCK_ROWS = 24  # enough work per weight to hide reading it from memory
+_SPAN_WORDS = 4
+
+
+class CpuModelOps(ModelOps):
+    _device: Device
+
+    def gather_inputs(
+        self, tables: RowTables, shape: BatchShape, specs: Sequence[AttentionSpec]
+    ) -> Batch:
+        device = self._device
+        tokens, seqs, prefills = shape
+        num_spans = seqs + prefills + (tokens // device.kernels.span_tokens if prefills else 0)
+        spans = device.empty(num_spans, _SPAN_WORDS, dtype=np.int32)
+        vectors = [device.empty(size, dtype=np.int32) for size in (tokens, tokens, tokens, seqs)]
+        device.launch(
+            "gather_inputs",
+            1,
+            *row_tables_fields(tables),
+            *(tables.block_size, tokens, seqs, num_spans),
+            *(vector.address for vector in vectors),
+            spans.address,
+        )
+        token_ids, positions, slots, last_tokens = vectors
+        return Batch(shape, tables, token_ids, positions, slots, last_tokens, plan=spans)
+
+    def embed(self, weight: PackedWeight, token_ids: Array) -> Array:
+        (tokens,) = token_ids.shape
+        out = self._device.empty(tokens, weight.matrix.inputs)
+        self._device.launch("embed", tokens, out.address, *weight.matrix, token_ids.address)
+        return out
+
+    def linear(
+        self,
+        x: Array,
+        weight: PackedWeight,
+        *,
+        norm: Norm | None = None,
+        residual: Array | None = None,
+    ) -> Array:
+        if norm is not None:
+            x = self._normalize(x, norm)
+        rows, inputs = x.shape
+        out = self._device.empty(rows, weight.matrix.outputs)
+        row_blocks = math.ceil(rows / max(_ROW_BLOCK_BYTES // (4 * inputs), _MIN_BLOCK_ROWS))
+        self._device.launch(
+            "linear",
+            row_blocks * weight.panels,
+            *(out.address, x.address, rows, row_blocks),
+            *weight.matrix,
+            weight.bias_address,
+            NULL if residual is None else residual.address,
+        )
+        return out
+
+    def _normalize(self, x: Array, norm: Norm) -> Array:
+        rows, width = x.shape
+        out = self._device.empty(rows, width)
+        self._device.launch(
+            "normalize_rows", rows, out.address, x.address, width, *norm_fields(norm)
+        )
+        return out
+
+    def logits(self, x: Array, weight: PackedWeight, *, norm: Norm) -> Array:
+        return self.linear(x, weight, norm=norm)
+
+    def attention(self, qkv: Array, layer: AttentionLayer, cache: Cache, batch: Batch) -> Array:
+        self._device.launch(
+            "rotate_and_store",
+            qkv.shape[0] * cache.kv_heads,
+            *(qkv.address, layer.spec.num_heads),
+            *cache,
+            *(layer.rotary.address, batch.positions.address, batch.slots.address),
+            *norm_fields(layer.q_norm),
+            *norm_fields(layer.k_norm),
+        )
+        return self._attend(qkv, layer.spec, cache, batch)
+
+    def _attend(self, qkv: Array, spec: AttentionSpec, cache: Cache, batch: Batch) -> Array:
+        """See csrc/kernels/attention.h."""
+        device, kernels, spans = self._device, self._device.kernels, batch.plan
+        partial_words = kernels.panel_width + round_up(spec.head_dim, kernels.panel_width)
+        span_queries = kernels.span_tokens * spec.num_heads // spec.num_kv_heads
+        workspace = device.workspace(4 * span_queries * (2 * partial_words + spec.head_dim))
+        out = device.empty(qkv.shape[0], spec.num_heads * spec.head_dim)
+        args = (
+            *(out.address, qkv.address, spec.num_heads, double_bits(spec.scale)),
+            *cache,
+            *table_fields(batch.tables.blocks),
+            *(spans.address, spans.shape[0]),
+            *workspace_fields(workspace),
+        )
+        jobs = spans.shape[0] * spec.num_kv_heads
+        shares = math.ceil(4 * (device.threads - 1) / max(jobs, 1))
+        if batch.shape.num_prefills or shares <= 1:
+            device.launch("attend", jobs, *args, max_claim=1)
+            return out
+
+        max_chunks = math.ceil(batch.tables.blocks.shape[1] * cache.block_size / kernels.chunk_keys)
+        partials = device.empty(spans.shape[0], spec.num_heads, max_chunks, partial_words)
+        args += (partials.address, max_chunks, shares)
+        device.launch("attend_shares", jobs * shares, *args, max_claim=1)
+        device.launch("merge_shares", jobs, *args)
+        return out
+
+    def take(self, x: Array, indices: Array) -> Array:
+        (count,), row_shape = indices.shape, x.shape[1:]
+        out = self._device.empty(count, *row_shape, dtype=x.dtype)
+        self._device.launch(
+            "take", count, out.address, x.address, indices.address, math.prod(row_shape)
+        )
+        return out
+
+    def first_rows(self, x: Array, count: int) -> Array:
+        return Array(x.address, (min(count, x.shape[0]), *x.shape[1:]), x.dtype, base=x)
