@@ -1,5 +1,63 @@
 """paceline: an LLM inference and serving engine with vLLM's interfaces."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from paceline.aliases import install_aliases
+from paceline.log import configure_logging
 from paceline.version import __version__
 
-__all__ = ["__version__"]
+if TYPE_CHECKING:
+    from paceline.api.async_llm import AsyncLLM, AsyncLLMEngine
+    from paceline.api.llm import LLM
+    from paceline.api.llm_engine import LLMEngine
+    from paceline.config.args import AsyncEngineArgs, EngineArgs
+    from paceline.inputs import PromptType, TextPrompt, TokensPrompt
+    from paceline.outputs import CompletionOutput, RequestOutput
+    from paceline.sampling_params import SamplingParams
+
+__all__ = [
+    "LLM",
+    "AsyncEngineArgs",
+    "AsyncLLM",
+    "AsyncLLMEngine",
+    "CompletionOutput",
+    "EngineArgs",
+    "LLMEngine",
+    "PromptType",
+    "RequestOutput",
+    "SamplingParams",
+    "TextPrompt",
+    "TokensPrompt",
+    "__version__",
+]
+
+# Imported on first use, so that `import paceline` and `paceline --help` are quick.
+_HOMES = {
+    "LLM": "api.llm",
+    "AsyncEngineArgs": "config.args",
+    "AsyncLLM": "api.async_llm",
+    "AsyncLLMEngine": "api.async_llm",
+    "CompletionOutput": "outputs",
+    "EngineArgs": "config.args",
+    "LLMEngine": "api.llm_engine",
+    "PromptType": "inputs",
+    "RequestOutput": "outputs",
+    "SamplingParams": "sampling_params",
+    "TextPrompt": "inputs",
+    "TokensPrompt": "inputs",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'paceline' has no attribute {name!r}")
+    return getattr(import_module(f"paceline.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+configure_logging()
+install_aliases()

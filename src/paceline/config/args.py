@@ -1,53 +1,151 @@
 """`EngineArgs`: every engine option, once. The command line's flags are made from it."""
 
-from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal
+# ruff: noqa: RUF009  (`_option` makes a field, not a shared default)
+
+from dataclasses import KW_ONLY, MISSING, dataclass, field, fields
+from typing import Any, Literal, Self, get_args, get_origin
+
+from paceline.config import values
+from paceline.config.vllm_options import settle_option
+from paceline.exceptions import ConfigError
 
 
-def _option(default: Any, help: str) -> Any:
-    return field(default=default, metadata={"help": help})
+def _option(default: Any, help: str, read: values.Reader | None = None) -> Any:
+    """`read` checks and converts a value. Booleans and choices are checked from their type."""
+    return field(default=default, metadata={"help": help, "read": read})
+
+
+class _TakesVllmOptions(type):
+    """Settles the keywords that are not fields before the dataclass's constructor sees them."""
+
+    def __call__(cls: Any, /, *args: Any, **options: Any) -> Any:
+        ours = cls.__dataclass_fields__
+        for name in [name for name in options if name not in ours]:
+            settle_option(name, options.pop(name), ours)
+        return super().__call__(*args, **options)
 
 
 @dataclass
-class EngineArgs:
-    model: str = field(metadata={"help": "A Hugging Face model name, or a folder."})
+class EngineArgs(metaclass=_TakesVllmOptions):
+    """None stands for an option's default. A wrong option raises ConfigError."""
+
+    model: str = field(
+        metadata={"help": "A Hugging Face model name, or a folder.", "read": values.text}
+    )
     _: KW_ONLY
-    revision: str | None = _option(None, "The branch, tag or commit of a hub model.")
-    download_dir: str | None = _option(None, "Where hub models are cached.")
+    revision: str | None = _option(None, "The branch, tag or commit of a hub model.", values.text)
+    download_dir: str | None = _option(None, "Where hub models are cached.", values.text)
     load_format: Literal["auto", "safetensors", "dummy"] = _option(
-        "auto", "'dummy' fills the model with random values, and reads only config.json."
+        "auto", "'dummy' fills the model with random values, and reads no weights."
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = _option(
-        "auto", "The weights' type. 'auto' keeps the checkpoint's; a GPU narrows float32."
+        "auto",
+        "The weights' type. 'auto' keeps the checkpoint's; a GPU narrows float32.",
+        values.dtype_name,
     )
-    hf_overrides: dict[str, Any] | None = _option(None, "Values that replace config.json's.")
+    hf_overrides: dict[str, Any] | None = _option(
+        None, "Values that replace config.json's.", values.json_object
+    )
     max_model_len: int | None = _option(
-        None, "Most tokens in a prompt and its output. Default: the model's; -1: what fits."
+        None,
+        "Most tokens in a prompt and its output. Default: the model's; -1: what fits.",
+        values.size_or_auto,
     )
-    seed: int = _option(0, "Seeds dummy weights, and requests that have no seed of their own.")
+    served_model_name: list[str] | None = _option(
+        None, "The names that the HTTP API answers to. Default: the model's.", values.texts
+    )
+    trust_remote_code: bool = _option(
+        False, "For vLLM scripts. paceline never runs code from a model's files."
+    )
+
+    tokenizer: str | None = _option(
+        None, "The tokenizer's hub name or folder. Default: the model's.", values.text
+    )
+    tokenizer_mode: Literal["auto", "hf"] = _option("auto", "Both read tokenizer.json.")
+    tokenizer_revision: str | None = _option(
+        None, "The tokenizer's branch, tag or commit. Default: the model's.", values.text
+    )
     skip_tokenizer_init: bool = _option(False, "Load no tokenizer: token ids in and out.")
-    max_logprobs: int = _option(20, "Most logprobs a request may ask for; -1 for no limit.")
+    chat_template: str | None = _option(
+        None, "A Jinja chat template, or its file, in place of the model's.", values.text
+    )
+
+    generation_config: str = _option(
+        "auto",
+        "Where sampling defaults come from: 'auto' for the model's generation_config.json, "
+        "'vllm' for none, or a folder that holds one.",
+        values.text,
+    )
+    override_generation_config: dict[str, Any] | None = _option(
+        None, "Sampling defaults that replace those.", values.json_object
+    )
+    seed: int = _option(
+        0, "Seeds dummy weights, and requests that have no seed of their own.", values.integer(0)
+    )
+    max_logprobs: int = _option(
+        20, "Most logprobs a request may ask for; -1 for no limit.", values.integer(-1)
+    )
     logprobs_mode: Literal[
         "raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"
     ] = _option("raw_logprobs", "What logprobs report: before or after the sampling settings.")
     logits_processors: list[str | type] | None = _option(
-        None, "Custom logits processors, as classes or 'module:Class'."
+        None, "Custom logits processors, as classes or 'module:Class'.", values.classes
     )
 
     platform: Literal["auto", "cpu", "cuda", "reference"] = _option("auto", "The hardware to use.")
-    cpu_threads: int | None = _option(None, "Threads for CPU kernels. Default: usable cores.")
+    cpu_threads: int | None = _option(
+        None, "Threads for CPU kernels. Default: usable cores.", values.integer(1, 1024)
+    )
     enforce_eager: bool = _option(False, "Do not record and replay steps as graphs.")
 
     gpu_memory_utilization: float | None = _option(
-        None, "The engine's share of the device's memory. Default: 0.92 on a GPU, 0.5 on a CPU."
+        None,
+        "The engine's share of the device's memory. Default: 0.92 on a GPU, 0.5 on a CPU.",
+        values.share,
     )
-    kv_cache_memory_bytes: int | None = _option(None, "The KV cache's size, in place of a share.")
-    num_gpu_blocks_override: int | None = _option(None, "The KV cache's size in blocks.")
-    block_size: int | None = _option(None, "Tokens in a cache block. Default: the platform's.")
+    kv_cache_memory_bytes: int | None = _option(
+        None, "The KV cache's size, in place of a share.", values.size
+    )
+    num_gpu_blocks_override: int | None = _option(
+        None, "The KV cache's size in blocks.", values.integer(1)
+    )
+    block_size: int | None = _option(
+        None, "Tokens in a cache block. Default: the platform's.", values.integer(1, 4096)
+    )
     enable_prefix_caching: bool = _option(True, "Reuse the cache across shared prompt prefixes.")
 
-    max_num_batched_tokens: int | None = _option(None, "Most tokens in one step.")
-    max_num_seqs: int | None = _option(None, "Most sequences running at once.")
+    max_num_batched_tokens: int | None = _option(None, "Most tokens in one step.", values.size)
+    max_num_seqs: int | None = _option(None, "Most sequences running at once.", values.integer(1))
     scheduling_policy: Literal["fcfs", "priority"] = _option(
         "fcfs", "Serve in order of arrival, or by each request's priority (lower first)."
     )
+    disable_log_stats: bool = _option(False, "Log no line of statistics while under load.")
+
+    @classmethod
+    def from_options(cls, model: Any, /, **options: Any) -> Self:
+        """The constructor, for options known only at run time. Both take vLLM's options too."""
+        return cls(model, **options)
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            name, value = option.name, getattr(self, option.name)
+            if value is None and option.default is not MISSING:
+                setattr(self, name, option.default)
+                continue
+            if read := option.metadata.get("read"):
+                value = read(name, value)
+            if option.type is bool:
+                value = values.flag(name, value)
+            elif get_origin(option.type) is Literal:
+                value = values.choice(name, value, get_args(option.type))
+            setattr(self, name, value)
+        self._check_together()
+
+    def _check_together(self) -> None:
+        if self.max_model_len == 1:
+            raise ConfigError("max_model_len must be at least 2: a prompt token and a new one.")
+        if self.skip_tokenizer_init and self.chat_template is not None:
+            raise ConfigError("chat_template needs a tokenizer. Leave out skip_tokenizer_init.")
+
+
+AsyncEngineArgs = EngineArgs

@@ -1,10 +1,13 @@
 """Finding and reading a model's files, in a folder or on the Hugging Face hub."""
 
 import json
-from pathlib import Path
+import os
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from paceline.exceptions import ModelLoadError
+
+_LFS_POINTER = b"version https://git-lfs"
 
 
 class ModelFiles:
@@ -14,54 +17,71 @@ class ModelFiles:
         self, model: str, revision: str | None = None, download_dir: str | None = None
     ) -> None:
         self.model = model
-        self._revision = revision
-        self._download_dir = download_dir
-        folder = Path(model).expanduser()
-        self.folder = folder if folder.is_dir() else None
-        if self.folder is None and (folder.exists() or model.startswith((".", "/", "~"))):
+        self.folder: Path | None = None
+        self._hub = None
+        path = os.path.expanduser(model)
+        if os.path.isdir(path):
+            self.folder = Path(path)
+        elif os.path.exists(path) or model.startswith((".", "/", "~")):
             raise ModelLoadError(
                 f"{model!r} is not a folder. Give a folder that holds config.json, "
                 "or a Hugging Face name such as HuggingFaceTB/SmolLM2-135M-Instruct."
             )
+        else:
+            from paceline.config.hub import HubRepo
+
+            self._hub = HubRepo(model, revision, download_dir)
 
     def find(self, name: str) -> Path | None:
         """The file's local path, or None if the model has no such file."""
-        if self.folder is None:
-            return self._download(name)
+        if name.startswith("/") or ".." in PurePosixPath(name).parts:
+            raise ModelLoadError(f"{self.model} names the file {name!r}, outside its own folder.")
+        if self._hub is not None:
+            return self._hub.find(name)
+        assert self.folder is not None
         path = self.folder / name
-        return path if path.is_file() else None
+        return path if os.path.isfile(path) else None
 
     def require(self, name: str) -> Path:
         path = self.find(name)
         if path is None:
-            raise ModelLoadError(
-                f"{self.model} has no {name}. Check the model's name, or download it again."
-            )
+            raise self.missing(name, "Check the model's name, or download it again.")
         return path
+
+    def missing(self, name: str, cure: str) -> ModelLoadError:
+        if self._hub is not None and self._hub.unreachable:
+            return ModelLoadError(
+                f"The cached copy of {self.model} has no {name}, and the hub is out of reach. "
+                "Go online (and unset HF_HUB_OFFLINE) to finish the download."
+            )
+        return ModelLoadError(f"{self.model} has no {name}. {cure}")
+
+    def read_text(self, name: str) -> str | None:
+        path = self.find(name)
+        return None if path is None else read_text_file(path)
 
     def read_json(self, name: str) -> dict[str, Any]:
         """The file's object, or an empty one if there is no such file."""
         path = self.find(name)
         if path is None:
             return {}
+        text = read_text_file(path)
         try:
-            content = json.loads(path.read_bytes())  # from bytes: detects a BOM and UTF-16
-        except (OSError, ValueError, RecursionError) as error:
+            content = json.loads(text)
+        except (ValueError, RecursionError) as error:
             raise ModelLoadError(f"Cannot read {path} as JSON ({error}). Restore it.") from None
         if not isinstance(content, dict):
             raise ModelLoadError(f"{path} does not hold a JSON object. Restore it.")
         return content
 
-    def _download(self, name: str) -> Path | None:
-        from huggingface_hub import errors, hf_hub_download
 
-        try:
-            return Path(
-                hf_hub_download(
-                    self.model, name, revision=self._revision, cache_dir=self._download_dir
-                )
-            )
-        except errors.EntryNotFoundError:
-            return None
-        except (errors.HfHubHTTPError, errors.HFValidationError) as error:
-            raise ModelLoadError(f"Cannot get {self.model!r} from the hub: {error}") from None
+def read_text_file(path: Path) -> str:
+    """Reads UTF-8 or UTF-16, with or without a BOM and CRLF."""
+    try:
+        content = path.read_bytes()
+        text = content.decode(json.detect_encoding(content))
+    except (OSError, UnicodeError) as error:
+        raise ModelLoadError(f"Cannot read {path} ({error}). Restore it.") from None
+    if content.startswith(_LFS_POINTER):
+        raise ModelLoadError(f"{path} is a Git LFS pointer. Run `git lfs pull` in its folder.")
+    return text.replace("\r\n", "\n")

@@ -1,0 +1,47 @@
+"""vLLM's import paths, so that a script needs only `vllm` changed to `paceline`."""
+
+import sys
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+_PROCESSORS = ("AdapterLogitsProcessor", "BatchUpdate", "LogitsProcessor", "MoveDirectionality")
+
+# vLLM's module: (ours, the names it offers). Both are relative to the package.
+ALIASES: dict[str, tuple[str, tuple[str, ...]]] = {
+    "engine.arg_utils": ("config.args", ("AsyncEngineArgs", "EngineArgs")),
+    "engine.async_llm_engine": ("api.async_llm", ("AsyncLLMEngine",)),
+    "engine.llm_engine": ("api.llm_engine", ("LLMEngine",)),
+    "entrypoints.llm": ("api.llm", ("LLM",)),
+    "sequence": ("logprobs", ("Logprob", "PromptLogprobs", "SampleLogprobs")),
+    "tokenizers": ("text.tokenizer", ("get_tokenizer",)),
+    "transformers_utils.tokenizer": ("text.tokenizer", ("get_tokenizer",)),
+    "utils": ("api.request", ("random_uuid",)),
+    "v1.engine.async_llm": ("api.async_llm", ("AsyncLLM",)),
+    "v1.engine.exceptions": ("exceptions", ("EngineDeadError",)),
+    "v1.engine.llm_engine": ("api.llm_engine", ("LLMEngine",)),
+    "v1.sample.logits_processor": ("sampling.custom", _PROCESSORS),
+    "v1.sample.logits_processor.interface": ("sampling.custom", _PROCESSORS),
+}
+
+
+class _AliasImporter:
+    """Finds and loads the aliases, and the empty packages above them."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        package, _, inner = name.partition(".")
+        if package == "paceline" and any(f"{alias}.".startswith(f"{inner}.") for alias in ALIASES):
+            return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+        return None
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        home, names = ALIASES.get(module.__name__.removeprefix("paceline."), ("", ()))
+        for name in names:
+            setattr(module, name, getattr(import_module(f"paceline.{home}"), name))
+
+
+def install_aliases() -> None:
+    sys.meta_path.append(_AliasImporter())  # last, so that real modules win

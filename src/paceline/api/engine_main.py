@@ -1,0 +1,123 @@
+"""The engine process: `python -m paceline.api.engine_main SOCKET_FD PARENT_PID`."""
+
+import gc
+import json
+import logging
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from paceline.api import wire
+from paceline.config import EngineArgs
+from paceline.exceptions import EngineDeadError, PacelineError
+
+if TYPE_CHECKING:
+    from paceline.engine.core import Engine
+
+logger = logging.getLogger("paceline.api.engine_main")
+
+
+class _ParentGone(Exception):
+    pass
+
+
+class _Parent:
+    """Sending blocks while the parent is not reading, which pauses the engine."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
+        self._inbox = wire.Inbox[wire.Command](wire.Command)
+        self._poll = select.poll()
+        self._poll.register(connection, select.POLLIN)
+
+    def receive(self, wait: bool) -> list[wire.Command]:
+        commands: list[wire.Command] = []
+        while self._poll.poll(None if wait and not commands else 0):
+            data = b""
+            with suppress(ConnectionError):
+                data = self._socket.recv(wire.READ_SIZE)
+            if not data:
+                raise _ParentGone
+            commands += self._inbox.feed(data)
+        return commands
+
+    def send(self, event: wire.Event) -> None:
+        try:
+            self._socket.sendall(wire.frame(event))
+        except ConnectionError:
+            raise _ParentGone from None
+
+
+def _serve(parent: _Parent) -> None:
+    [start] = parent.receive(wait=True)
+    assert isinstance(start, wire.Start)
+    logging.getLogger("paceline").setLevel(start.log_level)
+    from paceline.engine.core import Engine
+
+    engine = Engine(EngineArgs(**json.loads(start.options)))
+    try:
+        gc.freeze()  # a full collection would walk all of torch between two steps
+        parent.send(wire.Ready(engine.info))
+        while True:
+            _turn(engine, parent)
+    finally:
+        with suppress(Exception):  # a failed device may fail again, and hide the first error
+            engine.shutdown()
+
+
+def _turn(engine: "Engine", parent: _Parent) -> None:
+    for command in parent.receive(wait=not engine.has_work()):
+        if isinstance(command, wire.Add):
+            for sequence in command.sequences:
+                engine.add(sequence)
+        elif isinstance(command, wire.Abort):
+            engine.abort(command.sequence_ids)
+        else:
+            parent.send(wire.WasReset(engine.reset_prefix_cache()))
+    # With no work a step does nothing, and the parent still learns that the load has gone.
+    parent.send(wire.Stepped(engine.step(), engine.stats()))
+
+
+def _exit_with(parent_pid: int) -> None:
+    """The socket's end is seen only between steps; this also ends a long load or a hung step."""
+    while os.getppid() == parent_pid:
+        time.sleep(0.5)
+    os._exit(1)
+
+
+def _failure(error: Exception) -> wire.Failed:
+    if isinstance(error, PacelineError):
+        kind, message = type(error).__name__, str(error)
+    else:
+        logger.exception("The engine failed.")
+        kind = EngineDeadError.__name__
+        message = f"The engine failed with {type(error).__name__}: {error}"
+    return wire.Failed(kind, message.encode(errors="replace").decode())
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    descriptor, parent_pid = map(int, sys.argv[1:])
+    os.set_inheritable(descriptor, False)
+    threading.Thread(target=_exit_with, args=(parent_pid,), daemon=True).start()
+    parent, status = _Parent(socket.socket(fileno=descriptor)), 0
+    try:
+        _serve(parent)
+    except _ParentGone:
+        pass
+    except Exception as error:
+        status = 1
+        with suppress(_ParentGone):
+            parent.send(_failure(error))
+    sys.stdout.flush()
+    os._exit(status)  # the engine is released; unloading torch would only keep the parent waiting
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,69 @@
+"""The parts that `LLMEngine` and `AsyncLLM` share, put together."""
+
+import dataclasses
+import logging
+from dataclasses import dataclass
+from typing import Self
+
+from paceline.api.admission import Admission
+from paceline.api.prompts import PromptReader
+from paceline.api.stats_log import StatsLog
+from paceline.api.tracker import Tracker
+from paceline.checks import shown
+from paceline.config import EngineArgs, ModelConfig
+from paceline.config.generation import GenerationConfig
+from paceline.config.vllm_options import warn_about_variables
+from paceline.exceptions import ConfigError
+from paceline.messages import EngineInfo
+from paceline.text.tokenizer import Tokenizer, load_tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+def settled_args(args: EngineArgs) -> EngineArgs:
+    """The engine's own copy of the options, checked again since the caller may have set some."""
+    if not isinstance(args, EngineArgs):
+        raise ConfigError(f"An engine is made from EngineArgs, but got {shown(args)}.")
+    warn_about_variables()
+    if args.trust_remote_code:
+        logger.info("trust_remote_code has no effect: paceline never runs a model's own code.")
+    return dataclasses.replace(args)
+
+
+@dataclass(frozen=True)
+class ModelText:
+    """What the front end reads from a model's files. It needs no engine, and no torch."""
+
+    vocab_size: int
+    tokenizer: Tokenizer | None
+    generation: GenerationConfig
+
+    @classmethod
+    def load(cls, args: EngineArgs) -> Self:
+        config = ModelConfig.load(args)
+        generation = GenerationConfig.load(args, config)
+        tokenizer = None if args.skip_tokenizer_init else load_tokenizer(args, config.files)
+        return cls(config.vocab_size, tokenizer, generation)
+
+    @property
+    def eos_token_ids(self) -> tuple[int, ...]:
+        """The first is the EOS proper; the others end a sequence as stop tokens do."""
+        own = self.tokenizer.eos_token_id if self.tokenizer else None
+        first = () if own is None or own >= self.vocab_size else (own,)
+        return tuple(dict.fromkeys(first + self.generation.eos_token_ids))
+
+
+class FrontEnd:
+    def __init__(self, args: EngineArgs, model: ModelText, info: EngineInfo) -> None:
+        self.prompts = PromptReader(model.tokenizer, model.vocab_size, info.max_model_len)
+        self.admission = Admission(
+            args,
+            self.prompts,
+            model.tokenizer,
+            model.eos_token_ids,
+            model.vocab_size,
+            info.max_model_len,
+        )
+        self.tracker = Tracker()
+        if not args.disable_log_stats:
+            self.tracker.observers.append(StatsLog(info.num_blocks))

@@ -1,0 +1,148 @@
+"""`LLM`: offline generation, with the engine in the caller's process and thread."""
+
+import itertools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+from paceline import checks
+from paceline.api.llm_engine import LLMEngine, for_each
+from paceline.api.progress import Progress
+from paceline.api.prompts import ChatOptions, empty_prompt
+from paceline.config import EngineArgs
+from paceline.exceptions import ValidationError
+from paceline.inputs import PromptType
+from paceline.outputs import RequestOutput
+from paceline.sampling_params import RequestOutputKind, SamplingParams
+from paceline.text.tokenizer import Tokenizer
+
+Conversation = Sequence[Mapping[str, Any]]
+
+
+class LLM:
+    """Takes the options of `EngineArgs`. Any thread may call it; calls take turns."""
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        options.setdefault("disable_log_stats", True)
+        self.llm_engine = LLMEngine(EngineArgs.from_options(model, **options))
+        self._request_ids = map(str, itertools.count())
+
+    def generate(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: None = None,
+        priority: int | Sequence[int] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """One output for each prompt, in order. If any prompt is refused, none runs.
+
+        `sampling_params` and `priority` are one for all the prompts, or a list of one each.
+        """
+        checks.unsupported("lora_request", lora_request)
+        batch = _prompt_list(prompts)
+        if sampling_params is None:
+            sampling_params = self.get_default_sampling_params()
+        engine = self.llm_engine
+        with engine._lock:
+            in_use = engine._front.tracker.requests  # by whoever also calls `add_request`
+            free_ids = (name for name in self._request_ids if name not in in_use)
+            requests = engine._admit(
+                list(itertools.islice(free_ids, len(batch))),
+                batch,
+                _one_each("sampling_params", sampling_params, len(batch)),
+                _one_each("priority", 0 if priority is None else priority, len(batch)),
+                tokenization_kwargs,
+                {"output_kind": RequestOutputKind.FINAL_ONLY},
+            )
+            with Progress(len(requests), use_tqdm) as progress:
+                engine._run(requests, progress.add)
+        return [request.take() for request in requests]
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: None = None,
+        chat_template: str | None = None,
+        chat_template_content_format: str = "auto",
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: list[dict[str, Any]] | None = None,
+        documents: list[dict[str, Any]] | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
+        priority: int | Sequence[int] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """`generate`, for one conversation or a list of them."""
+        if chat_template_content_format not in ("auto", "string"):
+            name = "chat_template_content_format"
+            raise checks.wrong(name, "'auto' or 'string'", chat_template_content_format)
+        options = ChatOptions(
+            chat_template=chat_template,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            tools=tools,
+            documents=documents,
+            chat_template_kwargs=chat_template_kwargs,
+        )
+        is_batch = _is_list(messages) and len(messages) > 0 and _is_list(messages[0])
+        chats: Sequence[Any] = messages if is_batch else [messages]
+        reader = self.llm_engine._front.prompts
+        return self.generate(
+            for_each(len(chats), lambda index: reader.render_chat(chats[index], options)),
+            sampling_params,
+            use_tqdm=use_tqdm,
+            lora_request=lora_request,
+            priority=priority,
+            tokenization_kwargs={"add_special_tokens": False, **(tokenization_kwargs or {})},
+        )
+
+    def get_tokenizer(self) -> Tokenizer:
+        return self.llm_engine.get_tokenizer()
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What `generate` uses when given none: the model's generation_config.json."""
+        return SamplingParams(**self.llm_engine.default_sampling_params)
+
+    def reset_prefix_cache(self) -> bool:
+        return self.llm_engine.reset_prefix_cache()
+
+    def shutdown(self) -> None:
+        """Free the model and its cache. Dropping the last reference does the same."""
+        self.llm_engine.shutdown()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()
+
+
+def _is_list(value: object) -> bool:
+    return isinstance(value, list | tuple)
+
+
+def _prompt_list(prompts: Any) -> list[Any]:
+    if isinstance(prompts, str | bytes | Mapping) or not hasattr(prompts, "__iter__"):
+        return [prompts]
+    batch = list(prompts.tolist() if getattr(prompts, "ndim", 0) else prompts)
+    if not batch:
+        raise empty_prompt()
+    return [batch] if checks.is_integer(batch[0]) else batch
+
+
+def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:
+    if not _is_list(value):
+        return [value] * count
+    if len(value) != count:
+        raise ValidationError(
+            f"There are {count} prompts, but {name} has {len(value)} items. "
+            "Give one for all, or one for each.",
+            parameter=name,
+        )
+    return list(value)

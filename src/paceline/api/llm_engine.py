@@ -1,0 +1,217 @@
+"""`LLMEngine`: an engine in the caller's process, which the caller steps."""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Self
+
+from paceline import checks
+from paceline.api.admission import CheckedParams
+from paceline.api.front_end import FrontEnd, ModelText, settled_args
+from paceline.api.observer import Observer
+from paceline.api.request import Request
+from paceline.config import EngineArgs
+from paceline.exceptions import EngineDeadError, ValidationError
+from paceline.inputs import PromptType
+from paceline.messages import EngineStats
+from paceline.outputs import RequestOutput
+from paceline.sampling_params import SamplingParams
+from paceline.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from paceline.engine.core import Engine
+
+
+class LLMEngine:
+    """Any thread may call it; calls take turns. An interrupted step drops every open request."""
+
+    def __init__(self, engine_args: EngineArgs) -> None:
+        self.args = settled_args(engine_args)
+        model = ModelText.load(self.args)  # a wrong name fails here, before torch is imported
+        from paceline.engine.core import Engine
+
+        self._engine: Engine | None = Engine(self.args)
+        self._release = weakref.finalize(self, self._engine.shutdown)
+        self.info = self._engine.info
+        self.vocab_size = model.vocab_size
+        self.tokenizer = model.tokenizer
+        self.default_sampling_params = model.generation.sampling_defaults
+        self._front = FrontEnd(self.args, model, self.info)
+        self._lock = threading.RLock()
+        self._needs_recovery = False
+        self._ready: dict[Request, None] = {}  # those with an output that `step` has not returned
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(engine_args)
+
+    def add_request(
+        self,
+        request_id: str,
+        prompt: PromptType,
+        params: SamplingParams,
+        *,
+        lora_request: None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        priority: int = 0,
+    ) -> None:
+        checks.unsupported("lora_request", lora_request)
+        with self._lock:
+            [request] = self._admit(
+                [request_id], [prompt], [params], [priority], tokenization_kwargs
+            )
+            self._submit(request)
+
+    def step(self) -> list[RequestOutput]:
+        """Run one step, and return the outputs that are ready, which may be none."""
+        with self._changing() as engine:
+            ready, self._ready = self._ready | self._advance(engine), {}
+            return [request.take() for request in ready]
+
+    def abort_request(self, request_ids: str | Iterable[str]) -> None:
+        """Aborted requests give no further output. Unknown ids are ignored."""
+        names = {request_ids} if isinstance(request_ids, str) else set(request_ids)
+        with self._changing() as engine:
+            tracker = self._front.tracker
+            engine.abort(tracker.cut_short(tracker.find(names)))
+            self._ready = {r: None for r in self._ready if r.request_id not in names}
+
+    def has_unfinished_requests(self) -> bool:
+        return bool(self._front.tracker.requests or self._ready)
+
+    def get_num_unfinished_requests(self) -> int:
+        with self._lock:
+            return len(self._front.tracker.requests) + sum(r.finished for r in self._ready)
+
+    def get_tokenizer(self) -> Tokenizer:
+        return self._front.prompts.tokenizer_for("get_tokenizer")
+
+    @property
+    def stats(self) -> EngineStats:
+        with self._lock:
+            return self._usable_engine().stats()
+
+    def add_observer(self, observer: Observer) -> None:
+        self._front.tracker.observers.append(observer)
+
+    def reset_prefix_cache(self) -> bool:
+        """Returns False, and does nothing, while requests are running."""
+        with self._changing() as engine:
+            return engine.reset_prefix_cache()
+
+    def shutdown(self) -> None:
+        """Free the model and its cache. Dropping the last reference does the same."""
+        with self._lock:
+            self._engine = None
+            self._forget_requests()
+            self._release()
+
+    # The rest is shared with `LLM`.
+
+    def _admit(
+        self,
+        request_ids: Sequence[str],
+        prompts: Sequence[Any],
+        params: Sequence[Any],
+        priorities: Sequence[Any],
+        tokenization_kwargs: Mapping[str, Any] | None,
+        overrides: Mapping[str, Any] | None = None,
+    ) -> list[Request]:
+        """Admit all of a batch or none. `overrides` replace fields of each of the params."""
+        self._usable_engine()
+        reader, admission = self._front.prompts, self._front.admission
+        add_special_tokens, truncation = _read_tokenization(tokenization_kwargs)
+        overrides = {**truncation, **(overrides or {})}
+        checked: dict[int, CheckedParams] = {}  # most batches share one params object
+
+        def admit(index: int) -> Request:
+            key = id(params[index])
+            if key not in checked:
+                checked[key] = admission.check_params(params[index], **overrides)
+            return admission.admit(
+                request_ids[index], read[index], checked[key], priority=priorities[index]
+            )
+
+        read = for_each(len(prompts), lambda index: reader.read(prompts[index]))
+        reader.tokenize(read, add_special_tokens)
+        return for_each(len(prompts), admit)
+
+    def _submit(self, request: Request) -> None:
+        self._front.tracker.check_id_is_free(request.request_id)
+        with self._changing() as engine:
+            self._front.tracker.open(request)
+            for sequence in request.sequences:
+                engine.add(sequence)
+
+    def _run(self, requests: list[Request], on_finish: Callable[[Request], None]) -> None:
+        """Run FINAL_ONLY requests to their ends. Outputs of any others are kept for `step`."""
+        with self._changing() as engine:
+            for request in requests:
+                self._submit(request)
+            unfinished = set(requests)
+            while unfinished:
+                for request in self._advance(engine):
+                    if request in unfinished:
+                        unfinished.remove(request)
+                        on_finish(request)
+                    else:
+                        self._ready[request] = None
+
+    def _advance(self, engine: "Engine") -> dict[Request, None]:
+        tracker = self._front.tracker
+        if not engine.has_work():
+            return {}
+        updates = engine.step()
+        ready, stopped = tracker.record(updates, engine.stats() if tracker.observers else None)
+        if stopped:
+            engine.abort(stopped)
+        return ready
+
+    @contextmanager
+    def _changing(self) -> Iterator["Engine"]:
+        """Whatever interrupts the block, Ctrl-C included, the next call finds an empty engine."""
+        with self._lock:
+            engine = self._usable_engine()
+            try:
+                yield engine
+            except BaseException:
+                self._needs_recovery = True
+                self._forget_requests()
+                raise
+
+    def _usable_engine(self) -> "Engine":
+        if self._engine is None:
+            raise EngineDeadError("The engine has been shut down. Make a new one.")
+        if self._needs_recovery:
+            self._forget_requests()
+            self._engine.recover()
+            self._needs_recovery = False
+        return self._engine
+
+    def _forget_requests(self) -> None:
+        self._front.tracker.clear()
+        self._ready = {}
+
+
+def for_each(count: int, work: Callable[[int], Any]) -> list[Any]:
+    """`work` on each index of a batch. A refusal says which of the prompts it is about."""
+    results = []
+    try:
+        for index in range(count):
+            results.append(work(index))
+    except ValidationError as error:
+        if count > 1:
+            error.args = (f"Prompt {len(results)} (counting from 0): {error}",)
+        raise
+    return results
+
+
+def _read_tokenization(given: Mapping[str, Any] | None) -> tuple[bool, dict[str, Any]]:
+    """Whether to add special tokens, and the fields to override in the params."""
+    keys = {"add_special_tokens", "truncate_prompt_tokens"}
+    if given is not None and not (isinstance(given, Mapping) and given.keys() <= keys):
+        expected = "a dict of add_special_tokens and truncate_prompt_tokens only"
+        raise checks.wrong("tokenization_kwargs", expected, given)
+    options = {key: value for key, value in (given or {}).items() if value is not None}
+    return options.pop("add_special_tokens", True), options

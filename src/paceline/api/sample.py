@@ -1,0 +1,117 @@
+"""One of a request's `n` sequences: its tokens, text and scores so far."""
+
+from paceline.logprobs import Logprob, SampleLogprobs
+from paceline.messages import EngineRequest, RequestUpdate, TokenScores
+from paceline.outputs import CompletionOutput
+from paceline.sampling_params import RequestOutputKind, SamplingParams
+from paceline.text.detokenizer import Detokenizer, StopStrings
+from paceline.text.pieces import PieceTable
+from paceline.text.tokenizer import Tokenizer
+
+
+class Sample:
+    """Text is made when an output is taken, unless stop strings need it token by token."""
+
+    def __init__(
+        self,
+        index: int,
+        sequence: EngineRequest,
+        params: SamplingParams,
+        tokenizer: Tokenizer | None,
+    ) -> None:
+        self.index = index
+        self.sequence = sequence  # with `token_ids`, all that is needed to resume it
+        self.token_ids: list[int] = []
+        self.finish_reason: str | None = None
+        self.stop_reason: int | str | None = None
+        self.scheduled_time = self.first_token_time = self.last_token_time = 0.0
+        self.num_taken = 0  # tokens that have been in an output
+        self._params = params
+
+        self._names = tokenizer.pieces.all if tokenizer else None
+        self._detokenizer = Detokenizer(_pieces(tokenizer, params)) if tokenizer else None
+        self._stops = None
+        if params.stop:
+            self._stops = StopStrings(params.stop, params.include_stop_str_in_output)
+        self._num_decoded = 0
+        self._new_text: list[str] = []
+        self._taken_text = ""
+
+        is_scored = sequence.sampling.logprobs is not None
+        self._logprobs: SampleLogprobs | None = [] if is_scored else None
+        self._cumulative_logprob = 0.0
+        self.needs_only_tokens = not is_scored and self._stops is None
+
+    def add(self, update: RequestUpdate) -> None:
+        start = len(self.token_ids)
+        self.token_ids += update.token_ids
+        end = len(self.token_ids)  # of the tokens that make text
+        if update.finish_reason == "stop" and not self._params.include_stop_str_in_output:
+            end -= 1
+        if self._stops is not None:
+            self._find_stop(self._stops, end)
+        if self._logprobs is not None and update.scores:
+            for scores in update.scores[: len(self.token_ids) - start]:
+                self._logprobs.append(to_logprobs(scores, self._names))
+                self._cumulative_logprob += scores.values[0]
+        if update.finish_reason is not None and self.finish_reason is None:
+            self.finish(update.finish_reason, update.stop_reason, end)
+
+    def finish(self, reason: str, stop_reason: int | str | None, text_end: int) -> None:
+        self.finish_reason, self.stop_reason = reason, stop_reason
+        text = self._decode(text_end, final=True)
+        if self._stops is not None:
+            text = self._stops.push(text, may_stop=False) + self._stops.flush()
+        self._new_text.append(text)
+
+    def take(self) -> CompletionOutput:
+        text = "".join(self._new_text)
+        self._new_text.clear()
+        if self.finish_reason is None:
+            text += self._decode(len(self.token_ids))
+        logprobs = self._logprobs
+        if self._params.output_kind is RequestOutputKind.DELTA:
+            token_ids = self.token_ids[self.num_taken :]
+            self._logprobs = None if logprobs is None else []
+        else:
+            token_ids = self.token_ids.copy()
+            text = self._taken_text = self._taken_text + text
+            logprobs = None if logprobs is None else logprobs.copy()
+        self.num_taken = len(self.token_ids)
+        return CompletionOutput(
+            self.index,
+            text,
+            token_ids,
+            None if logprobs is None else self._cumulative_logprob,
+            logprobs,
+            self.finish_reason,
+            self.stop_reason,
+        )
+
+    def _find_stop(self, stops: StopStrings, end: int) -> None:
+        for count in range(self._num_decoded + 1, end + 1):
+            self._new_text.append(stops.push(self._decode(count), count > self._params.min_tokens))
+            if stops.matched is not None:
+                self.finish_reason, self.stop_reason = "stop", stops.matched
+                del self.token_ids[count:]
+                return
+
+    def _decode(self, end: int, final: bool = False) -> str:
+        if self._detokenizer is None:
+            return ""
+        start, self._num_decoded = self._num_decoded, end
+        return self._detokenizer.decode(self.token_ids[start:end], final)
+
+
+def _pieces(tokenizer: Tokenizer, params: SamplingParams) -> PieceTable:
+    pieces = tokenizer.pieces
+    if params.skip_special_tokens:
+        return pieces.without_special
+    return pieces.all if params.spaces_between_special_tokens else pieces.unspaced_special
+
+
+def to_logprobs(scores: TokenScores, names: PieceTable | None) -> dict[int, Logprob]:
+    return {
+        i: Logprob(value, rank, None if names is None else names[i].decode(errors="replace"))
+        for i, value, rank in zip(scores.token_ids, scores.values, scores.ranks, strict=True)
+    }

@@ -1,0 +1,201 @@
+"""vLLM's options and environment variables that paceline lacks, and what becomes of each."""
+
+import logging
+import os
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from paceline.checks import shown
+from paceline.config.values import did_you_mean
+from paceline.exceptions import ConfigError
+
+logger = logging.getLogger(__name__)
+
+
+class Lacking(NamedTuple):
+    reason: str
+    # Each option's values that ask for nothing that paceline would not do anyway.
+    options: dict[str, tuple[Any, ...] | None]
+
+
+HARMLESS = None  # every value is accepted
+OFF = (False,)
+EMPTY = ({}, [], "", "{}")
+
+LACKING = (
+    Lacking(
+        "paceline runs a model on one device",
+        {
+            "tensor_parallel_size": (1,),
+            "pipeline_parallel_size": (1,),
+            "data_parallel_size": (1,),
+            "data_parallel_size_local": (1,),
+            "decode_context_parallel_size": (1,),
+            "prefill_context_parallel_size": (1,),
+            "enable_expert_parallel": OFF,
+            "enable_eplb": OFF,
+            "distributed_executor_backend": ("uni", "mp"),
+            "nnodes": (1,),
+            "node_rank": (0,),
+            "master_addr": HARMLESS,
+            "master_port": HARMLESS,
+            "all2all_backend": HARMLESS,
+            "disable_custom_all_reduce": HARMLESS,
+            "max_parallel_loading_workers": HARMLESS,
+            "worker_cls": ("auto",),
+            "worker_extension_cls": EMPTY,
+        },
+    ),
+    Lacking(
+        "paceline has its own kernels and graphs, and no compiler (see enforce_eager)",
+        {
+            "compilation_config": HARMLESS,
+            "optimization_level": HARMLESS,
+            "cudagraph_capture_sizes": HARMLESS,
+            "max_cudagraph_capture_size": HARMLESS,
+            "max_seq_len_to_capture": HARMLESS,
+            "disable_cascade_attn": HARMLESS,
+            "attention_backend": ("auto",),
+            "attention_config": EMPTY,
+            "model_impl": ("auto", "vllm"),
+        },
+    ),
+    Lacking(
+        "paceline always chunks long prompts and overlaps scheduling with the device",
+        {
+            "enable_chunked_prefill": HARMLESS,
+            "async_scheduling": HARMLESS,
+            "num_scheduler_steps": HARMLESS,
+            "max_num_partial_prefills": HARMLESS,
+            "max_long_partial_prefills": HARMLESS,
+            "long_prefill_token_threshold": HARMLESS,
+            "scheduler_cls": (),
+        },
+    ),
+    Lacking(
+        "paceline keeps weights and cache on the device, and recomputes preempted requests",
+        {
+            "swap_space": HARMLESS,
+            "preemption_mode": HARMLESS,
+            "prefix_caching_hash_algo": HARMLESS,
+            "disable_hybrid_kv_cache_manager": HARMLESS,
+            "cpu_offload_gb": (0,),
+            "kv_transfer_config": EMPTY,
+            "kv_offloading_size": (0,),
+            "enable_sleep_mode": OFF,
+            "disable_sliding_window": OFF,
+        },
+    ),
+    Lacking(
+        "paceline has no quantization",
+        {"quantization": ("none",), "kv_cache_dtype": ("auto",), "calculate_kv_scales": OFF},
+    ),
+    Lacking(
+        "paceline has no LoRA adapters",
+        {
+            "enable_lora": OFF,
+            "lora_modules": EMPTY,
+            "max_loras": HARMLESS,
+            "max_lora_rank": HARMLESS,
+            "max_cpu_loras": HARMLESS,
+            "lora_dtype": HARMLESS,
+        },
+    ),
+    Lacking(
+        "paceline has no speculative decoding",
+        {"speculative_config": EMPTY, "spec_method": (), "spec_model": (), "spec_tokens": ()},
+    ),
+    Lacking(
+        "paceline has no structured output, reasoning parsers or tool parsers",
+        {
+            "structured_outputs_config": EMPTY,
+            "guided_decoding_backend": ("auto",),
+            "reasoning_parser": EMPTY,
+            "reasoning_config": EMPTY,
+            "enable_auto_tool_choice": OFF,
+            "tool_call_parser": EMPTY,
+        },
+    ),
+    Lacking(
+        "paceline generates text from text",
+        {
+            "runner": ("auto", "generate"),
+            "task": ("auto", "generate"),
+            "convert": ("auto", "none"),
+            "pooler_config": EMPTY,
+            "enable_prompt_embeds": OFF,
+            "limit_mm_per_prompt": HARMLESS,
+            "mm_processor_kwargs": EMPTY,
+            "mm_processor_cache_gb": HARMLESS,
+            "language_model_only": HARMLESS,
+            "allowed_local_media_path": HARMLESS,
+        },
+    ),
+    Lacking(
+        "paceline reads config.json, whose values hf_overrides can replace",
+        {
+            "rope_scaling": EMPTY,
+            "rope_theta": (),
+            "hf_config_path": (),
+            "config_format": ("auto", "hf"),
+            "code_revision": HARMLESS,
+            "use_tqdm_on_load": HARMLESS,
+        },
+    ),
+    Lacking("the hub's token comes from HF_TOKEN or `hf auth login`", {"hf_token": (True,)}),
+    Lacking("the platform option picks the hardware", {"device": ("auto",)}),
+    Lacking("stream_interval is a field of each request", {"stream_interval": (1,)}),
+    Lacking(
+        "the engine logs and traces no requests",
+        {
+            "disable_log_requests": HARMLESS,
+            "enable_log_requests": OFF,
+            "max_log_len": HARMLESS,
+            "otlp_traces_endpoint": (),
+        },
+    ),
+)
+
+# Read elsewhere in paceline, or asking for what it always does.
+_HONOURED_VARIABLES = {
+    "VLLM_API_KEY",
+    "VLLM_ENABLE_RESPONSES_API_STORE",
+    "VLLM_HTTP_TIMEOUT_KEEP_ALIVE",
+    "VLLM_SERVER_DEV_MODE",
+    "VLLM_LOGGING_LEVEL",
+    "VLLM_NO_USAGE_STATS",
+    "VLLM_DO_NOT_TRACK",
+}
+_VARIABLE_CURES = {
+    "VLLM_CPU_KVCACHE_SPACE": "kv_cache_memory_bytes",
+    "VLLM_CPU_OMP_THREADS_BIND": "cpu_threads",
+    "VLLM_TARGET_DEVICE": "platform",
+    "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "hf_overrides with max_position_embeddings",
+}
+
+
+def settle_option(name: str, value: Any, our_options: Iterable[str]) -> None:
+    """Accept, with a note, an option that `EngineArgs` does not have, or raise ConfigError."""
+    group = next((group for group in LACKING if name in group.options), None)
+    if group is None:
+        known = [*our_options, *(option for group in LACKING for option in group.options)]
+        raise ConfigError(f"paceline has no option {shown(name)}.{did_you_mean(name, known)}")
+    if value is None:
+        return
+    neutral = group.options[name]
+    if neutral is not HARMLESS and not any(_same(value, other) for other in neutral):
+        raise ConfigError(f"{name}={shown(value)} is not supported: {group.reason}. Leave it out.")
+    logger.info("%s=%s has no effect: %s.", name, shown(value), group.reason)
+
+
+def _same(value: Any, neutral: Any) -> bool:
+    """Also when the value is a flag's text."""
+    as_text = isinstance(value, str) and value.lower() == str(neutral).lower()
+    return as_text or bool(value == neutral)
+
+
+def warn_about_variables() -> None:
+    for name in sorted(os.environ):
+        if name.startswith("VLLM_") and name not in _HONOURED_VARIABLES:
+            cure = f" Use the option {_VARIABLE_CURES[name]}." if name in _VARIABLE_CURES else ""
+            logger.warning("The variable %s has no effect in paceline.%s", name, cure)

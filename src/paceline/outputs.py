@@ -1,0 +1,49 @@
+"""What a request gives back."""
+
+from dataclasses import dataclass
+
+from paceline.logprobs import Logprob, PromptLogprobs, SampleLogprobs
+
+__all__ = ["CompletionOutput", "Logprob", "RequestMetrics", "RequestOutput"]
+
+
+@dataclass(slots=True)
+class CompletionOutput:
+    """One of a request's `n` samples. In a delta, text, token_ids and logprobs are the new part."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float | None  # None unless logprobs were asked for
+    logprobs: SampleLogprobs | None
+    finish_reason: str | None = None  # "stop", "length", "abort" or "error"
+    stop_reason: int | str | None = None  # the stop string or id, or the error; None for EOS
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclass(slots=True)
+class RequestMetrics:
+    """A request's timeline. The `_ts` fields are `time.monotonic()` readings, 0 until reached."""
+
+    arrival_time: float  # time.time()
+    queued_ts: float
+    scheduled_ts: float = 0.0
+    first_token_ts: float = 0.0
+    last_token_ts: float = 0.0
+    first_token_latency: float = 0.0
+    num_generation_tokens: int = 0
+
+
+@dataclass(slots=True)
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: PromptLogprobs | None  # among deltas, on the first only
+    outputs: list[CompletionOutput]  # in a delta, only the samples that have news
+    finished: bool
+    metrics: RequestMetrics | None = None  # on the last output
+    lora_request: None = None
+    num_cached_tokens: int = 0

@@ -1,0 +1,96 @@
+"""Checking OpenAI-style messages, and putting them in the form that chat templates expect."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from paceline import checks
+from paceline.exceptions import ValidationError
+
+MAX_MESSAGES = 65536
+_TEXT_PARTS = {
+    "text": "text",
+    "input_text": "text",
+    "output_text": "text",
+    "refusal": "refusal",
+}  # a part's type: the key that holds its text
+
+
+def read_messages(messages: Any, knows_developer: bool) -> list[dict[str, Any]]:
+    """Copies of the messages, each with a string as its content. Other keys pass through."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise checks.wrong("messages", "a list of at least one message", messages)
+    checks.at_most("messages", len(messages), MAX_MESSAGES)
+    return [_message(f"messages[{i}]", m, knows_developer) for i, m in enumerate(messages)]
+
+
+def read_objects(name: str, value: Any) -> list[dict[str, Any]] | None:
+    """Tools or documents. Templates take an empty list for some, so it becomes None."""
+    if value is None:
+        return None
+    if not isinstance(value, list | tuple) or not all(isinstance(v, dict) for v in value):
+        raise checks.wrong(name, "a list of objects", value)
+    return list(value) or None
+
+
+def _message(where: str, given: Any, knows_developer: bool) -> dict[str, Any]:
+    if not isinstance(given, Mapping):
+        raise _wrong(where, "an object with a role and content", given)
+    message = {key: value for key, value in given.items() if value is not None}
+    role = message.get("role")
+    if not isinstance(role, str) or not role:
+        raise _wrong(f"{where}.role", "a role such as 'user'", role)
+    if role == "developer" and not knows_developer:
+        message["role"] = "system"
+    if "content" not in message and role not in ("assistant", "tool"):
+        raise _wrong(f"{where}.content", "text", None)
+    message["content"] = _content(f"{where}.content", message.get("content", ""))
+    if calls := message.pop("tool_calls", None):
+        if not isinstance(calls, list | tuple):
+            raise _wrong(f"{where}.tool_calls", "a list", calls)
+        message["tool_calls"] = [_tool_call(f"{where}.tool_calls", call) for call in calls]
+    if "reasoning" in message:
+        message.setdefault("reasoning_content", message["reasoning"])
+    return message
+
+
+def _content(where: str, content: Any) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list | tuple):
+        raise _wrong(where, "text, or a list of text parts", content)
+    return "\n".join(_part(where, part) for part in content)
+
+
+def _part(where: str, part: Any) -> str:
+    if isinstance(part, str):
+        return part
+    kind = part.get("type") if isinstance(part, Mapping) else None
+    if isinstance(kind, str) and kind not in _TEXT_PARTS:
+        raise ValidationError(
+            f"{where} has a part of type {checks.shown(kind)}, but paceline reads only text. "
+            "Leave it out.",
+            parameter="messages",
+        )
+    text = part.get(_TEXT_PARTS[kind]) if isinstance(kind, str) else None
+    if not isinstance(text, str):
+        raise _wrong(f"Each part of {where}", "like {'type': 'text', 'text': ...}", part)
+    return text
+
+
+def _tool_call(where: str, call: Any) -> dict[str, Any]:
+    """OpenAI sends arguments as JSON text, and templates expect the object."""
+    function = call.get("function") if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise _wrong(f"Each of {where}", "an object with a function that has a name", call)
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments)
+        except (ValueError, RecursionError):
+            raise _wrong(f"The arguments in {where}", "valid JSON", arguments) from None
+    return {**call, "function": {**function, "arguments": arguments}}
+
+
+def _wrong(subject: str, expected: str, value: object) -> ValidationError:
+    return checks.wrong("messages", expected, value, subject)
