@@ -4,8 +4,9 @@ from collections.abc import Iterable
 
 from paceline.config import EngineArgs
 from paceline.engine.scheduler import Scheduler, Step
-from paceline.executor import PendingResult, create_executor
+from paceline.executor import create_executor
 from paceline.messages import EngineInfo, EngineRequest, EngineStats, RequestUpdate
+from paceline.worker.protocol import PendingResult
 
 
 class Engine:

@@ -206,9 +206,7 @@ class SamplingOps(ABC):
         """
 
     @abstractmethod
-    def edit_in_torch(
-        self, logits: Tensor, edit: Callable[[torch.Tensor], torch.Tensor]
-    ) -> Tensor:
+    def edit_in_torch(self, logits: Tensor, edit: Callable[[torch.Tensor], torch.Tensor]) -> Tensor:
         """Let a user's function see and replace the logits, as a torch tensor."""
 
 

@@ -64,7 +64,10 @@ class ReferenceSamplingOps(SamplingOps):
     def truncate(self, logits: torch.Tensor, tables: RowTables) -> torch.Tensor:
         for x, row in zip(logits, _scheduled_rows(tables, len(logits)), strict=True):
             settings = tables.floats[row].tolist()
-            temperature, top_k = settings[FloatColumn.TEMPERATURE], tables.ints[row, IntColumn.TOP_K]
+            temperature, top_k = (
+                settings[FloatColumn.TEMPERATURE],
+                tables.ints[row, IntColumn.TOP_K],
+            )
             if temperature == 0 or not x.max().isfinite():
                 continue
             weights = ((x.double() - x.max()) / temperature).exp()  # the best token's is 1
@@ -104,7 +107,8 @@ class ReferenceSamplingOps(SamplingOps):
         ids = torch.cat([chosen.clamp(min=0)[:, None], torch.from_numpy(extra_ids)], dim=1).long()
         ranks = [1 + (logits > column[:, None]).sum(1) for column in logits.gather(1, ids).T]
         top_ids = logits.argsort(dim=1, descending=True, stable=True)[:, :top_n]
-        values = logits / torch.from_numpy(temperatures)[:, None]
+        values = logits - logits.amax(1, keepdim=True) if normalize else logits  # cannot overflow
+        values = values / torch.from_numpy(temperatures)[:, None]
         if normalize:
             values = values.log_softmax(1)
         return Scores(

@@ -1,0 +1,214 @@
+"""Decides what each step computes, under one token budget and a fixed pool of blocks.
+
+Step N+1 is scheduled before step N's tokens are read, so a sequence that ends may already be
+in the next step. That is safe: the device runs steps in order, so whoever gets its row and
+blocks writes them later, and its extra token is dropped in `record`.
+"""
+
+import copy
+import itertools
+import time
+from bisect import bisect_left, insort
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from paceline.engine.block_pool import BlockPool
+from paceline.engine.sequence import Sequence
+from paceline.messages import EngineInfo, EngineRequest, EngineStats, FirstTokenInfo, RequestUpdate
+from paceline.worker.protocol import NewRow, StepPlan, StepResult
+
+_rank = attrgetter("rank")
+
+
+@dataclass
+class Step:
+    plan: StepPlan = field(default_factory=StepPlan)
+    sequences: list[Sequence] = field(default_factory=list)
+    draws: list[bool] = field(default_factory=list)  # False for a chunk that is not the last
+
+
+class Scheduler:
+    def __init__(self, info: EngineInfo, *, prefix_caching: bool, by_priority: bool) -> None:
+        self._info = info
+        self._block_size = info.block_size
+        self._prefix_caching = prefix_caching
+        self._by_priority = by_priority
+        self._arrivals = itertools.count()
+        self._counters = EngineStats()
+        self.clear()
+
+    def clear(self) -> None:
+        self._pool = BlockPool(self._info.num_blocks)
+        self._open: dict[str, Sequence] = {}
+        self._waiting: list[Sequence] = []  # both lists are sorted by rank
+        self._running: list[Sequence] = []
+        self._free_rows = list(range(self._info.max_num_seqs - 1, -1, -1))
+
+    def add(self, request: EngineRequest) -> None:
+        rank = request.priority if self._by_priority else 0, next(self._arrivals)
+        self._open[request.request_id] = sequence = Sequence(request, rank)
+        insort(self._waiting, sequence, key=_rank)
+
+    def abort(self, request_id: str) -> None:
+        if request_id in self._open:
+            self._close(self._open[request_id])
+
+    def has_requests(self) -> bool:
+        return bool(self._open)
+
+    def stats(self) -> EngineStats:
+        stats = copy.copy(self._counters)
+        stats.num_running, stats.num_waiting = len(self._running), len(self._waiting)
+        stats.num_used_blocks = self._pool.num_blocks - self._pool.num_free
+        return stats
+
+    def reset_prefix_cache(self) -> bool:
+        if self._running:
+            return False
+        self._pool = BlockPool(self._info.num_blocks)
+        return True
+
+    def schedule(self) -> Step | None:
+        step, budget = Step(), self._info.max_num_batched_tokens
+        preemptions = self._counters.num_preemptions
+        for sequence in self._running:  # preemption shortens the list from its far end
+            budget -= self._advance(step, sequence, budget)
+            if budget == 0:
+                break
+        # A step that preempts admits nobody, so a victim's token in flight is read first.
+        if self._counters.num_preemptions == preemptions:
+            while budget and self._waiting and self._admit(step, sequence := self._waiting[0]):
+                budget -= self._advance(step, sequence, budget)
+        self._counters.num_step_tokens = self._info.max_num_batched_tokens - budget
+        return step if step.sequences else None
+
+    def record(self, step: Step, result: StepResult) -> list[RequestUpdate]:
+        for index, scores in result.prompt_scores.items():
+            first = step.sequences[index].first
+            assert first is not None and first.prompt_scores is not None
+            first.prompt_scores += scores
+        updates = []
+        for index, sequence in enumerate(step.sequences):
+            if sequence.closed:
+                continue
+            if index in result.errors:
+                request_id = sequence.request.request_id
+                update = RequestUpdate(request_id, [], "error", result.errors[index])
+            elif step.draws[index]:
+                sequence.num_in_flight -= 1
+                if len(sequence.token_ids) % self._block_size == 0 and sequence.row is not None:
+                    self._publish(sequence, len(sequence.token_ids))
+                update = sequence.append(result.token_ids[index])
+                if index in result.scores:
+                    update.scores = [result.scores[index]]
+            else:
+                continue
+            updates.append(update)
+            if update.finish_reason is not None:
+                self._close(sequence)
+        return updates
+
+    def _advance(self, step: Step, sequence: Sequence, budget: int) -> int:
+        """Put as many of a running sequence's owed tokens in the step as fit; return how many."""
+        length = len(sequence.token_ids) + sequence.num_in_flight
+        if length == sequence.final_len:  # its last token is on its way
+            return 0
+        if length > len(sequence.blocks) * self._block_size and not self._grow(step, sequence):
+            return 0
+        assert sequence.row is not None
+        count = min(length - sequence.num_computed, budget)
+        sequence.num_computed += count
+        draws = sequence.num_computed == length
+        sequence.num_in_flight += draws
+        step.sequences.append(sequence)
+        step.draws.append(draws)
+        step.plan.rows.append(sequence.row)
+        step.plan.counts.append(count)
+        if count > 1:  # `Ops.attention` lets others read a prefill's blocks in the same step
+            self._publish(sequence, sequence.num_computed)
+        return count
+
+    def _grow(self, step: Step, sequence: Sequence) -> bool:
+        """Find one more block, preempting from the worst rank up, at last the sequence itself."""
+        while (blocks := self._pool.acquire(1)) is None:
+            victim = self._running[-1]
+            self._stop_running(victim)
+            insort(self._waiting, victim, key=_rank)
+            self._counters.num_preemptions += 1
+            if victim is sequence:
+                return False
+        assert sequence.row is not None
+        step.plan.new_blocks.append((sequence.row, len(sequence.blocks), blocks[0]))
+        sequence.blocks += blocks
+        return True
+
+    def _admit(self, step: Step, sequence: Sequence) -> bool:
+        """Start the head of the queue if all of its tokens fit, so that prefills never thrash."""
+        if not self._free_rows:
+            return False
+        length = len(sequence.token_ids)
+        cached = self._cached_prefix(sequence)
+        blocks = self._pool.acquire(-(-length // self._block_size) - len(cached), cached)
+        if blocks is None:
+            return False
+        insort(self._running, self._waiting.pop(0), key=_rank)
+        sequence.row, sequence.blocks = self._free_rows.pop(), blocks
+        sequence.num_published = len(cached)
+        sequence.num_computed = len(cached) * self._block_size
+        if not sequence.has_output:
+            self._note_start(sequence)
+        step.plan.new_rows.append(
+            NewRow(
+                row=sequence.row,
+                token_ids=sequence.token_ids.copy(),
+                prompt_len=len(sequence.request.prompt_token_ids),
+                num_computed=sequence.num_computed,
+                blocks=blocks.copy(),
+                sampling=sequence.request.sampling,
+            )
+        )
+        return True
+
+    def _note_start(self, sequence: Sequence) -> None:
+        if sequence.first is None:
+            sequence.first = FirstTokenInfo(sequence.num_computed, time.monotonic(), None)
+            if self._prefix_caching:
+                self._counters.prefix_cache_queries += len(sequence.token_ids)
+                self._counters.prefix_cache_hits += sequence.num_computed
+        if sequence.needs_prompt_scores:  # from the start again, if it was preempted part-way
+            sequence.first.prompt_scores = []
+
+    def _cached_prefix(self, sequence: Sequence) -> list[int]:
+        if not self._prefix_caching or sequence.needs_prompt_scores:
+            return []
+        # The last token is always computed: its logits are not cached.
+        count = (len(sequence.token_ids) - 1) // self._block_size
+        hashes = sequence.hashes(count, self._block_size)
+        return self._pool.cached_prefix(itertools.islice(hashes, count))
+
+    def _publish(self, sequence: Sequence, num_tokens: int) -> None:
+        count = num_tokens // self._block_size
+        if self._prefix_caching and count > sequence.num_published:
+            hashes = sequence.hashes(count, self._block_size)
+            for index in range(sequence.num_published, count):
+                self._pool.publish(sequence.blocks[index], hashes[index])
+            sequence.num_published = count
+
+    def _stop_running(self, sequence: Sequence) -> None:
+        assert sequence.row is not None
+        _remove(self._running, sequence)
+        self._pool.release(sequence.blocks)
+        self._free_rows.append(sequence.row)
+        sequence.row, sequence.blocks = None, []
+
+    def _close(self, sequence: Sequence) -> None:
+        if sequence.row is None:
+            _remove(self._waiting, sequence)
+        else:
+            self._stop_running(sequence)
+        sequence.closed = True
+        del self._open[sequence.request.request_id]
+
+
+def _remove(ranked: list[Sequence], sequence: Sequence) -> None:
+    del ranked[bisect_left(ranked, sequence.rank, key=_rank)]

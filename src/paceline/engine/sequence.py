@@ -1,0 +1,54 @@
+"""One request's progress through the engine."""
+
+from paceline.engine.block_pool import block_hash, root_hash
+from paceline.messages import EngineRequest, FirstTokenInfo, RequestUpdate
+
+
+class Sequence:
+    """There is no prefill or decode phase: a sequence has tokens computed and tokens owed."""
+
+    def __init__(self, request: EngineRequest, rank: tuple[int, int]) -> None:
+        self.request = request
+        self.rank = rank  # lower is served first and preempted last
+        self.token_ids = list(request.prompt_token_ids)
+        self.final_len = len(self.token_ids) + request.sampling.max_tokens
+        self.num_in_flight = 0  # tokens drawn on the device that the host has not read yet
+        self.first: FirstTokenInfo | None = None  # filled in until the first token is out
+        self.closed = False
+        self._hashes: list[bytes] = []
+
+        # Valid only while running.
+        self.row: int | None = None
+        self.blocks: list[int] = []
+        self.num_computed = 0  # counts steps that are launched and not yet read
+        self.num_published = 0  # leading blocks offered to the prefix cache
+
+    @property
+    def has_output(self) -> bool:
+        return len(self.token_ids) > len(self.request.prompt_token_ids)
+
+    @property
+    def needs_prompt_scores(self) -> bool:
+        return self.request.sampling.prompt_logprobs is not None and not self.has_output
+
+    def hashes(self, num_blocks: int, block_size: int) -> list[bytes]:
+        """The chained hashes of at least the first `num_blocks` blocks."""
+        for index in range(len(self._hashes), num_blocks):
+            parent = self._hashes[-1] if index else root_hash(self.request.cache_salt)
+            tokens = self.token_ids[index * block_size : (index + 1) * block_size]
+            self._hashes.append(block_hash(parent, tokens))
+        return self._hashes
+
+    def append(self, token_id: int) -> RequestUpdate:
+        """Take a drawn token, and say whether it ends the sequence."""
+        self.token_ids.append(token_id)
+        update = RequestUpdate(self.request.request_id, [token_id], first=self.first)
+        self.first = None
+        sampling = self.request.sampling
+        if token_id in sampling.eos_token_ids:
+            update.finish_reason = "stop"
+        elif token_id in sampling.stop_token_ids:
+            update.finish_reason, update.stop_reason = "stop", token_id
+        elif len(self.token_ids) == self.final_len:
+            update.finish_reason = "length"
+        return update

@@ -1,0 +1,1 @@
+"""From logits to tokens: per-request settings, custom processors and logprobs."""

@@ -1,0 +1,65 @@
+"""The host's side of one sequence's sampling."""
+
+import math
+
+import numpy as np
+
+from paceline.messages import SamplingSpec
+
+
+def is_plain(spec: SamplingSpec) -> bool:
+    """Whether a temperature and a seed are all there is to it: then the host does nothing."""
+    return spec == SamplingSpec(
+        seed=spec.seed,
+        max_tokens=spec.max_tokens,
+        temperature=spec.temperature,
+        eos_token_ids=spec.eos_token_ids,
+        stop_token_ids=spec.stop_token_ids,
+    )
+
+
+class SamplingRow:
+    def __init__(
+        self,
+        spec: SamplingSpec,
+        token_ids: list[int],
+        prompt_len: int,
+        position: int,
+        vocab_size: int,
+    ) -> None:
+        self.spec = spec
+        self.prompt = token_ids[:prompt_len]
+        self.output = token_ids[prompt_len:]
+        self.position = position  # tokens computed once the current step is done
+        self.error: str | None = None
+        self.scores_prompt = spec.prompt_logprobs is not None and not self.output
+        self.scores_output = spec.logprobs is not None or bool(spec.logprob_token_ids)
+        self.truncates = spec.temperature > 0 and (spec.top_k, spec.top_p, spec.min_p) != (0, 1, 0)
+        penalties = spec.presence_penalty, spec.frequency_penalty, spec.repetition_penalty
+        self.penalizes = penalties != (0, 0, 1)
+        self.allowed = _bitmask(spec.allowed_token_ids, vocab_size)
+        self._known_len = len(token_ids)
+        self._enders = {*spec.eos_token_ids, *spec.stop_token_ids}
+        if spec.allowed_token_ids and self._enders.issuperset(spec.allowed_token_ids):
+            self._enders.clear()  # min_tokens gives way when nothing else is allowed
+
+    @property
+    def draws(self) -> bool:
+        """Whether the current step reaches the last known token."""
+        return self.position >= self._known_len
+
+    def biases(self) -> dict[int, float]:
+        """What to add to the next token's logits, given the output so far."""
+        banned = list(self._enders) if len(self.output) < self.spec.min_tokens else []
+        for *lead, last in self.spec.bad_words:
+            if not lead or self.output[-len(lead) :] == lead:
+                banned.append(last)
+        return (self.spec.logit_bias or {}) | dict.fromkeys(banned, -math.inf)
+
+
+def _bitmask(token_ids: tuple[int, ...], vocab_size: int) -> np.ndarray | None:
+    if not token_ids:
+        return None
+    bits = np.zeros(-(-vocab_size // 32) * 32, np.bool_)
+    bits[list(token_ids)] = True
+    return np.packbits(bits, bitorder="little").view(np.int32)

@@ -1,0 +1,156 @@
+"""Runs each step's sampling stages, each only if a sequence of the step uses it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from paceline.config import EngineArgs
+from paceline.messages import SamplingSpec, TokenScores
+from paceline.platforms.ops import Ops
+from paceline.platforms.tensors import RowTables, Tensor
+from paceline.sampling.custom import LogitsProcessor
+from paceline.sampling.custom_runner import ProcessorRunner
+from paceline.sampling.logprobs import PendingScores, Wanted, score_prompts
+from paceline.sampling.row import SamplingRow, is_plain
+
+_NO_TOKEN = (
+    "No token could be drawn: the request's settings ban every token, "
+    "or the model produced NaN (if its dtype is float16, try bfloat16)."
+)
+
+_Rows = list[tuple[int, SamplingRow]]  # with each one's index in the step
+
+
+class Drawn(NamedTuple):
+    token_ids: list[int]
+    scores: dict[int, TokenScores]
+    prompt_scores: dict[int, list[TokenScores]]
+    errors: dict[int, str]
+
+
+class Sampler:
+    def __init__(
+        self,
+        ops: Ops,
+        tables: RowTables,
+        vocab_size: int,
+        args: EngineArgs,
+        processors: list[type[LogitsProcessor]],
+    ) -> None:
+        self._ops = ops
+        self._tables = tables
+        self._vocab_size = vocab_size
+        self._scores_are_raw = args.logprobs_mode.startswith("raw")
+        self._normalize = args.logprobs_mode.endswith("logprobs")
+        self._custom = ProcessorRunner(processors, args, ops.load_device) if processors else None
+        self.clear()
+
+    def clear(self) -> None:
+        self._rows: dict[int, SamplingRow] = {}  # by row; plain sequences have no entry
+        self._step: _Rows = []
+        self._counts: list[int] = []
+        self._prompt_scores: list[PendingScores] = []
+
+    def admit(
+        self, row: int, spec: SamplingSpec, token_ids: list[int], prompt_len: int, position: int
+    ) -> None:
+        if self._custom is None and is_plain(spec):
+            self._rows.pop(row, None)
+        else:
+            self._rows[row] = SamplingRow(spec, token_ids, prompt_len, position, self._vocab_size)
+
+    def begin_step(self, rows: list[int], counts: list[int]) -> None:
+        self._counts = counts
+        self._step = [(seq, self._rows[row]) for seq, row in enumerate(rows) if row in self._rows]
+        for seq, row in self._step:
+            row.position += counts[seq]
+
+    @property
+    def scores_prompts(self) -> bool:
+        return bool(self._rows_scoring_prompts())
+
+    def score_prompts(self, hidden: Tensor, to_logits: Callable[[Tensor], Tensor]) -> None:
+        rows = self._rows_scoring_prompts()
+        self._prompt_scores = score_prompts(
+            self._ops, hidden, to_logits, rows, self._counts, self._normalize
+        )
+
+    def sample(self, logits: Tensor) -> Callable[[], Drawn]:
+        """Launch the draw. The result must be read before the next one is launched."""
+        ops = self._ops
+        drawing = [(seq, row) for seq, row in self._step if row.draws]
+        scoring = [(seq, row) for seq, row in drawing if row.scores_output]
+        scored_seqs = ops.upload(_seqs(scoring)) if scoring else None
+        raw = ops.take(logits, scored_seqs) if scoring and self._scores_are_raw else None
+        if drawing:
+            logits = self._process(logits, drawing)
+        tokens = ops.draw(logits, self._tables)
+
+        scores = None
+        if scoring:
+            scored = ops.take(logits, scored_seqs) if raw is None else raw
+            wanted = [self._wanted(seq, row.spec) for seq, row in scoring]
+            chosen = ops.take(tokens, scored_seqs)
+            scores = PendingScores(ops, scored, chosen, wanted, self._normalize)
+        fetch = ops.fetch(tokens)
+        prompt_scores, self._prompt_scores = self._prompt_scores, []
+        return lambda: _read(fetch()[0].tolist(), drawing, scores, prompt_scores)
+
+    def _process(self, logits: Tensor, rows: _Rows) -> Tensor:
+        """Bans commute with the penalties, so all of them go in with the biases."""
+        ops = self._ops
+        if masks := {seq: row.allowed for seq, row in rows if row.allowed is not None}:
+            seqs = np.array(list(masks), np.int32)
+            logits = ops.mask_logits(logits, seqs, np.stack(list(masks.values())))
+        biases = {
+            seq * self._vocab_size + token_id: bias
+            for seq, row in rows
+            for token_id, bias in row.biases().items()
+        }
+        if biases:
+            indices = np.fromiter(biases, np.int64)
+            logits = ops.bias_logits(logits, indices, np.fromiter(biases.values(), np.float32))
+        if penalized := [(seq, row) for seq, row in rows if row.penalizes]:
+            logits = ops.penalize(logits, _seqs(penalized), self._tables)
+        if custom := self._custom:
+            batch = [row for _, row in self._step]
+            logits = ops.edit_in_torch(logits, lambda values: custom.apply(batch, values))
+        if any(row.truncates for _, row in rows):
+            logits = ops.truncate(logits, self._tables)
+        return logits
+
+    def _wanted(self, seq: int, spec: SamplingSpec) -> Wanted:
+        top_n = 0 if spec.logprob_token_ids else spec.logprobs or 0
+        temperature = 1.0 if self._scores_are_raw else spec.temperature or 1.0
+        return Wanted(seq, top_n, spec.logprob_token_ids, temperature)
+
+    def _rows_scoring_prompts(self) -> _Rows:
+        return [
+            (seq, row)
+            for seq, row in self._step
+            if row.scores_prompt and row.position - self._counts[seq] + 1 < len(row.prompt)
+        ]
+
+
+def _seqs(rows: _Rows) -> np.ndarray:
+    return np.array([seq for seq, _ in rows], np.int32)
+
+
+def _read(
+    token_ids: list[int],
+    drawing: _Rows,
+    scores: PendingScores | None,
+    prompt_scores: list[PendingScores],
+) -> Drawn:
+    drawn = Drawn(token_ids, dict(scores.read()) if scores else {}, {}, {})
+    for part in prompt_scores:
+        for seq, token_scores in part.read():
+            drawn.prompt_scores.setdefault(seq, []).append(token_scores)
+    if -1 in token_ids:
+        drawn.errors.update({seq: _NO_TOKEN for seq, token in enumerate(token_ids) if token < 0})
+    for seq, row in drawing:
+        row.output.append(token_ids[seq])
+        if row.error is not None:
+            drawn.errors[seq] = row.error
+    return drawn

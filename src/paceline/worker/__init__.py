@@ -1,0 +1,1 @@
+"""One device: its row tables, its graphs and its share of memory."""

@@ -1,0 +1,87 @@
+"""Keeps the device's row tables in step with the scheduler's plans."""
+
+import numpy as np
+
+from paceline.platforms.ops import Ops
+from paceline.platforms.tensors import FloatColumn, IntColumn, RowTables, ScheduleColumn, Tensor
+from paceline.worker.protocol import NewRow, StepPlan
+
+
+class RowWriter:
+    def __init__(self, ops: Ops, num_rows: int, max_model_len: int, block_size: int) -> None:
+        self._ops = ops
+        self._token_width = max_model_len + 1
+        self._block_width = -(-max_model_len // block_size)
+        self.tables = RowTables(
+            schedule=ops.zeros((num_rows, len(ScheduleColumn)), np.int32),
+            tokens=ops.zeros((num_rows, self._token_width), np.int32),
+            blocks=ops.zeros((num_rows, self._block_width), np.int32),
+            computed=ops.zeros((num_rows,), np.int32),
+            ints=ops.zeros((num_rows, len(IntColumn)), np.int32),
+            floats=ops.zeros((num_rows, len(FloatColumn)), np.float32),
+            block_size=block_size,
+        )
+        self.num_rows = num_rows
+        self._scheduled: tuple[list[int], list[int]] = [], []
+
+    def apply(self, plan: StepPlan) -> None:
+        """A steady step, with the same rows as the last and no new block, writes nothing."""
+        if plan.new_rows:
+            self._write_new_rows(plan.new_rows)
+        if plan.new_blocks:
+            rows, indices, blocks = np.array(plan.new_blocks, np.int64).T
+            flat = rows * self._block_width + indices
+            self._ops.write(self.tables.blocks, flat, blocks.astype(np.int32))
+        if (plan.rows, plan.counts) != self._scheduled:
+            num_lines = max(len(plan.rows), len(self._scheduled[0]))
+            self._write_schedule(plan.rows, plan.counts, num_lines)
+
+    def clear(self) -> None:
+        """Make every line of the schedule padding."""
+        self._write_schedule([], [], self.num_rows)
+
+    def _write_schedule(self, rows: list[int], counts: list[int], num_lines: int) -> None:
+        lines = np.zeros((num_lines, len(ScheduleColumn)), np.int32)
+        used = lines[: len(rows)]
+        used[:, ScheduleColumn.ROW] = rows
+        used[:, ScheduleColumn.COUNT] = counts
+        used[1:, ScheduleColumn.START] = used[:-1, ScheduleColumn.COUNT].cumsum()
+        self._ops.write(self.tables.schedule, np.arange(lines.size), lines.reshape(-1))
+        self._scheduled = rows, counts
+
+    def _write_new_rows(self, new_rows: list[NewRow]) -> None:
+        tables, rows = self.tables, [new.row for new in new_rows]
+        self._write(tables.tokens, self._token_width, rows, [new.token_ids for new in new_rows])
+        self._write(tables.blocks, self._block_width, rows, [new.blocks for new in new_rows])
+        self._write(tables.computed, 1, rows, [[new.num_computed] for new in new_rows])
+        self._write(tables.ints, len(IntColumn), rows, [_ints(new) for new in new_rows])
+        floats = [_floats(new) for new in new_rows]
+        self._write(tables.floats, len(FloatColumn), rows, floats, np.float32)
+
+    def _write(
+        self,
+        table: Tensor,
+        width: int,
+        rows: list[int],
+        lines: list[list[int]] | list[list[float]],
+        dtype: type = np.int32,
+    ) -> None:
+        """Set the leading elements of each row."""
+        indices = [
+            row * width + np.arange(len(line)) for row, line in zip(rows, lines, strict=True)
+        ]
+        values = [np.array(line, dtype) for line in lines]
+        self._ops.write(table, np.concatenate(indices), np.concatenate(values))
+
+
+def _ints(new: NewRow) -> list[int]:
+    """In the order of `IntColumn`."""
+    seed_halves = np.array([new.sampling.seed], "<u8").view("<i4").tolist()
+    return [new.prompt_len, len(new.token_ids), new.sampling.top_k, *seed_halves]
+
+
+def _floats(new: NewRow) -> list[float]:
+    """In the order of `FloatColumn`."""
+    spec = new.sampling
+    penalties = spec.presence_penalty, spec.frequency_penalty, spec.repetition_penalty
+    return [spec.temperature, spec.top_p, spec.min_p, *penalties]

@@ -1,0 +1,184 @@
+"""Starts a model on one device, and gives the device back."""
+
+import logging
+import time
+
+import torch
+
+from paceline.config import EngineArgs, ModelConfig
+from paceline.exceptions import ConfigError, EngineDeadError
+from paceline.messages import EngineInfo, SamplingSpec
+from paceline.models import find_family
+from paceline.models.checkpoint import Checkpoint, DummyCheckpoint, SafetensorsCheckpoint
+from paceline.platforms import select_platform
+from paceline.platforms.base import GraphSizes, Platform
+from paceline.platforms.ops import Ops
+from paceline.sampling.custom import load_processor_classes
+from paceline.sampling.sampler import Sampler
+from paceline.worker.memory import Limits, format_bytes, plan_cache
+from paceline.worker.protocol import NewRow, PendingResult, StepPlan
+from paceline.worker.rows import RowWriter
+from paceline.worker.runner import Runner
+
+logger = logging.getLogger(__name__)
+
+
+class Worker:
+    info: EngineInfo
+
+    def __init__(self, args: EngineArgs) -> None:
+        started = time.monotonic()
+        self._ops: Ops | None = None
+        self._runner: Runner | None = None
+        try:
+            self._start(args)
+        except torch.OutOfMemoryError as error:
+            reason = str(error).split(" If reserved")[0]
+        except BaseException:
+            self.shutdown()
+            raise
+        else:
+            _log_start(args.model, self.info, time.monotonic() - started)
+            return
+        self.shutdown()  # outside the handler, whose traceback holds the weights
+        raise ConfigError(
+            f"{args.model} does not fit in the device's memory. Free some, lower "
+            f"gpu_memory_utilization or max_num_batched_tokens, or use a smaller model. {reason}"
+        )
+
+    def _start(self, args: EngineArgs) -> None:
+        # Everything that can be refused is refused before the weights are fetched.
+        config = ModelConfig.load(args)
+        family = find_family(config)
+        layout = family.read_layout(config)
+        platform = select_platform(args.platform)
+        limits = _resolve_limits(args, config, platform)
+        processors = load_processor_classes(args.logits_processors or [])
+        checkpoint: Checkpoint = (
+            DummyCheckpoint(config.dtype, args.seed)
+            if args.load_format == "dummy"
+            else SafetensorsCheckpoint(config.files)
+        )
+        dtype = _resolve_dtype(args, checkpoint, platform)
+
+        self._ops = ops = platform.create_ops(getattr(torch, dtype), args)
+        model = family(ops, layout, checkpoint, limits.max_model_len)
+        rows = RowWriter(ops, limits.max_num_seqs, limits.max_model_len, limits.block_size)
+        sampler = Sampler(ops, rows.tables, config.vocab_size, args, processors)
+
+        trial_sampler = Sampler(ops, rows.tables, config.vocab_size, args, [])
+        trial = Runner(ops, model, trial_sampler, rows, 1, GraphSizes())
+
+        def largest_step() -> None:
+            trial.forward(_largest_plan(limits, args, config.vocab_size))
+            trial.sample()
+            trial.clear()
+
+        token_bytes = sum(map(ops.cache_bytes_per_token, model.attention_specs))
+        num_blocks, max_model_len = plan_cache(args, limits, ops, token_bytes, largest_step)
+        graph_sizes = GraphSizes() if args.enforce_eager else platform.graph_sizes
+        self._runner = Runner(ops, model, sampler, rows, num_blocks, graph_sizes)
+        self.info = EngineInfo(
+            platform=platform.name,
+            device=platform.describe(),
+            dtype=dtype,
+            max_model_len=max_model_len,
+            max_num_seqs=limits.max_num_seqs,
+            max_num_batched_tokens=limits.max_num_batched_tokens,
+            block_size=limits.block_size,
+            num_blocks=num_blocks,
+            kv_cache_bytes=num_blocks * limits.block_size * token_bytes,
+        )
+
+    def forward(self, plan: StepPlan) -> None:
+        self._open_runner().forward(plan)
+
+    def sample(self) -> PendingResult:
+        return self._open_runner().sample()
+
+    def clear(self) -> None:
+        self._open_runner().clear()
+
+    def shutdown(self) -> None:
+        ops, self._ops = self._ops, None
+        if ops is not None:
+            try:
+                ops.synchronize()
+            finally:
+                self._runner = None  # graphs, caches and weights
+                ops.close()
+
+    def _open_runner(self) -> Runner:
+        if self._runner is None:
+            raise EngineDeadError("The engine has been shut down. Start a new one.")
+        return self._runner
+
+
+def _resolve_limits(args: EngineArgs, config: ModelConfig, platform: Platform) -> Limits:
+    max_model_len = config.context_length
+    if args.max_model_len is not None and args.max_model_len > 0:
+        if args.max_model_len > max_model_len:
+            raise ConfigError(
+                f"max_model_len is {args.max_model_len}, but {args.model} was made for "
+                f"{max_model_len} tokens. Lower it, or to go past that at a cost in quality, "
+                "raise max_position_embeddings in hf_overrides."
+            )
+        max_model_len = args.max_model_len
+    block_size = args.block_size or platform.default_block_size
+    _require_supported("block_size", block_size, platform.block_sizes, platform)
+    max_tokens = args.max_num_batched_tokens or platform.default_max_num_batched_tokens
+    return Limits(
+        max_model_len=max_model_len,
+        max_num_seqs=min(args.max_num_seqs or platform.default_max_num_seqs, max_tokens),
+        max_num_batched_tokens=max_tokens,
+        block_size=block_size,
+        memory_utilization=args.gpu_memory_utilization or platform.default_memory_utilization,
+    )
+
+
+def _resolve_dtype(args: EngineArgs, checkpoint: Checkpoint, platform: Platform) -> str:
+    dtype = platform.auto_dtype(checkpoint.dtype) if args.dtype == "auto" else args.dtype
+    _require_supported("dtype", dtype, platform.dtypes, platform)
+    return dtype
+
+
+def _require_supported(
+    option: str, value: object, choices: tuple[object, ...], platform: Platform
+) -> None:
+    if value not in choices:
+        raise ConfigError(
+            f"{option} {value} is not supported on platform {platform.name!r}. "
+            f"Choose from: {', '.join(map(str, choices))}."
+        )
+
+
+def _largest_plan(limits: Limits, args: EngineArgs, vocab_size: int) -> StepPlan:
+    """A full token budget over as many sequences as can run, all using the costliest settings."""
+    top_n = vocab_size if args.max_logprobs < 0 else min(args.max_logprobs, vocab_size)
+    sampling = SamplingSpec(
+        seed=0,
+        max_tokens=1,
+        temperature=1.0,
+        top_p=0.9,
+        repetition_penalty=1.1,
+        logprobs=top_n,
+        prompt_logprobs=top_n,
+    )
+    count = min(-(-limits.max_num_batched_tokens // limits.max_num_seqs), limits.max_model_len)
+    rows = list(range(limits.max_num_seqs))
+    blocks = [0] * -(-count // limits.block_size)
+    new_rows = [NewRow(row, [0] * count, count, 0, blocks, sampling) for row in rows]
+    return StepPlan(rows, [count] * len(rows), new_rows)
+
+
+def _log_start(model: str, info: EngineInfo, seconds: float) -> None:
+    logger.info(
+        "Loaded %s (%s) on %s in %.1f s. Context: %d tokens. KV cache: %d tokens, up to %s.",
+        model,
+        info.dtype,
+        info.device,
+        seconds,
+        info.max_model_len,
+        info.num_blocks * info.block_size,
+        format_bytes(info.kv_cache_bytes),
+    )

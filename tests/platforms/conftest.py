@@ -1,0 +1,37 @@
+"""Every test that takes `rig` runs on each platform, beside the reference."""
+
+import pytest
+import torch
+
+from paceline.config import EngineArgs
+from paceline.platforms import select_platform
+from tests.support.rig import Rig
+
+TARGETS = [
+    "cpu-bfloat16",
+    "cpu-float16",
+    "cpu-float32",
+    "interpreter-float16",
+    pytest.param("cuda-bfloat16", marks=pytest.mark.gpu),
+    pytest.param("cuda-float16", marks=pytest.mark.gpu),
+    pytest.param("cuda-float32", marks=pytest.mark.gpu),
+]
+
+
+@pytest.fixture(params=TARGETS)
+def rig(request):
+    name, dtype_name = request.param.split("-")
+    dtype = getattr(torch, dtype_name)
+    if name == "interpreter":
+        if torch.cuda.is_available():
+            pytest.skip("the kernels run on the device itself")
+        pytest.importorskip("triton")
+        from tests.support.interpreter import InterpretedOps
+
+        ops = InterpretedOps(dtype)
+    else:
+        platform = select_platform(name)
+        assert platform.name == name
+        ops = platform.create_ops(dtype, EngineArgs("unused"))
+    yield Rig(name, ops, dtype)
+    ops.close()
