@@ -1,5 +1,6 @@
 """Conformance of the forward pass's ops."""
 
+import math
 import random
 
 import numpy as np
@@ -19,6 +20,8 @@ FUSIONS = ["", "norm", "residual", "norm gate", "norm gate bias", "bias residual
 @pytest.mark.parametrize("fusion", FUSIONS)
 @pytest.mark.parametrize(("outputs", "inputs"), [(74, 200), (512, 4608)])
 def test_linear(rig, rows, fusion, outputs, inputs):
+    if rig.name == "interpreter" and inputs > 1000:
+        outputs = 6
     if rig.name != "cuda" and inputs > 1000 and rows > (1 if rig.name == "interpreter" else 40):
         pytest.skip("takes no path that the smaller cases miss")
     gated = "gate" in fusion
@@ -30,7 +33,9 @@ def test_linear(rig, rows, fusion, outputs, inputs):
         x = ops.pack_activations(rig.random(rows, inputs, seed=3, scale=3))
         fused = {}
         if "norm" in fusion:
-            fused["norm"] = Norm(ops.pack_vector(rig.random(inputs, seed=4, scale=0.2, mean=1)), 0.5)
+            fused["norm"] = Norm(
+                ops.pack_vector(rig.random(inputs, seed=4, scale=0.2, mean=1)), 0.5
+            )
         if "residual" in fusion:
             fused["residual"] = ops.pack_activations(rig.random(rows, outputs, seed=5))
         return [(ops.logits if "logits" in fusion else ops.linear)(x, weight, **fused)]
@@ -69,6 +74,14 @@ class Paged:
         ]
         self.restart()
 
+    def poison(self):
+        """Leave NaN in the cache, as a failed request would."""
+        if isinstance(self.cache, torch.Tensor):
+            self.cache.fill_(math.nan)
+        else:
+            self.step({new.row: len(new.token_ids) for new in self.rows}, scale=math.nan)
+            self.restart()
+
     def restart(self):
         self.writer.apply(StepPlan(new_rows=self.rows))
 
@@ -93,17 +106,16 @@ def test_attention_over_prefill_decode_and_mixed_steps(
     rig, heads, kv_heads, dim, block_size, qk_norm
 ):
     attention = AttentionSpec(heads, kv_heads, dim, dim**-0.5)
-    long = 1500 if rig.name == "cuda" else 200
-    lengths = [long + 140, 70, 9]
+    long, chunk, short = (66, 3, 5) if rig.name == "interpreter" else (1500, 131, 63)
+    lengths = [long + chunk + 3, short + 2, 4]
 
     def procedure(ops):
         paged = Paged(rig, ops, attention, block_size, lengths, qk_norm)
-        paged.step(dict(enumerate(lengths)), scale=float("nan"))  # the blocks' last tenant
-        paged.restart()
+        paged.poison()
         return [
-            paged.step({1: 63, 0: long}),
+            paged.step({1: short, 0: long}),
             paged.step({2: 1, 0: 1, 1: 1}),
-            paged.step({1: 1, 0: 131, 2: 2}, padding=2),
+            paged.step({1: 1, 0: chunk, 2: 2}, padding=2),
             paged.step({0: 1}),
             paged.step({2: 1, 0: 1}, padding=3),
         ]

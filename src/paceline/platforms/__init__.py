@@ -33,7 +33,7 @@ def _cuda_platform() -> Platform:
             f"platform 'cuda' was asked for, but PyTorch {torch.__version__} sees no CUDA device. "
             "Install a CUDA build of PyTorch and check nvidia-smi, or use platform 'cpu'."
         )
-    from paceline.platforms.gpu import CudaPlatform
+    from paceline.platforms.gpu.cuda import CudaPlatform
 
     return CudaPlatform()
 

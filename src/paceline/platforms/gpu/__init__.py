@@ -1,0 +1,1 @@
+"""NVIDIA GPUs: Triton kernels, cuBLAS for large products, and CUDA graphs."""

@@ -1,0 +1,126 @@
+"""`Ops.gather_inputs` and `Ops.attention` on a GPU. No launch depends on a context's length."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import triton
+
+from paceline.platforms.gpu import tiles
+from paceline.platforms.gpu.kernels import inputs
+from paceline.platforms.gpu.kernels.decode_attention import decode_attention
+from paceline.platforms.gpu.kernels.prefill_attention import prefill_attention
+from paceline.platforms.gpu.kernels.rotary import rotate_and_store
+from paceline.platforms.gpu.launcher import Launcher
+from paceline.platforms.tensors import AttentionLayer, AttentionSpec, Batch, BatchShape, RowTables
+
+
+@dataclass(frozen=True)
+class AttentionPlan:
+    """One step's work lists and scratch, shared by all layers of the same spec."""
+
+    decode_tile: tiles.AttentionTile
+    prefill_tile: tiles.AttentionTile
+    decode_items: torch.Tensor
+    prefill_items: torch.Tensor
+    partials: torch.Tensor  # float32 [decode items, heads, dim]
+    log_masses: torch.Tensor  # float32 [decode items, heads]
+    arrivals: torch.Tensor  # int32 [decode items, kv_heads]; zero between kernels
+
+
+def padded_dim(spec: AttentionSpec) -> int:
+    return max(int(triton.next_power_of_2(spec.head_dim)), 16)
+
+
+def gather(launcher: Launcher, tables: RowTables, shape: BatchShape) -> Batch:
+    token_ids, positions, slots = (tables.computed.new_empty(shape.num_tokens) for _ in range(3))
+    last_tokens = tables.computed.new_empty(shape.num_seqs)
+    launcher.run(
+        inputs.gather,
+        (shape.num_seqs + 1,),
+        *(tables.schedule, tables.tokens, tables.blocks, tables.computed),
+        *(token_ids, positions, slots, last_tokens),
+        *(tables.tokens.shape[1], tables.blocks.shape[1], shape.num_seqs, shape.num_tokens),
+        PAGE=tables.block_size,
+        MAX_SEQS=_max_seqs(tables),
+        BLOCK=512,
+    )
+    return Batch(shape, tables, token_ids, positions, slots, last_tokens)
+
+
+def plan(launcher: Launcher, batch: Batch, spec: AttentionSpec, itemsize: int) -> AttentionPlan:
+    chip, shape, tables, dim = launcher.chip, batch.shape, batch.tables, padded_dim(spec)
+    decode_tile = tiles.for_decode(chip, spec.num_heads // spec.num_kv_heads, dim, itemsize)
+    prefill_tile = tiles.for_prefill(chip, dim, itemsize)
+    target, min_span = tiles.decode_spans(chip, shape.num_seqs, spec.num_kv_heads)
+    num_decode = target + shape.num_seqs
+    num_prefill = shape.num_prefills and shape.num_prefills + (
+        shape.num_tokens // prefill_tile.queries
+    )
+    items = tables.computed.new_empty((num_decode + num_prefill, inputs.ITEM_WIDTH.value))
+    arrivals = items.new_empty((num_decode, spec.num_kv_heads))
+    launcher.run(
+        inputs.plan_attention,
+        (len(items),),
+        *(tables.schedule, tables.computed, items, arrivals),
+        *(shape.num_seqs, num_decode, target, min_span),
+        KV_HEADS=spec.num_kv_heads,
+        DECODE_TILE=decode_tile.positions,
+        PREFILL_TILE=prefill_tile.queries,
+        MAX_SEQS=_max_seqs(tables),
+    )
+    return AttentionPlan(
+        decode_tile,
+        prefill_tile,
+        items[:num_decode],
+        items[num_decode:],
+        partials=tables.floats.new_empty((num_decode, spec.num_heads, dim)),
+        log_masses=tables.floats.new_empty((num_decode, spec.num_heads)),
+        arrivals=arrivals,
+    )
+
+
+def attention(
+    launcher: Launcher, qkv: torch.Tensor, layer: AttentionLayer, cache: torch.Tensor, batch: Batch
+) -> torch.Tensor:
+    spec, blocks = layer.spec, batch.tables.blocks
+    work: AttentionPlan = batch.plan[spec]
+    out = qkv.new_empty((len(qkv), spec.num_heads * spec.head_dim))
+    gains = [norm and norm.weight for norm in (layer.q_norm, layer.k_norm)]
+    eps = layer.q_norm.eps if layer.q_norm else 0.0
+    scale = spec.scale * math.log2(math.e)
+    sizes = spec.num_heads, spec.num_kv_heads, spec.head_dim, cache.shape[-1], cache.shape[-2]
+
+    if batch.shape.num_prefills:  # first, because any sequence may read what a prefill stores
+        launcher.chain(
+            rotate_and_store,
+            (len(qkv),),
+            *(qkv, out, cache, batch.positions, batch.slots, layer.rotary, *gains, eps, *sizes),
+            BLOCK_HEADS=8,
+        )
+    tile = work.decode_tile
+    launcher.chain(
+        decode_attention,
+        (len(work.decode_items) * spec.num_kv_heads,),
+        *(qkv, out, cache, blocks, work.decode_items),
+        *(work.partials, work.log_masses, work.arrivals, layer.rotary, *gains),
+        *(blocks.shape[1], eps, scale, *sizes, tile.queries, tile.positions),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    if batch.shape.num_prefills:
+        tile = work.prefill_tile
+        launcher.chain(
+            prefill_attention,
+            (len(work.prefill_items) * spec.num_heads,),
+            *(out, cache, blocks, work.prefill_items),
+            *(blocks.shape[1], scale, *sizes, tile.queries, tile.positions),
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )
+    return out
+
+
+def _max_seqs(tables: RowTables) -> int:
+    """One size for a whole engine, so that no step brings a new specialisation."""
+    return max(int(triton.next_power_of_2(len(tables.schedule))), 256)

@@ -1,0 +1,56 @@
+"""The CUDA platform."""
+
+import torch
+
+from paceline.config import EngineArgs
+from paceline.exceptions import ConfigError
+from paceline.platforms.base import GraphSizes, Platform
+from paceline.platforms.gpu.launcher import Chip, Launcher
+from paceline.platforms.gpu.memory import CudaMemoryOps
+from paceline.platforms.gpu.model import GpuModelOps
+from paceline.platforms.gpu.sampling import GpuSamplingOps
+from paceline.platforms.ops import Ops
+
+
+class CudaOps(CudaMemoryOps, GpuModelOps, GpuSamplingOps, Ops):
+    def __init__(self, dtype: torch.dtype, chip: Chip) -> None:
+        super().__init__(dtype)
+        self._launcher = Launcher(chip)
+
+
+class CudaPlatform(Platform):
+    name = "cuda"
+    block_sizes = (16, 32, 64, 128, 256)
+    graph_sizes = GraphSizes(
+        decode=(1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256, 384, 512),
+        mixed=(16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 896, 1024),
+        capture_at_start=True,
+    )
+
+    default_block_size = 64
+    default_memory_utilization = 0.92
+
+    def __init__(self) -> None:
+        self._device = torch.cuda.get_device_properties(torch.cuda.current_device())
+        if self._device.major < 8:
+            raise ConfigError(
+                f"{self._device.name} has compute capability {self._device.major}."
+                f"{self._device.minor}, but the kernels need 8.0 or later. Use platform 'cpu'."
+            )
+        is_large = self._device.total_memory >= 70 * 2**30
+        self.default_max_num_seqs = 1024 if is_large else 256
+        self.default_max_num_batched_tokens = 8192 if is_large else 2048
+
+    def describe(self) -> str:
+        return str(self._device.name)
+
+    def auto_dtype(self, stored: str) -> str:
+        return "bfloat16" if stored == "float32" else stored
+
+    def create_ops(self, dtype: torch.dtype, args: EngineArgs) -> Ops:
+        chip = Chip(
+            num_processors=self._device.multi_processor_count,
+            shared_memory=self._device.shared_memory_per_block_optin,
+            dependent_launch=self._device.major >= 9,
+        )
+        return CudaOps(dtype, chip)

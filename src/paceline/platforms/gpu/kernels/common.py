@@ -1,0 +1,65 @@
+"""Table columns as Triton constants, and the pieces that overlap one kernel with the last."""
+
+import triton
+import triton.language as tl
+
+from paceline.platforms.tensors import FloatColumn, IntColumn, ScheduleColumn
+
+SCHEDULE_WIDTH = tl.constexpr(len(ScheduleColumn))
+ROW = tl.constexpr(ScheduleColumn.ROW.value)
+START = tl.constexpr(ScheduleColumn.START.value)
+COUNT = tl.constexpr(ScheduleColumn.COUNT.value)
+
+INTS_WIDTH = tl.constexpr(len(IntColumn))
+PROMPT_LEN = tl.constexpr(IntColumn.PROMPT_LEN.value)
+KNOWN_LEN = tl.constexpr(IntColumn.KNOWN_LEN.value)
+TOP_K = tl.constexpr(IntColumn.TOP_K.value)
+SEED_LOW = tl.constexpr(IntColumn.SEED_LOW.value)
+SEED_HIGH = tl.constexpr(IntColumn.SEED_HIGH.value)
+
+FLOATS_WIDTH = tl.constexpr(len(FloatColumn))
+TEMPERATURE = tl.constexpr(FloatColumn.TEMPERATURE.value)
+TOP_P = tl.constexpr(FloatColumn.TOP_P.value)
+MIN_P = tl.constexpr(FloatColumn.MIN_P.value)
+PRESENCE_PENALTY = tl.constexpr(FloatColumn.PRESENCE_PENALTY.value)
+FREQUENCY_PENALTY = tl.constexpr(FloatColumn.FREQUENCY_PENALTY.value)
+REPETITION_PENALTY = tl.constexpr(FloatColumn.REPETITION_PENALTY.value)
+
+MINUS_INF = tl.constexpr(float("-inf"))
+
+
+@triton.jit
+def await_inputs(PDL: tl.constexpr) -> None:
+    """Let the next kernel start, then wait for the previous one to finish.
+
+    With programmatic dependent launch, several kernels are resident at once. Before this call
+    a program may only prefetch, and read weights and the step's plan. Every program must make
+    the call, or the kernel could end before its predecessor and break the chain.
+    """
+    if PDL:
+        tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
+def prefetch(address: tl.tensor, num_bytes: tl.tensor) -> None:
+    """Have one thread start copying a range into L2. Both arguments are multiples of 16."""
+    tl.inline_asm_elementwise(
+        """{
+            .reg .pred first;
+            mov.u32 $0, %tid.x;
+            setp.eq.u32 first, $0, 0;
+            @first cp.async.bulk.prefetch.L2.global [$1], $2;
+        }""",
+        "=&r,l,r",
+        [address.to(tl.int64), tl.cast(num_bytes, tl.int32)],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
+def ordered_bits(bits: tl.tensor) -> tl.tensor:
+    """Maps float32 bit patterns to integers in the same order, and back."""
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)

@@ -1,0 +1,131 @@
+"""All of attention for sequences with one token: norm, rotation, cache write and split-KV."""
+
+import triton
+import triton.language as tl
+
+from paceline.platforms.gpu.kernels.common import MINUS_INF, await_inputs, prefetch
+from paceline.platforms.gpu.kernels.inputs import ITEM_WIDTH
+from paceline.platforms.gpu.kernels.rotary import cache_offset, load_rotated, load_rotation
+from paceline.platforms.gpu.kernels.softmax_tile import attend
+
+
+@triton.jit(do_not_specialize=["block_width"])
+def decode_attention(
+    qkv: tl.tensor,
+    out: tl.tensor,
+    cache: tl.tensor,
+    blocks: tl.tensor,
+    items: tl.tensor,
+    partials: tl.tensor,
+    log_masses: tl.tensor,
+    arrivals: tl.tensor,
+    rotary: tl.tensor,
+    q_norm: tl.tensor,
+    k_norm: tl.tensor,
+    block_width: tl.tensor,
+    eps: tl.tensor,
+    scale: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    GROUP_TILE: tl.constexpr,
+    TILE: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """A program per KV head and span of earlier positions, for all the head's queries.
+
+    A sequence's first span also takes the new token, straight from registers.
+    """
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    kv_head, index = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
+    item = items + index * ITEM_WIDTH
+    row, token, count = tl.load(item), tl.load(item + 1), tl.load(item + 2)
+    position, begin, end = tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
+    first, parts = tl.load(item + 6), tl.load(item + 7)
+    if count == 0:
+        await_inputs(PDL)
+        return
+
+    blocks += row * block_width
+    if PDL:
+        PAGE_BYTES: tl.constexpr = 2 * PAGE * DIM * cache.dtype.element_ty.primitive_bitwidth // 8
+        for at in range(begin, tl.minimum(end, begin + 2 * TILE), PAGE):
+            page = cache_offset(tl.load(blocks + at // PAGE), kv_head, KV_HEADS, PAGE, DIM)
+            prefetch(cache + page, PAGE_BYTES)
+    q_own, q_other = load_rotation(rotary + position * HEAD_DIM, q_norm, HEAD_DIM, DIM)
+    k_own, k_other = load_rotation(rotary + position * HEAD_DIM, k_norm, HEAD_DIM, DIM)
+    newest = cache_offset(tl.load(blocks + position // PAGE), kv_head, KV_HEADS, PAGE, DIM)
+    await_inputs(PDL)
+
+    members, dims = tl.arange(0, GROUP_TILE)[:, None], tl.arange(0, DIM)[None, :]
+    heads, real = kv_head * GROUP + members, members < GROUP
+    source = qkv + token.to(tl.int64) * ((HEADS + 2 * KV_HEADS) * HEAD_DIM)
+    keys = source + (HEADS + kv_head) * HEAD_DIM
+    q = load_rotated(source + heads * HEAD_DIM, real, q_own, q_other, q_norm, eps, HEAD_DIM, DIM)
+    k = load_rotated(keys, True, k_own, k_other, k_norm, eps, HEAD_DIM, DIM)
+    v = tl.load(keys + KV_HEADS * HEAD_DIM + dims, dims < HEAD_DIM, 0.0)
+    q, k = q.to(v.dtype), k.to(v.dtype)
+    is_first = index == first
+    target = cache + newest + position % PAGE * DIM + dims
+    tl.store(target, k, is_first)
+    tl.store(target + PAGE * DIM, v, is_first)
+
+    peak = tl.where(is_first, tl.sum(q.to(tl.float32) * k.to(tl.float32), 1) * scale, -1e30)
+    mass = tl.where(is_first, tl.full((GROUP_TILE,), 1, tl.float32), 0.0)
+    mixed = mass[:, None] * v.to(tl.float32)
+    peak, mass, mixed = attend(
+        q, peak, mass, mixed, cache, blocks, kv_head, begin, end, end - 1,
+        scale, KV_HEADS, PAGE, TILE,
+    )  # fmt: skip
+    mass = tl.maximum(mass, 1e-30)  # a span can be empty
+    mixed *= (1 / mass)[:, None]
+
+    out += token.to(tl.int64) * (HEADS * HEAD_DIM)
+    if parts == 1:
+        tl.store(out + heads * HEAD_DIM + dims, mixed, real & (dims < HEAD_DIM))
+    else:
+        tl.store(partials + (index * HEADS + heads) * DIM + dims, mixed, real)
+        tl.store(log_masses + index * HEADS + heads, (peak + tl.log2(mass))[:, None], real)
+        tl.debug_barrier()  # every warp has stored before one thread announces it
+        counter = arrivals + first * KV_HEADS + kv_head
+        if tl.atomic_add(counter, 1, sem="acq_rel") == parts - 1:
+            tl.store(counter, 0)
+            _merge(partials, log_masses, out, first, parts, kv_head, HEADS, GROUP, HEAD_DIM, DIM)
+
+
+@triton.jit
+def _merge(
+    partials: tl.tensor,
+    log_masses: tl.tensor,
+    out: tl.tensor,
+    first: tl.tensor,
+    parts: tl.tensor,
+    kv_head: tl.tensor,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    DIM: tl.constexpr,
+) -> None:
+    """The last span to arrive joins them all, in a fixed order whichever it is."""
+    MEMBERS: tl.constexpr = triton.next_power_of_2(GROUP)
+    AT_ONCE: tl.constexpr = max(32 // MEMBERS, 1)
+    members, dims = tl.arange(0, MEMBERS)[:, None], tl.arange(0, DIM)[None, :]
+    heads = kv_head * GROUP + tl.minimum(members, GROUP - 1)
+    peak = tl.full((MEMBERS, 1), -1e30, tl.float32)
+    mass = tl.zeros((MEMBERS, 1), tl.float32)
+    mixed = tl.zeros((MEMBERS, DIM), tl.float32)
+    for at in range(0, parts, AT_ONCE):
+        spans = at + tl.arange(0, AT_ONCE)[:, None, None]
+        lines = (first + spans) * HEADS + heads[None, :, :]
+        logs = tl.load(log_masses + lines, spans < parts, MINUS_INF, cache_modifier=".cg")
+        values = tl.load(
+            partials + lines * DIM + dims[None, :, :], spans < parts, 0.0, cache_modifier=".cg"
+        )
+        new_peak = tl.maximum(peak, tl.max(logs, 0))
+        weights, decay = tl.exp2(logs - new_peak[None, :, :]), tl.exp2(peak - new_peak)
+        mass = mass * decay + tl.sum(weights, 0)
+        mixed = mixed * decay + tl.sum(weights * values, 0)
+        peak = new_peak
+    tl.store(out + heads * HEAD_DIM + dims, mixed / mass, (members < GROUP) & (dims < HEAD_DIM))

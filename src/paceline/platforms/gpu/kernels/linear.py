@@ -1,0 +1,195 @@
+"""Matrix products with the norm before them, and the bias, gate and residual after, fused in.
+
+Weights are [N, K]. A gated weight alternates gate and up rows, and gives N / 2 outputs. An
+argument that is None switches its stage off.
+"""
+
+import triton
+import triton.language as tl
+
+from paceline.platforms.gpu.kernels.common import await_inputs, prefetch
+
+
+@triton.jit
+def _gate(y: tl.tensor) -> tl.tensor:
+    gate, up = tl.split(tl.reshape(y, (y.shape[0], y.shape[1] // 2, 2)))
+    return gate * tl.sigmoid(gate) * up
+
+
+@triton.jit
+def _finish(
+    y: tl.tensor,
+    rows: tl.tensor,
+    num_rows: tl.tensor,
+    tile: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    N: tl.constexpr,
+    GATED: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+) -> None:
+    """Store float32 `y`, the product's `tile`-th run of columns."""
+    if bias is not None:
+        features = tile * y.shape[1] + tl.arange(0, y.shape[1])
+        y += tl.load(bias + features, features < N, 0.0).to(tl.float32)[None, :]
+    result = _gate(y) if GATED else y
+    WIDTH: tl.constexpr = N // 2 if GATED else N
+    columns = tile * result.shape[1] + tl.arange(0, result.shape[1])
+    addresses = out + rows.to(tl.int64)[:, None] * WIDTH + columns[None, :]
+    inside = (rows < num_rows)[:, None] & (columns < WIDTH)[None, :]
+    if ACCUMULATE:
+        result += tl.load(addresses, inside, 0.0).to(tl.float32)
+    tl.store(addresses, result, inside)
+
+
+@triton.jit
+def _load_columns(addresses: tl.tensor, inside: tl.tensor, EVEN: tl.constexpr) -> tl.tensor:
+    return tl.load(addresses) if EVEN else tl.load(addresses, inside, 0.0)
+
+
+@triton.jit
+def _prefetch_rows(
+    weight: tl.tensor,
+    first: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    ROW_BYTES: tl.constexpr = K * weight.dtype.element_ty.primitive_bitwidth // 8
+    if ROW_BYTES % 16 == 0:
+        prefetch(weight + first.to(tl.int64) * K, tl.minimum(N - first, BLOCK_N) * ROW_BYTES)
+
+
+@triton.jit
+def matvec(
+    x: tl.tensor,
+    weight: tl.tensor,
+    norm: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    eps: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    GATED: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PREFETCH: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """One token. The first weights are on their way before the previous kernel has ended."""
+    tile = tl.program_id(0)
+    features = tl.minimum(tile * BLOCK_N + tl.arange(0, BLOCK_N), N - 1)
+    k = tl.arange(0, BLOCK_K)[None, :]
+    weights = weight + features.to(tl.int64)[:, None] * K + k
+    EVEN: tl.constexpr = K % BLOCK_K == 0
+    if PDL and PREFETCH and K > BLOCK_K:
+        _prefetch_rows(weight, tile * BLOCK_N, N, K, BLOCK_N)
+    w = tl.load(weights, k < K, 0.0, eviction_policy="evict_first")
+    if norm is not None:
+        gain = _load_columns(norm + k, k < K, EVEN)
+    await_inputs(PDL)
+
+    y = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
+    squares = tl.zeros((1, BLOCK_K), tl.float32)
+    for at in tl.static_range(0, K, BLOCK_K):
+        if at > 0:
+            w = tl.load(weights + at, k + at < K, 0.0, eviction_policy="evict_first")
+            if norm is not None:
+                gain = _load_columns(norm + at + k, k + at < K, EVEN)
+        v = _load_columns(x + at + k, k + at < K, EVEN).to(tl.float32)
+        if norm is not None:
+            squares += v * v
+            v *= gain.to(tl.float32)
+        y += w.to(tl.float32) * v
+    total = tl.sum(y, 1)[None, :]
+    if norm is not None:
+        total *= tl.rsqrt(tl.sum(squares) / K + eps)
+    _finish(total, tl.arange(0, 1), 1, tile, bias, out, N, GATED, ACCUMULATE)
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def matmul(
+    x: tl.tensor,
+    weight: tl.tensor,
+    norm: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    eps: tl.tensor,
+    num_rows: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    GATED: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PREFETCH: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    # Programs that run together share a few row tiles and weight tiles, which L2 then holds.
+    GROUP: tl.constexpr = 8
+    NUM_TILES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
+    group, within = tl.program_id(0) // (GROUP * NUM_TILES), tl.program_id(0) % (GROUP * NUM_TILES)
+    group_size = tl.minimum(tl.cdiv(num_rows, BLOCK_M) - group * GROUP, GROUP)
+    row_tile, tile = group * GROUP + within % group_size, within // group_size
+    if PDL and PREFETCH:  # noqa: SIM102 (the outer test is made at compile time)
+        if row_tile == 0:
+            _prefetch_rows(weight, tile * BLOCK_N, N, K, BLOCK_N)
+
+    rows = row_tile * BLOCK_M + tl.arange(0, BLOCK_M)
+    features = tl.minimum(tile * BLOCK_N + tl.arange(0, BLOCK_N), N - 1)
+    k = tl.arange(0, BLOCK_K)
+    inputs = x + tl.minimum(rows, num_rows - 1).to(tl.int64)[:, None] * K + k[None, :]
+    weights = weight + features.to(tl.int64)[None, :] * K + k[:, None]
+    EVEN: tl.constexpr = K % BLOCK_K == 0
+    await_inputs(PDL)
+
+    y = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    squares = tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
+    for at in range(0, K, BLOCK_K):
+        inside = k + at < K
+        v = _load_columns(inputs + at, inside[None, :], EVEN)
+        w = _load_columns(weights + at, inside[:, None], EVEN)
+        if norm is not None:
+            wide = v.to(tl.float32)
+            squares += wide * wide
+            v = (wide * _load_columns(norm + at + k, inside, EVEN)[None, :]).to(w.dtype)
+        y = tl.dot(v, w, y, input_precision="ieee")
+    if norm is not None:
+        y *= tl.rsqrt(tl.sum(squares, 1) / K + eps)[:, None]
+    _finish(y, rows, num_rows, tile, bias, out, N, GATED, ACCUMULATE)
+
+
+@triton.jit
+def rms_norm(
+    x: tl.tensor,
+    norm: tl.tensor,
+    out: tl.tensor,
+    eps: tl.tensor,
+    K: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    k = tl.arange(0, BLOCK)
+    gain = tl.load(norm + k, k < K).to(tl.float32)
+    offsets = tl.program_id(0).to(tl.int64) * K + k
+    await_inputs(PDL)
+    v = tl.load(x + offsets, k < K, 0.0).to(tl.float32)
+    tl.store(out + offsets, v * tl.rsqrt(tl.sum(v * v) / K + eps) * gain, k < K)
+
+
+@triton.jit
+def silu_gate(
+    y: tl.tensor,
+    out: tl.tensor,
+    N: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    row, tile = tl.program_id(0), tl.program_id(1)
+    features = tile * BLOCK + tl.arange(0, BLOCK)[None, :]
+    await_inputs(PDL)
+    values = tl.load(y + row.to(tl.int64) * N + features, features < N, 0.0).to(tl.float32)
+    _finish(values, row + tl.arange(0, 1), row + 1, tile, None, out, N, True, ACCUMULATE)

@@ -1,0 +1,56 @@
+"""Causal attention for sequences with several tokens in the step, all read from the cache."""
+
+import triton
+import triton.language as tl
+
+from paceline.platforms.gpu.kernels.common import await_inputs
+from paceline.platforms.gpu.kernels.inputs import ITEM_WIDTH
+from paceline.platforms.gpu.kernels.softmax_tile import attend
+
+
+@triton.jit(do_not_specialize=["block_width"])
+def prefill_attention(
+    queries: tl.tensor,
+    cache: tl.tensor,
+    blocks: tl.tensor,
+    items: tl.tensor,
+    block_width: tl.tensor,
+    scale: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    QUERY_TILE: tl.constexpr,
+    TILE: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """A program per head and tile of tokens. It replaces their rotated queries by the result."""
+    head, item = tl.program_id(0) % HEADS, items + tl.program_id(0) // HEADS * ITEM_WIDTH
+    row, start = tl.load(item), tl.load(item + 1)
+    count, position = tl.load(item + 2), tl.load(item + 3)
+    await_inputs(PDL)
+    if count == 0:
+        return
+
+    lanes, dims = tl.arange(0, QUERY_TILE)[:, None], tl.arange(0, DIM)[None, :]
+    addresses = queries + (start.to(tl.int64) * HEADS + head) * HEAD_DIM
+    addresses += lanes * (HEADS * HEAD_DIM) + dims
+    real = (lanes < count) & (dims < HEAD_DIM)
+    q = tl.load(addresses, real, 0.0)
+
+    peak = tl.full((QUERY_TILE,), -1e30, tl.float32)
+    mass = tl.zeros((QUERY_TILE,), tl.float32)
+    mixed = tl.zeros((QUERY_TILE, DIM), tl.float32)
+    blocks += row * block_width
+    kv_head = head // (HEADS // KV_HEADS)
+    diagonal, end = position // TILE * TILE, position + count
+    peak, mass, mixed = attend(
+        q, peak, mass, mixed, cache, blocks, kv_head, 0, diagonal, None,
+        scale, KV_HEADS, PAGE, TILE,
+    )  # fmt: skip
+    peak, mass, mixed = attend(
+        q, peak, mass, mixed, cache, blocks, kv_head, diagonal, end, position + lanes,
+        scale, KV_HEADS, PAGE, TILE,
+    )  # fmt: skip
+    tl.store(addresses, mixed * (1 / mass)[:, None], real)

@@ -1,0 +1,117 @@
+"""Per-head norm, rotation and the cache write.
+
+A layer's cache is [blocks, kv_heads, 2 (keys, values), PAGE, DIM], where DIM is HEAD_DIM
+rounded up to a power of two and padded with zeros.
+"""
+
+import triton
+import triton.language as tl
+
+from paceline.platforms.gpu.kernels.common import await_inputs
+
+
+@triton.jit
+def cache_offset(
+    block: tl.tensor,
+    kv_head: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    PAGE: tl.constexpr,
+    DIM: tl.constexpr,
+) -> tl.tensor:
+    """Where a block's keys start for one head. Its values start PAGE * DIM later."""
+    return (block.to(tl.int64) * KV_HEADS + kv_head) * (2 * PAGE * DIM)
+
+
+@triton.jit
+def _partner_dims(HEAD_DIM: tl.constexpr, DIM: tl.constexpr) -> tl.tensor:
+    """The dimension that each one rotates with."""
+    dims = tl.arange(0, DIM)
+    partners = tl.where(dims < HEAD_DIM // 2, dims + HEAD_DIM // 2, dims - HEAD_DIM // 2)
+    if HEAD_DIM == DIM:
+        partners = tl.max_contiguous(tl.multiple_of(partners, DIM // 2), DIM // 2)
+    return partners[None, :]
+
+
+@triton.jit
+def load_rotation(
+    angles: tl.tensor, norm: tl.tensor, HEAD_DIM: tl.constexpr, DIM: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Factors [1, DIM] for each dimension and for its partner, with the norm's gain folded in."""
+    dims, partners = tl.arange(0, DIM)[None, :], _partner_dims(HEAD_DIM, DIM)
+    real, is_first = dims < HEAD_DIM, dims < HEAD_DIM // 2
+    pairs = dims % (HEAD_DIM // 2)
+    own = tl.load(angles + pairs, real, 0.0)
+    other = tl.load(angles + HEAD_DIM // 2 + pairs, real, 0.0) * tl.where(is_first, -1.0, 1.0)
+    if norm is not None:
+        own *= tl.load(norm + dims, real, 0.0).to(tl.float32)
+        other *= tl.load(norm + partners, real, 0.0).to(tl.float32)
+    return own, other
+
+
+@triton.jit
+def load_rotated(
+    heads: tl.tensor,
+    wanted: tl.tensor,
+    own: tl.tensor,
+    other: tl.tensor,
+    norm: tl.tensor,
+    eps: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    DIM: tl.constexpr,
+) -> tl.tensor:
+    """float32 [n, DIM] from the addresses `heads` [n, 1]; zeros where not `wanted`."""
+    dims = tl.arange(0, DIM)[None, :]
+    real = wanted & (dims < HEAD_DIM)
+    x = tl.load(heads + dims, real, 0.0).to(tl.float32)
+    partner = tl.load(heads + _partner_dims(HEAD_DIM, DIM), real, 0.0).to(tl.float32)
+    rotated = x * own + partner * other
+    if norm is not None:
+        rotated *= tl.rsqrt(tl.sum(x * x, 1) / HEAD_DIM + eps)[:, None]
+    return rotated
+
+
+@triton.jit
+def rotate_and_store(
+    qkv: tl.tensor,
+    queries: tl.tensor,
+    cache: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    rotary: tl.tensor,
+    q_norm: tl.tensor,
+    k_norm: tl.tensor,
+    eps: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """A program per token: rotated queries go to `queries`, keys and values to the cache."""
+    token = tl.program_id(0).to(tl.int64)
+    slot = tl.load(slots + token)
+    angles = rotary + tl.load(positions + token) * HEAD_DIM
+    q_own, q_other = load_rotation(angles, q_norm, HEAD_DIM, DIM)
+    k_own, k_other = load_rotation(angles, k_norm, HEAD_DIM, DIM)
+    source = qkv + token * ((HEADS + 2 * KV_HEADS) * HEAD_DIM)
+    dims = tl.arange(0, DIM)[None, :]
+    await_inputs(PDL)
+
+    for first in tl.static_range(0, HEADS, BLOCK_HEADS):
+        heads = first + tl.arange(0, BLOCK_HEADS)[:, None]
+        wanted = heads < HEADS
+        q = load_rotated(
+            source + heads * HEAD_DIM, wanted, q_own, q_other, q_norm, eps, HEAD_DIM, DIM
+        )
+        tl.store(queries + (token * HEADS + heads) * HEAD_DIM + dims, q, wanted & (dims < HEAD_DIM))
+    for first in tl.static_range(0, KV_HEADS, BLOCK_HEADS):
+        heads = first + tl.arange(0, BLOCK_HEADS)[:, None]
+        wanted = (heads < KV_HEADS) & (slot >= 0)
+        keys = source + (HEADS + heads) * HEAD_DIM
+        k = load_rotated(keys, wanted, k_own, k_other, k_norm, eps, HEAD_DIM, DIM)
+        v = tl.load(keys + KV_HEADS * HEAD_DIM + dims, wanted & (dims < HEAD_DIM), 0.0)
+        target = cache + cache_offset(slot // PAGE, heads, KV_HEADS, PAGE, DIM) + slot % PAGE * DIM
+        tl.store(target + dims, k, wanted)
+        tl.store(target + PAGE * DIM + dims, v, wanted)

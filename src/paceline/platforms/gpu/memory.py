@@ -1,0 +1,121 @@
+"""Allocation, transfers and graphs on a CUDA device, on the calling thread's stream."""
+
+import gc
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from paceline.platforms.gpu import linear
+from paceline.platforms.gpu.attention import padded_dim
+from paceline.platforms.ops import Fetch, MemoryOps
+from paceline.platforms.tensors import Activation, AttentionSpec, MemoryUsage
+
+# What a profile run does not see: graphs, kernels loaded later, and the allocator's rounding.
+_HEADROOM_BYTES = 512 * 2**20
+_TORCH_TYPES = {np.int32: torch.int32, np.int64: torch.int64, np.float32: torch.float32}
+
+
+class GpuLayoutOps(MemoryOps):
+    """How tensors are laid out, which needs no driver."""
+
+    _dtype: torch.dtype
+
+    def pack_linear(
+        self,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        activation: Activation | None = None,
+    ) -> linear.GpuWeight:
+        packed_bias = None if bias is None else self.pack_vector(bias)
+        return linear.pack(self.pack_vector(weight), packed_bias, activation)
+
+    def pack_vector(self, values: torch.Tensor) -> torch.Tensor:
+        return values.to(self.load_device, self._dtype).contiguous()
+
+    def pack_activations(self, values: torch.Tensor) -> torch.Tensor:
+        return self.pack_vector(values).clone()
+
+    def cache_bytes_per_token(self, spec: AttentionSpec) -> int:
+        return 2 * spec.num_kv_heads * padded_dim(spec) * self._dtype.itemsize
+
+    def new_cache(self, spec: AttentionSpec, num_blocks: int, block_size: int) -> torch.Tensor:
+        shape = num_blocks, spec.num_kv_heads, 2, block_size, padded_dim(spec)
+        return torch.empty(shape, dtype=self._dtype, device=self.load_device)
+
+    def zeros(
+        self, shape: tuple[int, ...], dtype: type[np.int32] | type[np.float32]
+    ) -> torch.Tensor:
+        return torch.zeros(shape, dtype=_TORCH_TYPES[dtype], device=self.load_device)
+
+    def write(self, table: torch.Tensor, indices: np.ndarray, values: np.ndarray) -> None:
+        table.view(-1).index_copy_(0, self.upload(indices), self.upload(values))
+
+
+class CudaMemoryOps(GpuLayoutOps):
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+        self.load_device = torch.device("cuda", torch.cuda.current_device())
+        self._reserved_at_start = self._reserved_bytes()
+        self._graph_pool = torch.cuda.graph_pool_handle()
+        self._capture_stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        with torch.cuda.stream(self._capture_stream):  # cuBLAS cannot set up during a capture
+            square = torch.ones(16, 16, dtype=dtype, device=self.load_device)
+            torch.addmm(square[0], square @ square, square)
+
+    def upload(self, values: np.ndarray) -> torch.Tensor:
+        staged = torch.empty(values.shape, dtype=_TORCH_TYPES[values.dtype.type], pin_memory=True)
+        staged.numpy()[...] = values
+        return staged.to(self.load_device, non_blocking=True)
+
+    def fetch(self, *tensors: torch.Tensor) -> Fetch:
+        copies = [
+            (tensor.float() if tensor.is_floating_point() else tensor).to("cpu", non_blocking=True)
+            for tensor in tensors
+        ]
+        done = torch.cuda.Event()  # type: ignore[no-untyped-call]
+        done.record()
+
+        def wait() -> list[np.ndarray]:
+            done.synchronize()
+            return [copy.numpy() for copy in copies]
+
+        return wait
+
+    def memory_usage(self) -> MemoryUsage:
+        used = self._reserved_bytes() - self._reserved_at_start
+        free, total = torch.cuda.mem_get_info()
+        return MemoryUsage(total, free, used)
+
+    def peak_bytes(self, step: Callable[[], object]) -> int:
+        before = self._reserved_bytes()
+        step()
+        return torch.cuda.memory_reserved() - before + _HEADROOM_BYTES
+
+    def capture(self, step: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
+        # Not `torch.cuda.graph`, which first waits for the device and empties the allocator.
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(self._capture_stream):
+            graph.capture_begin(self._graph_pool, capture_error_mode="relaxed")
+            try:
+                result = step()
+            finally:
+                graph.capture_end()
+
+        def replay() -> torch.Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize()
+
+    def close(self) -> None:
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def _reserved_bytes(self) -> int:
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved()

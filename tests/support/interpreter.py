@@ -1,0 +1,26 @@
+"""The GPU platform's kernels on host memory, for Triton's interpreter and its cross-compiler."""
+
+import torch
+
+from paceline.platforms.gpu.launcher import Chip, Launcher
+from paceline.platforms.gpu.memory import GpuLayoutOps
+from paceline.platforms.gpu.model import GpuModelOps
+from paceline.platforms.gpu.sampling import GpuSamplingOps
+from paceline.platforms.ops import Ops
+from paceline.platforms.reference.memory import ReferenceMemoryOps
+
+SMALL_CHIP = Chip(num_processors=4, shared_memory=227 * 1024, dependent_launch=False)
+
+
+class InterpretedOps(GpuLayoutOps, ReferenceMemoryOps, GpuModelOps, GpuSamplingOps, Ops):
+    def __init__(self, dtype, launcher=None):
+        super().__init__(dtype)
+        self._launcher = launcher or Launcher(SMALL_CHIP)
+
+    def fetch(self, *tensors):
+        return super().fetch(*(t.float() if t.is_floating_point() else t for t in tensors))
+
+    def logits(self, x, weight, *, norm):
+        if len(x) > 16:  # only CUDA's matmul widens its result
+            return torch.cat([self.logits(part, weight, norm=norm) for part in x.split(16)])
+        return super().logits(x, weight, norm=norm)
