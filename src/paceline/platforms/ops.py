@@ -126,7 +126,7 @@ class ModelOps(ABC):
         norm: Norm | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        """residual + activation(norm(x) @ weight.T + bias). May overwrite `residual`."""
+        """norm(x) @ weight.T + bias, activated or else added to `residual`, perhaps in place."""
 
     @abstractmethod
     def logits(self, x: Tensor, weight: LinearWeight, *, norm: Norm) -> Tensor:

@@ -65,7 +65,7 @@ def linear(
     }
     grid = (-(-n // tile.n) * -(-num_rows // tile.m),)
     if tile.m == 1:
-        launcher.chain(kernels.matvec, grid, *args, **settings)
+        launcher.chain(kernels.matvec, grid, *args, EARLY=tile.stages, **settings)
     else:
         launcher.chain(kernels.matmul, grid, *args, num_rows, BLOCK_M=tile.m, **settings)
     return out
@@ -84,7 +84,7 @@ def _through_blas(
     if weight.gated:
         y = torch.nn.functional.linear(x, weight.matrix, weight.bias)
         n, block = y.shape[1], 2048
-        launcher.chain(kernels.silu_gate, (len(y), -(-n // block)), y, out, n, block, accumulate)
+        launcher.chain(kernels.silu_gate, (len(y), -(-n // block)), y, out, n, block)
     elif accumulate:
         out.addmm_(x, weight.matrix.T)
         if weight.bias is not None:

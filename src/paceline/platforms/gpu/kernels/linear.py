@@ -17,29 +17,27 @@ def _gate(y: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _finish(
-    y: tl.tensor,
+def _target(
+    out: tl.tensor,
     rows: tl.tensor,
     num_rows: tl.tensor,
     tile: tl.tensor,
-    bias: tl.tensor,
-    out: tl.tensor,
     N: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     GATED: tl.constexpr,
-    ACCUMULATE: tl.constexpr,
-) -> None:
-    """Store float32 `y`, the product's `tile`-th run of columns."""
+) -> tuple[tl.tensor, tl.tensor]:
+    """Where the results of the `tile`-th run of weight rows go, and which of them exist."""
+    SHRINK: tl.constexpr = 2 if GATED else 1
+    columns = tile * (BLOCK_N // SHRINK) + tl.arange(0, BLOCK_N // SHRINK)[None, :]
+    addresses = out + rows.to(tl.int64)[:, None] * (N // SHRINK) + columns
+    return addresses, (rows < num_rows)[:, None] & (columns < N // SHRINK)
+
+
+@triton.jit
+def _activate(y: tl.tensor, bias: tl.tensor, features: tl.tensor, GATED: tl.constexpr) -> tl.tensor:
     if bias is not None:
-        features = tile * y.shape[1] + tl.arange(0, y.shape[1])
-        y += tl.load(bias + features, features < N, 0.0).to(tl.float32)[None, :]
-    result = _gate(y) if GATED else y
-    WIDTH: tl.constexpr = N // 2 if GATED else N
-    columns = tile * result.shape[1] + tl.arange(0, result.shape[1])
-    addresses = out + rows.to(tl.int64)[:, None] * WIDTH + columns[None, :]
-    inside = (rows < num_rows)[:, None] & (columns < WIDTH)[None, :]
-    if ACCUMULATE:
-        result += tl.load(addresses, inside, 0.0).to(tl.float32)
-    tl.store(addresses, result, inside)
+        y += tl.load(bias + features).to(tl.float32)[None, :]
+    return _gate(y) if GATED else y
 
 
 @triton.jit
@@ -74,38 +72,45 @@ def matvec(
     ACCUMULATE: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    EARLY: tl.constexpr,
     PREFETCH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One token. The first weights are on their way before the previous kernel has ended."""
+    """One token. EARLY runs of columns are in registers before the previous kernel has ended."""
     tile = tl.program_id(0)
     features = tl.minimum(tile * BLOCK_N + tl.arange(0, BLOCK_N), N - 1)
     k = tl.arange(0, BLOCK_K)[None, :]
     weights = weight + features.to(tl.int64)[:, None] * K + k
     EVEN: tl.constexpr = K % BLOCK_K == 0
-    if PDL and PREFETCH and K > BLOCK_K:
+    if PDL and PREFETCH and K > EARLY * BLOCK_K:
         _prefetch_rows(weight, tile * BLOCK_N, N, K, BLOCK_N)
-    w = tl.load(weights, k < K, 0.0, eviction_policy="evict_first")
+    early = ()
+    for at in tl.static_range(0, min(K, EARLY * BLOCK_K), BLOCK_K):
+        early += (tl.load(weights + at, k + at < K, 0.0, eviction_policy="evict_first"),)
     if norm is not None:
         gain = _load_columns(norm + k, k < K, EVEN)
     await_inputs(PDL)
 
+    addresses, inside = _target(out, tl.arange(0, 1), 1, tile, N, BLOCK_N, GATED)
+    residual = tl.load(addresses, inside, 0.0) if ACCUMULATE else 0.0
     y = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
     squares = tl.zeros((1, BLOCK_K), tl.float32)
     for at in tl.static_range(0, K, BLOCK_K):
-        if at > 0:
+        if at < EARLY * BLOCK_K:
+            w = early[at // BLOCK_K]
+        else:
             w = tl.load(weights + at, k + at < K, 0.0, eviction_policy="evict_first")
-            if norm is not None:
-                gain = _load_columns(norm + at + k, k + at < K, EVEN)
         v = _load_columns(x + at + k, k + at < K, EVEN).to(tl.float32)
         if norm is not None:
+            if at > 0:
+                gain = _load_columns(norm + at + k, k + at < K, EVEN)
             squares += v * v
             v *= gain.to(tl.float32)
         y += w.to(tl.float32) * v
     total = tl.sum(y, 1)[None, :]
     if norm is not None:
-        total *= tl.rsqrt(tl.sum(squares) / K + eps)
-    _finish(total, tl.arange(0, 1), 1, tile, bias, out, N, GATED, ACCUMULATE)
+        total *= tl.rsqrt(tl.sum(squares, 1) / K + eps)[:, None]
+    tl.store(addresses, _activate(total, bias, features, GATED) + residual, inside)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -158,7 +163,11 @@ def matmul(
         y = tl.dot(v, w, y, input_precision="ieee")
     if norm is not None:
         y *= tl.rsqrt(tl.sum(squares, 1) / K + eps)[:, None]
-    _finish(y, rows, num_rows, tile, bias, out, N, GATED, ACCUMULATE)
+    addresses, real = _target(out, rows, num_rows, tile, N, BLOCK_N, GATED)
+    result = _activate(y, bias, features, GATED)
+    if ACCUMULATE:
+        result += tl.load(addresses, real, 0.0)
+    tl.store(addresses, result, real)
 
 
 @triton.jit
@@ -185,11 +194,11 @@ def silu_gate(
     out: tl.tensor,
     N: tl.constexpr,
     BLOCK: tl.constexpr,
-    ACCUMULATE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     row, tile = tl.program_id(0), tl.program_id(1)
     features = tile * BLOCK + tl.arange(0, BLOCK)[None, :]
     await_inputs(PDL)
     values = tl.load(y + row.to(tl.int64) * N + features, features < N, 0.0).to(tl.float32)
-    _finish(values, row + tl.arange(0, 1), row + 1, tile, None, out, N, True, ACCUMULATE)
+    addresses, real = _target(out, row + tl.arange(0, 1), row + 1, tile, N, BLOCK, True)
+    tl.store(addresses, _gate(values), real)

@@ -32,10 +32,13 @@ def attend(
     """
     DIM: tl.constexpr = q.shape[1]
     lanes, dims = tl.arange(0, TILE), tl.arange(0, DIM)
+    # Looked up a turn ahead, so that every pipeline stage goes to keys and values.
+    next_block = tl.load(blocks + begin // PAGE, begin < end, 0)
     for at in range(begin, end, TILE):
         positions = at + lanes
         if TILE <= PAGE:
-            page = cache_offset(tl.load(blocks + at // PAGE), kv_head, KV_HEADS, PAGE, DIM)
+            page = cache_offset(next_block, kv_head, KV_HEADS, PAGE, DIM)
+            next_block = tl.load(blocks + (at + TILE) // PAGE, at + TILE < end, 0)
             keys = cache + page + at % PAGE * DIM + (lanes[:, None] * DIM + dims[None, :])
         else:
             pages = tl.load(blocks + positions // PAGE, positions < end, 0)
