@@ -151,14 +151,17 @@ class AsyncLLM:
     async def check_health(self) -> None:
         """Raises EngineDeadError if the engine has stopped."""
         self._connect()
-        while self._failure is None and self._process.has_exited():
-            self._read_events()  # up to its last words
-        self._connect()
+        if self._process.has_exited():
+            self._process.stop()
+            while self._failure is None:
+                self._read_events()  # up to its last words
+            raise EngineDeadError(self._failure)
 
     async def reset_prefix_cache(self) -> bool:
         """Returns False, and does nothing, while requests are running."""
         self._connect()
-        self._resets.append(answer := asyncio.get_running_loop().create_future())
+        answer: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        self._resets.append(answer)
         self._process.send(wire.ResetPrefixCache())
         return await answer
 

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from paceline.api import wire
 from paceline.config import EngineArgs
-from paceline.exceptions import EngineDeadError, PacelineError
+from paceline.exceptions import PacelineError
 
 if TYPE_CHECKING:
     from paceline.engine.core import Engine
@@ -92,13 +92,13 @@ def _exit_with(parent_pid: int) -> None:
 
 
 def _failure(error: Exception) -> wire.Failed:
-    if isinstance(error, PacelineError):
-        kind, message = type(error).__name__, str(error)
-    else:
-        logger.exception("The engine failed.")
-        kind = EngineDeadError.__name__
+    message = str(error)
+    if not isinstance(error, PacelineError):
+        logger.error("The engine failed.", exc_info=error)
         message = f"The engine failed with {type(error).__name__}: {error}"
-    return wire.Failed(kind, message.encode(errors="replace").decode())
+    homes = ("builtins", PacelineError.__module__)
+    kind = next(kind for kind in type(error).__mro__ if kind.__module__ in homes)
+    return wire.Failed(kind.__name__, message.encode(errors="replace").decode())
 
 
 def main() -> None:

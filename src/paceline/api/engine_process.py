@@ -1,6 +1,7 @@
 """The parent's handle on an engine process, over a socket pair that only the two of them hold."""
 
 import asyncio
+import builtins
 import json
 import logging
 import os
@@ -49,7 +50,7 @@ class EngineProcess:
         while not events:
             events = self.receive()
         if isinstance(events[0], wire.Failed):
-            raise getattr(exceptions, events[0].kind, EngineDeadError)(events[0].message)
+            raise _exception(events[0])
         assert isinstance(events[0], wire.Ready)
         self._socket.setblocking(False)
         return events[0].info
@@ -140,6 +141,14 @@ class EngineProcess:
             self.loop.remove_reader(self._socket.fileno())
             self.loop.remove_writer(self._socket.fileno())
         self.loop = None
+
+
+def _exception(failed: wire.Failed) -> Exception:
+    kind: type[Exception] = getattr(exceptions, failed.kind, None) or getattr(builtins, failed.kind)
+    try:
+        return kind(failed.message)
+    except TypeError:  # a few built-in ones take more than a message
+        return EngineDeadError(failed.message)
 
 
 def _import_path() -> str:

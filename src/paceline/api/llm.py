@@ -1,19 +1,18 @@
 """`LLM`: offline generation, with the engine in the caller's process and thread."""
 
-import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from paceline import checks
-from paceline.api.llm_engine import LLMEngine, for_each
+from paceline.api.llm_engine import LLMEngine
 from paceline.api.progress import Progress
 from paceline.api.prompts import ChatOptions, empty_prompt
 from paceline.config import EngineArgs
 from paceline.exceptions import ValidationError
 from paceline.inputs import PromptType
 from paceline.outputs import RequestOutput
-from paceline.sampling_params import RequestOutputKind, SamplingParams
+from paceline.sampling_params import SamplingParams
 from paceline.text.tokenizer import Tokenizer
 
 Conversation = Sequence[Mapping[str, Any]]
@@ -25,7 +24,6 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         options.setdefault("disable_log_stats", True)
         self.llm_engine = LLMEngine(EngineArgs.from_options(model, **options))
-        self._request_ids = map(str, itertools.count())
 
     def generate(
         self,
@@ -45,21 +43,13 @@ class LLM:
         batch = _prompt_list(prompts)
         if sampling_params is None:
             sampling_params = self.get_default_sampling_params()
-        engine = self.llm_engine
-        with engine._lock:
-            in_use = engine._front.tracker.requests  # by whoever also calls `add_request`
-            free_ids = (name for name in self._request_ids if name not in in_use)
-            requests = engine._admit(
-                list(itertools.islice(free_ids, len(batch))),
-                batch,
-                _one_each("sampling_params", sampling_params, len(batch)),
-                _one_each("priority", 0 if priority is None else priority, len(batch)),
-                tokenization_kwargs,
-                {"output_kind": RequestOutputKind.FINAL_ONLY},
-            )
-            with Progress(len(requests), use_tqdm) as progress:
-                engine._run(requests, progress.add)
-        return [request.take() for request in requests]
+        return self.llm_engine._generate(
+            batch,
+            _one_each("sampling_params", sampling_params, len(batch)),
+            _one_each("priority", 0 if priority is None else priority, len(batch)),
+            tokenization_kwargs,
+            Progress(len(batch), use_tqdm),
+        )
 
     def chat(
         self,
@@ -92,9 +82,8 @@ class LLM:
         )
         is_batch = _is_list(messages) and len(messages) > 0 and _is_list(messages[0])
         chats: Sequence[Any] = messages if is_batch else [messages]
-        reader = self.llm_engine._front.prompts
         return self.generate(
-            for_each(len(chats), lambda index: reader.render_chat(chats[index], options)),
+            self.llm_engine._render_chats(chats, options),
             sampling_params,
             use_tqdm=use_tqdm,
             lora_request=lora_request,

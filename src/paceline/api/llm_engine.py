@@ -1,5 +1,6 @@
 """`LLMEngine`: an engine in the caller's process, which the caller steps."""
 
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -10,13 +11,15 @@ from paceline import checks
 from paceline.api.admission import CheckedParams
 from paceline.api.front_end import FrontEnd, ModelText, settled_args
 from paceline.api.observer import Observer
+from paceline.api.progress import Progress
+from paceline.api.prompts import ChatOptions
 from paceline.api.request import Request
 from paceline.config import EngineArgs
 from paceline.exceptions import EngineDeadError, ValidationError
 from paceline.inputs import PromptType
 from paceline.messages import EngineStats
 from paceline.outputs import RequestOutput
-from paceline.sampling_params import SamplingParams
+from paceline.sampling_params import RequestOutputKind, SamplingParams
 from paceline.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -39,6 +42,7 @@ class LLMEngine:
         self.default_sampling_params = model.generation.sampling_defaults
         self._front = FrontEnd(self.args, model, self.info)
         self._lock = threading.RLock()
+        self._request_ids = map(str, itertools.count())
         self._needs_recovery = False
         self._ready: dict[Request, None] = {}  # those with an output that `step` has not returned
 
@@ -107,7 +111,42 @@ class LLMEngine:
             self._forget_requests()
             self._release()
 
-    # The rest is shared with `LLM`.
+    def _generate(
+        self,
+        prompts: Sequence[Any],
+        params: Sequence[Any],
+        priorities: Sequence[Any],
+        tokenization_kwargs: Mapping[str, Any] | None,
+        progress: Progress,
+    ) -> list[RequestOutput]:
+        """`LLM.generate`. Outputs of requests that came by `add_request` are kept for `step`."""
+        with self._lock:
+            in_use = self._front.tracker.requests
+            free_ids = (name for name in self._request_ids if name not in in_use)
+            requests = self._admit(
+                list(itertools.islice(free_ids, len(prompts))),
+                prompts,
+                params,
+                priorities,
+                tokenization_kwargs,
+                output_kind=RequestOutputKind.FINAL_ONLY,
+            )
+            ours, outputs = set(requests), dict[Request, RequestOutput]()
+            with progress, self._changing():
+                for request in requests:
+                    self._submit(request)
+                while len(outputs) < len(requests):
+                    for request in self._advance(self._usable_engine()):
+                        if request in ours:  # taken now, while the device is busy
+                            outputs[request] = request.take()
+                            progress.add(request)
+                        else:
+                            self._ready[request] = None
+            return [outputs[request] for request in requests]
+
+    def _render_chats(self, chats: Sequence[Any], options: ChatOptions) -> list[str]:
+        """For `LLM.chat`."""
+        return _for_each(len(chats), lambda i: self._front.prompts.render_chat(chats[i], options))
 
     def _admit(
         self,
@@ -116,13 +155,13 @@ class LLMEngine:
         params: Sequence[Any],
         priorities: Sequence[Any],
         tokenization_kwargs: Mapping[str, Any] | None,
-        overrides: Mapping[str, Any] | None = None,
+        **overrides: Any,
     ) -> list[Request]:
         """Admit all of a batch or none. `overrides` replace fields of each of the params."""
         self._usable_engine()
         reader, admission = self._front.prompts, self._front.admission
         add_special_tokens, truncation = _read_tokenization(tokenization_kwargs)
-        overrides = {**truncation, **(overrides or {})}
+        overrides |= truncation
         checked: dict[int, CheckedParams] = {}  # most batches share one params object
 
         def admit(index: int) -> Request:
@@ -133,9 +172,9 @@ class LLMEngine:
                 request_ids[index], read[index], checked[key], priority=priorities[index]
             )
 
-        read = for_each(len(prompts), lambda index: reader.read(prompts[index]))
+        read = _for_each(len(prompts), lambda index: reader.read(prompts[index]))
         reader.tokenize(read, add_special_tokens)
-        return for_each(len(prompts), admit)
+        return _for_each(len(prompts), admit)
 
     def _submit(self, request: Request) -> None:
         self._front.tracker.check_id_is_free(request.request_id)
@@ -143,20 +182,6 @@ class LLMEngine:
             self._front.tracker.open(request)
             for sequence in request.sequences:
                 engine.add(sequence)
-
-    def _run(self, requests: list[Request], on_finish: Callable[[Request], None]) -> None:
-        """Run FINAL_ONLY requests to their ends. Outputs of any others are kept for `step`."""
-        with self._changing() as engine:
-            for request in requests:
-                self._submit(request)
-            unfinished = set(requests)
-            while unfinished:
-                for request in self._advance(engine):
-                    if request in unfinished:
-                        unfinished.remove(request)
-                        on_finish(request)
-                    else:
-                        self._ready[request] = None
 
     def _advance(self, engine: "Engine") -> dict[Request, None]:
         tracker = self._front.tracker
@@ -194,7 +219,7 @@ class LLMEngine:
         self._ready = {}
 
 
-def for_each(count: int, work: Callable[[int], Any]) -> list[Any]:
+def _for_each(count: int, work: Callable[[int], Any]) -> list[Any]:
     """`work` on each index of a batch. A refusal says which of the prompts it is about."""
     results = []
     try:

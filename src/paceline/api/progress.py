@@ -8,17 +8,14 @@ from paceline.api.request import Request
 
 
 class Progress:
-    """`use_tqdm` is a flag, or something to call in tqdm's place."""
+    """Shown while entered. `use_tqdm` is a flag, or something to call in tqdm's place."""
 
     def __init__(self, total: int, use_tqdm: bool | Callable[..., Any]) -> None:
-        self._bar = None
+        self._total = total
+        self._use_tqdm = use_tqdm
+        self._bar: Any = None
         self._start = time.monotonic()
         self._prompt_tokens = self._output_tokens = 0
-        if use_tqdm:
-            from tqdm.auto import tqdm
-
-            make = use_tqdm if callable(use_tqdm) else tqdm
-            self._bar = make(total=total, desc="Prompts", dynamic_ncols=True)
 
     def add(self, request: Request) -> None:
         if self._bar is None:
@@ -31,6 +28,11 @@ class Progress:
         self._bar.update()
 
     def __enter__(self) -> Self:
+        if self._use_tqdm:
+            from tqdm.auto import tqdm
+
+            make = self._use_tqdm if callable(self._use_tqdm) else tqdm
+            self._bar = make(total=self._total, desc="Prompts", dynamic_ncols=True)
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -62,7 +62,7 @@ class PromptReader:
         self._max_model_len = max_model_len
         self._max_chars = max(_MIN_CHAR_LIMIT, _MAX_CHARS_PER_TOKEN * max_model_len)
         token_id = Annotated[int, msgspec.Meta(ge=0, lt=vocab_size)]
-        self._ids_type = msgspec.defstruct("Ids", [("ids", list[token_id])])  # type: ignore[valid-type]
+        self._ids_type = msgspec.defstruct("Ids", [("ids", list[token_id])])
 
     def tokenizer_for(self, parameter: str) -> Tokenizer:
         if self._tokenizer is None:

@@ -48,7 +48,7 @@ class WasReset(_Message):
 class Failed(_Message):
     """The engine's last message."""
 
-    kind: str  # the name of one of paceline's exceptions
+    kind: str  # the nearest exception class that is paceline's or built in
     message: str
 
 

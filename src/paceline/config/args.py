@@ -122,7 +122,7 @@ class EngineArgs(metaclass=_TakesVllmOptions):
     disable_log_stats: bool = _option(False, "Log no line of statistics while under load.")
 
     @classmethod
-    def from_options(cls, model: Any, /, **options: Any) -> Self:
+    def from_options(cls, model: Any, **options: Any) -> Self:
         """The constructor, for options known only at run time. Both take vLLM's options too."""
         return cls(model, **options)
 

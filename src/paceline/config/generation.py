@@ -44,8 +44,8 @@ class GenerationConfig:
                     f"override_generation_config cannot set {key!r}. It takes eos_token_id, "
                     f"{', '.join(_SAMPLING_KEYS)}.{did_you_mean(key, _SAMPLING_KEYS)}"
                 )
-        sources = (overrides, chosen, own, model.fields)
-        eos = next((s["eos_token_id"] for s in sources if s.get("eos_token_id") is not None), [])
+        stated = [source.get("eos_token_id") for source in (overrides, chosen, own, model.fields)]
+        eos = next((ids for ids in stated if ids is not None), None)
         eos_ids = eos if isinstance(eos, list) else [eos]
         return cls(
             _sampling_defaults(chosen | overrides),

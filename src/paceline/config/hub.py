@@ -74,21 +74,21 @@ class HubRepo:
                 logger.warning("The hub does not answer for %s: using the cached copy.", self._name)
             self.unreachable = True
             return set()
-        if self._commit is None:
-            self._commit = str(info.sha)
-            if self._revision != self._commit:
-                self._remember(f"refs/{self._revision}", self._commit)
+        self._commit = self._commit or str(info.sha)
         return {file.rfilename for file in info.siblings or ()}
 
     def _download(self, name: str) -> Path:
         from huggingface_hub import hf_hub_download
 
         try:
-            return Path(
-                hf_hub_download(self._name, name, revision=self._commit, cache_dir=self._cache_dir)
+            path = hf_hub_download(
+                self._name, name, revision=self._commit, cache_dir=self._cache_dir
             )
         except Exception as error:
             raise self._explain(error) from None
+        if self._cached_commit() is None:  # the client notes no branch when given a commit
+            self._remember(f"refs/{self._revision}", str(self._commit))
+        return Path(path)
 
     def _remember(self, name: str, content: str) -> None:
         with suppress(OSError):  # the cache may be read-only

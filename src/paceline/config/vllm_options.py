@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from paceline.checks import shown
@@ -20,7 +20,7 @@ class Lacking(NamedTuple):
 
 HARMLESS = None  # every value is accepted
 OFF = (False,)
-EMPTY = ({}, [], "", "{}")
+EMPTY: tuple[Any, ...] = ({}, [], "", "{}")
 
 LACKING = (
     Lacking(
@@ -174,18 +174,21 @@ _VARIABLE_CURES = {
 }
 
 
-def settle_option(name: str, value: Any, our_options: Iterable[str]) -> None:
-    """Accept, with a note, an option that `EngineArgs` does not have, or raise ConfigError."""
-    group = next((group for group in LACKING if name in group.options), None)
+def settle_option(
+    name: str, value: Any, our_options: Iterable[str], lacking: Sequence[Lacking] = LACKING
+) -> None:
+    """Accept, with a note, an option that paceline does not have, or raise ConfigError."""
+    group = next((group for group in lacking if name in group.options), None)
     if group is None:
-        known = [*our_options, *(option for group in LACKING for option in group.options)]
+        known = [*our_options, *(option for group in lacking for option in group.options)]
         raise ConfigError(f"paceline has no option {shown(name)}.{did_you_mean(name, known)}")
     if value is None:
         return
     neutral = group.options[name]
+    given = name if name == "hf_token" else f"{name}={shown(value)}"  # a secret stays unprinted
     if neutral is not HARMLESS and not any(_same(value, other) for other in neutral):
-        raise ConfigError(f"{name}={shown(value)} is not supported: {group.reason}. Leave it out.")
-    logger.info("%s=%s has no effect: %s.", name, shown(value), group.reason)
+        raise ConfigError(f"{given} is not supported: {group.reason}. Leave it out.")
+    logger.info("%s has no effect: %s.", given, group.reason)
 
 
 def _same(value: Any, neutral: Any) -> bool:
