@@ -1,0 +1,72 @@
+"""The ASGI application: every route of a server."""
+
+from msgspec.json import encode
+from starlette import routing
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+
+from paceline.server import openapi
+from paceline.server.args import ServerArgs
+from paceline.server.errors import OPENAI_ERRORS, ApiError
+from paceline.server.metrics import Metrics
+from paceline.server.route import Document, Route
+from paceline.server.routes import chat, completions, messages, responses, status, tokens
+from paceline.server.service import Call, Service
+from paceline.server.transport import Endpoint, error_response
+
+_JSON = "application/json"
+
+
+def model_routes(*, enable_responses_store: bool = False) -> list[Route]:
+    """The routes that use the model, which batch files may name too."""
+    return [
+        *chat.ROUTES,
+        *completions.ROUTES,
+        *responses.routes(enable_store=enable_responses_store),
+        *messages.ROUTES,
+        *tokens.ROUTES,
+    ]
+
+
+def build_app(service: Service, args: ServerArgs) -> Starlette:
+    async def describe(call: Call) -> Document:
+        document = openapi.describe(routes, root_path=args.root_path, needs_key=bool(args.api_key))
+        return Document(encode(document), _JSON)
+
+    routes = [
+        *model_routes(enable_responses_store=args.enable_responses_store),
+        *status.ROUTES,
+        *(status.DEV_ROUTES if args.enable_dev_routes else ()),
+        Metrics(service.engine, service.model_name).route(),
+    ]
+    if not args.disable_fastapi_docs:
+        routes += [Route("GET", "/openapi.json", "This document.", describe, response=_JSON)]
+    cors = Middleware(
+        CORSMiddleware,
+        allow_origins=args.allowed_origins,
+        allow_methods=args.allowed_methods,
+        allow_headers=args.allowed_headers,
+        allow_credentials=args.allow_credentials,
+    )
+    return Starlette(
+        routes=[
+            routing.Route(
+                route.path, Endpoint(route, service, args.api_key), methods=[route.method]
+            )
+            for route in routes
+        ],
+        middleware=[cors],
+        exception_handlers={HTTPException: _no_such_route},
+    )
+
+
+async def _no_such_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    message = f"{error.detail}: {request.method} {request.scope['path']}. See /openapi.json."
+    response = error_response(ApiError(error.status_code, message), OPENAI_ERRORS)
+    response.headers.update(error.headers or {})
+    return response

@@ -1,0 +1,79 @@
+"""The server's own options. The command line's flags are made from them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from paceline.exceptions import ConfigError
+
+
+def option(
+    default: Any, help: str, *, also: tuple[str, ...] = (), env: tuple[str, ...] = ()
+) -> Any:
+    """A field that becomes a flag, `also` spelled in these ways, or else read from `env`."""
+    return field(default=default, metadata={"help": help, "also": also, "env": env})
+
+
+@dataclass(kw_only=True)
+class ServiceArgs:
+    """How requests are answered, whether they come over HTTP or from a batch file."""
+
+    default_chat_template_kwargs: Mapping[str, Any] | None = option(
+        None, "Variables for the chat template. A request's own take precedence."
+    )
+    trust_request_chat_template: bool = option(False, "Let requests bring their own template.")
+    enable_prompt_tokens_details: bool = option(False, "Report cached prompt tokens in `usage`.")
+    enable_force_include_usage: bool = option(False, "Put `usage` on every streamed chunk.")
+    return_tokens_as_token_ids: bool = option(False, "Name tokens 'token_id:N' in logprobs.")
+    enable_log_requests: bool = option(False, "Log each request's id, settings and prompt.")
+
+
+@dataclass(kw_only=True)
+class ServerArgs(ServiceArgs):
+    host: str = option("127.0.0.1", "The address to listen on. 0.0.0.0 is every interface.")
+    port: int = option(8000, "The port to listen on. 0 picks a free one.")
+    uds: str | None = option(None, "Listen on this Unix socket, in place of a host and port.")
+    api_key: Sequence[str] = option(
+        (), "Keys that clients must present.", env=("PACELINE_API_KEY", "VLLM_API_KEY")
+    )
+    max_num_queued_reqs: int = option(
+        8192, "Answer 503 while this many sequences are running or waiting."
+    )
+    root_path: str = option("", "The path prefix under which a proxy publishes the server.")
+    ssl_certfile: str | None = option(None, "Serve HTTPS with this certificate (PEM).")
+    ssl_keyfile: str | None = option(None, "The certificate's private key (PEM).")
+    ssl_ca_certs: str | None = option(None, "The authorities that sign clients' certificates.")
+    ssl_cert_reqs: Literal[0, 1, 2] = option(0, "Client certificates: none, optional or required.")
+    allowed_origins: Sequence[str] = option(("*",), "Origins that browsers may call from (CORS).")
+    allowed_methods: Sequence[str] = option(("*",), "Methods that browsers may use (CORS).")
+    allowed_headers: Sequence[str] = option(("*",), "Headers that browsers may send (CORS).")
+    allow_credentials: bool = option(False, "Let browsers send cookies (CORS).")
+    http_timeout_keep_alive: int = option(
+        5, "Seconds that an idle connection stays open.", env=("VLLM_HTTP_TIMEOUT_KEEP_ALIVE",)
+    )
+    shutdown_timeout: int = option(5, "Seconds that open requests get to finish on shutdown.")
+    enable_responses_store: bool = option(
+        False,
+        "Keep /v1/responses results in memory, for retrieval and previous_response_id.",
+        env=("VLLM_ENABLE_RESPONSES_API_STORE",),
+    )
+    enable_dev_routes: bool = option(
+        False, "Serve /reset_prefix_cache.", env=("VLLM_SERVER_DEV_MODE",)
+    )
+    disable_fastapi_docs: bool = option(False, "Do not serve /openapi.json.")
+    disable_uvicorn_access_log: bool = option(False, "Do not log a line for each HTTP request.")
+    uvicorn_log_level: Literal["critical", "error", "warning", "info", "debug"] = option(
+        "info", "How much the HTTP layer logs."
+    )
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.port <= 65535:
+            raise ConfigError(f"--port must be from 0 to 65535, not {self.port}.")
+        if not all(key.strip() for key in self.api_key):
+            raise ConfigError("--api-key is empty. Give a key, or omit the flag to serve openly.")
+        if self.max_num_queued_reqs < 1:
+            raise ConfigError("--max-num-queued-reqs must be at least 1.")
+        if (self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs) and not self.ssl_certfile:
+            raise ConfigError("The other --ssl flags need --ssl-certfile.")
+        if min(self.shutdown_timeout, self.http_timeout_keep_alive) < 0:
+            raise ConfigError("--shutdown-timeout and --http-timeout-keep-alive must be 0 or more.")

@@ -1,0 +1,78 @@
+"""Failures as the client sees them."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from msgspec import Struct
+
+from paceline.exceptions import EngineDeadError, ValidationError
+from paceline.server.sse import DONE, data_event
+
+logger = logging.getLogger(__name__)
+
+_MAX_MESSAGE_CHARS = 2000  # messages can quote the request
+_OPENAI_TYPES = {
+    400: "BadRequestError",
+    404: "NotFoundError",
+    405: "MethodNotAllowedError",
+    413: "RequestTooLargeError",
+    503: "ServiceUnavailableError",
+}
+
+
+class ApiError(Exception):
+    """A failure with its HTTP status. `param` names the request's field at fault."""
+
+    def __init__(self, status: int, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.message = message[:_MAX_MESSAGE_CHARS].encode(errors="replace").decode()
+        self.param = param
+        self.kind = _OPENAI_TYPES.get(status, "InternalServerError")
+
+
+class SchemaError(ApiError):
+    """The body is not JSON of the route's shape."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(400, message, param)
+        self.kind = "Bad Request"
+
+
+def as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, ValidationError):
+        return ApiError(400, str(error), error.parameter)
+    if isinstance(error, EngineDeadError):
+        return ApiError(503, str(error))
+    logger.error("A request failed unexpectedly.", exc_info=error)
+    return ApiError(500, f"Internal error ({type(error).__name__}). The server's log has more.")
+
+
+@dataclass(frozen=True)
+class ErrorStyle:
+    """How an API family words a failure: as a body, and as the last event of a stream."""
+
+    schema: type[Struct]
+    body: Callable[[ApiError], Struct]
+    event: Callable[[Struct], bytes]
+
+
+class ErrorInfo(Struct):
+    message: str
+    type: str
+    param: str | None
+    code: int
+
+
+class ErrorResponse(Struct):
+    error: ErrorInfo
+
+
+def openai_error(error: ApiError) -> ErrorResponse:
+    return ErrorResponse(ErrorInfo(error.message, error.kind, error.param, error.status))
+
+
+OPENAI_ERRORS = ErrorStyle(ErrorResponse, openai_error, lambda body: data_event(body) + DONE)

@@ -1,0 +1,81 @@
+"""The sequences of one request, `n` for each prompt, read piece by piece or whole."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from paceline.api.stream import OutputStream
+from paceline.outputs import CompletionOutput, RequestOutput
+from paceline.server.errors import ApiError
+
+
+@dataclass(slots=True)
+class Piece:
+    """What is new in one sequence: a delta if the request streams, or else all of it."""
+
+    index: int  # among all of the request's sequences
+    is_first: bool
+    request: RequestOutput
+    output: CompletionOutput
+
+
+class Generation:
+    """Iterate once for its pieces. The token counts cover the pieces read so far."""
+
+    def __init__(self, n: int) -> None:
+        self.n = n
+        self.streams: list[OutputStream] = []  # one per prompt
+        self.cached_tokens = 0
+        self.completion_tokens = 0
+        self._readers: list[asyncio.Task[None]] = []
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(len(stream.prompt_token_ids) for stream in self.streams)
+
+    async def __aiter__(self) -> AsyncIterator[Piece]:
+        offsets = {stream.request_id: i * self.n for i, stream in enumerate(self.streams)}
+        begun_prompts: set[int] = set()
+        begun_sequences: set[int] = set()
+        async for request in self.streams[0] if len(self.streams) == 1 else self._merged():
+            offset = offsets[request.request_id]
+            if offset not in begun_prompts:
+                begun_prompts.add(offset)
+                self.cached_tokens += request.num_cached_tokens
+            for output in request.outputs:
+                if output.finish_reason == "error":
+                    raise ApiError(500, f"Generation failed: {output.stop_reason}")
+                index = offset + output.index
+                self.completion_tokens += len(output.token_ids)
+                yield Piece(index, index not in begun_sequences, request, output)
+                begun_sequences.add(index)
+
+    async def whole(self) -> list[Piece]:
+        """One piece per sequence, in order. For requests that do not stream."""
+        return sorted([piece async for piece in self], key=lambda piece: piece.index)
+
+    def close(self) -> None:
+        """Abort whatever has not finished."""
+        for reader in self._readers:
+            reader.cancel()
+        for stream in self.streams:
+            stream.close()
+
+    async def _merged(self) -> AsyncIterator[RequestOutput]:
+        # One slot, so that unread outputs stay in their streams, which merge them.
+        queue: asyncio.Queue[RequestOutput | Exception | None] = asyncio.Queue(1)
+
+        async def read(stream: OutputStream) -> None:
+            try:
+                async for output in stream:
+                    await queue.put(output)
+            except Exception as error:
+                await queue.put(error)
+            await queue.put(None)
+
+        self._readers = [asyncio.create_task(read(stream)) for stream in self.streams]
+        for _ in self.streams:
+            while (item := await queue.get()) is not None:
+                if isinstance(item, Exception):
+                    raise item
+                yield item

@@ -1,0 +1,46 @@
+"""A route described once, for the HTTP server, the OpenAPI document and batch files."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from paceline.server.body import parse
+from paceline.server.errors import OPENAI_ERRORS, ErrorStyle
+from paceline.server.service import Call
+from paceline.server.sse import Events
+from paceline.server.unsupported import Refusals
+
+
+class Document(NamedTuple):
+    """A reply that is already encoded."""
+
+    content: bytes
+    media_type: str
+
+
+Reply = Struct | Events | Document | None
+
+
+@dataclass(frozen=True)
+class Route:
+    """`handler` takes the `Call`, then the parsed request if the route has one."""
+
+    method: str
+    path: str
+    summary: str
+    handler: Callable[..., Awaitable[Reply]]
+    _: KW_ONLY
+    request: type[Struct] | None = None
+    response: type[Struct] | str | None = None  # a JSON shape, another media type, or no body
+    refusals: Refusals = field(default_factory=dict)
+    errors: ErrorStyle = OPENAI_ERRORS
+    public: bool = False  # served without the API key
+
+    async def answer(self, call: Call, body: dict[str, Any]) -> Reply:
+        if self.request is None:
+            return await self.handler(call)
+        request = parse(body, self.request, self.refusals)
+        call.service.check_model(getattr(request, "model", None))
+        return await self.handler(call, request)

@@ -1,0 +1,1 @@
+"""One module per API family. Each turns its wire format into calls on `service.Call`."""

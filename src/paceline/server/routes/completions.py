@@ -1,0 +1,181 @@
+"""OpenAI's completions."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from paceline.inputs import TextPrompt, TokensPrompt
+from paceline.server import unsupported
+from paceline.server.errors import ApiError
+from paceline.server.fields import OpenAIRequest, TokenId, given
+from paceline.server.generation import Generation, Piece
+from paceline.server.logprobs import (
+    Position,
+    PromptLogprobs,
+    TokenNames,
+    floored,
+    positions,
+    prompt_logprobs,
+)
+from paceline.server.route import Route
+from paceline.server.service import Call
+from paceline.server.sse import DONE, Events, data_event
+from paceline.server.usage import Usage, UsageReport
+
+_DEFAULT_MAX_TOKENS = 16
+
+
+class CompletionRequest(OpenAIRequest, kw_only=True):
+    prompt: str | list[str | TokenId | list[TokenId]]
+    logprobs: int | None = None
+    add_special_tokens: bool = True
+
+    def sampling(self) -> dict[str, Any]:
+        if self.logprob_token_ids and self.logprobs is None:
+            raise ApiError(400, "`logprob_token_ids` needs `logprobs`.", "logprob_token_ids")
+        values = super().sampling()
+        if not self.logprob_token_ids:
+            values |= given(logprobs=self.logprobs)
+        if self.echo and (self.logprobs is not None or self.max_tokens == 0):
+            values.setdefault("prompt_logprobs", self.logprobs or 0)
+        return values
+
+    def prompts(self) -> list[TextPrompt | TokensPrompt]:
+        items: list[Any] = [self.prompt] if isinstance(self.prompt, str) else self.prompt
+        kinds = set(map(type, items))
+        if kinds == {str}:
+            return [TextPrompt(prompt=text) for text in items]
+        if kinds == {list}:
+            return [TokensPrompt(prompt_token_ids=ids) for ids in items]
+        if kinds <= {int}:
+            return [TokensPrompt(prompt_token_ids=items)]
+        raise ApiError(400, "`prompt` must be text, token ids, or a list of either.", "prompt")
+
+
+class CompletionLogprobs(Struct):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class CompletionChoice(Struct, omit_defaults=True):
+    index: int
+    text: str
+    logprobs: CompletionLogprobs | None
+    finish_reason: str | None
+    stop_reason: int | str | None
+    token_ids: Sequence[int] | None = None
+    prompt_token_ids: list[int] | None = None
+    prompt_logprobs: PromptLogprobs | None = None
+
+
+class Completion(Struct, tag_field="object", tag="text_completion"):
+    id: str
+    created: int
+    model: str
+    choices: list[CompletionChoice]
+    usage: Usage | None
+
+
+async def create_completion(call: Call, request: CompletionRequest) -> Completion | Events:
+    usage = UsageReport(call.service.args, request.stream, request.stream_options)
+    if request.echo:
+        call.service.tokenizer("echo")
+    generation = await call.generate(
+        request,
+        request.prompts(),
+        request.sampling(),
+        add_special_tokens=request.add_special_tokens,
+        default_max_tokens=_DEFAULT_MAX_TOKENS,
+    )
+    head = (f"cmpl-{call.id}", int(time.time()), call.service.model_name)
+    choices = _Choices(call, request)
+    if request.stream:
+        return _events(generation, head, choices, usage)
+    pieces = await generation.whole()
+    return Completion(*head, [choices.of(piece) for piece in pieces], usage.total(generation))
+
+
+async def _events(
+    generation: Generation, head: tuple[str, int, str], choices: "_Choices", usage: UsageReport
+) -> Events:
+    async for piece in generation:
+        yield data_event(Completion(*head, [choices.of(piece)], usage.for_chunk(piece)))
+    if usage.ends_stream:
+        yield data_event(Completion(*head, [], usage.total(generation)))
+    yield DONE
+
+
+class _Choices:
+    def __init__(self, call: Call, request: CompletionRequest) -> None:
+        self._service = call.service
+        self._request = request
+        self._names = TokenNames(call.service, request.return_tokens_as_token_ids)
+        self._text_offsets: dict[int, int] = {}  # by sequence
+
+    def of(self, piece: Piece) -> CompletionChoice:
+        request, output = self._request, piece.output
+        choice = CompletionChoice(
+            piece.index, output.text, None, output.finish_reason, output.stop_reason
+        )
+        if request.logprobs is not None:
+            choice.logprobs = self._logprobs(piece)
+        if request.return_token_ids:
+            choice.token_ids = output.token_ids
+        if piece.is_first:
+            if request.echo:
+                choice.text = self._prompt_text(piece) + output.text
+            if request.return_token_ids:
+                choice.prompt_token_ids = piece.request.prompt_token_ids
+            if request.prompt_logprobs is not None:
+                choice.prompt_logprobs = prompt_logprobs(piece.request)
+        return choice
+
+    def _prompt_text(self, piece: Piece) -> str:
+        if piece.request.prompt is None or self._request.truncate_prompt_tokens is not None:
+            return self._decode(piece.request.prompt_token_ids)
+        return piece.request.prompt
+
+    def _decode(self, token_ids: list[int]) -> str:
+        return self._service.tokenizer("echo").decode(token_ids, skip_special_tokens=False)
+
+    def _logprobs(self, piece: Piece) -> CompletionLogprobs:
+        scored: list[tuple[int, Position | None]] = list(positions(piece.output))
+        if piece.is_first and self._request.echo:
+            prompt = piece.request
+            scored[:0] = zip(prompt.prompt_token_ids, prompt.prompt_logprobs or (), strict=True)
+        name = self._names.name
+        result = CompletionLogprobs([], [], [], [])
+        offset = self._text_offsets.get(piece.index, 0)
+        for token, position in scored:
+            text = self._decode([token]) if position is None else position[token].decoded_token
+            result.tokens.append(name(token, text))
+            result.text_offset.append(offset)
+            offset += len(text or "")
+            if position is None:  # nothing precedes a prompt's first token
+                result.token_logprobs.append(None)
+                result.top_logprobs.append(None)
+                continue
+            result.token_logprobs.append(floored(position[token]))
+            top: dict[str, float] = {}
+            for other, logprob in sorted(position.items(), key=lambda item: -item[1].logprob):
+                top.setdefault(name(other, logprob.decoded_token), floored(logprob))
+            result.top_logprobs.append(top)
+        self._text_offsets[piece.index] = offset
+        return result
+
+
+ROUTES = [
+    Route(
+        "POST",
+        "/v1/completions",
+        "Continue one or more prompts.",
+        create_completion,
+        request=CompletionRequest,
+        response=Completion,
+        refusals=unsupported.COMPLETIONS,
+    )
+]

@@ -1,0 +1,208 @@
+"""OpenAI's responses."""
+
+import asyncio
+import itertools
+import time
+import uuid
+from collections.abc import AsyncIterator
+
+from paceline.server import unsupported
+from paceline.server.errors import ApiError, as_api_error
+from paceline.server.generation import Generation
+from paceline.server.logprobs import TokenNames
+from paceline.server.route import Route
+from paceline.server.routes.responses_format import (
+    IncompleteDetails,
+    InputTokensDetails,
+    OutputMessage,
+    OutputText,
+    Response,
+    ResponseError,
+    ResponsesRequest,
+    ResponseUsage,
+)
+from paceline.server.routes.responses_store import ResponseStore, Stored
+from paceline.server.service import Call
+from paceline.server.sse import Events, named_event
+from paceline.server.turn import Message, Turn, start_turn
+
+
+def routes(*, enable_store: bool) -> list[Route]:
+    api = _ResponsesApi(ResponseStore() if enable_store else None)
+    one = "/v1/responses/{response_id}"
+    return [
+        Route(
+            "POST",
+            "/v1/responses",
+            "Reply to a conversation, in the format of OpenAI's responses.",
+            api.create,
+            request=ResponsesRequest,
+            response=Response,
+            refusals=unsupported.RESPONSES,
+        ),
+        Route("GET", one, "Fetch a stored response.", api.retrieve, response=Response),
+        Route(
+            "POST", f"{one}/cancel", "Stop a background response.", api.cancel, response=Response
+        ),
+    ]
+
+
+class _ResponsesApi:
+    def __init__(self, store: ResponseStore | None) -> None:
+        self._store = store
+
+    async def create(self, call: Call, request: ResponsesRequest) -> Response | Events:
+        store = self._store_for(request)
+        history = request.messages()
+        if earlier := request.previous_response_id:
+            field = "previous_response_id"
+            history = self._need_store(field).get(earlier, field).conversation() + history
+        system = [Message(role="system", content=request.instructions)]
+        turn = Turn(
+            system + history if request.instructions else history,
+            tools=request.chat_tools(),
+            tool_choice=request.tool_choice,
+            chat_template_kwargs=request.chat_template_kwargs,
+        )
+        generation = await start_turn(call, request, turn, request.sampling())
+        run = _Run(call, request, generation, history, store)
+        if request.stream:
+            return run.events()
+        if request.background:
+            run.continue_in_background(call.detach())
+        else:
+            await run.complete()
+        return run.response
+
+    async def retrieve(self, call: Call) -> Response:
+        return self._named_in_path(call).response
+
+    async def cancel(self, call: Call) -> Response:
+        stored = self._named_in_path(call)
+        if stored.task is None:
+            raise ApiError(400, "Only a background response can be cancelled.", "response_id")
+        if stored.task.cancel():
+            stored.response.status = "cancelled"
+        return stored.response
+
+    def _store_for(self, request: ResponsesRequest) -> ResponseStore | None:
+        if request.background and (request.stream or request.store is False):
+            raise ApiError(400, "A `background` response is stored, not streamed.", "background")
+        if request.background or request.store:
+            return self._need_store("background" if request.background else "store")
+        return self._store if request.store is None else None
+
+    def _named_in_path(self, call: Call) -> Stored:
+        store = self._need_store("response_id", status=404)
+        return store.get(call.path_params["response_id"], "response_id")
+
+    def _need_store(self, field: str, status: int = 400) -> ResponseStore:
+        if self._store is None:
+            message = f"`{field}` needs a server started with --enable-responses-store."
+            raise ApiError(status, message, field)
+        return self._store
+
+
+class _Run:
+    """Fills in one response as its text is generated."""
+
+    def __init__(
+        self,
+        call: Call,
+        request: ResponsesRequest,
+        generation: Generation,
+        history: list[Message],
+        store: ResponseStore | None,
+    ) -> None:
+        self.response = Response(
+            id=f"resp_{request.request_id or uuid.uuid4().hex}",
+            created_at=int(time.time()),
+            model=call.service.model_name,
+            instructions=request.instructions,
+            max_output_tokens=request.max_output_tokens,
+            temperature=request.temperature,
+            top_p=request.top_p,
+            tools=request.tools or [],
+            tool_choice=request.tool_choice,
+            parallel_tool_calls=request.parallel_tool_calls,
+            background=request.background,
+            previous_response_id=request.previous_response_id,
+            metadata=request.metadata,
+        )
+        self._request = request
+        self._generation = generation
+        self._names = TokenNames(call.service)
+        self._message = OutputMessage(f"msg_{uuid.uuid4().hex}", [])
+        self._stored = Stored(self.response, history)
+        self._store = store
+        self._numbers = itertools.count()
+
+    async def complete(self) -> None:
+        async for _ in self._deltas():
+            pass
+
+    def continue_in_background(self, call: Call) -> None:
+        async def run() -> None:
+            try:
+                await self.complete()
+            except Exception as error:
+                self._fail(error)
+
+        self._stored.task = asyncio.create_task(run())
+        self._stored.task.add_done_callback(lambda _: call.close())
+        self._save()
+
+    async def events(self) -> Events:
+        response, message, event = self.response, self._message, self._event
+        place = {"item_id": message.id, "output_index": 0, "content_index": 0}
+        yield event("created", response=response)
+        yield event("in_progress", response=response)
+        yield event("output_item.added", output_index=0, item=message)
+        yield event("content_part.added", part=OutputText("", []), **place)
+        try:
+            async for delta in self._deltas():
+                yield event("output_text.delta", delta=delta.text, logprobs=delta.logprobs, **place)
+        except Exception as error:
+            self._fail(error)
+        else:
+            (part,) = message.content
+            yield event("output_text.done", text=part.text, logprobs=part.logprobs, **place)
+            yield event("content_part.done", part=part, **place)
+            yield event("output_item.done", output_index=0, item=message)
+        yield event(response.status, response=response)
+
+    def _event(self, name: str, **fields: object) -> bytes:
+        kind = f"response.{name}"
+        return named_event(kind, {"type": kind, "sequence_number": next(self._numbers), **fields})
+
+    async def _deltas(self) -> AsyncIterator[OutputText]:
+        request, whole = self._request, OutputText("", [])
+        async for piece in self._generation:
+            delta = OutputText(piece.output.text, [])
+            if request.wants_logprobs:
+                top = request.logprob_token_ids or request.top_logprobs
+                delta.logprobs = self._names.content(piece.output, top)
+            whole.text += delta.text
+            whole.logprobs += delta.logprobs
+            if delta.text or delta.logprobs:
+                yield delta
+        self._finish(whole, was_cut=piece.output.finish_reason == "length")
+
+    def _finish(self, text: OutputText, *, was_cut: bool) -> None:
+        response, message, generation = self.response, self._message, self._generation
+        message.content.append(text)
+        response.output.append(message)
+        response.status = message.status = "incomplete" if was_cut else "completed"
+        response.incomplete_details = IncompleteDetails() if was_cut else None
+        read, written = generation.prompt_tokens, generation.completion_tokens
+        cached = InputTokensDetails(generation.cached_tokens)
+        response.usage = ResponseUsage(read, written, read + written, cached)
+        self._save()
+
+    def _fail(self, error: Exception) -> None:
+        self.response.status = "failed"
+        self.response.error = ResponseError(as_api_error(error).message)
+
+    def _save(self) -> None:
+        if self._store is not None:
+            self._store.put(self._stored)

@@ -1,0 +1,46 @@
+"""Responses kept in memory. The oldest make way for new ones."""
+
+import asyncio
+from dataclasses import dataclass
+
+from msgspec.json import encode
+
+from paceline.server import limits
+from paceline.server.errors import ApiError
+from paceline.server.routes.responses_format import Response
+from paceline.server.turn import Message
+
+
+@dataclass
+class Stored:
+    response: Response
+    history: list[Message]  # what it replies to, without the instructions
+    task: asyncio.Task[None] | None = None  # if it runs in the background
+
+    def conversation(self) -> list[Message]:
+        texts = (part.text for message in self.response.output for part in message.content)
+        return [*self.history, Message(role="assistant", content="".join(texts))]
+
+
+class ResponseStore:
+    def __init__(self) -> None:
+        self._entries: dict[str, tuple[Stored, int]] = {}  # with sizes, oldest first
+        self._num_bytes = 0
+
+    def get(self, response_id: str, param: str) -> Stored:
+        if response_id not in self._entries:
+            raise ApiError(404, f"No response with the id `{response_id}` is stored.", param)
+        return self._entries[response_id][0]
+
+    def put(self, stored: Stored) -> None:
+        """Add a response, or measure it again now that it has grown."""
+        if stored.response.id in self._entries:
+            self._num_bytes -= self._entries.pop(stored.response.id)[1]
+        size = len(encode((stored.response, stored.history)))
+        while self._entries and self._num_bytes + size > limits.MAX_STORED_RESPONSE_BYTES:
+            oldest, oldest_size = self._entries.pop(next(iter(self._entries)))
+            self._num_bytes -= oldest_size
+            if oldest.task is not None:
+                oldest.task.cancel()  # no one could fetch its result
+        self._entries[stored.response.id] = (stored, size)
+        self._num_bytes += size

@@ -1,0 +1,216 @@
+"""Routes that speak token ids: generate, tokenize and detokenize."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+from paceline.inputs import TokensPrompt
+from paceline.server import unsupported
+from paceline.server.errors import ApiError
+from paceline.server.fields import RequestId, Sampling, StreamOptions, TokenId, given
+from paceline.server.generation import Generation, Piece
+from paceline.server.logprobs import (
+    PromptLogprobs,
+    alternatives,
+    floored,
+    positions,
+    prompt_logprobs,
+)
+from paceline.server.route import Route
+from paceline.server.service import Call
+from paceline.server.sse import DONE, Events, data_event
+from paceline.server.turn import Messages, Turn, render_turn
+from paceline.server.usage import Usage, UsageReport
+
+
+class GenerateSampling(Sampling, kw_only=True):
+    logprobs: int | None = None
+    detokenize: bool | None = None
+    extra_args: dict[str, Any] | None = None
+
+    def sampling(self) -> dict[str, Any]:
+        own = given(logprobs=self.logprobs, detokenize=self.detokenize, extra_args=self.extra_args)
+        return super().sampling() | own
+
+
+class GenerateRequest(Struct, kw_only=True):
+    token_ids: list[TokenId]
+    sampling_params: GenerateSampling = field(default_factory=GenerateSampling)
+    output_mode: Literal["tokens", "text"] = "tokens"
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    priority: int = 0
+    cache_salt: str | None = None
+    request_id: RequestId | None = None
+
+
+class RankedToken(Struct):
+    token_id: int
+    logprob: float
+    rank: int | None
+
+
+class SampledToken(RankedToken):
+    top_logprobs: list[RankedToken]
+
+
+class GenerateLogprobs(Struct):
+    content: list[SampledToken]
+
+
+class GenerateChoice(Struct, omit_defaults=True):
+    index: int
+    token_ids: Sequence[int]
+    finish_reason: str | None
+    stop_reason: int | str | None
+    logprobs: GenerateLogprobs | None
+    text: str | None = None
+
+
+class GenerateResponse(Struct):
+    request_id: str
+    model: str
+    created: int
+    output_mode: str
+    choices: list[GenerateChoice]
+    usage: Usage | None
+    prompt_logprobs: PromptLogprobs | None
+
+
+async def generate(call: Call, request: GenerateRequest) -> GenerateResponse | Events:
+    usage = UsageReport(call.service.args, request.stream, request.stream_options)
+    sampling = request.sampling_params.sampling()
+    if request.output_mode == "text":
+        call.service.tokenizer("output_mode")
+        if not sampling.get("detokenize", True):
+            raise ApiError(400, "`output_mode` 'text' needs `detokenize`.", "output_mode")
+    elif not sampling.get("stop") and "prompt_logprobs" not in sampling:
+        sampling["detokenize"] = False  # nothing would read the text
+    prompt = TokensPrompt(prompt_token_ids=request.token_ids)
+    generation = await call.generate(request, [prompt], sampling)
+    head = (call.id, call.service.model_name, int(time.time()), request.output_mode)
+    if request.stream:
+        return _events(generation, head, request, usage)
+    pieces = await generation.whole()
+    choices = [_choice(piece, request) for piece in pieces]
+    scores = prompt_logprobs(pieces[0].request)
+    return GenerateResponse(*head, choices, usage.total(generation), scores)
+
+
+async def _events(
+    generation: Generation,
+    head: tuple[str, str, int, str],
+    request: GenerateRequest,
+    usage: UsageReport,
+) -> Events:
+    async for piece in generation:
+        scores = prompt_logprobs(piece.request) if piece.is_first else None
+        choices = [_choice(piece, request)]
+        yield data_event(GenerateResponse(*head, choices, usage.for_chunk(piece), scores))
+    if usage.ends_stream:
+        yield data_event(GenerateResponse(*head, [], usage.total(generation), None))
+    yield DONE
+
+
+def _choice(piece: Piece, request: GenerateRequest) -> GenerateChoice:
+    output, params = piece.output, request.sampling_params
+    logprobs = None
+    top = params.logprob_token_ids or params.logprobs
+    if top is not None:
+        logprobs = GenerateLogprobs([])
+        for token, position in positions(output):
+            others = [
+                RankedToken(other, floored(position[other]), position[other].rank)
+                for other in alternatives(position, top)
+            ]
+            sampled = position[token]
+            logprobs.content.append(SampledToken(token, floored(sampled), sampled.rank, others))
+    text = output.text if request.output_mode == "text" else None
+    return GenerateChoice(
+        piece.index, output.token_ids, output.finish_reason, output.stop_reason, logprobs, text
+    )
+
+
+class TokenizeRequest(Struct, kw_only=True):
+    """Give `prompt`, or `messages` with the chat options."""
+
+    model: str | None = None
+    prompt: str | None = None
+    messages: Messages | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+    tools: list[dict[str, Any]] | None = None
+    documents: list[dict[str, str]] | None = None
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+
+
+class TokenizeResponse(Struct):
+    count: int
+    max_model_len: int
+    tokens: list[int]
+    token_strs: list[str] | None
+
+
+async def tokenize(call: Call, request: TokenizeRequest) -> TokenizeResponse:
+    engine = call.service.engine
+    if (request.prompt is None) == (request.messages is None):
+        raise ApiError(400, "Give either `prompt` or `messages`.", "prompt")
+    if request.prompt is None:
+        tokens = (await render_turn(call.service, Turn.of(request)))["prompt_token_ids"]
+    else:
+        special = request.add_special_tokens is not False
+        tokens = await engine.tokenize(request.prompt, add_special_tokens=special)
+    names = None
+    if request.return_token_strs:
+        tokenizer = call.service.tokenizer("return_token_strs")
+        names = await asyncio.to_thread(tokenizer.convert_ids_to_tokens, tokens)
+    return TokenizeResponse(len(tokens), engine.info.max_model_len, tokens, names)
+
+
+class DetokenizeRequest(Struct):
+    tokens: list[TokenId]
+    model: str | None = None
+
+
+class DetokenizeResponse(Struct):
+    prompt: str
+
+
+async def detokenize(call: Call, request: DetokenizeRequest) -> DetokenizeResponse:
+    return DetokenizeResponse(await call.service.engine.detokenize(request.tokens))
+
+
+ROUTES = [
+    Route(
+        "POST",
+        "/inference/v1/generate",
+        "Continue a prompt, with token ids in and out.",
+        generate,
+        request=GenerateRequest,
+        response=GenerateResponse,
+        refusals=unsupported.GENERATE,
+    ),
+    Route(
+        "POST",
+        "/tokenize",
+        "Turn text or a conversation into token ids.",
+        tokenize,
+        request=TokenizeRequest,
+        response=TokenizeResponse,
+    ),
+    Route(
+        "POST",
+        "/detokenize",
+        "Turn token ids into text.",
+        detokenize,
+        request=DetokenizeRequest,
+        response=DetokenizeResponse,
+    ),
+]

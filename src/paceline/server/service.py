@@ -1,0 +1,150 @@
+"""The one path from any API family to the engine."""
+
+import asyncio
+import logging
+import math
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from paceline.api.async_llm import AsyncLLM
+from paceline.inputs import TextPrompt, TokensPrompt
+from paceline.sampling_params import RequestOutputKind, SamplingParams
+from paceline.server import limits
+from paceline.server.args import ServiceArgs
+from paceline.server.errors import ApiError
+from paceline.server.fields import GenerationRequest
+from paceline.server.generation import Generation
+from paceline.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+_LOGGED_PROMPT_CHARS = 1000
+
+
+class Service:
+    """An engine with the options that it is served under, and the load on it."""
+
+    def __init__(self, engine: AsyncLLM, args: ServiceArgs, queue_limit: float = math.inf) -> None:
+        self.engine = engine
+        self.args = args
+        self.model_names = engine.args.served_model_name or [engine.args.model]
+        self.model_name = self.model_names[0]
+        self.start_time = int(time.time())
+        self.open_generations: dict[Generation, int] = {}  # to the number of sequences in each
+        self._num_open_sequences = 0
+        self._queue_limit = queue_limit
+
+    def check_model(self, name: str | None) -> None:
+        if name and name not in self.model_names:
+            served = ", ".join(self.model_names)
+            raise ApiError(404, f"The model `{name}` does not exist. Served: {served}.", "model")
+
+    def tokenizer(self, needed_for: str) -> Tokenizer:
+        if self.engine.tokenizer is None:
+            message = f"`{needed_for}` needs a tokenizer, and the server was started without one."
+            raise ApiError(400, message, needed_for)
+        return self.engine.tokenizer
+
+    def open(self, num_prompts: int, n: int) -> Generation:
+        num_sequences = num_prompts * n
+        if num_sequences > limits.MAX_SEQUENCES:
+            raise ApiError(
+                400,
+                f"The request asks for {num_sequences} sequences (prompts times n), and the limit "
+                f"is {limits.MAX_SEQUENCES}. Split it into several.",
+                "n" if n > 1 else "prompt",
+            )
+        if self._num_open_sequences >= self._queue_limit:
+            raise ApiError(503, "The server's queue is full. Try again shortly.")
+        generation = Generation(n)
+        self.open_generations[generation] = num_sequences
+        self._num_open_sequences += num_sequences
+        return generation
+
+    def close(self, generation: Generation) -> None:
+        self._num_open_sequences -= self.open_generations.pop(generation)
+        generation.close()
+
+
+class Call:
+    """One request while it is being answered. Closing it aborts what it started."""
+
+    def __init__(
+        self,
+        service: Service,
+        path_params: Mapping[str, str] | None = None,
+        request_id: str | None = None,
+    ) -> None:
+        self.service = service
+        self.path_params = path_params or {}
+        self.id = (request_id or uuid.uuid4().hex)[: limits.MAX_REQUEST_ID_CHARS]
+        self._generation: Generation | None = None
+
+    async def generate(
+        self,
+        request: GenerationRequest,
+        prompts: Sequence[TextPrompt | TokensPrompt],
+        sampling: dict[str, Any],
+        *,
+        add_special_tokens: bool = True,
+        default_max_tokens: int | None = None,
+    ) -> Generation:
+        """Queue the prompts. `sampling` has the `SamplingParams` fields that the client gave."""
+        service, engine = self.service, self.service.engine
+        self.id = request.request_id or self.id
+        kind = RequestOutputKind.DELTA if request.stream else RequestOutputKind.FINAL_ONLY
+        defaults = {"max_tokens": default_max_tokens, **engine.default_sampling_params}
+        params = SamplingParams(**(defaults | sampling), output_kind=kind)
+        _check_prompt_scores(prompts, params, engine)
+        generation = self._generation = service.open(len(prompts), params.n)
+        for prompt in prompts:
+            if generation.streams:
+                await asyncio.sleep(0)  # a long list of prompts must not hold up other streams
+            if service.args.enable_log_requests:
+                shown = prompt.get("prompt") or prompt.get("prompt_token_ids")
+                logger.info("Request %r: %.*r, %r", self.id, _LOGGED_PROMPT_CHARS, shown, params)
+            if request.cache_salt is not None:
+                prompt["cache_salt"] = request.cache_salt
+            stream = await engine.add_request(
+                uuid.uuid4().hex,  # clients' own ids may repeat
+                prompt,
+                params,
+                priority=request.priority,
+                add_special_tokens=add_special_tokens,
+                strict_length="max_tokens" in sampling,
+            )
+            generation.streams.append(stream)
+        return generation
+
+    def detach(self) -> "Call":
+        """Hand what was started to a new call, which outlives this one."""
+        heir = Call(self.service, request_id=self.id)
+        heir._generation, self._generation = self._generation, None
+        return heir
+
+    def close(self) -> None:
+        if self._generation is not None:
+            self.service.close(self._generation)
+            self._generation = None
+
+
+def _check_prompt_scores(
+    prompts: Sequence[Mapping[str, Any]], params: SamplingParams, engine: AsyncLLM
+) -> None:
+    """Prompt logprobs cost the engine little time, so nothing else bounds their memory."""
+    if params.prompt_logprobs is None:
+        return
+    per_token = engine.vocab_size if params.prompt_logprobs == -1 else params.prompt_logprobs + 1
+    lengths = (
+        len(prompt.get("prompt_token_ids") or prompt.get("prompt", "")) for prompt in prompts
+    )
+    num_tokens = sum(min(length, engine.info.max_model_len) for length in lengths)
+    if num_tokens * params.n * per_token > limits.MAX_PROMPT_SCORES:
+        raise ApiError(
+            400,
+            f"The request could return over {limits.MAX_PROMPT_SCORES:,} prompt logprobs, which is "
+            "the limit. Ask for fewer per token, or send fewer prompts at a time.",
+            "prompt_logprobs",
+        )

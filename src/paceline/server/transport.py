@@ -1,0 +1,120 @@
+"""Runs a route over ASGI: the key, the body, the reply, and a client that goes away."""
+
+import asyncio
+import hmac
+from collections.abc import Sequence
+from contextlib import aclosing, closing
+
+from msgspec import Struct
+from msgspec.json import encode
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from paceline.server import limits
+from paceline.server.body import check_size, decode_object
+from paceline.server.errors import ApiError, ErrorStyle, as_api_error
+from paceline.server.route import Document, Route
+from paceline.server.service import Call, Service
+from paceline.server.sse import Events
+
+_STREAM_HEADERS = (
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds events back
+)
+
+
+class Unauthorized(Struct):
+    error: str
+
+
+class Endpoint:
+    def __init__(self, route: Route, service: Service, api_keys: Sequence[str]) -> None:
+        self._route = route
+        self._service = service
+        self._keys = [] if route.public else [key.strip().encode() for key in api_keys]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        if self._keys and not self._has_key(request):
+            refusal = _json(Unauthorized("Unauthorized"), 401, {"www-authenticate": "Bearer"})
+            return await refusal(scope, receive, send)
+        try:
+            data = await _read_body(request)
+        except ApiError as error:
+            return await error_response(error, self._route.errors)(scope, receive, send)
+        except ClientDisconnect:
+            return None
+        call = Call(self._service, request.path_params, request.headers.get("x-request-id"))
+        with closing(call):
+            async with asyncio.TaskGroup() as tasks:
+                answering = tasks.create_task(self._answer(call, data, request, send))
+                await receive()  # returns once the reply is complete or the client has gone
+                answering.cancel()
+        return None
+
+    def _has_key(self, request: Request) -> bool:
+        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+        offers = [
+            request.headers.get("x-api-key", ""),
+            bearer if scheme.lower() == "bearer" else "",
+        ]
+        return any(
+            hmac.compare_digest(offer.strip().encode("latin-1"), key)
+            for offer in offers
+            for key in self._keys
+        )
+
+    async def _answer(self, call: Call, data: bytes, request: Request, send: Send) -> None:
+        route = self._route
+        id_header = (b"x-request-id", call.id.strip().encode("latin-1"))
+        try:
+            reply = await route.answer(call, decode_object(data) if route.request else {})
+            if reply is None:
+                response = Response()
+            elif isinstance(reply, Struct):
+                response = _json(reply)
+            elif isinstance(reply, Document):
+                response = Response(reply.content, media_type=reply.media_type)
+            else:
+                return await _stream(reply, route.errors, [id_header], send)
+        except Exception as error:
+            response = error_response(as_api_error(error), route.errors)
+        response.raw_headers.append(id_header)
+        return await response(request.scope, request.receive, send)
+
+
+def error_response(error: ApiError, style: ErrorStyle) -> Response:
+    headers = {"retry-after": str(limits.RETRY_AFTER_SECONDS)} if error.status == 503 else None
+    return _json(style.body(error), error.status, headers)
+
+
+def _json(body: Struct, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(encode(body), status, headers, "application/json")
+
+
+async def _read_body(request: Request) -> bytes:
+    check_size(int(request.headers.get("content-length", 0)))
+    data = bytearray()
+    async for chunk in request.stream():
+        data += chunk
+        check_size(len(data))
+    return bytes(data)
+
+
+async def _stream(
+    events: Events, errors: ErrorStyle, headers: list[tuple[bytes, bytes]], send: Send
+) -> None:
+    # `send` waits while the socket's buffer is full, and the engine's stream then merges what
+    # has not been read: a slow reader costs no more memory than its whole reply would.
+    headers = [*_STREAM_HEADERS, *headers]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    last_event = b""
+    try:
+        async with aclosing(events):
+            async for event in events:
+                await send({"type": "http.response.body", "body": event, "more_body": True})
+    except Exception as error:
+        last_event = errors.event(errors.body(as_api_error(error)))
+    await send({"type": "http.response.body", "body": last_event})
