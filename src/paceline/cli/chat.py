@@ -1,0 +1,95 @@
+"""`paceline chat` and `paceline complete`: a terminal in front of a running server."""
+
+import asyncio
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from paceline.cli import Invocation
+from paceline.cli.client import Client, ServerError, chunk_text
+from paceline.cli.flags import parse
+from paceline.cli.terminal import show
+from paceline.server.args import option
+from paceline.server.fields import given
+
+
+@dataclass(kw_only=True)
+class CompleteOptions:
+    url: str = option("http://localhost:8000/v1", "The server's OpenAI-style API.")
+    model_name: str | None = option(None, "Default: the first model that the server lists.")
+    api_key: str | None = option(None, "The server's API key.", env=("OPENAI_API_KEY",))
+    quick: str | None = option(None, "Send this text, print the reply and exit.", also=("-q",))
+    temperature: float | None = option(None, "Default: the server's.")
+    max_tokens: int | None = option(None, "Most tokens in a reply. Default: the server's.")
+
+
+@dataclass(kw_only=True)
+class ChatOptions(CompleteOptions):
+    system_prompt: str | None = option(None, "A system message that opens the conversation.")
+
+
+def chat(invocation: Invocation) -> None:
+    options = parse(invocation, ChatOptions)
+    session = _Session(options)
+    history = [_message("system", options.system_prompt)] if options.system_prompt else []
+    for text in session.inputs():
+        question = _message("user", text)
+        reply = session.ask("/chat/completions", messages=[*history, question])
+        if reply is not None:
+            history += [question, _message("assistant", reply)]
+
+
+def complete(invocation: Invocation) -> None:
+    session = _Session(parse(invocation, CompleteOptions))
+    for text in session.inputs():
+        session.ask("/completions", prompt=text)
+
+
+def _message(role: str, content: str) -> dict[str, str]:
+    return {"role": role, "content": content}
+
+
+class _Session:
+    def __init__(self, options: CompleteOptions) -> None:
+        self._options = options
+        self._client = Client(options.url, options.api_key)
+        self._model = options.model_name or asyncio.run(self._client.first_model("/models"))["id"]
+        self._is_interactive = options.quick is None and sys.stdin.isatty()
+
+    def inputs(self) -> Iterator[str]:
+        if self._options.quick is not None:
+            yield self._options.quick
+            return
+        if self._is_interactive:
+            import readline  # noqa: F401 (gives `input` line editing)
+
+            show(f"Talking to {self._model}. Ctrl-C stops a reply, and Ctrl-D exits.\n")
+        with suppress(EOFError):
+            while True:
+                if text := input("> " if self._is_interactive else "").strip():
+                    yield text
+
+    def ask(self, path: str, **request: Any) -> str | None:
+        """Print the reply as it comes. At a terminal, a failed turn does not end the session."""
+        try:
+            return asyncio.run(self._stream(path, request))
+        except (ServerError, KeyboardInterrupt) as error:
+            if not self._is_interactive:
+                raise
+            show(f"\n{error}\n")
+            return None
+
+    async def _stream(self, path: str, request: dict[str, Any]) -> str:
+        options = self._options
+        request |= given(temperature=options.temperature, max_tokens=options.max_tokens)
+        reply = ""
+        async for event in self._client.events(
+            path, request | {"model": self._model, "stream": True}
+        ):
+            text = chunk_text(event)
+            show(text)
+            reply += text
+        show("\n")
+        return reply

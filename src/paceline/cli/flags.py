@@ -1,0 +1,177 @@
+"""Command lines made from dataclasses, in all the spellings that vLLM takes.
+
+A flag beats the config file, which beats the environment.
+"""
+
+import argparse
+import os
+import re
+from dataclasses import MISSING, Field, field, fields
+from typing import Any, Generic, NoReturn, TypeVar, cast
+
+from paceline.cli import Invocation
+from paceline.cli.config_file import read_config_file
+from paceline.cli.flag_values import argparse_settings, json_or_text, plain_type
+from paceline.cli.vllm_flags import SHORT_FLAGS, settle_flag
+from paceline.config import EngineArgs
+
+T = TypeVar("T")
+
+_FLAG = re.compile(r"(?P<flag>--?[A-Za-z][\w-]*)(?:\.(?P<path>[^=\s]+))?(?:=(?P<value>.*))?", re.S)
+_FURTHER_VALUE = re.compile(r"\d+|\w\S*=\S+|\{.*", re.S)  # of a list; unlike a model or a prompt
+_TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+
+
+def parse(invocation: Invocation, options_type: type[T]) -> T:
+    line = _CommandLine(invocation, options_type, engine_fields=())
+    options, others = line.read()
+    if others:
+        line.fail(f"there is no flag {_flag(next(iter(others)))}")
+    return options
+
+
+def parse_with_engine(invocation: Invocation, options_type: type[T]) -> tuple[T, EngineArgs]:
+    line = _CommandLine(invocation, options_type, fields(EngineArgs))
+    options, others = line.read()
+    for name in [name for name in others if name not in line.fields]:
+        settle_flag(name, others.pop(name), line.fields)
+    if "model" not in others:
+        line.fail("name a model, such as HuggingFaceTB/SmolLM2-135M-Instruct")
+    return options, EngineArgs.from_options(others.pop("model"), **others)
+
+
+def positional(help: str) -> Any:
+    """A field given after MODEL, with no flag."""
+    return field(metadata={"help": help, "positional": True})
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """One line: the usage of some fifty flags would bury it."""
+        self.exit(2, f"{self.prog}: error: {message}. See `{self.prog} --help`.\n")
+
+
+class _CommandLine(Generic[T]):
+    def __init__(
+        self, invocation: Invocation, options_type: type[T], engine_fields: tuple[Field[Any], ...]
+    ) -> None:
+        self._argv = invocation.argv
+        self._options_type = options_type
+        self._own = {option.name: option for option in fields(cast(Any, options_type))}
+        self.fields = {option.name: option for option in engine_fields} | self._own
+        self._names = {"-h": "help", "--help": "help", "--config": "config"}  # by flag
+        self._positionals = ["model"] if engine_fields else []
+        parser = self._parser = _Parser(
+            invocation.prog,
+            description=invocation.summary,
+            argument_default=argparse.SUPPRESS,
+            allow_abbrev=False,
+        )
+        self.fail = parser.error
+        parser.add_argument("--config", metavar="FILE", help="A YAML file of flags and values.")
+        engine_group = parser.add_argument_group("engine options")
+        for name, option in self.fields.items():
+            if option.metadata.get("positional"):
+                self._positionals.append(name)
+                parser.description = f"{parser.description} {name.upper()}: {_help(option)}"
+            else:
+                self._add_flag(parser if name in self._own else engine_group, option)
+        parser.usage = " ".join([parser.prog, *map(str.upper, self._positionals), "[options]"])
+
+    def read(self) -> tuple[T, dict[str, Any]]:
+        """The command's own options, and the values of all other flags."""
+        values = self._read_words(self._argv)
+        if "config" in values:
+            values = _merged(self._read_words(read_config_file(values.pop("config"))), values)
+        for name, option in self._own.items():
+            variable = next(filter(os.getenv, option.metadata.get("env", ())), None)
+            if variable and name not in values:
+                values |= self._read_words([f"{_flag(name)}={os.environ[variable]}"])
+            if option.default is MISSING and name not in values:
+                self.fail(f"{name.upper() if name in self._positionals else _flag(name)} is needed")
+        own = {name: values.pop(name) for name in self._own if name in values}
+        return self._options_type(**own), values
+
+    def _add_flag(self, group: Any, option: Field[Any]) -> None:
+        name = option.name
+        flags = [_flag(name), *option.metadata.get("also", ())]
+        settings = argparse_settings(option.type, checked_later=name not in self._own)
+        group.add_argument(*flags, dest=name, help=_help(option), **settings)
+        self._names |= dict.fromkeys(flags, name)
+        if self._type_of(name) is bool:
+            self._names[_flag(f"no_{name}")] = name
+
+    def _type_of(self, name: str) -> Any:
+        return plain_type(self.fields[name].type) if name in self.fields else None
+
+    def _read_words(self, words: list[str]) -> dict[str, Any]:
+        """argparse reads our own flags. Dotted ones and vLLM's other flags are taken out first."""
+        ours: list[str] = []
+        others: dict[str, Any] = {}
+        words = [re.sub(r"^-O(\d)$", r"-O=\1", word) for word in words]  # as in -O3
+        while words and words[0] != "--":
+            word = words.pop(0)
+            if not (match := _FLAG.fullmatch(word)):
+                ours.append(word)
+            elif (flag := match["flag"].replace("_", "-")) in self._names and not match["path"]:
+                ours.append(self._for_argparse(flag, match["value"]))
+            else:
+                others = _merged(others, self._other(flag, match["path"], match["value"], words))
+        namespace, rest = self._parser.parse_known_args(ours)
+        rest += words[1:]
+        names = [name for name in self._positionals if name not in namespace]
+        if len(rest) > len(names):
+            self.fail(f"{rest[len(names)]!r} was not expected")
+        return _merged(vars(namespace) | dict(zip(names, rest, strict=False)), others)
+
+    def _for_argparse(self, flag: str, value: str | None) -> str:
+        name = self._names[flag]
+        if value is None:
+            return flag
+        if self._type_of(name) is not bool:
+            return f"{flag}={value}"
+        if value.lower() not in _TRUE + _FALSE:
+            self.fail(f"{flag} must be true or false, not {value!r}")
+        is_on = (value.lower() in _TRUE) != flag.startswith("--no-")
+        return _flag(name if is_on else f"no_{name}")
+
+    def _other(self, flag: str, path: str | None, text: str | None, words: list[str]) -> Any:
+        """A flag of unknown type, as a setting. Takes its values from the front of `words`."""
+        name = self._names.get(flag) or SHORT_FLAGS.get(flag, flag.lstrip("-").replace("-", "_"))
+        if flag in self._names and self._type_of(name) is not dict:
+            self.fail(f"{flag} is not a JSON object, so it has no key {path!r}")
+        value: Any = True
+        if text is not None:
+            value = json_or_text(text)
+        elif name.startswith("no_"):
+            name, value = name.removeprefix("no_"), False
+        elif words and not (name.startswith(("enable_", "disable_")) or _FLAG.fullmatch(words[0])):
+            taken = [json_or_text(words.pop(0))]
+            while words and not path and _FURTHER_VALUE.fullmatch(words[0]):
+                taken.append(json_or_text(words.pop(0)))
+            value = taken if len(taken) > 1 else taken[0]
+        for key in reversed(path.split(".") if path else []):
+            value = {key: value}
+        return {name: value}
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _help(option: Field[Any]) -> str:
+    text = str(option.metadata["help"])
+    default = " ".join(option.default) if isinstance(option.default, tuple) else option.default
+    if default is not MISSING and default is not False and default not in (None, ""):
+        text += f" Default: {'on' if default is True else default}."
+    if variables := option.metadata.get("env"):
+        text += f" Or set {' or '.join(variables)}."
+    return text.replace("%", "%%")
+
+
+def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        both_objects = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merged(base[key], value) if both_objects else value
+    return merged
