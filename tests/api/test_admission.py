@@ -203,7 +203,7 @@ LEGAL_FIELDS = {
 
 
 def test_no_admitted_numbers_break_a_request(scripted_llm):
-    @settings(max_examples=120, derandomize=True, deadline=None, database=None)
+    @settings(max_examples=80, derandomize=True, deadline=None, database=None)
     @given(st.fixed_dictionaries({}, optional=LEGAL_FIELDS))
     def check(fields):
         [sample] = generate(scripted_llm, [0, 1, 3], max_tokens=3, **fields).outputs

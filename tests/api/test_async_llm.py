@@ -2,6 +2,7 @@ import asyncio
 import dataclasses
 import gc
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -173,6 +174,30 @@ def test_a_reader_that_goes_away_frees_its_blocks(engine, how):
     asyncio.run(main())
     assert [report.finish_reason for report in seen.finished] == ["abort"]
     assert sum(step.stats.num_step_tokens for step in seen.steps) < 2000
+
+
+def test_reused_ids_and_random_aborts_never_mix_outputs(engine):
+    async def client(name):
+        rng = random.Random(name)
+        for _ in range(12):
+            token, n, kind = rng.randrange(100, 9000), rng.choice([1, 1, 3]), rng.choice(list(Kind))
+            params = forcing([token] * 6, n=n, temperature=1, output_kind=kind)
+            stream = await engine.add_request(name, [5], params)
+            received = [[] for _ in range(n)]
+            if aborts := rng.random() < 0.5:
+                await asyncio.sleep(rng.random() / 50)
+                await engine.abort(name)
+            async for output in stream:
+                for sample in output.outputs:
+                    earlier = received[sample.index] if kind is Kind.DELTA else []
+                    received[sample.index] = earlier + sample.token_ids
+            assert output.finished
+            assert all(ids == [token] * (len(ids) if aborts else 6) for ids in received)
+
+    async def main():
+        await asyncio.gather(*map(client, "abcdefgh"))
+
+    asyncio.run(main())
 
 
 def test_observers_see_every_token_and_sequence(engine):

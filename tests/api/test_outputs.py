@@ -6,7 +6,7 @@ import math
 
 import pytest
 
-from paceline import SamplingParams
+from paceline import LLM, SamplingParams
 from paceline.exceptions import ValidationError
 from paceline.sampling_params import RequestOutputKind as Kind
 from tests.api.processors import forcing
@@ -138,6 +138,22 @@ def test_sample_i_is_the_request_with_seed_plus_i(llm):
     assert [s.token_ids for s in output.outputs] == [o.outputs[0].token_ids for o in alone]
     assert len({len(s.token_ids) for s in output.outputs}) > 1
     assert output.metrics.num_generation_tokens == sum(len(s.token_ids) for s in output.outputs)
+
+
+def test_samples_and_scores_survive_chunks_prefix_hits_and_preemption(tiny_llama):
+    params = SamplingParams(n=4, seed=1, max_tokens=40, logprobs=2, prompt_logprobs=1)
+    prompt = list(range(10, 50))
+    options = {"skip_tokenizer_init": True, "block_size": 16, "max_model_len": 96}
+    with LLM(tiny_llama, **options, enable_prefix_caching=False, max_num_seqs=1) as roomy:
+        [expected] = roomy.generate(prompt, params)
+    with LLM(tiny_llama, **options, num_gpu_blocks_override=7, max_num_batched_tokens=9) as tight:
+        [*_, output] = stream(tight, params, Kind.CUMULATIVE, prompt)
+        stats = tight.llm_engine.stats
+    assert stats.num_preemptions and stats.prefix_cache_hits
+    assert len(output.prompt_logprobs) == len(prompt)
+    for sample, alone in zip(output.outputs, expected.outputs, strict=True):
+        assert sample.token_ids == alone.token_ids
+        assert sample.cumulative_logprob == pytest.approx(alone.cumulative_logprob, abs=0.02)
 
 
 def test_stream_interval_groups_tokens_after_the_first(llm):

@@ -37,10 +37,11 @@ class Request:
         self.metrics = RequestMetrics(time.time(), time.monotonic())
         self.is_streamed = params.output_kind is not RequestOutputKind.FINAL_ONLY
         self.has_output = False  # whether `take` has something to give
-        self._params = params
+        self._is_delta = params.output_kind is RequestOutputKind.DELTA
         self.max_tokens = max_tokens
         self._names = tokenizer.pieces.all if tokenizer else None
         self._stream_interval = params.stream_interval or 1
+        self.reports_each_token = self.is_streamed and params.n == 1 and self._stream_interval == 1
         self._num_unfinished = len(sequences)
         self._changed: dict[int, Sample] = {}
         self._num_cached_tokens = 0
@@ -73,7 +74,7 @@ class Request:
 
     def take(self) -> RequestOutput:
         prompt_logprobs, samples = self._prompt_logprobs, self.samples
-        if self._params.output_kind is RequestOutputKind.DELTA:
+        if self._is_delta:
             self._prompt_logprobs = None
             if len(samples) > 1:
                 samples = [self._changed[index] for index in sorted(self._changed)]
@@ -85,7 +86,7 @@ class Request:
             self.prompt,
             self.prompt_token_ids,
             prompt_logprobs,
-            [sample.take() for sample in samples],
+            [samples[0].take()] if len(samples) == 1 else [sample.take() for sample in samples],
             finished,
             self.metrics if finished else None,
             None,

@@ -27,6 +27,7 @@ class Sample:
         self.scheduled_time = self.first_token_time = self.last_token_time = 0.0
         self.num_taken = 0  # tokens that have been in an output
         self._params = params
+        self._is_delta = params.output_kind is RequestOutputKind.DELTA
 
         self._names = tokenizer.pieces.all if tokenizer else None
         self._detokenizer = Detokenizer(_pieces(tokenizer, params)) if tokenizer else None
@@ -65,19 +66,21 @@ class Sample:
         self._new_text.append(text)
 
     def take(self) -> CompletionOutput:
-        text = "".join(self._new_text)
-        self._new_text.clear()
-        if self.finish_reason is None:
-            text += self._decode(len(self.token_ids))
+        count = len(self.token_ids)
+        text = ""
+        if self._new_text:
+            text, self._new_text = "".join(self._new_text), []
+        if self._num_decoded < count and self.finish_reason is None:
+            text += self._decode(count)
         logprobs = self._logprobs
-        if self._params.output_kind is RequestOutputKind.DELTA:
+        if self._is_delta:
             token_ids = self.token_ids[self.num_taken :]
             self._logprobs = None if logprobs is None else []
         else:
             token_ids = self.token_ids.copy()
             text = self._taken_text = self._taken_text + text
             logprobs = None if logprobs is None else logprobs.copy()
-        self.num_taken = len(self.token_ids)
+        self.num_taken = count
         return CompletionOutput(
             self.index,
             text,

@@ -20,8 +20,9 @@ class Tracker:
         self.observers: list[Observer] = []
         self.requests: dict[str, Request] = {}
         self._samples: dict[str, tuple[Request, Sample]] = {}  # by the engine's ids
-        # The token lists of the sequences that need nothing more until they finish.
-        self._quiet: dict[str, list[int]] = {}
+        # Sequences past their first token whose updates, but for the last, only add tokens:
+        # their token lists, and their requests if each token makes an output.
+        self._simple: dict[str, tuple[list[int], Request | None]] = {}
 
     def check_id_is_free(self, request_id: str) -> None:
         if request_id in self.requests:
@@ -51,11 +52,15 @@ class Tracker:
                 _call(observer.on_step, report)
         ready: dict[Request, None] = {}
         stopped: list[str] = []
-        quiet = self._quiet
+        find_simple = self._simple.get
         for update in updates:
             sequence_id = update.request_id
-            if update.finish_reason is None and (token_ids := quiet.get(sequence_id)):
+            if update.finish_reason is None and (simple := find_simple(sequence_id)):
+                token_ids, streamed = simple
                 token_ids += update.token_ids
+                if streamed is not None:
+                    streamed.has_output = True
+                    ready[streamed] = None
                 continue
             if (found := self._samples.get(sequence_id)) is None:
                 continue  # aborted while this update was on its way
@@ -67,8 +72,10 @@ class Tracker:
                 self._close(request, sample, now)
                 if update.finish_reason is None:
                     stopped.append(sequence_id)
-            elif not request.is_streamed and sample.needs_only_tokens:
-                quiet[sequence_id] = sample.token_ids
+            elif sample.needs_only_tokens and not request.is_streamed:
+                self._simple[sequence_id] = sample.token_ids, None
+            elif sample.needs_only_tokens and request.reports_each_token:
+                self._simple[sequence_id] = sample.token_ids, request
         return ready, stopped
 
     def cut_short(self, requests: Iterable[Request], reason: str = "abort") -> list[str]:
@@ -91,11 +98,11 @@ class Tracker:
         """Forget every request, in whatever state an interruption left it."""
         self.requests.clear()
         self._samples.clear()
-        self._quiet.clear()
+        self._simple.clear()
 
     def _close(self, request: Request, sample: Sample, now: float) -> None:
         del self._samples[sample.sequence.request_id]
-        self._quiet.pop(sample.sequence.request_id, None)
+        self._simple.pop(sample.sequence.request_id, None)
         if request.finished:
             del self.requests[request.request_id]
         for observer in self.observers:

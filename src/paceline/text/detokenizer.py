@@ -1,7 +1,7 @@
 """Turning a sequence's tokens into text as they arrive, and finding stop strings in it."""
 
 from codecs import utf_8_decode
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from paceline.text.pieces import PieceTable
 
@@ -9,15 +9,18 @@ from paceline.text.pieces import PieceTable
 class Detokenizer:
     """Work per token is constant, and the text is the same however the tokens are grouped."""
 
-    __slots__ = ("_partial", "_piece")
+    __slots__ = ("_partial", "_pieces")
 
     def __init__(self, pieces: PieceTable) -> None:
-        self._piece = pieces.__getitem__
+        self._pieces = pieces
         self._partial = b""  # the start of a character: at most 3 bytes
 
-    def decode(self, token_ids: Iterable[int], final: bool = False) -> str:
+    def decode(self, token_ids: Sequence[int], final: bool = False) -> str:
         """The text that these tokens complete. With `final`, a cut character becomes U+FFFD."""
-        data = self._partial + b"".join(map(self._piece, token_ids))
+        if len(token_ids) == 1:
+            data = self._partial + self._pieces[token_ids[0]]
+        else:
+            data = self._partial + b"".join(map(self._pieces.__getitem__, token_ids))
         text, used = utf_8_decode(data, "replace", final)
         self._partial = data[used:]
         return text
@@ -39,17 +42,27 @@ class StopStrings:
         """Returns the text that is now certain. The match that ends first wins."""
         seen = len(self._tail)
         window = self._tail + text
+        for stop in self._stops:
+            if may_stop and stop in window and (last_text := self._cut(window, seen)) is not None:
+                return last_text
+        certain = len(window) - self._keep
+        if certain <= 0:
+            self._tail = window
+            return text if self._include else ""
+        self._tail = window[certain:]
+        return text if self._include else window[:certain]
+
+    def _cut(self, window: str, seen: int) -> str | None:
+        """The last of the text, if a stop string ends past the first `seen` characters."""
         end = len(window) + 1
-        for stop in self._stops if may_stop else ():
+        for stop in self._stops:
             start = window.find(stop, max(0, seen - len(stop) + 1))
             if start >= 0 and start + len(stop) < end:
                 self.matched, end = stop, start + len(stop)
-        if self.matched is not None:
-            self._tail = ""
-            return window[seen:end] if self._include else window[: end - len(self.matched)]
-        certain = max(0, len(window) - self._keep)
-        self._tail = window[certain:]
-        return text if self._include else window[:certain]
+        if self.matched is None:
+            return None
+        self._tail = ""
+        return window[seen:end] if self._include else window[: end - len(self.matched)]
 
     def flush(self) -> str:
         """The text held back, once no more will come."""

@@ -167,7 +167,8 @@ class Tokenizer:
         """Text or token ids, for one conversation or for each of a list."""
         if not conversation:
             raise checks.wrong("messages", "a list of at least one message", conversation)
-        checks.unsupported("return_tensors", variables.get("return_tensors"))
+        for option in "return_tensors", "padding", "truncation":
+            checks.unsupported(option, variables.get(option) or None)
         is_batch = isinstance(conversation[0], list | tuple)
         source = self.get_chat_template(chat_template, tools)
         variables |= {"tools": tools, "documents": documents}
