@@ -113,7 +113,7 @@ class CpuModelOps(ModelOps):
         span_queries = kernels.span_tokens * spec.num_heads // spec.num_kv_heads
         workspace = device.workspace(4 * span_queries * (2 * partial_words + spec.head_dim))
         out = device.empty(qkv.shape[0], spec.num_heads * spec.head_dim)
-        args = (
+        args: tuple[int, ...] = (
             *(out.address, qkv.address, spec.num_heads, double_bits(spec.scale)),
             *cache,
             *table_fields(batch.tables.blocks),

@@ -27,15 +27,15 @@ typedef struct {
 } Call;
 
 /* Defines an exported kernel, whose body sees `a`, `begin`, `end` and `thread`. */
-#define NAMED_KERNEL(symbol, Args)                                                     \
-    _Static_assert(sizeof(Args) <= 8 * MAX_ARGS, "too many arguments");                \
-    INLINE void symbol##_body(const Args *, int64_t, int64_t, int);                    \
-    EXPORT void symbol(const void *args, int64_t begin, int64_t end, int thread) {     \
-        Args typed;                                                                    \
-        memcpy(&typed, args, sizeof typed);                                            \
-        symbol##_body(&typed, begin, end, thread);                                     \
-    }                                                                                  \
-    INLINE void symbol##_body(const Args *a, int64_t begin, int64_t end,               \
+#define NAMED_KERNEL(symbol, Args)                                                                 \
+    _Static_assert(sizeof(Args) <= 8 * MAX_ARGS, "too many arguments");                            \
+    INLINE void symbol##_body(const Args *, int64_t, int64_t, int);                                \
+    EXPORT void symbol(const void *args, int64_t begin, int64_t end, int thread) {                 \
+        Args typed;                                                                                \
+        memcpy(&typed, args, sizeof typed);                                                        \
+        symbol##_body(&typed, begin, end, thread);                                                 \
+    }                                                                                              \
+    INLINE void symbol##_body(const Args *a, int64_t begin, int64_t end,                           \
                               __attribute__((unused)) int thread)
 
 /* A kernel that is the same for every instruction set. */

@@ -4,7 +4,7 @@
 #include "../call.h"
 
 #if defined(__clang__)
-#define BEGIN_TARGET(features) \
+#define BEGIN_TARGET(features)                                                                     \
     PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
 #define END_TARGET PRAGMA(clang attribute pop)
 #else

@@ -34,7 +34,8 @@ static Job job_of(const Attention *a, int64_t number) {
     /* Later spans have longer contexts, so they go first. */
     Span span = a->spans[a->num_spans - 1 - number / a->cache.kv_heads];
     int64_t group = a->heads / a->cache.kv_heads, length = span.position + span.count;
-    Context context = {&a->cache, table_row(a->blocks, span.row), number % a->cache.kv_heads, length};
+    Context context = {&a->cache, table_row(a->blocks, span.row), number % a->cache.kv_heads,
+                       length};
     return (Job){span, context, group, span.count * group, ceil_div(length, CHUNK_KEYS)};
 }
 
@@ -51,7 +52,8 @@ static void gather_queries(const Attention *a, const Job *job, float *queries) {
     for (int64_t query = 0; query < job->queries; query++) {
         const float *source = a->qkv + query_offset(job, query, a->heads + 2 * a->cache.kv_heads);
         for (int64_t d = 0; d < dim; d += LANES)
-            store_up_to(queries + query * dim + d, dim - d, load_up_to(source + d, dim - d, 0) * scale);
+            store_up_to(queries + query * dim + d, dim - d,
+                        load_up_to(source + d, dim - d, 0) * scale);
     }
 }
 

@@ -5,14 +5,13 @@
 #pragma once
 
 #include "cache.h"
-#include "matrix.h"
 
 enum { CHUNK_KEYS = 256 };
 
 /* One query's attention over part of its context, not yet divided by `total`. */
 typedef struct {
-    float best;     /* the highest score */
-    float total;    /* the sum of e^(score - best) */
+    float best;  /* the highest score */
+    float total; /* the sum of e^(score - best) */
     float unused[PANEL - 2];
     float values[]; /* the values under those weights: head_dim, padded to whole panels */
 } Partial;
@@ -46,14 +45,6 @@ INLINE const char *keys_at(const Context *context, Format format, int64_t positi
 
 typedef float Scores[CHUNK_KEYS];
 
-INLINE void accumulate(Pair *sums, int rows, const float *x, int64_t stride, Pair w) {
-    UNROLLED for (int r = 0; r < rows; r++) {
-        vec value = splat(x[r * stride]);
-        sums[r].first = multiply_add(value, w.first, sums[r].first);
-        sums[r].second = multiply_add(value, w.second, sums[r].second);
-    }
-}
-
 INLINE void score_keys(const Context *context, Format format, int64_t start, int64_t keys,
                        const float *queries, int rows, Scores *scores) {
     const Cache *cache = context->cache;
@@ -62,8 +53,7 @@ INLINE void score_keys(const Context *context, Format format, int64_t start, int
         const char *first = keys_at(context, format, start + key);
         const char *second = keys_at(context, format, start + key + LANES);
         const char *later = keys_at(context, format, start + key + 2 * PANEL);
-        Pair sums[TILE_ROWS];
-        UNROLLED for (int r = 0; r < rows; r++) sums[r] = (Pair){splat(0), splat(0)};
+        Pair sums[TILE_ROWS] = {0};
         for (int64_t d = 0; d < dim; d++) {
             prefetch(later, d * stride);
             prefetch(first, half_page(cache) + d * stride);
@@ -71,10 +61,7 @@ INLINE void score_keys(const Context *context, Format format, int64_t start, int
                       load_cached(format, second + d * stride)};
             accumulate(sums, rows, queries + d, dim, w);
         }
-        UNROLLED for (int r = 0; r < rows; r++) {
-            store(scores[r] + key, sums[r].first);
-            store(scores[r] + key + LANES, sums[r].second);
-        }
+        UNROLLED for (int r = 0; r < rows; r++) store_pair(scores[r] + key, sums[r]);
     }
 }
 
@@ -100,8 +87,7 @@ INLINE void mix_values(const Context *context, Format format, int64_t start, int
     const Cache *cache = context->cache;
     int64_t size = element_size(format), dim = cache->head_dim;
     for (int64_t d = 0; d < dim; d += PANEL) {
-        Pair sums[TILE_ROWS];
-        UNROLLED for (int r = 0; r < rows; r++) sums[r] = (Pair){splat(0), splat(0)};
+        Pair sums[TILE_ROWS] = {0};
         for (int64_t key = 0; key < keys;) {
             const char *value = page_at(context, start + key) + half_page(cache) + d * size;
             for (int64_t stop = min(key + cache->block_size, keys); key < stop; key++) {
@@ -110,11 +96,8 @@ INLINE void mix_values(const Context *context, Format format, int64_t start, int
                 value += dim * size;
             }
         }
-        UNROLLED for (int r = 0; r < rows; r++) {
-            float *values = nth_partial(cache, partials, r)->values + d;
-            store(values, sums[r].first);
-            store(values + LANES, sums[r].second);
-        }
+        UNROLLED for (int r = 0; r < rows; r++)
+            store_pair(nth_partial(cache, partials, r)->values + d, sums[r]);
     }
 }
 
@@ -150,7 +133,8 @@ static void merge_partial(const Cache *cache, Partial *sum, const Partial *next)
     sum->best = is_higher ? next->best : sum->best;
     sum->total = sum->total * old_share[0] + next->total * new_share[0];
     for (int64_t d = 0; d < cache->head_dim; d += LANES)
-        store(sum->values + d, load(sum->values + d) * old_share + load(next->values + d) * new_share);
+        store(sum->values + d,
+              load(sum->values + d) * old_share + load(next->values + d) * new_share);
 }
 
 static void finish_partial(const Cache *cache, float *out, const Partial *sum) {

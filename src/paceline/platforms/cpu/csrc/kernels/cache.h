@@ -5,7 +5,7 @@
  * the cache has a panel of slack at its end. */
 #pragma once
 
-#include "vector.h"
+#include "tile.h"
 
 typedef struct {
     char *pages;

@@ -23,7 +23,7 @@ static float gumbel(uint32_t bits) {
 /* No less than `gumbel`, which is at most -ln(bits / 2^32). A float's bits, read as a number,
  * never overestimate its logarithm. */
 INLINE vec gumbel_ceiling(uvec bits) {
-    ivec float_bits = (ivec)__builtin_convertvector((ivec)(bits >> 1), vec);
+    ivec float_bits = (ivec) __builtin_convertvector((ivec)(bits >> 1), vec);
     vec log2_of_half = __builtin_convertvector(float_bits, vec) * 0x1p-23f - 127.0f;
     return (31.01f - log2_of_half) * 0.693147181f;
 }

@@ -15,12 +15,11 @@ typedef struct {
     const float *bias, *residual; /* either may be NULL */
 } Linear;
 
-enum { STREAM_AHEAD = 1024 }; /* bytes */
+enum { MAX_STREAMS = 4, STREAM_AHEAD = 512 /* bytes */ };
 
-/* What a tile fetches while it works: from `start`, `step` bytes further for each input. */
+/* What a tile prefetches: from `offset` in the matrix, `step` bytes further for each input. */
 typedef struct {
-    const char *start;
-    int64_t step;
+    int64_t offset, step;
 } Lookahead;
 
 INLINE vec silu(vec x) {
@@ -36,9 +35,10 @@ INLINE void store_outputs(const Linear *a, int64_t row, int64_t output, vec y) {
     store_up_to(a->out + at, left, y);
 }
 
-NOINLINE void finish_tile(const Linear *a, int64_t row, int rows, int64_t panel, const Pair *sums) {
+NOINLINE void finish_tile(const Linear *a, int64_t row, int rows, int64_t panel,
+                          const float *tile) {
     for (int r = 0; r < rows; r++) {
-        Pair y = sums[r];
+        Pair y = {load(tile + r * PANEL), load(tile + r * PANEL + LANES)};
         if (a->bias) {
             y.first += load(a->bias + panel * PANEL);
             y.second += load(a->bias + panel * PANEL + LANES);
@@ -56,26 +56,19 @@ NOINLINE void finish_tile(const Linear *a, int64_t row, int rows, int64_t panel,
 INLINE void multiply_tile(const Linear *a, Format format, int64_t row, int rows, int64_t panel,
                           int streams, int64_t gap, Lookahead ahead) {
     int64_t inputs = a->matrix.inputs, gap_size = gap * panel_size(&a->matrix);
-    const char *weights = a->matrix.panels + panel * panel_size(&a->matrix);
+    const char *panels = a->matrix.panels, *weights = panels + panel * panel_size(&a->matrix);
     const float *x = a->x + row * inputs;
-    Pair sums[TILE_ROWS];
-    UNROLLED for (int i = 0; i < rows * streams; i++) sums[i] = (Pair){splat(0), splat(0)};
-
-    for (int64_t input = 0; input < inputs; input++) {
+    Pair sums[TILE_ROWS] = {0};
+    UNROLL_BY(4) for (int64_t input = 0; input < inputs; input++) {
         UNROLLED for (int s = 0; s < streams; s++) {
-            prefetch(ahead.start, s * gap_size + input * ahead.step);
+            prefetch(panels, ahead.offset + s * gap_size + input * ahead.step);
             Pair w = load_pair(format, weights + s * gap_size + input * pair_size(format));
-            UNROLLED for (int r = 0; r < rows; r++) {
-                vec value = splat(x[r * inputs + input]);
-                Pair *sum = &sums[s * rows + r];
-                sum->first = multiply_add(value, w.first, sum->first);
-                sum->second = multiply_add(value, w.second, sum->second);
-            }
+            accumulate(sums + s * rows, rows, x + input, inputs, w);
         }
     }
-    Pair spilled[TILE_ROWS]; /* a copy, so that `sums` has no address and stays in registers */
-    UNROLLED for (int i = 0; i < rows * streams; i++) spilled[i] = sums[i];
-    for (int s = 0; s < streams; s++) finish_tile(a, row, rows, panel + s * gap, spilled + s * rows);
+    float tile[TILE_ROWS][PANEL];
+    UNROLLED for (int i = 0; i < rows * streams; i++) store_pair(tile[i], sums[i]);
+    for (int s = 0; s < streams; s++) finish_tile(a, row, rows, panel + s * gap, tile[s * rows]);
 }
 
 INLINE void multiply_in_format(const Linear *a, int64_t row, int rows, int64_t panel, int streams,
@@ -88,29 +81,36 @@ INLINE void multiply_in_format(const Linear *a, int64_t row, int rows, int64_t p
 }
 
 NOINLINE void multiply_one_panel(const Linear *a, int64_t row, int rows, int64_t panel,
-                                 Lookahead ahead) {
+                                 Lookahead ahead){
 #define MULTIPLY(n) multiply_in_format(a, row, n, panel, 1, 0, ahead)
     WITH_CONSTANT_ROWS(rows, MULTIPLY)
 #undef MULTIPLY
 }
 
-NOINLINE void multiply_two_panels(const Linear *a, int64_t row, int rows, int64_t panel,
-                                  int64_t gap, Lookahead ahead) {
-    if (rows == 1) multiply_in_format(a, row, 1, panel, 2, gap, ahead);
-    else multiply_in_format(a, row, 2, panel, 2, gap, ahead);
+INLINE int streams_for(int rows) {
+    return min(TILE_ROWS / rows, MAX_STREAMS);
+}
+
+NOINLINE void multiply_several_panels(const Linear *a, int64_t row, int rows, int64_t panel,
+                                      int64_t gap, Lookahead ahead) {
+#define MULTIPLY(n)                                                                                \
+    if (streams_for(n) > 1) multiply_in_format(a, row, n, panel, streams_for(n), gap, ahead)
+    WITH_CONSTANT_ROWS(rows, MULTIPLY)
+#undef MULTIPLY
 }
 
 INLINE Lookahead just_ahead(const Matrix *m, int64_t panel) {
-    return (Lookahead){m->panels + panel * panel_size(m) + STREAM_AHEAD, pair_size(m->format)};
+    return (Lookahead){panel * panel_size(m) + STREAM_AHEAD, pair_size(m->format)};
 }
 
-/* Few rows: each weight is used once, and memory sets the pace. One or two rows are too few
- * chains to hide a multiply-add's latency, so they take both halves of the range at once. */
+/* Few rows: each weight is used once, so memory sets the pace. Spare registers go to reading
+ * several parts of the range at once, which gets more from memory and hides latency. */
 static void stream_panels(const Linear *a, int64_t row, int rows, int64_t begin, int64_t end) {
-    int64_t half = rows <= 2 ? (end - begin) / 2 : 0;
-    for (int64_t panel = begin; panel < begin + half; panel++)
-        multiply_two_panels(a, row, rows, panel, half, just_ahead(&a->matrix, panel));
-    for (int64_t panel = begin + 2 * half; panel < end; panel++)
+    int streams = streams_for(rows);
+    int64_t gap = streams > 1 ? (end - begin) / streams : 0;
+    for (int64_t panel = begin; panel < begin + gap; panel++)
+        multiply_several_panels(a, row, rows, panel, gap, just_ahead(&a->matrix, panel));
+    for (int64_t panel = begin + streams * gap; panel < end; panel++)
         multiply_one_panel(a, row, rows, panel, just_ahead(&a->matrix, panel));
 }
 
@@ -120,10 +120,9 @@ static void reuse_panels(const Linear *a, int64_t row, int64_t rows, int64_t beg
     int64_t tiles = ceil_div(rows, TILE_ROWS), step = ceil_div(pair_size(m->format), tiles);
     int64_t short_tile = rows / tiles, tall_tiles = rows % tiles;
     for (int64_t panel = begin; panel < end; panel++) {
-        const char *next = m->panels + min(panel + 1, panel_count(m) - 1) * panel_size(m);
         for (int64_t tile = 0, at = row; tile < tiles; tile++) {
             int height = short_tile + (tile < tall_tiles);
-            Lookahead ahead = {next + min(tile * step * m->inputs, panel_size(m)), step};
+            Lookahead ahead = {(panel + 1) * panel_size(m) + tile * step * m->inputs, step};
             multiply_one_panel(a, at, height, panel, ahead);
             at += height;
         }

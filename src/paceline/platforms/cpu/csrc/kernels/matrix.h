@@ -6,7 +6,7 @@
  * one input. A new format needs its `panel_size`, its `load_pair` and a way to pack it. */
 #pragma once
 
-#include "vector.h"
+#include "tile.h"
 
 typedef struct {
     char *panels;
@@ -14,10 +14,6 @@ typedef struct {
     int64_t outputs; /* after the gate, if any */
     int64_t gated;
 } Matrix;
-
-typedef struct {
-    vec first, second;
-} Pair;
 
 INLINE int64_t pair_size(Format format) { return PANEL * element_size(format); }
 INLINE int64_t panel_size(const Matrix *m) { return m->inputs * pair_size(m->format); }
@@ -80,10 +76,8 @@ KERNEL(embed, Embed) { /* a task per token */
         int32_t id = a->token_ids[token];
         const char *panel = m->panels + id / PANEL * panel_size(m);
         for (int64_t input = 0; input < m->inputs; input++) {
-            Pair pair = load_pair(m->format, panel + input * pair_size(m->format));
             float columns[PANEL];
-            store(columns, pair.first);
-            store(columns + LANES, pair.second);
+            store_pair(columns, load_pair(m->format, panel + input * pair_size(m->format)));
             a->out[token * m->inputs + input] = columns[id % PANEL];
         }
     }

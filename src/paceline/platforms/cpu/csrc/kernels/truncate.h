@@ -42,7 +42,8 @@ KERNEL(truncate, Truncate) { /* a task per sequence */
         float *x = logits_row(a->logits, seq), best = row_max(x, vocab), floor = -INFINITY;
         if (!isfinite(best)) continue;
 
-        if (settings->min_p > 0) floor = logit_of_weight(settings->min_p, best, settings->temperature);
+        if (settings->min_p > 0)
+            floor = logit_of_weight(settings->min_p, best, settings->temperature);
         if (top_k > 0 && top_k < vocab) floor = fmaxf(floor, kth_largest(x, vocab, top_k, scratch));
         if (settings->top_p < 1) floor = top_p_floor(x, vocab, floor, best, settings, scratch);
 

@@ -9,38 +9,6 @@
 #define SYMBOL(name) SYMBOL_IN(ISA, name)
 #define KERNEL(name, Args) EXPAND(NAMED_KERNEL, SYMBOL(name), Args)
 
-/* For loops over registers, whose bounds are constants once inlined. */
-#if defined(__clang__)
-#define UNROLLED PRAGMA(clang loop unroll(full))
-#else
-#define UNROLLED PRAGMA(GCC unroll 12)
-#endif
-
-/* Runs `action(n)`, with n a constant equal to `rows`, which is from 1 to TILE_ROWS. */
-#define ROWS_CASE(n, action)                             \
-    case n:                                              \
-        if (n <= TILE_ROWS) action(min(n, TILE_ROWS));   \
-        break;
-#define WITH_CONSTANT_ROWS(rows, action)                                                     \
-    switch (rows) {                                                                          \
-        ROWS_CASE(1, action) ROWS_CASE(2, action) ROWS_CASE(3, action) ROWS_CASE(4, action)  \
-        ROWS_CASE(5, action) ROWS_CASE(6, action) ROWS_CASE(7, action) ROWS_CASE(8, action)  \
-        ROWS_CASE(9, action) ROWS_CASE(10, action) ROWS_CASE(11, action)                     \
-        ROWS_CASE(12, action)                                                                \
-    }
-
-enum { PANEL = 2 * LANES }; /* a tile's width */
-
-/* How numbers are stored. */
-typedef enum { FLOAT32, FLOAT16, BFLOAT16 } Format;
-
-INLINE int64_t element_size(Format format) { return format == FLOAT32 ? 4 : 2; }
-
-/* The address need not be valid, so it is computed as an integer. */
-INLINE void prefetch(const void *base, int64_t offset) {
-    __builtin_prefetch((const void *)((uintptr_t)base + offset));
-}
-
 INLINE vec load(const void *source) {
     vec x;
     memcpy(&x, source, sizeof x);

@@ -1,0 +1,54 @@
+/* The register tile of matrix products: up to TILE_ROWS rows of two vectors. */
+#pragma once
+
+#include "vector.h"
+
+enum { PANEL = 2 * LANES }; /* a tile's width */
+
+typedef struct {
+    vec first, second;
+} Pair;
+
+/* How numbers are stored. */
+typedef enum { FLOAT32, FLOAT16, BFLOAT16 } Format;
+
+INLINE int64_t element_size(Format format) { return format == FLOAT32 ? 4 : 2; }
+
+#define UNROLL_BY(n) PRAGMA(GCC unroll n)
+
+/* For loops over registers, whose bounds are constants once inlined. */
+#if defined(__clang__)
+#define UNROLLED PRAGMA(clang loop unroll(full))
+#else
+#define UNROLLED UNROLL_BY(12)
+#endif
+
+/* Runs `action(n)`, with n a constant equal to `rows`, which is from 1 to TILE_ROWS. */
+// clang-format off
+#define ROWS_CASE(n, action) case n: if (n <= TILE_ROWS) { action(n); } break;
+#define WITH_CONSTANT_ROWS(rows, action)                                                        \
+    switch (rows) {                                                                             \
+        ROWS_CASE(1, action) ROWS_CASE(2, action) ROWS_CASE(3, action) ROWS_CASE(4, action)     \
+        ROWS_CASE(5, action) ROWS_CASE(6, action) ROWS_CASE(7, action) ROWS_CASE(8, action)     \
+        ROWS_CASE(9, action) ROWS_CASE(10, action) ROWS_CASE(11, action) ROWS_CASE(12, action)  \
+    }
+// clang-format on
+
+/* sums[r] += x[r * stride] * w */
+INLINE void accumulate(Pair *sums, int rows, const float *x, int64_t stride, Pair w) {
+    UNROLLED for (int r = 0; r < rows; r++) {
+        vec value = splat(x[r * stride]);
+        sums[r].first = multiply_add(value, w.first, sums[r].first);
+        sums[r].second = multiply_add(value, w.second, sums[r].second);
+    }
+}
+
+INLINE void store_pair(float *target, Pair pair) {
+    store(target, pair.first);
+    store(target + LANES, pair.second);
+}
+
+/* The address need not be valid, so it is computed as an integer. */
+INLINE void prefetch(const void *base, int64_t offset) {
+    __builtin_prefetch((const void *)((uintptr_t)base + offset));
+}
