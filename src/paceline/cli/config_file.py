@@ -12,20 +12,28 @@ def read_config_file(path: str) -> list[str]:
     """The words of the equivalent command line."""
     with open_text(path) as file:
         try:
-            text = file.read()
-            settings, nodes = yaml.safe_load(text), yaml.compose(text, yaml.SafeLoader)
-        except (yaml.YAMLError, ValueError, RecursionError) as error:
-            raise ConfigError(f"{path} is not valid YAML in UTF-8: {error}") from None
-    if nodes is None:
-        return []
-    if not isinstance(settings, dict) or "config" in settings:
-        raise ConfigError(f"{path} must hold lines such as `port: 8000`, and name no other config.")
-    # A key or a revision such as 0123 is text, though YAML would make it the number 83.
-    spelled = {key.value: node.value for key, node in nodes.value if node.id == "scalar"}
-    words = []
-    for key, value in settings.items():
-        if isinstance(value, dict | list):
-            words.append(f"--{str(key).lstrip('-')}={json.dumps(value, default=str)}")
-        elif value is not None:
-            words.append(f"--{str(key).lstrip('-')}={spelled.get(key, value)}")
-    return words
+            loader = yaml.SafeLoader(file)
+            root = loader.get_single_node()
+            if root is None:
+                return []
+            if not isinstance(root, yaml.MappingNode):
+                raise ConfigError("it must hold lines such as `port: 8000`.")
+            words: dict[str, str | None] = {}
+            for key, node in root.value:
+                flag = "--" + str(key.value).lstrip("-").replace("_", "-")
+                if flag in words or flag == "--config":
+                    raise ConfigError(f"line {key.start_mark.line + 1} sets {flag} a second time.")
+                words[flag] = _text(node, loader)
+        except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
+            raise ConfigError(f"Cannot use {path}: {error}") from None
+    return [f"{flag}={text}" for flag, text in words.items() if text is not None]
+
+
+def _text(node: yaml.Node, loader: yaml.SafeLoader) -> str | None:
+    """Scalars stay as they are written: YAML would make the key 0123 the number 83."""
+    value = loader.construct_object(node, deep=True)
+    if isinstance(node, yaml.ScalarNode):
+        return None if value is None else str(node.value)
+    if isinstance(node, yaml.SequenceNode) and all(isinstance(i.value, str) for i in node.value):
+        value = [item.value for item in node.value]
+    return json.dumps(value, default=str)

@@ -4,6 +4,7 @@ A flag beats the config file, which beats the environment.
 """
 
 import argparse
+import json
 import os
 import re
 from dataclasses import MISSING, Field, field, fields
@@ -86,7 +87,9 @@ class _CommandLine(Generic[T]):
         for name, option in self._own.items():
             variable = next(filter(os.getenv, option.metadata.get("env", ())), None)
             if variable and name not in values:
-                values |= self._read_words([f"{_flag(name)}={os.environ[variable]}"])
+                text = os.environ[variable]
+                text = json.dumps([text]) if self._type_of(name) is list else text  # one item
+                values |= self._read_words([f"{_flag(name)}={text}"])
             if option.default is MISSING and name not in values:
                 self.fail(f"{name.upper() if name in self._positionals else _flag(name)} is needed")
         own = {name: values.pop(name) for name in self._own if name in values}

@@ -1,11 +1,12 @@
 """A route described once, for the HTTP server, the OpenAPI document and batch files."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
 from msgspec import Struct
 
+from paceline.exceptions import ValidationError
 from paceline.server.body import parse
 from paceline.server.errors import OPENAI_ERRORS, ErrorStyle
 from paceline.server.service import Call
@@ -35,6 +36,7 @@ class Route:
     request: type[Struct] | None = None
     response: type[Struct] | str | None = None  # a JSON shape, another media type, or no body
     refusals: Refusals = field(default_factory=dict)
+    our_names: Mapping[str, str] = field(default_factory=dict)  # for parameters in engine errors
     errors: ErrorStyle = OPENAI_ERRORS
     public: bool = False  # served without the API key
 
@@ -43,4 +45,8 @@ class Route:
             return await self.handler(call)
         request = parse(body, self.request, self.refusals)
         call.service.check_model(getattr(request, "model", None))
-        return await self.handler(call, request)
+        try:
+            return await self.handler(call, request)
+        except ValidationError as error:
+            error.parameter = self.our_names.get(error.parameter or "", error.parameter)
+            raise

@@ -177,5 +177,6 @@ ROUTES = [
         request=ChatRequest,
         response=ChatCompletion,
         refusals=unsupported.CHAT,
+        our_names={"prompt": "messages", "logprobs": "top_logprobs", "extra_args": "vllm_xargs"},
     )
 ]

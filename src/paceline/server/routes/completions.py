@@ -177,5 +177,6 @@ ROUTES = [
         request=CompletionRequest,
         response=Completion,
         refusals=unsupported.COMPLETIONS,
+        our_names={"extra_args": "vllm_xargs"},
     )
 ]

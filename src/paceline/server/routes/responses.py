@@ -39,6 +39,12 @@ def routes(*, enable_store: bool) -> list[Route]:
             request=ResponsesRequest,
             response=Response,
             refusals=unsupported.RESPONSES,
+            our_names={
+                "prompt": "input",
+                "messages": "input",
+                "max_tokens": "max_output_tokens",
+                "logprobs": "top_logprobs",
+            },
         ),
         Route("GET", one, "Fetch a stored response.", api.retrieve, response=Response),
         Route(

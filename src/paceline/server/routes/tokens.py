@@ -196,6 +196,7 @@ ROUTES = [
         request=GenerateRequest,
         response=GenerateResponse,
         refusals=unsupported.GENERATE,
+        our_names={"prompt": "token_ids"},
     ),
     Route(
         "POST",
