@@ -42,8 +42,10 @@ class Device:
         try:
             self._recording = calls
             result = step()
-        finally:
             self._recording = None
+        except BaseException:  # an interrupt could land inside a `finally`, and skip it
+            self._recording = None
+            raise
         return b"".join(calls), result
 
     def empty(self, *shape: int, dtype: WordType = np.float32) -> Array:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from paceline.platforms.cpu.build import KernelsUnavailable, find_library
 
-_INSTRUCTION_SETS = ("avx2", "portable")  # fastest first
+_INSTRUCTION_SETS = ("avx512", "avx2", "neon", "portable")  # fastest first
 
 _MAX_ARGS = 21
 _LAYOUTS = [struct.Struct(f"{3 + n}q{8 * (_MAX_ARGS - n)}x") for n in range(_MAX_ARGS + 1)]

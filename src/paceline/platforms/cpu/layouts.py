@@ -14,6 +14,7 @@ class Format(IntEnum):
     FLOAT32 = 0
     FLOAT16 = 1
     BFLOAT16 = 2
+    INT16 = 3  # scaled; for the cache
 
     @property
     def element_size(self) -> int:

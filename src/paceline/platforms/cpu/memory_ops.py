@@ -39,7 +39,7 @@ class CpuMemoryOps(MemoryOps):
     def __init__(self, device: Device, dtype: torch.dtype) -> None:
         self._device = device
         self._dtype = dtype
-        self._cache_format = Format.FLOAT32 if dtype == torch.float32 else Format.FLOAT16
+        self._cache_format = Format.FLOAT32 if dtype == torch.float32 else Format.INT16
         self._graph_pool = ScratchPool(device.arena)
         self._memory = HostMemory()
         self._being_packed: list[torch.Tensor] = []  # outlives a wait that is interrupted
@@ -77,11 +77,11 @@ class CpuMemoryOps(MemoryOps):
         return self.upload(values.detach().float().numpy())
 
     def cache_bytes_per_token(self, spec: AttentionSpec) -> int:
-        return 2 * spec.num_kv_heads * spec.head_dim * self._cache_format.element_size
+        head_and_scale = spec.head_dim * self._cache_format.element_size + 4
+        return 2 * spec.num_kv_heads * head_and_scale
 
     def new_cache(self, spec: AttentionSpec, num_blocks: int, block_size: int) -> Cache:
-        slack = 4 * self._device.kernels.panel_width
-        size = num_blocks * block_size * self.cache_bytes_per_token(spec) + slack
+        size = num_blocks * block_size * self.cache_bytes_per_token(spec)
         address = self._device.arena.sparse(size)
         return Cache(address, self._cache_format, block_size, spec.num_kv_heads, spec.head_dim)
 

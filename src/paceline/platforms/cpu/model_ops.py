@@ -27,7 +27,7 @@ from paceline.platforms.tensors import (
     RowTables,
 )
 
-_ROW_BLOCK_BYTES = 192 << 10  # activations that stay in a core's own cache while weights stream by
+_ROW_BLOCK_BYTES = 128 << 10  # activations that stay in a core's own cache while weights stream by
 _MIN_BLOCK_ROWS = 24  # enough work per weight to hide reading it from memory
 _SPAN_WORDS = 4
 

@@ -25,8 +25,8 @@ INLINE vec load_f16(const uint16_t *source) {
     return _mm256_cvtph_ps(_mm_loadu_si128((const void *)source));
 }
 
-INLINE void store_f16(uint16_t *target, vec x) {
-    _mm_storeu_si128((void *)target, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+INLINE vec load_i16(const int16_t *source) {
+    return _mm256_cvtepi32_ps(_mm256_cvtepi16_epi32(_mm_loadu_si128((const void *)source)));
 }
 
 #include "../kernels/all.h"

@@ -19,4 +19,4 @@ INLINE vec multiply_add(vec a, vec b, vec c); /* a * b + c */
 INLINE vec maximum(vec a, vec b);             /* either one, where one is NaN */
 INLINE bool any(ivec mask);
 INLINE vec load_f16(const uint16_t *source);
-INLINE void store_f16(uint16_t *target, vec x); /* x is NaN or in range; rounds to nearest even */
+INLINE vec load_i16(const int16_t *source);

@@ -31,42 +31,51 @@ typedef struct {
     int64_t kv_head, length;
 } Context;
 
-INLINE const char *page_at(const Context *context, int64_t position) {
-    int shift = __builtin_ctzll(context->cache->block_size);
-    return page_of(context->cache, context->blocks[position >> shift], context->kv_head);
-}
-
-/* The first element of the key at `position`, or at the last whole vector that has any keys. */
-INLINE const char *keys_at(const Context *context, Format format, int64_t position) {
+/* The vector of tokens at `position`, or the last one if the context ends sooner. */
+INLINE Place place_at(const Context *context, int64_t position) {
+    int64_t size = context->cache->block_size;
     position = min(position, (context->length - 1) & -LANES);
-    int64_t offset = position & (context->cache->block_size - 1);
-    return page_at(context, position) + offset * element_size(format);
+    int64_t block = context->blocks[position >> __builtin_ctzll(size)];
+    return place_of(context->cache, block, context->kv_head, position & (size - 1));
 }
 
-typedef float Scores[CHUNK_KEYS];
+/* What a tile keeps for each key of a chunk. */
+typedef struct {
+    _Alignas(CACHE_LINE) float scores[TILE_ROWS][CHUNK_KEYS];
+    float value_scales[CHUNK_KEYS];
+} PerKey;
 
 INLINE void score_keys(const Context *context, Format format, int64_t start, int64_t keys,
-                       const float *queries, int rows, Scores *scores) {
+                       const float *queries, int rows, PerKey *per_key) {
     const Cache *cache = context->cache;
     int64_t dim = cache->head_dim, stride = cache->block_size * element_size(format);
     for (int64_t key = 0; key < keys; key += PANEL) {
-        const char *first = keys_at(context, format, start + key);
-        const char *second = keys_at(context, format, start + key + LANES);
-        const char *later = keys_at(context, format, start + key + 2 * PANEL);
+        Place first = place_at(context, start + key),
+              second = place_at(context, start + key + LANES);
+        Place later = place_at(context, start + key + 2 * PANEL);
+        prefetch(later.key_scale, 0);
+        prefetch(later.value_scale, 0);
         Pair sums[TILE_ROWS] = {0};
-        for (int64_t d = 0; d < dim; d++) {
-            prefetch(later, d * stride);
-            prefetch(first, half_page(cache) + d * stride);
-            Pair w = {load_cached(format, first + d * stride),
-                      load_cached(format, second + d * stride)};
+        UNROLL_BY(2) for (int64_t d = 0; d < dim; d++) {
+            prefetch(later.key, d * stride);
+            prefetch(first.value, d * PANEL * element_size(format));
+            Pair w = {load_cached(format, first.key + d * stride),
+                      load_cached(format, second.key + d * stride)};
             accumulate(sums, rows, queries + d, dim, w);
         }
-        UNROLLED for (int r = 0; r < rows; r++) store_pair(scores[r] + key, sums[r]);
+        Pair scale = {load(first.key_scale), load(second.key_scale)};
+        UNROLLED for (int r = 0; r < rows; r++)
+            store_pair(per_key->scores[r] + key,
+                       (Pair){sums[r].first * scale.first, sums[r].second * scale.second});
+        store_pair(per_key->value_scales + key,
+                   (Pair){load(first.value_scale), load(second.value_scale)});
     }
 }
 
-/* Turns the first `visible` of `keys` scores into weights, and the others into zeros. */
-NOINLINE void weigh_scores(float *scores, int64_t visible, int64_t keys, Partial *partial) {
+/* Turns the first `visible` of `keys` scores into weights for the stored values, and the others
+ * into zeros. */
+NOINLINE void weigh_scores(float *scores, const float *value_scales, int64_t visible, int64_t keys,
+                           Partial *partial) {
     int64_t padded = round_up(keys, LANES);
     for (int64_t key = visible; key < padded; key++) scores[key] = -INFINITY;
     vec highest = load(scores), total = splat(0);
@@ -75,7 +84,7 @@ NOINLINE void weigh_scores(float *scores, int64_t visible, int64_t keys, Partial
     float best = max_lane(highest);
     for (int64_t key = 0; key < padded; key += LANES) {
         vec weight = exponential(load(scores + key) - best);
-        store(scores + key, weight);
+        store(scores + key, weight * load(value_scales + key));
         total += weight;
     }
     partial->best = best;
@@ -83,16 +92,17 @@ NOINLINE void weigh_scores(float *scores, int64_t visible, int64_t keys, Partial
 }
 
 INLINE void mix_values(const Context *context, Format format, int64_t start, int64_t keys,
-                       Scores *weights, int rows, void *partials) {
+                       const float *weights, int rows, void *partials) {
     const Cache *cache = context->cache;
     int64_t size = element_size(format), dim = cache->head_dim;
     for (int64_t d = 0; d < dim; d += PANEL) {
         Pair sums[TILE_ROWS] = {0};
         for (int64_t key = 0; key < keys;) {
-            const char *value = page_at(context, start + key) + half_page(cache) + d * size;
-            for (int64_t stop = min(key + cache->block_size, keys); key < stop; key++) {
+            const char *value = place_at(context, start + key).value + d * size;
+            int64_t stop = min(key + cache->block_size, keys);
+            UNROLL_BY(2) for (; key < stop; key++) {
                 Pair w = {load_cached(format, value), load_cached(format, value + LANES * size)};
-                accumulate(sums, rows, (const float *)weights + key, CHUNK_KEYS, w);
+                accumulate(sums, rows, weights + key, CHUNK_KEYS, w);
                 value += dim * size;
             }
         }
@@ -102,24 +112,25 @@ INLINE void mix_values(const Context *context, Format format, int64_t start, int
 }
 
 INLINE void attend_tile(const Context *context, Format format, int64_t start, const float *queries,
-                        const int64_t *visible, int rows, Scores *scores, void *partials) {
+                        const int64_t *visible, int rows, PerKey *per_key, void *partials) {
     int64_t keys = visible[rows - 1];
-    score_keys(context, format, start, keys, queries, rows, scores);
+    score_keys(context, format, start, keys, queries, rows, per_key);
     for (int r = 0; r < rows; r++)
-        weigh_scores(scores[r], visible[r], keys, nth_partial(context->cache, partials, r));
-    mix_values(context, format, start, keys, scores, rows, partials);
+        weigh_scores(per_key->scores[r], per_key->value_scales, visible[r], keys,
+                     nth_partial(context->cache, partials, r));
+    mix_values(context, format, start, keys, (const float *)per_key->scores, rows, partials);
 }
 
 /* Query r sees `visible[r]` keys from `start`: at least one, and no fewer than query r - 1. */
 NOINLINE void attend_chunk(const Context *context, int64_t start, const float *queries,
                            const int64_t *visible, int rows, void *partials) {
-    _Alignas(CACHE_LINE) Scores scores[TILE_ROWS];
-#define ATTEND(n) attend_tile(context, format, start, queries, visible, n, scores, partials)
+    PerKey per_key;
+#define ATTEND(n) attend_tile(context, format, start, queries, visible, n, &per_key, partials)
     if (context->cache->format == FLOAT32) {
         const Format format = FLOAT32;
         WITH_CONSTANT_ROWS(rows, ATTEND)
     } else {
-        const Format format = FLOAT16;
+        const Format format = INT16;
         WITH_CONSTANT_ROWS(rows, ATTEND)
     }
 #undef ATTEND

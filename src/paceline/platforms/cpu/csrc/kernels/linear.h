@@ -10,7 +10,7 @@ typedef struct {
     float *out;
     const float *x;
     int64_t rows;
-    int64_t row_blocks; /* equal runs of rows, each small enough to stay in the cache */
+    int64_t row_blocks; /* runs of a tile or more, each small enough to stay in the cache */
     Matrix matrix;
     const float *bias, *residual; /* either may be NULL */
 } Linear;
@@ -33,6 +33,14 @@ INLINE void store_outputs(const Linear *a, int64_t row, int64_t output, vec y) {
     if (left <= 0) return;
     if (a->residual) y += load_up_to(a->residual + at, left, 0);
     store_up_to(a->out + at, left, y);
+}
+
+INLINE void prefetch_outputs(const Linear *a, int64_t row, int rows, int64_t panel) {
+    for (int r = 0; r < rows; r++) {
+        int64_t at = (row + r) * a->matrix.outputs + panel * panel_outputs(&a->matrix);
+        prefetch(a->out, at * sizeof(float));
+        if (a->residual) prefetch(a->residual, at * sizeof(float));
+    }
 }
 
 NOINLINE void finish_tile(const Linear *a, int64_t row, int rows, int64_t panel,
@@ -129,11 +137,15 @@ static void reuse_panels(const Linear *a, int64_t row, int64_t rows, int64_t beg
     }
 }
 
+/* Blocks are whole tiles, but for the last. */
+INLINE int64_t first_row(const Linear *a, int64_t block) {
+    return min(block * ceil_div(a->rows, TILE_ROWS) / a->row_blocks * TILE_ROWS, a->rows);
+}
+
 KERNEL(linear, Linear) { /* a task per block of rows and panel */
     int64_t panels = panel_count(&a->matrix);
     for (int64_t block = begin / panels; block * panels < end; block++) {
-        int64_t row = block * a->rows / a->row_blocks;
-        int64_t rows = (block + 1) * a->rows / a->row_blocks - row;
+        int64_t row = first_row(a, block), rows = first_row(a, block + 1) - row;
         int64_t first = max(begin - block * panels, 0), last = min(end - block * panels, panels);
         if (rows <= TILE_ROWS) stream_panels(a, row, rows, first, last);
         else reuse_panels(a, row, rows, first, last);

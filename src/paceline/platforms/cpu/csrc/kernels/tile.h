@@ -10,7 +10,7 @@ typedef struct {
 } Pair;
 
 /* How numbers are stored. */
-typedef enum { FLOAT32, FLOAT16, BFLOAT16 } Format;
+typedef enum { FLOAT32, FLOAT16, BFLOAT16, INT16 } Format;
 
 INLINE int64_t element_size(Format format) { return format == FLOAT32 ? 4 : 2; }
 

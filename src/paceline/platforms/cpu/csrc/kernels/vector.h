@@ -51,10 +51,13 @@ INLINE float max_lane(vec x) {
     return best;
 }
 
-/* e^x for x <= 0, to about 2e-7 of the result. Results below e^-80 are 0, so none is subnormal. */
+/* Adding this to a small float leaves the nearest integer in its low bits. */
+#define ROUNDER 0x1.8p23f
+
+/* e^x for x <= 0, to about 2e-7 of the result. Results below e^-60 are 0, which keeps what is
+ * computed from them clear of slow subnormal numbers. */
 INLINE vec exponential(vec x) {
-    vec rounder = splat(0x1.8p23f); /* adding it leaves the nearest integer in the low bits */
-    vec shifted = multiply_add(x, splat(1.44269504f), rounder), n = shifted - rounder;
+    vec shifted = multiply_add(x, splat(1.44269504f), splat(ROUNDER)), n = shifted - ROUNDER;
     vec r = multiply_add(n, splat(-0.693359375f), x); /* x - n ln 2, in two parts */
     r = multiply_add(n, splat(2.12194440e-4f), r);
     vec series = multiply_add(r, splat(1.0f / 720), splat(1.0f / 120));
@@ -64,5 +67,5 @@ INLINE vec exponential(vec x) {
     series = multiply_add(series, r, splat(1));
     series = multiply_add(series, r, splat(1));
     vec power_of_two = (vec)(((uvec)shifted + 127) << 23);
-    return blend(x < -80.0f, splat(0), series * power_of_two);
+    return blend(x < -60.0f, splat(0), series * power_of_two);
 }
