@@ -138,7 +138,7 @@ def bandwidth(bench):
     ceiling = reached = 0
     with tempfile.TemporaryDirectory() as folder:
         reader = f"{folder}/reader"
-        flags = "-O3", "-march=native", "-pthread"
+        flags = "-O2", "-pthread"
         subprocess.run(["cc", *flags, HERE / "cpu_bandwidth.c", "-o", reader], check=True)
         for _ in range(2 * bench.args.rounds):
             ceiling = max(

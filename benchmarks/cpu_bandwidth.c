@@ -11,7 +11,9 @@
 
 enum { SIZE = 1 << 30, HUGE_PAGE = 2 << 20, PASSES = 16 };
 
-typedef uint64_t Line __attribute__((vector_size(64)));
+typedef struct {
+    uint64_t words[8];
+} Line; /* reading one word brings in all of it */
 
 typedef struct {
     const Line *lines;
@@ -22,16 +24,16 @@ typedef struct {
 
 static void *read_lines(void *argument) {
     Reader *reader = argument;
-    long length = reader->count / reader->streams - 67; /* so that streams use different sets */
-    Line sum = {0};
+    long length = reader->count / reader->streams - 323; /* so that streams use different sets */
+    uint64_t sum = 0;
     for (int pass = 0; pass < PASSES; pass++)
         for (long i = 0; i < length; i++)
             for (long stream = 0; stream < reader->streams; stream++) {
                 const Line *line = reader->lines + stream * length + i;
                 __builtin_prefetch(line + 8);
-                sum += *line;
+                sum += line->words[0];
             }
-    for (int lane = 0; lane < 8; lane++) reader->checksum += sum[lane];
+    reader->checksum = sum;
     return NULL;
 }
 

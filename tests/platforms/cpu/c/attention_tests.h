@@ -1,0 +1,123 @@
+#include "harness.h"
+
+/* One sequence, whose blocks run backwards through the cache. */
+typedef struct {
+    int heads, length, width;
+    Cache cache;
+    Tables tables;
+    float *qkv, *rotary;
+    Norm norm;
+} Sequence;
+
+static Sequence new_sequence(Cache cache, int heads, int length) {
+    int blocks = ceil_div(length, cache.block_size), dim = cache.head_dim;
+    int width = (heads + 2 * cache.kv_heads) * dim;
+    cache.pages = garbage(blocks * cache.kv_heads * page_size(&cache));
+    Tables tables = {.tokens = {zeros(4 * length), length},
+                     .blocks = {zeros(4 * blocks), blocks},
+                     .computed = zeros(4)};
+    for (int i = 0; i < blocks; i++) tables.blocks.data[i] = blocks - 1 - i;
+    Sequence s = {heads,
+                  length,
+                  width,
+                  cache,
+                  tables,
+                  random_floats(length * width),
+                  random_floats(length * dim),
+                  {random_floats(dim), 0.1}};
+    for (int i = 0; i < length * dim; i++) s.rotary[i] /= 2;
+    return s;
+}
+
+/* Runs the next `count` tokens, with a line and a token of padding. */
+static void run_step(Sequence *s, int count, int shares, float *out) {
+    int start = s->tables.computed[0], dim = s->cache.head_dim, kv_heads = s->cache.kv_heads;
+    int earlier_allocations = allocation_count;
+    int tokens = count + 1, spans = count > 1 ? 3 + tokens / SPAN_TOKENS : 2;
+    s->tables.schedule = (ScheduleLine[]){{0, 0, count}, {0, 0, 0}};
+    GatherInputs batch = {s->tables,
+                          s->cache.block_size,
+                          tokens,
+                          2,
+                          spans,
+                          garbage(4 * tokens),
+                          garbage(4 * tokens),
+                          garbage(4 * tokens),
+                          garbage(8),
+                          garbage(spans * sizeof(Span))};
+    RUN_PLAIN(gather_inputs, 1, batch);
+
+    float *qkv =
+        memcpy(garbage(4 * tokens * s->width), s->qkv + start * s->width, 4 * count * s->width);
+    RotateAndStore rotate = {qkv,         s->heads, s->cache, s->rotary, batch.positions,
+                             batch.slots, s->norm,  s->norm};
+    RUN(rotate_and_store, tokens * kv_heads, rotate);
+
+    int partial = partial_size(&s->cache), chunks = ceil_div(s->length, CHUNK_KEYS);
+    Workspace workspace =
+        new_workspace(SPAN_TOKENS * s->heads / kv_heads * (2 * partial + 4 * dim));
+    Attention args = {out + start * s->heads * dim,
+                      qkv,
+                      s->heads,
+                      1 / sqrt(dim),
+                      s->cache,
+                      s->tables.blocks,
+                      batch.spans,
+                      spans,
+                      workspace,
+                      garbage(spans * s->heads * chunks * partial),
+                      chunks,
+                      shares};
+    if (shares) {
+        RUN(attend_shares, spans * kv_heads * shares, args);
+        RUN(merge_shares, spans * kv_heads, args);
+    } else {
+        RUN(attend, spans * kv_heads, args);
+    }
+    while (allocation_count > earlier_allocations) free(allocations[--allocation_count]);
+}
+
+static void plain_rotate(double *out, const Sequence *s, int position, int head) {
+    int dim = s->cache.head_dim, half = dim / 2;
+    const float *angles = s->rotary + position * dim;
+    double x[dim];
+    plain_norm(x, s->qkv + position * s->width + head * dim, dim, s->norm);
+    for (int i = 0; i < half; i++) {
+        out[i] = x[i] * angles[i] - x[half + i] * angles[half + i];
+        out[half + i] = x[half + i] * angles[i] + x[i] * angles[half + i];
+    }
+}
+
+static void check_head(const Sequence *s, int position, int head, const float *actual) {
+    int dim = s->cache.head_dim, key_head = s->heads + head / (s->heads / s->cache.kv_heads);
+    double query[dim], key[dim], sums[dim], total = 0;
+    memset(sums, 0, sizeof sums);
+    plain_rotate(query, s, position, head);
+    for (int at = 0; at <= position; at++) {
+        const float *value = s->qkv + at * s->width + (key_head + s->cache.kv_heads) * dim;
+        plain_rotate(key, s, at, key_head);
+        double score = 0;
+        for (int d = 0; d < dim; d++) score += query[d] * key[d] / sqrt(dim);
+        total += exp(score);
+        for (int d = 0; d < dim; d++) sums[d] += exp(score) * value[d];
+    }
+    for (int d = 0; d < dim; d++)
+        CHECK_CLOSE(actual[d], sums[d] / total, s->cache.format == FLOAT32 ? 1e-5 : 3e-4);
+}
+
+static void test_attention(Cache cache, int heads, int length) {
+    Sequence s = new_sequence(cache, heads, length);
+    int size = 4 * length * heads * cache.head_dim;
+    float *pieces = garbage(size), *whole = garbage(size);
+    for (int left = length; left > 0; left = length - s.tables.computed[0]) {
+        int count = left <= 6 ? 1 : 1 + rand() % min(left - 6, 70);
+        run_step(&s, count, count == 1 ? left % 4 : 0, pieces);
+    }
+    s.tables.computed[0] = 0;
+    run_step(&s, length, 0, whole);
+    CHECK(memcmp(pieces, whole, size) == 0);
+    for (int position = length - 1; position >= 0; position -= 23)
+        for (int head = 0; head < heads; head++)
+            check_head(&s, position, head, whole + (position * heads + head) * cache.head_dim);
+    free_all();
+}

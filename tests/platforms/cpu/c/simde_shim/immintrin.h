@@ -1,0 +1,40 @@
+/* Stands in for the compiler's header, so that the AVX-512 layer runs on any x86-64 processor. */
+#pragma once
+
+#define SIMDE_NO_NATIVE
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512/fmadd.h>
+#include <simde/x86/avx512/max.h>
+#include <simde/x86/avx512/set1.h>
+#include <simde/x86/avx512/test.h>
+#include <simde/x86/f16c.h>
+
+#undef BEGIN_TARGET
+#undef END_TARGET
+#define BEGIN_TARGET(features)
+#define END_TARGET
+
+/* SIMDe 0.7 has these two conversions only at half the width. */
+static inline simde__m512 _mm512_cvtph_ps(simde__m256i x) {
+    union {
+        simde__m256i whole;
+        simde__m128i halves[2];
+    } in = {x};
+    union {
+        simde__m256 halves[2];
+        simde__m512 whole;
+    } out = {{simde_mm256_cvtph_ps(in.halves[0]), simde_mm256_cvtph_ps(in.halves[1])}};
+    return out.whole;
+}
+
+static inline simde__m512i _mm512_cvtepi16_epi32(simde__m256i x) {
+    union {
+        simde__m256i whole;
+        simde__m128i halves[2];
+    } in = {x};
+    union {
+        simde__m256i halves[2];
+        simde__m512i whole;
+    } out = {{simde_mm256_cvtepi16_epi32(in.halves[0]), simde_mm256_cvtepi16_epi32(in.halves[1])}};
+    return out.whole;
+}

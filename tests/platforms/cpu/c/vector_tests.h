@@ -1,0 +1,36 @@
+#include "harness.h"
+
+static void test_every_float16_widens(void) {
+    for (int first = 0; first < 0x10000; first += LANES) {
+        uint16_t halves[LANES];
+        for (int lane = 0; lane < LANES; lane++) halves[lane] = first + lane;
+        vec wide = load_f16(halves);
+        for (int lane = 0; lane < LANES; lane++) {
+            int exponent = halves[lane] >> 10 & 31, fraction = halves[lane] & 1023;
+            float size = exponent ? ldexpf(1024 + fraction, exponent - 25) : ldexpf(fraction, -24);
+            if (exponent == 31) size = fraction ? NAN : INFINITY;
+            CHECK(isnan(size) ? isnan(wide[lane]) : wide[lane] == (first >> 15 ? -size : size));
+        }
+    }
+}
+
+static void test_exponential(void) {
+    for (float x = 0; x > -60; x -= 0.0137f)
+        CHECK_CLOSE(exponential(splat(x))[1] / exp(x), 1.0, 2e-7);
+    CHECK(exponential(splat(0))[0] == 1);
+    CHECK(exponential(splat(-INFINITY))[0] == 0);
+    CHECK(isnan(exponential(splat(NAN))[0]));
+}
+
+static void test_the_cache_holds_any_finite_range(void) {
+    int16_t stored[LANES] = {0};
+    for (float size = 1e-9f; size < 1e38f; size *= 1.37f) {
+        float x[] = {size / 3, -size, size};
+        float scale = store_cached(INT16, (char *)stored, 1, x, COUNT(x));
+        for (int i = 0; i < COUNT(x); i++)
+            CHECK(fabsf(load_i16(stored)[i] * scale - x[i]) < size / 60000);
+    }
+    CHECK(store_cached(INT16, (char *)stored, 1, (float[]){0}, 1) * stored[0] == 0);
+    CHECK(isnan(store_cached(INT16, (char *)stored, 1, (float[]){NAN, 1}, 2)));
+    CHECK(isnan(store_cached(INT16, (char *)stored, 1, (float[]){1, -INFINITY}, 2)));
+}
