@@ -80,9 +80,15 @@ def report(name, text):
 
 
 def peer_workloads(bench):
+    names = bench.args.workloads or list(bench.peer["WORKLOADS"])
+    only_those = (
+        f"import runpy; peer = runpy.run_path({bench.args.peer_script!r})\n"
+        f"for name in peer['WORKLOADS'].keys() - {names!r}: del peer['WORKLOADS'][name]\n"
+        "peer['main']()"
+    )
     bench.compare(
-        lambda: {name: bench.rate(name) for name in bench.peer["WORKLOADS"]},
-        lambda: bench.run_peer(bench.args.peer_script, bench.folder, "--runs", 1),
+        lambda: {name: bench.rate(name) for name in names},
+        lambda: bench.run_peer("-c", only_those, bench.folder, "--runs", 1),
     )
 
 
@@ -165,6 +171,7 @@ def main():
     parser.add_argument("peer_python")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=["peer"])
+    parser.add_argument("--workloads", nargs="+", help="for the peer suite; default: all")
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--rounds", type=int, default=2)
     args = parser.parse_args()
