@@ -16,7 +16,7 @@ from paceline.server.metrics import Metrics
 from paceline.server.route import Document, Route
 from paceline.server.routes import chat, completions, messages, responses, status, tokens
 from paceline.server.service import Call, Service
-from paceline.server.transport import Endpoint, error_response
+from paceline.server.transport import BodyReader, Endpoint, error_response
 
 _JSON = "application/json"
 
@@ -52,10 +52,11 @@ def build_app(service: Service, args: ServerArgs) -> Starlette:
         allow_headers=args.allowed_headers,
         allow_credentials=args.allow_credentials,
     )
+    bodies = BodyReader()
     return Starlette(
         routes=[
             routing.Route(
-                route.path, Endpoint(route, service, args.api_key), methods=[route.method]
+                route.path, Endpoint(route, service, bodies, args.api_key), methods=[route.method]
             )
             for route in routes
         ],

@@ -2,7 +2,7 @@
 
 import re
 from codecs import BOM_UTF8
-from typing import Any, TypeVar
+from typing import Any, SupportsInt, TypeVar
 
 import msgspec
 import numpy as np
@@ -13,7 +13,7 @@ from paceline.server.unsupported import Refusals, refuse_unsupported
 
 T = TypeVar("T")
 
-_ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _FIELD_IN_ERROR = re.compile(r"`\$\.([\w.]+)|required field `(\w+)`$")
 
 
@@ -22,9 +22,9 @@ def check_size(num_bytes: int) -> None:
         raise ApiError(413, f"The request is over the limit of {limits.MAX_BODY_BYTES:,} bytes.")
 
 
-def decode_object(data: bytes) -> dict[str, Any]:
+def decode_object(data: bytes | bytearray) -> dict[str, Any]:
     check_size(len(data))
-    _check_nesting(data)
+    _check_shape(data)
     try:
         return msgspec.json.decode(data.removeprefix(BOM_UTF8), type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -42,20 +42,23 @@ def parse(body: dict[str, Any], schema: type[T], refusals: Refusals) -> T:
         raise SchemaError(str(error), (match[1] or match[2]) if match else None) from None
 
 
-def _check_nesting(data: bytes) -> None:
-    """Measure the JSON's shape without parsing it, which is what the limits guard."""
-    if data.count(b"[") + data.count(b"{") <= limits.MAX_JSON_DEPTH:
+def _check_shape(data: bytes | bytearray) -> None:
+    """Measure the JSON without parsing it, which is what the limits guard."""
+    is_short = len(data) <= limits.MAX_JSON_PARTS
+    if is_short and data.count(b"[") + data.count(b"{") <= limits.MAX_JSON_DEPTH:
         return
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _ALL_BUT_STRUCTURE), np.uint8)
     is_quote = marks == ord('"')
-    in_string = np.logical_xor.accumulate(is_quote)
-    brackets = marks[~(in_string | is_quote)]
-    opens = (brackets == ord("[")) | (brackets == ord("{"))
-    if np.count_nonzero(opens) > limits.MAX_JSON_CONTAINERS:
-        raise SchemaError(
-            f"The request is over the limit of {limits.MAX_JSON_CONTAINERS:,} arrays and objects."
-        )
-    steps = np.where(opens[: 2 * limits.MAX_JSON_CONTAINERS], 1, -1)
-    if steps.cumsum().max(initial=0) > limits.MAX_JSON_DEPTH:
-        raise SchemaError(f"The request nests past the limit of {limits.MAX_JSON_DEPTH} levels.")
+    marks = marks[~(np.logical_xor.accumulate(is_quote) | is_quote)]  # outside strings
+    brackets = marks[marks != ord(",")]
+    _check_count(len(marks) - len(brackets) + 1, limits.MAX_JSON_VALUES, "values")
+    num_parts = (np.count_nonzero(is_quote) + len(brackets)) // 2
+    _check_count(num_parts, limits.MAX_JSON_PARTS, "strings, arrays and objects")
+    steps = np.where((brackets == ord("[")) | (brackets == ord("{")), 1, -1)
+    _check_count(steps.cumsum().max(initial=0), limits.MAX_JSON_DEPTH, "levels of nesting")
+
+
+def _check_count(count: SupportsInt, limit: int, what: str) -> None:
+    if int(count) > limit:
+        raise SchemaError(f"The request's JSON is over the limit of {limit:,} {what}.")

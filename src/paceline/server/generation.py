@@ -1,12 +1,15 @@
 """The sequences of one request, `n` for each prompt, read piece by piece or whole."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from paceline.api.stream import OutputStream
 from paceline.outputs import CompletionOutput, RequestOutput
 from paceline.server.errors import ApiError
+
+T = TypeVar("T")
 
 
 @dataclass(slots=True)
@@ -79,3 +82,12 @@ class Generation:
                 if isinstance(item, Exception):
                     raise item
                 yield item
+
+
+async def paced(items: Iterable[T]) -> list[T]:
+    """Lets other streams move between items that are slow to make, as choices with logprobs are."""
+    made = []
+    for item in items:
+        made.append(item)
+        await asyncio.sleep(0)
+    return made

@@ -1,8 +1,13 @@
 """What one request may hold. docs/serving.md states each figure."""
 
+MAX_HEAD_BYTES = 64 * 2**10  # the request line and the headers
 MAX_BODY_BYTES = 16 * 2**20
+MAX_OPEN_BODY_BYTES = 512 * 2**20  # of all open requests; past it, large bodies get a 503
+LARGE_BODY_BYTES = 2**20
 MAX_JSON_DEPTH = 200
-MAX_JSON_CONTAINERS = 200_000  # arrays and objects; each costs far more parsed than as text
+# Parsing holds the event loop, and these cost far more parsed than as text.
+MAX_JSON_PARTS = 200_000  # strings, keys, arrays and objects
+MAX_JSON_VALUES = 2_000_000
 MAX_MESSAGES = 10_000
 MAX_SEQUENCES = 1024  # prompts times n
 MAX_PROMPT_SCORES = 4_000_000  # prompt tokens times n times logprobs per token

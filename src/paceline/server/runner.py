@@ -10,10 +10,12 @@ from types import FrameType
 
 import uvicorn
 import uvloop
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from paceline.api.async_llm import AsyncLLM
 from paceline.config import EngineArgs
 from paceline.exceptions import ConfigError, EngineDeadError
+from paceline.server import limits
 from paceline.server.app import build_app
 from paceline.server.args import ServerArgs
 from paceline.server.listener import bound_socket, url_of
@@ -37,6 +39,7 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
 async def _serve(service: Service, args: ServerArgs, sock: socket.socket) -> None:
     config = uvicorn.Config(
         build_app(service, args),
+        http=_HttpProtocol,
         lifespan="off",
         ws="none",
         log_config=None,
@@ -54,6 +57,27 @@ async def _serve(service: Service, args: ServerArgs, sock: socket.socket) -> Non
     await server.serve([sock])
     if server.failure is not None:
         raise server.failure
+
+
+class _HttpProtocol(HttpToolsProtocol):
+    """uvicorn would buffer a request's headers however long they grew."""
+
+    _head_bytes: int | None = None  # None once they have ended
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._head_bytes = 0
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        super().on_headers_complete()
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if self._head_bytes is not None:
+            self._head_bytes += len(data)
+            if self._head_bytes > limits.MAX_HEAD_BYTES and not self.transport.is_closing():
+                self.send_400_response(f"Headers are over {limits.MAX_HEAD_BYTES:,} bytes.")
 
 
 class _Server(uvicorn.Server):

@@ -3,7 +3,7 @@
 import asyncio
 import hmac
 from collections.abc import Sequence
-from contextlib import aclosing, closing
+from contextlib import ExitStack, aclosing
 
 from msgspec import Struct
 from msgspec.json import encode
@@ -29,10 +29,38 @@ class Unauthorized(Struct):
     error: str
 
 
+class BodyReader:
+    """Bounds each request's body, and the sum of those that a server holds."""
+
+    def __init__(self) -> None:
+        self._bytes_held = 0
+
+    async def read(self, request: Request, until: ExitStack) -> bytearray:
+        check_size(int(request.headers.get("content-length", 0)))
+        data = bytearray()
+        until.callback(self._release, data)
+        async for chunk in request.stream():
+            data += chunk
+            self._bytes_held += len(chunk)
+            check_size(len(data))
+            if (
+                len(data) > limits.LARGE_BODY_BYTES
+                and self._bytes_held > limits.MAX_OPEN_BODY_BYTES
+            ):
+                raise ApiError(503, "The server holds too many large requests. Try again shortly.")
+        return data
+
+    def _release(self, data: bytearray) -> None:
+        self._bytes_held -= len(data)
+
+
 class Endpoint:
-    def __init__(self, route: Route, service: Service, api_keys: Sequence[str]) -> None:
+    def __init__(
+        self, route: Route, service: Service, bodies: BodyReader, api_keys: Sequence[str]
+    ) -> None:
         self._route = route
         self._service = service
+        self._bodies = bodies
         self._keys = [] if route.public else [key.strip().encode() for key in api_keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -40,14 +68,15 @@ class Endpoint:
         if self._keys and not self._has_key(request):
             refusal = _json(Unauthorized("Unauthorized"), 401, {"www-authenticate": "Bearer"})
             return await refusal(scope, receive, send)
-        try:
-            data = await _read_body(request)
-        except ApiError as error:
-            return await error_response(error, self._route.errors)(scope, receive, send)
-        except ClientDisconnect:
-            return None
-        call = Call(self._service, request.path_params, request.headers.get("x-request-id"))
-        with closing(call):
+        with ExitStack() as cleanup:
+            try:
+                data = await self._bodies.read(request, cleanup)
+            except ApiError as error:
+                return await error_response(error, self._route.errors)(scope, receive, send)
+            except ClientDisconnect:
+                return None
+            call = Call(self._service, request.path_params, request.headers.get("x-request-id"))
+            cleanup.callback(call.close)
             async with asyncio.TaskGroup() as tasks:
                 answering = tasks.create_task(self._answer(call, data, request, send))
                 await receive()  # returns once the reply is complete or the client has gone
@@ -66,7 +95,7 @@ class Endpoint:
             for key in self._keys
         )
 
-    async def _answer(self, call: Call, data: bytes, request: Request, send: Send) -> None:
+    async def _answer(self, call: Call, data: bytearray, request: Request, send: Send) -> None:
         route = self._route
         id_header = (b"x-request-id", call.id.strip().encode("latin-1"))
         try:
@@ -92,15 +121,6 @@ def error_response(error: ApiError, style: ErrorStyle) -> Response:
 
 def _json(body: Struct, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     return Response(encode(body), status, headers, "application/json")
-
-
-async def _read_body(request: Request) -> bytes:
-    check_size(int(request.headers.get("content-length", 0)))
-    data = bytearray()
-    async for chunk in request.stream():
-        data += chunk
-        check_size(len(data))
-    return bytes(data)
 
 
 async def _stream(

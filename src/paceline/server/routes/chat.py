@@ -9,7 +9,7 @@ from msgspec import Struct
 from paceline.server import unsupported
 from paceline.server.errors import ApiError
 from paceline.server.fields import Count, OpenAIRequest, given
-from paceline.server.generation import Generation, Piece
+from paceline.server.generation import Generation, Piece, paced
 from paceline.server.logprobs import PromptLogprobs, TokenLogprob, TokenNames, prompt_logprobs
 from paceline.server.route import Route
 from paceline.server.service import Call
@@ -123,7 +123,7 @@ class _Reply:
     async def whole(self, generation: Generation, head: tuple[str, int, str]) -> ChatCompletion:
         request = self._request
         pieces = await generation.whole()
-        choices = [
+        choices = await paced(
             ChatChoice(
                 piece.index,
                 ChatMessage(_ROLE, request.echoed_text() + piece.output.text),
@@ -133,7 +133,7 @@ class _Reply:
                 piece.output.token_ids if request.return_token_ids else None,
             )
             for piece in pieces
-        ]
+        )
         prompt = pieces[0].request
         prompt_ids = prompt.prompt_token_ids if request.return_token_ids else None
         usage = self._usage.total(generation)

@@ -10,7 +10,7 @@ from paceline.inputs import TextPrompt, TokensPrompt
 from paceline.server import unsupported
 from paceline.server.errors import ApiError
 from paceline.server.fields import OpenAIRequest, TokenId, given
-from paceline.server.generation import Generation, Piece
+from paceline.server.generation import Generation, Piece, paced
 from paceline.server.logprobs import (
     Position,
     PromptLogprobs,
@@ -95,8 +95,8 @@ async def create_completion(call: Call, request: CompletionRequest) -> Completio
     choices = _Choices(call, request)
     if request.stream:
         return _events(generation, head, choices, usage)
-    pieces = await generation.whole()
-    return Completion(*head, [choices.of(piece) for piece in pieces], usage.total(generation))
+    made = await paced(map(choices.of, await generation.whole()))
+    return Completion(*head, made, usage.total(generation))
 
 
 async def _events(

@@ -11,7 +11,7 @@ from paceline.inputs import TokensPrompt
 from paceline.server import unsupported
 from paceline.server.errors import ApiError
 from paceline.server.fields import RequestId, Sampling, StreamOptions, TokenId, given
-from paceline.server.generation import Generation, Piece
+from paceline.server.generation import Generation, Piece, paced
 from paceline.server.logprobs import (
     PromptLogprobs,
     alternatives,
@@ -96,7 +96,7 @@ async def generate(call: Call, request: GenerateRequest) -> GenerateResponse | E
     if request.stream:
         return _events(generation, head, request, usage)
     pieces = await generation.whole()
-    choices = [_choice(piece, request) for piece in pieces]
+    choices = await paced(_choice(piece, request) for piece in pieces)
     scores = prompt_logprobs(pieces[0].request)
     return GenerateResponse(*head, choices, usage.total(generation), scores)
 

@@ -1,0 +1,167 @@
+"""How command lines, config files and variables become options."""
+
+import logging
+import os
+
+import pytest
+
+from paceline.cli import Invocation
+from paceline.cli.flags import parse_with_engine
+from paceline.cli.generate import GenerateOptions
+from paceline.exceptions import ConfigError
+from paceline.server.args import ServerArgs
+
+CONFIG = """\
+# A deployment
+model: from-file
+port: 9000
+api-key: 0123
+served_model_name:
+  - a
+  - b
+enable-prefix-caching: false
+enable-log-requests: true
+revision:
+hf-overrides: {rope_theta: 5, rope_scaling: {factor: 2}}
+tensor-parallel-size: 1
+"""
+
+
+@pytest.fixture(autouse=True)
+def no_variables(monkeypatch):
+    for name in os.environ:
+        if name.startswith(("VLLM_", "PACELINE_")):
+            monkeypatch.delenv(name)
+
+
+def read(*words, options=ServerArgs):
+    return parse_with_engine(Invocation("paceline", "", list(map(str, words))), options)
+
+
+def test_defaults():
+    server, engine = read("m")
+    assert (server, engine.model) == (ServerArgs(), "m")
+    assert (server.host, server.port) == ("127.0.0.1", 8000)
+
+
+@pytest.mark.parametrize(
+    ("line", "name", "value"),
+    [
+        ("m --max-model-len 8K", "max_model_len", 8192),
+        ("--max_model_len=-1 m", "max_model_len", -1),
+        ("--model m --dtype half", "dtype", "float16"),
+        ("m --gpu-memory-utilization .5", "gpu_memory_utilization", 0.5),
+        ("m --revision 1234", "revision", "1234"),
+        ("--no-enable_prefix_caching m", "enable_prefix_caching", False),
+        ("m --enable-prefix-caching=false", "enable_prefix_caching", False),
+        ("--trust-remote-code m", "trust_remote_code", True),
+        (
+            "m --served-model-name a_b c --served-model-name d",
+            "served_model_name",
+            ["a_b", "c", "d"],
+        ),
+        (
+            'm --hf-overrides {"a_b":1} --hf-overrides.c.d_e 2',
+            "hf_overrides",
+            {"a_b": 1, "c": {"d_e": 2}},
+        ),
+        ("--hf_overrides.a=x --hf-overrides.b -1 m", "hf_overrides", {"a": "x", "b": -1}),
+        ('m --allowed-origins ["x","y"]', "allowed_origins", ["x", "y"]),
+    ],
+)
+def test_spellings(line, name, value):
+    server, engine = read(*line.split())
+    assert engine.model == "m"
+    assert (vars(server) | vars(engine))[name] == value
+
+
+@pytest.mark.parametrize("words", [["-5 plus 3 is"], ["--", "--port"], ["a=b"], [""]])
+def test_a_prompt_is_never_taken_for_a_flag(words):
+    options, _ = read("m", "--seed", 3, *words, options=GenerateOptions)
+    assert (options.prompt, options.seed) == (words[-1], 3)
+
+
+@pytest.mark.parametrize(
+    ("line", "noted"),
+    [
+        ("-tp 1 m", "tensor_parallel_size"),
+        ("--enable-chunked-prefill m", "enable_chunked_prefill"),
+        ("m --no-enable-lora", "enable_lora"),
+        ("m -cc.mode=none -O3", "compilation_config"),
+        ("--cudagraph-capture-sizes 1 2 4 m", "cudagraph_capture_sizes"),
+        ("m --enable-server-load-tracking", "enable_server_load_tracking"),
+    ],
+)
+def test_harmless_vllm_flags_get_a_note(line, noted, caplog):
+    with caplog.at_level(logging.INFO, "paceline"):
+        assert read(*line.split())[1].model == "m"
+    assert f"{noted}=" in caplog.text and "has no effect" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ("m -tp 2", "tensor_parallel_size=2 is not supported"),
+        ("m --enable-auto-tool-choice", "enable_auto_tool_choice"),
+        ("m -sc.method ngram", "speculative_config"),
+        ("m --middleware a.b", "middleware"),
+        ("m --prot 1", "Did you mean 'port'"),
+        ("m --port 70000", "--port"),
+        ("m --api-key=", "--api-key is empty"),
+        ("m --config /no/such.yaml", "Cannot read"),
+    ],
+)
+def test_flags_that_are_refused(line, complaint):
+    with pytest.raises(ConfigError, match=complaint):
+        read(*line.split())
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ("", "name a model"),
+        ("m n", "'n' was not expected"),
+        ("m --port x", "--port"),
+        ("m --port.x 1", "not a JSON object"),
+        ("m --hf-overrides {", "not a JSON object"),
+        ("m --enforce-eager=maybe", "true or false"),
+    ],
+)
+def test_malformed_lines_get_one_line(line, complaint, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        read(*line.split())
+    (message,) = capsys.readouterr().err.splitlines()
+    assert complaint in message
+
+
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+)
+def test_a_config_file_lies_under_the_flags(tmp_path, encoding, newline):
+    path = tmp_path / "flags.yaml"
+    path.write_text(CONFIG, encoding, newline=newline)
+    server, engine = read("--config", path)
+    assert (server.port, server.api_key, server.enable_log_requests) == (9000, ["0123"], True)
+    assert (engine.model, engine.served_model_name) == ("from-file", ["a", "b"])
+    assert (engine.enable_prefix_caching, engine.revision) == (False, None)
+    server, engine = read("m", "--port=1", "--config", path, "--hf-overrides.rope_scaling.type=x")
+    assert (server.port, engine.model) == (1, "m")
+    assert engine.hf_overrides == {"rope_theta": 5, "rope_scaling": {"factor": 2, "type": "x"}}
+
+
+@pytest.mark.parametrize("text", ["port: [", "- port", "config: other.yaml", "port: 1\nport: 2"])
+def test_a_bad_config_file_is_named(tmp_path, text):
+    path = tmp_path / "flags.yaml"
+    path.write_text(text)
+    with pytest.raises(ConfigError, match=r"flags\.yaml"):
+        read("m", "--config", path)
+
+
+def test_variables_stand_in_for_missing_flags(monkeypatch, caplog):
+    monkeypatch.setenv("VLLM_API_KEY", "[1, 2]")
+    monkeypatch.setenv("VLLM_SERVER_DEV_MODE", "0")
+    monkeypatch.setenv("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", "60")
+    server, _ = read("m")
+    assert (server.api_key, server.enable_dev_routes) == (["[1, 2]"], False)
+    assert server.http_timeout_keep_alive == 60
+    assert read("m", "--api-key", "a", "b")[0].api_key == ["a", "b"]

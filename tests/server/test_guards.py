@@ -1,0 +1,213 @@
+"""The API key, the limits, and fields that are refused."""
+
+import json
+import socket
+from contextlib import ExitStack
+
+import httpx
+import psutil
+import pytest
+
+from tests.server.launch import HELLO, wait_for
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+TOOL = {"type": "function", "function": {"name": "f"}}
+INPUTS = {
+    CHAT: {"messages": HELLO},
+    COMPLETIONS: {"prompt": "Hi"},
+    "/v1/responses": {"input": "Hi"},
+    "/inference/v1/generate": {"token_ids": [5]},
+}
+
+
+def test_the_key_guards_every_route_but_three(tight):
+    paths = tight.http.get("/openapi.json").json()["paths"]
+    assert len(paths) == 18
+    with httpx.Client(base_url=tight.url, trust_env=False) as stranger:
+        for path, operations in paths.items():
+            for method, operation in operations.items():
+                is_public = path in ("/health", "/ping", "/metrics")
+                assert ("security" in operation) != is_public
+                for headers in ({}, {"authorization": "Bearer s3cre"}, {"x-api-key": b"\xff"}):
+                    reply = stranger.request(method, path, headers=headers)
+                    assert reply.status_code == (200 if is_public else 401), path
+                    assert is_public or reply.json() == {"error": "Unauthorized"}
+    assert tight.key not in tight.log()
+
+
+def test_browsers_may_call_only_from_allowed_origins(tight):
+    def preflight(origin):
+        headers = {"origin": origin, "access-control-request-method": "POST"}
+        return httpx.options(tight.url + CHAT, headers=headers, trust_env=False).status_code
+
+    assert (preflight("https://app.example"), preflight("https://other.example")) == (200, 400)
+
+
+def test_only_loopback_is_bound_and_torch_is_never_loaded(server):
+    process = psutil.Process(server.process.pid)
+    listening = [c for each in (process, *server.children) for c in each.net_connections()]
+    assert [c.laddr.ip for c in listening if c.status == psutil.CONN_LISTEN] == ["127.0.0.1"]
+
+    def has_torch(process):
+        return any("libtorch" in mapping.path for mapping in process.memory_maps())
+
+    assert has_torch(server.children[0]) and not has_torch(process)
+
+
+@pytest.mark.parametrize(
+    ("path", "field"),
+    [
+        (CHAT, {"tools": [TOOL]}),
+        (CHAT, {"tool_choice": "required"}),
+        (CHAT, {"response_format": {"type": "json_object"}}),
+        (CHAT, {"structured_outputs": {"regex": "(ab"}}),
+        (CHAT, {"guided_json": ""}),
+        (CHAT, {"reasoning_effort": "low"}),
+        (CHAT, {"thinking_token_budget": 5}),
+        (CHAT, {"stream_options": {"include_usage": True}}),
+        (CHAT, {"top_logprobs": 2}),
+        (CHAT, {"priority": 1}),
+        (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}),
+        (COMPLETIONS, {"suffix": "end"}),
+        (COMPLETIONS, {"use_beam_search": True}),
+        (COMPLETIONS, {"best_of": 2}),
+        (COMPLETIONS, {"logprob_token_ids": [5]}),
+        (COMPLETIONS, {"prompt_logprobs": 1, "stream": True}),
+        (COMPLETIONS, {"prompt": ["Hi", 5]}),
+        ("/v1/responses", {"tools": [{"type": "function", "name": "f"}]}),
+        ("/v1/responses", {"text": {"format": {"type": "json_object"}}}),
+        ("/v1/responses", {"reasoning": {"effort": "low"}}),
+        ("/inference/v1/generate", {"sampling_params": {"structured_outputs": {"choice": ["a"]}}}),
+        ("/inference/v1/generate", {"output_mode": "derender"}),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(server, path, field):
+    error = server.refusal(path, **INPUTS[path] | field)
+    name = next(iter(field))
+    assert error["param"].startswith(name) and name in error["message"]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"tools": [], "tool_choice": "auto", "response_format": {"type": "text"}},
+        {"tools": [TOOL], "tool_choice": "none", "use_beam_search": False},
+        {"stream": None, "n": None, "stop": None, "logprobs": None, "response_format": None},
+        {"user": "someone", "no_such_field": 1, "top_k": 5.0},
+    ],
+)
+def test_fields_that_ask_for_nothing_are_accepted(server, fields):
+    assert server.chat(max_tokens=1, **fields)["choices"][0]["message"]["content"] == "The"
+
+
+@pytest.mark.parametrize(
+    "body", [b"", b"{", b"[]", b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}', b'{"prompt": 5}']
+)
+def test_a_malformed_body_is_a_400(server, body):
+    reply = server.http.post(COMPLETIONS, content=body)
+    assert (reply.status_code, reply.json()["error"]["type"]) == (400, "Bad Request")
+
+
+def test_unknown_routes_and_methods(server):
+    server.refusal("/v1/embeddings", 404)
+    server.refusal("/reset_prefix_cache", 404)
+    server.refusal("/v1/models", 405)
+
+
+def test_a_large_body_is_refused_before_it_is_sent(server):
+    with server.connect() as sock:
+        sock.sendall(
+            f"POST {CHAT} HTTP/1.1\r\nhost: x\r\ncontent-length: {2**24 + 1}\r\n\r\n".encode()
+        )
+        assert sock.recv(12) == b"HTTP/1.1 413"
+
+
+def test_endless_headers(server):
+    with server.connect() as sock:
+        sock.sendall(b"GET /health HTTP/1.1\r\nx: " + b"x" * (2**16 - 24))
+        assert sock.recv(12) == b"HTTP/1.1 400"
+
+
+def test_large_bodies_together_are_bounded_and_small_ones_still_served(server):
+    head = f"POST {CHAT} HTTP/1.1\r\nhost: x\r\ncontent-length: {2**24}\r\n\r\n".encode()
+    large = {"prompt": "Hi", "padding": " " * 2**21}
+    with ExitStack() as uploads:
+        for _ in range(32):
+            uploads.enter_context(server.connect()).sendall(head + b" " * (2**24 - 1))
+        wait_for(lambda: server.http.post("/tokenize", json=large).status_code == 503)
+        server.post("/tokenize", prompt="Hi")
+    wait_for(lambda: server.http.post("/tokenize", json=large).status_code == 200)
+
+
+def test_a_large_body_of_unstated_length(server):
+    assert server.http.post(CHAT, content=iter([b" " * 2**20] * 17)).status_code == 413
+
+
+@pytest.mark.parametrize(
+    ("extra", "complaint"),
+    [
+        ("[" * 199 + "]" * 199, None),
+        ("[" * 200 + "]" * 200, "200 levels"),
+        ("[" * 100_000, "200 levels"),
+        (json.dumps([[]] * 200_000), "200,000 strings, arrays"),
+        (json.dumps([0] * 2_000_000), "2,000,000 values"),
+        (json.dumps(['\\"[{' * 300, "\\", "[" * 300]), None),
+    ],
+    ids=["deep", "too deep", "unclosed", "many arrays", "many numbers", "brackets in text"],
+)
+def test_limits_on_the_shape_of_json(server, extra, complaint):
+    reply = server.http.post("/tokenize", content=f'\ufeff{{"prompt": "Hi", "extra": {extra}}}')
+    assert reply.status_code == (400 if complaint else 200)
+    assert (complaint or "tokens") in reply.text
+
+
+@pytest.mark.parametrize(
+    ("path", "field", "limit"),
+    [
+        (COMPLETIONS, {"n": 1025}, "1024"),
+        (COMPLETIONS, {"prompt": ["Hi"] * 1025}, "1024"),
+        (COMPLETIONS, {"prompt": "x" * (2**20 + 1)}, "1048576"),
+        (COMPLETIONS, {"stop": ["x"] * 65}, "64"),
+        (COMPLETIONS, {"request_id": "x" * 257}, "256"),
+        (COMPLETIONS, {"prompt_logprobs": 20, "n": 200, "prompt": [5] * 1000}, "4,000,000"),
+        (CHAT, {"messages": HELLO * 10_001}, "10000"),
+    ],
+)
+def test_limits_on_counts(server, path, field, limit):
+    error = server.refusal(path, **INPUTS[path] | field)
+    assert error["param"] == next(iter(field)) and limit in error["message"]
+
+
+def test_a_full_queue_says_when_to_retry(tight):
+    body = {"prompt": "Hi", "n": 24, "max_tokens": 400, "ignore_eos": True, "stream": True}
+    with tight.http.stream("POST", COMPLETIONS, json=body):
+        reply = tight.http.post(CHAT, json={"messages": HELLO})
+        assert (reply.status_code, reply.headers["retry-after"]) == (503, "1")
+        assert tight.http.get("/load").json() == {"server_load": 1}
+        assert tight.http.get("/health").status_code == 200
+    wait_for(tight.is_idle)
+    tight.chat(max_tokens=1)
+
+
+def test_a_slow_reader_gets_merged_chunks_and_every_token(toy):
+    body = {"prompt": "Hi", "n": 48, "max_tokens": 90, "ignore_eos": True, "stream": True}
+    body |= {"logprobs": 20, "return_token_ids": True, "return_tokens_as_token_ids": True}
+    body |= {"request_id": "x" * 256}
+    small_buffer = [(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)]
+    transport = httpx.HTTPTransport(socket_options=small_buffer)
+    finished = toy.metric("request_success_total", finished_reason="length")
+    with (
+        httpx.Client(transport=transport, headers=toy.http.headers, timeout=120) as slow,
+        slow.stream("POST", toy.url + COMPLETIONS, json=body) as reply,
+    ):
+        wait_for(
+            lambda: toy.metric("request_success_total", finished_reason="length") == finished + 48
+        )
+        events = [json.loads(line[6:]) for line in reply.iter_lines() if line.startswith("data: {")]
+    sizes = [len(event["choices"][0]["token_ids"]) for event in events]
+    assert sum(sizes) == 48 * 90 and max(sizes) > 10
+
+
+def test_logged_requests_stay_on_one_line(tight):
+    tight.complete("first\nforged \x1b[2J", max_tokens=1, request_id="id\nforged")
+    assert r"'id\nforged': 'first\nforged \x1b[2J'" in tight.log()

@@ -1,0 +1,67 @@
+"""`paceline chat`, `complete` and `bench serve`, against the servers that these tests share."""
+
+import json
+import socket
+
+from tests.server.launch import run
+
+
+def test_chat_keeps_the_conversation(tight):
+    flags = [
+        "--url",
+        f"{tight.url}/v1",
+        "--temperature=0",
+        "--max-tokens=10",
+        "--system-prompt=Be brief.",
+    ]
+    lines = "What is the capital of France?\n\nAnd of Spain?\n"
+    result = run("chat", *flags, stdin=lines, env={"OPENAI_API_KEY": tight.key})
+    first, second = result.stdout.splitlines()
+    assert "Paris" in first and "Madrid" in second
+    assert r"Be brief.<|im_end|>" in tight.log() and rf"assistant\n{first}<|im_end|>" in tight.log()
+    refused = run("chat", *flags, "-q", "Hi")
+    assert refused.returncode == 1 and "401: Unauthorized" in refused.stderr
+
+
+def test_complete(server):
+    flags = ["--url", f"{server.url}/v1", "--temperature=0", "--max-tokens=2"]
+    assert run("complete", *flags, "-q", "The capital of France is").stdout == " Paris.\n"
+
+
+def test_a_server_that_is_not_there():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        result = run("chat", "--url", f"http://127.0.0.1:{unused.getsockname()[1]}/v1", "-q", "Hi")
+    assert result.returncode == 1 and "Is a server running there?" in result.stderr
+
+
+def bench(server, tmp_path, *flags):
+    path = tmp_path / "result.json"
+    common = ["--base-url", server.url, "--api-key", server.key, "--result-filename", path]
+    result = run("bench", "serve", *common, "--ignore-eos", *flags)
+    assert result.returncode == 0, result.stderr
+    return json.loads(path.read_text())
+
+
+def test_bench_serve_on_random_prompts(toy, tmp_path):
+    flags = "--num-prompts 12 --random-input-len 30 --random-output-len 20 --max-concurrency 4"
+    flags += " --request-rate 200 --metric-percentiles 50,99.9 --goodput ttft:0 --num-warmups 1"
+    figures = bench(toy, tmp_path, *flags.split())
+    assert (figures["completed"], figures["failed"], figures["request_goodput"]) == (12, 0, 0)
+    assert (figures["total_input_tokens"], figures["total_output_tokens"]) == (360, 240)
+    for name in ("ttft", "tpot", "itl"):
+        assert (
+            0 < figures[f"p50_{name}_ms"] <= figures[f"p99.9_{name}_ms"] < figures["p99.9_e2el_ms"]
+        )
+
+
+def test_bench_serve_on_sharegpt_counts_failures_apart(toy, tmp_path):
+    prompts = ["Tell me about the sea.", "word " * 200]  # the second is past the toy's context
+    reply = "It is wide and deep."
+    dataset = [{"conversations": [{"value": text}, {"value": reply}]} for text in prompts]
+    path = tmp_path / "sharegpt.json"
+    path.write_text(json.dumps(dataset), encoding="utf-8-sig")
+    figures = bench(
+        toy, tmp_path, "--backend=openai-chat", "--dataset-path", path, "--num-prompts=2"
+    )
+    assert (figures["completed"], figures["failed"], figures["total_output_tokens"]) == (1, 1, 6)
