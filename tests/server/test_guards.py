@@ -1,6 +1,7 @@
 """The API key, the limits, and fields that are refused."""
 
 import json
+import select
 import socket
 from contextlib import ExitStack
 
@@ -131,10 +132,12 @@ def test_endless_headers(server):
 def test_large_bodies_together_are_bounded_and_small_ones_still_served(server):
     head = f"POST {CHAT} HTTP/1.1\r\nhost: x\r\ncontent-length: {2**24}\r\n\r\n".encode()
     large = {"prompt": "Hi", "padding": " " * 2**21}
-    with ExitStack() as uploads:
-        for _ in range(32):
-            uploads.enter_context(server.connect()).sendall(head + b" " * (2**24 - 1))
-        wait_for(lambda: server.http.post("/tokenize", json=large).status_code == 503)
+    with ExitStack() as stack:
+        uploads = [stack.enter_context(server.connect()) for _ in range(33)]
+        for upload in uploads:
+            upload.sendall(head + b" " * (2**24 - 1))
+        (refused,), _, _ = select.select(uploads, [], [], 120)
+        assert refused.recv(12) == b"HTTP/1.1 503"
         server.post("/tokenize", prompt="Hi")
     wait_for(lambda: server.http.post("/tokenize", json=large).status_code == 200)
 
