@@ -1,7 +1,8 @@
-"""Time the GPU kernels under other tile sizes, to choose the rules in `platforms/gpu/tiles.py`.
+"""Time whole decode steps under other tile sizes, to choose the rules in `gpu/tiles.py`.
 
-Usage: python benchmarks/gpu_tiles.py [PATTERN ...]. Prints a JSON line for each case whose
-label holds one of the patterns. Cases are compiled on all cores first, then timed one by one.
+Usage: python benchmarks/gpu_tiles.py FOLDER:BATCH[,BATCH...] ..., each folder with a config.json.
+Chained kernels overlap, so a tile is only judged in place: one kernel's tile varies at a time,
+and the best is kept. Prints a JSON line per kernel, with microseconds a layer for each tile.
 """
 
 import contextlib
@@ -10,23 +11,25 @@ import itertools
 import json
 import multiprocessing
 import random
+import statistics
 import sys
 from unittest import mock
 
 import numpy as np
 import torch
 
-from paceline.config import EngineArgs
+from paceline.config import EngineArgs, ModelConfig
 from paceline.messages import SamplingSpec
+from paceline.models import find_family
+from paceline.models.checkpoint import DummyCheckpoint
 from paceline.platforms import select_platform
 from paceline.platforms.gpu import tiles
 from paceline.platforms.gpu.tiles import AttentionTile, LinearTile
-from paceline.platforms.tensors import AttentionLayer, AttentionSpec, BatchShape, Norm
+from paceline.platforms.tensors import BatchShape
 from paceline.worker.protocol import NewRow, StepPlan
 from paceline.worker.rows import RowWriter
 
-# hidden, intermediate, heads, vocabulary; both have 8 KV heads of 128
-SHAPES = {"0.6b": (1024, 3072, 16, 151936), "8b": (4096, 14336, 32, 128256)}
+LAYERS, PAGE, LONGEST = 10, 64, 1700
 
 
 @functools.cache
@@ -34,147 +37,125 @@ def device_ops():
     return select_platform("cuda").create_ops(torch.bfloat16, EngineArgs("unused"))
 
 
-def noise(*shape):
-    return torch.empty(shape, dtype=torch.bfloat16, device="cuda").normal_(0, 0.02)
+def read_layout(folder, layers):
+    overrides = {"num_hidden_layers": layers, "vocab_size": 1024}
+    config = ModelConfig.load(EngineArgs(folder, hf_overrides=overrides))
+    return find_family(config), find_family(config).read_layout(config)
 
 
 @functools.lru_cache(1)
-def linear_chain(shape, kind, rows, timed):
-    """Products over enough distinct weights to defeat L2."""
-    ops, (hidden, inner, heads, vocab) = device_ops(), SHAPES[shape]
-    n, k = {
-        "qkv": ((heads + 16) * 128, hidden),
-        "out": (hidden, heads * 128),
-        "gate": (2 * inner, hidden),
-        "down": (hidden, inner),
-        "head": (vocab, hidden),
-    }[kind]
-    count = min(max(10**8 // (n * k), 2), 32) if timed else 1
-    activation = "silu_gate" if kind == "gate" else None
-    weights = [ops.pack_linear(noise(n, k), None, activation) for _ in range(count)]
-    fused = {"residual": noise(rows, n)} if kind in ("out", "down") else {"norm": Norm(noise(k), 1)}
-    x, product = noise(rows, k), ops.logits if kind == "head" else ops.linear
-    return lambda: [product(x, weight, **fused) for weight in weights][-1], count
-
-
-@functools.lru_cache(1)
-def attention_chain(shape, batch, page, timed):
-    ops, rng, heads = device_ops(), random.Random(0), SHAPES[shape][2]
-    kind, num_seqs, longest = batch
-    lengths = [rng.randint(100, longest) if kind == "uneven" else longest for _ in range(num_seqs)]
-    counts = lengths if kind == "prefill" else [1] * num_seqs
-    spec, needs = AttentionSpec(heads, 8, 128, 0.088), [-(-n // page) for n in lengths]
+def decode_step(folder, batch, layers):
+    ops, rng, (family, layout) = device_ops(), random.Random(0), read_layout(folder, layers)
+    model = family(ops, layout, DummyCheckpoint("bfloat16", 0), LONGEST + 1)
+    lengths = [300] if batch == 1 else [rng.randrange(100, LONGEST) for _ in range(batch)]
+    needs = [length // PAGE + 1 for length in lengths]
     free = rng.sample(range(sum(needs)), sum(needs))
-    writer, sampling = RowWriter(ops, 1024, longest, page), SamplingSpec(seed=0, max_tokens=1)
-    rows = list(range(num_seqs))
-    done = np.subtract(lengths, counts).astype(np.int32)
+    caches = [ops.new_cache(spec, len(free), PAGE).normal_() for spec in model.attention_specs]
+    writer, sampling = RowWriter(ops, 1024, LONGEST, PAGE), SamplingSpec(seed=0, max_tokens=1)
+    rows = list(range(batch))
     new = [NewRow(r, [0], 1, 0, [free.pop() for _ in range(needs[r])], sampling) for r in rows]
-    writer.apply(StepPlan(rows, counts, new))
-    done = ops.upload(done)
-    norms = [Norm(noise(128) + 1, 1e-6)] * 2 if shape == "0.6b" else []
-    layer = AttentionLayer(spec, noise(longest, 128).float() * 30, *norms)
-    layers = (32 if sum(lengths) < 20000 and kind != "prefill" else 4) if timed else 1
-    caches = [ops.new_cache(spec, sum(needs), page).normal_() for _ in range(layers)]
-    qkv = noise(sum(counts), (heads + 16) * 128) * 50
+    writer.apply(StepPlan(rows, [1] * batch, new))
+    computed = ops.upload(np.array(lengths, np.int32))
 
     def step():
-        writer.tables.computed[:num_seqs] = done
-        step_shape = BatchShape(sum(counts), num_seqs, num_seqs * (kind == "prefill"))
-        gathered = ops.gather_inputs(writer.tables, step_shape, [spec])
-        return [ops.attention(qkv, layer, cache, gathered) for cache in caches][-1]
+        writer.tables.computed[:batch] = computed
+        inputs = ops.gather_inputs(writer.tables, BatchShape(batch, batch, 0), [layout.attention])
+        return model.forward(inputs, caches, None)
 
-    return step, layers
-
-
-def linear_tiles(shape, kind, rows):
-    yield None
-    if rows == 1:
-        for n, (k, warps), early in itertools.product(
-            (2, 4, 8), ((1024, 4), (512, 2), (1024, 8)), (1, 4)
-        ):
-            yield LinearTile(1, n, k, warps, early, True, False)
-        yield LinearTile(1, 2, 1024, 4, 1, True, True)
-    elif rows <= 256:
-        for m in sorted({min(rows, 64), min(rows, 128), min(rows, 32)}):
-            for n, k in ((16, 256), (32, 256), (32, 128), (64, 128), (128, 64)):
-                if (shape == "8b" or kind == "head") and (m < min(rows, 64) or n == 16):
-                    continue
-                yield LinearTile(m, n, k, 4, 4, False, False)
-                if shape == "0.6b" and kind != "head":
-                    yield LinearTile(m, n, k, 4, 4, False, True)
-                if rows <= 32 and kind in ("qkv", "gate", "head"):
-                    yield LinearTile(m, n, k, 4, 4, True, shape == "0.6b" and kind != "head")
-    elif kind == "gate":
-        yield LinearTile(128, 256, 64, 8, 3, False, False)
-        yield LinearTile(128, 256, 64, 8, 4, False, False)
-        yield LinearTile(128, 128, 64, 4, 3, False, False)
+    return step
 
 
-def cases():
-    for shape in SHAPES:
-        kinds = "qkv", "out", "gate", "down", "head"
-        for kind, rows in itertools.product(kinds, (1, 16, 32, 64, 128, 256, 8192)):
-            for tile in linear_tiles(shape, kind, rows) if (kind, rows) != ("head", 8192) else ():
-                yield linear_chain, (shape, kind, rows), {"for_linear": tile}
-        for batch in (
-            ("even", 1, 256),
-            ("even", 1, 8192),
-            ("uneven", 32, 2000),
-            ("uneven", 200, 1700),
-        ):
-            for positions, warps, stages in itertools.product((32, 64), (2, 4), (2, 3, 4)):
-                tile = AttentionTile(16, positions, warps, stages)
-                for spans in ((33, 64), (132, 64), (400, 128), (800, 128), (33, 32), (33, 512)):
-                    if batch[1] == 1 or spans[0] > 33:
-                        rules = {"for_decode": tile, "decode_spans": spans}
-                        yield attention_chain, (shape, batch, 64), rules
-    for page, tile, stages in itertools.product(
-        (64, 128), ((128, 64, 8), (128, 128, 8), (64, 64, 4), (64, 128, 4), (128, 64, 4)), (2, 3)
-    ):
-        rules = {"for_prefill": AttentionTile(*tile, stages)}
-        yield attention_chain, ("0.6b", ("prefill", 2, 4096), page), rules
+def candidates(folder, batch):
+    """Tiles to try, for the attention rules and for each (outputs, inputs) of a weight."""
+    layout, product = read_layout(folder, 1)[1], itertools.product
+    spec, hidden, inner = layout.attention, layout.hidden_size, layout.intermediate_size
+    if batch == 1:
+        runs = [(512, 2), (1024, 4), (256, 1), (1024, 8)]
+        linear = [
+            LinearTile(1, n, k, warps, early // k, prefetch)
+            for n, (k, warps), (early, prefetch) in product(
+                (2, 4, 8), runs, [(1024, False), (4096, False), (1024, True)]
+            )
+            if k > 256 or hidden <= 1024
+        ]
+        shapes = [(32, 2, 2), (64, 2, 2), (64, 4, 2), (64, 4, 3), (128, 4, 2), (128, 8, 2)]
+        attention = [AttentionTile(16, *shape, 512) for shape in shapes]
+        spans = list(product((33, 132), (32, 64, 128, 512)))
+    else:
+        sizes = [(16, 256, 3), (16, 256, 4), (32, 256, 3), (32, 256, 4), (32, 128, 4)]
+        sizes += [(64, 128, 3), (64, 128, 4), (64, 64, 4), (128, 64, 4)]
+        linear = [None] + [
+            LinearTile(m, n, k, 4, stages, prefetch)
+            for m, (n, k, stages), prefetch in product((64, 128), sizes, (False, True))
+            if (m < batch or m == 64) and (m + n) * k * stages < 110_000
+            if hidden <= 1024 or not prefetch
+        ]
+        shapes = [(32, 2, 3), (32, 2, 4), (64, 2, 3), (64, 4, 3), (64, 2, 4), (64, 4, 4)]
+        attention = [AttentionTile(16, *s, ahead) for s, ahead in product(shapes, (0, 128, 256))]
+        spans = [(target, 64) for target in (16, 33, 49, 66, 99, 132, 264)]
+    q_size = spec.num_heads * spec.head_dim
+    qkv_size = q_size + 2 * spec.num_kv_heads * spec.head_dim
+    weights = [(hidden, inner), (2 * inner, hidden), (hidden, q_size), (qkv_size, hidden)]
+    return {"decode_spans": spans, "for_decode": attention} | dict.fromkeys(weights, linear)
 
 
-@contextlib.contextmanager
-def following(rules):
-    with mock.patch.multiple(tiles, **{name: lambda *_, v=v: v for name, v in rules.items()}):
-        yield
+def following(choices):
+    def for_linear(chip, rows, n, k, *others, default=tiles.for_linear):
+        return choices.get((n, k), default(chip, rows, n, k, *others))
+
+    rules = {name: lambda *_, v=v: v for name, v in choices.items() if isinstance(name, str)}
+    return mock.patch.multiple(tiles, for_linear=for_linear, **rules)
 
 
 def compile_case(case):
-    build, args, rules = case
-    with following(rules), contextlib.suppress(Exception):  # reported when the case is timed
-        build(*args, False)[0]()
+    folder, batch, choices = case
+    with following(choices), contextlib.suppress(Exception):  # it fails again when timed
+        decode_step(folder, batch, 1)()
 
 
 def microseconds(step):
-    step()
-    replay = device_ops().capture(step)
-    times = []
-    for _ in range(7):
+    replay, times = device_ops().capture(step), []
+    for _ in range(5):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        replay()  # keeps the device busy while the timed ones are queued
+        replay()  # keeps the device busy while the timed one is queued
         start.record()
-        replay(), replay()
+        replay()
         end.record()
         end.synchronize()
-        times.append(start.elapsed_time(end) * 500)
-    return float(np.median(times))
+        times.append(start.elapsed_time(end) * 1000 / LAYERS)
+    return round(statistics.median(times), 2)
 
 
-def main(patterns):
-    chosen = [case for case in cases() if any(p in repr(case[1:]) for p in patterns or [""])]
-    with multiprocessing.get_context("fork").Pool() as pool:
-        list(pool.imap_unordered(compile_case, chosen, chunksize=4))
-    keeps_the_pool_alive = device_ops().capture(lambda: noise(1))  # noqa: F841
-    for build, args, rules in chosen:
-        step, count = build(*args, True)
-        try:
-            with following(rules):
-                result = {"us": round(microseconds(step) / count, 2)}
-        except Exception as error:
-            result = {"error": str(error)[-200:]}
-        print(json.dumps({"case": args, **rules, **result}), flush=True)
+def tune(folder, batch):
+    step, choices = decode_step(folder, batch, LAYERS), {}
+    step()
+    for sweep in range(2):
+        for knob, options in candidates(folder, batch).items():
+            timed = []
+            for option in options:
+                with following(choices | {knob: option}):
+                    timed.append((microseconds(step), option))
+            timed.sort(key=lambda pair: pair[0])
+            choices[knob] = timed[0][1]
+            line = {"model": folder, "batch": batch, "sweep": sweep, "knob": knob, "us": timed}
+            print(json.dumps(line), flush=True)
+
+
+def main(arguments):
+    pairs = (argument.split(":") for argument in arguments)
+    runs = [(folder, int(batch)) for folder, batches in pairs for batch in batches.split(",")]
+    cases = {
+        (folder, batch == 1, knob, option): (folder, batch, {knob: option})
+        for folder, batch in runs
+        for knob, options in candidates(folder, batch).items()
+        for option in options
+    }
+    # Compiled on all cores first, into Triton's cache on disk.
+    with multiprocessing.get_context("spawn").Pool() as pool:
+        list(pool.imap_unordered(compile_case, cases.values(), chunksize=2))
+    keeps_the_pool_alive = device_ops().capture(lambda: torch.ones(1, device="cuda"))  # noqa: F841
+    for folder, batch in runs:
+        tune(folder, batch)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from paceline.models.rotary import rotary_table
+from paceline.platforms.reference import model as reference
 from paceline.platforms.tensors import AttentionLayer, AttentionSpec, BatchShape, Norm
 from paceline.worker.protocol import NewRow, StepPlan
 from paceline.worker.rows import RowWriter
@@ -81,6 +82,7 @@ class Paged:
         else:
             self.step({new.row: len(new.token_ids) for new in self.rows}, scale=math.nan)
             self.restart()
+            self.seed = 0
 
     def restart(self):
         self.writer.apply(StepPlan(new_rows=self.rows))
@@ -103,8 +105,13 @@ class Paged:
     [(4, 2, 128, 64, True), (3, 1, 64, 16, False), (2, 2, 24, 32, True), (20, 1, 32, 64, False)],
 )
 def test_attention_over_prefill_decode_and_mixed_steps(
-    rig, heads, kv_heads, dim, block_size, qk_norm
+    rig, monkeypatch, heads, kv_heads, dim, block_size, qk_norm
 ):
+    if rig.name != "cpu":
+        # A GPU rounds rotated queries and keys. Sharp scores magnify that beyond any kernel's
+        # own error, so the oracle rounds them too.
+        rotate = reference._rotate
+        monkeypatch.setattr(reference, "_rotate", lambda *a: rotate(*a).to(rig.dtype).float())
     attention = AttentionSpec(heads, kv_heads, dim, dim**-0.5)
     long, chunk, short = (66, 3, 5) if rig.name == "interpreter" else (1500, 131, 63)
     lengths = [long + chunk + 3, short + 2, 4]

@@ -63,17 +63,10 @@ def resources(compiled):
     return {"registers": int(registers), "spilled": int(spilled)}
 
 
-class UnrunOps(InterpretedOps):
-    """Nothing runs, so no index may be followed."""
-
-    def take(self, x, indices):
-        return x.new_zeros((len(indices), *x.shape[1:]))
-
-
 def main(folder):
     triton.runtime.driver.set_active(AbsentDriver())
     config = ModelConfig.load(EngineArgs(folder, hf_overrides={"num_hidden_layers": 1}))
-    family, ops = find_family(config), UnrunOps(torch.bfloat16, Compiler())
+    family, ops = find_family(config), InterpretedOps(torch.bfloat16, Compiler())
     model = family(ops, family.read_layout(config), DummyCheckpoint("bfloat16", 0), 128)
     tables, specs = RowWriter(ops, 1024, 128, 64).tables, model.attention_specs
     caches = [ops.new_cache(specs[0], 1, 64)]

@@ -24,7 +24,7 @@ class Rig:
         """Row by row, so that one wrong token cannot hide among many right ones."""
         narrowest = self.dtype
         if self.name == "cpu" and self.dtype == torch.bfloat16:
-            narrowest = torch.float16  # the cache; activations are float32
+            narrowest = torch.float16  # activations are float32, and the cache is finer than this
         for actual, expected in zip(*self.both(procedure), strict=True):
             assert actual.shape == expected.shape
             error = np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)

@@ -84,6 +84,9 @@ class MemoryOps(ABC):
     def peak_bytes(self, step: Callable[[], object]) -> int:
         """The scratch memory to set aside for `step`. A platform may trace it and not run it."""
 
+    def warm_up(self, steps: Callable[[], object]) -> None:  # noqa: B027
+        """Compile whatever `steps` would launch, if it needs compiling. Results are undefined."""
+
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Record `step`'s model ops without running them; the result replays them.
 

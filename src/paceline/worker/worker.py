@@ -7,7 +7,7 @@ import torch
 
 from paceline.config import EngineArgs, ModelConfig
 from paceline.exceptions import ConfigError, EngineDeadError
-from paceline.messages import EngineInfo, SamplingSpec
+from paceline.messages import EngineInfo
 from paceline.models import find_family
 from paceline.models.checkpoint import Checkpoint, DummyCheckpoint, SafetensorsCheckpoint
 from paceline.platforms import select_platform
@@ -16,7 +16,8 @@ from paceline.platforms.ops import Ops
 from paceline.sampling.custom import load_processor_classes
 from paceline.sampling.sampler import Sampler
 from paceline.worker.memory import Limits, format_bytes, plan_cache
-from paceline.worker.protocol import NewRow, PendingResult, StepPlan
+from paceline.worker.protocol import PendingResult, StepPlan
+from paceline.worker.rehearsal import Rehearsal
 from paceline.worker.rows import RowWriter
 from paceline.worker.runner import Runner
 
@@ -66,16 +67,12 @@ class Worker:
         rows = RowWriter(ops, limits.max_num_seqs, limits.max_model_len, limits.block_size)
         sampler = Sampler(ops, rows.tables, config.vocab_size, args, processors)
 
-        trial_sampler = Sampler(ops, rows.tables, config.vocab_size, args, [])
-        trial = Runner(ops, model, trial_sampler, rows, 1, GraphSizes())
-
-        def largest_step() -> None:
-            trial.forward(_largest_plan(limits, args, config.vocab_size))
-            trial.sample()
-            trial.clear()
-
+        rehearsal = Rehearsal(ops, model, rows, limits, args, config.vocab_size)
+        ops.warm_up(lambda: rehearsal.run_every_size(platform.graph_sizes))
         token_bytes = sum(map(ops.cache_bytes_per_token, model.attention_specs))
-        num_blocks, max_model_len = plan_cache(args, limits, ops, token_bytes, largest_step)
+        num_blocks, max_model_len = plan_cache(
+            args, limits, ops, token_bytes, rehearsal.run_largest
+        )
         graph_sizes = GraphSizes() if args.enforce_eager else platform.graph_sizes
         self._runner = Runner(ops, model, sampler, rows, num_blocks, graph_sizes)
         self.info = EngineInfo(
@@ -150,25 +147,6 @@ def _require_supported(
             f"{option} {value} is not supported on platform {platform.name!r}. "
             f"Choose from: {', '.join(map(str, choices))}."
         )
-
-
-def _largest_plan(limits: Limits, args: EngineArgs, vocab_size: int) -> StepPlan:
-    """A full token budget over as many sequences as can run, all using the costliest settings."""
-    top_n = vocab_size if args.max_logprobs < 0 else min(args.max_logprobs, vocab_size)
-    sampling = SamplingSpec(
-        seed=0,
-        max_tokens=1,
-        temperature=1.0,
-        top_p=0.9,
-        repetition_penalty=1.1,
-        logprobs=top_n,
-        prompt_logprobs=top_n,
-    )
-    count = min(-(-limits.max_num_batched_tokens // limits.max_num_seqs), limits.max_model_len)
-    rows = list(range(limits.max_num_seqs))
-    blocks = [0] * -(-count // limits.block_size)
-    new_rows = [NewRow(row, [0] * count, count, 0, blocks, sampling) for row in rows]
-    return StepPlan(rows, [count] * len(rows), new_rows)
 
 
 def _log_start(model: str, info: EngineInfo, seconds: float) -> None:

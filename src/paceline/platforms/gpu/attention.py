@@ -50,20 +50,24 @@ def gather(launcher: Launcher, tables: RowTables, shape: BatchShape) -> Batch:
 
 def plan(launcher: Launcher, batch: Batch, spec: AttentionSpec, itemsize: int) -> AttentionPlan:
     chip, shape, tables, dim = launcher.chip, batch.shape, batch.tables, padded_dim(spec)
-    decode_tile = tiles.for_decode(chip, spec.num_heads // spec.num_kv_heads, dim, itemsize)
+    group = spec.num_heads // spec.num_kv_heads
+    decode_tile = tiles.for_decode(chip, shape.num_seqs, group, dim, itemsize)
     prefill_tile = tiles.for_prefill(chip, dim, itemsize)
     target, min_span = tiles.decode_spans(chip, shape.num_seqs, spec.num_kv_heads)
     num_decode = target + shape.num_seqs
     num_prefill = shape.num_prefills and shape.num_prefills + (
         shape.num_tokens // prefill_tile.queries
     )
-    items = tables.computed.new_empty((num_decode + num_prefill, inputs.ITEM_WIDTH.value))
-    arrivals = items.new_empty((num_decode, spec.num_kv_heads))
+    decodes, prefills = (
+        tables.computed.new_empty((count, inputs.ITEM_WIDTH.value))
+        for count in (num_decode, num_prefill)
+    )
+    arrivals = decodes.new_empty((num_decode, spec.num_kv_heads))
     launcher.run(
         inputs.plan_attention,
-        (len(items),),
-        *(tables.schedule, tables.computed, items, arrivals),
-        *(shape.num_seqs, num_decode, target, min_span),
+        (shape.num_seqs + 1,),
+        *(tables.schedule, tables.computed, decodes, prefills, arrivals),
+        *(num_decode, num_prefill, target, min_span),
         KV_HEADS=spec.num_kv_heads,
         DECODE_TILE=decode_tile.positions,
         PREFILL_TILE=prefill_tile.queries,
@@ -72,8 +76,8 @@ def plan(launcher: Launcher, batch: Batch, spec: AttentionSpec, itemsize: int) -
     return AttentionPlan(
         decode_tile,
         prefill_tile,
-        items[:num_decode],
-        items[num_decode:],
+        decodes,
+        prefills,
         partials=tables.floats.new_empty((num_decode, spec.num_heads, dim)),
         log_masses=tables.floats.new_empty((num_decode, spec.num_heads)),
         arrivals=arrivals,
@@ -104,7 +108,7 @@ def attention(
         (len(work.decode_items) * spec.num_kv_heads,),
         *(qkv, out, cache, blocks, work.decode_items),
         *(work.partials, work.log_masses, work.arrivals, layer.rotary, *gains),
-        *(blocks.shape[1], eps, scale, *sizes, tile.queries, tile.positions),
+        *(blocks.shape[1], eps, scale, *sizes, tile.queries, tile.positions, tile.prefetch),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )

@@ -1,5 +1,7 @@
 """The CUDA platform."""
 
+from collections.abc import Callable
+
 import torch
 
 from paceline.config import EngineArgs
@@ -16,6 +18,10 @@ class CudaOps(CudaMemoryOps, GpuModelOps, GpuSamplingOps, Ops):
     def __init__(self, dtype: torch.dtype, chip: Chip) -> None:
         super().__init__(dtype)
         self._launcher = Launcher(chip)
+
+    def warm_up(self, steps: Callable[[], object]) -> None:
+        with self._launcher.compiling():
+            steps()
 
 
 class CudaPlatform(Platform):

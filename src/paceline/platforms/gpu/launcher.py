@@ -1,7 +1,15 @@
 """The one place that kernels are launched from."""
 
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
+
+import torch
+import triton
+
+from paceline.platforms.host import usable_cores
 
 
 @dataclass(frozen=True)
@@ -16,9 +24,24 @@ class Chip:
 class Launcher:
     def __init__(self, chip: Chip) -> None:
         self.chip = chip
+        self._compiler: _Compiler | None = None
+
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        """Within this, kernels are compiled, side by side, instead of run."""
+        with ThreadPoolExecutor(usable_cores()) as pool:
+            self._compiler = compiler = _Compiler(pool)
+            try:
+                yield
+            finally:
+                self._compiler = None
+            compiler.wait()
 
     def run(self, kernel: Any, grid: tuple[int, ...], *args: Any, **settings: Any) -> None:
-        kernel.run(*args, grid=grid, warmup=False, **settings)
+        if self._compiler is None:
+            kernel.run(*args, grid=grid, warmup=False, **settings)
+        else:
+            self._compiler.submit(kernel, args, settings)
 
     def chain(self, kernel: Any, grid: tuple[int, ...], *args: Any, **settings: Any) -> None:
         """Launch a kernel that calls `await_inputs`, so that it may start before the last ends."""
@@ -26,3 +49,30 @@ class Launcher:
             self.run(kernel, grid, *args, PDL=True, launch_pdl=True, **settings)
         else:
             self.run(kernel, grid, *args, PDL=False, **settings)
+
+
+class _Compiler:
+    def __init__(self, pool: ThreadPoolExecutor) -> None:
+        self._pool = pool
+        self._driver = triton.runtime.driver.active
+        self._device = torch.cuda.current_device()
+        self._jobs: dict[object, Future[None]] = {}
+
+    def submit(self, kernel: Any, args: tuple[Any, ...], settings: dict[str, Any]) -> None:
+        # No kernel specialises on a run-time number, so types and constants tell variants apart.
+        variant = (
+            arg if param.is_constexpr else getattr(arg, "dtype", type(arg))
+            for param, arg in zip(kernel.params, args, strict=False)
+        )
+        key = kernel.fn, *variant, *settings.items()
+        if key not in self._jobs:
+            self._jobs[key] = self._pool.submit(self._compile, kernel, args, settings)
+
+    def wait(self) -> None:
+        for job in self._jobs.values():
+            job.result()
+
+    def _compile(self, kernel: Any, args: tuple[Any, ...], settings: dict[str, Any]) -> None:
+        with torch.cuda.device(self._device):
+            compiled = kernel.warmup(*args, grid=(1,), **settings)
+            self._driver.launcher_cls(compiled.src, compiled.metadata)  # builds its C stub

@@ -45,13 +45,11 @@ def linear(
     """Write the result to `out`, or add it there."""
     num_rows, (n, k) = len(x), weight.matrix.shape
     tile = tiles.for_linear(launcher.chip, num_rows, n, k, x.element_size(), weight.gated)
-    if norm is not None and not (tile and tile.fuses_norm):
+    if norm is not None and num_rows > 1:
         x, norm = _normalize(launcher, x, norm), None
     if tile is None:
         return _through_blas(launcher, x, weight, out, accumulate)
 
-    gain, eps = (None, 0.0) if norm is None else (norm.weight, norm.eps)
-    args = x, weight.matrix, gain, weight.bias, out, eps
     settings = {
         "N": n,
         "K": k,
@@ -64,10 +62,13 @@ def linear(
         "num_stages": tile.stages,
     }
     grid = (-(-n // tile.n) * -(-num_rows // tile.m),)
-    if tile.m == 1:
+    if num_rows == 1:
+        gain, eps = (None, 0.0) if norm is None else (norm.weight, norm.eps)
+        args = x, weight.matrix, gain, weight.bias, out, eps
         launcher.chain(kernels.matvec, grid, *args, EARLY=tile.stages, **settings)
     else:
-        launcher.chain(kernels.matmul, grid, *args, num_rows, BLOCK_M=tile.m, **settings)
+        tensors = x, weight.matrix, weight.bias, out
+        launcher.chain(kernels.matmul, grid, *tensors, num_rows, BLOCK_M=tile.m, **settings)
     return out
 
 

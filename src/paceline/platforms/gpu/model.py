@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from paceline.platforms.gpu import attention, linear
+from paceline.platforms.gpu.kernels.inputs import take_rows
 from paceline.platforms.gpu.launcher import Launcher
 from paceline.platforms.gpu.linear import GpuWeight
 from paceline.platforms.ops import ModelOps
@@ -55,7 +56,10 @@ class GpuModelOps(ModelOps):
         return attention.attention(self._launcher, qkv, layer, cache, batch)
 
     def take(self, x: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
-        return x.index_select(0, indices)
+        out, width = x.new_empty((len(indices), *x.shape[1:])), x[0].numel()
+        grid = len(out), -(-width // 1024)
+        self._launcher.run(take_rows, grid, x, indices, out, width, 1024)
+        return out
 
     def first_rows(self, x: torch.Tensor, count: int) -> torch.Tensor:
         return x[:count]

@@ -81,7 +81,7 @@ class GpuSamplingOps(MemoryOps, SamplingOps):
         top_n: int,
         normalize: bool,
     ) -> Scores:
-        ids = chosen.clamp(min=0)[:, None]
+        ids = chosen.clamp(0, logits.shape[1] - 1)[:, None]
         if extra_ids.size:
             ids = torch.cat([ids, self.upload(extra_ids)], dim=1)
         ranks, normalizers = torch.empty_like(ids), logits.new_empty((len(ids), 2))

@@ -13,8 +13,7 @@ class LinearTile(NamedTuple):
     k: int
     warps: int
     stages: int
-    fuses_norm: bool
-    prefetch: bool
+    prefetch: bool = False
 
 
 class AttentionTile(NamedTuple):
@@ -22,6 +21,7 @@ class AttentionTile(NamedTuple):
     positions: int
     warps: int
     stages: int
+    prefetch: int = 0
 
 
 def for_linear(
@@ -29,25 +29,27 @@ def for_linear(
 ) -> LinearTile | None:
     """None leaves the product to cuBLAS."""
     if rows == 1:
-        return LinearTile(1, 2, min(triton.next_power_of_2(k), 1024), 4, 1, True, False)
-    if rows <= 16 and itemsize == 2:
-        return LinearTile(16, 32, 128, 4, 4, True, False)
-    if rows <= 64 and itemsize == 2:
-        return LinearTile(64, 32, 128, 4, 3, False, False)
+        return LinearTile(1, 8, min(triton.next_power_of_2(k), 512), 2, 4)
+    if itemsize != 2 or chip.shared_memory < 200 * 1024:
+        return None
+    if rows <= 64:
+        return LinearTile(64, 32, 256, 4, 4) if n <= 4096 else LinearTile(64, 64, 128, 4, 4)
+    if gated and rows >= 1024 and k <= 2048:
+        return LinearTile(128, 256, 64, 8, 3)
     return None
 
 
-def for_decode(chip: Chip, group: int, dim: int, itemsize: int) -> AttentionTile:
+def for_decode(chip: Chip, num_seqs: int, group: int, dim: int, itemsize: int) -> AttentionTile:
     queries = max(triton.next_power_of_2(group), 16)
-    return AttentionTile(queries, 64 if dim * itemsize <= 256 else 32, 4, 3)
+    return AttentionTile(queries, 64 if dim * itemsize <= 256 else 32, 4, 3, 128)
 
 
 def for_prefill(chip: Chip, dim: int, itemsize: int) -> AttentionTile:
     if dim * itemsize <= 256 and chip.shared_memory >= 160 * 1024:
-        return AttentionTile(128, 64, 8, 4)
+        return AttentionTile(128, 64, 8, 3)
     return AttentionTile(64 if dim * itemsize <= 256 else 32, 32, 4, 2)
 
 
 def decode_spans(chip: Chip, num_seqs: int, num_kv_heads: int) -> tuple[int, int]:
     """How many spans to cut a step's contexts into, and the fewest positions worth a span."""
-    return max(2 * chip.num_processors // num_kv_heads, 2 * num_seqs), 64
+    return 8 * chip.num_processors // num_kv_heads, 64

@@ -33,12 +33,19 @@ def await_inputs(PDL: tl.constexpr) -> None:
     """Let the next kernel start, then wait for the previous one to finish.
 
     With programmatic dependent launch, several kernels are resident at once. Before this call
-    a program may only prefetch, and read weights and the step's plan. Every program must make
-    the call, or the kernel could end before its predecessor and break the chain.
+    a program may only prefetch, and read weights and the step's plan. At least one program must
+    make the call, or the kernel could end before its predecessor and break the chain.
     """
     if PDL:
         tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
+def stand_down(PDL: tl.constexpr) -> None:
+    """For a program with no work: all but the first leave at once, to make room for the next."""
+    if tl.program_id(0) == 0:
+        await_inputs(PDL)
 
 
 @triton.jit

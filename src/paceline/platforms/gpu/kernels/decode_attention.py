@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from paceline.platforms.gpu.kernels.common import MINUS_INF, await_inputs, prefetch
+from paceline.platforms.gpu.kernels.common import MINUS_INF, await_inputs, prefetch, stand_down
 from paceline.platforms.gpu.kernels.inputs import ITEM_WIDTH
 from paceline.platforms.gpu.kernels.rotary import cache_offset, load_rotated, load_rotation
 from paceline.platforms.gpu.kernels.softmax_tile import attend
@@ -32,6 +32,7 @@ def decode_attention(
     PAGE: tl.constexpr,
     GROUP_TILE: tl.constexpr,
     TILE: tl.constexpr,
+    PREFETCH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """A program per KV head and span of earlier positions, for all the head's queries.
@@ -45,13 +46,13 @@ def decode_attention(
     position, begin, end = tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
     first, parts = tl.load(item + 6), tl.load(item + 7)
     if count == 0:
-        await_inputs(PDL)
+        stand_down(PDL)
         return
 
     blocks += row * block_width
     if PDL:
         PAGE_BYTES: tl.constexpr = 2 * PAGE * DIM * cache.dtype.element_ty.primitive_bitwidth // 8
-        for at in range(begin, tl.minimum(end, begin + 2 * TILE), PAGE):
+        for at in range(begin, tl.minimum(end, begin + PREFETCH), PAGE):
             page = cache_offset(tl.load(blocks + at // PAGE), kv_head, KV_HEADS, PAGE, DIM)
             prefetch(cache + page, PAGE_BYTES)
     q_own, q_other = load_rotation(rotary + position * HEAD_DIM, q_norm, HEAD_DIM, DIM)

@@ -5,7 +5,8 @@ import triton.language as tl
 
 from paceline.platforms.gpu.kernels.common import COUNT, ROW, SCHEDULE_WIDTH, START
 
-# A line of either work list; the kernels that read them name the columns.
+# A line of either work list is: row, first token in the step, tokens (0 if the line is spare),
+# first position. A decode line adds: span's begin and end, the sequence's first line, its lines.
 ITEM_WIDTH = tl.constexpr(8)
 
 
@@ -54,64 +55,99 @@ def gather(
         tl.store(last_tokens + seq, tl.where(count > 0, start + count - 1, 0))
 
 
-@triton.jit(do_not_specialize=["num_seqs", "num_decode_items", "target_items", "min_span"])
+@triton.jit
+def _lines_before(
+    seq: tl.tensor, costs: tl.tensor, lines: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """A sequence's first line and number of lines, in a list that has the costliest first."""
+    seqs = tl.arange(0, costs.shape[0])
+    cost = tl.sum(tl.where(seqs == seq, costs, 0))
+    earlier = (costs > cost) | ((costs == cost) & (seqs < seq))
+    return tl.sum(tl.where(earlier, lines, 0)), tl.sum(tl.where(seqs == seq, lines, 0))
+
+
+@triton.jit
+def _mark_spare(items: tl.tensor, first: tl.tensor, num_items: tl.tensor) -> None:
+    for at in range(first, num_items, 128):
+        lines = at + tl.arange(0, 128)
+        tl.store(items + lines * ITEM_WIDTH + 2, 0, lines < num_items)
+
+
+@triton.jit(do_not_specialize=["num_decodes", "num_prefills", "target_spans", "min_span"])
 def plan_attention(
     schedule: tl.tensor,
     computed: tl.tensor,
-    items: tl.tensor,
+    decodes: tl.tensor,
+    prefills: tl.tensor,
     arrivals: tl.tensor,
-    num_seqs: tl.tensor,
-    num_decode_items: tl.tensor,
-    target_items: tl.tensor,
+    num_decodes: tl.tensor,
+    num_prefills: tl.tensor,
+    target_spans: tl.tensor,
     min_span: tl.tensor,
     KV_HEADS: tl.constexpr,
     DECODE_TILE: tl.constexpr,
     PREFILL_TILE: tl.constexpr,
     MAX_SEQS: tl.constexpr,
 ) -> None:
-    """A program per line of the work lists: decode items first, then prefill tiles.
+    """A program per sequence writes its lines of the work lists; one more marks the spare ones.
 
-    Decode contexts are cut into about `target_items` equal spans, however uneven they are,
-    which takes at most `target_items + num_seqs` lines. Spare lines have no tokens.
+    Decode contexts are cut into about `target_spans` spans, however uneven they are, which takes
+    at most `target_spans + num_seqs` lines. Long work goes first, so that short work fills the end.
     """
-    line = tl.program_id(0)
+    seq, num_seqs = tl.program_id(0), tl.num_programs(0) - 1
     seqs = tl.arange(0, MAX_SEQS)
     rows = tl.load(schedule + seqs * SCHEDULE_WIDTH + ROW, seqs < num_seqs, 0)
     counts = tl.load(schedule + seqs * SCHEDULE_WIDTH + COUNT, seqs < num_seqs, 0)
-    is_decode = line < num_decode_items
-    if is_decode:
-        index = line
-        lengths = tl.load(computed + rows, counts == 1, 0)
-        all_parts = tl.cdiv(lengths, tl.maximum(tl.cdiv(tl.sum(lengths), target_items), min_span))
-    else:
-        index = line - num_decode_items
-        all_parts = tl.where(counts > 1, tl.cdiv(counts, PREFILL_TILE), 0)
-    earlier = tl.cumsum(all_parts) <= index
-    seq, first = tl.sum(earlier.to(tl.int32)), tl.sum(tl.where(earlier, all_parts, 0))
-    real = seq < num_seqs
-    parts = tl.maximum(tl.sum(tl.where(seqs == seq, all_parts, 0)), 1)
-    row = tl.load(schedule + seq * SCHEDULE_WIDTH + ROW, real, 0)
-    start = tl.load(schedule + seq * SCHEDULE_WIDTH + START, real, 0)
-    count = tl.load(schedule + seq * SCHEDULE_WIDTH + COUNT, real, 0)
-    position = tl.load(computed + row, real, 0) - count  # of the sequence's first token
+    lengths = tl.load(computed + rows, counts > 0, 0)
+    decoding = tl.where(counts == 1, lengths, 0)
+    spans = tl.cdiv(decoding, tl.maximum(tl.cdiv(tl.sum(decoding), target_spans), min_span))
+    tiles = tl.where(counts > 1, tl.cdiv(counts, PREFILL_TILE), 0)
+    if seq == num_seqs:
+        _mark_spare(decodes, tl.sum(spans), num_decodes)
+        _mark_spare(prefills, tl.sum(tiles), num_prefills)
+        return
 
-    item = items + line * ITEM_WIDTH
-    tl.store(item, row)
-    if is_decode:
+    line = schedule + seq * SCHEDULE_WIDTH
+    row, start, count = tl.load(line + ROW), tl.load(line + START), tl.load(line + COUNT)
+    position = tl.load(computed + row) - count  # of the sequence's first token
+    if count == 1:
+        first, parts = _lines_before(seq, decoding // tl.maximum(spans, 1), spans)
         span = tl.cdiv(tl.cdiv(position, parts), DECODE_TILE) * DECODE_TILE
-        tl.store(item + 1, start)
-        tl.store(item + 2, count)
-        tl.store(item + 3, position)
-        tl.store(item + 4, (index - first) * span)
-        tl.store(item + 5, tl.minimum((index - first + 1) * span, position))
-        tl.store(item + 6, first)
-        tl.store(item + 7, parts)
+        for at in range(0, parts, 128):
+            part = at + tl.arange(0, 128)
+            item, real = decodes + (first + part) * ITEM_WIDTH, part < parts
+            _store_line(item, real, row, start, count, position)
+            end = tl.minimum((part + 1) * span, position)
+            _store_line(item + 4, real, part * span, end, first, parts)
         heads = tl.arange(0, triton.next_power_of_2(KV_HEADS))
-        tl.store(arrivals + line * KV_HEADS + heads, 0, heads < KV_HEADS)
+        tl.store(arrivals + first * KV_HEADS + heads, 0, heads < KV_HEADS)
     else:
-        skipped = (
-            first + parts - 1 - index
-        ) * PREFILL_TILE  # late tiles cost most: start them first
-        tl.store(item + 1, start + skipped)
-        tl.store(item + 2, tl.where(real, tl.minimum(count - skipped, PREFILL_TILE), 0))
-        tl.store(item + 3, position + skipped)
+        first, parts = _lines_before(seq, lengths, tiles)
+        for at in range(0, parts, 128):
+            part = at + tl.arange(0, 128)
+            item, real = prefills + (first + parts - 1 - part) * ITEM_WIDTH, part < parts
+            skipped = part * PREFILL_TILE
+            size = tl.minimum(count - skipped, PREFILL_TILE)
+            _store_line(item, real, row, start + skipped, size, position + skipped)
+
+
+@triton.jit
+def _store_line(
+    item: tl.tensor, real: tl.tensor, a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor
+) -> None:
+    tl.store(item, a, real)
+    tl.store(item + 1, b, real)
+    tl.store(item + 2, c, real)
+    tl.store(item + 3, d, real)
+
+
+@triton.jit
+def take_rows(
+    table: tl.tensor, indices: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    line = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    source = table + tl.load(indices + line).to(tl.int64) * WIDTH
+    tl.store(
+        out + line * WIDTH + columns, tl.load(source + columns, columns < WIDTH), columns < WIDTH
+    )

@@ -82,7 +82,7 @@ def matvec(
     k = tl.arange(0, BLOCK_K)[None, :]
     weights = weight + features.to(tl.int64)[:, None] * K + k
     EVEN: tl.constexpr = K % BLOCK_K == 0
-    if PDL and PREFETCH and K > EARLY * BLOCK_K:
+    if PDL and PREFETCH:
         _prefetch_rows(weight, tile * BLOCK_N, N, K, BLOCK_N)
     early = ()
     for at in tl.static_range(0, min(K, EARLY * BLOCK_K), BLOCK_K):
@@ -117,10 +117,8 @@ def matvec(
 def matmul(
     x: tl.tensor,
     weight: tl.tensor,
-    norm: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
-    eps: tl.tensor,
     num_rows: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
@@ -145,24 +143,17 @@ def matmul(
     rows = row_tile * BLOCK_M + tl.arange(0, BLOCK_M)
     features = tl.minimum(tile * BLOCK_N + tl.arange(0, BLOCK_N), N - 1)
     k = tl.arange(0, BLOCK_K)
-    inputs = x + tl.minimum(rows, num_rows - 1).to(tl.int64)[:, None] * K + k[None, :]
+    inputs = x + rows.to(tl.int64)[:, None] * K + k[None, :]
     weights = weight + features.to(tl.int64)[None, :] * K + k[:, None]
     EVEN: tl.constexpr = K % BLOCK_K == 0
     await_inputs(PDL)
 
     y = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    squares = tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
     for at in range(0, K, BLOCK_K):
         inside = k + at < K
-        v = _load_columns(inputs + at, inside[None, :], EVEN)
-        w = _load_columns(weights + at, inside[:, None], EVEN)
-        if norm is not None:
-            wide = v.to(tl.float32)
-            squares += wide * wide
-            v = (wide * _load_columns(norm + at + k, inside, EVEN)[None, :]).to(w.dtype)
-        y = tl.dot(v, w, y, input_precision="ieee")
-    if norm is not None:
-        y *= tl.rsqrt(tl.sum(squares, 1) / K + eps)[:, None]
+        present = (rows < num_rows)[:, None]
+        v = tl.load(inputs + at, present if EVEN else present & inside[None, :], 0.0)
+        y = tl.dot(v, _load_columns(weights + at, inside[:, None], EVEN), y)
     addresses, real = _target(out, rows, num_rows, tile, N, BLOCK_N, GATED)
     result = _activate(y, bias, features, GATED)
     if ACCUMULATE:

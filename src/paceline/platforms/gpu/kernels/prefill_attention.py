@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from paceline.platforms.gpu.kernels.common import await_inputs
+from paceline.platforms.gpu.kernels.common import await_inputs, stand_down
 from paceline.platforms.gpu.kernels.inputs import ITEM_WIDTH
 from paceline.platforms.gpu.kernels.softmax_tile import attend
 
@@ -29,9 +29,10 @@ def prefill_attention(
     head, item = tl.program_id(0) % HEADS, items + tl.program_id(0) // HEADS * ITEM_WIDTH
     row, start = tl.load(item), tl.load(item + 1)
     count, position = tl.load(item + 2), tl.load(item + 3)
-    await_inputs(PDL)
     if count == 0:
+        stand_down(PDL)
         return
+    await_inputs(PDL)
 
     lanes, dims = tl.arange(0, QUERY_TILE)[:, None], tl.arange(0, DIM)[None, :]
     addresses = queries + (start.to(tl.int64) * HEADS + head) * HEAD_DIM

@@ -1,0 +1,60 @@
+"""Made-up steps over a cache of one block, to compile kernels and to measure scratch memory."""
+
+from paceline.config import EngineArgs
+from paceline.messages import SamplingSpec
+from paceline.models.decoder import Decoder
+from paceline.platforms.base import GraphSizes
+from paceline.platforms.ops import Ops
+from paceline.sampling.sampler import Sampler
+from paceline.worker.memory import Limits
+from paceline.worker.protocol import NewRow, StepPlan
+from paceline.worker.rows import RowWriter
+from paceline.worker.runner import Runner
+
+_PLAIN = SamplingSpec(seed=0, max_tokens=1)
+
+
+class Rehearsal:
+    def __init__(
+        self,
+        ops: Ops,
+        model: Decoder,
+        rows: RowWriter,
+        limits: Limits,
+        args: EngineArgs,
+        vocab_size: int,
+    ) -> None:
+        self._limits = limits
+        sampler = Sampler(ops, rows.tables, vocab_size, args, [])
+        self._runner = Runner(ops, model, sampler, rows, 1, GraphSizes())
+        top_n = vocab_size if args.max_logprobs < 0 else min(args.max_logprobs, vocab_size)
+        self._costliest = SamplingSpec(
+            seed=0,
+            max_tokens=1,
+            temperature=1.0,
+            top_p=0.9,
+            repetition_penalty=1.1,
+            allowed_token_ids=(0,),
+            logprobs=top_n,
+            prompt_logprobs=top_n,
+        )
+
+    def run_largest(self) -> None:
+        """A full token budget over as many sequences as can run, with every sampling stage."""
+        limits = self._limits
+        self._run(limits.max_num_batched_tokens, limits.max_num_seqs, self._costliest)
+
+    def run_every_size(self, sizes: GraphSizes) -> None:
+        self.run_largest()
+        for size in sorted({min(size, self._limits.max_num_seqs) for size in sizes.decode}):
+            self._run(size, size, _PLAIN)
+        for size in sorted({min(size, self._limits.max_model_len) for size in sizes.mixed}):
+            self._run(size, 1, _PLAIN)
+
+    def _run(self, num_tokens: int, num_seqs: int, sampling: SamplingSpec) -> None:
+        count = min(-(-num_tokens // num_seqs), self._limits.max_model_len)
+        rows, blocks = list(range(num_seqs)), [0] * -(-count // self._limits.block_size)
+        new_rows = [NewRow(row, [0] * count, count, 0, blocks, sampling) for row in rows]
+        self._runner.forward(StepPlan(rows, [count] * num_seqs, new_rows))
+        self._runner.sample()
+        self._runner.clear()
