@@ -78,6 +78,11 @@ class Tokenizer:
     def get_vocab(self) -> dict[str, int]:
         return dict(self.backend_tokenizer.get_vocab())
 
+    def get_added_vocab(self) -> dict[str, int]:
+        """Special tokens, and the others that are matched whole before the text is split."""
+        added = self.backend_tokenizer.get_added_tokens_decoder()
+        return {token.content: token_id for token_id, token in sorted(added.items())}
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return self.encode_batch([text], add_special_tokens)[0]
 
@@ -151,6 +156,13 @@ class Tokenizer:
                 parameter="chat_template",
             )
         return named[name]
+
+    def chat_markup(self, chat_template: str | None = None) -> str:
+        """Text that shows the markers of the model's replies: its template for tools, if any."""
+        try:
+            return self.get_chat_template(chat_template, tools=())
+        except ValidationError:
+            return ""
 
     def apply_chat_template(
         self,

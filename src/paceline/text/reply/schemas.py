@@ -1,0 +1,251 @@
+"""Taking a tool's JSON schema apart, for formats that write each parameter by itself.
+
+A schema is the caller's and may be anything, so nothing here trusts its shape.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import unquote
+
+from paceline.exceptions import ValidationError
+
+Schema = dict[str, Any]
+
+MAX_DEPTH = 64
+MAX_COPIED_NODES = 200_000
+TYPES = frozenset(("string", "number", "integer", "boolean", "null", "array", "object"))
+
+_MAX_BRANCHES = 256
+_DATA = ("const", "enum", "default", "examples")
+_BY_NAME = ("properties", "patternProperties", "dependentSchemas", "dependencies")
+_ROOT_ONLY = ("$defs", "definitions", "$id", "$schema")
+# Keywords that bear on an object as a whole, which no list of parameters can express.
+_ACROSS_PARAMETERS = (
+    *("allOf", "oneOf", "not", "if", "enum", "const", "minProperties", "maxProperties"),
+    *("dependencies", "dependentRequired", "dependentSchemas", "patternProperties"),
+    *("propertyNames", "anyOf", "$ref"),
+)
+_ANNOTATIONS = frozenset(
+    ("title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly")
+).union(("$comment", "discriminator"), _ROOT_ONLY)
+_TYPE_NAMES = {
+    str: "string",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    list: "array",
+    dict: "object",
+}
+
+
+class Unenforceable(Exception):
+    """The message names what in a schema cannot be held to in this format."""
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    schema: Any
+    required: bool
+
+
+@dataclass(frozen=True)
+class Signature:
+    parameters: list[Parameter]
+    others: Any  # the schema of parameters with any name, or False
+
+
+def check_depth(tool_name: str, schema: Schema) -> None:
+    level: list[Any] = [schema]
+    for _ in range(MAX_DEPTH):
+        inner = (node.values() if isinstance(node, dict) else node for node in level)
+        level = [node for nodes in inner for node in nodes if isinstance(node, dict | list)]
+        if not level:
+            return
+    raise ValidationError(
+        f"The parameters of {tool_name!r} nest over {MAX_DEPTH} deep. Flatten them with $defs.",
+        parameter="tools",
+    )
+
+
+def type_of(value: Any) -> str:
+    return _TYPE_NAMES.get(type(value), "null")
+
+
+def rules(schema: Schema) -> set[str]:
+    """The keywords that may restrict a value."""
+    return {key for key in schema if key not in _ANNOTATIONS and not key.startswith("x-")}
+
+
+def branches(schema: Any, root: Schema) -> list[Schema]:
+    """Alternatives whose union is the schema, with references, anyOf and lists of types undone.
+
+    A keyword that cannot be undone exactly stays in its branch.
+    """
+    done: list[Schema] = []
+    waiting = [schema]
+    for _ in range(_MAX_BRANCHES):
+        if not waiting:
+            return done
+        node = waiting.pop()
+        if not isinstance(node, dict):
+            done += [] if node is False else [{}]
+        elif (parts := _split(node, root)) is None:
+            done.append(node)
+        else:
+            waiting += reversed(parts)
+    return [schema]
+
+
+def _split(node: Schema, root: Schema) -> list[Schema] | None:
+    options: list[Any]
+    match node:
+        case {"$ref": str(pointer)}:
+            key, options = "$ref", [_follow(pointer, root)]
+        case {"allOf": [only]}:
+            key, options = "allOf", [only]
+        case {"anyOf": list(options)}:
+            key = "anyOf"
+        case {"type": list(kinds)}:
+            key, options = "type", [{"type": kind} for kind in kinds]
+        case _:
+            return None
+    rest = {name: node[name] for name in rules(node) if name != key}
+    for option in options[:_MAX_BRANCHES]:
+        if not isinstance(option, dict) or not _can_merge(rest, option):
+            return None
+    return [rest | option for option in options] if len(options) <= _MAX_BRANCHES else None
+
+
+def _can_merge(one: Schema, other: Schema) -> bool:
+    closes = "additionalProperties"  # it looks only at the properties beside it
+    if (closes in one and "properties" in other) or (closes in other and "properties" in one):
+        return False
+    return all(one[key] == other[key] for key in one.keys() & other.keys())
+
+
+def _follow(pointer: str, root: Schema) -> Any:
+    """None if the pointer leads nowhere in this schema."""
+    if pointer != "#" and not pointer.startswith("#/"):
+        return None
+    node: Any = root
+    for step in unquote(pointer).split("/")[1:]:
+        if isinstance(node, list):
+            node = {str(index): item for index, item in enumerate(node)}
+        if not isinstance(node, dict):
+            return None
+        node = node.get(step.replace("~1", "/").replace("~0", "~"))
+    return node
+
+
+def types(schema: Any, root: Schema) -> frozenset[str]:
+    """The types that a value may have. Where the schema does not say plainly, all of them."""
+    found: set[str] = set()
+    for branch in branches(schema, root):
+        if isinstance(options := branch.get("oneOf"), list) and "type" not in branch:
+            found.update(*map(_own_types, branches({"anyOf": options}, root)))
+        else:
+            found |= _own_types(branch)
+    return frozenset(found)
+
+
+def _own_types(branch: Schema) -> frozenset[str]:
+    match branch:
+        case {"type": str(kind)} if kind in TYPES:
+            return frozenset((kind, "integer") if kind == "number" else (kind,))
+        case {"const": value}:
+            return frozenset((type_of(value),))
+        case {"enum": list(values)}:
+            return frozenset(map(type_of, values))
+    return TYPES
+
+
+def parameter_schema(name: str, root: Schema) -> Any:
+    """What any form of the arguments allows for this name."""
+    found = []
+    for form in branches(root, root):
+        declared = form.get("properties")
+        if isinstance(declared, dict) and name in declared:
+            found.append(declared[name])
+        elif isinstance(others := form.get("additionalProperties"), dict):
+            found.append(others)
+    return found[0] if len(found) == 1 else {"anyOf": found} if found else {}
+
+
+def signatures(root: Schema) -> Iterator[Signature]:
+    """The forms that the arguments may take. Where any parameter is declared, no other is used."""
+    for form in branches(root, root):
+        if keyword := next((key for key in _ACROSS_PARAMETERS if key in form), None):
+            raise Unenforceable(f"{keyword} at the top level")
+        declared, required = form.get("properties", {}), form.get("required", [])
+        if not isinstance(declared, dict):
+            raise Unenforceable("a value of properties that is not an object")
+        if not isinstance(required, list) or not all(isinstance(name, str) for name in required):
+            raise Unenforceable("a value of required that is not a list of names")
+        others = form.get("additionalProperties", form.get("unevaluatedProperties"))
+        undeclared = dict.fromkeys(required, True if others is None else others)
+        named = declared | {name: undeclared[name] for name in undeclared if name not in declared}
+        if not all(isinstance(schema, dict | bool) for schema in (*named.values(), others or {})):
+            raise Unenforceable("a property whose schema is not an object")
+        if any(named[name] is False for name in required):
+            raise Unenforceable("a required property that is not allowed")
+        parameters = [
+            Parameter(name, schema, name in undeclared)
+            for name, schema in named.items()
+            if schema is not False
+        ]
+        if others is None:
+            others = "properties" not in form
+        yield Signature(parameters, False if named else others)
+
+
+class Copier:
+    """Copies parts of schemas with the definitions that they refer to, up to a limit in all."""
+
+    def __init__(self) -> None:
+        self._nodes = 0
+
+    def standalone(self, schema: Any, root: Schema) -> Schema:
+        definitions: Schema = {}
+        copy = self.copy(schema, root, definitions)
+        return copy | {"$defs": definitions} if definitions else copy
+
+    def copy(self, schema: Any, root: Schema, definitions: Schema) -> Schema:
+        """References point into `definitions`, which is to be the new root's $defs."""
+        names: dict[str, str] = {}
+        waiting: list[str] = []
+
+        def moved(pointer: str) -> str:
+            if pointer not in names:
+                names[pointer] = f"d{len(definitions)}"
+                definitions[names[pointer]] = None
+                waiting.append(pointer)
+            return f"#/$defs/{names[pointer]}"
+
+        def visit(node: Any) -> Any:
+            self.count(1)
+            if isinstance(node, list):
+                return [visit(item) for item in node]
+            if not isinstance(node, dict):
+                return node
+            return {key: entry(key, node[key]) for key in node if key not in _ROOT_ONLY}
+
+        def entry(key: str, value: Any) -> Any:
+            if key == "$ref" and isinstance(value, str):
+                return moved(value)
+            if key in _BY_NAME and isinstance(value, dict):
+                return {name: visit(inner) for name, inner in value.items()}
+            return value if key in _DATA else visit(value)
+
+        result = visit(schema)
+        for pointer in waiting:  # grows as it is walked
+            if (target := _follow(pointer, root)) is None:
+                raise Unenforceable(f"the $ref {pointer[:100]!r}, which is not within the schema")
+            definitions[names[pointer]] = visit(target)
+        return result if isinstance(result, dict) else {}
+
+    def count(self, nodes: int) -> None:
+        self._nodes += nodes
+        if self._nodes > MAX_COPIED_NODES:
+            raise Unenforceable(f"schemas of over {MAX_COPIED_NODES} parts in all")

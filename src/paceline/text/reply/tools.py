@@ -1,0 +1,114 @@
+"""Checking a request's tools and tool_choice, in the form of OpenAI's chat completions."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from paceline import checks
+from paceline.config.values import did_you_mean
+from paceline.exceptions import ValidationError
+from paceline.text.reply.schemas import Schema, check_depth
+
+MAX_TOOLS = 1024
+MAX_NAME_CHARS = 128
+NAME = re.compile(r"[\w.:/@-]*")
+
+_NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+
+Mode = Literal["none", "auto", "required", "named"]
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    schema: Schema
+    strict: bool
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    mode: Mode
+    tools: dict[str, Tool]  # those that the reply may call
+    parallel: bool
+
+    @property
+    def is_forced(self) -> bool:
+        return self.mode in ("required", "named")
+
+
+def read_tool_use(tools: Any, tool_choice: Any, parallel: bool) -> ToolUse:
+    offered = _read_tools(tools)
+    if tool_choice == "none" or (not offered and tool_choice in (None, "auto")):
+        return ToolUse("none", {}, parallel)
+    if not offered:
+        raise ValidationError(
+            "tool_choice asks for a call, but there are no tools. Send some, or leave it out.",
+            parameter="tool_choice",
+        )
+    match tool_choice:
+        case None | "auto" | "required":
+            return ToolUse(tool_choice or "auto", offered, parallel)
+        case {"function": _}:
+            return ToolUse("named", _chosen([tool_choice], offered), parallel=False)
+        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": [_, *_] as allowed}}:
+            return ToolUse(mode, _chosen(allowed, offered), parallel)
+    expected = "'none', 'auto', 'required' or {'type': 'function', 'function': {'name': ...}}"
+    raise checks.wrong("tool_choice", expected, tool_choice)
+
+
+def _read_tools(tools: Any) -> dict[str, Tool]:
+    offered: dict[str, Tool] = {}
+    for index, given in enumerate(checks.items("tools", tools or [], MAX_TOOLS)):
+        tool = _read_tool(f"tools[{index}]", given)
+        if offered.setdefault(tool.name, tool) is not tool:
+            raise ValidationError(
+                f"Two tools are named {tool.name!r}. Give each its own name.", parameter="tools"
+            )
+    return offered
+
+
+def _read_tool(where: str, given: Any) -> Tool:
+    function = _function(given)
+    if function is None:
+        raise checks.wrong("tools", "like {'type': 'function', 'function': {...}}", given, where)
+    name, schema = function.get("name"), function.get("parameters")
+    if not isinstance(name, str) or not is_name(name):
+        expected = f"1 to {MAX_NAME_CHARS} letters, digits or characters of _-.:/@"
+        raise checks.wrong("tools", expected, name, f"The name of {where}")
+    if schema is None or schema == {}:
+        schema = _NO_PARAMETERS
+    if not isinstance(schema, dict) or not _allows_object(schema.get("type", "object")):
+        expected = "the JSON schema of an object"
+        raise checks.wrong("tools", expected, schema, f"The parameters of {name!r}")
+    check_depth(name, schema)
+    return Tool(name, schema | {"type": "object"}, function.get("strict") is True)
+
+
+def is_name(text: str) -> bool:
+    return 0 < len(text) <= MAX_NAME_CHARS and NAME.fullmatch(text) is not None
+
+
+def _allows_object(kind: Any) -> bool:
+    return kind == "object" or (isinstance(kind, list) and "object" in kind)
+
+
+def _function(given: Any) -> Mapping[str, Any] | None:
+    if not isinstance(given, Mapping) or given.get("type", "function") != "function":
+        return None
+    function = given.get("function")
+    return function if isinstance(function, Mapping) else None
+
+
+def _chosen(choices: Any, offered: dict[str, Tool]) -> dict[str, Tool]:
+    chosen = {}
+    for choice in choices:
+        name = (_function(choice) or {}).get("name")
+        if not isinstance(name, str) or name not in offered:
+            raise ValidationError(
+                f"tool_choice names the function {checks.shown(name)}, which is not in tools."
+                + (did_you_mean(name, offered) or " Name one that is."),
+                parameter="tool_choice",
+            )
+        chosen[name] = offered[name]
+    return chosen
