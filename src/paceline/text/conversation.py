@@ -33,6 +33,15 @@ def read_objects(name: str, value: Any) -> list[dict[str, Any]] | None:
     return list(value) or None
 
 
+def check_ending(add_generation_prompt: bool, continue_final_message: bool) -> None:
+    if add_generation_prompt and continue_final_message:
+        raise ValidationError(
+            "continue_final_message and add_generation_prompt cannot both be true. "
+            "Set add_generation_prompt to false.",
+            parameter="continue_final_message",
+        )
+
+
 def _message(where: str, given: Any, knows_developer: bool) -> dict[str, Any]:
     if not isinstance(given, Mapping):
         raise _wrong(where, "an object with a role and content", given)

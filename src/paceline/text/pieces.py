@@ -2,12 +2,12 @@
 
 import json
 import re
-from collections.abc import Callable, Container
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import tokenizers
 
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 class PieceTable(dict[int, bytes]):
@@ -27,18 +27,17 @@ class Pieces:
     So a token's bytes do not depend on its neighbours, and detokenizing is a table look-up.
     """
 
-    def __init__(self, backend: tokenizers.Tokenizer, special_ids: Container[int]) -> None:
-        read = _PieceReader(backend)
-
-        def bare(i: int) -> bytes:
-            return str(backend.id_to_token(i)).encode() if i in special_ids else read(i)
-
+    def __init__(self, read: Callable[[int], bytes], special: Mapping[int, str]) -> None:
         self.all = PieceTable(read)
-        self.without_special = PieceTable(lambda i: b"" if i in special_ids else read(i))
-        self.unspaced_special = PieceTable(bare)
+        self.without_special = PieceTable(lambda i: b"" if i in special else read(i))
+        self.unspaced_special = PieceTable(
+            lambda i: special[i].encode() if i in special else read(i)
+        )
 
 
-class _PieceReader:
+class PieceReader:
+    """For the `tokenizers` library."""
+
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         self._backend = backend
         self._decoder = backend.decoder
@@ -55,7 +54,7 @@ class _PieceReader:
             if token_id in self._added or not all(char in self._byte_of for char in token):
                 return token.encode()
             return bytes(self._byte_of[char] for char in token)
-        if self._has_byte_tokens and (match := _BYTE_TOKEN.fullmatch(token)):
+        if self._has_byte_tokens and (match := BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(match[1])
         if self._decoder is None:
             return f" {token}".encode()

@@ -1,6 +1,7 @@
-"""`Tokenizer`: the `tokenizers` library behind the methods that transformers' users know."""
+"""`Tokenizer`: the methods that transformers' users know, over either of two libraries."""
 
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,7 +9,8 @@ from paceline import checks
 from paceline.config import EngineArgs
 from paceline.config.files import ModelFiles
 from paceline.exceptions import ConfigError, ValidationError
-from paceline.text import loading
+from paceline.text import loading, mistral_files
+from paceline.text.conversation import check_ending
 from paceline.text.pieces import Pieces
 from paceline.text.template import ChatRenderer
 
@@ -26,30 +28,29 @@ class Encoded(dict[str, Any]):
             raise AttributeError(name) from None
 
 
-class Tokenizer:
+class Tokenizer(ABC):
     """Safe to use from several threads."""
 
-    def __init__(self, files: ModelFiles, chat_template: str | None = None) -> None:
-        self.name_or_path = files.model
-        self.backend_tokenizer = backend = loading.read_backend(files)
-        config = loading.read_config(files)
-        loading.add_missing_tokens(backend, config)
-        self.special_tokens_map = named = loading.named_tokens(config)
+    pieces: Pieces
+
+    def __init__(
+        self,
+        name: str,
+        named_tokens: dict[str, str],
+        special_tokens: dict[int, str],
+        templates: dict[str, str],
+        chat_template: str | None,
+    ) -> None:
+        self.name_or_path = name
+        self.special_tokens_map = named_tokens
         self.bos_token, self.bos_token_id = self._named("bos_token")
         self.eos_token, self.eos_token_id = self._named("eos_token")
         self.pad_token, self.pad_token_id = self._named("pad_token")
         self.unk_token, self.unk_token_id = self._named("unk_token")
-        special = {
-            token_id: token.content
-            for token_id, token in sorted(backend.get_added_tokens_decoder().items())
-            if token.special or token.content in named.values()
-        }
-        self.all_special_ids: list[int] = list(special)
-        self.all_special_tokens: list[str] = list(special.values())
-        self._special_ids = frozenset(special)
-        self.pieces = Pieces(backend, self._special_ids)
+        self.all_special_ids: list[int] = list(special_tokens)
+        self.all_special_tokens: list[str] = list(special_tokens.values())
+        self._special_ids = frozenset(special_tokens)
         self._renderer = ChatRenderer()
-        templates = loading.read_templates(files, config)
         self.chat_template: str | dict[str, str] | None = (
             templates.get("default") if templates.keys() <= {"default"} else templates
         )
@@ -62,37 +63,45 @@ class Tokenizer:
 
     def _named(self, name: str) -> tuple[str | None, int | None]:
         token = self.special_tokens_map.get(name)
-        return token, None if token is None else self.backend_tokenizer.token_to_id(token)
+        return token, None if token is None else self._id_of(token)
 
     @property
+    @abstractmethod
     def vocab_size(self) -> int:
         """Without added tokens, as in transformers. `len()` counts them."""
-        return int(self.backend_tokenizer.get_vocab_size(with_added_tokens=False))
 
-    def __len__(self) -> int:
-        return int(self.backend_tokenizer.get_vocab_size())
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def get_vocab(self) -> dict[str, int]: ...
+
+    @abstractmethod
+    def get_added_vocab(self) -> dict[str, int]:
+        """Special tokens, and the others that are matched whole before the text is split."""
+
+    @abstractmethod
+    def encode_batch(
+        self, texts: list[str], add_special_tokens: bool = True
+    ) -> list[list[int]]: ...
+
+    @abstractmethod
+    def convert_tokens_to_string(self, tokens: list[str]) -> str: ...
+
+    @abstractmethod
+    def _decode_batch(self, batch: list[list[int]]) -> list[str]: ...
+
+    @abstractmethod
+    def _id_of(self, token: str) -> int | None: ...
+
+    @abstractmethod
+    def _token_of(self, token_id: int) -> str | None: ...
 
     def __bool__(self) -> bool:
         return True  # without this, truth would count the vocabulary
 
-    def get_vocab(self) -> dict[str, int]:
-        return dict(self.backend_tokenizer.get_vocab())
-
-    def get_added_vocab(self) -> dict[str, int]:
-        """Special tokens, and the others that are matched whole before the text is split."""
-        added = self.backend_tokenizer.get_added_tokens_decoder()
-        return {token.content: token_id for token_id, token in sorted(added.items())}
-
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return self.encode_batch([text], add_special_tokens)[0]
-
-    def encode_batch(self, texts: list[str], add_special_tokens: bool = True) -> list[list[int]]:
-        backend = self.backend_tokenizer
-        if sum(map(len, texts)) < LONG_TEXT_CHARS:
-            encodings = [backend.encode(t, add_special_tokens=add_special_tokens) for t in texts]
-        else:
-            encodings = backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
-        return [encoding.ids for encoding in encodings]
 
     def __call__(self, text: str | list[str], add_special_tokens: bool = True) -> Encoded:
         if isinstance(text, str):
@@ -106,14 +115,12 @@ class Tokenizer:
         return tokens
 
     def decode(self, token_ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
-        ids = self._kept(token_ids, skip_special_tokens)
-        return str(self.backend_tokenizer.decode(ids, skip_special_tokens=False))
+        return self.batch_decode([token_ids], skip_special_tokens)[0]
 
     def batch_decode(
         self, sequences: Iterable[int | Iterable[int]], skip_special_tokens: bool = False
     ) -> list[str]:
-        batch = [self._kept(ids, skip_special_tokens) for ids in sequences]
-        return list(self.backend_tokenizer.decode_batch(batch, skip_special_tokens=False))
+        return self._decode_batch([self._kept(ids, skip_special_tokens) for ids in sequences])
 
     def token_bytes(self, token_id: int) -> bytes:
         """What the token adds to a text. It may be only a part of a character."""
@@ -122,19 +129,15 @@ class Tokenizer:
     def convert_ids_to_tokens(self, ids: Any, skip_special_tokens: bool = False) -> Any:
         """One token for an id, or a list for a list. An id with no token gives None."""
         if checks.is_integer(ids):
-            return self.backend_tokenizer.id_to_token(int(ids))
-        return [self.backend_tokenizer.id_to_token(i) for i in self._kept(ids, skip_special_tokens)]
+            return self._token_of(int(ids))
+        return [self._token_of(i) for i in self._kept(ids, skip_special_tokens)]
 
     def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
         """One id for a token, or a list for a list. An unknown token gives `unk_token_id`."""
         if not isinstance(tokens, str):
             return [self.convert_tokens_to_ids(token) for token in tokens]
-        token_id = self.backend_tokenizer.token_to_id(tokens)
+        token_id = self._id_of(tokens)
         return self.unk_token_id if token_id is None else token_id
-
-    def convert_tokens_to_string(self, tokens: list[str]) -> str:
-        decoder = self.backend_tokenizer.decoder
-        return " ".join(tokens) if decoder is None else str(decoder.decode(tokens))
 
     def _kept(self, token_ids: Any, skip_special_tokens: bool) -> list[int]:
         if hasattr(token_ids, "tolist"):
@@ -204,12 +207,7 @@ class Tokenizer:
         continue_final_message: bool,
         variables: dict[str, Any],
     ) -> str:
-        if add_generation_prompt and continue_final_message:
-            raise ValidationError(
-                "continue_final_message and add_generation_prompt cannot both be true. "
-                "Set add_generation_prompt to false.",
-                parameter="continue_final_message",
-            )
+        check_ending(add_generation_prompt, continue_final_message)
         variables = {
             **self.special_tokens_map,
             **variables,
@@ -224,7 +222,13 @@ def load_tokenizer(args: EngineArgs, model_files: ModelFiles | None = None) -> T
     revision = args.tokenizer_revision or (args.revision if name == args.model else None)
     if model_files is None or (name, revision) != (args.model, args.revision):
         model_files = ModelFiles(name, revision, args.download_dir)
-    return Tokenizer(model_files, args.chat_template)
+    if (path := mistral_files.choose(model_files, args.tokenizer_mode)) is not None:
+        from paceline.text.mistral import MistralTokenizer
+
+        return MistralTokenizer(name, path, args.chat_template)
+    from paceline.text.hugging_face import HuggingFaceTokenizer
+
+    return HuggingFaceTokenizer(model_files, args.chat_template)
 
 
 def get_tokenizer(tokenizer_name: str | os.PathLike[str], **options: Any) -> Tokenizer:

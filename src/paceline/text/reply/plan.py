@@ -60,35 +60,40 @@ class ReplyPlan:
         state = self._format.reasoning_state(prompt)
         return ReplyParser(self._format.reasoning, state, self._syntax, self.use)
 
-    def constraint(self, only_strict: bool = False) -> dict[str, Any] | None:
+    def constraint(
+        self, only_strict: bool = False, answer: Schema | None = None
+    ) -> dict[str, Any] | None:
         """The fields of a `StructuredOutputsParams`, or None if the reply is free.
 
-        With `only_strict`, a tool not marked strict takes any object as its arguments.
+        With `only_strict`, a tool not marked strict takes any object as its arguments. With
+        `answer`, a reply that is free to call is either calls or JSON of that schema.
         """
         use, markup = self.use, self._constrained
         if not use.tools:
             return None
         if markup is None:
-            return self._without_tags()
+            return self._without_tags(answer)
         arguments = self._arguments(markup, only_strict)
-        if not use.is_forced:
+        if not use.is_forced and answer is None:
             reply = markup.free(arguments, use.parallel)
-        elif self._format.reasoning is None:
+        else:
             reply = markup.forced(arguments, use.parallel)
-        else:  # models leave a blank line after their reasoning
-            reply = tags.sequence(tags.regex(r"\n{0,2}"), markup.forced(arguments, use.parallel))
+            if answer is not None and not use.is_forced:
+                reply = tags.either(reply, tags.json_value(answer))
+            if self._format.reasoning is not None:  # models leave a blank line after it
+                reply = tags.sequence(tags.regex(r"\n{0,2}"), reply)
         return {"structural_tag": json.dumps({"type": "structural_tag", "format": reply})}
 
-    def _without_tags(self) -> dict[str, Schema] | None:
+    def _without_tags(self, answer: Schema | None) -> dict[str, Schema] | None:
         if self.use.is_forced:
             try:
                 return {"json": plain.schema(self.use)}
             except Unenforceable as error:
                 raise _refusal("the tools", error) from None
-        if any(tool.strict for tool in self.use.tools.values()):
+        if answer is not None or any(tool.strict for tool in self.use.tools.values()):
             raise ValidationError(
-                "A strict tool with tool_choice 'auto' needs structural tags, which this "
-                "structured-output backend lacks. Use the backend auto, or leave out strict.",
+                "tool_choice 'auto' with a strict tool or a response format needs structural "
+                "tags, which this structured-output backend lacks. Use the backend auto.",
                 parameter="tools",
             )
         return None
