@@ -9,6 +9,8 @@ _PROCESSORS = ("AdapterLogitsProcessor", "BatchUpdate", "LogitsProcessor", "Move
 
 # vLLM's module: (ours, the names it offers). Both are relative to the package.
 ALIASES: dict[str, tuple[str, tuple[str, ...]]] = {
+    "config.reasoning": ("config.structured", ("ReasoningConfig",)),
+    "config.structured_outputs": ("config.structured", ("StructuredOutputsConfig",)),
     "engine.arg_utils": ("config.args", ("AsyncEngineArgs", "EngineArgs")),
     "engine.async_llm_engine": ("api.async_llm", ("AsyncLLMEngine",)),
     "engine.llm_engine": ("api.llm_engine", ("LLMEngine",)),

@@ -3,7 +3,8 @@
 Everything here has passed admission: ids are in the vocabulary and numbers are finite.
 """
 
-from typing import Any, Literal
+import re
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -32,6 +33,44 @@ class SamplingSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     extra_args: dict[str, Any] | None = None  # for custom logits processors
 
 
+class GrammarSpec(Struct, frozen=True, omit_defaults=True):
+    """All that a compiled grammar depends on, so it is also the key of their cache."""
+
+    form: Literal["json", "regex", "choice", "gbnf", "lark", "structural_tag"]
+    source: str  # JSON text, for json, choice and structural_tag
+    whitespace: str | None = None  # a regex for what may stand between the parts of a JSON value
+    closed_objects: bool = False  # no properties but those named, unless a schema says otherwise
+    any_spelling: bool = False  # fixed text may be cut into tokens in any way
+    may_fall_back: bool = True
+
+    @property
+    def noun(self) -> str:
+        nouns = {"json": "JSON schema", "gbnf": "GBNF grammar", "lark": "Lark grammar"}
+        return nouns.get(self.form, self.form.replace("_", " "))
+
+
+def grammar_form(source: str) -> Literal["gbnf", "lark"]:
+    """A Lark grammar may hold "::=" in a string, but not after a rule's name."""
+    return "gbnf" if re.search(r"(?m)^[ \t]*+[\w-]++[ \t]*+::=", source) else "lark"
+
+
+class ReasoningSpec(Struct, frozen=True):
+    start: str
+    end: str
+    forced_end: str  # written when the budget is spent; it ends with `end`
+    phase: Literal["before", "inside", "after"]  # where the prompt leaves reasoning
+    num_tokens: int  # of open reasoning, in the prompt
+    budget: int | None
+    is_constrained: bool  # whether a grammar governs the reasoning too
+
+
+class TokenMask(NamedTuple):
+    """The tokens that one draw may pick. It has min_tokens and allowed_token_ids worked in."""
+
+    bitmask: bytes  # a row for `Ops.mask_logits`
+    is_forced: bool  # then no ban applies
+
+
 class EngineRequest(Struct, kw_only=True, omit_defaults=True):
     """One sequence. The front end turns `n` samples into `n` of these."""
 
@@ -40,6 +79,8 @@ class EngineRequest(Struct, kw_only=True, omit_defaults=True):
     sampling: SamplingSpec
     priority: int = 0  # lower runs first, under the priority policy
     cache_salt: str | None = None
+    grammar: GrammarSpec | None = None
+    reasoning: ReasoningSpec | None = None
 
 
 class TokenScores(Struct, array_like=True):

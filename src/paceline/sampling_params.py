@@ -1,6 +1,7 @@
 """`SamplingParams`: how a request picks its tokens, when it ends and what it reports."""
 
 import copy
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
@@ -8,6 +9,8 @@ from typing import Any, Self
 
 from paceline import checks
 from paceline.exceptions import ValidationError
+from paceline.structured_params import GuidedDecodingParams as GuidedDecodingParams
+from paceline.structured_params import StructuredOutputsParams as StructuredOutputsParams
 
 MAX_N = 16384
 MAX_STOP_STRINGS = 64
@@ -65,10 +68,11 @@ class SamplingParams:
     stream_interval: int | None = None
     extra_args: dict[str, Any] | None = None
 
-    # vLLM features that paceline lacks. Setting one is refused by name.
-    structured_outputs: Any = None
+    structured_outputs: StructuredOutputsParams | None = None
+    guided_decoding: GuidedDecodingParams | None = None  # deprecated; moved to structured_outputs
     thinking_token_budget: int | None = None
-    repetition_detection: Any = None
+
+    repetition_detection: Any = None  # a vLLM feature that paceline lacks, and refuses by name
 
     def __post_init__(self) -> None:
         # Containers are replaced, never changed, so a copy shares none with its original.
@@ -76,10 +80,8 @@ class SamplingParams:
         self._check_token_rules()
         self._check_reports()
         self._check_ending()
-        checks.unsupported("structured_outputs", self.structured_outputs)
+        self._check_structure()
         checks.unsupported("repetition_detection", self.repetition_detection)
-        if self.thinking_token_budget != -1:
-            checks.unsupported("thinking_token_budget", self.thinking_token_budget)
 
     @classmethod
     def from_optional(cls, **fields: Any) -> Self:
@@ -121,6 +123,25 @@ class SamplingParams:
                 raise checks.wrong(name, "left out, or hold at least one id", [])
         if self.extra_args is not None and not isinstance(self.extra_args, dict):
             raise checks.wrong("extra_args", "a dict", self.extra_args)
+
+    def _check_structure(self) -> None:
+        given = self.structured_outputs
+        if self.guided_decoding is not None:
+            if given is not None:
+                raise ValidationError(
+                    "guided_decoding is the old name of structured_outputs. Set only the new one.",
+                    parameter="guided_decoding",
+                )
+            message = "guided_decoding is deprecated. Use structured_outputs."
+            warnings.warn(message, DeprecationWarning, stacklevel=4)
+            given, self.guided_decoding = GuidedDecodingParams.read(self.guided_decoding), None
+        if given is not None:
+            kind = (
+                type(given) if isinstance(given, GuidedDecodingParams) else StructuredOutputsParams
+            )
+            self.structured_outputs = kind.read(given)
+        if (budget := self.thinking_token_budget) is not None:
+            self.thinking_token_budget = checks.integer("thinking_token_budget", budget, -1)
 
     def _check_reports(self) -> None:
         checks.flag("detokenize", self.detokenize)

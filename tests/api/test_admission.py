@@ -59,8 +59,8 @@ BAD_FIELDS = {
     "output_kind": [1, "DELTA"],
     "ignore_eos": ["no", None],
     "extra_args": [[1], {1: 2}, {"a": object()}, {"a": 2**70}, {"a": "x" * 2**21}, nested(40)],
-    "structured_outputs": [{"regex": "a"}],
-    "thinking_token_budget": [5],
+    "structured_outputs": [{}, "a", {"regex": "a", "choice": ["a"]}, {"regex": 1}, {"regx": "a"}],
+    "thinking_token_budget": [5, -2, 1.5],
     "repetition_detection": [{}],
 }
 

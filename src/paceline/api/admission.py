@@ -10,12 +10,14 @@ import msgspec
 from msgspec.structs import replace
 
 from paceline import checks
+from paceline.api.constraints import ConstraintReader
 from paceline.api.prompts import Prompt, PromptReader, empty_prompt, too_long
 from paceline.api.request import Request
 from paceline.config import EngineArgs
 from paceline.exceptions import ValidationError
-from paceline.messages import EngineRequest, SamplingSpec
+from paceline.messages import EngineRequest, GrammarSpec, SamplingSpec
 from paceline.sampling_params import SamplingParams
+from paceline.text.reply.reasoning import ReasoningMarkers
 from paceline.text.tokenizer import Tokenizer
 
 MAX_REQUEST_ID_CHARS = 1024
@@ -36,6 +38,7 @@ class CheckedParams:
 
     params: SamplingParams
     spec: SamplingSpec
+    grammar: GrammarSpec | None
 
 
 class Admission:
@@ -54,6 +57,7 @@ class Admission:
         self._eos_token_ids = eos_token_ids
         self._vocab_size = vocab_size
         self._max_model_len = max_model_len
+        self._constraints = ConstraintReader(args, prompts, has_eos=bool(eos_token_ids))
         self._seeds = random.Random(args.seed)
         # Never reused, so a late update cannot reach a new request of the same name.
         self._sequence_ids = map(str, itertools.count())
@@ -90,7 +94,7 @@ class Admission:
             extra_args=_extra_args(params.extra_args),
         )
         _check_a_token_remains(spec)
-        return CheckedParams(params, spec)
+        return CheckedParams(params, spec, self._constraints.grammar(params))
 
     def admit(
         self,
@@ -100,6 +104,7 @@ class Admission:
         *,
         priority: Any = 0,
         strict_length: bool = False,
+        markers: ReasoningMarkers | None = None,
     ) -> Request:
         """`prompt` has been tokenized. Nothing is queued here."""
         request_id = checks.short_text("request_id", request_id, MAX_REQUEST_ID_CHARS)
@@ -107,6 +112,7 @@ class Admission:
         params = checked.params
         token_ids = self._truncated(prompt, params)
         max_tokens = self._output_length(len(token_ids), params, strict_length)
+        reasoning = self._constraints.reasoning(params, token_ids, markers)
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         # Scoring alone draws a token too, which the request drops.
         spec = replace(checked.spec, max_tokens=max(max_tokens, 1))
@@ -121,6 +127,8 @@ class Admission:
                 ),
                 priority=priority,
                 cache_salt=prompt.cache_salt,
+                grammar=checked.grammar,
+                reasoning=reasoning,
             )
             for index in range(params.n)
         ]

@@ -12,6 +12,7 @@ from paceline import checks
 from paceline.api import wire
 from paceline.api.engine_process import EngineProcess
 from paceline.api.front_end import FrontEnd, ModelText, settled_args
+from paceline.api.grammar_checks import GrammarChecks
 from paceline.api.observer import Observer
 from paceline.api.prompts import ChatOptions
 from paceline.api.request import Request
@@ -22,6 +23,7 @@ from paceline.inputs import PromptType, TokensPrompt
 from paceline.messages import EngineStats
 from paceline.outputs import RequestOutput
 from paceline.sampling_params import SamplingParams
+from paceline.text.reply.reasoning import ReasoningMarkers
 from paceline.text.tokenizer import LONG_TEXT_CHARS, Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -52,6 +54,7 @@ class AsyncLLM:
         self._front = FrontEnd(self.args, model, self.info)
         self._wakers: dict[Request, Waker] = {}  # of the open requests
         self._resets: deque[asyncio.Future[bool]] = deque()
+        self._grammar_checks = GrammarChecks(self._process.send)
         self._failure: str | None = None
 
     @classmethod
@@ -83,10 +86,12 @@ class AsyncLLM:
         priority: int = 0,
         add_special_tokens: bool = True,
         strict_length: bool = False,
+        reasoning: ReasoningMarkers | None = None,
     ) -> OutputStream:
         """Queue a request, or raise ValidationError and queue nothing.
 
         A `max_tokens` past the context is cut to fit, or with `strict_length` refused.
+        `reasoning` has this request's markers, in place of those in the engine's options.
         """
         self._connect()
         front = self._front
@@ -97,8 +102,16 @@ class AsyncLLM:
             await _run(is_long, front.prompts.tokenize, [read], add_special_tokens)
             self._connect()
         request = front.admission.admit(
-            request_id, read, checked, priority=priority, strict_length=strict_length
+            request_id,
+            read,
+            checked,
+            priority=priority,
+            strict_length=strict_length,
+            markers=reasoning,
         )
+        if checked.grammar is not None:
+            await self._grammar_checks.check(checked.grammar)
+            self._connect()
         front.tracker.open(request)
         waker = self._wakers[request] = Waker()
         self._process.send(wire.Add(request.sequences))
@@ -199,6 +212,8 @@ class AsyncLLM:
                 elif isinstance(event, wire.WasReset):
                     if not (answer := self._resets.popleft()).done():
                         answer.set_result(event.done)
+                elif isinstance(event, wire.GrammarChecked):
+                    self._grammar_checks.settle(event)
                 elif isinstance(event, wire.Failed):
                     self._fail(event.message)
         except Exception as error:  # updates are lost, so streams would otherwise wait forever
@@ -233,6 +248,7 @@ class AsyncLLM:
         for waker in wakers.values():
             waker.failure = self._failure
             waker.wake()
+        self._grammar_checks.fail(self._failure)
         while self._resets:
             if not (answer := self._resets.popleft()).done():
                 answer.set_exception(EngineDeadError(self._failure))

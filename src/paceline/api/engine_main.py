@@ -16,9 +16,11 @@ from typing import TYPE_CHECKING
 from paceline.api import wire
 from paceline.config import EngineArgs
 from paceline.exceptions import PacelineError
+from paceline.framing import READ_SIZE, Inbox, frame
 
 if TYPE_CHECKING:
     from paceline.engine.core import Engine
+    from paceline.grammar.service import CompiledGrammar
 
 logger = logging.getLogger("paceline.api.engine_main")
 
@@ -32,7 +34,7 @@ class _Parent:
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
-        self._inbox = wire.Inbox[wire.Command](wire.Command)
+        self._inbox = Inbox[wire.Command](wire.Command)
         self._poll = select.poll()
         self._poll.register(connection, select.POLLIN)
 
@@ -41,7 +43,7 @@ class _Parent:
         while self._poll.poll(None if wait and not commands else 0):
             data = b""
             with suppress(ConnectionError):
-                data = self._socket.recv(wire.READ_SIZE)
+                data = self._socket.recv(READ_SIZE)
             if not data:
                 raise _ParentGone
             commands += self._inbox.feed(data)
@@ -49,7 +51,7 @@ class _Parent:
 
     def send(self, event: wire.Event) -> None:
         try:
-            self._socket.sendall(wire.frame(event))
+            self._socket.sendall(frame(event))
         except ConnectionError:
             raise _ParentGone from None
 
@@ -64,24 +66,30 @@ def _serve(parent: _Parent) -> None:
     try:
         gc.freeze()  # a full collection would walk all of torch between two steps
         parent.send(wire.Ready(engine.info))
+        checks: dict[int, CompiledGrammar] = {}  # by ticket, until the parent has been told
         while True:
-            _turn(engine, parent)
+            _turn(engine, parent, checks)
     finally:
         with suppress(Exception):  # a failed device may fail again, and hide the first error
             engine.shutdown()
 
 
-def _turn(engine: "Engine", parent: _Parent) -> None:
+def _turn(engine: "Engine", parent: _Parent, checks: dict[int, "CompiledGrammar"]) -> None:
     for command in parent.receive(wait=not engine.has_work()):
         if isinstance(command, wire.Add):
             for sequence in command.sequences:
                 engine.add(sequence)
         elif isinstance(command, wire.Abort):
             engine.abort(command.sequence_ids)
+        elif isinstance(command, wire.CheckGrammar):
+            checks[command.ticket] = engine.grammars.compile(command.grammar)
         else:
             parent.send(wire.WasReset(engine.reset_prefix_cache()))
     # With no work a step does nothing, and the parent still learns that the load has gone.
     parent.send(wire.Stepped(engine.step(), engine.stats()))
+    if checks:
+        for ticket in [ticket for ticket, grammar in checks.items() if not grammar.is_pending]:
+            parent.send(wire.GrammarChecked(ticket, checks.pop(ticket).error))
 
 
 def _exit_with(parent_pid: int) -> None:

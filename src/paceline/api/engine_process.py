@@ -8,16 +8,16 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import fields
-from pathlib import Path
 
 from paceline import exceptions
 from paceline.api import wire
+from paceline.children import child_environment, module_command
 from paceline.config import EngineArgs
 from paceline.exceptions import ConfigError, EngineDeadError
+from paceline.framing import READ_SIZE, Inbox, frame
 from paceline.messages import EngineInfo
 
 _EXIT_GRACE_S = 3.0
@@ -29,21 +29,20 @@ class EngineProcess:
     def __init__(self, args: EngineArgs) -> None:
         start = wire.Start(_options(args), logging.getLogger("paceline").getEffectiveLevel())
         self._socket, theirs = socket.socketpair()
-        command = [sys.executable, "-P", "-m", "paceline.api.engine_main"]
         with theirs:
             self._process = subprocess.Popen(
-                [*command, str(theirs.fileno()), str(os.getpid())],
+                module_command("paceline.api.engine_main", theirs.fileno(), os.getpid()),
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
-                env=os.environ | {"PYTHONPATH": _import_path()},
+                env=child_environment(),
                 start_new_session=True,  # the terminal's Ctrl-C is the parent's to handle
             )
         self._owner_pid = os.getpid()
-        self._inbox = wire.Inbox[wire.Event](wire.Event)
+        self._inbox = Inbox[wire.Event](wire.Event)
         self._outbox = bytearray()
         self.loop: asyncio.AbstractEventLoop | None = None
         with suppress(ConnectionError):  # then `wait_until_ready` says why
-            self._socket.sendall(wire.frame(start))
+            self._socket.sendall(frame(start))
 
     def wait_until_ready(self) -> EngineInfo:
         events: list[wire.Event] = []
@@ -70,14 +69,14 @@ class EngineProcess:
 
     def send(self, command: wire.Command) -> None:
         was_empty = not self._outbox
-        self._outbox += wire.frame(command)
+        self._outbox += frame(command)
         if was_empty:
             self._flush()
 
     def receive(self) -> list[wire.Event]:
         """What has arrived. The end of the process arrives as `Failed`."""
         try:
-            data = self._socket.recv(wire.READ_SIZE)
+            data = self._socket.recv(READ_SIZE)
         except BlockingIOError:
             return []
         except ConnectionError:
@@ -149,13 +148,6 @@ def _exception(failed: wire.Failed) -> Exception:
         return kind(failed.message)
     except TypeError:  # a few built-in ones take more than a message
         return EngineDeadError(failed.message)
-
-
-def _import_path() -> str:
-    """The parent's, so that the child finds this copy of paceline and any logits processors."""
-    paths = [os.path.abspath(path) for path in sys.path]
-    home = str(Path(__file__).parents[2])
-    return os.pathsep.join(paths if home in paths else [home, *paths])
 
 
 def _options(args: EngineArgs) -> str:

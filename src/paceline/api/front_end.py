@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from paceline.api.admission import Admission
+from paceline.api.constraints import configured_markers
 from paceline.api.prompts import PromptReader
 from paceline.api.stats_log import StatsLog
 from paceline.api.tracker import Tracker
@@ -27,7 +28,9 @@ def settled_args(args: EngineArgs) -> EngineArgs:
     warn_about_variables()
     if args.trust_remote_code:
         logger.info("trust_remote_code has no effect: paceline never runs a model's own code.")
-    return dataclasses.replace(args)
+    settled = dataclasses.replace(args)
+    configured_markers(settled)  # a wrong name fails before the model is loaded
+    return settled
 
 
 @dataclass(frozen=True)
@@ -47,10 +50,8 @@ class ModelText:
 
     @property
     def eos_token_ids(self) -> tuple[int, ...]:
-        """The first is the EOS proper; the others end a sequence as stop tokens do."""
         own = self.tokenizer.eos_token_id if self.tokenizer else None
-        first = () if own is None or own >= self.vocab_size else (own,)
-        return tuple(dict.fromkeys(first + self.generation.eos_token_ids))
+        return self.generation.ending_ids(own, self.vocab_size)
 
 
 class FrontEnd:

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from paceline import checks
 from paceline.api.admission import CheckedParams
+from paceline.api.constraints import refusal
 from paceline.api.front_end import FrontEnd, ModelText, settled_args
 from paceline.api.observer import Observer
 from paceline.api.progress import Progress
@@ -24,6 +26,8 @@ from paceline.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from paceline.engine.core import Engine
+
+_GRAMMAR_POLL_S = 0.001
 
 
 class LLMEngine:
@@ -65,7 +69,8 @@ class LLMEngine:
             [request] = self._admit(
                 [request_id], [prompt], [params], [priority], tokenization_kwargs
             )
-            self._submit(request)
+        self._check_grammars([request])
+        self._submit(request)
 
     def step(self) -> list[RequestOutput]:
         """Run one step, and return the outputs that are ready, which may be none."""
@@ -131,6 +136,7 @@ class LLMEngine:
                 tokenization_kwargs,
                 output_kind=RequestOutputKind.FINAL_ONLY,
             )
+            self._check_grammars(requests)
             ours, outputs = set(requests), dict[Request, RequestOutput]()
             with progress, self._changing():
                 for request in requests:
@@ -176,12 +182,31 @@ class LLMEngine:
         reader.tokenize(read, add_special_tokens)
         return _for_each(len(prompts), admit)
 
-    def _submit(self, request: Request) -> None:
-        self._front.tracker.check_id_is_free(request.request_id)
+    def _check_grammars(self, requests: list[Request]) -> None:
+        """Wait until each has compiled, leaving the lock free for a thread that is stepping."""
+        specs = [request.sequences[0].grammar for request in requests]
+        if not any(specs):
+            return
         with self._changing() as engine:
-            self._front.tracker.open(request)
-            for sequence in request.sequences:
-                engine.add(sequence)
+            grammars = [spec and engine.grammars.compile(spec) for spec in specs]
+
+        def check(index: int) -> None:
+            while (grammar := grammars[index]) and grammar.is_pending:
+                time.sleep(_GRAMMAR_POLL_S)
+                with self._changing() as engine:
+                    engine.grammars.pump()
+            if grammar and grammar.error is not None:
+                raise refusal(grammar.error)
+
+        _for_each(len(requests), check)
+
+    def _submit(self, request: Request) -> None:
+        with self._lock:
+            self._front.tracker.check_id_is_free(request.request_id)
+            with self._changing() as engine:
+                self._front.tracker.open(request)
+                for sequence in request.sequences:
+                    engine.add(sequence)
 
     def _advance(self, engine: "Engine") -> dict[Request, None]:
         tracker = self._front.tracker

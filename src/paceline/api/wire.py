@@ -1,14 +1,8 @@
-"""The messages between `AsyncLLM` and its engine process: MessagePack, each after its length."""
+"""The messages between `AsyncLLM` and its engine process."""
 
-from typing import Any, Generic, TypeVar
-
-import msgspec
 from msgspec import Struct
 
-from paceline.messages import EngineInfo, EngineRequest, EngineStats, RequestUpdate
-
-READ_SIZE = 2**16
-_HEADER_SIZE = 8
+from paceline.messages import EngineInfo, EngineRequest, EngineStats, GrammarSpec, RequestUpdate
 
 
 class _Message(Struct, tag=True, array_like=True):
@@ -32,6 +26,11 @@ class ResetPrefixCache(_Message):
     pass
 
 
+class CheckGrammar(_Message):
+    ticket: int
+    grammar: GrammarSpec
+
+
 class Ready(_Message):
     info: EngineInfo
 
@@ -45,6 +44,11 @@ class WasReset(_Message):
     done: bool
 
 
+class GrammarChecked(_Message):
+    ticket: int
+    error: str | None
+
+
 class Failed(_Message):
     """The engine's last message."""
 
@@ -52,31 +56,5 @@ class Failed(_Message):
     message: str
 
 
-Command = Start | Add | Abort | ResetPrefixCache
-Event = Ready | Stepped | WasReset | Failed
-
-T = TypeVar("T")
-
-
-def frame(message: Command | Event) -> bytes:
-    body = msgspec.msgpack.encode(message)
-    return len(body).to_bytes(_HEADER_SIZE, "little") + body
-
-
-class Inbox(Generic[T]):
-    """Cuts a stream of bytes back into messages."""
-
-    def __init__(self, kinds: Any) -> None:
-        self._decode = msgspec.msgpack.Decoder(kinds).decode
-        self._buffer = bytearray()
-
-    def feed(self, data: bytes) -> list[T]:
-        buffer, messages = self._buffer, []
-        buffer += data
-        while len(buffer) >= _HEADER_SIZE:
-            end = _HEADER_SIZE + int.from_bytes(buffer[:_HEADER_SIZE], "little")
-            if len(buffer) < end:
-                break
-            messages.append(self._decode(buffer[_HEADER_SIZE:end]))
-            del buffer[:end]
-        return messages
+Command = Start | Add | Abort | ResetPrefixCache | CheckGrammar
+Event = Ready | Stepped | WasReset | GrammarChecked | Failed

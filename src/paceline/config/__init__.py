@@ -2,5 +2,6 @@
 
 from paceline.config.args import EngineArgs
 from paceline.config.model import ModelConfig
+from paceline.config.structured import ReasoningConfig, StructuredOutputsConfig
 
-__all__ = ["EngineArgs", "ModelConfig"]
+__all__ = ["EngineArgs", "ModelConfig", "ReasoningConfig", "StructuredOutputsConfig"]

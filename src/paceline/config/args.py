@@ -5,7 +5,7 @@
 from dataclasses import KW_ONLY, MISSING, dataclass, field, fields
 from typing import Any, Literal, Self, get_args, get_origin
 
-from paceline.config import values
+from paceline.config import structured, values
 from paceline.config.vllm_options import settle_option
 from paceline.exceptions import ConfigError
 
@@ -20,6 +20,7 @@ class _TakesVllmOptions(type):
 
     def __call__(cls: Any, /, *args: Any, **options: Any) -> Any:
         ours = cls.__dataclass_fields__
+        structured.move_guided_options(options)
         for name in [name for name in options if name not in ours]:
             settle_option(name, options.pop(name), ours)
         return super().__call__(*args, **options)
@@ -61,7 +62,9 @@ class EngineArgs(metaclass=_TakesVllmOptions):
     tokenizer: str | None = _option(
         None, "The tokenizer's hub name or folder. Default: the model's.", values.text
     )
-    tokenizer_mode: Literal["auto", "hf"] = _option("auto", "Both read tokenizer.json.")
+    tokenizer_mode: Literal["auto", "hf", "slow", "mistral"] = _option(
+        "auto", "'hf' and 'slow' read tokenizer.json; 'mistral' reads mistral-common's files."
+    )
     tokenizer_revision: str | None = _option(
         None, "The tokenizer's branch, tag or commit. Default: the model's.", values.text
     )
@@ -90,6 +93,21 @@ class EngineArgs(metaclass=_TakesVllmOptions):
     ] = _option("raw_logprobs", "What logprobs report: before or after the sampling settings.")
     logits_processors: list[str | type] | None = _option(
         None, "Custom logits processors, as classes or 'module:Class'.", values.classes
+    )
+
+    structured_outputs_config: dict[str, Any] | None = _option(
+        None,
+        "Keys: backend, disable_any_whitespace, disable_additional_properties, disable_fallback, "
+        "enable_in_reasoning, reasoning_parser and compile_timeout.",
+        structured.read_structured_outputs,
+    )
+    reasoning_parser: str | None = _option(
+        None, "How the model marks its reasoning, such as qwen3.", values.optional_text
+    )
+    reasoning_config: dict[str, Any] | None = _option(
+        None,
+        "Other reasoning markers: reasoning_start_str and reasoning_end_str.",
+        structured.read_reasoning,
     )
 
     platform: Literal["auto", "cpu", "cuda", "reference"] = _option("auto", "The hardware to use.")
@@ -126,6 +144,11 @@ class EngineArgs(metaclass=_TakesVllmOptions):
         """The constructor, for options known only at run time. Both take vLLM's options too."""
         return cls(model, **options)
 
+    @property
+    def structured_outputs(self) -> structured.StructuredOutputsConfig:
+        """`structured_outputs_config`, with its defaults."""
+        return structured.StructuredOutputsConfig(**(self.structured_outputs_config or {}))
+
     def __post_init__(self) -> None:
         for option in fields(self):
             name, value = option.name, getattr(self, option.name)
@@ -146,6 +169,12 @@ class EngineArgs(metaclass=_TakesVllmOptions):
             raise ConfigError("max_model_len must be at least 2: a prompt token and a new one.")
         if self.skip_tokenizer_init and self.chat_template is not None:
             raise ConfigError("chat_template needs a tokenizer. Leave out skip_tokenizer_init.")
+        if nested := self.structured_outputs.reasoning_parser:
+            if self.reasoning_parser not in (None, nested):
+                raise ConfigError(
+                    "reasoning_parser differs from the one in structured_outputs_config. Set one."
+                )
+            self.reasoning_parser = nested
 
 
 AsyncEngineArgs = EngineArgs

@@ -53,6 +53,11 @@ class GenerationConfig:
             tuple(i for i in eos_ids if type(i) is int and 0 <= i < model.vocab_size),
         )
 
+    def ending_ids(self, tokenizer_eos: int | None, vocab_size: int) -> tuple[int, ...]:
+        """The first is the EOS proper; the others end a sequence as stop tokens do."""
+        first = () if tokenizer_eos is None or tokenizer_eos >= vocab_size else (tokenizer_eos,)
+        return tuple(dict.fromkeys(first + self.eos_token_ids))
+
 
 def _read_folder(folder: str) -> dict[str, Any]:
     if not (Path(folder).expanduser() / _FILE).is_file():

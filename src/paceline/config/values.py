@@ -40,6 +40,10 @@ def text(name: str, value: Any) -> str:
     return value
 
 
+def optional_text(name: str, value: Any) -> str | None:
+    return None if value == "" else text(name, value)
+
+
 def texts(name: str, value: Any) -> list[str] | None:
     values = value if isinstance(value, list | tuple) else [value]
     return [text(name, item) for item in values] or None
@@ -87,6 +91,12 @@ def size_or_auto(name: str, value: Any) -> int:
 def share(name: str, value: Any) -> float:
     if not is_number(value) or not 0 < value <= 1:
         raise _wrong(name, "a number above 0 and at most 1", value)
+    return float(value)
+
+
+def seconds(name: str, value: Any) -> float:
+    if not is_number(value) or not 0.01 <= value <= 3600:
+        raise _wrong(name, "a number of seconds from 0.01 to 3600", value)
     return float(value)
 
 

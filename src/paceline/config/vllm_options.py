@@ -106,15 +106,8 @@ LACKING = (
         {"speculative_config": EMPTY, "spec_method": (), "spec_model": (), "spec_tokens": ()},
     ),
     Lacking(
-        "paceline has no structured output, reasoning parsers or tool parsers",
-        {
-            "structured_outputs_config": EMPTY,
-            "guided_decoding_backend": ("auto",),
-            "reasoning_parser": EMPTY,
-            "reasoning_config": EMPTY,
-            "enable_auto_tool_choice": OFF,
-            "tool_call_parser": EMPTY,
-        },
+        "tool calls are parsed by the HTTP server, and the Python API returns their text",
+        {"enable_auto_tool_choice": OFF, "tool_call_parser": EMPTY},
     ),
     Lacking(
         "paceline generates text from text",

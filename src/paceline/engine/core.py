@@ -3,10 +3,14 @@
 from collections.abc import Iterable
 
 from paceline.config import EngineArgs
+from paceline.engine.masks import Masks
 from paceline.engine.scheduler import Scheduler, Step
 from paceline.executor import create_executor
+from paceline.grammar.service import GrammarService
 from paceline.messages import EngineInfo, EngineRequest, EngineStats, RequestUpdate
 from paceline.worker.protocol import PendingResult
+
+_IDLE_WAIT_S = 0.005  # for a grammar process, when nothing else can run
 
 
 class Engine:
@@ -20,6 +24,8 @@ class Engine:
             prefix_caching=args.enable_prefix_caching,
             by_priority=args.scheduling_policy == "priority",
         )
+        self.grammars = GrammarService(args)
+        self._masks = Masks(self.grammars, self._scheduler)
         self._in_flight: tuple[Step, PendingResult] | None = None
 
     def add(self, request: EngineRequest) -> None:
@@ -31,7 +37,8 @@ class Engine:
             self._scheduler.abort(request_id)
 
     def has_work(self) -> bool:
-        return self._in_flight is not None or self._scheduler.has_requests()
+        is_stepping = self._in_flight is not None or self._scheduler.has_requests()
+        return is_stepping or bool(self.grammars.compiling)
 
     def step(self) -> list[RequestUpdate]:
         """Launch one step and return the updates of the one before, which may be none.
@@ -40,19 +47,27 @@ class Engine:
         the old tokens are read, and while the caller handles them. If this raises, even
         KeyboardInterrupt, call `recover` or `shutdown` next.
         """
+        uses_grammars = bool(self._masks.cursors or self.grammars.compiling)
+        if uses_grammars:
+            self._masks.refresh()
         step = self._scheduler.schedule()
         if step is not None:
             self._executor.forward(step.plan)
+        elif uses_grammars and self._in_flight is None:
+            self.grammars.pump(_IDLE_WAIT_S)
         updates = []
         if self._in_flight is not None:
             previous, result = self._in_flight
             updates = self._scheduler.record(previous, result())
-        self._in_flight = None if step is None else (step, self._executor.sample())
+        masks = self._masks.collect(step, updates) if step and step.constrained else None
+        self._in_flight = None if step is None else (step, self._executor.sample(masks))
         return updates
 
     def recover(self) -> None:
         """After an interrupted step, drop every request and the prefix cache."""
         self._in_flight = None
+        self._masks.cursors.clear()
+        self.grammars.close()
         self._scheduler.clear()
         self._executor.clear()
 
@@ -65,4 +80,5 @@ class Engine:
 
     def shutdown(self) -> None:
         self._in_flight = None
+        self.grammars.close()
         self._executor.shutdown()

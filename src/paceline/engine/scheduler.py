@@ -25,6 +25,7 @@ class Step:
     plan: StepPlan = field(default_factory=StepPlan)
     sequences: list[Sequence] = field(default_factory=list)
     draws: list[bool] = field(default_factory=list)  # False for a chunk that is not the last
+    constrained: list[int] = field(default_factory=list)  # indices of draws that need a mask
 
 
 class Scheduler:
@@ -108,8 +109,25 @@ class Scheduler:
                 self._close(sequence)
         return updates
 
+    def withdraw(self, step: Step, index: int) -> None:
+        """Disown a draw that is about to be launched. The sequence is held, and then redraws."""
+        sequence = step.sequences[index]
+        step.draws[index] = False
+        sequence.num_in_flight -= 1
+        sequence.num_computed -= 1
+        sequence.is_withdrawn = sequence.is_held = True
+
+    def fail(self, sequence: Sequence, reason: str) -> RequestUpdate:
+        self._close(sequence)
+        return RequestUpdate(sequence.request.request_id, [], "error", reason)
+
     def _advance(self, step: Step, sequence: Sequence, budget: int) -> int:
         """Put as many of a running sequence's owed tokens in the step as fit; return how many."""
+        if sequence.is_withdrawn:
+            if sequence.is_held:
+                return 0
+            sequence.is_withdrawn = False
+            step.plan.new_rows.append(_new_row(sequence))
         length = len(sequence.token_ids) + sequence.num_in_flight
         if length == sequence.final_len:  # its last token is on its way
             return 0
@@ -120,6 +138,8 @@ class Scheduler:
         sequence.num_computed += count
         draws = sequence.num_computed == length
         sequence.num_in_flight += draws
+        if sequence.is_constrained and draws:
+            step.constrained.append(len(step.sequences))
         step.sequences.append(sequence)
         step.draws.append(draws)
         step.plan.rows.append(sequence.row)
@@ -157,16 +177,7 @@ class Scheduler:
         sequence.num_computed = len(cached) * self._block_size
         if not sequence.has_output:
             self._note_start(sequence)
-        step.plan.new_rows.append(
-            NewRow(
-                row=sequence.row,
-                token_ids=sequence.token_ids.copy(),
-                prompt_len=len(sequence.request.prompt_token_ids),
-                num_computed=sequence.num_computed,
-                blocks=blocks.copy(),
-                sampling=sequence.request.sampling,
-            )
-        )
+        step.plan.new_rows.append(_new_row(sequence))
         return True
 
     def _note_start(self, sequence: Sequence) -> None:
@@ -200,6 +211,7 @@ class Scheduler:
         self._pool.release(sequence.blocks)
         self._free_rows.append(sequence.row)
         sequence.row, sequence.blocks = None, []
+        sequence.is_withdrawn = sequence.is_held = False
 
     def _close(self, sequence: Sequence) -> None:
         if sequence.row is None:
@@ -208,6 +220,18 @@ class Scheduler:
             self._stop_running(sequence)
         sequence.closed = True
         del self._open[sequence.request.request_id]
+
+
+def _new_row(sequence: Sequence) -> NewRow:
+    assert sequence.row is not None
+    return NewRow(
+        row=sequence.row,
+        token_ids=sequence.token_ids.copy(),
+        prompt_len=len(sequence.request.prompt_token_ids),
+        num_computed=sequence.num_computed,
+        blocks=sequence.blocks.copy(),
+        sampling=sequence.request.sampling,
+    )
 
 
 def _remove(ranked: list[Sequence], sequence: Sequence) -> None:

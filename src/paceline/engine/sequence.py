@@ -15,6 +15,7 @@ class Sequence:
         self.num_in_flight = 0  # tokens drawn on the device that the host has not read yet
         self.first: FirstTokenInfo | None = None  # filled in until the first token is out
         self.closed = False
+        self.is_constrained = request.grammar is not None or request.reasoning is not None
         self._hashes: list[bytes] = []
 
         # Valid only while running.
@@ -22,6 +23,8 @@ class Sequence:
         self.blocks: list[int] = []
         self.num_computed = 0  # counts steps that are launched and not yet read
         self.num_published = 0  # leading blocks offered to the prefix cache
+        self.is_withdrawn = False  # its row holds a draw that does not count, and must be reset
+        self.is_held = False  # withdrawn, and not to run before its mask has come
 
     @property
     def has_output(self) -> bool:

@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from paceline.config import EngineArgs
-from paceline.messages import EngineInfo
+from paceline.messages import EngineInfo, TokenMask
 from paceline.worker.protocol import PendingResult, StepPlan
 
 
@@ -13,8 +13,11 @@ class Executor(Protocol):
     def forward(self, plan: StepPlan) -> None:
         """Launch a step's forward pass, without waiting for it."""
 
-    def sample(self) -> PendingResult:
-        """Launch the draw for the last forward pass. The step before it has been read."""
+    def sample(self, masks: dict[int, TokenMask] | None = None) -> PendingResult:
+        """Launch the draw for the last forward pass. The step before it has been read.
+
+        `masks` are by index in the plan's rows.
+        """
 
     def clear(self) -> None:
         """Forget every row, and any step that was left half done."""

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from paceline.messages import SamplingSpec
+from paceline.messages import SamplingSpec, TokenMask
 
 
 def is_plain(spec: SamplingSpec) -> bool:
@@ -48,18 +48,21 @@ class SamplingRow:
         """Whether the current step reaches the last known token."""
         return self.position >= self._known_len
 
-    def biases(self) -> dict[int, float]:
+    def biases(self, mask: TokenMask | None) -> dict[int, float]:
         """What to add to the next token's logits, given the output so far."""
-        banned = list(self._enders) if len(self.output) < self.spec.min_tokens else []
+        if mask is not None and mask.is_forced:
+            return {}
+        may_end = mask is not None or len(self.output) >= self.spec.min_tokens
+        banned = [] if may_end else list(self._enders)
         for *lead, last in self.spec.bad_words:
             if not lead or self.output[-len(lead) :] == lead:
                 banned.append(last)
         return (self.spec.logit_bias or {}) | dict.fromkeys(banned, -math.inf)
 
 
-def _bitmask(token_ids: tuple[int, ...], vocab_size: int) -> np.ndarray | None:
+def _bitmask(token_ids: tuple[int, ...], vocab_size: int) -> bytes | None:
     if not token_ids:
         return None
     bits = np.zeros(-(-vocab_size // 32) * 32, np.bool_)
     bits[list(token_ids)] = True
-    return np.packbits(bits, bitorder="little").view(np.int32)
+    return np.packbits(bits, bitorder="little").tobytes()

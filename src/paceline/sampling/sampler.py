@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from paceline.config import EngineArgs
-from paceline.messages import SamplingSpec, TokenScores
+from paceline.messages import SamplingSpec, TokenMask, TokenScores
 from paceline.platforms.ops import Ops
 from paceline.platforms.tensors import RowTables, Tensor
 from paceline.sampling.custom import LogitsProcessor
@@ -76,15 +76,17 @@ class Sampler:
             self._ops, hidden, to_logits, rows, self._counts, self._normalize
         )
 
-    def sample(self, logits: Tensor) -> Callable[[], Drawn]:
+    def sample(
+        self, logits: Tensor, masks: dict[int, TokenMask] | None = None
+    ) -> Callable[[], Drawn]:
         """Launch the draw. The result must be read before the next one is launched."""
         ops = self._ops
         drawing = [(seq, row) for seq, row in self._step if row.draws]
         scoring = [(seq, row) for seq, row in drawing if row.scores_output]
         scored_seqs = ops.upload(_seqs(scoring)) if scoring else None
         raw = ops.take(logits, scored_seqs) if scoring and self._scores_are_raw else None
-        if drawing:
-            logits = self._process(logits, drawing)
+        if drawing or masks:
+            logits = self._process(logits, drawing, masks or {})
         tokens = ops.draw(logits, self._tables)
 
         scores = None
@@ -97,16 +99,18 @@ class Sampler:
         prompt_scores, self._prompt_scores = self._prompt_scores, []
         return lambda: _read(fetch()[0].tolist(), drawing, scores, prompt_scores)
 
-    def _process(self, logits: Tensor, rows: _Rows) -> Tensor:
+    def _process(self, logits: Tensor, rows: _Rows, masks: dict[int, TokenMask]) -> Tensor:
         """Bans commute with the penalties, so all of them go in with the biases."""
         ops = self._ops
-        if masks := {seq: row.allowed for seq, row in rows if row.allowed is not None}:
-            seqs = np.array(list(masks), np.int32)
-            logits = ops.mask_logits(logits, seqs, np.stack(list(masks.values())))
+        allowed = {seq: row.allowed for seq, row in rows if row.allowed is not None}
+        if allowed := allowed | {seq: mask.bitmask for seq, mask in masks.items()}:
+            bitmasks = np.frombuffer(bytearray().join(allowed.values()), np.int32)
+            seqs = np.array(list(allowed), np.int32)
+            logits = ops.mask_logits(logits, seqs, bitmasks.reshape(len(seqs), -1))
         biases = {
             seq * self._vocab_size + token_id: bias
             for seq, row in rows
-            for token_id, bias in row.biases().items()
+            for token_id, bias in row.biases(masks.get(seq)).items()
         }
         if biases:
             indices = np.fromiter(biases, np.int64)

@@ -1,5 +1,6 @@
 """Turns step plans into work on one device, for one model over one KV cache."""
 
+from paceline.messages import TokenMask
 from paceline.models.decoder import Decoder
 from paceline.platforms.base import GraphSizes
 from paceline.platforms.ops import Ops
@@ -62,9 +63,9 @@ class Runner:
         # Outside the graph, so that padding costs no logits and no graph holds any.
         self._logits = self._model.logits(hidden)
 
-    def sample(self) -> PendingResult:
+    def sample(self, masks: dict[int, TokenMask] | None = None) -> PendingResult:
         logits, self._logits = self._logits, None
-        drawn = self._sampler.sample(logits)
+        drawn = self._sampler.sample(logits, masks)
         return lambda: StepResult(*drawn())
 
     def clear(self) -> None:

@@ -7,7 +7,7 @@ import torch
 
 from paceline.config import EngineArgs, ModelConfig
 from paceline.exceptions import ConfigError, EngineDeadError
-from paceline.messages import EngineInfo
+from paceline.messages import EngineInfo, TokenMask
 from paceline.models import find_family
 from paceline.models.checkpoint import Checkpoint, DummyCheckpoint, SafetensorsCheckpoint
 from paceline.platforms import select_platform
@@ -90,8 +90,8 @@ class Worker:
     def forward(self, plan: StepPlan) -> None:
         self._open_runner().forward(plan)
 
-    def sample(self) -> PendingResult:
-        return self._open_runner().sample()
+    def sample(self, masks: dict[int, TokenMask] | None = None) -> PendingResult:
+        return self._open_runner().sample(masks)
 
     def clear(self) -> None:
         self._open_runner().clear()

@@ -1,0 +1,189 @@
+"""Regexes, GBNF and structural tags, written in llguidance's dialect of Lark.
+
+Its lexer takes the longest match and never goes back. So whatever could swallow the text that
+follows it is joined with that text into one lexeme.
+"""
+
+import json
+import re
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from paceline.grammar import tags
+from paceline.grammar.errors import GrammarError, Unsupported
+
+_ANY_TEXT = "/(?s:.*)/"
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def regex_terminal(pattern: str) -> str:
+    from llguidance import regex_to_lark
+
+    return f"/{regex_to_lark(pattern, 'dw')}/" if pattern else '""'
+
+
+def gbnf_to_lark(source: str) -> str:
+    """llguidance's converter, with a regular grammar as one lexeme and any rule name allowed."""
+    from llguidance import gbnf_to_lark as converter
+
+    try:
+        parsed = _gbnf_parser(converter).parse(source)
+        if "root" not in parsed:
+            raise GrammarError("A GBNF grammar starts at the rule named root. Add one.")
+        names = {name: f"rule{number}" for number, name in enumerate(parsed)}
+        pending = [rule.alternatives for rule in parsed.values()]
+        while pending:
+            pending += (node := pending.pop()).children()
+            if isinstance(node, converter.RuleRefNode):
+                if node.name not in names:
+                    raise GrammarError(f"The grammar uses the rule {node.name!r}. Define it.")
+                node.name = names[node.name]
+            elif isinstance(node, converter.RegexNode) and node.rx == ".":
+                node.rx = "(?s:.)"
+        bodies = {names[name]: rule.alternatives for name, rule in parsed.items()}
+        bodies["root"] = converter.RuleRefNode(names["root"])
+        rules = {name: converter.RuleNode(name, body, "") for name, body in bodies.items()}
+        converter.resolve(rules)
+    except (converter.GbnfToLarkError, IndexError) as error:
+        raise GrammarError(f"The GBNF grammar is malformed: {error}") from None
+    return "\n".join(map(str, rules.values()))
+
+
+def _gbnf_parser(converter: Any) -> Any:
+    class Parser(converter.GrammarParser):  # type: ignore[misc]
+        def _parse_char(self, start: Any) -> tuple[str, Any]:
+            """The library writes escapes that its own Lark then refuses."""
+            text, end = super()._parse_char(start)
+            written = start.text[start.pos : end.pos]
+            if re.fullmatch(r"\\[xuU]\w+|\\[\[\]]|\t", written):
+                code = int(written[2:], 16) if len(written) > 2 else ord(written[-1])
+                text = chr(code) if code > 0xFFFF else f"\\u{code:04x}"
+            return text, end
+
+    return Parser()
+
+
+class _Way(NamedTuple):
+    """One way that the rest of the output may go: fixed text, then a Lark expression."""
+
+    text: str
+    rest: str
+
+
+_END = _Way("", "")
+
+
+class LarkWriter:
+    """Writes a node given the ways that may follow it, since they are what ends free text."""
+
+    def __init__(self, json_rule: Callable[[Any], str]) -> None:
+        self._json_rule = json_rule
+        self._lines: list[str] = []
+        self._names: dict[tuple[str, str], str] = {}
+        self._embedded: dict[int, str] = {}
+        self._num_loops = 0
+        self.nested: dict[str, str] = {}  # whole grammars, by the names that rules call them
+
+    def write(self, node: tags.Node) -> str:
+        start = self._choice(self._ways(node, [_END]))
+        return "\n".join([f"start: {start}", *self._lines])
+
+    def _ways(self, node: tags.Node, after: list[_Way]) -> list[_Way]:
+        match node:
+            case tags.Literal(text):
+                return [_Way(text, self._rule(after))] if text else after
+            case tags.Sequence(parts):
+                for part in reversed(parts):
+                    after = self._ways(part, after)
+                return after
+            case tags.Either(options):
+                ways = [way for option in options for way in self._ways(option, after)]
+                return list(dict.fromkeys(ways))
+            case tags.Tag(begin):
+                return self._ways(tags.Literal(begin), self._tag_body(node, after))
+            case tags.Repeat(body):
+                loop = self._new_loop()
+                ways = [*self._ways(body, [_Way("", loop)]), *after]
+                self._lines.append(f"{loop}: {self._choice(ways)}")
+                return ways
+            case tags.FreeText():
+                return self._free_text(node, after)
+            case tags.Embedded("regex", pattern):
+                terminal = self._define("REGEX", regex_terminal(pattern))
+                joined = [self._define("REGEX", f"{terminal} {literal(w.text)}") for w in after]
+                return [_Way("", f"{name} {w.rest}") for name, w in zip(joined, after, strict=True)]
+            case _:
+                return [_Way("", f"{self._embed(node)} {self._rule(after)}")]
+
+    def _tag_body(self, tag: tags.Tag, after: list[_Way]) -> list[_Way]:
+        ends = tags.Either([tags.Literal(end) for end in tag.ends])
+        return self._ways(tag.content, self._ways(ends, after))
+
+    def _free_text(self, node: tags.FreeText, after: list[_Way]) -> list[_Way]:
+        text = _ANY_TEXT
+        if node.excludes:
+            excluded = " | ".join(map(literal, node.excludes))
+            text = f"{_ANY_TEXT} & ~({_ANY_TEXT} ({excluded}) {_ANY_TEXT})"
+        text, loop = self._define("TEXT", text), self._new_loop()
+        exits = list(after)
+        for trigger in node.triggers:
+            ways = []
+            for tag in node.tags:
+                if tag.begin.startswith(trigger):
+                    body = self._tag_body(tag, [_Way("", loop)] if node.repeats else after)
+                    ways += self._ways(tags.Literal(tag.begin.removeprefix(trigger)), body)
+            exits.append(_Way(trigger, self._rule(ways)))
+        options = []
+        for way in exits:
+            if way.text:  # a lazy lexeme ends at its first match
+                lexeme = self._define("until", f"{text} {literal(way.text)}", "[lazy]")
+                options.append(f"{lexeme} {way.rest}")
+            elif way == _END:
+                options.append(text)
+            else:
+                raise Unsupported(
+                    "In the structural tag, nothing marks where some free text ends. Put it last, "
+                    "or before fixed text such as a const_string or a tag's end."
+                )
+        self._lines.append(f"{loop}: {' | '.join(options)}")
+        return [_Way("", loop)]
+
+    def _embed(self, node: tags.Embedded) -> str:
+        if id(node) not in self._embedded:
+            if node.form == "json":
+                body = self._json_rule(node.source)
+            else:
+                name = f"nested{len(self.nested)}"
+                is_gbnf = node.form == "gbnf"
+                self.nested[name] = gbnf_to_lark(node.source) if is_gbnf else node.source
+                body = f"@{name}"
+            self._embedded[id(node)] = self._define("part", body)
+        return self._embedded[id(node)]
+
+    def _rule(self, ways: list[_Way]) -> str:
+        return "" if ways == [_END] else self._define("part", self._choice(ways))
+
+    def _choice(self, ways: list[_Way]) -> str:
+        """Text that starts with another way's text is cut there, or it would hide that way."""
+        texts = {way.text for way in ways if way.text}
+        options = []
+        for text, rest in ways:
+            cuts = sorted({0, len(text), *(len(t) for t in texts if text.startswith(t))})
+            pieces = [literal(text[a:b]) for a, b in pairwise(cuts)]
+            options.append(" ".join([*pieces, rest]).strip() or '""')
+        return " | ".join(options)
+
+    def _define(self, stem: str, body: str, attributes: str = "") -> str:
+        """The name of a rule with this body, or with a stem in capitals, of a terminal."""
+        if (stem, body) not in self._names:
+            self._names[stem, body] = name = f"{stem}{len(self._names)}"
+            self._lines.append(f"{name}{attributes}: {body}")
+        return self._names[stem, body]
+
+    def _new_loop(self) -> str:
+        self._num_loops += 1
+        return f"loop{self._num_loops}"

@@ -1,0 +1,79 @@
+"""A launcher process: `python -m paceline.grammar.host_main SOCKET_FD SETUP_JSON`.
+
+It loads the tokenizer and one backend, once. For each socket that the engine then passes it, it
+forks a host, which takes milliseconds. A host compiles one grammar and computes its masks.
+"""
+
+import gc
+import os
+import signal
+import socket
+import sys
+import traceback
+from typing import Any, cast
+
+import msgspec
+
+from paceline.config import EngineArgs, ModelConfig
+from paceline.config.generation import GenerationConfig
+from paceline.grammar.backends import BACKENDS
+from paceline.grammar.backends.base import Backend
+from paceline.grammar.host import Host
+from paceline.grammar.protocol import NO_BACKEND, Setup
+from paceline.grammar.vocabulary import Vocabulary
+from paceline.text.tokenizer import load_tokenizer
+
+
+def load_vocabulary(args: EngineArgs) -> Vocabulary:
+    config = ModelConfig.load(args)
+    tokenizer = load_tokenizer(args, config.files)
+    eos_ids = GenerationConfig.load(args, config).ending_ids(
+        tokenizer.eos_token_id, config.vocab_size
+    )
+    return Vocabulary(tokenizer, config.vocab_size, eos_ids)
+
+
+def _load_backend(name: str, vocabulary: Vocabulary) -> Backend | str:
+    """The backend, or why there is none."""
+    kind = BACKENDS[name]
+    try:
+        return kind(vocabulary)
+    except BaseException as error:  # a Rust panic is not an Exception
+        is_missing = isinstance(error, ModuleNotFoundError) and error.name == kind.module
+        state = "is not installed" if is_missing else f"failed to load ({error!r})"
+        command = "pip install" if is_missing else "pip install --upgrade"
+        return f"The {name} backend's library {state}. Run: {command} {kind.requirement}"
+
+
+def _launch_hosts(engine: socket.socket, setup: Setup) -> None:
+    vocabulary = load_vocabulary(EngineArgs(**cast(dict[str, Any], setup.options)))
+    backend: Backend | str | None = None
+    while descriptors := socket.recv_fds(engine, 1, 1)[1]:
+        if setup.backend != NO_BACKEND and not isinstance(backend, Backend):
+            backend = _load_backend(setup.backend, vocabulary)
+            gc.freeze()  # a collection in a host would copy every page that it walks
+        with socket.socket(fileno=descriptors[0]) as connection:
+            if os.fork() == 0:
+                try:
+                    engine.close()
+                    Host(connection, setup, vocabulary, backend).serve()
+                finally:
+                    os._exit(0)
+
+
+def main() -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # hosts are reaped as they exit
+    try:
+        setup = msgspec.json.decode(sys.argv[2], type=Setup)
+        _launch_hosts(socket.socket(fileno=int(sys.argv[1])), setup)
+    except ConnectionError:
+        pass
+    except Exception:
+        traceback.print_exc()
+    # The engine has gone, so its hosts go too, even in the middle of a compile.
+    if os.getpgrp() == os.getpid():
+        os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main()

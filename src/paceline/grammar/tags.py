@@ -1,0 +1,217 @@
+"""Structural tags: both of their JSON forms, checked and reduced to a few kinds of node."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from paceline.checks import shown
+from paceline.grammar.errors import GrammarError
+from paceline.messages import grammar_form
+
+
+@dataclass
+class Literal:
+    text: str
+
+
+@dataclass
+class Embedded:
+    form: str  # json, regex, gbnf or lark
+    source: Any
+
+
+@dataclass
+class Sequence:
+    parts: list["Node"]
+
+
+@dataclass
+class Either:
+    options: list["Node"]
+
+
+@dataclass
+class Repeat:
+    """Zero or more times."""
+
+    body: "Node"
+
+
+@dataclass
+class FreeText:
+    """Any text up to a trigger, which must then begin one of the tags."""
+
+    excludes: list[str]
+    triggers: list[str]
+    tags: list["Tag"]
+    repeats: bool = True  # whether free text goes on after a tag
+
+
+@dataclass
+class Tag:
+    begin: str
+    content: "Node"
+    ends: list[str]
+
+
+Node: TypeAlias = Literal | Embedded | Sequence | Either | Repeat | FreeText | Tag
+
+_NOTHING = Literal("")
+_REQUIRED = object()
+
+
+def parse(document: Any) -> Node:
+    fields = _Fields(document, "structural_tag")
+    if fields.take("type", str, "structural_tag") != "structural_tag":
+        raise GrammarError('The type of a structural tag must be "structural_tag".')
+    if "format" in document:
+        node = _format(fields.take("format", dict))
+    else:
+        tags = [_structure(entry) for entry in fields.items("structures", dict)]
+        node = _triggered(FreeText([], fields.items("triggers", str), tags))
+    fields.finish()
+    return node
+
+
+class _Fields:
+    """Reads one object's keys, and refuses those that were not read."""
+
+    def __init__(self, value: Any, name: str) -> None:
+        if not isinstance(value, dict):
+            raise GrammarError(f"A {name} must be a JSON object, but got {shown(value)}.")
+        self._unread = {key: entry for key, entry in value.items() if entry is not None}
+        self._name = name
+
+    def take(self, key: str, kind: Any, default: Any = _REQUIRED) -> Any:
+        value = self._unread.pop(key, default)
+        if value is _REQUIRED:
+            raise GrammarError(f"In the structural tag, {self._name} needs the key {key!r}.")
+        if not isinstance(value, kind):
+            raise self._wrong(key, value)
+        return value
+
+    def items(self, key: str, kind: type, optional: bool = False) -> list[Any]:
+        values: list[Any] = self.take(key, list, [] if optional else _REQUIRED)
+        if not (values or optional) or not all(isinstance(v, kind) and v != "" for v in values):
+            raise self._wrong(key, values)
+        return values
+
+    def finish(self) -> None:
+        for key, value in self._unread.items():
+            if value is not False and value != []:
+                raise GrammarError(
+                    f"In the structural tag, {self._name} has the key {shown(key)}, "
+                    "which is not supported. Leave it out."
+                )
+
+    def _wrong(self, key: str, value: Any) -> GrammarError:
+        return GrammarError(
+            f"In the structural tag, the {key} of {self._name} cannot be {shown(value)}."
+        )
+
+
+def _structure(value: Any) -> Tag:
+    fields = _Fields(value, "a structure")
+    content = Embedded("json", fields.take("schema", dict | bool))
+    tag = Tag(fields.take("begin", str), content, [fields.take("end", str)])
+    fields.finish()
+    return tag
+
+
+def _format(value: dict[str, Any], default_type: Any = _REQUIRED) -> Node:
+    kind = _Fields(value, "a format").take("type", str, default_type)
+    if kind not in _READERS:
+        raise GrammarError(
+            f"The structural tag has a format of type {shown(kind)}, which is not supported. "
+            f"Use: {', '.join(_READERS)}."
+        )
+    fields = _Fields(value | {"type": None}, kind)
+    node = _READERS[kind](fields)
+    fields.finish()
+    return node
+
+
+def _json_schema(fields: _Fields) -> Node:
+    if (style := fields.take("style", str, "json")) != "json":
+        raise GrammarError(f"The json_schema style {shown(style)} is not supported. Use 'json'.")
+    return Embedded("json", fields.take("json_schema", dict | bool))
+
+
+def _grammar(fields: _Fields) -> Node:
+    source = fields.take("grammar", str)
+    fields.take("syntax", str, "")  # the text itself shows which
+    return Embedded(grammar_form(source), source)
+
+
+def _tag(fields: _Fields) -> Node:
+    ends = fields.take("end", str | list)
+    ends = [ends] if isinstance(ends, str) else ends
+    if not ends or not all(isinstance(end, str) for end in ends):
+        raise GrammarError("The end of a tag must be a string, or a list of strings.")
+    return Tag(fields.take("begin", str), _content(fields), ends)
+
+
+def _tags(fields: _Fields) -> list[Tag]:
+    nodes = [_format(entry, "tag") for entry in fields.items("tags", dict)]
+    tags = [node for node in nodes if isinstance(node, Tag)]
+    if len(tags) < len(nodes):
+        raise GrammarError("In the structural tag, each of tags must be of type 'tag'.")
+    return tags
+
+
+def _triggered(text: FreeText) -> FreeText:
+    for tag in text.tags:
+        if sum(map(tag.begin.startswith, text.triggers)) != 1:
+            raise GrammarError(
+                f"The tag that begins {shown(tag.begin)} must start with exactly one trigger."
+            )
+    for trigger in text.triggers:
+        if not any(tag.begin.startswith(trigger) for tag in text.tags):
+            raise GrammarError(f"No tag begins with the trigger {shown(trigger)}. Remove it.")
+    return text
+
+
+def _triggered_tags(fields: _Fields) -> Node:
+    tags, repeats = _tags(fields), not fields.take("stop_after_first", bool, False)
+    excludes = fields.items("excludes", str, optional=True)
+    text = _triggered(FreeText(excludes, fields.items("triggers", str), tags, repeats))
+    if not fields.take("at_least_one", bool, False):
+        return text
+    return Sequence([Either([*tags]), text if repeats else _NOTHING])
+
+
+def _tags_with_separator(fields: _Fields) -> Node:
+    one, separator = Either([*_tags(fields)]), Literal(fields.take("separator", str))
+    more = Repeat(Sequence([separator, one]))
+    some = one if fields.take("stop_after_first", bool, False) else Sequence([one, more])
+    return some if fields.take("at_least_one", bool, False) else Either([some, _NOTHING])
+
+
+def _content(fields: _Fields) -> Node:
+    return _format(fields.take("content", dict))
+
+
+def _elements(fields: _Fields) -> list[Node]:
+    return [_format(entry) for entry in fields.items("elements", dict)]
+
+
+def _plus(fields: _Fields) -> Node:
+    body = _content(fields)
+    return Sequence([body, Repeat(body)])
+
+
+_READERS: dict[str, Callable[[_Fields], Node]] = {
+    "any_text": lambda fields: FreeText(fields.items("excludes", str, optional=True), [], []),
+    "const_string": lambda fields: Literal(fields.take("value", str)),
+    "grammar": _grammar,
+    "json_schema": _json_schema,
+    "optional": lambda fields: Either([_content(fields), _NOTHING]),
+    "or": lambda fields: Either(_elements(fields)),
+    "plus": _plus,
+    "regex": lambda fields: Embedded("regex", fields.take("pattern", str)),
+    "sequence": lambda fields: Sequence(_elements(fields)),
+    "star": lambda fields: Repeat(_content(fields)),
+    "tag": _tag,
+    "tags_with_separator": _tags_with_separator,
+    "triggered_tags": _triggered_tags,
+}
