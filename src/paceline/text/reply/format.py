@@ -68,7 +68,7 @@ def _markers(
         values.choice("reasoning_parser", name, (*REASONING_PARSERS, NO_PARSER))
         known = REASONING_PARSERS.get(name)
     else:
-        known = next((pair for pair in REASONING_PARSERS.values() if pair.end in template), None)
+        known = next((p for p in REASONING_PARSERS.values() if any(m in template for m in p)), None)
     start, end = ((config or {}).get(f"reasoning_{side}_str") for side in ("start", "end"))
     if not start and not end:
         return known

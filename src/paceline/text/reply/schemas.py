@@ -3,6 +3,7 @@
 A schema is the caller's and may be anything, so nothing here trusts its shape.
 """
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,11 +14,13 @@ from paceline.exceptions import ValidationError
 Schema = dict[str, Any]
 
 MAX_DEPTH = 64
-MAX_COPIED_NODES = 200_000
+MAX_COPIED_CHARS = 2**22
 TYPES = frozenset(("string", "number", "integer", "boolean", "null", "array", "object"))
 
 _MAX_BRANCHES = 256
-_DATA = ("const", "enum", "default", "examples")
+_MAX_KEYWORDS = 64
+_CHARS_PER_NODE = 16
+_DATA = ("const", "enum")
 _BY_NAME = ("properties", "patternProperties", "dependentSchemas", "dependencies")
 _ROOT_ONLY = ("$defs", "definitions", "$id", "$schema")
 # Keywords that bear on an object as a whole, which no list of parameters can express.
@@ -78,44 +81,47 @@ def rules(schema: Schema) -> set[str]:
     return {key for key in schema if key not in _ANNOTATIONS and not key.startswith("x-")}
 
 
-def branches(schema: Any, root: Schema) -> list[Schema]:
+def branches(schema: Any, root: Schema, union: tuple[str, ...] = ("anyOf",)) -> list[Schema]:
     """Alternatives whose union is the schema, with references, anyOf and lists of types undone.
 
-    A keyword that cannot be undone exactly stays in its branch.
+    A keyword that cannot be undone exactly stays in its branch, and a schema of too many parts
+    stays whole.
     """
     done: list[Schema] = []
-    waiting = [schema]
-    for _ in range(_MAX_BRANCHES):
-        if not waiting:
-            return done
+    waiting, parts_seen = [schema], 0
+    while waiting:
         node = waiting.pop()
         if not isinstance(node, dict):
             done += [] if node is False else [{}]
-        elif (parts := _split(node, root)) is None:
+        elif (parts := _split(node, root, union)) is None:
             done.append(node)
+        elif (parts_seen := parts_seen + len(parts)) > _MAX_BRANCHES:
+            return [schema]
         else:
             waiting += reversed(parts)
-    return [schema]
+    return done
 
 
-def _split(node: Schema, root: Schema) -> list[Schema] | None:
-    options: list[Any]
+def _split(node: Schema, root: Schema, union: tuple[str, ...]) -> list[Schema] | None:
+    options: Any
     match node:
         case {"$ref": str(pointer)}:
             key, options = "$ref", [_follow(pointer, root)]
         case {"allOf": [only]}:
             key, options = "allOf", [only]
-        case {"anyOf": list(options)}:
-            key = "anyOf"
         case {"type": list(kinds)}:
-            key, options = "type", [{"type": kind} for kind in kinds]
+            key, options = "type", [{"type": kind} for kind in kinds[: _MAX_BRANCHES + 1]]
         case _:
-            return None
+            key = next(filter(node.__contains__, union), "")
+            options = node.get(key) if key else None
+    if not isinstance(options, list) or len(options) > _MAX_BRANCHES:
+        return None
+    if not all(isinstance(part, dict) and len(part) <= _MAX_KEYWORDS for part in (node, *options)):
+        return None
     rest = {name: node[name] for name in rules(node) if name != key}
-    for option in options[:_MAX_BRANCHES]:
-        if not isinstance(option, dict) or not _can_merge(rest, option):
-            return None
-    return [rest | option for option in options] if len(options) <= _MAX_BRANCHES else None
+    if not all(_can_merge(rest, option) for option in options):
+        return None
+    return [rest | option for option in options]
 
 
 def _can_merge(one: Schema, other: Schema) -> bool:
@@ -131,26 +137,21 @@ def _follow(pointer: str, root: Schema) -> Any:
         return None
     node: Any = root
     for step in unquote(pointer).split("/")[1:]:
-        if isinstance(node, list):
-            node = {str(index): item for index, item in enumerate(node)}
-        if not isinstance(node, dict):
+        if isinstance(node, dict):
+            node = node.get(step.replace("~1", "/").replace("~0", "~"))
+        elif isinstance(node, list) and step.isdecimal() and int(step[:9]) < len(node):
+            node = node[int(step[:9])]
+        else:
             return None
-        node = node.get(step.replace("~1", "/").replace("~0", "~"))
     return node
 
 
 def types(schema: Any, root: Schema) -> frozenset[str]:
     """The types that a value may have. Where the schema does not say plainly, all of them."""
-    found: set[str] = set()
-    for branch in branches(schema, root):
-        if isinstance(options := branch.get("oneOf"), list) and "type" not in branch:
-            found.update(*map(_own_types, branches({"anyOf": options}, root)))
-        else:
-            found |= _own_types(branch)
-    return frozenset(found)
+    return frozenset().union(*map(own_types, branches(schema, root, ("anyOf", "oneOf"))))
 
 
-def _own_types(branch: Schema) -> frozenset[str]:
+def own_types(branch: Schema) -> frozenset[str]:
     match branch:
         case {"type": str(kind)} if kind in TYPES:
             return frozenset((kind, "integer") if kind == "number" else (kind,))
@@ -204,7 +205,7 @@ class Copier:
     """Copies parts of schemas with the definitions that they refer to, up to a limit in all."""
 
     def __init__(self) -> None:
-        self._nodes = 0
+        self._chars = 0
 
     def standalone(self, schema: Any, root: Schema) -> Schema:
         definitions: Schema = {}
@@ -224,19 +225,23 @@ class Copier:
             return f"#/$defs/{names[pointer]}"
 
         def visit(node: Any) -> Any:
-            self.count(1)
+            self._count(node)
             if isinstance(node, list):
                 return [visit(item) for item in node]
             if not isinstance(node, dict):
                 return node
-            return {key: entry(key, node[key]) for key in node if key not in _ROOT_ONLY}
+            return {key: entry(key, node[key]) for key in node if key not in _ANNOTATIONS}
 
         def entry(key: str, value: Any) -> Any:
+            self._count(key)
             if key == "$ref" and isinstance(value, str):
                 return moved(value)
             if key in _BY_NAME and isinstance(value, dict):
-                return {name: visit(inner) for name, inner in value.items()}
-            return value if key in _DATA else visit(value)
+                return {visit(name): visit(inner) for name, inner in value.items()}
+            if key in _DATA:
+                self._count(json.dumps(value))
+                return value
+            return visit(value)
 
         result = visit(schema)
         for pointer in waiting:  # grows as it is walked
@@ -245,7 +250,7 @@ class Copier:
             definitions[names[pointer]] = visit(target)
         return result if isinstance(result, dict) else {}
 
-    def count(self, nodes: int) -> None:
-        self._nodes += nodes
-        if self._nodes > MAX_COPIED_NODES:
-            raise Unenforceable(f"schemas of over {MAX_COPIED_NODES} parts in all")
+    def _count(self, node: Any) -> None:
+        self._chars += _CHARS_PER_NODE + (len(node) if isinstance(node, str) else 0)
+        if self._chars > MAX_COPIED_CHARS:
+            raise Unenforceable(f"schemas that expand to over {MAX_COPIED_CHARS} characters")

@@ -30,7 +30,7 @@ def either(*options: Format | str) -> Format:
 
 
 def optional(part: Format | str) -> Format:
-    return either(part, "")
+    return {"type": "optional", "content": sequence(part)}
 
 
 def tag(begin: str, content: Format, end: str) -> Format:

@@ -58,7 +58,7 @@ def literal_value(schema: object, root: Schema, copier: Copier) -> Format:
         constant
         for branch in schemas.branches(schema, root)
         if schemas.rules(branch) <= {"type"}
-        for kind in sorted(schemas.types(branch, root))
+        for kind in sorted(schemas.own_types(branch))
         for constant in _PYTHON_CONSTANTS.get(kind, ())
     ]
     return tags.either(tags.json_value(copier.standalone(schema, root)), *constants)

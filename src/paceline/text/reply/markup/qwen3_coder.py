@@ -108,7 +108,7 @@ def _typed(text: str, kinds: frozenset[str]) -> str:
 
 def _style(schema: Any, root: Schema) -> _Style:
     branches = schemas.branches(schema, root)
-    not_null = [branch for branch in branches if schemas.types(branch, root) != {"null"}]
+    not_null = [branch for branch in branches if schemas.own_types(branch) != {"null"}]
     if len(not_null) == 1 and _bare_string(not_null[0]) is not None:
         return _Style.TEXT
     is_unrestricted = all(schemas.rules(branch) <= {"type"} for branch in branches)
@@ -170,6 +170,7 @@ def _parameters(form: Signature, root: Schema, copier: Copier) -> Format:
 
 def _value(schema: Any, root: Schema, copier: Copier, style: _Style | None = None) -> Format:
     """With its closing tag."""
+    as_literal = literal_value(schema, root, copier)  # first, as the copier limits the size
     style = style or _style(schema, root)
     branches = schemas.branches(schema, root)
     if style is _Style.LOOSE and "string" in schemas.types(schema, root):
@@ -177,4 +178,4 @@ def _value(schema: Any, root: Schema, copier: Copier, style: _Style | None = Non
     if style is _Style.TEXT and (bare := next(filter(None, map(_bare_string, branches)), None)):
         nulls = [null + _VALUE_ENDS[0] for null in _NULLS] if len(branches) > 1 else []
         return bare if bare["type"] == "tag" else tags.either(bare, *nulls)
-    return tags.sequence(literal_value(schema, root, copier), _VALUE_ENDS[0])
+    return tags.sequence(as_literal, _VALUE_ENDS[0])

@@ -1,0 +1,174 @@
+"""Choosing a format, and checking what a request asks of it."""
+
+import pytest
+import tokenizers
+
+from paceline.exceptions import ConfigError, ValidationError
+from paceline.text.reply import ReasoningState, ReplyFormat, ReplyPlan
+from paceline.tokenizers import get_tokenizer
+from tests.text.replies import TOOLS, named, plan_for, tool
+
+THINK = ("<think>", "</think>")
+
+
+def template(call):
+    return "{% for c in messages[-1].tool_calls %}" + call + "{% endfor %}"
+
+
+def with_tokens(folder, special=(), added=()):
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    backend.add_special_tokens(list(special))
+    backend.add_tokens(list(added))
+    backend.save(str(folder / "tokenizer.json"))
+    return get_tokenizer(folder)
+
+
+@pytest.mark.parametrize(
+    ("call", "parser"),
+    [
+        ('<tool_call>{"name": "{{ c.name }}", "arguments": {{ c.args }}}</tool_call>', "hermes"),
+        (r'{{ "<tool_call>{\"name\": 1, \"arguments\": 2}</tool_call>" }}', "hermes"),
+        ("<tool_call><function={{ c.name }}><parameter=a></tool_call>", "qwen3_coder"),
+        ("[TOOL_CALLS]{{ c | tojson }}", "mistral"),
+        ("<|start_of_role|>assistant<|end_of_role|><|tool_call|>{{ c | tojson }}", "granite"),
+        ('<|start_header_id|>{"name": "{{ c.name }}", "parameters": {{ c.args }}}', "llama3_json"),
+        ("<|start_header_id|>Write a Python list. [{{ c.name }}()]", "pythonic"),
+        ("<tool_call>{{ c.name }}<arg_key>a</arg_key></tool_call>", None),
+        ("{{ c.name }}", None),
+    ],
+)
+def test_the_template_chooses_the_tool_parser(small_folder, call, parser):
+    own = get_tokenizer(small_folder, chat_template=template(call))
+    assert ReplyFormat.choose(own).tool_parser == parser
+    assert ReplyFormat.choose(get_tokenizer(small_folder), template(call)).tool_parser == parser
+    assert ReplyFormat.choose(own, tool_call_parser="granite").tool_parser == "granite"
+    assert ReplyFormat.choose(own, tool_call_parser="none").tool_parser is None
+
+
+@pytest.mark.parametrize(
+    ("source", "parser", "config", "markers"),
+    [
+        ("{{ m.split('</think>')[-1] }}", None, None, THINK),
+        ("{{ 1 }}<think>", None, None, THINK),
+        ("[THINK]{{ m }}[/THINK]", None, None, ("[THINK]", "[/THINK]")),
+        ("{{ m }}", None, None, None),
+        ("{{ m }}</think>", "none", None, None),
+        ("{{ m }}", "deepseek_r1", None, THINK),
+        ("{{ m }}</think>", None, ("A:", "B:"), ("A:", "B:")),
+        ("{{ m }}", "qwen3", ("<think>", "Time is up.</think>"), THINK),
+    ],
+)
+def test_choosing_reasoning_markers(smollm_tokenizer, source, parser, config, markers):
+    keys = ("reasoning_start_str", "reasoning_end_str")
+    config = config and dict(zip(keys, config, strict=True))
+    assert ReplyFormat.choose(smollm_tokenizer, source, parser, config).reasoning == markers
+
+
+def test_a_model_with_no_format(smollm_tokenizer, small_folder):
+    for tokenizer in smollm_tokenizer, get_tokenizer(small_folder), None:
+        chosen = ReplyFormat.choose(tokenizer)
+        assert ReplyPlan(chosen).is_verbatim
+        assert ReplyPlan(chosen, TOOLS, "none").constraint() is None
+        with pytest.raises(ValidationError, match="--tool-call-parser"):
+            ReplyPlan(chosen, TOOLS)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tool_call_parser": "hermez"}, "one of granite, hermes.*Did you mean 'hermes'"),
+        ({"reasoning_parser": "r1"}, "one of deepseek_r1"),
+        ({"reasoning_config": {"reasoning_end_str": "B:"}}, "needs both"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(ConfigError, match=message):
+        ReplyFormat.choose(None, **options)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "state"),
+    [
+        ("What is <think>?<|im_end|><|im_start|>assistant\n", ReasoningState.MAY_OPEN),
+        ("<think>a</think>b<|im_end|><|im_start|>assistant\n", ReasoningState.MAY_OPEN),
+        ("<think>a</think>b<|im_end|><|im_start|>assistant\n<think>\n", ReasoningState.OPENED),
+        ("<|im_start|>assistant\n<think>\nSo far", ReasoningState.UNDER_WAY),
+        ("<|im_start|>assistant\n<think>\n\n</think>\n\n", ReasoningState.CLOSED),
+        ("<|im_start|>assistant\n</think>The answer", ReasoningState.CLOSED),
+    ],
+)
+def test_only_the_last_turn_leaves_reasoning_open(smollm_tokenizer, prompt, state):
+    assert ReplyFormat.choose(smollm_tokenizer, None, "qwen3").reasoning_state(prompt) is state
+
+
+def test_special_tokens_are_kept_only_for_markers_that_need_it(small_folder):
+    tokenizer = with_tokens(small_folder, special=["[TOOL_CALLS]", "[THINK]"], added=THINK)
+
+    def keeps(tools, reasoning, parser):
+        chosen = ReplyFormat.choose(tokenizer, None, reasoning, None, parser)
+        return ReplyPlan(chosen, tools).keeps_special_tokens
+
+    assert keeps(TOOLS, None, "mistral")
+    assert keeps(None, "mistral", None)
+    assert not keeps(None, "qwen3", "mistral")
+    assert not keeps(TOOLS, "qwen3", "hermes")
+
+
+def nested(depth):
+    return {"items": nested(depth - 1)} if depth else {}
+
+
+@pytest.mark.parametrize(
+    ("tools", "choice", "parameter", "message"),
+    [
+        ([{"type": "web_search"}], "auto", "tools", r"tools\[0\] must be like"),
+        ([tool("a b")], "auto", "tools", "The name of"),
+        ([tool(None)], "none", "tools", "The name of"),
+        ([tool("f"), tool("f")], "auto", "tools", "Two tools"),
+        ([tool("f", "object")], "auto", "tools", "schema of an object"),
+        ([tool("f", {"type": "string"})], "auto", "tools", "schema of an object"),
+        ([tool("f", nested(64))], "auto", "tools", "over 64 deep"),
+        ([tool("f")] * 1025, "auto", "tools", "limit is 1024"),
+        (None, "required", "tool_choice", "no tools"),
+        (TOOLS, "any", "tool_choice", "must be 'none'"),
+        (TOOLS, named("pong"), "tool_choice", "Did you mean 'ping'"),
+        (TOOLS, {"function": []}, "tool_choice", "not in tools"),
+    ],
+)
+def test_bad_requests(tools, choice, parameter, message):
+    with pytest.raises(ValidationError, match=message) as caught:
+        plan_for("hermes", tools, choice)
+    assert caught.value.parameter == parameter
+
+
+def test_allowed_tools_narrow_the_choice():
+    allowed = {"mode": "required", "tools": [named("ping")]}
+    use = plan_for("hermes", TOOLS, {"type": "allowed_tools", "allowed_tools": allowed}).use
+    assert (use.mode, list(use.tools)) == ("required", ["ping"])
+
+
+@pytest.mark.parametrize("name", ["pythonic", "qwen3_coder"])
+@pytest.mark.parametrize(
+    ("schema", "message"),
+    [
+        ({"minProperties": 1}, "minProperties"),
+        ({"properties": {"a": "string"}}, "not an object"),
+        ({"properties": {"a": {"$ref": "#/nowhere"}}}, "#/nowhere"),
+        ({"properties": {"a\n>": {}}}, "parameter name"),
+        ({"required": "a"}, "required"),
+    ],
+)
+def test_what_cannot_be_held_is_refused_unless_the_call_is_optional(name, schema, message):
+    for choice, strict in ("required", False), ("auto", True):
+        with pytest.raises(ValidationError, match=message):
+            plan_for(name, [tool("f", schema, strict=strict)], choice).constraint()
+    anything = plan_for(name, [tool("f", {"type": "object"})]).constraint()
+    assert plan_for(name, [tool("f", schema)]).constraint() == anything
+
+
+@pytest.mark.parametrize("name", ["pythonic", "qwen3_coder"])
+def test_definitions_copied_for_each_parameter_are_bounded(name):
+    properties = {f"p{i}": {"$ref": "#/$defs/Big"} for i in range(1000)}
+    schema = {"properties": properties, "$defs": {"Big": {"enum": list(range(1000))}}}
+    with pytest.raises(ValidationError, match="expand to over"):
+        plan_for(name, [tool("f", schema)], "required").constraint()
