@@ -72,10 +72,8 @@ def candidates(folder, batch):
     if batch == 1:
         runs = [(512, 2), (1024, 4), (256, 1), (1024, 8)]
         linear = [
-            LinearTile(1, n, k, warps, early // k, prefetch)
-            for n, (k, warps), (early, prefetch) in product(
-                (2, 4, 8), runs, [(1024, False), (4096, False), (1024, True)]
-            )
+            LinearTile(1, n, k, warps, early // k)
+            for n, (k, warps), early in product((2, 4, 8), runs, (1024, 4096))
             if k > 256 or hidden <= 1024
         ]
         shapes = [(32, 2, 2), (64, 2, 2), (64, 4, 2), (64, 4, 3), (128, 4, 2), (128, 8, 2)]
@@ -85,10 +83,9 @@ def candidates(folder, batch):
         sizes = [(16, 256, 3), (16, 256, 4), (32, 256, 3), (32, 256, 4), (32, 128, 4)]
         sizes += [(64, 128, 3), (64, 128, 4), (64, 64, 4), (128, 64, 4)]
         linear = [None] + [
-            LinearTile(m, n, k, 4, stages, prefetch)
-            for m, (n, k, stages), prefetch in product((64, 128), sizes, (False, True))
+            LinearTile(m, n, k, 4, stages)
+            for m, (n, k, stages) in product((64, 128), sizes)
             if (m < batch or m == 64) and (m + n) * k * stages < 110_000
-            if hidden <= 1024 or not prefetch
         ]
         shapes = [(32, 2, 3), (32, 2, 4), (64, 2, 3), (64, 4, 3), (64, 2, 4), (64, 4, 4)]
         attention = [AttentionTile(16, *s, ahead) for s, ahead in product(shapes, (0, 128, 256))]

@@ -51,8 +51,8 @@ def gather(launcher: Launcher, tables: RowTables, shape: BatchShape) -> Batch:
 def plan(launcher: Launcher, batch: Batch, spec: AttentionSpec, itemsize: int) -> AttentionPlan:
     chip, shape, tables, dim = launcher.chip, batch.shape, batch.tables, padded_dim(spec)
     group = spec.num_heads // spec.num_kv_heads
-    decode_tile = tiles.for_decode(chip, shape.num_seqs, group, dim, itemsize)
-    prefill_tile = tiles.for_prefill(chip, dim, itemsize)
+    decode_tile = tiles.for_decode(chip, shape.num_seqs, spec.num_kv_heads, group, dim * itemsize)
+    prefill_tile = tiles.for_prefill(chip, dim * itemsize)
     target, min_span = tiles.decode_spans(chip, shape.num_seqs, spec.num_kv_heads)
     num_decode = target + shape.num_seqs
     num_prefill = shape.num_prefills and shape.num_prefills + (

@@ -57,7 +57,6 @@ def linear(
         "ACCUMULATE": accumulate,
         "BLOCK_N": tile.n,
         "BLOCK_K": tile.k,
-        "PREFETCH": tile.prefetch,
         "num_warps": tile.warps,
         "num_stages": tile.stages,
     }

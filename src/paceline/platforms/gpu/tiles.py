@@ -1,4 +1,4 @@
-"""Tile sizes, as rules over shapes. They were chosen by timing on an H100."""
+"""Tile sizes, as rules over shapes. `benchmarks/gpu_tiles.py` chose them on an H100."""
 
 from typing import NamedTuple
 
@@ -6,14 +6,15 @@ import triton
 
 from paceline.platforms.gpu.launcher import Chip
 
+_HOPPER_SHARED_MEMORY = 200 * 1024
+
 
 class LinearTile(NamedTuple):
     m: int
     n: int
     k: int
     warps: int
-    stages: int
-    prefetch: bool = False
+    stages: int  # for one row: the runs of `k` columns loaded before the input is ready
 
 
 class AttentionTile(NamedTuple):
@@ -21,7 +22,7 @@ class AttentionTile(NamedTuple):
     positions: int
     warps: int
     stages: int
-    prefetch: int = 0
+    prefetch: int = 0  # positions brought into L2 before the queries are ready
 
 
 def for_linear(
@@ -29,27 +30,57 @@ def for_linear(
 ) -> LinearTile | None:
     """None leaves the product to cuBLAS."""
     if rows == 1:
-        return LinearTile(1, 8, min(triton.next_power_of_2(k), 512), 2, 4)
-    if itemsize != 2 or chip.shared_memory < 200 * 1024:
+        return _for_one_row(chip, n, k)
+    if itemsize != 2 or chip.shared_memory < _HOPPER_SHARED_MEMORY:
         return None
-    if rows <= 64:
-        return LinearTile(64, 32, 256, 4, 4) if n <= 4096 else LinearTile(64, 64, 128, 4, 4)
-    if gated and rows >= 1024 and k <= 2048:
+    if rows <= 64 or (rows <= 256 and n * k <= 2**23):
+        return _for_few_rows(chip, rows, n)
+    if gated and rows >= 1024 and k <= 2048:  # a short product, whose output is worth not storing
         return LinearTile(128, 256, 64, 8, 3)
     return None
 
 
-def for_decode(chip: Chip, num_seqs: int, group: int, dim: int, itemsize: int) -> AttentionTile:
+def _for_one_row(chip: Chip, n: int, k: int) -> LinearTile:
+    outputs = 8 if n >= 4096 else 4 if n >= 2048 else 2
+    warps = 4 if k > 2048 else 2
+    columns = min(triton.next_power_of_2(k), 256 * warps)
+    # A single wave of large programs leaves the next kernel no registers to start in.
+    crowds = outputs * k > 16384 and n // outputs <= 4 * chip.num_processors
+    return LinearTile(1, outputs, columns, warps, 1 if crowds else 4)
+
+
+def _for_few_rows(chip: Chip, rows: int, n: int) -> LinearTile:
+    """The narrowest tile that fits in one wave; failing that, several programs a processor."""
+    width = -(-rows // 64) * n / chip.num_processors
+    if width <= 32:
+        return LinearTile(64, 16 if width <= 16 else 32, 256, 4, 4)
+    if width <= 64:
+        return LinearTile(64, 64, 128, 4, 4)
+    if width <= 128 or rows <= 64:
+        return LinearTile(64, 64, 128, 4, 3)
+    return LinearTile(64, 64, 64, 4, 4)
+
+
+def for_decode(
+    chip: Chip, num_seqs: int, num_kv_heads: int, group: int, key_bytes: int
+) -> AttentionTile:
     queries = max(triton.next_power_of_2(group), 16)
-    return AttentionTile(queries, 64 if dim * itemsize <= 256 else 32, 4, 3, 128)
+    positions, warps = 64 if key_bytes <= 256 else 32, min(queries // 8, 4)
+    waves = num_seqs * num_kv_heads / chip.num_processors
+    if num_seqs == 1 or key_bytes > 512:
+        return AttentionTile(queries, positions, warps, 2, 512 if num_seqs == 1 else 0)
+    if 1 < waves <= 4 and chip.shared_memory >= _HOPPER_SHARED_MEMORY:
+        return AttentionTile(queries, positions, 4, 4, 128)
+    return AttentionTile(queries, positions, warps, 3, 128 if waves <= 4 else 0)
 
 
-def for_prefill(chip: Chip, dim: int, itemsize: int) -> AttentionTile:
-    if dim * itemsize <= 256 and chip.shared_memory >= 160 * 1024:
+def for_prefill(chip: Chip, key_bytes: int) -> AttentionTile:
+    if key_bytes <= 256 and chip.shared_memory >= 160 * 1024:
         return AttentionTile(128, 64, 8, 3)
-    return AttentionTile(64 if dim * itemsize <= 256 else 32, 32, 4, 2)
+    return AttentionTile(64 if key_bytes <= 256 else 32, 32, 4, 2)
 
 
 def decode_spans(chip: Chip, num_seqs: int, num_kv_heads: int) -> tuple[int, int]:
     """How many spans to cut a step's contexts into, and the fewest positions worth a span."""
-    return 8 * chip.num_processors // num_kv_heads, 64
+    one_wave = max(chip.num_processors // num_kv_heads, 1)
+    return min(max(2 * one_wave, num_seqs // 2), 8 * one_wave), 64

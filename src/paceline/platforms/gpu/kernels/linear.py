@@ -7,7 +7,7 @@ argument that is None switches its stage off.
 import triton
 import triton.language as tl
 
-from paceline.platforms.gpu.kernels.common import await_inputs, prefetch
+from paceline.platforms.gpu.kernels.common import await_inputs
 
 
 @triton.jit
@@ -46,19 +46,6 @@ def _load_columns(addresses: tl.tensor, inside: tl.tensor, EVEN: tl.constexpr) -
 
 
 @triton.jit
-def _prefetch_rows(
-    weight: tl.tensor,
-    first: tl.tensor,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-) -> None:
-    ROW_BYTES: tl.constexpr = K * weight.dtype.element_ty.primitive_bitwidth // 8
-    if ROW_BYTES % 16 == 0:
-        prefetch(weight + first.to(tl.int64) * K, tl.minimum(N - first, BLOCK_N) * ROW_BYTES)
-
-
-@triton.jit
 def matvec(
     x: tl.tensor,
     weight: tl.tensor,
@@ -73,7 +60,6 @@ def matvec(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     EARLY: tl.constexpr,
-    PREFETCH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """One token. EARLY runs of columns are in registers before the previous kernel has ended."""
@@ -82,8 +68,6 @@ def matvec(
     k = tl.arange(0, BLOCK_K)[None, :]
     weights = weight + features.to(tl.int64)[:, None] * K + k
     EVEN: tl.constexpr = K % BLOCK_K == 0
-    if PDL and PREFETCH:
-        _prefetch_rows(weight, tile * BLOCK_N, N, K, BLOCK_N)
     early = ()
     for at in tl.static_range(0, min(K, EARLY * BLOCK_K), BLOCK_K):
         early += (tl.load(weights + at, k + at < K, 0.0, eviction_policy="evict_first"),)
@@ -127,7 +111,6 @@ def matmul(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    PREFETCH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     # Programs that run together share a few row tiles and weight tiles, which L2 then holds.
@@ -136,9 +119,6 @@ def matmul(
     group, within = tl.program_id(0) // (GROUP * NUM_TILES), tl.program_id(0) % (GROUP * NUM_TILES)
     group_size = tl.minimum(tl.cdiv(num_rows, BLOCK_M) - group * GROUP, GROUP)
     row_tile, tile = group * GROUP + within % group_size, within // group_size
-    if PDL and PREFETCH:  # noqa: SIM102 (the outer test is made at compile time)
-        if row_tile == 0:
-            _prefetch_rows(weight, tile * BLOCK_N, N, K, BLOCK_N)
 
     rows = row_tile * BLOCK_M + tl.arange(0, BLOCK_M)
     features = tl.minimum(tile * BLOCK_N + tl.arange(0, BLOCK_N), N - 1)
