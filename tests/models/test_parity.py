@@ -1,13 +1,12 @@
 """Logprobs against transformers in float32, however the engine comes to compute them."""
 
-import functools
 import random
 
 import pytest
 import torch
 
 from paceline import LLM, SamplingParams
-from tests.support.models import SMOLLM, write_tiny_model
+from tests.support.models import SMOLLM, logits_of, write_tiny_model
 
 CPU_TOLERANCE = 0.02
 NUM_OUTPUTS = 24
@@ -21,19 +20,6 @@ SCENARIOS = {
     "preemption with a prefix cache": {"num_gpu_blocks_override": 11},
 }
 PLATFORMS = ["cpu", "reference", pytest.param("cuda", marks=pytest.mark.gpu)]
-
-
-@functools.cache
-def oracle(model, dtype=torch.float32, device="cpu"):
-    from transformers import AutoModelForCausalLM
-
-    return AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device)
-
-
-@torch.no_grad()
-def logprobs_of(network, token_ids):
-    logits = network(torch.tensor([token_ids], device=network.device)).logits[0]
-    return logits.float().log_softmax(-1).cpu()
 
 
 def random_prompts():
@@ -85,9 +71,9 @@ def check(model, platform, results):
         assert len(output.token_ids) == NUM_OUTPUTS
         token_ids = [*prompt, *output.token_ids]
         reported = [*(result.prompt_logprobs or [None] * len(prompt)), *output.logprobs]
-        exact = logprobs_of(oracle(model), token_ids)
+        exact = logits_of(model, token_ids).log_softmax(-1)
         if platform == "cuda":
-            narrow = logprobs_of(oracle(model, torch.bfloat16, "cuda"), token_ids)
+            narrow = logits_of(model, token_ids, torch.bfloat16, "cuda").log_softmax(-1)
         for position, (token, entries) in enumerate(zip(token_ids, reported, strict=True)):
             if entries is not None:
                 assert token in entries and len(entries) >= 5

@@ -1,4 +1,6 @@
-"""Checkpoints for tests, written by transformers."""
+"""Checkpoints for tests, written by transformers, and its logits for them."""
+
+import functools
 
 import torch
 
@@ -50,3 +52,16 @@ def write_tiny_model(folder, family, *, dtype=torch.bfloat16, max_shard_size="10
                 tensor.normal_(0, 1.2 * tensor.shape[-1] ** -0.5)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     return folder
+
+
+@torch.no_grad()
+def logits_of(model, token_ids, dtype=torch.float32, device="cpu"):
+    network = _network(model, dtype, device)
+    return network(torch.tensor([token_ids], device=device)).logits[0].float().cpu()
+
+
+@functools.lru_cache(2)
+def _network(model, dtype, device):
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device)

@@ -1,0 +1,101 @@
+import json
+import logging
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from paceline import LLM, SamplingParams
+from paceline.exceptions import ModelLoadError
+
+WEIGHTS, UP = "model.safetensors", "model.layers.1.mlp.up_proj.weight"
+
+
+@pytest.fixture
+def folder(tiny_llama, tmp_path):
+    return shutil.copytree(tiny_llama, tmp_path / "model")
+
+
+def top_logprobs(folder, **options):
+    with LLM(str(folder), skip_tokenizer_init=True, **options) as llm:
+        params = SamplingParams(temperature=0, max_tokens=1, logprobs=5)
+        [result] = llm.generate({"prompt_token_ids": [3, 4, 5]}, params, use_tqdm=False)
+    return {token: entry.logprob for token, entry in result.outputs[0].logprobs[0].items()}
+
+
+def with_tensors(changes):
+    def edit(folder):
+        tensors = load_file(folder / WEIGHTS) | changes
+        kept = {name: tensor.clone() for name, tensor in tensors.items() if tensor is not None}
+        save_file(kept, folder / WEIGHTS)
+
+    return edit
+
+
+def with_config(**changes):
+    def edit(folder):
+        path = folder / "config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+    return edit
+
+
+def with_weights_file(rewrite):
+    return lambda folder: (folder / WEIGHTS).write_bytes(rewrite((folder / WEIGHTS).read_bytes()))
+
+
+def with_index(shard):
+    def edit(folder):
+        (folder / WEIGHTS).rename(folder.parent / WEIGHTS)
+        (folder / f"{WEIGHTS}.index.json").write_text(json.dumps({"weight_map": {UP: shard}}))
+
+    return edit
+
+
+FAULTS = {
+    f"{UP} is missing": with_tensors({UP: None}),
+    r"BF16 \[3, 3\].*shape \[328, 192\]": with_tensors({UP: torch.ones(3, 3).bfloat16()}),
+    "is I8": with_tensors({UP: torch.ones(328, 192, dtype=torch.int8)}),
+    "truncated or damaged": with_weights_file(lambda data: data[:-100]),
+    "git lfs pull": with_weights_file(lambda _: b"version https://git-lfs.github.com/spec/v1\n"),
+    "Only safetensors": lambda folder: (folder / WEIGHTS).rename(folder / "pytorch_model.bin"),
+    "part-2.safetensors": with_index("part-2.safetensors"),
+    "in the model's folder": with_index(f"../{WEIGHTS}"),
+    "unsupported architecture.*mamba.*LlamaForCausalLM": with_config(model_type="mamba"),
+    "LlamaForTokenClassification": with_config(architectures=["LlamaForTokenClassification"]),
+    "quantized": with_config(quantization_config={"quant_method": "awq"}),
+    "num_key_value_heads": with_config(num_key_value_heads=4),
+    "hidden_size": with_config(hidden_size="wide"),
+    "hidden_act": with_config(hidden_act="relu"),
+    "spiral": with_config(rope_parameters={"rope_type": "spiral"}),
+}
+
+
+@pytest.mark.parametrize("message", FAULTS)
+def test_a_faulty_checkpoint_is_explained(folder, message):
+    FAULTS[message](folder)
+    with pytest.raises(ModelLoadError, match=message):
+        top_logprobs(folder)
+
+
+def test_spare_tensors_are_noted_and_stray_files_ignored(folder, caplog, monkeypatch):
+    expected = top_logprobs(folder)
+    with_tensors({"model.layers.2.mlp.up_proj.weight": torch.ones(2)})(folder)
+    (folder / "consolidated.safetensors").write_bytes(b"not read")
+    monkeypatch.setattr(logging.getLogger("paceline"), "propagate", True)
+    assert top_logprobs(folder) == expected
+    assert "model.layers.2.mlp.up_proj.weight" in caplog.text
+
+
+def test_a_config_saved_on_windows_reads_the_same(folder):
+    expected, path = top_logprobs(folder), folder / "config.json"
+    path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n") + b"\r\n")
+    assert top_logprobs(folder) == expected
+
+
+def test_dummy_weights_are_random_and_follow_the_seed(folder):
+    (folder / WEIGHTS).unlink()
+    first, again, other = (top_logprobs(folder, load_format="dummy", seed=s) for s in (1, 1, 2))
+    assert first == again != other
+    assert len(set(first.values())) == 5
