@@ -9,7 +9,7 @@ from mistral_common.protocol.instruct.validator import ValidationMode
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer as Library
 from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 
-from paceline.exceptions import ModelLoadError
+from paceline.exceptions import ModelLoadError, ValidationError
 from paceline.text import mistral_chat
 from paceline.text.conversation import check_ending
 from paceline.text.pieces import BYTE_TOKEN, Pieces
@@ -57,7 +57,14 @@ class MistralTokenizer(Tokenizer):
 
     def encode_batch(self, texts: list[str], add_special_tokens: bool = True) -> list[list[int]]:
         start = [self._inner.bos_id] if add_special_tokens else []
-        return [start + self._encode(text) for text in texts]
+        try:
+            return [start + self._encode(text) for text in texts]
+        except ValueError as error:  # tiktoken gives up on about a million spaces in a row
+            raise ValidationError(
+                f"Mistral's tokenizer cannot encode the prompt ({str(error)[:200]}). "
+                "Shorten any very long run of whitespace.",
+                parameter="prompt",
+            ) from None
 
     def convert_tokens_to_string(self, tokens: list[str]) -> str:
         return self.decode(self.convert_tokens_to_ids(tokens))

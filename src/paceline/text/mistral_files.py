@@ -36,13 +36,9 @@ def choose(files: ModelFiles, mode: str) -> Path | None:
     if all(map(find_spec, needed)):
         return path
     if not has_other:
-        raise missing_library(path)
+        raise ConfigError(f"Reading {path.name} needs mistral-common. Run: {_INSTALL}")
     logger.warning("Reading tokenizer.json. For Mistral's own %s, run: %s", path.name, _INSTALL)
     return None
-
-
-def missing_library(path: Path) -> ConfigError:
-    return ConfigError(f"Reading {path.name} needs mistral-common and its extras. Run: {_INSTALL}")
 
 
 def _is_in_mistral_layout(files: ModelFiles) -> bool:

@@ -1,6 +1,7 @@
 """What one request's reply may hold: the constraint that keeps it so, and its parser."""
 
 import json
+from functools import lru_cache
 from typing import Any
 
 from paceline.exceptions import ValidationError
@@ -10,6 +11,7 @@ from paceline.text.reply.markup import TOOL_PARSERS, plain
 from paceline.text.reply.markup.base import Arguments, Markup
 from paceline.text.reply.parser import ReplyParser
 from paceline.text.reply.schemas import Copier, Schema, Unenforceable
+from paceline.text.reply.tags import Format
 from paceline.text.reply.tools import read_tool_use
 
 _ANY_ARGUMENTS = {"type": "object"}
@@ -30,6 +32,7 @@ class ReplyPlan:
         structural_tags: bool = True,
     ) -> None:
         self._format = reply_format
+        self._reasoning_state = lru_cache(1)(reply_format.reasoning_state)  # samples share it
         self.use = use = read_tool_use(tools, tool_choice, parallel)
         markup = reply_format.markup
         if use.mode == "auto" and markup is None:
@@ -57,7 +60,7 @@ class ReplyPlan:
 
     def parser(self, prompt: str) -> ReplyParser:
         """`prompt` is the rendered text, special tokens included. Its last turn is enough."""
-        state = self._format.reasoning_state(prompt)
+        state = self._reasoning_state(prompt)
         return ReplyParser(self._format.reasoning, state, self._syntax, self.use)
 
     def constraint(
@@ -68,28 +71,31 @@ class ReplyPlan:
         With `only_strict`, a tool not marked strict takes any object as its arguments. With
         `answer`, a reply that is free to call is either calls or JSON of that schema.
         """
-        use, markup = self.use, self._constrained
-        if not use.tools:
+        if not self.use.tools:
             return None
-        if markup is None:
-            return self._without_tags(answer)
-        arguments = self._arguments(markup, only_strict)
-        if not use.is_forced and answer is None:
-            reply = markup.free(arguments, use.parallel)
-        else:
-            reply = markup.forced(arguments, use.parallel)
-            if answer is not None and not use.is_forced:
-                reply = tags.either(reply, tags.json_value(answer))
-            if self._format.reasoning is not None:  # models leave a blank line after it
-                reply = tags.sequence(tags.regex(r"\n{0,2}"), reply)
+        try:
+            if self._constrained is None:
+                return self._without_tags(answer)
+            reply = self._reply(self._constrained, only_strict, answer)
+        except Unenforceable as error:
+            raise _refusal("the schemas", error) from None
         return {"structural_tag": json.dumps({"type": "structural_tag", "format": reply})}
+
+    def _reply(self, markup: Markup, only_strict: bool, answer: Schema | None) -> Format:
+        arguments, parallel = self._arguments(markup, only_strict), self.use.parallel
+        if self.use.is_forced:
+            reply = markup.forced(arguments, parallel)
+        elif answer is not None:
+            reply = markup.calls_or_answer(arguments, parallel, answer)
+        else:
+            return markup.free(arguments, parallel)
+        if self._format.reasoning is None:
+            return reply
+        return tags.sequence(tags.regex(r"\n{0,2}"), reply)  # a blank line follows reasoning
 
     def _without_tags(self, answer: Schema | None) -> dict[str, Schema] | None:
         if self.use.is_forced:
-            try:
-                return {"json": plain.schema(self.use)}
-            except Unenforceable as error:
-                raise _refusal("the tools", error) from None
+            return {"json": plain.schema(self.use)}
         if answer is not None or any(tool.strict for tool in self.use.tools.values()):
             raise ValidationError(
                 "tool_choice 'auto' with a strict tool or a response format needs structural "

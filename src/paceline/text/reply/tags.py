@@ -33,6 +33,15 @@ def optional(part: Format | str) -> Format:
     return {"type": "optional", "content": sequence(part)}
 
 
+def repeated(part: Format) -> Format:
+    """Any number of times, or none."""
+    return {"type": "star", "content": part}
+
+
+def text_without(excluded: list[str]) -> Format:
+    return ANY_TEXT | {"excludes": excluded}
+
+
 def tag(begin: str, content: Format, end: str) -> Format:
     return {"type": "tag", "begin": begin, "content": content, "end": end}
 

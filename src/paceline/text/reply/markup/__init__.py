@@ -14,8 +14,6 @@ TOOL_PARSERS: dict[str, Markup] = {
     "granite": Granite(),
     "hermes": Hermes(),
     "llama3_json": Llama3Json(),
-    "llama4_json": Llama3Json(),
-    "llama4_pythonic": Pythonic(),
     "mistral": Mistral(),
     "pythonic": Pythonic(),
     "qwen3_coder": Qwen3Coder(),
@@ -34,7 +32,7 @@ _SIGNS = {
         r"""["']arguments\\?["']:""",
     ),
     "granite": (r"<\|tool_call\|>|<\|start_of_role\|>(available_)?tools", r"<\|start_of_role\|>"),
-    "pythonic": (r"\[func_name1\(|(?i:python list)|<\|python_start\|>", "tool_calls"),
+    "pythonic": (r"\[func_name1\(|(?i:python list)", "tool_calls"),
     "llama3_json": (r"<\|start_header_id\|>", r'"parameters\\?":', "tool_calls"),
 }
 

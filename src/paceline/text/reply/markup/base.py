@@ -48,6 +48,9 @@ class Markup(Syntax):
     def free(self, arguments: Arguments, parallel: bool) -> Format:
         """Any reply whose calls, if it has some, are well formed."""
 
+    def calls_or_answer(self, arguments: Arguments, parallel: bool, answer: Schema) -> Format:
+        return tags.either(self.forced(arguments, parallel), tags.json_value(answer))
+
     def arguments(self, schema: Schema, copier: Copier) -> Format:
         return tags.json_value(schema)
 

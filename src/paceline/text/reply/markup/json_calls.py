@@ -3,6 +3,7 @@
 from paceline.text.reply import literals, tags
 from paceline.text.reply.cursor import Malformed, Reading, Sink
 from paceline.text.reply.markup.base import Arguments, CallReader
+from paceline.text.reply.schemas import Schema
 from paceline.text.reply.tags import Format
 from paceline.text.reply.tools import is_name
 
@@ -90,6 +91,15 @@ def call_tags(
         tags.tag(f'{before}{{"name": "{name}", "{key}": ', content, "}" + after)
         for name, content in arguments.items()
     ]
+
+
+def call_schema(name: str, arguments: Schema, key: str = "arguments") -> Schema:
+    return {
+        "type": "object",
+        "properties": {"name": {"type": "string", "enum": [name]}, key: arguments},
+        "required": ["name", key],
+        "additionalProperties": False,
+    }
 
 
 def array_tag(opener: str, arguments: Arguments, parallel: bool) -> Format:

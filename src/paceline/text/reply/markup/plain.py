@@ -32,15 +32,7 @@ def schema(use: ToolUse) -> Schema:
     copier = Copier()
     definitions: Schema = {}
     calls = [
-        {
-            "type": "object",
-            "properties": {
-                "name": {"type": "string", "enum": [name]},
-                "arguments": copier.copy(tool.schema, tool.schema, definitions),
-            },
-            "required": ["name", "arguments"],
-            "additionalProperties": False,
-        }
+        json_calls.call_schema(name, copier.copy(tool.schema, tool.schema, definitions))
         for name, tool in use.tools.items()
     ]
     array: Schema = {"type": "array", "items": {"anyOf": calls}, "minItems": 1}

@@ -40,9 +40,10 @@ class Pythonic(Markup):
         if not parallel:
             return tags.triggered(triggers, _calls(arguments, "[", "]"), several=False)
         # Putting the later calls inside each first call's tag would square the grammar's size.
-        first = tags.triggered(triggers, _calls(arguments, "["), several=False)
-        later = tags.sequence(", ", tags.separated(_calls(arguments), ", ", several=True), "]")
-        return tags.sequence(first, tags.either("]", later, ""))
+        first = tags.either(*_calls(arguments, "["))
+        later = tags.repeated(tags.either(*_calls(arguments, ", ")))
+        text = tags.text_without(triggers)
+        return tags.either(text, tags.sequence(text, first, later, "]"))
 
     def arguments(self, schema: Schema, copier: Copier) -> Format:
         forms = schemas.signatures(schema)
@@ -81,7 +82,7 @@ def _calls(arguments: Arguments, before: str = "", after: str = "") -> list[Form
 def _keywords(form: Signature, root: Schema, copier: Copier) -> Format:
     if form.others is not False:
         keyword = tags.sequence(tags.regex(_ANY_KEYWORD), literal_value(form.others, root, copier))
-        return tags.optional(tags.separated([tags.tag("", keyword, "")], ", ", several=True))
+        return tags.optional(tags.sequence(keyword, tags.repeated(tags.sequence(", ", keyword))))
     for parameter in form.parameters:
         if not parameter.name or not _KEYWORD.fullmatch(parameter.name):
             raise Unenforceable(f"the parameter name {parameter.name[:100]!r}")

@@ -154,8 +154,9 @@ def _calls(arguments: Arguments, before: str = "", after: str = "") -> list[Form
 
 def _parameters(form: Signature, root: Schema, copier: Copier) -> Format:
     if form.others is not False:
-        rest = tags.sequence(tags.regex(r"[^<>\n]{1,64}>\n"), _value(form.others, root, copier))
-        return tags.optional(tags.separated([tags.tag(f"\n{PARAMETER}", rest, "")], "", True))
+        key = tags.regex(r"[^<>\n]{1,64}>\n")
+        value = _value(form.others, root, copier)
+        return tags.repeated(tags.sequence(f"\n{PARAMETER}", key, value))
     parts = []
     for parameter in form.parameters:
         if not _KEY.fullmatch(parameter.name):

@@ -1,0 +1,217 @@
+"""Each format's constraint, run by the engine, and read back by that format's parser."""
+
+from enum import StrEnum
+from typing import Literal
+
+import jsonschema
+import pytest
+from pydantic import BaseModel, ConfigDict, Field
+
+from paceline import LLM, SamplingParams
+from paceline.text.reply import ReplyFormat, ReplyPlan
+from tests.api.processors import SMALL
+from tests.text.replies import FORMATS, TOOLS, calls_of, named, plan_for, tool, write_calls
+from tests.text.steering import Steered, allowed
+
+each_format = pytest.mark.parametrize("name", FORMATS)
+
+
+class Unit(StrEnum):
+    CELSIUS = "celsius"
+    KELVIN = "kelvin"
+
+
+class Place(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    country: Literal["FR", "JP"]
+    floors: list[bool] = Field(max_length=2)
+
+
+class Forecast(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    hourly: bool = False
+    city: str = Field(min_length=2, max_length=12)
+    unit: Unit | None = None
+    days: int = Field(ge=1, le=9)
+    place: Place
+    code: str = Field("A1", pattern="^[A-Z][0-9]$")
+
+
+WEATHER = [tool("forecast", Forecast.model_json_schema()), tool("ping")]
+PARIS = {"city": "Paris", "days": 2, "place": {"country": "FR", "floors": [True]}}
+TOKYO = {"hourly": True, "city": "12", "unit": "kelvin", "days": 9, "place": PARIS["place"]}
+
+
+@pytest.fixture(scope="module")
+def real_llm(smollm):
+    with LLM(smollm, max_model_len=512, kv_cache_memory_bytes="128M") as llm:
+        yield llm
+
+
+@pytest.fixture(scope="module", params=["guidance", "xgrammar"])
+def llm(smollm, request):
+    options = {"logits_processors": [Steered], "max_model_len": 512}
+    config = {"backend": request.param}
+    with LLM(smollm, **SMALL, **options, structured_outputs_config=config) as llm:
+        yield llm
+
+
+def sample(llm, plan, messages, count=3, **fields):
+    params = SamplingParams(
+        n=count, seed=0, max_tokens=250, structured_outputs=plan.constraint(), **fields
+    )
+    (result,) = llm.chat(messages, params, use_tqdm=False)
+    assert [output.finish_reason for output in result.outputs] == ["stop"] * count
+    return [plan.parser("").parse(output.text) for output in result.outputs]
+
+
+def check_calls(reply, tools):
+    schemas = {t["function"]["name"]: t["function"]["parameters"] for t in tools}
+    assert reply.calls
+    for name, arguments in calls_of(reply):
+        jsonschema.validate(arguments, schemas[name] or {"maxProperties": 0})
+
+
+@pytest.mark.parametrize("name", [*FORMATS, "none"])
+def test_a_real_model_makes_valid_calls(real_llm, name):
+    """The model knows no format, so an earlier turn shows it one."""
+    text = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
+    tools = [*WEATHER, tool("say", text | {"additionalProperties": False})]
+    shown = "granite" if name == "none" else name
+    history = [
+        {"role": "user", "content": "Say hello."},
+        {"role": "assistant", "content": write_calls(shown, [("say", {"text": "hello"})])},
+        {"role": "user", "content": "Say goodbye."},
+    ]
+    for choice in "required", named("forecast"), "auto":
+        if choice == "auto" and name == "none":
+            continue
+        plan = plan_for(name, tools, choice, parallel=False)
+        messages = [*history[:2] * 2, history[0]] if choice == "auto" else history
+        for reply in sample(real_llm, plan, messages, temperature=0.3):
+            check_calls(reply, tools)
+            assert choice == "auto" or not reply.content
+            assert choice != named("forecast") or reply.calls[0].name == "forecast"
+
+
+@pytest.mark.parametrize("name", [*FORMATS, "none"])
+def test_random_weights_make_valid_calls(llm, name):
+    plan = plan_for(name, WEATHER, named("forecast"))
+    for reply in sample(llm, plan, [{"role": "user", "content": "Hi"}], count=8):
+        check_calls(reply, WEATHER)
+        assert (len(reply.calls), reply.content) == (1, "")
+
+
+def wrong_calls(name):
+    changes = [{"days": 10}, {"city": "P"}, {"place": {"country": "DE", "floors": []}}, {"x": 1}]
+    wrong = [PARIS | change for change in changes] + [{"city": "Paris"}, TOKYO | {"unit": "mile"}]
+    return [write_calls(name, [("forecast", arguments)]) for arguments in wrong]
+
+
+@each_format
+def test_required_allows_only_valid_calls(llm, name):
+    calls = [("forecast", PARIS), ("ping", {}), ("forecast", TOKYO)]
+    one, several = write_calls(name, calls[:1]), write_calls(name, calls)
+    wrong = ["", "Hello", write_calls(name, [("other", {})]), *wrong_calls(name)]
+    texts = [one, several, *wrong]
+    assert allowed(llm, plan_for(name, WEATHER, "required").constraint(), texts) == [one, several]
+    single = plan_for(name, WEATHER, "required", parallel=False)
+    assert allowed(llm, single.constraint(), [one, several]) == [one]
+
+
+@each_format
+def test_auto_is_free_until_a_call_begins(llm, name):
+    one = write_calls(name, [("forecast", TOKYO)])
+    several = write_calls(name, [("ping", {}), ("forecast", PARIS)])
+    right = ["", 'Is a < b? See [1], {"name": "Ada"}.\n', one, f"Let me look.\n{several}"]
+    wrong_second = write_calls(name, [("ping", {}), ("forecast", PARIS | {"days": 0})])
+    texts = [*right, wrong_second, *wrong_calls(name)]
+    assert allowed(llm, plan_for(name, WEATHER).constraint(), texts) == right
+    assert allowed(llm, plan_for(name, WEATHER, parallel=False).constraint(), [one, several]) == [
+        one
+    ]
+
+
+@each_format
+def test_every_kind_of_value_and_any_choice_of_optional_ones(llm, name):
+    values = {
+        "text": 'é\n\n<b>"x"</b>\\\n',
+        "count": -3,
+        "ratio": 0.5,
+        "force": False,
+        "note": None,
+        "tags": ["</parameter>", ")]"],
+        "place": {"city": "Oslo"},
+    }
+    keys = list(values)
+    subsets = [keys, [], keys[1::2], keys[-2:], *([key] for key in keys)]
+    texts = [write_calls(name, [("save.all", {k: values[k] for k in some})]) for some in subsets]
+    assert allowed(llm, plan_for(name, TOOLS, "required").constraint(), texts) == texts
+
+
+@each_format
+def test_recursive_schemas_that_share_a_definition_name(llm, name):
+    def tree(kind):
+        node = {"value": {"type": kind}, "next": {"$ref": "#/$defs/Node"}}
+        return {"$ref": "#/$defs/Node", "$defs": {"Node": {"type": "object", "properties": node}}}
+
+    def call(function, value):
+        return write_calls(name, [(function, {"next": {"next": {"value": value}}})])
+
+    tools = [tool("numbers", tree("integer")), tool("words", tree("string"))]
+    right = [call("numbers", 1), call("words", "a")]
+    texts = [*right, call("numbers", "a"), call("words", 1)]
+    assert allowed(llm, plan_for(name, tools, "required").constraint(), texts) == right
+
+
+@each_format
+def test_only_strict_tools_may_be_held(llm, name):
+    tools = [tool("loose", Forecast.model_json_schema()), tool("exact", strict=True)]
+    texts = [write_calls(name, [(f, {"a": 1, "b": "x"})]) for f in ("loose", "exact")]
+    assert allowed(llm, plan_for(name, tools).constraint(only_strict=True), texts) == texts[:1]
+
+
+@each_format
+def test_calls_or_an_answer(llm, name):
+    schema = {"properties": {"name": {"type": "string"}, "age": {"type": "integer"}}}
+    schema = {"anyOf": [schema | {"type": "object"}, {"type": "array", "items": {"minimum": 0}}]}
+    right = ['{"name": "Ada"}', '{"age": 3}', "[1, 2]", write_calls(name, [("forecast", PARIS)])]
+    constraint = plan_for(name, WEATHER, reasoning="qwen3").constraint(answer=schema)
+    assert allowed(llm, constraint, [*right, "Hello"]) == right
+
+
+@pytest.mark.parametrize(
+    ("schema", "right", "wrong"),
+    [
+        ({"minLength": 1}, ["a", "<b>\n\nc", "\na"], [""]),
+        ({"minLength": 3}, ["a\nb", "abcd"], ["ab", "a\n"]),
+        ({"maxLength": 3}, ["", "a\nb"], ["abcd"]),
+        ({"enum": ["a", "ab", "1"]}, ["a", "ab", "1"], ["b", '"a"']),
+        ({"pattern": "^a+$"}, ['"aa"'], ['"b"', "b"]),
+    ],
+)
+def test_qwen3_coder_holds_bare_strings(llm, schema, right, wrong):
+    tools = [tool("f", {"properties": {"a": {"type": "string", **schema}}})]
+    texts = [write_calls("qwen3_coder", [("f", {"a": value})]) for value in right + wrong]
+    constraint = plan_for("qwen3_coder", tools, "required").constraint()
+    assert allowed(llm, constraint, texts) == texts[: len(right)]
+
+
+def test_a_blank_line_may_follow_reasoning(llm):
+    call = write_calls("hermes", [("ping", {})])
+    constraint = plan_for("hermes", WEATHER, "required", "qwen3").constraint()
+    assert allowed(llm, constraint, [call, f"\n\n{call}", f"\n\n\n{call}"]) == [call, f"\n\n{call}"]
+
+
+@pytest.mark.parametrize("backend", ["outlines", "lm-format-enforcer"])
+def test_backends_without_tags_get_plain_json(smollm, backend):
+    place = [tool("go", {"properties": {"to": {"$ref": "#/$defs/P"}}, "required": ["to"]})]
+    place[0]["function"]["parameters"] |= {"$defs": {"P": Place.model_json_schema()}}
+    place[0]["function"]["parameters"] |= {"additionalProperties": False}
+    chosen = ReplyFormat.choose(None, tool_call_parser="hermes")
+    config = {"backend": backend}
+    with LLM(smollm, **SMALL, max_model_len=512, structured_outputs_config=config) as llm:
+        for choice in "required", named("go"):
+            plan = ReplyPlan(chosen, place, choice, parallel=False, structural_tags=False)
+            for reply in sample(llm, plan, [{"role": "user", "content": "Hi"}], count=2):
+                check_calls(reply, place)
