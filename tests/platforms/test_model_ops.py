@@ -1,20 +1,52 @@
-"""Conformance of the forward pass's ops."""
+"""Conformance of the forward pass's ops, but for attention."""
 
 import math
-import random
 
 import numpy as np
 import pytest
 import torch
 
-from paceline.models.rotary import rotary_table
-from paceline.platforms.reference import model as reference
-from paceline.platforms.tensors import AttentionLayer, AttentionSpec, BatchShape, Norm
-from paceline.worker.protocol import NewRow, StepPlan
-from paceline.worker.rows import RowWriter
-from tests.support.rig import spec
+from paceline.platforms.tensors import Norm, Routing
 
-FUSIONS = ["", "norm", "residual", "norm gate", "norm gate bias", "bias residual", "logits norm"]
+FUSIONS = ["", "norm", "residual", "norm silu_gate", "norm silu_gate bias", "bias residual"]
+FUSIONS += ["logits norm"]
+RARE_FUSIONS = ["layer_norm gelu_tanh bias", "gelu bias", "norm gelu_tanh_gate"]
+RARE_FUSIONS += ["norm silu_gate residual", "gelu residual", "logits layer_norm softcap"]
+
+# The kind, the group (None: a whole row), the scales' type, and whether there are zero points.
+FORMATS = {
+    "int4": ("int4", 32, torch.float16, False),
+    "int4 with zeros": ("int4", 128, torch.float16, True),
+    "int4 by row": ("int4", None, torch.bfloat16, False),
+    "int8": ("int8", None, torch.float32, False),
+    "int8 with zeros": ("int8", 64, torch.bfloat16, True),
+    "fp8": ("fp8", None, torch.float32, False),
+    "fp8 in blocks": ("fp8", 128, torch.float32, False),
+}
+
+
+def make_norm(rig, ops, width, centred=False):
+    weight = ops.pack_vector(rig.random(width, seed=4, scale=0.2, mean=1))
+    return Norm(weight, 0.5, ops.pack_vector(rig.random(width, seed=6)) if centred else None)
+
+
+def check_linear(rig, rows, fusion, outputs, inputs, weight_format=None):
+    stages = fusion.split()
+    activation = next((stage for stage in stages if "lu" in stage), None)
+
+    def procedure(ops):
+        matrix = rig.weights(ops, outputs, inputs, FORMATS.get(weight_format), seed=1)
+        bias = rig.random(outputs, seed=2).to(ops.load_device) if "bias" in stages else None
+        weight = ops.pack_linear(matrix, bias, activation)
+        x = ops.pack_activations(rig.random(rows, inputs, seed=3, scale=3, mean=0.5))
+        fused = {"softcap": 1.5} if "softcap" in stages else {}
+        if "norm" in fusion:
+            fused["norm"] = make_norm(rig, ops, inputs, centred="layer_norm" in stages)
+        if "residual" in stages:
+            fused["residual"] = ops.pack_activations(rig.random(rows, outputs, seed=5))
+        return [(ops.logits if "logits" in stages else ops.linear)(x, weight, **fused)]
+
+    rig.assert_close(procedure, quantized=weight_format is not None)
 
 
 @pytest.mark.parametrize("rows", [1, 5, 40, 150, 600])
@@ -25,21 +57,29 @@ def test_linear(rig, rows, fusion, outputs, inputs):
         outputs = 6
     if rig.name != "cuda" and inputs > 1000 and rows > (1 if rig.name == "interpreter" else 40):
         pytest.skip("takes no path that the smaller cases miss")
-    gated = "gate" in fusion
+    check_linear(rig, rows, fusion, outputs, inputs)
 
+
+@pytest.mark.parametrize("rows", [1, 5, 300])
+@pytest.mark.parametrize("fusion", RARE_FUSIONS)
+def test_linear_with_other_norms_and_activations(rig, rows, fusion):
+    check_linear(rig, rows, fusion, 74, 200)
+
+
+@pytest.mark.parametrize("rows", [1, 5, 300])
+@pytest.mark.parametrize("fusion", ["norm silu_gate bias", "residual", "logits norm"])
+@pytest.mark.parametrize("weight_format", FORMATS)
+def test_quantized_linear(rig, rows, fusion, weight_format):
+    check_linear(rig, rows, fusion, 74, 640, weight_format)
+
+
+@pytest.mark.parametrize("weight_format", [None, *FORMATS])
+def test_scaled_embeddings_add_up(rig, weight_format):
     def procedure(ops):
-        matrix = rig.random(outputs, inputs, seed=1, scale=inputs**-0.5).to(ops.load_device)
-        bias = rig.random(outputs, seed=2).to(ops.load_device) if "bias" in fusion else None
-        weight = ops.pack_linear(matrix, bias, "silu_gate" if gated else None)
-        x = ops.pack_activations(rig.random(rows, inputs, seed=3, scale=3))
-        fused = {}
-        if "norm" in fusion:
-            fused["norm"] = Norm(
-                ops.pack_vector(rig.random(inputs, seed=4, scale=0.2, mean=1)), 0.5
-            )
-        if "residual" in fusion:
-            fused["residual"] = ops.pack_activations(rig.random(rows, outputs, seed=5))
-        return [(ops.logits if "logits" in fusion else ops.linear)(x, weight, **fused)]
+        weight = ops.pack_linear(rig.weights(ops, 37, 384, FORMATS.get(weight_format), seed=1))
+        ids = np.array([36, 0, 17, 17, 16], np.int32)
+        x = ops.embed(weight, ops.upload(ids), scale=3.5)
+        return [ops.embed(weight, ops.upload(ids[::-1].copy()), residual=x)]
 
     rig.assert_close(procedure)
 
@@ -55,99 +95,80 @@ def test_embed_take_and_first_rows(rig):
     rig.assert_equal(procedure)
 
 
-class Paged:
-    """One attention layer over scattered blocks, run one step at a time."""
-
-    def __init__(self, rig, ops, attention, block_size, lengths, qk_norm=False):
-        self.rig, self.ops, self.seed = rig, ops, 0
-        dim, max_len = attention.head_dim, max(lengths)
-        table = rotary_table(1000.0 ** -(torch.arange(0, dim, 2) / dim), max_len)
-        weights = [rig.random(dim, seed=seed, scale=0.3, mean=1.2) for seed in (1, 2) if qk_norm]
-        norms = [Norm(ops.pack_vector(weight), 1e-3) for weight in weights]
-        self.layer = AttentionLayer(attention, ops.upload(table), *norms)
-        needs = [-(-length // block_size) for length in lengths]
-        free = random.Random(0).sample(range(sum(needs)), sum(needs))
-        self.cache = ops.new_cache(attention, len(free), block_size)
-        self.writer = RowWriter(ops, len(lengths) + 3, max_len, block_size)
-        self.rows = [
-            NewRow(row, list(range(row, row + n)), n, 0, [free.pop() for _ in range(need)], spec())
-            for row, (n, need) in enumerate(zip(lengths, needs, strict=True))
-        ]
-        self.restart()
-
-    def poison(self):
-        """Leave NaN in the cache, as a failed request would."""
-        if isinstance(self.cache, torch.Tensor):
-            self.cache.fill_(math.nan)
-        else:
-            self.step({new.row: len(new.token_ids) for new in self.rows}, scale=math.nan)
-            self.restart()
-            self.seed = 0
-
-    def restart(self):
-        self.writer.apply(StepPlan(new_rows=self.rows))
-
-    def step(self, counts, padding=0, scale=1.5):
-        """`counts` maps rows to their number of tokens."""
-        attention, ops, total = self.layer.spec, self.ops, sum(counts.values())
-        self.writer.apply(StepPlan(list(counts), list(counts.values())))
-        prefills = sum(count > 1 for count in counts.values())
-        shape = BatchShape(total + padding, len(counts) + padding, prefills and prefills + padding)
-        self.batch = ops.gather_inputs(self.writer.tables, shape, [attention])
-        self.seed += 1
-        width = (attention.num_heads + 2 * attention.num_kv_heads) * attention.head_dim
-        qkv = ops.pack_activations(self.rig.random(total + padding, width, seed=self.seed) * scale)
-        return ops.first_rows(ops.attention(qkv, self.layer, self.cache, self.batch), total)
-
-
-@pytest.mark.parametrize(
-    ("heads", "kv_heads", "dim", "block_size", "qk_norm"),
-    [(4, 2, 128, 64, True), (3, 1, 64, 16, False), (2, 2, 24, 32, True), (20, 1, 32, 64, False)],
-)
-def test_attention_over_prefill_decode_and_mixed_steps(
-    rig, monkeypatch, heads, kv_heads, dim, block_size, qk_norm
-):
-    if rig.name != "cpu":
-        # A GPU rounds rotated queries and keys. Sharp scores magnify that beyond any kernel's
-        # own error, so the oracle rounds them too.
-        rotate = reference._rotate
-        monkeypatch.setattr(reference, "_rotate", lambda *a: rotate(*a).to(rig.dtype).float())
-    attention = AttentionSpec(heads, kv_heads, dim, dim**-0.5)
-    long, chunk, short = (66, 3, 5) if rig.name == "interpreter" else (1500, 131, 63)
-    lengths = [long + chunk + 3, short + 2, 4]
-
+@pytest.mark.parametrize("centred", [False, True])
+def test_normalize(rig, centred):
     def procedure(ops):
-        paged = Paged(rig, ops, attention, block_size, lengths, qk_norm)
-        paged.poison()
-        return [
-            paged.step({1: short, 0: long}),
-            paged.step({2: 1, 0: 1, 1: 1}),
-            paged.step({1: 1, 0: chunk, 2: 2}, padding=2),
-            paged.step({0: 1}),
-            paged.step({2: 1, 0: 1}, padding=3),
-        ]
+        x, y, z = (ops.pack_activations(rig.random(3, 90, seed=s, mean=2)) for s in range(3))
+        return (
+            ops.normalize(x, make_norm(rig, ops, 90, centred), residual=y),
+            ops.normalize(z, make_norm(rig, ops, 40, centred), start=24),
+        )
 
     rig.assert_close(procedure)
 
 
-def test_a_sequence_reads_blocks_that_a_prefill_of_the_same_step_writes(rig):
+def test_repack_keep_columns_and_to_torch(rig):
     def procedure(ops):
-        paged = Paged(rig, ops, AttentionSpec(2, 1, 32, 0.2), 16, [40, 33, 37])
-        for row in paged.rows[1:]:
-            row.blocks[:2], row.num_computed = paged.rows[0].blocks[:2], 32
-        paged.restart()
-        return [paged.step({1: 1, 2: 5, 0: 40})]
-
-    rig.assert_close(procedure)
-
-
-def test_gather_inputs(rig):
-    def procedure(ops):
-        paged = Paged(rig, ops, AttentionSpec(1, 1, 16, 1.0), 16, [40, 20])
-        paged.step({0: 15, 1: 3})
-        paged.step({1: 1, 0: 20}, padding=2)
-        batch = paged.batch
-        computed = batch.tables.computed
-        return batch.token_ids, batch.positions, batch.slots, batch.last_tokens, computed
+        weight = ops.pack_linear(torch.zeros(36, 50, device=ops.load_device))
+        ids = ops.upload(np.arange(4, dtype=np.int32))
+        before = ops.embed(weight, ids)
+        ops.repack_linear(weight, rig.random(36, 50, seed=1).to(ops.load_device))
+        choices = ops.upload(np.array([4, -1, 0, 2, 1], np.int32))
+        kept = ops.keep_columns(ops.embed(weight, ids), choices, 10)
+        return before, ops.pack_activations(ops.to_torch(kept) * ops.to_torch(ids)[:, None].sign())
 
     rig.assert_equal(procedure)
+
+
+def mixture(rig, ops, x, num_experts, routing, weight_format=None):
+    """The router reads one column for each expert, so `x` can keep clear of near-ties."""
+    hidden, inner, form = x.shape[1], 128 if weight_format else 56, FORMATS.get(weight_format)
+    experts = ops.pack_experts(
+        torch.eye(num_experts, hidden, device=ops.load_device) * 4,
+        [rig.weights(ops, 2 * inner, hidden, form, seed=2 * e) for e in range(num_experts)],
+        [rig.weights(ops, hidden, inner, form, seed=2 * e + 1) for e in range(num_experts)],
+        routing,
+    )
+    gain = rig.random(hidden, seed=1, scale=0.2, mean=1)
+    gain[:num_experts] = 1
+    norm, residual = Norm(ops.pack_vector(gain), 0.5), ops.pack_activations(x / 4)
+    return ops.mix_experts(residual, experts, norm=norm, residual=residual)
+
+
+def routed_tokens(rig, rows, hidden, num_experts):
+    x = rig.random(rows, hidden, seed=0, scale=2)
+    # Low experts are favoured, so that some get many tiles of tokens and some get none.
+    liking = rig.random(rows, num_experts, seed=1).float() - torch.arange(num_experts) / 3
+    x[:, :num_experts] = liking.argsort(1).argsort(1) * 2.0 ** -(num_experts // 16 + 1)
+    return x
+
+
+@pytest.mark.parametrize("rows", [1, 3, 150])
+@pytest.mark.parametrize(
+    ("num_experts", "routing"), [(5, Routing(2, True)), (40, Routing(3, False))]
+)
+def test_mix_experts(rig, rows, num_experts, routing):
+    x = routed_tokens(rig, rows, 72, num_experts)
+    rig.assert_close(lambda ops: [mixture(rig, ops, x, num_experts, routing)])
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+@pytest.mark.parametrize("weight_format", ["int4", "int4 with zeros", "int8", "fp8 in blocks"])
+def test_quantized_experts(rig, rows, weight_format):
+    x = routed_tokens(rig, rows, 256, 4)
+    rig.assert_close(
+        lambda ops: [mixture(rig, ops, x, 4, Routing(2, True), weight_format)], quantized=True
+    )
+
+
+@pytest.mark.parametrize("rows", [2, 40])
+def test_a_token_of_nan_harms_no_other_in_a_mixture(rig, rows):
+    x = routed_tokens(rig, rows, 72, 5)
+    x[-1] = math.nan
+
+    def procedure(ops):
+        mixed = mixture(rig, ops, x, 5, Routing(2, True))
+        assert np.isnan(ops.fetch(mixed)()[0][-1]).all()
+        return [ops.first_rows(mixed, rows - 1)]
+
+    rig.assert_close(procedure)

@@ -5,6 +5,7 @@ import torch
 
 from paceline.messages import SamplingSpec
 from paceline.platforms.reference import ReferenceOps
+from paceline.platforms.weights import Quantized
 from paceline.worker.protocol import NewRow, StepPlan
 from paceline.worker.rows import RowWriter
 
@@ -20,11 +21,13 @@ class Rig:
         """`procedure(ops)` returns tensors; this returns the platform's, then the reference's."""
         return [ops.fetch(*procedure(ops))() for ops in (self.ops, ReferenceOps(self.dtype))]
 
-    def assert_close(self, procedure):
+    def assert_close(self, procedure, quantized=False):
         """Row by row, so that one wrong token cannot hide among many right ones."""
         narrowest = self.dtype
         if self.name == "cpu" and self.dtype == torch.bfloat16:
             narrowest = torch.float16  # activations are float32, and the cache is finer than this
+        if self.name == "cpu" and quantized:
+            narrowest = torch.bfloat16  # integer products may round activations as much
         for actual, expected in zip(*self.both(procedure), strict=True):
             assert actual.shape == expected.shape
             error = np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
@@ -38,6 +41,22 @@ class Rig:
         """Values that the platform's type holds exactly."""
         values = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
         return (values * scale + mean).to(self.dtype)
+
+    def weights(self, ops, outputs, inputs, form, seed):
+        """A matrix of unit gain. `form` is None, or (kind, group, scales' type, has zeros)."""
+        if form is None:
+            return self.random(outputs, inputs, seed=seed, scale=inputs**-0.5).to(ops.load_device)
+        kind, group, scale_type, has_zeros = form
+        generator, groups = torch.Generator().manual_seed(seed), inputs // (group or inputs)
+        limit = {"int4": 8, "int8": 128, "fp8": 128}[kind]
+        values = torch.randint(-limit, limit, (outputs, inputs), generator=generator).char()
+        if kind == "fp8":  # every bit pattern but NaN
+            values = values.where(values & 127 != 127, 0).view(torch.float8_e4m3fn)
+        scales = (torch.rand(outputs, groups, generator=generator) + 1) / limit * inputs**-0.5
+        scales[::3, ::2] *= -1
+        zeros = torch.randint(-limit // 2, limit // 2, scales.shape, generator=generator).char()
+        parts = values, scales.to(scale_type), *([zeros] if has_zeros else [])
+        return Quantized(kind, *(part.to(ops.load_device) for part in parts))
 
 
 def tables_at_draw(ops, specs, histories=None, prompt_len=3):

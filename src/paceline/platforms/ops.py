@@ -19,14 +19,17 @@ from paceline.platforms.tensors import (
     AttentionSpec,
     Batch,
     BatchShape,
+    ExpertWeights,
     LayerCache,
     LinearWeight,
     MemoryUsage,
     Norm,
+    Routing,
     RowTables,
     Scores,
     Tensor,
 )
+from paceline.platforms.weights import Weights
 
 Fetch: TypeAlias = Callable[[], list[np.ndarray]]
 
@@ -39,19 +42,37 @@ class MemoryOps(ABC):
     @abstractmethod
     def pack_linear(
         self,
-        weight: torch.Tensor,
+        weight: Weights,
         bias: torch.Tensor | None = None,
         activation: Activation | None = None,
     ) -> LinearWeight:
-        """Copy an [outputs, inputs] matrix of any float type into the platform's layout."""
+        """Copy a matrix into the platform's layout. Floats take the engine's type."""
+
+    def repack_linear(self, packed: LinearWeight, weight: torch.Tensor) -> None:
+        """Overwrite a matrix of floats that has no activation, in place, so that graphs see it."""
+        raise NotImplementedError
+
+    def pack_experts(
+        self,
+        router: torch.Tensor,
+        gate_ups: Sequence[Weights],
+        downs: Sequence[Weights],
+        routing: Routing,
+    ) -> ExpertWeights:
+        """`router` is [experts, hidden]. Experts are "silu_gate" MLPs; a list has one format."""
+        raise NotImplementedError
 
     @abstractmethod
     def pack_vector(self, values: torch.Tensor) -> Tensor:
-        """Copy a norm's weight to the device."""
+        """Copy a norm's weight, or logits, to the device. float32 values lose nothing."""
 
     @abstractmethod
     def pack_activations(self, values: torch.Tensor) -> Tensor:
         """Copy a [rows, features] matrix to the device as activations."""
+
+    def to_torch(self, x: Tensor) -> torch.Tensor:
+        """Activations, logits or an int32 vector on `load_device`, to be read only. May wait."""
+        raise NotImplementedError
 
     @abstractmethod
     def cache_bytes_per_token(self, spec: AttentionSpec) -> int:
@@ -117,8 +138,27 @@ class ModelOps(ABC):
         """
 
     @abstractmethod
-    def embed(self, weight: LinearWeight, token_ids: Tensor) -> Tensor:
-        """Look up rows of a packed matrix, so that a tied output head is stored once."""
+    def embed(
+        self,
+        weight: LinearWeight,
+        token_ids: Tensor,
+        *,
+        scale: float = 1.0,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """Rows of a packed matrix, times `scale`, plus `residual`, perhaps in place.
+
+        It takes any format, so that a tied output head is stored once.
+        """
+
+    def normalize(
+        self, x: Tensor, norm: Norm, *, start: int = 0, residual: Tensor | None = None
+    ) -> Tensor:
+        """Normalise, perhaps in place, as many columns from `start` as the norm has weights.
+
+        `residual` is then added; with it, the norm covers all columns.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def linear(
@@ -129,17 +169,41 @@ class ModelOps(ABC):
         norm: Norm | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        """norm(x) @ weight.T + bias, activated or else added to `residual`, perhaps in place."""
+        """activation(norm(x) @ weight.T + bias + residual), perhaps in place of `residual`.
+
+        `residual` has a column for each row of the weight, in the order they were packed in.
+        """
+
+    def mix_experts(
+        self, x: Tensor, experts: ExpertWeights, *, norm: Norm, residual: Tensor
+    ) -> Tensor:
+        """residual + the sum of share * expert(norm(x)) over each token's experts.
+
+        It may be in place, and `residual` may be `x`. A token with NaN gives NaN, and no fault.
+        """
+        raise NotImplementedError
+
+    def keep_columns(self, x: Tensor, choices: Tensor, width: int) -> Tensor:
+        """Zero, perhaps in place, all of row t but its `choices[t]`-th run of `width` columns.
+
+        `choices` is int32, and may be longer than `x`; -1 keeps nothing.
+        """
+        raise NotImplementedError
 
     @abstractmethod
-    def logits(self, x: Tensor, weight: LinearWeight, *, norm: Norm) -> Tensor:
-        """`linear` for a weight with no bias or activation, with a float32 result."""
+    def logits(
+        self, x: Tensor, weight: LinearWeight, *, norm: Norm, softcap: float | None = None
+    ) -> Tensor:
+        """`linear` for a weight with no bias or activation, with a float32 result.
+
+        With `softcap`, each result y becomes softcap * tanh(y / softcap).
+        """
 
     @abstractmethod
     def attention(
         self, qkv: Tensor, layer: AttentionLayer, cache: LayerCache, batch: Batch
     ) -> Tensor:
-        """Norm and rotate Q and K, store K and V, and attend causally through the cache.
+        """Norm and rotate Q and K, store K and V, and attend through the cache.
 
         `qkv` is [T, (heads + 2 * kv_heads) * head_dim] and may be overwritten; the result is
         [T, heads * head_dim], undefined for padding. A sequence may read blocks that a

@@ -10,18 +10,33 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 # Handles that only the `Ops` that made them may look into.
 Tensor: TypeAlias = Any
 LinearWeight: TypeAlias = Any
+ExpertWeights: TypeAlias = Any
 LayerCache: TypeAlias = Any
 
-# "silu_gate": the weight's first half of rows is the gate, and the result is silu(gate) * up.
-Activation: TypeAlias = Literal["silu_gate"]
+# With "_gate", the weight's first half of rows is the gate, and the result is f(gate) * up.
+# "gelu" is the exact form, with erf.
+Activation: TypeAlias = Literal["silu_gate", "gelu_tanh_gate", "gelu_tanh", "gelu"]
+
+
+def is_gated(activation: Activation | None) -> bool:
+    return activation is not None and activation.endswith("_gate")
 
 
 @dataclass(frozen=True)
 class Norm:
-    """RMS normalisation over the last axis."""
+    """RMS normalisation over the last axis; with a bias, LayerNorm, which centres first."""
 
     weight: Tensor  # from `pack_vector`
     eps: float
+    bias: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Routing:
+    """A token goes to the `top_k` experts with the largest softmax shares, lowest index first."""
+
+    top_k: int
+    renormalize: bool  # whether the chosen shares are scaled to sum to 1
 
 
 @dataclass(frozen=True)
@@ -32,13 +47,18 @@ class AttentionSpec:
     num_kv_heads: int  # divides num_heads
     head_dim: int  # even
     scale: float
+    window: int | None = None  # a token sees this many positions, its own included
+    softcap: float | None = None  # scaled scores become softcap * tanh(score / softcap)
+    causal: bool = True  # if not, a token sees all of its sequence so far; never with a window
 
 
 @dataclass(frozen=True)
 class AttentionLayer:
     spec: AttentionSpec
-    rotary: Tensor  # float32 [positions, head_dim]: cosines, then sines; pairs are (i, i + dim/2)
-    q_norm: Norm | None = None  # per head, before the rotation; both or neither
+    # float32 [positions, R]: cosines, then sines, for the pairs (i, i + R/2). R is even, and a
+    # head's dimensions from R on stay as they are. None rotates nothing.
+    rotary: Tensor | None
+    q_norm: Norm | None = None  # RMS, per head, before the rotation; both or neither
     k_norm: Norm | None = None
 
 

@@ -1,5 +1,7 @@
 """Keeps the device's row tables in step with the scheduler's plans."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from paceline.platforms.ops import Ops
@@ -63,14 +65,14 @@ class RowWriter:
         table: Tensor,
         width: int,
         rows: list[int],
-        lines: list[list[int]] | list[list[float]],
+        lines: Sequence[Sequence[float]],
         dtype: type = np.int32,
     ) -> None:
         """Set the leading elements of each row."""
         indices = [
             row * width + np.arange(len(line)) for row, line in zip(rows, lines, strict=True)
         ]
-        values = [np.array(line, dtype) for line in lines]
+        values: list[np.ndarray] = [np.array(line, dtype) for line in lines]
         self._ops.write(table, np.concatenate(indices), np.concatenate(values))
 
 

@@ -56,7 +56,7 @@ class CudaPlatform(Platform):
     def create_ops(self, dtype: torch.dtype, args: EngineArgs) -> Ops:
         chip = Chip(
             num_processors=self._device.multi_processor_count,
-            shared_memory=self._device.shared_memory_per_block_optin,
+            shared_memory=self._device.shared_memory_per_block_optin,  # type: ignore[attr-defined]
             dependent_launch=self._device.major >= 9,
         )
         return CudaOps(dtype, chip)

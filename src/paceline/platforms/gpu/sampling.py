@@ -55,7 +55,7 @@ class GpuSamplingOps(MemoryOps, SamplingOps):
         num_seqs, vocab = logits.shape
         chunks = -(-vocab // _CHUNK)
         best = logits.new_empty(num_seqs * chunks), tables.computed.new_empty(num_seqs * chunks)
-        drawn = tables.computed.new_empty(num_seqs)
+        drawn: torch.Tensor = tables.computed.new_empty(num_seqs)
         rows = tables.schedule, tables.computed, tables.ints
         self._launcher.chain(
             draw.best_in_chunks,

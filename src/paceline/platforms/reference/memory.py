@@ -1,7 +1,7 @@
 """Reference tensors: float32 and int32 torch tensors in host memory."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,14 +11,23 @@ from torch.overrides import TorchFunctionMode
 
 from paceline.platforms.host import HostMemory
 from paceline.platforms.ops import Fetch, MemoryOps
-from paceline.platforms.tensors import Activation, AttentionSpec, MemoryUsage
+from paceline.platforms.tensors import Activation, AttentionSpec, MemoryUsage, Routing
+from paceline.platforms.weights import Quantized, Weights
 
 
 @dataclass(frozen=True)
-class DenseWeight:
-    matrix: torch.Tensor  # [outputs, inputs]
+class PlainWeight:
+    matrix: Weights
     bias: torch.Tensor | None
     activation: Activation | None
+
+
+@dataclass(frozen=True)
+class Experts:
+    router: PlainWeight
+    gate_ups: list[PlainWeight]
+    downs: list[PlainWeight]
+    routing: Routing
 
 
 class ReferenceMemoryOps(MemoryOps):
@@ -30,18 +39,38 @@ class ReferenceMemoryOps(MemoryOps):
 
     def pack_linear(
         self,
-        weight: torch.Tensor,
+        weight: Weights,
         bias: torch.Tensor | None = None,
         activation: Activation | None = None,
-    ) -> DenseWeight:
-        packed_bias = None if bias is None else self.pack_vector(bias)
-        return DenseWeight(self.pack_vector(weight), packed_bias, activation)
+    ) -> PlainWeight:
+        matrix = weight if isinstance(weight, Quantized) else self._round(weight)
+        return PlainWeight(matrix, None if bias is None else self._round(bias), activation)
+
+    def _round(self, values: torch.Tensor) -> torch.Tensor:
+        return self.pack_activations(values.to(self._dtype))
+
+    def repack_linear(self, packed: PlainWeight, weight: torch.Tensor) -> None:
+        assert isinstance(packed.matrix, torch.Tensor)
+        packed.matrix.copy_(self._round(weight))
+
+    def pack_experts(
+        self,
+        router: torch.Tensor,
+        gate_ups: Sequence[Weights],
+        downs: Sequence[Weights],
+        routing: Routing,
+    ) -> Experts:
+        packed = [self.pack_linear(weight, None, "silu_gate") for weight in gate_ups]
+        return Experts(self.pack_linear(router), packed, [*map(self.pack_linear, downs)], routing)
 
     def pack_vector(self, values: torch.Tensor) -> torch.Tensor:
-        return self.pack_activations(values.to(self._dtype))
+        return self.pack_activations(values)
 
     def pack_activations(self, values: torch.Tensor) -> torch.Tensor:
         return values.to(torch.float32, copy=True)
+
+    def to_torch(self, x: torch.Tensor) -> torch.Tensor:
+        return x
 
     def cache_bytes_per_token(self, spec: AttentionSpec) -> int:
         return 2 * spec.num_kv_heads * spec.head_dim * 4

@@ -1,12 +1,14 @@
 """The forward pass, written for reading."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch.nn import functional
 
 from paceline.platforms.ops import ModelOps
-from paceline.platforms.reference.memory import DenseWeight
+from paceline.platforms.reference.memory import Experts, PlainWeight
 from paceline.platforms.tensors import (
     AttentionLayer,
     AttentionSpec,
@@ -14,7 +16,15 @@ from paceline.platforms.tensors import (
     BatchShape,
     Norm,
     RowTables,
+    is_gated,
 )
+from paceline.platforms.weights import as_floats
+
+_FUNCTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
 
 
 class ReferenceModelOps(ModelOps):
@@ -40,33 +50,71 @@ class ReferenceModelOps(ModelOps):
             contexts.append((span, context_slots))
         return Batch(shape, tables, token_ids, positions, slots, last_tokens, plan=contexts)
 
-    def embed(self, weight: DenseWeight, token_ids: torch.Tensor) -> torch.Tensor:
-        return weight.matrix[token_ids]
+    def embed(
+        self,
+        weight: PlainWeight,
+        token_ids: torch.Tensor,
+        *,
+        scale: float = 1.0,
+        residual: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        return _add(as_floats(weight.matrix[token_ids]) * scale, residual)
+
+    def normalize(
+        self, x: torch.Tensor, norm: Norm, *, start: int = 0, residual: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        before, part, after = x.tensor_split([start, start + len(norm.weight)], dim=1)
+        return _add(torch.cat([before, _normalize(part, norm), after], dim=1), residual)
 
     def linear(
         self,
         x: torch.Tensor,
-        weight: DenseWeight,
+        weight: PlainWeight,
         *,
         norm: Norm | None = None,
         residual: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        y = functional.linear(_normalize(x, norm), weight.matrix, weight.bias)
-        if weight.activation == "silu_gate":
+        y = functional.linear(_normalize(x, norm), as_floats(weight.matrix), weight.bias)
+        y = _add(y, residual)
+        if weight.activation is None:
+            return y
+        function = _FUNCTIONS[weight.activation.removesuffix("_gate")]
+        if is_gated(weight.activation):
             gate, up = y.chunk(2, dim=-1)
-            y = functional.silu(gate) * up
-        return y if residual is None else residual + y
+            return function(gate) * up
+        return function(y)
 
-    def logits(self, x: torch.Tensor, weight: DenseWeight, *, norm: Norm) -> torch.Tensor:
-        return self.linear(x, weight, norm=norm)
+    def mix_experts(
+        self, x: torch.Tensor, experts: Experts, *, norm: Norm, residual: torch.Tensor
+    ) -> torch.Tensor:
+        x, top_k = _normalize(x, norm), experts.routing.top_k
+        ranked = self.linear(x, experts.router).softmax(1).sort(descending=True, stable=True)
+        shares, chosen = ranked.values[:, :top_k], ranked.indices[:, :top_k]
+        if experts.routing.renormalize:
+            shares = shares / shares.sum(1, keepdim=True)
+        out = residual.clone()
+        for index, (gate_up, down) in enumerate(zip(experts.gate_ups, experts.downs, strict=True)):
+            tokens, places = torch.where(chosen == index)
+            if len(tokens):
+                y = self.linear(self.linear(x[tokens], gate_up), down)
+                out[tokens] += shares[tokens, places, None] * y
+        return out
+
+    def keep_columns(self, x: torch.Tensor, choices: torch.Tensor, width: int) -> torch.Tensor:
+        return x.where(torch.arange(x.shape[1]) // width == choices[: len(x), None], 0)
+
+    def logits(
+        self, x: torch.Tensor, weight: PlainWeight, *, norm: Norm, softcap: float | None = None
+    ) -> torch.Tensor:
+        return _cap(self.linear(x, weight, norm=norm), softcap)
 
     def attention(
         self, qkv: torch.Tensor, layer: AttentionLayer, cache: torch.Tensor, batch: Batch
     ) -> torch.Tensor:
         spec = layer.spec
-        heads = qkv.unflatten(1, (-1, spec.head_dim))
-        q, k, v = heads.split([spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], dim=1)
-        angles = layer.rotary[batch.positions, None]
+        heads = qkv.reshape(len(qkv), -1, spec.head_dim)
+        q, k, v = heads.tensor_split([spec.num_heads, spec.num_heads + spec.num_kv_heads], dim=1)
+        angles = None if layer.rotary is None else layer.rotary[batch.positions, None]
         q = _rotate(_normalize(q, layer.q_norm), angles)
         k = _rotate(_normalize(k, layer.k_norm), angles)
         real = batch.slots >= 0
@@ -74,11 +122,7 @@ class ReferenceModelOps(ModelOps):
 
         out = torch.zeros_like(q)  # [T, heads, head_dim]
         for span, context_slots in batch.plan:
-            keys, values = cache[context_slots].permute(1, 2, 0, 3)  # [kv_heads, context, head_dim]
-            visible = torch.arange(len(context_slots)) <= batch.positions[span, None]
-            out[span] = functional.scaled_dot_product_attention(
-                q[span].transpose(0, 1), keys, values, visible, scale=spec.scale, enable_gqa=True
-            ).transpose(0, 1)
+            out[span] = _attend(q[span], cache[context_slots], batch.positions[span], spec)
         return out.flatten(1)
 
     def take(self, x: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
@@ -88,11 +132,37 @@ class ReferenceModelOps(ModelOps):
         return x[:count]
 
 
+def _add(y: torch.Tensor, residual: torch.Tensor | None) -> torch.Tensor:
+    return y if residual is None else residual + y
+
+
+def _cap(x: torch.Tensor, softcap: float | None) -> torch.Tensor:
+    return x if softcap is None else softcap * (x / softcap).tanh()
+
+
 def _normalize(x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
-    return x if norm is None else functional.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
+    if norm is None:
+        return x
+    if norm.bias is None:
+        return functional.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
+    return functional.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
 
 
-def _rotate(x: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
+def _rotate(x: torch.Tensor, angles: torch.Tensor | None) -> torch.Tensor:
+    if angles is None:
+        return x
     cos, sin = angles.chunk(2, dim=-1)
-    first, second = x.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+    first, second, rest = x.tensor_split([cos.shape[-1], angles.shape[-1]], dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
+
+
+def _attend(
+    q: torch.Tensor, context: torch.Tensor, positions: torch.Tensor, spec: AttentionSpec
+) -> torch.Tensor:
+    """One sequence's queries [n, heads, dim] over its keys and values [m, 2, kv_heads, dim]."""
+    groups = q.reshape(len(q), spec.num_kv_heads, -1, spec.head_dim)
+    scores = _cap(torch.einsum("nhgd,mhd->hgnm", groups, context[:, 0]) * spec.scale, spec.softcap)
+    distances = positions[:, None] - torch.arange(len(context))
+    if spec.causal:
+        scores.masked_fill_((distances < 0) | (distances >= (spec.window or math.inf)), -math.inf)
+    return torch.einsum("hgnm,mhd->nhgd", scores.softmax(-1), context[:, 1]).reshape(q.shape)
