@@ -3,12 +3,18 @@
 from importlib.util import find_spec
 
 from paceline.grammar.backends.base import Backend
+from paceline.grammar.backends.enforcer import Enforcer
 from paceline.grammar.backends.guidance import Guidance
+from paceline.grammar.backends.outlines import Outlines
+from paceline.grammar.backends.xgrammar import XGrammar
 from paceline.grammar.errors import GrammarError
 from paceline.messages import GrammarSpec
 
 BACKENDS: dict[str, type[Backend]] = {
     "guidance": Guidance,
+    "xgrammar": XGrammar,
+    "outlines": Outlines,
+    "lm-format-enforcer": Enforcer,
 }
 
 

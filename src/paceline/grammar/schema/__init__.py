@@ -1,7 +1,6 @@
 """JSON schemas, checked and rewritten into the part of the standard that a backend enforces."""
 
 from paceline.grammar.schema.keywords import BASIC_KEYWORDS, BOUNDS, FORMATS, Rules
-from paceline.grammar.schema.one_of import OVERLAPPING_ONE_OF
-from paceline.grammar.schema.rewrite import prepare
+from paceline.grammar.schema.rewrite import OVERLAPPING_ONE_OF, prepare
 
 __all__ = ["BASIC_KEYWORDS", "BOUNDS", "FORMATS", "OVERLAPPING_ONE_OF", "Rules", "prepare"]

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 Schema: TypeAlias = dict[str, Any] | bool
 
+REF_PREFIX = "#/$defs/"
 TYPES = frozenset({"null", "boolean", "integer", "number", "string", "array", "object"})
 
 # Those that hold a schema, a list of schemas, and an object of schemas.
@@ -61,6 +62,7 @@ class Rules:
     backend: str
     keywords: frozenset[str]
     formats: frozenset[str]
+    needs_simple: bool = False  # see simple.py
     # Names a combination of keywords in one schema that the backend gets wrong, if there is one.
     objection: Callable[[dict[str, Any]], str | None] = lambda schema: None
 
@@ -95,3 +97,8 @@ def types_of(schema: dict[str, Any]) -> frozenset[str]:
     named = schema.get("type", TYPES)
     types = frozenset([named] if isinstance(named, str) else named)
     return types | {"integer"} if "number" in types else types
+
+
+def target_of(schema: dict[str, Any], definitions: dict[str, Schema]) -> Schema:
+    """What a normal schema's `$ref` names."""
+    return definitions[schema["$ref"].removeprefix(REF_PREFIX)]

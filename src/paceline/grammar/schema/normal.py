@@ -10,9 +10,8 @@ from urllib.parse import unquote, urldefrag, urljoin
 from paceline.checks import shown
 from paceline.grammar.errors import GrammarError
 from paceline.grammar.schema import keywords
-from paceline.grammar.schema.keywords import Schema
+from paceline.grammar.schema.keywords import REF_PREFIX, Schema
 
-REF_PREFIX = "#/$defs/"
 _BASE = "https://schema.invalid/root"  # stands for the address of a schema that has none
 _DATA_KEYWORDS = ("enum", "const", "default", "examples")
 
