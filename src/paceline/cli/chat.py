@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from paceline.cli import Invocation
-from paceline.cli.client import Client, ServerError, chunk_text
+from paceline.cli.client import Client, ServerError, chunk_reasoning, chunk_text
 from paceline.cli.flags import parse
-from paceline.cli.terminal import show
+from paceline.cli.terminal import show, show_aside
 from paceline.server.args import option
 from paceline.server.fields import given
 
@@ -28,11 +28,12 @@ class CompleteOptions:
 @dataclass(kw_only=True)
 class ChatOptions(CompleteOptions):
     system_prompt: str | None = option(None, "A system message that opens the conversation.")
+    show_reasoning: bool = option(True, "Print the model's reasoning, on standard error.")
 
 
 def chat(invocation: Invocation) -> None:
     options = parse(invocation, ChatOptions)
-    session = _Session(options)
+    session = _Session(options, shows_reasoning=options.show_reasoning)
     history = [_message("system", options.system_prompt)] if options.system_prompt else []
     for text in session.inputs():
         question = _message("user", text)
@@ -52,7 +53,8 @@ def _message(role: str, content: str) -> dict[str, str]:
 
 
 class _Session:
-    def __init__(self, options: CompleteOptions) -> None:
+    def __init__(self, options: CompleteOptions, *, shows_reasoning: bool = False) -> None:
+        self._shows_reasoning = shows_reasoning
         self._options = options
         self._client = Client(options.url, options.api_key)
         self._model = options.model_name or asyncio.run(self._client.first_model("/models"))["id"]
@@ -84,12 +86,17 @@ class _Session:
     async def _stream(self, path: str, request: dict[str, Any]) -> str:
         options = self._options
         request |= given(temperature=options.temperature, max_tokens=options.max_tokens)
-        reply = ""
-        async for event in self._client.events(
-            path, request | {"model": self._model, "stream": True}
-        ):
-            text = chunk_text(event)
-            show(text)
-            reply += text
+        request |= {"model": self._model, "stream": True}
+        reply, is_reasoning = "", False
+        async for event in self._client.events(path, request):
+            if self._shows_reasoning and (reasoning := chunk_reasoning(event)):
+                is_reasoning = True
+                show_aside(reasoning)
+            if text := chunk_text(event):
+                if is_reasoning:
+                    is_reasoning = False
+                    show_aside("\n\n")
+                show(text)
+                reply += text
         show("\n")
         return reply

@@ -108,8 +108,18 @@ class _Reply:
 
 def chunk_text(event: dict[str, Any]) -> str:
     """The text in a chunk of a chat or a completion."""
-    choice = (event.get("choices") or [{}])[0]
+    choice = _choice(event)
     return str(choice.get("text") or (choice.get("delta") or {}).get("content") or "")
+
+
+def chunk_reasoning(event: dict[str, Any]) -> str:
+    """Servers differ on the field's name."""
+    delta = _choice(event).get("delta") or {}
+    return str(delta.get("reasoning") or delta.get("reasoning_content") or "")
+
+
+def _choice(event: dict[str, Any]) -> Any:
+    return (event.get("choices") or [{}])[0]
 
 
 def _decode(data: bytes) -> Any:

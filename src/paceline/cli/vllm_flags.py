@@ -35,12 +35,8 @@ _SERVER_LACKING = (
     Lacking("use --skip-tokenizer-init to serve tokens alone", {"tokens_only": OFF}),
     Lacking("--max-num-queued-reqs bounds the queue", {"max_num_queued_tokens": ()}),
     Lacking(
-        "paceline has no tool calling",
-        {
-            "tool_parser_plugin": EMPTY,
-            "tool_server": (),
-            "exclude_tools_when_tool_choice_none": OFF,
-        },
+        "paceline has only its own tool parsers, and runs no tools itself",
+        {"tool_parser_plugin": EMPTY, "tool_server": ()},
     ),
     Lacking(
         "replies have the role 'assistant', and templates are given each message's text",

@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from paceline.config import values
 from paceline.exceptions import ConfigError
+from paceline.text.reply import TOOL_PARSERS
 
 
 def option(
@@ -22,10 +24,23 @@ class ServiceArgs:
         None, "Variables for the chat template. A request's own take precedence."
     )
     trust_request_chat_template: bool = option(False, "Let requests bring their own template.")
+    tool_call_parser: str | None = option(
+        None,
+        f"How the model writes tool calls: {', '.join(TOOL_PARSERS)} or none. "
+        "Default: what its chat template shows.",
+    )
+    enable_auto_tool_choice: bool = option(True, "Let the model choose whether to call a tool.")
+    exclude_tools_when_tool_choice_none: bool = option(
+        False, "Leave the tools out of the prompt when none may be called."
+    )
     enable_prompt_tokens_details: bool = option(False, "Report cached prompt tokens in `usage`.")
     enable_force_include_usage: bool = option(False, "Put `usage` on every streamed chunk.")
     return_tokens_as_token_ids: bool = option(False, "Name tokens 'token_id:N' in logprobs.")
     enable_log_requests: bool = option(False, "Log each request's id, settings and prompt.")
+
+    def __post_init__(self) -> None:
+        if self.tool_call_parser:
+            values.choice("tool_call_parser", self.tool_call_parser, (*TOOL_PARSERS, "none"))
 
 
 @dataclass(kw_only=True)
@@ -67,6 +82,7 @@ class ServerArgs(ServiceArgs):
     )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if not 0 <= self.port <= 65535:
             raise ConfigError(f"--port must be from 0 to 65535, not {self.port}.")
         if not all(key.strip() for key in self.api_key):

@@ -4,11 +4,12 @@ Ranges here only inform the OpenAPI document. The engine's admission check enfor
 """
 
 from math import isfinite
-from typing import Annotated, Any, Protocol
+from typing import Annotated, Any, Literal, Protocol
 
 from msgspec import Meta, Struct
 
 from paceline.server import limits
+from paceline.server.constraints import Constrained
 from paceline.server.errors import ApiError
 
 Count = Annotated[int, Meta(extra_json_schema={"minimum": 0})]
@@ -19,6 +20,7 @@ Penalty = Annotated[float, Meta(extra_json_schema={"minimum": -2, "maximum": 2})
 Factor = Annotated[float, Meta(extra_json_schema={"exclusiveMinimum": 0})]
 Samples = Annotated[int, Meta(extra_json_schema={"minimum": 1, "maximum": limits.MAX_SEQUENCES})]
 RequestId = Annotated[str, Meta(max_length=limits.MAX_REQUEST_ID_CHARS)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 _MAX_BIAS = 100.0
 
@@ -41,7 +43,7 @@ class StreamOptions(Struct):
     continuous_usage_stats: bool | None = None
 
 
-class Sampling(Struct, kw_only=True):
+class Sampling(Constrained, kw_only=True):
     """Fields with the name and meaning that they have in `SamplingParams`. Null is the default."""
 
     n: Samples | None = None
@@ -68,15 +70,21 @@ class Sampling(Struct, kw_only=True):
     spaces_between_special_tokens: bool | None = None
     truncate_prompt_tokens: int | None = None
     stream_interval: Count | None = None
+    thinking_token_budget: int | None = None
 
     def sampling(self) -> dict[str, Any]:
-        values = given(**{name: getattr(self, name) for name in Sampling.__struct_fields__})
+        """`SamplingParams` fields, but `structured_outputs` is still a `Constraint`."""
+        values = given(**{name: getattr(self, name) for name in _SAME_FIELDS})
+        values |= given(structured_outputs=self.constraint())
         if self.logit_bias:
             values["logit_bias"] = {
                 token: min(max(bias, -_MAX_BIAS), _MAX_BIAS) if isfinite(bias) else bias
                 for token, bias in self.logit_bias.items()
             }
         return values
+
+
+_SAME_FIELDS = Sampling.__struct_fields__[len(Constrained.__struct_fields__) :]
 
 
 class OpenAIRequest(Sampling, kw_only=True):

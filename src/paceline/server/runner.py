@@ -92,6 +92,10 @@ class _Server(uvicorn.Server):
 
     async def main_loop(self) -> None:
         service = self._service
+        if markers := service.reply_format.reasoning:
+            logger.info("Reasoning is read between %r and %r.", markers.start, markers.end)
+        if parser := service.reply_format.tool_parser:
+            logger.info("Tool calls are read in the format %s.", parser)
         key = "an API key is required" if self._args.api_key else "no API key"
         logger.info("Serving %s at %s (%s).", service.model_name, self._url, key)
         watching = asyncio.create_task(self._exit_with_engine())

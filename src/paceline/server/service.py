@@ -9,18 +9,22 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from paceline.api.async_llm import AsyncLLM
+from paceline.exceptions import ValidationError
 from paceline.inputs import TextPrompt, TokensPrompt
 from paceline.sampling_params import RequestOutputKind, SamplingParams
 from paceline.server import limits
 from paceline.server.args import ServiceArgs
+from paceline.server.constraints import Constraint
 from paceline.server.errors import ApiError
 from paceline.server.fields import GenerationRequest
 from paceline.server.generation import Generation
+from paceline.text.reply import ReasoningMarkers, ReplyFormat
 from paceline.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
 _LOGGED_PROMPT_CHARS = 1000
+_BACKENDS_WITHOUT_TAGS = ("outlines", "lm-format-enforcer")
 
 
 class Service:
@@ -31,10 +35,24 @@ class Service:
         self.args = args
         self.model_names = engine.args.served_model_name or [engine.args.model]
         self.model_name = self.model_names[0]
+        self.reply_format = self.choose_reply_format(None)
+        backend = engine.args.structured_outputs.backend
+        self.has_structural_tags = backend not in _BACKENDS_WITHOUT_TAGS
         self.start_time = int(time.time())
         self.open_generations: dict[Generation, int] = {}  # to the number of sequences in each
         self._num_open_sequences = 0
         self._queue_limit = queue_limit
+
+    def choose_reply_format(self, chat_template: str | None) -> ReplyFormat:
+        """From the options, or else from the template: a request's own, or the model's."""
+        options = self.engine.args
+        return ReplyFormat.choose(
+            self.engine.tokenizer,
+            chat_template,
+            options.reasoning_parser,
+            options.reasoning_config,
+            self.args.tool_call_parser,
+        )
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self.model_names:
@@ -90,13 +108,42 @@ class Call:
         *,
         add_special_tokens: bool = True,
         default_max_tokens: int | None = None,
+        reasoning: ReasoningMarkers | None = None,
     ) -> Generation:
-        """Queue the prompts. `sampling` has the `SamplingParams` fields that the client gave."""
-        service, engine = self.service, self.service.engine
+        """Queue the prompts, or none of them. `sampling` is what `Sampling.sampling` gives.
+
+        `reasoning` is for conversations. A raw prompt has the markers of the engine's options.
+        """
         self.id = request.request_id or self.id
+        constraint: Constraint | None = sampling.get("structured_outputs")
         kind = RequestOutputKind.DELTA if request.stream else RequestOutputKind.FINAL_ONLY
-        defaults = {"max_tokens": default_max_tokens, **engine.default_sampling_params}
-        params = SamplingParams(**(defaults | sampling), output_kind=kind)
+        settings = {
+            "max_tokens": default_max_tokens,
+            **self.service.engine.default_sampling_params,
+            **sampling,
+            "structured_outputs": constraint.params if constraint else None,
+        }
+        try:
+            return await self._queue(
+                request,
+                prompts,
+                SamplingParams(**settings, output_kind=kind),
+                add_special_tokens=add_special_tokens,
+                strict_length="max_tokens" in sampling,
+                reasoning=reasoning,
+            )
+        except ValidationError as error:
+            self.close()
+            raise (constraint.blamed_for(error) if constraint else error) from None
+
+    async def _queue(
+        self,
+        request: GenerationRequest,
+        prompts: Sequence[TextPrompt | TokensPrompt],
+        params: SamplingParams,
+        **options: Any,
+    ) -> Generation:
+        service, engine = self.service, self.service.engine
         _check_prompt_scores(prompts, params, engine)
         generation = self._generation = service.open(len(prompts), params.n)
         for prompt in prompts:
@@ -107,13 +154,9 @@ class Call:
                 logger.info("Request %r: %.*r, %r", self.id, _LOGGED_PROMPT_CHARS, shown, params)
             if request.cache_salt is not None:
                 prompt["cache_salt"] = request.cache_salt
+            name = uuid.uuid4().hex  # clients' own ids may repeat
             stream = await engine.add_request(
-                uuid.uuid4().hex,  # clients' own ids may repeat
-                prompt,
-                params,
-                priority=request.priority,
-                add_special_tokens=add_special_tokens,
-                strict_length="max_tokens" in sampling,
+                name, prompt, params, priority=request.priority, **options
             )
             generation.streams.append(stream)
         return generation

@@ -4,17 +4,25 @@ Whatever shapes a reply beyond sampling (tools, output formats, reasoning) belon
 `start_turn`, so that the three APIs gain it together.
 """
 
+import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Annotated, Any, Required, TypedDict
 
 from msgspec import Meta, Struct
 
+from paceline.exceptions import ValidationError
 from paceline.inputs import TokensPrompt
 from paceline.server import limits
+from paceline.server.constraints import Constraint
 from paceline.server.errors import ApiError
-from paceline.server.fields import GenerationRequest
+from paceline.server.fields import Effort, GenerationRequest, given
 from paceline.server.generation import Generation
 from paceline.server.service import Call, Service
+from paceline.server.transcript import Transcript
+from paceline.text.reply import ReasoningState, ReplyFormat, ReplyPlan
+from paceline.text.reply.tools import MAX_NAME_CHARS
 
 HISTORY = Meta(max_length=limits.MAX_MESSAGES)
 
@@ -37,6 +45,25 @@ class Message(TypedDict, total=False):
 
 Messages = Annotated[list[Message], HISTORY]
 
+# Tools reach the template as they were sent, and `ReplyPlan` checks them. These describe them.
+_NAME = {"pattern": r"^[A-Za-z0-9_.:/@-]+$", "maxLength": MAX_NAME_CHARS}
+_FUNCTION = {
+    "type": "object",
+    "required": ["name"],
+    "properties": {
+        "name": {"type": "string", **_NAME},
+        "description": {"type": ["string", "null"]},
+        "parameters": {"type": ["object", "null"]},
+        "strict": {"type": ["boolean", "null"]},
+    },
+}
+_TOOL = {
+    "required": ["function"],
+    "properties": {"type": {"const": "function"}, "function": _FUNCTION},
+}
+ToolName = Annotated[str, Meta(extra_json_schema=_NAME)]
+ChatTool = Annotated[dict[str, Any], Meta(extra_json_schema=_TOOL)]
+
 
 @dataclass
 class Turn:
@@ -45,6 +72,10 @@ class Turn:
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool = True
+    reasoning_effort: Effort | None = None
+    enable_thinking: bool | None = None  # None: as the effort implies, or else as the template does
+    include_reasoning: bool = True
     documents: list[dict[str, str]] | None = None
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
@@ -58,14 +89,31 @@ class Turn:
         names = {field.name for field in fields(cls)}.intersection(request.__struct_fields__)
         return cls(**{name: getattr(request, name) for name in names})
 
+    def thinks(self) -> bool | None:
+        if self.enable_thinking is None and self.reasoning_effort is not None:
+            return self.reasoning_effort != "none"
+        return self.enable_thinking
+
+
+@dataclass(frozen=True)
+class StartedTurn:
+    generation: Generation
+    plan: ReplyPlan
+    reply_format: ReplyFormat
+    new_transcript: Callable[[], Transcript]  # one for each sample
+
 
 def tool_call(call_id: str, name: str, arguments: str) -> dict[str, Any]:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def function_tool(name: Any, description: Any, parameters: Any) -> dict[str, Any]:
-    function = {"name": name, "description": description or "", "parameters": parameters or {}}
-    return {"type": "function", "function": function}
+def function_tool(name: str, description: str | None, schema: Any, strict: bool | None) -> Any:
+    function = {"name": name, "description": description or "", "parameters": schema or {}}
+    return {"type": "function", "function": function | given(strict=strict)}
+
+
+def named_choice(name: str | None) -> dict[str, Any]:
+    return {"type": "function", "function": {"name": name}}
 
 
 async def render_turn(service: Service, turn: Turn) -> TokensPrompt:
@@ -78,6 +126,8 @@ async def render_turn(service: Service, turn: Turn) -> TokensPrompt:
             "chat_template",
         )
     opens_reply = turn.add_generation_prompt
+    hides_tools = args.exclude_tools_when_tool_choice_none and turn.tool_choice == "none"
+    thinking = given(enable_thinking=turn.thinks(), reasoning_effort=turn.reasoning_effort)
     return await service.engine.render_chat(
         turn.messages,
         chat_template=turn.chat_template or None,
@@ -85,9 +135,10 @@ async def render_turn(service: Service, turn: Turn) -> TokensPrompt:
         if opens_reply is None
         else opens_reply,
         continue_final_message=turn.continue_final_message,
-        tools=turn.tools or None,
+        tools=None if hides_tools else turn.tools or None,
         documents=turn.documents,
         chat_template_kwargs=dict(args.default_chat_template_kwargs or {})
+        | thinking
         | (turn.chat_template_kwargs or {}),
         add_special_tokens=bool(turn.add_special_tokens),
     )
@@ -95,14 +146,82 @@ async def render_turn(service: Service, turn: Turn) -> TokensPrompt:
 
 async def start_turn(
     call: Call, request: GenerationRequest, turn: Turn, sampling: dict[str, Any]
-) -> Generation:
-    may_call = turn.tools if turn.tool_choice in (None, "auto") else turn.tool_choice != "none"
-    if may_call:
-        field = "tools" if turn.tools else "tool_choice"
-        raise ApiError(
-            400,
-            f"`{field}` asks for tool calling, which is not supported. Leave it out, or set "
-            "`tool_choice` to 'none'.",
-            field,
+) -> StartedTurn:
+    service = call.service
+    prompt = await render_turn(service, turn)
+    text = prompt["prompt"]
+    reply_format = service.reply_format
+    if turn.chat_template:
+        reply_format = service.choose_reply_format(turn.chat_template)
+    state = reply_format.reasoning_state(text)
+    sampling = _reasoning_settings(turn, reply_format, state) | sampling
+    asked = sampling.get("structured_outputs")
+    planning = partial(_plan, service, turn, reply_format, asked)
+    plan, constraints = await asyncio.to_thread(planning) if turn.tools else planning()
+    if plan.keeps_special_tokens:
+        sampling |= {"skip_special_tokens": False, "spaces_between_special_tokens": False}
+
+    async def generate(constraint: Constraint | None) -> Generation:
+        settings = sampling | {"structured_outputs": constraint}
+        return await call.generate(request, [prompt], settings, reasoning=reply_format.reasoning)
+
+    first, *looser = constraints
+    try:
+        generation = await generate(first)
+    except ValidationError as error:
+        if not (first and looser and error.parameter == first.field):
+            raise
+        generation = await generate(*looser)
+
+    def new_transcript() -> Transcript:
+        parser = None if plan.is_verbatim else plan.parser(text)
+        return Transcript(parser, include_reasoning=turn.include_reasoning)
+
+    return StartedTurn(generation, plan, reply_format, new_transcript)
+
+
+def _reasoning_settings(
+    turn: Turn, reply_format: ReplyFormat, state: ReasoningState
+) -> dict[str, Any]:
+    if turn.thinks() and reply_format.reasoning is None:
+        raise ValidationError(
+            "The request asks for reasoning, and the model's chat template shows none. Leave that "
+            "out, or start the server with --reasoning-parser.",
+            parameter="reasoning_effort",
         )
-    return await call.generate(request, [await render_turn(call.service, turn)], sampling)
+    if turn.thinks() is False and state is not ReasoningState.CLOSED:
+        return {"thinking_token_budget": 0}  # the template has no switch for it
+    return {}
+
+
+def _plan(
+    service: Service, turn: Turn, reply_format: ReplyFormat, asked: Constraint | None
+) -> tuple[ReplyPlan, list[Constraint | None]]:
+    """With the reply's constraint, and perhaps a looser one in case no backend can enforce it."""
+    plan = ReplyPlan(
+        reply_format,
+        turn.tools,
+        turn.tool_choice,
+        turn.parallel_tool_calls,
+        service.has_structural_tags,
+    )
+    if plan.use.mode == "auto" and not service.args.enable_auto_tool_choice:
+        raise ValidationError(
+            "The server was started with --no-enable-auto-tool-choice. Set `tool_choice` to "
+            "'required', 'none' or one function.",
+            parameter="tool_choice",
+        )
+    is_for_all_text = asked is not None and asked.answer is None
+    if asked and is_for_all_text and plan.use.is_forced:
+        raise ValidationError(
+            f"`{asked.field}` and `tool_choice` both constrain the reply. Leave one out.",
+            parameter=asked.field,
+        )
+    if is_for_all_text or not plan.use.tools:
+        return plan, [asked]
+    if plan.use.is_forced:  # then there is no answer for a format to describe
+        field, forms = "tools", [plan.constraint()]
+    else:
+        field, answer = (asked.field, asked.answer) if asked else ("tools", None)
+        forms = [plan.constraint(only_strict, answer) for only_strict in (False, True)]
+    return plan, [Constraint(field, form) if form else None for form in forms]

@@ -13,23 +13,12 @@ class Unsupported(NamedTuple):
 
 Refusals = Mapping[str, Unsupported]  # by field; dots lead into objects
 
-_STRUCTURE = Unsupported("structured output")
-_REASONING = Unsupported("separate reasoning")
 _TEXT_ONLY = Unsupported("input or output other than text")
+_SUMMARY = Unsupported("a summary of the reasoning", ("auto",))
 _HOSTED = Unsupported("this hosted service")
 
 SAMPLING: Refusals = {
-    "structured_outputs": _STRUCTURE,
-    "structural_tag": _STRUCTURE,
-    "guided_json": _STRUCTURE,
-    "guided_regex": _STRUCTURE,
-    "guided_choice": _STRUCTURE,
-    "guided_grammar": _STRUCTURE,
-    "guided_decoding": _STRUCTURE,
-    "guided_decoding_backend": _STRUCTURE,
-    "guided_whitespace_pattern": _STRUCTURE,
-    "response_format.type": _STRUCTURE._replace(harmless=("text",)),
-    "thinking_token_budget": _REASONING._replace(harmless=(-1,)),
+    "guided_decoding_backend": Unsupported("choosing a backend by request", ("auto",)),
     "use_beam_search": Unsupported("beam search", (False,)),
     "length_penalty": Unsupported("beam search", (1,)),
     "best_of": Unsupported("ranking of samples", (1,)),
@@ -46,10 +35,8 @@ COMPLETIONS: Refusals = {
 
 CHAT: Refusals = {
     **SAMPLING,
-    "functions": Unsupported("tool calling"),
-    "function_call": Unsupported("tool calling", ("none",)),
-    "reasoning_effort": _REASONING,
-    "include_reasoning": _REASONING._replace(harmless=(True,)),
+    "functions": Unsupported("the form that `tools` replaced"),
+    "function_call": Unsupported("the form that `tool_choice` replaced", ("none",)),
     "audio": _TEXT_ONLY,
     "modalities": _TEXT_ONLY._replace(harmless=(["text"],)),
     "mm_processor_kwargs": _TEXT_ONLY,
@@ -62,10 +49,9 @@ CHAT: Refusals = {
 
 RESPONSES: Refusals = {
     **SAMPLING,
-    "text.format.type": _STRUCTURE._replace(harmless=("text",)),
     "text.verbosity": CHAT["verbosity"],
-    "reasoning.effort": _REASONING,
-    "reasoning.summary": _REASONING,
+    "reasoning.summary": _SUMMARY,
+    "reasoning.generate_summary": _SUMMARY,
     "n": Unsupported("several samples in one response", (1,)),
     "prompt_logprobs": Unsupported("prompt logprobs in a response"),
     "truncation": Unsupported("dropping input to fit the context", ("disabled",)),
@@ -76,10 +62,6 @@ RESPONSES: Refusals = {
 }
 
 MESSAGES: Refusals = {
-    "output_format": _STRUCTURE,
-    "output_config.format": _STRUCTURE,
-    "output_config.effort": _REASONING,
-    "thinking.type": _REASONING._replace(harmless=("disabled",)),
     "container": _HOSTED,
     "context_management": _HOSTED,
     "mcp_servers": _HOSTED,
@@ -101,4 +83,4 @@ def refuse_unsupported(body: dict[str, Any], refusals: Refusals) -> None:
         if value not in (None, [], {}, *harmless):
             cure = f" or set it to {harmless[0]!r}" if harmless else ""
             message = f"`{path}` asks for {feature}, which is not supported. Leave it out{cure}."
-            raise ApiError(400, message, path.removesuffix(".type"))
+            raise ApiError(400, message, path)

@@ -18,7 +18,7 @@ from paceline.cli import Invocation
 from paceline.cli.bench.report import check_writable, report
 from paceline.cli.bench.timings import Timing, summarize
 from paceline.cli.bench.workload import Work, Workload, require_at_least
-from paceline.cli.client import Client, ServerError, chunk_text
+from paceline.cli.client import Client, ServerError, chunk_reasoning, chunk_text
 from paceline.cli.flags import parse
 from paceline.exceptions import ConfigError
 from paceline.server.args import option
@@ -149,7 +149,7 @@ class _Sender:
                 async for event in self._client.events(self._options.path, body):
                     if _carries_tokens(event):
                         timing.chunk_times.append(time.perf_counter())
-                        text += chunk_text(event)
+                        text += chunk_reasoning(event) + chunk_text(event)
                     usage = event.get("usage") or usage
             except ServerError as error:
                 timing.error = str(error)
@@ -179,4 +179,4 @@ def _carries_tokens(event: dict[str, Any]) -> bool:
     if not event.get("choices"):
         return False
     delta = event["choices"][0].get("delta") or {}
-    return bool(delta.get("content")) or not delta.get("role")
+    return bool(chunk_text(event) or chunk_reasoning(event)) or not delta.get("role")

@@ -2,19 +2,20 @@
 
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
 from paceline.server import unsupported
 from paceline.server.errors import ApiError
-from paceline.server.fields import Count, OpenAIRequest, given
-from paceline.server.generation import Generation, Piece, paced
+from paceline.server.fields import Count, Effort, OpenAIRequest, given
+from paceline.server.generation import Piece, paced
 from paceline.server.logprobs import PromptLogprobs, TokenLogprob, TokenNames, prompt_logprobs
 from paceline.server.route import Route
 from paceline.server.service import Call
 from paceline.server.sse import DONE, Events, data_event
-from paceline.server.turn import Messages, Turn, start_turn
+from paceline.server.transcript import Step, Transcript
+from paceline.server.turn import ChatTool, Messages, StartedTurn, Turn, start_turn
 from paceline.server.usage import Usage, UsageReport
 
 _ROLE = "assistant"
@@ -25,8 +26,11 @@ class ChatRequest(OpenAIRequest, kw_only=True):
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: int = 0
-    tools: list[dict[str, Any]] | None = None
-    tool_choice: str | dict[str, Any] | None = None
+    tools: list[ChatTool] | None = None
+    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
+    parallel_tool_calls: bool = True
+    reasoning_effort: Effort | None = None
+    include_reasoning: bool = True
     documents: list[dict[str, str]] | None = None
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
@@ -60,9 +64,21 @@ class ChatLogprobs(Struct):
     content: list[TokenLogprob]
 
 
-class ChatMessage(Struct):
+class Function(Struct):
+    name: str
+    arguments: str
+
+
+class ToolCall(Struct, tag="function"):
+    id: str
+    function: Function
+
+
+class ChatMessage(Struct, omit_defaults=True):
     role: str
-    content: str
+    content: str | None
+    reasoning: str | None
+    tool_calls: list[ToolCall] | None = None
 
 
 class ChatChoice(Struct):
@@ -84,9 +100,25 @@ class ChatCompletion(Struct, tag_field="object", tag="chat.completion"):
     prompt_logprobs: PromptLogprobs | None
 
 
+class FunctionDelta(Struct, omit_defaults=True):
+    arguments: str
+    name: str | None = None
+
+
+class CallDelta(Struct, omit_defaults=True):
+    """Only a call's first delta has its id, type and name."""
+
+    index: int
+    function: FunctionDelta
+    id: str | None = None
+    type: str | None = None
+
+
 class Delta(Struct, omit_defaults=True):
-    content: str
     role: str | None = None
+    content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[CallDelta] | None = None
 
 
 class ChunkChoice(Struct, omit_defaults=True):
@@ -108,57 +140,71 @@ class Chunk(Struct, tag_field="object", tag="chat.completion.chunk", omit_defaul
 
 
 async def create_chat_completion(call: Call, request: ChatRequest) -> ChatCompletion | Events:
-    reply = _Reply(call, request)
-    generation = await start_turn(call, request, Turn.of(request), request.sampling())
-    head = (f"chatcmpl-{call.id}", int(time.time()), call.service.model_name)
-    return reply.events(generation, head) if request.stream else await reply.whole(generation, head)
+    usage = UsageReport(call.service.args, request.stream, request.stream_options)
+    turn = await start_turn(call, request, Turn.of(request), request.sampling())
+    reply = _Reply(call, request, turn, usage)
+    return reply.events() if request.stream else await reply.whole()
 
 
 class _Reply:
-    def __init__(self, call: Call, request: ChatRequest) -> None:
+    def __init__(
+        self, call: Call, request: ChatRequest, turn: StartedTurn, usage: UsageReport
+    ) -> None:
         self._request = request
-        self._usage = UsageReport(call.service.args, request.stream, request.stream_options)
+        self._turn = turn
+        self._usage = usage
+        self._head = (f"chatcmpl-{call.id}", int(time.time()), call.service.model_name)
         self._names = TokenNames(call.service, request.return_tokens_as_token_ids)
 
-    async def whole(self, generation: Generation, head: tuple[str, int, str]) -> ChatCompletion:
-        request = self._request
-        pieces = await generation.whole()
-        choices = await paced(
-            ChatChoice(
-                piece.index,
-                ChatMessage(_ROLE, request.echoed_text() + piece.output.text),
-                self._logprobs(piece),
-                piece.output.finish_reason,
-                piece.output.stop_reason,
-                piece.output.token_ids if request.return_token_ids else None,
-            )
-            for piece in pieces
-        )
+    async def whole(self) -> ChatCompletion:
+        pieces = await self._turn.generation.whole()
+        choices = await paced(map(self._whole_choice, pieces))
         prompt = pieces[0].request
-        prompt_ids = prompt.prompt_token_ids if request.return_token_ids else None
-        usage = self._usage.total(generation)
-        return ChatCompletion(*head, choices, usage, prompt_ids, prompt_logprobs(prompt))
+        prompt_ids = prompt.prompt_token_ids if self._request.return_token_ids else None
+        usage = self._usage.total(self._turn.generation)
+        return ChatCompletion(*self._head, choices, usage, prompt_ids, prompt_logprobs(prompt))
 
-    async def events(self, generation: Generation, head: tuple[str, int, str]) -> Events:
-        request, usage = self._request, self._usage
-        async for piece in generation:
+    async def events(self) -> Events:
+        request, usage, head = self._request, self._usage, self._head
+        transcripts: dict[int, Transcript] = {}
+        async for piece in self._turn.generation:
             if piece.is_first:
-                opening = ChunkChoice(piece.index, Delta(request.echoed_text(), _ROLE), None, None)
+                transcripts[piece.index] = self._turn.new_transcript()
+                opening = ChunkChoice(piece.index, Delta(_ROLE, request.echoed_text()), None, None)
                 prompt_ids = piece.request.prompt_token_ids if request.return_token_ids else None
                 yield data_event(Chunk(*head, [opening], usage.for_opening(piece), prompt_ids))
-            output = piece.output
-            choice = ChunkChoice(
-                piece.index,
-                Delta(output.text),
-                self._logprobs(piece),
-                output.finish_reason,
-                output.stop_reason,
-                output.token_ids if request.return_token_ids else None,
-            )
+            transcript = transcripts[piece.index]
+            delta = _delta(transcript.add(piece.output))
+            choice = ChunkChoice(piece.index, delta, *self._details(piece, transcript))
             yield data_event(Chunk(*head, [choice], usage.for_chunk(piece)))
         if usage.ends_stream:
-            yield data_event(Chunk(*head, [], usage.total(generation)))
+            yield data_event(Chunk(*head, [], usage.total(self._turn.generation)))
         yield DONE
+
+    def _whole_choice(self, piece: Piece) -> ChatChoice:
+        transcript = self._turn.new_transcript()
+        transcript.add(piece.output)
+        content = transcript.text("content")
+        if echoed := self._request.echoed_text():
+            content = echoed + (content or "")
+        calls = [
+            ToolCall(part.call.id, Function(part.call.name, part.text))
+            for part in transcript.parts
+            if part.call
+        ]
+        message = ChatMessage(_ROLE, content, transcript.text("reasoning"), calls or None)
+        return ChatChoice(piece.index, message, *self._details(piece, transcript))
+
+    def _details(
+        self, piece: Piece, transcript: Transcript
+    ) -> tuple[ChatLogprobs | None, str | None, int | str | None, Sequence[int] | None]:
+        """The fields that a whole choice and a chunk's have in common."""
+        output, reason = piece.output, piece.output.finish_reason
+        # As at OpenAI, a call that the request named ends with "stop".
+        if reason == "stop" and self._turn.plan.use.mode != "named" and transcript.asks_for_calls():
+            reason = "tool_calls"
+        token_ids = output.token_ids if self._request.return_token_ids else None
+        return self._logprobs(piece), reason, output.stop_reason, token_ids
 
     def _logprobs(self, piece: Piece) -> ChatLogprobs | None:
         request = self._request
@@ -166,6 +212,28 @@ class _Reply:
             return None
         top = request.logprob_token_ids or request.top_logprobs
         return ChatLogprobs(self._names.content(piece.output, top))
+
+
+def _delta(steps: list[Step]) -> Delta:
+    """A call appears once in a delta: clients do not merge entries within one."""
+    delta = Delta()
+    calls: dict[int, CallDelta] = {}
+    for action, part, text in steps:
+        if part.call and action == "open":
+            function = FunctionDelta("", part.call.name)
+            calls[part.index] = CallDelta(part.call.index, function, part.call.id, "function")
+        elif part.call and text:
+            entry = calls.setdefault(part.index, CallDelta(part.call.index, FunctionDelta("")))
+            entry.function.arguments += text
+        elif part.kind == "reasoning" and text:
+            delta.reasoning = (delta.reasoning or "") + text
+        elif text:
+            delta.content = (delta.content or "") + text
+    if calls:
+        delta.tool_calls = list(calls.values())
+    elif delta.reasoning is None and delta.content is None:
+        delta.content = ""  # text is being held back, or the reply has ended
+    return delta
 
 
 ROUTES = [

@@ -1,28 +1,33 @@
 """Anthropic's messages."""
 
-from typing import Annotated, Any, Literal
-
-import msgspec
 from msgspec import Struct
 
 from paceline.outputs import CompletionOutput
 from paceline.server import unsupported
 from paceline.server.errors import ApiError, ErrorStyle
-from paceline.server.fields import Count, RequestId, Share, Temperature, given
 from paceline.server.generation import Generation
 from paceline.server.route import Route
+from paceline.server.routes.messages_format import (
+    AssistantMessage,
+    CountTokensRequest,
+    MessagesRequest,
+    MessageUsage,
+    OutputBlock,
+    TextBlock,
+    ThinkingBlock,
+    TokenCount,
+    ToolUseBlock,
+)
 from paceline.server.service import Call
 from paceline.server.sse import Events, named_event
-from paceline.server.turn import (
-    HISTORY,
-    Message,
-    Turn,
-    function_tool,
-    render_turn,
-    start_turn,
-    tool_call,
-)
+from paceline.server.transcript import Part, Step, Transcript
+from paceline.server.turn import render_turn, start_turn
 
+_DELTAS = {  # by kind of part: the delta's type, and its field
+    "reasoning": ("thinking_delta", "thinking"),
+    "content": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
 _ERROR_TYPES = {
     400: "invalid_request_error",
     404: "not_found_error",
@@ -31,144 +36,15 @@ _ERROR_TYPES = {
 }
 
 
-class TextBlock(Struct, tag="text"):
-    text: str
-
-
-class ThinkingBlock(Struct, tag="thinking"):
-    thinking: str
-
-
-class ToolUseBlock(Struct, tag="tool_use"):
-    id: str
-    name: str
-    input: dict[str, Any]
-
-
-class ToolResultBlock(Struct, tag="tool_result"):
-    tool_use_id: str
-    content: str | list[TextBlock] = ""
-
-
-class InputMessage(Struct):
-    role: Literal["user", "assistant", "system"]
-    content: str | list[TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock]
-
-
-class Tool(Struct):
-    name: str
-    description: str | None = None
-    input_schema: dict[str, Any] | None = None
-
-
-class ToolChoice(Struct):
-    type: Literal["auto", "any", "tool", "none"]
-
-
-class Thinking(Struct):
-    type: Literal["disabled"]
-
-
-class CountTokensRequest(Struct, kw_only=True):
-    model: str
-    messages: Annotated[list[InputMessage], HISTORY]
-    system: str | list[TextBlock] | None = None
-    tools: list[Tool] | None = None
-    tool_choice: ToolChoice | None = None
-    thinking: Thinking | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-
-    def turn(self) -> Turn:
-        if not self.messages:
-            raise ApiError(400, "`messages` is empty. Give at least one.", "messages")
-        messages = [Message(role="system", content=_text(self.system))] if self.system else []
-        for message in self.messages:
-            messages += _chat_messages(message)
-        variables = {"enable_thinking": False} if self.thinking else {}
-        return Turn(
-            messages,
-            tools=[function_tool(t.name, t.description, t.input_schema) for t in self.tools or ()],
-            tool_choice=self.tool_choice.type if self.tool_choice else None,
-            chat_template_kwargs=variables | (self.chat_template_kwargs or {}),
-            continue_final_message=messages[-1]["role"] == "assistant",  # a prefilled reply
-        )
-
-
-class MessagesRequest(CountTokensRequest, kw_only=True):
-    max_tokens: Count
-    temperature: Temperature | None = None
-    top_p: Share | None = None
-    top_k: int | None = None
-    stop_sequences: list[str] | None = None
-    stream: bool = False
-    priority: int = 0
-    cache_salt: str | None = None
-    request_id: RequestId | None = None
-
-
-def _text(content: str | list[TextBlock]) -> str:
-    return content if isinstance(content, str) else "\n".join(block.text for block in content)
-
-
-def _chat_messages(message: InputMessage) -> list[Message]:
-    """Tool results become messages of their own, ahead of the rest."""
-    if isinstance(message.content, str):
-        return [Message(role=message.role, content=message.content)]
-    results: list[Message] = []
-    texts, thoughts, calls = [], [], []
-    for block in message.content:
-        match block:
-            case TextBlock():
-                texts.append(block)
-            case ThinkingBlock(thinking):
-                thoughts.append(thinking)
-            case ToolUseBlock(call_id, name, arguments):
-                calls.append(tool_call(call_id, name, msgspec.json.encode(arguments).decode()))
-            case ToolResultBlock(call_id, content):
-                results.append(Message(role="tool", tool_call_id=call_id, content=_text(content)))
-    rest = Message(role=message.role, content=_text(texts))
-    if thoughts:
-        rest["reasoning"] = "\n".join(thoughts)
-    if calls:
-        rest["tool_calls"] = calls
-    return [*results, rest] if texts or calls or not results else results
-
-
-class MessageUsage(Struct, omit_defaults=True):
-    """As at Anthropic, `input_tokens` leaves out those counted as read from the cache."""
-
-    input_tokens: int
-    output_tokens: int
-    cache_read_input_tokens: int | None = None
-
-
-class AssistantMessage(Struct, tag="message"):
-    id: str
-    model: str
-    role: Literal["assistant"]
-    content: list[TextBlock]
-    usage: MessageUsage
-    stop_reason: str | None = None
-    stop_sequence: str | None = None
-
-
-class TokenCount(Struct):
-    input_tokens: int
-
-
 async def create_message(call: Call, request: MessagesRequest) -> AssistantMessage | Events:
-    sampling = given(
-        max_tokens=request.max_tokens,
-        temperature=request.temperature,
-        top_p=request.top_p,
-        top_k=request.top_k,
-        stop=request.stop_sequences,
-    )
-    generation = await start_turn(call, request, request.turn(), sampling)
+    turn = await start_turn(call, request, request.turn(), request.sampling())
+    generation, transcript = turn.generation, turn.new_transcript()
     if request.stream:
-        return _events(call, generation)
+        return _events(call, generation, transcript)
     (piece,) = await generation.whole()
-    return _message(call, generation, [TextBlock(piece.output.text)], **_ending(piece.output))
+    transcript.add(piece.output)
+    blocks = list(map(_block, transcript.parts))
+    return _message(call, generation, blocks, **_ending(piece.output, transcript))
 
 
 async def count_tokens(call: Call, request: CountTokensRequest) -> TokenCount:
@@ -176,17 +52,32 @@ async def count_tokens(call: Call, request: CountTokensRequest) -> TokenCount:
     return TokenCount(len(prompt["prompt_token_ids"]))
 
 
-async def _events(call: Call, generation: Generation) -> Events:
+async def _events(call: Call, generation: Generation, transcript: Transcript) -> Events:
     async for piece in generation:
         if piece.is_first:
             yield _event("message_start", message=_message(call, generation, []))
-            yield _event("content_block_start", index=0, content_block=TextBlock(""))
-        if piece.output.text:
-            delta = {"type": "text_delta", "text": piece.output.text}
-            yield _event("content_block_delta", index=0, delta=delta)
-    yield _event("content_block_stop", index=0)
-    yield _event("message_delta", delta=_ending(piece.output), usage=_usage(call, generation))
+        if steps := transcript.add(piece.output):
+            yield b"".join(map(_step_event, steps))
+    ending = _ending(piece.output, transcript)
+    yield _event("message_delta", delta=ending, usage=_usage(call, generation))
     yield _event("message_stop")
+
+
+def _step_event(step: Step) -> bytes:
+    action, part, text = step
+    if action == "open":
+        empty = _block(Part(part.kind, part.index, part.call))
+        return _event("content_block_start", index=part.index, content_block=empty)
+    if action == "close":
+        return _event("content_block_stop", index=part.index)
+    kind, field = _DELTAS[part.kind]
+    return _event("content_block_delta", index=part.index, delta={"type": kind, field: text})
+
+
+def _block(part: Part) -> OutputBlock:
+    if part.call:
+        return ToolUseBlock(part.call.id, part.call.name, part.arguments() or {})
+    return ThinkingBlock(part.text) if part.kind == "reasoning" else TextBlock(part.text)
 
 
 def _event(kind: str, **fields: object) -> bytes:
@@ -194,7 +85,7 @@ def _event(kind: str, **fields: object) -> bytes:
 
 
 def _message(
-    call: Call, generation: Generation, content: list[TextBlock], **ending: str | None
+    call: Call, generation: Generation, content: list[OutputBlock], **ending: str | None
 ) -> AssistantMessage:
     model, usage = call.service.model_name, _usage(call, generation)
     return AssistantMessage(f"msg_{call.id}", model, "assistant", content, usage, **ending)
@@ -206,11 +97,12 @@ def _usage(call: Call, generation: Generation) -> MessageUsage:
     return MessageUsage(fresh, generation.completion_tokens, cached)
 
 
-def _ending(output: CompletionOutput) -> dict[str, str | None]:
+def _ending(output: CompletionOutput, transcript: Transcript) -> dict[str, str | None]:
     if isinstance(output.stop_reason, str):
         return {"stop_reason": "stop_sequence", "stop_sequence": output.stop_reason}
-    reason = "max_tokens" if output.finish_reason == "length" else "end_turn"
-    return {"stop_reason": reason, "stop_sequence": None}
+    reason = "tool_use" if transcript.asks_for_calls() else "end_turn"
+    is_cut = output.finish_reason == "length"
+    return {"stop_reason": "max_tokens" if is_cut else reason, "stop_sequence": None}
 
 
 class MessagesErrorInfo(Struct):

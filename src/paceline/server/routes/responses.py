@@ -8,23 +8,21 @@ from collections.abc import AsyncIterator
 
 from paceline.server import unsupported
 from paceline.server.errors import ApiError, as_api_error
-from paceline.server.generation import Generation
-from paceline.server.logprobs import TokenNames
 from paceline.server.route import Route
 from paceline.server.routes.responses_format import (
     IncompleteDetails,
     InputTokensDetails,
-    OutputMessage,
-    OutputText,
+    OutputTokensDetails,
     Response,
     ResponseError,
     ResponsesRequest,
     ResponseUsage,
 )
+from paceline.server.routes.responses_output import Event, Output
 from paceline.server.routes.responses_store import ResponseStore, Stored
 from paceline.server.service import Call
 from paceline.server.sse import Events, named_event
-from paceline.server.turn import Message, Turn, start_turn
+from paceline.server.turn import Message, StartedTurn, start_turn
 
 
 def routes(*, enable_store: bool) -> list[Route]:
@@ -44,6 +42,7 @@ def routes(*, enable_store: bool) -> list[Route]:
                 "messages": "input",
                 "max_tokens": "max_output_tokens",
                 "logprobs": "top_logprobs",
+                "reasoning_effort": "reasoning.effort",
             },
         ),
         Route("GET", one, "Fetch a stored response.", api.retrieve, response=Response),
@@ -63,15 +62,8 @@ class _ResponsesApi:
         if earlier := request.previous_response_id:
             field = "previous_response_id"
             history = self._need_store(field).get(earlier, field).conversation() + history
-        system = [Message(role="system", content=request.instructions)]
-        turn = Turn(
-            system + history if request.instructions else history,
-            tools=request.chat_tools(),
-            tool_choice=request.tool_choice,
-            chat_template_kwargs=request.chat_template_kwargs,
-        )
-        generation = await start_turn(call, request, turn, request.sampling())
-        run = _Run(call, request, generation, history, store)
+        turn = await start_turn(call, request, request.turn(history), request.sampling())
+        run = _Run(call, request, turn, history, store)
         if request.stream:
             return run.events()
         if request.background:
@@ -116,7 +108,7 @@ class _Run:
         self,
         call: Call,
         request: ResponsesRequest,
-        generation: Generation,
+        turn: StartedTurn,
         history: list[Message],
         store: ResponseStore | None,
     ) -> None:
@@ -128,23 +120,21 @@ class _Run:
             max_output_tokens=request.max_output_tokens,
             temperature=request.temperature,
             top_p=request.top_p,
-            tools=request.tools or [],
+            tools=request.tools,
             tool_choice=request.tool_choice,
             parallel_tool_calls=request.parallel_tool_calls,
             background=request.background,
             previous_response_id=request.previous_response_id,
             metadata=request.metadata,
         )
-        self._request = request
-        self._generation = generation
-        self._names = TokenNames(call.service)
-        self._message = OutputMessage(f"msg_{uuid.uuid4().hex}", [])
+        self._generation = turn.generation
+        self._output = Output(call.service, request, turn)
         self._stored = Stored(self.response, history)
         self._store = store
         self._numbers = itertools.count()
 
     async def complete(self) -> None:
-        async for _ in self._deltas():
+        async for _ in self._output_events():
             pass
 
     def continue_in_background(self, call: Call) -> None:
@@ -159,50 +149,35 @@ class _Run:
         self._save()
 
     async def events(self) -> Events:
-        response, message, event = self.response, self._message, self._event
-        place = {"item_id": message.id, "output_index": 0, "content_index": 0}
-        yield event("created", response=response)
-        yield event("in_progress", response=response)
-        yield event("output_item.added", output_index=0, item=message)
-        yield event("content_part.added", part=OutputText("", []), **place)
+        response = self.response
+        yield self._event("created", response=response)
+        yield self._event("in_progress", response=response)
         try:
-            async for delta in self._deltas():
-                yield event("output_text.delta", delta=delta.text, logprobs=delta.logprobs, **place)
+            async for kind, fields in self._output_events():
+                yield self._event(kind, **fields)
         except Exception as error:
             self._fail(error)
-        else:
-            (part,) = message.content
-            yield event("output_text.done", text=part.text, logprobs=part.logprobs, **place)
-            yield event("content_part.done", part=part, **place)
-            yield event("output_item.done", output_index=0, item=message)
-        yield event(response.status, response=response)
+        yield self._event(response.status, response=response)
 
-    def _event(self, name: str, **fields: object) -> bytes:
+    def _event(self, name: str, /, **fields: object) -> bytes:
         kind = f"response.{name}"
         return named_event(kind, {"type": kind, "sequence_number": next(self._numbers), **fields})
 
-    async def _deltas(self) -> AsyncIterator[OutputText]:
-        request, whole = self._request, OutputText("", [])
+    async def _output_events(self) -> AsyncIterator[Event]:
         async for piece in self._generation:
-            delta = OutputText(piece.output.text, [])
-            if request.wants_logprobs:
-                top = request.logprob_token_ids or request.top_logprobs
-                delta.logprobs = self._names.content(piece.output, top)
-            whole.text += delta.text
-            whole.logprobs += delta.logprobs
-            if delta.text or delta.logprobs:
-                yield delta
-        self._finish(whole, was_cut=piece.output.finish_reason == "length")
+            for event in self._output.add(piece.output):
+                yield event
+        self._finish(was_cut=piece.output.finish_reason == "length")
 
-    def _finish(self, text: OutputText, *, was_cut: bool) -> None:
-        response, message, generation = self.response, self._message, self._generation
-        message.content.append(text)
-        response.output.append(message)
-        response.status = message.status = "incomplete" if was_cut else "completed"
+    def _finish(self, *, was_cut: bool) -> None:
+        response, generation = self.response, self._generation
+        response.output = self._output.items
+        response.status = "incomplete" if was_cut else "completed"
         response.incomplete_details = IncompleteDetails() if was_cut else None
         read, written = generation.prompt_tokens, generation.completion_tokens
         cached = InputTokensDetails(generation.cached_tokens)
-        response.usage = ResponseUsage(read, written, read + written, cached)
+        reasoned = OutputTokensDetails(self._output.count_reasoning_tokens())
+        response.usage = ResponseUsage(read, written, read + written, cached, reasoned)
         self._save()
 
     def _fail(self, error: Exception) -> None:

@@ -4,10 +4,21 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Struct, field
 
+from paceline.server.constraints import Constraint, Schema, answer_format, only_one
 from paceline.server.errors import ApiError
-from paceline.server.fields import Count, RequestId, Sampling, given
+from paceline.server.fields import Count, Effort, RequestId, Sampling, given
 from paceline.server.logprobs import TokenLogprob
-from paceline.server.turn import HISTORY, Message, function_tool, tool_call
+from paceline.server.turn import (
+    HISTORY,
+    Message,
+    ToolName,
+    Turn,
+    function_tool,
+    named_choice,
+    tool_call,
+)
+
+Status = Literal["in_progress", "completed", "incomplete"]
 
 _LOGPROBS = "message.output_text.logprobs"
 
@@ -29,14 +40,52 @@ class InputItem(Struct):
     output: str | list[InputText] = ""
 
 
+class FunctionTool(Struct):
+    type: Literal["function"]
+    name: ToolName
+    description: str | None = None
+    parameters: Schema | None = None
+    strict: bool | None = None
+
+
+class FunctionChoice(Struct, tag="function"):
+    name: str
+
+
+class AllowedTools(Struct, tag="allowed_tools"):
+    mode: Literal["auto", "required"]
+    tools: list[FunctionChoice]
+
+
+ToolChoice = Literal["none", "auto", "required"] | FunctionChoice | AllowedTools
+
+
+class TextFormat(Struct):
+    """The schema is always enforced, whatever `strict` says."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    schema: Schema | None = None
+
+
+class TextSettings(Struct):
+    format: TextFormat | None = None
+
+
+class ReasoningSettings(Struct):
+    effort: Effort | None = None
+
+
 class ResponsesRequest(Sampling, kw_only=True):
     input: str | Annotated[list[InputItem], HISTORY]
     instructions: str | None = None
     max_output_tokens: Count | None = None
     include: list[str] | None = None
     top_logprobs: int = 0
-    tools: list[dict[str, Any]] | None = None
-    tool_choice: str | dict[str, Any] = "auto"
+    text: TextSettings | None = None
+    reasoning: ReasoningSettings | None = None
+    include_reasoning: bool = True
+    tools: list[FunctionTool] = field(default_factory=list)
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] | None = None
     store: bool | None = None
@@ -61,21 +110,46 @@ class ResponsesRequest(Sampling, kw_only=True):
             values["logprobs"] = self.top_logprobs
         return values
 
-    def chat_tools(self) -> list[dict[str, Any]]:
-        return [
-            function_tool(tool.get("name"), tool.get("description"), tool.get("parameters"))
-            for tool in self.tools or ()
-        ]
+    def constraint(self) -> Constraint | None:
+        asked = self.text.format if self.text else None
+        own = answer_format("text.format", asked.type, asked.schema) if asked else None
+        return only_one(own, super().constraint())
+
+    def turn(self, history: list[Message]) -> Turn:
+        system = [Message(role="system", content=self.instructions)] if self.instructions else []
+        return Turn(
+            system + history,
+            tools=[
+                function_tool(tool.name, tool.description, tool.parameters, tool.strict)
+                for tool in self.tools
+            ],
+            tool_choice=_chat_choice(self.tool_choice),
+            parallel_tool_calls=self.parallel_tool_calls,
+            reasoning_effort=self.reasoning.effort if self.reasoning else None,
+            include_reasoning=self.include_reasoning,
+            chat_template_kwargs=self.chat_template_kwargs,
+        )
 
     def messages(self) -> list[Message]:
         if not self.input:
             raise ApiError(400, "`input` is empty. Give text, or at least one item.", "input")
         if isinstance(self.input, str):
             return [Message(role="user", content=self.input)]
-        messages: list[Message] = []
-        for item in self.input:
-            _append(item, messages)
-        return messages
+        return as_messages(self.input)
+
+
+def _chat_choice(choice: ToolChoice) -> str | dict[str, Any]:
+    if isinstance(choice, AllowedTools):
+        allowed = {"mode": choice.mode, "tools": [named_choice(t.name) for t in choice.tools]}
+        return {"type": "allowed_tools", "allowed_tools": allowed}
+    return choice if isinstance(choice, str) else named_choice(choice.name)
+
+
+def as_messages(items: list[InputItem]) -> list[Message]:
+    messages: list[Message] = []
+    for item in items:
+        _append(item, messages)
+    return messages
 
 
 def _append(item: InputItem, messages: list[Message]) -> None:
@@ -84,8 +158,10 @@ def _append(item: InputItem, messages: list[Message]) -> None:
     match item:
         case InputItem(type="reasoning"):
             messages.append(Message(role="assistant", content="", reasoning=_text(item.content)))
-        case InputItem(type="message", role="assistant") if last and not last["content"]:
-            last["content"] = _text(item.content)
+        case InputItem(type="message", role="assistant") if last and (
+            not last["content"] or "tool_calls" in last
+        ):
+            last["content"] = f"{last['content']}{_text(item.content)}"
         case InputItem(type="message", role=str(role)):
             messages.append(Message(role=role, content=_text(item.content)))
         case InputItem(type="function_call", call_id=str(call_id)):
@@ -113,8 +189,30 @@ class OutputText(Struct, tag="output_text"):
 class OutputMessage(Struct, tag="message"):
     id: str
     content: list[OutputText]
-    status: Literal["in_progress", "completed", "incomplete"] = "in_progress"
+    status: Status = "in_progress"
     role: Literal["assistant"] = "assistant"
+
+
+class ReasoningText(Struct, tag="reasoning_text"):
+    text: str
+
+
+class OutputReasoning(Struct, tag="reasoning"):
+    id: str
+    content: list[ReasoningText]
+    status: Status = "in_progress"
+    summary: list[Any] = field(default_factory=list)
+
+
+class FunctionCall(Struct, tag="function_call"):
+    id: str
+    call_id: str
+    name: str
+    arguments: str = ""
+    status: Status = "in_progress"
+
+
+OutputItem = OutputMessage | OutputReasoning | FunctionCall
 
 
 class InputTokensDetails(Struct):
@@ -123,7 +221,7 @@ class InputTokensDetails(Struct):
 
 
 class OutputTokensDetails(Struct):
-    reasoning_tokens: int = 0
+    reasoning_tokens: int
 
 
 class ResponseUsage(Struct):
@@ -131,7 +229,7 @@ class ResponseUsage(Struct):
     output_tokens: int
     total_tokens: int
     input_tokens_details: InputTokensDetails
-    output_tokens_details: OutputTokensDetails = field(default_factory=OutputTokensDetails)
+    output_tokens_details: OutputTokensDetails
 
 
 class IncompleteDetails(Struct):
@@ -148,7 +246,7 @@ class Response(Struct, tag_field="object", tag="response", kw_only=True):
     created_at: int
     model: str
     status: Literal["in_progress", "completed", "incomplete", "failed", "cancelled"] = "in_progress"
-    output: list[OutputMessage] = field(default_factory=list)
+    output: list[OutputItem] = field(default_factory=list)
     usage: ResponseUsage | None = None
     incomplete_details: IncompleteDetails | None = None
     error: ResponseError | None = None
@@ -157,8 +255,8 @@ class Response(Struct, tag_field="object", tag="response", kw_only=True):
     max_output_tokens: int | None
     temperature: float | None
     top_p: float | None
-    tools: list[dict[str, Any]]
-    tool_choice: str | dict[str, Any]
+    tools: list[FunctionTool]
+    tool_choice: ToolChoice
     parallel_tool_calls: bool
     background: bool
     previous_response_id: str | None

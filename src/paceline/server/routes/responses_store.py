@@ -3,11 +3,12 @@
 import asyncio
 from dataclasses import dataclass
 
+from msgspec import convert, to_builtins
 from msgspec.json import encode
 
 from paceline.server import limits
 from paceline.server.errors import ApiError
-from paceline.server.routes.responses_format import Response
+from paceline.server.routes.responses_format import InputItem, Response, as_messages
 from paceline.server.turn import Message
 
 
@@ -18,8 +19,9 @@ class Stored:
     task: asyncio.Task[None] | None = None  # if it runs in the background
 
     def conversation(self) -> list[Message]:
-        texts = (part.text for message in self.response.output for part in message.content)
-        return [*self.history, Message(role="assistant", content="".join(texts))]
+        """As if the client had sent the output back as input."""
+        items = convert(to_builtins(self.response.output), list[InputItem])
+        return self.history + as_messages(items)
 
 
 class ResponseStore:

@@ -10,7 +10,7 @@ from msgspec import Struct, field
 from paceline.inputs import TokensPrompt
 from paceline.server import unsupported
 from paceline.server.errors import ApiError
-from paceline.server.fields import RequestId, Sampling, StreamOptions, TokenId, given
+from paceline.server.fields import Effort, RequestId, Sampling, StreamOptions, TokenId, given
 from paceline.server.generation import Generation, Piece, paced
 from paceline.server.logprobs import (
     PromptLogprobs,
@@ -22,7 +22,7 @@ from paceline.server.logprobs import (
 from paceline.server.route import Route
 from paceline.server.service import Call
 from paceline.server.sse import DONE, Events, data_event
-from paceline.server.turn import Messages, Turn, render_turn
+from paceline.server.turn import ChatTool, Messages, Turn, render_turn
 from paceline.server.usage import Usage, UsageReport
 
 
@@ -143,7 +143,8 @@ class TokenizeRequest(Struct, kw_only=True):
     messages: Messages | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
-    tools: list[dict[str, Any]] | None = None
+    tools: list[ChatTool] | None = None
+    reasoning_effort: Effort | None = None
     documents: list[dict[str, str]] | None = None
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
