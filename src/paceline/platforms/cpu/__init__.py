@@ -11,6 +11,7 @@ from paceline.platforms.cpu.device import Device
 from paceline.platforms.cpu.kernels import Kernels
 from paceline.platforms.cpu.memory_ops import CpuMemoryOps
 from paceline.platforms.cpu.model_ops import CpuModelOps
+from paceline.platforms.cpu.products import Products
 from paceline.platforms.cpu.sampling_ops import CpuSamplingOps
 from paceline.platforms.host import usable_cores
 from paceline.platforms.ops import Ops
@@ -19,7 +20,9 @@ __all__ = ["CpuPlatform", "KernelsUnavailable"]
 
 
 class CpuOps(CpuMemoryOps, CpuModelOps, CpuSamplingOps, Ops):
-    pass
+    def __init__(self, device: Device, dtype: torch.dtype, activation_bytes: int = 2) -> None:
+        super().__init__(device, dtype)
+        self._products = Products(device, activation_bytes)
 
 
 class CpuPlatform(Platform):
@@ -41,7 +44,8 @@ class CpuPlatform(Platform):
         return f"the CPU, with {self._kernels.instruction_set} kernels"
 
     def create_ops(self, dtype: torch.dtype, args: EngineArgs) -> Ops:
-        return CpuOps(Device(self._kernels, args.cpu_threads or _default_threads()), dtype)
+        device = Device(self._kernels, args.cpu_threads or _default_threads())
+        return CpuOps(device, dtype)
 
 
 def _default_threads() -> int:

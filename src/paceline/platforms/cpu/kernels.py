@@ -8,7 +8,7 @@ from paceline.platforms.cpu.build import KernelsUnavailable, find_library
 
 _INSTRUCTION_SETS = ("avx512", "avx2", "neon", "portable")  # fastest first
 
-_MAX_ARGS = 21
+_MAX_ARGS = 29
 _LAYOUTS = [struct.Struct(f"{3 + n}q{8 * (_MAX_ARGS - n)}x") for n in range(_MAX_ARGS + 1)]
 CALL_SIZE = _LAYOUTS[0].size
 
@@ -39,6 +39,8 @@ class Kernels:
         self._addresses: dict[str, int] = {}
         self.panel_width = self._constant(f"{self.instruction_set}_panel_width")
         self.chunk_keys = self._constant(f"{self.instruction_set}_chunk_keys")
+        self.block_inputs = self._constant(f"{self.instruction_set}_block_inputs")
+        self.block_words = self._constant(f"{self.instruction_set}_block_words")
         self.span_tokens = self._constant("span_tokens")
 
     def encode(self, name: str, tasks: int, max_claim: int, args: tuple[int, ...]) -> bytes:

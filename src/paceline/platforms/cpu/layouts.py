@@ -5,9 +5,14 @@ from typing import NamedTuple
 
 from paceline.platforms.cpu.kernels import double_bits
 from paceline.platforms.cpu.memory import Array
-from paceline.platforms.tensors import Norm, RowTables
+from paceline.platforms.tensors import Norm, Routing, RowTables
 
 NULL = 0
+
+# The sizes of structs in csrc/tables.h.
+SPAN_WORDS = 5
+CHOICE_WORDS = 3
+ROW_RUN_WORDS = 3
 
 
 class Format(IntEnum):
@@ -15,10 +20,24 @@ class Format(IntEnum):
     FLOAT16 = 1
     BFLOAT16 = 2
     INT16 = 3  # scaled; for the cache
+    FLOAT8 = 4
+    INT8 = 5
+    INT4 = 6
 
     @property
-    def element_size(self) -> int:
-        return 4 if self is Format.FLOAT32 else 2
+    def bits(self) -> int:
+        return (32, 16, 16, 16, 8, 8, 4)[self]
+
+    @property
+    def is_integer(self) -> bool:
+        return self in (Format.INT8, Format.INT4)
+
+
+class Function(IntEnum):
+    IDENTITY = 0
+    SILU = 1
+    GELU_TANH = 2
+    GELU = 3
 
 
 class Matrix(NamedTuple):
@@ -29,12 +48,28 @@ class Matrix(NamedTuple):
     inputs: int
     outputs: int
     gated: bool
+    group_size: int
+    scale_format: Format = Format.FLOAT32
+    has_zeros: bool = False
+
+    @property
+    def row_bytes(self) -> int:
+        header_bits = self.scale_format.bits + 16 * self.has_zeros if self.format.bits < 16 else 0
+        return (self.inputs * self.format.bits + self.inputs // self.group_size * header_bits) // 8
 
 
 class PackedWeight(NamedTuple):
     matrix: Matrix
     panels: int
     bias_address: int  # or NULL
+    function: Function
+
+
+class PackedExperts(NamedTuple):
+    router: PackedWeight
+    gate_ups: PackedWeight  # the first of a stack, as is the next
+    downs: PackedWeight
+    routing: Routing
 
 
 class Cache(NamedTuple):
@@ -47,8 +82,14 @@ class Cache(NamedTuple):
     head_dim: int
 
 
-def norm_fields(norm: Norm | None) -> tuple[int, int]:
-    return (NULL, 0) if norm is None else (norm.weight.address, double_bits(norm.eps))
+def address_of(array: Array | None) -> int:
+    return NULL if array is None else array.address
+
+
+def norm_fields(norm: Norm | None) -> tuple[int, int, int]:
+    if norm is None:
+        return NULL, NULL, 0
+    return norm.weight.address, address_of(norm.bias), double_bits(norm.eps)
 
 
 def table_fields(table: Array) -> tuple[int, int]:

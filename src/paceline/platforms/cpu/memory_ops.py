@@ -1,24 +1,20 @@
 """Packing, transfers and graphs on the CPU."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from paceline.platforms.cpu.device import Device
-from paceline.platforms.cpu.layouts import NULL, Cache, Format, Matrix, PackedWeight
+from paceline.platforms.cpu.layouts import Cache, Format, PackedExperts, PackedWeight
 from paceline.platforms.cpu.memory import Array, ScratchPool, WordType
+from paceline.platforms.cpu.packing import Packer
 from paceline.platforms.host import HostMemory
 from paceline.platforms.ops import Fetch, MemoryOps
-from paceline.platforms.tensors import Activation, AttentionSpec, MemoryUsage
-
-_FORMATS = {
-    torch.float32: Format.FLOAT32,
-    torch.float16: Format.FLOAT16,
-    torch.bfloat16: Format.BFLOAT16,
-}
+from paceline.platforms.tensors import Activation, AttentionSpec, MemoryUsage, Routing
+from paceline.platforms.weights import Weights
 
 
 @dataclass(frozen=True)
@@ -38,46 +34,45 @@ class CpuMemoryOps(MemoryOps):
 
     def __init__(self, device: Device, dtype: torch.dtype) -> None:
         self._device = device
-        self._dtype = dtype
+        self._packer = Packer(device, dtype)
         self._cache_format = Format.FLOAT32 if dtype == torch.float32 else Format.INT16
         self._graph_pool = ScratchPool(device.arena)
         self._memory = HostMemory()
-        self._being_packed: list[torch.Tensor] = []  # outlives a wait that is interrupted
 
     def pack_linear(
         self,
-        weight: torch.Tensor,
+        weight: Weights,
         bias: torch.Tensor | None = None,
         activation: Activation | None = None,
     ) -> PackedWeight:
-        gated = activation == "silu_gate"
-        panels = math.ceil(len(weight) / self._device.kernels.panel_width)
-        matrix = self._pack_matrix(weight.to(self._dtype), panels, gated)
-        if bias is None:
-            return PackedWeight(matrix, panels, NULL)
-        packed_bias = self._pack_matrix(bias.to(self._dtype).float()[:, None], panels, gated)
-        return PackedWeight(matrix, panels, packed_bias.address)
+        return self._packer.pack([weight], bias, activation)
 
-    def _pack_matrix(self, source: torch.Tensor, panels: int, gated: bool) -> Matrix:
-        device, source = self._device, source.contiguous()
-        rows, inputs = source.shape
-        size = panels * device.kernels.panel_width * inputs * source.element_size()
-        outputs = rows // 2 if gated else rows
-        matrix = Matrix(device.arena.dense(size), _FORMATS[source.dtype], inputs, outputs, gated)
-        self._being_packed.append(source)
-        device.launch("pack", panels, *matrix, source.data_ptr())
-        device.synchronize()
-        self._being_packed.clear()
-        return matrix
+    def repack_linear(self, packed: PackedWeight, weight: torch.Tensor) -> None:
+        self._packer.fill(packed.matrix, packed.panels, weight)
+
+    def pack_experts(
+        self,
+        router: torch.Tensor,
+        gate_ups: Sequence[Weights],
+        downs: Sequence[Weights],
+        routing: Routing,
+    ) -> PackedExperts:
+        pack = self._packer.pack
+        return PackedExperts(
+            pack([router]), pack(gate_ups, None, "silu_gate"), pack(downs), routing
+        )
 
     def pack_vector(self, values: torch.Tensor) -> Array:
-        return self.pack_activations(values.to(self._dtype))
+        return self.pack_activations(values)
 
     def pack_activations(self, values: torch.Tensor) -> Array:
         return self.upload(values.detach().float().numpy())
 
+    def to_torch(self, x: Array) -> torch.Tensor:
+        return torch.from_numpy(self._device.read(x, self._device.queue.ticket()))
+
     def cache_bytes_per_token(self, spec: AttentionSpec) -> int:
-        head_and_scale = spec.head_dim * self._cache_format.element_size + 4
+        head_and_scale = spec.head_dim * self._cache_format.bits // 8 + 4
         return 2 * spec.num_kv_heads * head_and_scale
 
     def new_cache(self, spec: AttentionSpec, num_blocks: int, block_size: int) -> Cache:

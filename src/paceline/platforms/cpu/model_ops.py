@@ -5,12 +5,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from paceline.platforms.cpu import products
 from paceline.platforms.cpu.device import Device
 from paceline.platforms.cpu.kernels import double_bits
 from paceline.platforms.cpu.layouts import (
     NULL,
+    SPAN_WORDS,
     Cache,
+    PackedExperts,
     PackedWeight,
+    address_of,
     norm_fields,
     row_tables_fields,
     table_fields,
@@ -27,13 +31,12 @@ from paceline.platforms.tensors import (
     RowTables,
 )
 
-_ROW_BLOCK_BYTES = 128 << 10  # activations that stay in a core's own cache while weights stream by
-_MIN_BLOCK_ROWS = 24  # enough work per weight to hide reading it from memory
-_SPAN_WORDS = 4
+_NO_WINDOW = 2**31 - 1
 
 
 class CpuModelOps(ModelOps):
     _device: Device
+    _products: products.Products
 
     def gather_inputs(
         self, tables: RowTables, shape: BatchShape, specs: Sequence[AttentionSpec]
@@ -41,7 +44,7 @@ class CpuModelOps(ModelOps):
         device = self._device
         tokens, seqs, prefills = shape
         num_spans = seqs + prefills + (tokens // device.kernels.span_tokens if prefills else 0)
-        spans = device.empty(num_spans, _SPAN_WORDS, dtype=np.int32)
+        spans = device.empty(num_spans, SPAN_WORDS, dtype=np.int32)
         vectors = [device.empty(size, dtype=np.int32) for size in (tokens, tokens, tokens, seqs)]
         device.launch(
             "gather_inputs",
@@ -54,11 +57,29 @@ class CpuModelOps(ModelOps):
         token_ids, positions, slots, last_tokens = vectors
         return Batch(shape, tables, token_ids, positions, slots, last_tokens, plan=spans)
 
-    def embed(self, weight: PackedWeight, token_ids: Array) -> Array:
+    def embed(
+        self,
+        weight: PackedWeight,
+        token_ids: Array,
+        *,
+        scale: float = 1.0,
+        residual: Array | None = None,
+    ) -> Array:
         (tokens,) = token_ids.shape
         out = self._device.empty(tokens, weight.matrix.inputs)
-        self._device.launch("embed", tokens, out.address, *weight.matrix, token_ids.address)
+        self._device.launch(
+            "embed",
+            tokens,
+            out.address,
+            *weight.matrix,
+            *(token_ids.address, double_bits(scale), address_of(residual)),
+        )
         return out
+
+    def normalize(
+        self, x: Array, norm: Norm, *, start: int = 0, residual: Array | None = None
+    ) -> Array:
+        return products.normalize(self._device, x, norm, start, residual)
 
     def linear(
         self,
@@ -68,31 +89,27 @@ class CpuModelOps(ModelOps):
         norm: Norm | None = None,
         residual: Array | None = None,
     ) -> Array:
-        if norm is not None:
-            x = self._normalize(x, norm)
-        rows, inputs = x.shape
-        out = self._device.empty(rows, weight.matrix.outputs)
-        row_blocks = math.ceil(rows / max(_ROW_BLOCK_BYTES // (4 * inputs), _MIN_BLOCK_ROWS))
+        x = self._products.prepare(x, weight.matrix, norm)
+        return self._products.multiply(x, weight, residual=residual)
+
+    def mix_experts(
+        self, x: Array, experts: PackedExperts, *, norm: Norm, residual: Array
+    ) -> Array:
+        return self._products.mix_experts(x, experts, norm, residual)
+
+    def keep_columns(self, x: Array, choices: Array, width: int) -> Array:
+        rows, columns = x.shape
+        out = self._device.empty(rows, columns)
         self._device.launch(
-            "linear",
-            row_blocks * weight.panels,
-            *(out.address, x.address, rows, row_blocks),
-            *weight.matrix,
-            weight.bias_address,
-            NULL if residual is None else residual.address,
+            "keep_columns", rows, out.address, x.address, choices.address, columns, width
         )
         return out
 
-    def _normalize(self, x: Array, norm: Norm) -> Array:
-        rows, width = x.shape
-        out = self._device.empty(rows, width)
-        self._device.launch(
-            "normalize_rows", rows, out.address, x.address, width, *norm_fields(norm)
-        )
-        return out
-
-    def logits(self, x: Array, weight: PackedWeight, *, norm: Norm) -> Array:
-        return self.linear(x, weight, norm=norm)
+    def logits(
+        self, x: Array, weight: PackedWeight, *, norm: Norm, softcap: float | None = None
+    ) -> Array:
+        x = self._products.prepare(x, weight.matrix, norm)
+        return self._products.multiply(x, weight, softcap=softcap)
 
     def attention(self, qkv: Array, layer: AttentionLayer, cache: Cache, batch: Batch) -> Array:
         self._device.launch(
@@ -100,7 +117,8 @@ class CpuModelOps(ModelOps):
             qkv.shape[0] * cache.kv_heads,
             *(qkv.address, layer.spec.num_heads),
             *cache,
-            *(layer.rotary.address, batch.positions.address, batch.slots.address),
+            *((NULL, 0) if layer.rotary is None else table_fields(layer.rotary)),
+            *(batch.positions.address, batch.slots.address),
             *norm_fields(layer.q_norm),
             *norm_fields(layer.k_norm),
         )
@@ -115,6 +133,7 @@ class CpuModelOps(ModelOps):
         out = device.empty(qkv.shape[0], spec.num_heads * spec.head_dim)
         args: tuple[int, ...] = (
             *(out.address, qkv.address, spec.num_heads, double_bits(spec.scale)),
+            *(double_bits(spec.softcap or 0), spec.window or _NO_WINDOW, spec.causal),
             *cache,
             *table_fields(batch.tables.blocks),
             *(spans.address, spans.shape[0]),
@@ -134,12 +153,7 @@ class CpuModelOps(ModelOps):
         return out
 
     def take(self, x: Array, indices: Array) -> Array:
-        (count,), row_shape = indices.shape, x.shape[1:]
-        out = self._device.empty(count, *row_shape, dtype=x.dtype)
-        self._device.launch(
-            "take", count, out.address, x.address, indices.address, math.prod(row_shape)
-        )
-        return out
+        return products.take(self._device, x, indices)
 
     def first_rows(self, x: Array, count: int) -> Array:
         return Array(x.address, (min(count, x.shape[0]), *x.shape[1:]), x.dtype, base=x)

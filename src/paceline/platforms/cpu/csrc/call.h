@@ -17,7 +17,7 @@
 typedef void Kernel(const void *args, int64_t begin, int64_t end, int thread);
 
 /* A kernel's arguments are a struct of 8-byte fields, which Python lists in the same order. */
-enum { MAX_ARGS = 21, CACHE_LINE = 64 };
+enum { MAX_ARGS = 29, CACHE_LINE = 64 };
 
 typedef struct {
     Kernel *kernel;

@@ -26,6 +26,22 @@ PLAIN_KERNEL(take, Take) { /* a task per index */
 }
 
 typedef struct {
+    uint32_t *out;
+    const uint32_t *x;
+    const int32_t *choices;
+    int64_t width, run;
+} KeepColumns;
+
+PLAIN_KERNEL(keep_columns, KeepColumns) { /* a task per row */
+    for (int64_t row = begin; row < end; row++) {
+        int64_t at = row * a->width, first = a->choices[row] * a->run;
+        memset(a->out + at, 0, 4 * a->width);
+        if (first >= 0 && first < a->width)
+            memcpy(a->out + at + first, a->x + at + first, 4 * min(a->run, a->width - first));
+    }
+}
+
+typedef struct {
     Tables tables;
     int64_t block_size, num_tokens, num_seqs, num_spans;
     int32_t *token_ids, *positions, *slots, *last_tokens;
@@ -37,12 +53,14 @@ static Span *gather_sequence(const GatherInputs *a, ScheduleLine line, Span *spa
     const int32_t *tokens = table_row(a->tables.tokens, line.row);
     const int32_t *blocks = table_row(a->tables.blocks, line.row);
     int32_t position = a->tables.computed[line.row], size = a->block_size;
+    int32_t length = position + line.count;
     for (int32_t i = 0; i < line.count; i++, position++) {
         int32_t token = line.start + i;
         a->token_ids[token] = tokens[position];
         a->positions[token] = position;
         a->slots[token] = blocks[position / size] * size + position % size;
-        if (i == 0 || position % SPAN_TOKENS == 0) *span++ = (Span){line.row, token, position, 0};
+        if (i == 0 || position % SPAN_TOKENS == 0)
+            *span++ = (Span){line.row, token, position, 0, length};
         span[-1].count++;
     }
     a->tables.computed[line.row] = position;

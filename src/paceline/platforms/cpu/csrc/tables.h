@@ -46,4 +46,16 @@ enum { SPAN_TOKENS = 16 };
 
 typedef struct {
     int32_t row, token, position, count;
+    int32_t length; /* of the sequence, once this step is done */
 } Span;
+
+/* One of a token's experts, and the row that its input and result have. */
+typedef struct {
+    int32_t expert, row;
+    float share;
+} Choice;
+
+/* Consecutive rows that go through one matrix. */
+typedef struct {
+    int32_t expert, first, count;
+} RowRun;

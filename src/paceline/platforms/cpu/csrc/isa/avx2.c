@@ -14,6 +14,7 @@ BEGIN_TARGET("avx2,fma,f16c")
 #define ISA avx2
 #define LANES 8
 #define TILE_ROWS 6
+#define BYTE_OFFSET 0
 #include "layer.h"
 
 INLINE vec splat(float x) { return _mm256_set1_ps(x); }
@@ -27,6 +28,26 @@ INLINE vec load_f16(const uint16_t *source) {
 
 INLINE vec load_i16(const int16_t *source) {
     return _mm256_cvtepi32_ps(_mm256_cvtepi16_epi32(_mm_loadu_si128((const void *)source)));
+}
+
+INLINE ivec load_i8(const int8_t *source) {
+    return (ivec)_mm256_cvtepi8_epi16(_mm_loadu_si128((const void *)source));
+}
+
+INLINE void store_low_bytes(int8_t *target, ivec x) {
+    ivec packed = (ivec)_mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0C080400));
+    memcpy(target, (int32_t[]){packed[0], packed[4]}, LANES);
+}
+
+/* Sums of two products must fit in 16 bits, as they do for weights of up to 128. */
+INLINE ivec dot_nibbles(ivec sums, ivec weights, ivec x) {
+    __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)x);
+    return sums + (ivec)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+}
+
+INLINE ivec dot_bytes(ivec sums, ivec weights, ivec x) {
+    __m256i w = (__m256i)weights;
+    return dot_nibbles(sums, (ivec)_mm256_abs_epi8(w), (ivec)_mm256_sign_epi8((__m256i)x, w));
 }
 
 #include "../kernels/all.h"

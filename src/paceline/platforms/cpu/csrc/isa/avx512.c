@@ -4,13 +4,15 @@
 #include <immintrin.h>
 
 EXPORT bool paceline_avx512_is_usable(void) {
-    return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq");
+    return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+           __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vnni");
 }
 
-BEGIN_TARGET("avx512f,avx512dq,fma")
+BEGIN_TARGET("avx512f,avx512dq,avx512bw,avx512vnni,fma")
 #define ISA avx512
 #define LANES 16
 #define TILE_ROWS 8 /* more would fit the vector registers, but not their rows' addresses */
+#define BYTE_OFFSET 128
 #include "layer.h"
 
 INLINE vec splat(float x) { return _mm512_set1_ps(x); }
@@ -26,6 +28,20 @@ INLINE vec load_i16(const int16_t *source) {
     __m512i wide = _mm512_cvtepi16_epi32(_mm256_loadu_si256((const void *)source));
     return __builtin_convertvector((ivec)wide, vec);
 }
+
+INLINE ivec load_i8(const int8_t *source) {
+    return (ivec)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const void *)source));
+}
+
+INLINE void store_low_bytes(int8_t *target, ivec x) {
+    _mm_storeu_si128((void *)target, _mm512_cvtepi32_epi8((__m512i)x));
+}
+
+INLINE ivec dot_bytes(ivec sums, ivec weights, ivec x) {
+    return (ivec)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)x);
+}
+
+INLINE ivec dot_nibbles(ivec sums, ivec weights, ivec x) { return dot_bytes(sums, weights, x); }
 
 #include "../kernels/all.h"
 END_TARGET

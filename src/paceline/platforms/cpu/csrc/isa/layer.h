@@ -1,8 +1,9 @@
 /* The vector layer. A file in this folder defines
  *
- *   ISA        its name, which goes into every kernel's symbol
- *   LANES      floats in a vector, at most 16
- *   TILE_ROWS  rows of two vectors that fit in registers as accumulators, at most 12
+ *   ISA          its name, which goes into every kernel's symbol
+ *   LANES        floats in a vector, at most 16
+ *   TILE_ROWS    rows of two vectors that fit in registers as accumulators, at most 12
+ *   BYTE_OFFSET  128 if `dot_bytes` takes unsigned weights, and 0 if signed
  *
  * includes this file, defines the functions declared below, and includes kernels/all.h.
  * All other arithmetic is the compiler's vector extension. */
@@ -20,3 +21,10 @@ INLINE vec maximum(vec a, vec b);             /* either one, where one is NaN */
 INLINE bool any(ivec mask);
 INLINE vec load_f16(const uint16_t *source);
 INLINE vec load_i16(const int16_t *source);
+INLINE ivec load_i8(const int8_t *source); /* 2 * LANES of them, widened to 16 bits */
+INLINE void store_low_bytes(int8_t *target, ivec x);
+
+/* Each lane of `sums`, plus the products of that lane's four bytes in `weights` and in `x`. The
+ * bytes of `x` are signed, and never -128. For `dot_nibbles`, the weights are from 0 to 15. */
+INLINE ivec dot_bytes(ivec sums, ivec weights, ivec x);
+INLINE ivec dot_nibbles(ivec sums, ivec weights, ivec x);

@@ -2,6 +2,7 @@
 #define ISA portable
 #define LANES 4
 #define TILE_ROWS 4
+#define BYTE_OFFSET 0
 #include "layer.h"
 
 EXPORT bool paceline_portable_is_usable(void) { return true; }
@@ -29,5 +30,27 @@ INLINE vec load_f16(const uint16_t *source) {
 }
 
 INLINE vec load_i16(const int16_t *source) { return __builtin_convertvector(widen(source), vec); }
+
+typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
+
+INLINE ivec load_i8(const int8_t *source) {
+    int8_t __attribute__((vector_size(2 * LANES))) narrow;
+    memcpy(&narrow, source, sizeof narrow);
+    return (ivec) __builtin_convertvector(narrow, Shorts);
+}
+
+INLINE void store_low_bytes(int8_t *target, ivec x) {
+    for (int lane = 0; lane < LANES; lane++) target[lane] = x[lane];
+}
+
+INLINE Shorts even_bytes(ivec x) { return (Shorts)((uvec)x << 8) >> 8; }
+INLINE Shorts odd_bytes(ivec x) { return (Shorts)x >> 8; }
+
+INLINE ivec dot_bytes(ivec sums, ivec weights, ivec x) {
+    ivec pairs = (ivec)(even_bytes(weights) * even_bytes(x) + odd_bytes(weights) * odd_bytes(x));
+    return sums + (pairs >> 16) + ((ivec)((uvec)pairs << 16) >> 16);
+}
+
+INLINE ivec dot_nibbles(ivec sums, ivec weights, ivec x) { return dot_bytes(sums, weights, x); }
 
 #include "../kernels/all.h"

@@ -4,11 +4,13 @@
 #include "attention.h"
 #include "draw.h"
 #include "linear.h"
-#include "matrix.h"
-#include "norm.h"
+#include "pack.h"
 #include "rotary.h"
+#include "rows.h"
 #include "score.h"
 #include "truncate.h"
 
 EXPORT const int64_t SYMBOL(panel_width) = PANEL;
 EXPORT const int64_t SYMBOL(chunk_keys) = CHUNK_KEYS;
+EXPORT const int64_t SYMBOL(block_inputs) = BLOCK_INPUTS;
+EXPORT const int64_t SYMBOL(block_words) = sizeof(Block) / 4;

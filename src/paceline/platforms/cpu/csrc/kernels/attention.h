@@ -1,4 +1,4 @@
-/* Causal attention through the paged cache.
+/* Attention through the paged cache.
  *
  * A query's result is its chunks' partials, merged in order. `attend` does that in one task.
  * When there are too few spans to keep the threads busy, `attend_shares` spreads the chunks over
@@ -12,7 +12,8 @@ typedef struct {
     float *out;
     const float *qkv;
     int64_t heads;
-    double scale;
+    double scale, softcap;  /* 0 for no cap */
+    int64_t window, causal; /* with no window, INT32_MAX */
     Cache cache;
     Table blocks;
     const Span *spans;
@@ -27,16 +28,25 @@ typedef struct {
 typedef struct {
     Span span;
     Context context;
-    int64_t group, queries, chunks;
+    int64_t group, queries;
+    int64_t first_chunk, chunks; /* those that any query sees */
 } Job;
+
+INLINE int64_t first_visible(const Attention *a, int64_t position) {
+    return max(position + 1 - a->window, 0);
+}
 
 static Job job_of(const Attention *a, int64_t number) {
     /* Later spans have longer contexts, so they go first. */
     Span span = a->spans[a->num_spans - 1 - number / a->cache.kv_heads];
-    int64_t group = a->heads / a->cache.kv_heads, length = span.position + span.count;
+    int64_t group = a->heads / a->cache.kv_heads;
+    int64_t length = a->causal ? span.position + span.count : span.length;
     Context context = {&a->cache, table_row(a->blocks, span.row), number % a->cache.kv_heads,
-                       length};
-    return (Job){span, context, group, span.count * group, ceil_div(length, CHUNK_KEYS)};
+                       length, a->softcap};
+    int64_t first_chunk = first_visible(a, span.position) / CHUNK_KEYS;
+    return (Job){span,        context,
+                 group,       span.count * group,
+                 first_chunk, ceil_div(length, CHUNK_KEYS) - first_chunk};
 }
 
 /* Where a query lies in a matrix with `width` heads to a token. */
@@ -57,14 +67,22 @@ static void gather_queries(const Attention *a, const Job *job, float *queries) {
     }
 }
 
-static void attend_job_chunk(const Job *job, int64_t chunk, const float *queries, void *partials) {
+INLINE Keys visible_keys(const Attention *a, const Job *job, int64_t query, int64_t start) {
+    int64_t position = job->span.position + query / job->group;
+    int64_t end = a->causal ? position + 1 : job->context.length;
+    return (Keys){min(max(first_visible(a, position) - start, 0), CHUNK_KEYS),
+                  min(end - start, CHUNK_KEYS)};
+}
+
+/* Chunks are counted from the job's first. */
+static void attend_job_chunk(const Attention *a, const Job *job, int64_t chunk,
+                             const float *queries, void *partials) {
     const Cache *cache = job->context.cache;
-    int64_t start = chunk * CHUNK_KEYS;
+    int64_t start = (job->first_chunk + chunk) * CHUNK_KEYS;
     for (int64_t query = 0, tiles = ceil_div(job->queries, TILE_ROWS); tiles > 0; tiles--) {
         int rows = ceil_div(job->queries - query, tiles);
-        int64_t visible[TILE_ROWS];
-        for (int r = 0; r < rows; r++)
-            visible[r] = min(job->span.position + (query + r) / job->group + 1 - start, CHUNK_KEYS);
+        Keys visible[TILE_ROWS];
+        for (int r = 0; r < rows; r++) visible[r] = visible_keys(a, job, query + r, start);
         attend_chunk(&job->context, start, queries + query * cache->head_dim, visible, rows,
                      nth_partial(cache, partials, query));
         query += rows;
@@ -91,7 +109,7 @@ KERNEL(attend, Attention) { /* a task per span and KV head */
         float *queries = (float *)nth_partial(&a->cache, next, job.queries);
         gather_queries(a, &job, queries);
         for (int64_t chunk = 0; chunk < job.chunks; chunk++) {
-            attend_job_chunk(&job, chunk, queries, chunk ? next : sums);
+            attend_job_chunk(a, &job, chunk, queries, chunk ? next : sums);
             if (chunk) merge_job_chunk(&job, sums, next);
         }
         finish_job(a, &job, sums);
@@ -110,7 +128,7 @@ KERNEL(attend_shares, Attention) { /* a task per span, KV head and share of the 
         float *queries = workspace_of(a->workspace, thread);
         if (first < last) gather_queries(a, &job, queries);
         for (int64_t chunk = first; chunk < last; chunk++)
-            attend_job_chunk(&job, chunk, queries, chunk_partials_of(a, &job, number, chunk));
+            attend_job_chunk(a, &job, chunk, queries, chunk_partials_of(a, &job, number, chunk));
     }
 }
 

@@ -46,18 +46,6 @@ INLINE vec load_cached(Format format, const char *source) {
     return format == FLOAT32 ? load(source) : load_i16((const int16_t *)source);
 }
 
-/* NaN unless all are finite. */
-INLINE float largest_magnitude(const float *x, int64_t count) {
-    vec largest = splat(1e-10f); /* never 0, which could not be divided by */
-    ivec is_odd = {0};
-    for (int64_t i = 0; i < count; i += LANES) {
-        vec value = load_up_to(x + i, count - i, 0);
-        largest = maximum(largest, maximum(value, -value));
-        is_odd |= value - value != 0.0f;
-    }
-    return any(is_odd) ? NAN : max_lane(largest);
-}
-
 /* Stores `count` numbers `stride` elements apart, and returns their scale. */
 INLINE float store_cached(Format format, char *target, int64_t stride, const float *x,
                           int64_t count) {

@@ -1,22 +1,50 @@
 /* The layout of a packed weight.
  *
- * A matrix is a run of panels. A panel holds PANEL of its rows, transposed: for each input, the
- * two vectors that multiply it. In a gated matrix the first vector is LANES gate rows and the
- * second their up rows. Rows past the end are zeros. A bias is laid out as a float32 matrix with
- * one input. A new format needs its `panel_size`, its `load_pair` and a way to pack it. */
+ * A matrix is a run of panels. A panel holds PANEL of its rows, transposed into pairs of vectors
+ * with a lane for each row. In a gated matrix the first vector is LANES gate rows and the second
+ * their up rows. Rows past the end are zeros. A bias is a float32 matrix with one input.
+ *
+ * A float format has a pair for each input. An integer format has a 32-bit word in each lane:
+ *
+ *   INT8  four inputs, each plus BYTE_OFFSET
+ *   INT4  eight inputs, each plus NIBBLE_OFFSET: four in the low nibbles, then four in the high
+ *
+ * In a quantized panel, each group of inputs begins with a header: a pair of scales and then,
+ * if there are zero points, a bfloat16 pair of those. */
 #pragma once
 
 #include "tile.h"
+
+enum { NIBBLE_OFFSET = 8 };
 
 typedef struct {
     char *panels;
     int64_t format, inputs;
     int64_t outputs; /* after the gate, if any */
     int64_t gated;
+    int64_t group_size; /* all the inputs, unless quantized */
+    int64_t scale_format, has_zeros;
 } Matrix;
 
+INLINE bool is_integer(Format format) { return format == INT8 || format == INT4; }
+INLINE bool is_quantized(Format format) { return is_integer(format) || format == FLOAT8; }
+INLINE int64_t integer_offset(Format format) {
+    return format == INT4 ? NIBBLE_OFFSET : BYTE_OFFSET;
+}
+
+INLINE int64_t pair_inputs(Format format) { return format == INT4 ? 8 : format == INT8 ? 4 : 1; }
 INLINE int64_t pair_size(Format format) { return PANEL * element_size(format); }
-INLINE int64_t panel_size(const Matrix *m) { return m->inputs * pair_size(m->format); }
+
+INLINE int64_t header_size(const Matrix *m) {
+    if (!is_quantized(m->format)) return 0;
+    return pair_size(m->scale_format) + (m->has_zeros ? pair_size(BFLOAT16) : 0);
+}
+
+INLINE int64_t group_stride(const Matrix *m) {
+    return header_size(m) + m->group_size / pair_inputs(m->format) * pair_size(m->format);
+}
+
+INLINE int64_t panel_size(const Matrix *m) { return m->inputs / m->group_size * group_stride(m); }
 INLINE int64_t panel_outputs(const Matrix *m) { return m->gated ? LANES : PANEL; }
 INLINE int64_t panel_count(const Matrix *m) { return ceil_div(m->outputs, panel_outputs(m)); }
 
@@ -26,59 +54,30 @@ INLINE int64_t place_in_pair(Format format, int64_t column) {
     return format == BFLOAT16 ? column % LANES * 2 + column / LANES : column;
 }
 
+/* A float8's bits, moved to their places in a float16, make a number this much smaller. */
+#define FLOAT8_SHRINKAGE 256.0f
+
+INLINE Pair load_shrunken_f8(const char *pair) {
+    typedef int16_t Halves __attribute__((vector_size(2 * PANEL)));
+    Halves widened = (Halves)load_i8((const int8_t *)pair) * 128 & ~0x4000;
+    uint16_t halves[PANEL];
+    memcpy(halves, &widened, sizeof halves);
+    return (Pair){load_f16(halves), load_f16(halves + LANES)};
+}
+
+/* For formats that are not quantized. */
 INLINE Pair load_pair(Format format, const char *pair) {
-    if (format == FLOAT32) return (Pair){load(pair), load(pair + sizeof(vec))};
     const uint16_t *halves = (const uint16_t *)pair;
     if (format == FLOAT16) return (Pair){load_f16(halves), load_f16(halves + LANES)};
+    if (format == FLOAT32) return (Pair){load(pair), load(pair + sizeof(vec))};
     uvec both = (uvec)load(pair);
     return (Pair){(vec)(both << 16), (vec)(both & 0xFFFF0000)};
 }
 
-typedef struct {
-    Matrix matrix;      /* all zeros so far */
-    const char *source; /* row-major, in the matrix's format */
-} Pack;
-
-INLINE void pack_panel(const Pack *a, int64_t panel, int64_t size) {
-    enum { RUN = 128 }; /* inputs at a time, so that the target stays in the cache */
-    const Matrix *m = &a->matrix;
-    for (int64_t start = 0; start < m->inputs; start += RUN) {
-        int64_t stop = min(start + RUN, m->inputs);
-        for (int64_t column = 0; column < PANEL; column++) {
-            int64_t output = panel * panel_outputs(m) + column % panel_outputs(m);
-            if (output >= m->outputs) continue;
-            int64_t row = output + column / panel_outputs(m) * m->outputs;
-            const char *source = a->source + row * m->inputs * size;
-            char *target = m->panels + panel * panel_size(m);
-            target += place_in_pair(m->format, column) * size;
-            for (int64_t input = start; input < stop; input++)
-                memcpy(target + input * PANEL * size, source + input * size, size);
-        }
-    }
+INLINE Pair load_scales(const Matrix *m, const char *header) {
+    return load_pair(m->scale_format, header);
 }
 
-KERNEL(pack, Pack) { /* a task per panel */
-    for (int64_t panel = begin; panel < end; panel++) {
-        if (element_size(a->matrix.format) == 2) pack_panel(a, panel, 2);
-        else pack_panel(a, panel, 4);
-    }
-}
-
-typedef struct {
-    float *out;
-    Matrix matrix; /* not gated */
-    const int32_t *token_ids;
-} Embed;
-
-KERNEL(embed, Embed) { /* a task per token */
-    const Matrix *m = &a->matrix;
-    for (int64_t token = begin; token < end; token++) {
-        int32_t id = a->token_ids[token];
-        const char *panel = m->panels + id / PANEL * panel_size(m);
-        for (int64_t input = 0; input < m->inputs; input++) {
-            float columns[PANEL];
-            store_pair(columns, load_pair(m->format, panel + input * pair_size(m->format)));
-            a->out[token * m->inputs + input] = columns[id % PANEL];
-        }
-    }
+INLINE Pair load_zeros(const Matrix *m, const char *header) {
+    return load_pair(BFLOAT16, header + pair_size(m->scale_format));
 }

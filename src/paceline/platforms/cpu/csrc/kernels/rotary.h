@@ -8,14 +8,17 @@ typedef struct {
     float *qkv;
     int64_t heads;
     Cache cache;
-    const float *rotary;
+    const float *rotary; /* [positions, rotated] */
+    int64_t rotated;     /* a head's leading dimensions; if 0, there is no table */
     const int32_t *positions, *slots;
     Norm q_norm, k_norm; /* the weights may be NULL */
 } RotateAndStore;
 
-static void rotate_head(float *head, int64_t dim, Norm norm, const float *angles) {
-    if (norm.weight) normalize(head, head, dim, norm);
-    int64_t half = dim / 2;
+static void rotate_head(float *head, const RotateAndStore *a, Norm norm, int64_t position) {
+    if (norm.weight) normalize(head, head, a->cache.head_dim, norm);
+    if (!a->rotated) return;
+    const float *angles = a->rotary + position * a->rotated;
+    int64_t half = a->rotated / 2;
     for (int64_t i = 0; i < half; i += LANES) {
         int64_t left = half - i;
         vec cosine = load_up_to(angles + i, left, 0), sine = load_up_to(angles + half + i, left, 0);
@@ -30,12 +33,11 @@ KERNEL(rotate_and_store, RotateAndStore) { /* a task per token and KV head */
     for (int64_t task = begin; task < end; task++) {
         int64_t token = task / kv_heads, kv_head = task % kv_heads;
         if (a->slots[token] < 0) continue;
-        const float *angles = a->rotary + a->positions[token] * dim;
         float *row = a->qkv + token * (a->heads + 2 * kv_heads) * dim;
         for (int64_t head = kv_head * group; head < (kv_head + 1) * group; head++)
-            rotate_head(row + head * dim, dim, a->q_norm, angles);
+            rotate_head(row + head * dim, a, a->q_norm, a->positions[token]);
         float *key = row + (a->heads + kv_head) * dim;
-        rotate_head(key, dim, a->k_norm, angles);
+        rotate_head(key, a, a->k_norm, a->positions[token]);
         store_token(&a->cache, a->slots[token], kv_head, key, key + kv_heads * dim);
     }
 }

@@ -9,19 +9,17 @@ typedef struct {
     vec first, second;
 } Pair;
 
-/* How numbers are stored. */
-typedef enum { FLOAT32, FLOAT16, BFLOAT16, INT16 } Format;
+INLINE Pair sum(Pair a, Pair b) { return (Pair){a.first + b.first, a.second + b.second}; }
+INLINE Pair product(Pair a, Pair b) { return (Pair){a.first * b.first, a.second * b.second}; }
+INLINE Pair scaled(Pair a, vec scale) { return product(a, (Pair){scale, scale}); }
 
-INLINE int64_t element_size(Format format) { return format == FLOAT32 ? 4 : 2; }
+/* How numbers are stored. INT16 is for the cache, and the rest for weights. */
+typedef enum { FLOAT32, FLOAT16, BFLOAT16, INT16, FLOAT8, INT8, INT4 } Format;
 
-#define UNROLL_BY(n) PRAGMA(GCC unroll n)
-
-/* For loops over registers, whose bounds are constants once inlined. */
-#if defined(__clang__)
-#define UNROLLED PRAGMA(clang loop unroll(full))
-#else
-#define UNROLLED UNROLL_BY(12)
-#endif
+/* Of what one lane holds: for INT8 and INT4, a word of several numbers. */
+INLINE int64_t element_size(Format format) {
+    return format == FLOAT8 ? 1 : format == FLOAT32 || format == INT8 || format == INT4 ? 4 : 2;
+}
 
 /* Runs `action(n)`, with n a constant equal to `rows`, which is from 1 to TILE_ROWS. */
 // clang-format off
@@ -31,6 +29,14 @@ INLINE int64_t element_size(Format format) { return format == FLOAT32 ? 4 : 2; }
         ROWS_CASE(1, action) ROWS_CASE(2, action) ROWS_CASE(3, action) ROWS_CASE(4, action)     \
         ROWS_CASE(5, action) ROWS_CASE(6, action) ROWS_CASE(7, action) ROWS_CASE(8, action)     \
         ROWS_CASE(9, action) ROWS_CASE(10, action) ROWS_CASE(11, action) ROWS_CASE(12, action)  \
+    }
+
+/* Likewise for the format of a weight. */
+#define FORMAT_CASE(format, action) case format: { action(format); } break;
+#define WITH_CONSTANT_FORMAT(format, action)                                                    \
+    switch (format) {                                                                           \
+        FORMAT_CASE(FLOAT32, action) FORMAT_CASE(FLOAT16, action) FORMAT_CASE(BFLOAT16, action) \
+        FORMAT_CASE(FLOAT8, action) FORMAT_CASE(INT8, action) FORMAT_CASE(INT4, action)         \
     }
 // clang-format on
 

@@ -9,6 +9,15 @@
 #define SYMBOL(name) SYMBOL_IN(ISA, name)
 #define KERNEL(name, Args) EXPAND(NAMED_KERNEL, SYMBOL(name), Args)
 
+#define UNROLL_BY(n) PRAGMA(GCC unroll n)
+
+/* For loops over registers, whose bounds are constants once inlined. */
+#if defined(__clang__)
+#define UNROLLED PRAGMA(clang loop unroll(full))
+#else
+#define UNROLLED UNROLL_BY(16)
+#endif
+
 INLINE vec load(const void *source) {
     vec x;
     memcpy(&x, source, sizeof x);
@@ -39,16 +48,37 @@ INLINE vec blend(ivec mask, vec yes, vec no) {
     return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
 }
 
+INLINE vec magnitude(vec x) { return (vec)((ivec)x & INT32_MAX); }
+INLINE vec to_floats(ivec x) { return __builtin_convertvector(x, vec); }
+
+/* Exchanges lanes that are `distance` apart, a constant power of two. */
+INLINE vec swap_lanes(vec x, int distance) {
+    vec swapped;
+    UNROLLED for (int lane = 0; lane < LANES; lane++) swapped[lane] = x[lane ^ distance];
+    return swapped;
+}
+
 INLINE float sum_lanes(vec x) {
-    float sum = 0;
-    for (int lane = 0; lane < LANES; lane++) sum += x[lane];
-    return sum;
+    UNROLLED for (int distance = LANES / 2; distance; distance /= 2) x += swap_lanes(x, distance);
+    return x[0];
 }
 
 INLINE float max_lane(vec x) {
-    float best = x[0];
-    for (int lane = 1; lane < LANES; lane++) best = x[lane] > best ? x[lane] : best;
-    return best;
+    UNROLLED for (int distance = LANES / 2; distance; distance /= 2) x =
+        maximum(x, swap_lanes(x, distance));
+    return x[0];
+}
+
+/* NaN unless all are finite. */
+INLINE float largest_magnitude(const float *x, int64_t count) {
+    vec largest = splat(1e-10f); /* never 0, which could not be divided by */
+    ivec is_odd = {0};
+    for (int64_t i = 0; i < count; i += LANES) {
+        vec value = magnitude(load_up_to(x + i, count - i, 0));
+        largest = maximum(largest, value);
+        is_odd |= ~(value < INFINITY);
+    }
+    return any(is_odd) ? NAN : max_lane(largest);
 }
 
 /* Adding this to a small float leaves the nearest integer in its low bits. */

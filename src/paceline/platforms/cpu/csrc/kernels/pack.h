@@ -1,0 +1,118 @@
+/* Writes a matrix in the layout of matrix.h, and reads rows back for embeddings. */
+#pragma once
+
+#include "matrix.h"
+
+typedef struct {
+    Matrix matrix; /* all zeros, or an earlier matrix of the same shape */
+    /* Row-major. Integers take a byte each, and zero points are bfloat16. */
+    const char *values, *scales, *zeros;
+} Pack;
+
+/* One lane's word of an integer format. */
+INLINE uint32_t integer_word(Format format, const char *values) {
+    uint32_t low, high;
+    memcpy(&low, values, 4);
+    if (format == INT8) return low ^ BYTE_OFFSET * 0x01010101u;
+    memcpy(&high, values + 4, 4);
+    return ((low & 0x0F0F0F0F) | (high & 0x0F0F0F0F) << 4) ^ NIBBLE_OFFSET * 0x11111111u;
+}
+
+/* Fills one column of `count` consecutive pairs. */
+INLINE void pack_column(Format format, char *pairs, int64_t column, const char *source,
+                        int64_t count) {
+    int64_t size = element_size(format);
+    char *target = pairs + place_in_pair(format, column) * size;
+    for (int64_t i = 0; i < count; i++, target += pair_size(format)) {
+        if (is_integer(format)) {
+            uint32_t word = integer_word(format, source + i * pair_inputs(format));
+            memcpy(target, &word, sizeof word);
+        } else {
+            memcpy(target, source + i * size, size);
+        }
+    }
+}
+
+/* Packs `count` inputs from `start`, which lie in one group, of one row. */
+INLINE void pack_run(const Pack *a, Format format, char *panel, int64_t column, int64_t row,
+                     int64_t start, int64_t count) {
+    const Matrix *m = &a->matrix;
+    int64_t group = start / m->group_size, within = start % m->group_size;
+    char *header = panel + group * group_stride(m);
+    char *pairs = header + header_size(m) + within / pair_inputs(format) * pair_size(format);
+    int64_t source_size = is_integer(format) ? 1 : element_size(format);
+    const char *source = a->values + (row * m->inputs + start) * source_size;
+    pack_column(format, pairs, column, source, count / pair_inputs(format));
+    if (!is_quantized(format) || within) return;
+
+    int64_t at = row * (m->inputs / m->group_size) + group;
+    pack_column(m->scale_format, header, column, a->scales + at * element_size(m->scale_format), 1);
+    if (m->has_zeros)
+        pack_column(BFLOAT16, header + pair_size(m->scale_format), column, a->zeros + 2 * at, 1);
+}
+
+INLINE void pack_panel(const Pack *a, Format format, int64_t panel) {
+    enum { RUN = 128 }; /* inputs at a time, so that the target stays in the cache */
+    const Matrix *m = &a->matrix;
+    char *target = m->panels + panel * panel_size(m);
+    for (int64_t start = 0, count; start < m->inputs; start += count) {
+        count = min(RUN, m->group_size - start % m->group_size);
+        for (int64_t column = 0; column < PANEL; column++) {
+            int64_t output = panel * panel_outputs(m) + column % panel_outputs(m);
+            int64_t row = output + column / panel_outputs(m) * m->outputs;
+            if (output < m->outputs) pack_run(a, format, target, column, row, start, count);
+        }
+    }
+}
+
+KERNEL(pack, Pack) { /* a task per panel */
+#define PACK(format) pack_panel(a, format, panel)
+    for (int64_t panel = begin; panel < end; panel++) WITH_CONSTANT_FORMAT(a->matrix.format, PACK)
+#undef PACK
+}
+
+typedef struct {
+    float *out;
+    Matrix matrix; /* not gated */
+    const int32_t *token_ids;
+    double scale;
+    const float *residual; /* may be NULL */
+} Embed;
+
+INLINE float column_of(Pair pair, int64_t column) {
+    float columns[PANEL];
+    store_pair(columns, pair);
+    return columns[column];
+}
+
+/* One of a group's values, before its zero point and scale. */
+INLINE float stored_value(Format format, const char *pairs, int64_t input, int64_t column) {
+    const char *pair = pairs + input / pair_inputs(format) * pair_size(format);
+    if (format == FLOAT8) return column_of(load_shrunken_f8(pair), column) * FLOAT8_SHRINKAGE;
+    if (!is_integer(format)) return column_of(load_pair(format, pair), column);
+    uint8_t byte = pair[4 * column + input % 4];
+    if (format == INT8) return (int8_t)(byte ^ BYTE_OFFSET);
+    return (input & 4 ? byte >> 4 : byte & 15) - NIBBLE_OFFSET;
+}
+
+INLINE void embed_token(const Embed *a, Format format, int64_t token) {
+    const Matrix *m = &a->matrix;
+    int64_t column = a->token_ids[token] % PANEL;
+    const char *header = m->panels + a->token_ids[token] / PANEL * panel_size(m);
+    for (int64_t start = 0; start < m->inputs; start += m->group_size, header += group_stride(m)) {
+        float scale = is_quantized(format) ? column_of(load_scales(m, header), column) : 1;
+        float zero = m->has_zeros ? column_of(load_zeros(m, header), column) : 0;
+        const char *pairs = header + header_size(m);
+        for (int64_t input = 0; input < m->group_size; input++) {
+            int64_t at = token * m->inputs + start + input;
+            float y = (stored_value(format, pairs, input, column) - zero) * scale * (float)a->scale;
+            a->out[at] = a->residual ? a->residual[at] + y : y;
+        }
+    }
+}
+
+KERNEL(embed, Embed) { /* a task per token */
+#define EMBED(format) embed_token(a, format, token)
+    for (int64_t token = begin; token < end; token++) WITH_CONSTANT_FORMAT(a->matrix.format, EMBED)
+#undef EMBED
+}

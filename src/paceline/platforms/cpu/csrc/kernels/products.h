@@ -1,0 +1,151 @@
+/* The inner loops of `linear`: a tile of rows times one or more panels.
+ *
+ * Every sum is one chain over the inputs in order, whatever the tile's shape. That is why a row's
+ * result does not depend on the other rows. */
+#pragma once
+
+#include "matrix.h"
+#include "rounding.h"
+
+typedef struct {
+    const Matrix *matrix;
+    const void *x; /* the first row: floats, or blocks for an integer format */
+    int64_t terms; /* of those blocks */
+    const char *panel;
+    int64_t gap; /* bytes from each of the tile's panels to the next */
+    /* Prefetching begins this many bytes into the panel, and moves by `step` each time. */
+    int64_t ahead, step;
+} Tile;
+
+/* How often a product prefetches for each panel. */
+INLINE int64_t prefetch_count(const Matrix *m, int64_t terms) {
+    return is_integer(m->format) ? 2 * terms * m->inputs / pair_inputs(m->format) : m->inputs;
+}
+
+/* sums[s * rows + r] is row r times the tile's panel s, of `streams`. */
+INLINE void multiply_floats(Pair *sums, const Tile *tile, Format format, int rows, int streams) {
+    const Matrix *m = tile->matrix;
+    const char *pair = tile->panel;
+    const float *x = tile->x, *end = x + m->inputs;
+    int64_t inputs = m->inputs, gap = tile->gap, ahead = tile->ahead, step = tile->step;
+    do {
+        Pair scales[TILE_ROWS];
+        if (format == FLOAT8) {
+            UNROLLED for (int s = 0; s < streams; s++) scales[s] =
+                scaled(load_scales(m, pair + s * gap), splat(FLOAT8_SHRINKAGE));
+            pair += header_size(m);
+        }
+        UNROLL_BY(4) for (const float *stop = x + m->group_size; x < stop; x++) {
+            UNROLLED for (int s = 0; s < streams; s++) {
+                prefetch(tile->panel, ahead + s * gap);
+                Pair w = format == FLOAT8 ? product(load_shrunken_f8(pair + s * gap), scales[s])
+                                          : load_pair(format, pair + s * gap);
+                accumulate(sums + s * rows, rows, x, inputs, w);
+            }
+            pair += pair_size(format);
+            ahead += step;
+        }
+    } while (format == FLOAT8 && x < end);
+}
+
+typedef struct {
+    ivec first, second;
+} IntPair;
+
+INLINE ivec dot_in_format(Format format, ivec sums, ivec weights, ivec x) {
+    return format == INT4 ? dot_nibbles(sums, weights, x) : dot_bytes(sums, weights, x);
+}
+
+/* dots[r] += `w` . the given word of x[r * stride] */
+INLINE void accumulate_word(IntPair *dots, Format format, int rows, const Block *x, int64_t stride,
+                            int word, IntPair w) {
+    UNROLLED for (int r = 0; r < rows; r++) {
+        ivec bytes = (ivec){0} + x[r * stride].words[word];
+        dots[r].first = dot_in_format(format, dots[r].first, w.first, bytes);
+        dots[r].second = dot_in_format(format, dots[r].second, w.second, bytes);
+    }
+}
+
+INLINE IntPair nibbles(IntPair w, int shift) {
+    return (IntPair){w.first >> shift & 0x0F0F0F0F, w.second >> shift & 0x0F0F0F0F};
+}
+
+/* One block of each row, times the pairs of its inputs. The sums are exact. */
+INLINE void dot_block(IntPair *dots, const Tile *tile, Format format, int rows, int streams,
+                      const Block *x, int64_t stride, const char *pair, int64_t ahead) {
+    UNROLLED for (int i = 0; i < rows * streams; i++) dots[i].first = dots[i].second =
+        (ivec){0} + x[i % rows * stride].start;
+    UNROLLED for (int word = 0; word < BLOCK_INPUTS / 4; word += pair_inputs(format) / 4) {
+        UNROLLED for (int s = 0; s < streams; s++) {
+            prefetch(tile->panel, ahead + s * tile->gap);
+            prefetch(tile->panel, ahead + s * tile->gap + tile->step);
+            Pair bits = load_pair(FLOAT32, pair + s * tile->gap);
+            IntPair w = {(ivec)bits.first, (ivec)bits.second}, *own = dots + s * rows;
+            accumulate_word(own, format, rows, x, stride, word, format == INT4 ? nibbles(w, 0) : w);
+            if (format == INT4)
+                accumulate_word(own, format, rows, x, stride, word + 1, nibbles(w, 4));
+        }
+        pair += pair_size(format);
+        ahead += 2 * tile->step;
+    }
+}
+
+/* Adds a block's dot products to the sums, by the header of their group. */
+INLINE void scale_block(Pair *sums, const IntPair *dots, int rows, const Block *x, int64_t stride,
+                        const Matrix *m, const char *header) {
+    Pair scales = load_scales(m, header);
+    UNROLLED for (int r = 0; r < rows; r++) {
+        Pair both = scaled(scales, splat(x[r * stride].scale));
+        sums[r].first = multiply_add(to_floats(dots[r].first), both.first, sums[r].first);
+        sums[r].second = multiply_add(to_floats(dots[r].second), both.second, sums[r].second);
+    }
+    if (!m->has_zeros) return;
+    Pair shifts = scaled(product(load_zeros(m, header), scales), splat(-1));
+    accumulate(sums, rows, &x->total, stride * (sizeof(Block) / sizeof(float)), shifts);
+}
+
+INLINE void multiply_integers(Pair *sums, const Tile *tile, Format format, int rows, int streams) {
+    const Matrix *m = tile->matrix;
+    const int64_t pairs = BLOCK_INPUTS / pair_inputs(format); /* to a block */
+    int64_t stride = m->inputs / BLOCK_INPUTS * tile->terms, ahead = tile->ahead;
+    int64_t skip = header_size(m), size = group_stride(m);
+    const Block *x = tile->x, *end = x + stride;
+    for (const char *header = tile->panel; x < end; header += size)
+        for (int64_t at = skip; at < size; at += pairs * pair_size(format))
+            for (int64_t term = 0; term < tile->terms; term++) {
+                IntPair dots[TILE_ROWS];
+                dot_block(dots, tile, format, rows, streams, x, stride, header + at, ahead);
+                UNROLLED for (int s = 0; s < streams; s++) scale_block(
+                    sums + s * rows, dots + s * rows, rows, x, stride, m, header + s * tile->gap);
+                ahead += 2 * pairs * tile->step;
+                x++;
+            }
+}
+
+/* `out` is [streams, rows, PANEL]. */
+INLINE void multiply_tile(float *out, Tile tile, Format format, int rows, int streams) {
+    Pair sums[TILE_ROWS] = {0};
+    if (is_integer(format)) multiply_integers(sums, &tile, format, rows, streams);
+    else multiply_floats(sums, &tile, format, rows, streams);
+    UNROLLED for (int i = 0; i < rows * streams; i++) store_pair(out + i * PANEL, sums[i]);
+}
+
+NOINLINE void multiply_one_panel(float *out, const Tile *tile, int rows) {
+#define IN_FORMAT(format) multiply_tile(out, *tile, format, height, 1)
+#define MULTIPLY(n)                                                                                \
+    const int height = n;                                                                          \
+    WITH_CONSTANT_FORMAT(tile->matrix->format, IN_FORMAT)
+    WITH_CONSTANT_ROWS(rows, MULTIPLY);
+#undef IN_FORMAT
+}
+
+/* Panels that the registers can hold sums for at once. */
+INLINE int streams_for(int rows) { return min(TILE_ROWS / rows, 4); }
+
+NOINLINE void multiply_several_panels(float *out, const Tile *tile, int rows) {
+#define IN_FORMAT(format)                                                                          \
+    if (streams_for(height) > 1) multiply_tile(out, *tile, format, height, streams_for(height))
+    WITH_CONSTANT_ROWS(rows, MULTIPLY);
+#undef IN_FORMAT
+#undef MULTIPLY
+}

@@ -1,0 +1,73 @@
+/* Kernels that take activations a row at a time. */
+#pragma once
+
+#include "../tables.h"
+#include "matrix.h"
+#include "norm.h"
+#include "rounding.h"
+
+/* out += share * x */
+static void add_scaled(float *out, const float *x, int64_t width, float share) {
+    for (int64_t i = 0; i < width; i += LANES) {
+        vec sum = load_up_to(out + i, width - i, 0) + share * load_up_to(x + i, width - i, 0);
+        store_up_to(out + i, width - i, sum);
+    }
+}
+
+typedef struct {
+    float *out;
+    const float *x, *residual;   /* which may be NULL */
+    int64_t width, start, count; /* the norm covers `count` columns from `start` */
+    Norm norm;
+} NormalizeRows;
+
+KERNEL(normalize_rows, NormalizeRows) { /* a task per row */
+    for (int64_t row = begin; row < end; row++) {
+        float *out = a->out + row * a->width;
+        const float *x = a->x + row * a->width;
+        if (a->count < a->width) memcpy(out, x, a->width * sizeof(float));
+        normalize(out + a->start, x + a->start, a->count, a->norm);
+        if (a->residual) add_scaled(out, a->residual + row * a->width, a->width, 1);
+    }
+}
+
+/* Makes the input of `linear` for a matrix of an integer format. */
+typedef struct {
+    Block *out;
+    const float *x;
+    int64_t width, format, terms;
+    Norm norm;           /* the weight may be NULL */
+    Workspace workspace; /* float32 [width] */
+} RoundRows;
+
+KERNEL(round_rows, RoundRows) { /* a task per row */
+    for (int64_t row = begin; row < end; row++) {
+        const float *x = a->x + row * a->width;
+        if (a->norm.weight) {
+            float *normalized = workspace_of(a->workspace, thread);
+            normalize(normalized, x, a->width, a->norm);
+            x = normalized;
+        }
+        Block *blocks = a->out + row * (a->width / BLOCK_INPUTS) * a->terms;
+        round_row(blocks, x, a->width, a->terms, integer_offset(a->format));
+    }
+}
+
+/* The end of a mixture of experts. See routing.c. */
+typedef struct {
+    float *out;
+    const float *residual, *results; /* which have a row for each choice */
+    int64_t width, top_k;
+    const Choice *choices;
+} SumExperts;
+
+KERNEL(sum_experts, SumExperts) { /* a task per token */
+    for (int64_t token = begin; token < end; token++) {
+        float *out = a->out + token * a->width;
+        memcpy(out, a->residual + token * a->width, a->width * sizeof(float));
+        for (int64_t rank = 0; rank < a->top_k; rank++) {
+            Choice choice = a->choices[token * a->top_k + rank];
+            add_scaled(out, a->results + choice.row * a->width, a->width, choice.share);
+        }
+    }
+}

@@ -1,0 +1,85 @@
+"""Copies weights into the layout of csrc/kernels/matrix.h."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from paceline.platforms.cpu.device import Device
+from paceline.platforms.cpu.layouts import NULL, Format, Function, Matrix, PackedWeight
+from paceline.platforms.tensors import Activation, is_gated
+from paceline.platforms.weights import Quantized, Weights
+
+_FLOAT_FORMATS = {
+    torch.float32: Format.FLOAT32,
+    torch.float16: Format.FLOAT16,
+    torch.bfloat16: Format.BFLOAT16,
+}
+_QUANTIZED_FORMATS = {"fp8": Format.FLOAT8, "int8": Format.INT8, "int4": Format.INT4}
+
+
+class Packer:
+    def __init__(self, device: Device, dtype: torch.dtype) -> None:
+        self._device = device
+        self._dtype = dtype
+        self._sources: list[torch.Tensor] = []  # outlive a wait that is interrupted
+
+    def pack(
+        self,
+        stack: Sequence[Weights],
+        bias: torch.Tensor | None = None,
+        activation: Activation | None = None,
+    ) -> PackedWeight:
+        """Place matrices of one shape and format end to end. The result describes the first."""
+        gated = is_gated(activation)
+        function = Function[(activation or "identity").removesuffix("_gate").upper()]
+        panels = math.ceil(stack[0].shape[0] / self._device.kernels.panel_width)
+        matrix = self._pack_stack(stack, self._dtype, panels, gated)
+        if bias is None:
+            return PackedWeight(matrix, panels, NULL, function)
+        packed_bias = self._pack_stack(
+            [bias.to(self._dtype)[:, None]], torch.float32, panels, gated
+        )
+        return PackedWeight(matrix, panels, packed_bias.address, function)
+
+    def _pack_stack(
+        self, stack: Sequence[Weights], dtype: torch.dtype, panels: int, gated: bool
+    ) -> Matrix:
+        matrix = _describe(stack[0], dtype, gated)
+        size = panels * self._device.kernels.panel_width * matrix.row_bytes
+        start = self._device.arena.dense(len(stack) * size)
+        for index, weights in enumerate(stack):
+            self.fill(matrix._replace(address=start + index * size), panels, weights)
+        return matrix._replace(address=start)
+
+    def fill(self, matrix: Matrix, panels: int, weights: Weights) -> None:
+        parts: list[torch.Tensor | None]
+        if isinstance(weights, Quantized):
+            zeros = None if weights.zeros is None else weights.zeros.bfloat16()
+            parts = [weights.values, weights.scales, zeros]
+        else:
+            dtype = next(key for key, value in _FLOAT_FORMATS.items() if value is matrix.format)
+            parts = [weights.to(dtype), None, None]
+        addresses = [NULL if part is None else self._hold(part) for part in parts]
+        self._device.launch("pack", panels, *matrix, *addresses)
+        self._device.synchronize()
+        self._sources.clear()
+
+    def _hold(self, source: torch.Tensor) -> int:
+        self._sources.append(source.contiguous())
+        return self._sources[-1].data_ptr()
+
+
+def _describe(weights: Weights, dtype: torch.dtype, gated: bool) -> Matrix:
+    rows, inputs = weights.shape
+    matrix = Matrix(
+        NULL, _FLOAT_FORMATS[dtype], inputs, rows // 2 if gated else rows, gated, inputs
+    )
+    if not isinstance(weights, Quantized):
+        return matrix
+    return matrix._replace(
+        format=_QUANTIZED_FORMATS[weights.kind],
+        group_size=weights.group_size,
+        scale_format=_FLOAT_FORMATS[weights.scales.dtype],
+        has_zeros=weights.zeros is not None,
+    )

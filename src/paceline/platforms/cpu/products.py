@@ -1,0 +1,130 @@
+"""Matrix products as calls to the C kernels: one matrix, or a mixture of experts."""
+
+import math
+
+import numpy as np
+
+from paceline.platforms.cpu.device import Device
+from paceline.platforms.cpu.kernels import double_bits
+from paceline.platforms.cpu.layouts import (
+    CHOICE_WORDS,
+    ROW_RUN_WORDS,
+    Matrix,
+    PackedExperts,
+    PackedWeight,
+    address_of,
+    norm_fields,
+    workspace_fields,
+)
+from paceline.platforms.cpu.memory import Array
+from paceline.platforms.tensors import Norm
+
+_RUN_BYTES = 128 << 10  # activations that stay in a core's own cache while weights stream by
+_MIN_RUN_ROWS = 24  # enough work per weight to hide reading it from memory
+
+
+class Products:
+    def __init__(self, device: Device, activation_bytes: int) -> None:
+        """Integer weights multiply activations rounded to `activation_bytes`: 1 or 2."""
+        self._device = device
+        self._terms = activation_bytes
+
+    def prepare(self, x: Array, matrix: Matrix, norm: Norm | None = None) -> Array:
+        """norm(x), in the form that `matrix` multiplies."""
+        if not matrix.format.is_integer:
+            return x if norm is None else normalize(self._device, x, norm)
+        device, (rows, width) = self._device, x.shape
+        blocks = width // device.kernels.block_inputs * self._terms
+        out = device.empty(rows, blocks * device.kernels.block_words, dtype=np.int32)
+        workspace = device.workspace(4 * width)
+        device.launch(
+            "round_rows",
+            rows,
+            *(out.address, x.address, width, matrix.format, self._terms),
+            *norm_fields(norm),
+            *workspace_fields(workspace),
+        )
+        return out
+
+    def multiply(
+        self,
+        prepared: Array,
+        weight: PackedWeight,
+        *,
+        residual: Array | None = None,
+        softcap: float | None = None,
+        runs: Array | None = None,
+    ) -> Array:
+        """See csrc/kernels/linear.h."""
+        rows, words = prepared.shape
+        out = self._device.empty(rows, weight.matrix.outputs)
+        run_rows = max(_RUN_BYTES // (4 * words), _MIN_RUN_ROWS)
+        num_runs = math.ceil(rows / run_rows) if runs is None else runs.shape[0]
+        self._device.launch(
+            "linear",
+            num_runs * weight.panels,
+            *(out.address, prepared.address, self._terms, rows, num_runs, address_of(runs)),
+            *weight.matrix,
+            *(weight.bias_address, address_of(residual), weight.function),
+            double_bits(softcap or 0),
+        )
+        return out
+
+    def mix_experts(self, x: Array, experts: PackedExperts, norm: Norm, residual: Array) -> Array:
+        """See csrc/routing.c."""
+        device, (tokens, width) = self._device, x.shape
+        x = normalize(device, x, norm)
+        choices, runs, row_tokens = self._route(x, experts)
+        rows = take(device, self.prepare(x, experts.gate_ups.matrix), row_tokens)
+        rows = self.multiply(rows, experts.gate_ups, runs=runs)
+        rows = self.multiply(self.prepare(rows, experts.downs.matrix), experts.downs, runs=runs)
+        out = device.empty(tokens, width)
+        device.launch(
+            "sum_experts",
+            tokens,
+            *(out.address, residual.address, rows.address),
+            *(width, experts.routing.top_k, choices.address),
+        )
+        return out
+
+    def _route(self, x: Array, experts: PackedExperts) -> tuple[Array, Array, Array]:
+        """Each token's choices, each expert's run of rows, and each row's token."""
+        device, top_k = self._device, experts.routing.top_k
+        logits = self.multiply(x, experts.router)
+        tokens, count = logits.shape
+        choices = device.empty(tokens * top_k, CHOICE_WORDS)
+        device.launch(
+            "choose_experts",
+            tokens,
+            *(choices.address, logits.address, count, top_k, experts.routing.renormalize),
+        )
+        runs = device.empty(min(count, tokens * top_k), ROW_RUN_WORDS)
+        row_tokens, scratch = device.empty(tokens * top_k, dtype=np.int32), device.empty(count)
+        device.launch(
+            "group_choices",
+            1,
+            *(choices.address, tokens * top_k, top_k, count),
+            *(runs.address, row_tokens.address, scratch.address),
+        )
+        return choices, runs, row_tokens
+
+
+def normalize(
+    device: Device, x: Array, norm: Norm, start: int = 0, residual: Array | None = None
+) -> Array:
+    rows, width = x.shape
+    out = device.empty(rows, width)
+    device.launch(
+        "normalize_rows",
+        rows,
+        *(out.address, x.address, address_of(residual), width, start, norm.weight.shape[0]),
+        *norm_fields(norm),
+    )
+    return out
+
+
+def take(device: Device, x: Array, indices: Array) -> Array:
+    (count,), row_shape = indices.shape, x.shape[1:]
+    out = device.empty(count, *row_shape, dtype=x.dtype)
+    device.launch("take", count, out.address, x.address, indices.address, math.prod(row_shape))
+    return out
