@@ -16,7 +16,7 @@ from paceline.messages import GrammarSpec
 _NAME = "lm-format-enforcer"
 
 
-def _objection(part: dict[str, Any]) -> str | None:
+def _adapt(part: dict[str, Any]) -> str | None:
     values = part.get("enum", ())
     if part.get("type") == "object" and part.get("additionalProperties") is False:
         part.setdefault("properties", {})  # or it would allow any
@@ -35,7 +35,7 @@ _RULES = schema.Rules(
     keywords=schema.BASIC_KEYWORDS - {"prefixItems", "pattern", "format"},
     formats=frozenset(),
     needs_simple=True,
-    objection=_objection,
+    adapt=_adapt,
 )
 
 

@@ -9,16 +9,29 @@ from paceline.grammar import schema, tags
 from paceline.grammar.backends.base import MAX_WHITESPACE, Backend, Matcher, MatcherFactory
 from paceline.grammar.backends.lark import LarkWriter, gbnf_to_lark, literal, regex_terminal
 from paceline.grammar.errors import GrammarError, Unsupported
+from paceline.grammar.schema.formats import FORMAT_PATTERNS
 from paceline.grammar.vocabulary import TokenSet, Vocabulary
 from paceline.messages import GrammarSpec
 
 _MAX_MESSAGE_CHARS = 600
+
+
+def _adapt(part: dict[str, Any]) -> str | None:
+    if part.get("format") in FORMAT_PATTERNS and "pattern" not in part:
+        part["pattern"] = f"^{FORMAT_PATTERNS[part.pop('format')]}$"
+    is_open = part.get("additionalProperties") is not False or "patternProperties" in part
+    if is_open and part.get("minProperties", 0) > len({*part.get("required", ())}) + 1:
+        return "a minProperties that one property, written again and again, would seem to meet"
+    return None
+
+
 _RULES = schema.Rules(
     "guidance",
     keywords=schema.BASIC_KEYWORDS
     | schema.BOUNDS
     | {"allOf", "oneOf", "multipleOf", "patternProperties", "minProperties", "maxProperties"},
     formats=schema.FORMATS,
+    adapt=_adapt,
 )
 
 

@@ -7,18 +7,19 @@ from typing import Any
 from paceline.grammar import schema
 from paceline.grammar.backends.base import Backend, Matcher, MatcherFactory
 from paceline.grammar.backends.regexes import (
+    adapt_pasted_pattern,
     escaped,
     needs_escape,
-    pasted_pattern_objection,
     plain_regex,
 )
 from paceline.grammar.errors import Unsupported
+from paceline.grammar.schema.formats import FORMAT_PATTERNS
 from paceline.grammar.schema.keywords import REF_PREFIX, walk
 from paceline.grammar.vocabulary import TokenSet, Vocabulary, token_set
 from paceline.messages import GrammarSpec
 
 
-def _objection(part: dict[str, Any]) -> str | None:
+def _adapt(part: dict[str, Any]) -> str | None:
     if _is_recursive(part.get("$defs", {})):
         return "a recursive $ref"
     if any(map(needs_escape, part.get("properties", ()))):
@@ -28,7 +29,7 @@ def _objection(part: dict[str, Any]) -> str | None:
     if part.get("additionalProperties") is False:
         del part["additionalProperties"]  # it writes no others once there are `properties`
         part.setdefault("properties", {})
-    return pasted_pattern_objection(part, "outlines")
+    return adapt_pasted_pattern(part, "outlines")
 
 
 def _is_recursive(definitions: dict[str, Any]) -> bool:
@@ -47,9 +48,9 @@ def _is_recursive(definitions: dict[str, Any]) -> bool:
 _RULES = schema.Rules(
     "outlines",
     keywords=schema.BASIC_KEYWORDS - {"prefixItems"},
-    formats=frozenset({"uuid"}),
+    formats=frozenset(FORMAT_PATTERNS),
     needs_simple=True,
-    objection=_objection,
+    adapt=_adapt,
 )
 
 

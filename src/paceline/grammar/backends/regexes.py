@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from paceline.grammar.errors import GrammarError, Unsupported
+from paceline.grammar.schema.formats import FORMAT_PATTERNS
 
 _PART = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\(\?<?[=!]|.", re.S)
 _ASCII_CLASSES = {r"\d": "0-9", r"\w": "0-9A-Za-z_"}
@@ -45,12 +46,14 @@ def needs_escape(text: str) -> bool:
     return re.search(r'["\\\x00-\x1f]', text) is not None
 
 
-def pasted_pattern_objection(part: dict[str, Any], backend: str) -> str | None:
+def adapt_pasted_pattern(part: dict[str, Any], backend: str) -> str | None:
     """For a backend that pastes a string's pattern or format between quotes, and nothing more."""
     shaping = sorted(part.keys() & {"pattern", "format"})
     if shaping and (others := part.keys() & {"format", "minLength", "maxLength"} - {shaping[-1]}):
         return f"{shaping[-1]} beside {min(others)}"
-    if "pattern" in part:
+    if part.get("format") in FORMAT_PATTERNS:
+        part["pattern"] = FORMAT_PATTERNS[part.pop("format")]
+    elif "pattern" in part:
         part["pattern"] = f"({plain_regex(part['pattern'], backend)})"
         if _can_break_json(part["pattern"]):
             return "a pattern that can match a quote, a backslash or a control character"

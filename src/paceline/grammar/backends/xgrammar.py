@@ -6,17 +6,26 @@ from typing import Any
 
 from paceline.grammar import schema, tags
 from paceline.grammar.backends.base import MAX_WHITESPACE, Backend, Matcher, MatcherFactory
-from paceline.grammar.backends.regexes import escaped, pasted_pattern_objection, plain_regex
+from paceline.grammar.backends.regexes import adapt_pasted_pattern, escaped, plain_regex
 from paceline.grammar.errors import Unsupported
 from paceline.grammar.vocabulary import TokenSet, Vocabulary
 from paceline.messages import GrammarSpec, grammar_form
+
+
+def _adapt(part: dict[str, Any]) -> str | None:
+    objection = adapt_pasted_pattern(part, "xgrammar")
+    if part.keys() & {"minLength", "maxLength"}:  # its own rule lets control characters in
+        counts = f"{part.pop('minLength', 0)},{part.pop('maxLength', '')}"
+        part["pattern"] = rf'([^"\\\x00-\x1f]|\\["\\/bfnrt]){{{counts}}}'
+    return objection
+
 
 _RULES = schema.Rules(
     "xgrammar",
     keywords=schema.BASIC_KEYWORDS | schema.BOUNDS,
     formats=schema.FORMATS,
     needs_simple=True,
-    objection=lambda part: pasted_pattern_objection(part, "xgrammar"),
+    adapt=_adapt,
 )
 
 

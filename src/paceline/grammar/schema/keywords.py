@@ -63,8 +63,8 @@ class Rules:
     keywords: frozenset[str]
     formats: frozenset[str]
     needs_simple: bool = False  # see simple.py
-    # Names a combination of keywords in one schema that the backend gets wrong, if there is one.
-    objection: Callable[[dict[str, Any]], str | None] = lambda schema: None
+    # Changes one object of a schema to suit the library, or names what it would get wrong.
+    adapt: Callable[[dict[str, Any]], str | None] = lambda schema: None
 
 
 def children(schema: dict[str, Any]) -> Iterator[Schema]:

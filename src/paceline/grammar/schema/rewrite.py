@@ -40,4 +40,4 @@ def _lacking(schema: dict[str, Any], rules: Rules, definitions: dict[str, Any]) 
     if "format" in schema and schema["format"] not in rules.formats:
         lacking = [name for name in lacking if name != "format"]
         lacking.append(f"the format {schema['format']!r}")
-    return " and ".join(lacking) or obstacle or rules.objection(schema)
+    return " and ".join(lacking) or obstacle or rules.adapt(schema)

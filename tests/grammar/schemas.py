@@ -1,0 +1,97 @@
+"""Small schemas, each aimed at something that a grammar library may skip or get wrong."""
+
+INTEGER, STRING, BOOLEAN, NULL = ({"type": t} for t in ("integer", "string", "boolean", "null"))
+DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
+
+
+def record(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+def closed(**properties):
+    return record(**properties) | {"additionalProperties": False}
+
+
+def array(items, **more):
+    return {"type": "array", "items": items, **more}
+
+
+OPTIONAL = {"type": "object", "properties": {"a": NULL, "b": NULL, "c": NULL}}
+NODE = {"type": "object", "properties": {"n": NULL, "next": {"$ref": "#/$defs/node"}}}
+
+# The guidance backend takes all of these.
+ENFORCEABLE = {
+    "bounds": array({"type": "integer", "minimum": -3, "exclusiveMaximum": 12}, minItems=1),
+    "fraction bounds": closed(a={"type": "number", "exclusiveMinimum": 0.25, "maximum": 0.5}),
+    "draft 4 bounds": DRAFT_4 | INTEGER | {"minimum": 0, "maximum": 2, "exclusiveMinimum": True},
+    "multiple": closed(a={"type": "integer", "multipleOf": 7}),
+    "integers": array(INTEGER, minItems=3),
+    "numbers": array({"type": "number"}, minItems=2),
+    "lengths": closed(a=STRING | {"minLength": 3, "maxLength": 5}),
+    "empty string": STRING | {"maxLength": 0},
+    "counts": array(NULL, minItems=2, maxItems=3),
+    "counted strings": array(STRING, minItems=3, maxItems=4),
+    "counted objects": array(closed(a=BOOLEAN), minItems=3, maxItems=3),
+    "counted lists": array(array(INTEGER, maxItems=1), minItems=2, maxItems=2),
+    "counted unions": array({"anyOf": [closed(a=NULL), INTEGER]}, minItems=2, maxItems=2),
+    "empty array": array(NULL, maxItems=0),
+    "tuple": {"type": "array", "prefixItems": [BOOLEAN, NULL], "items": False, "minItems": 1},
+    "draft 4 tuple": DRAFT_4 | array([BOOLEAN, NULL], additionalItems=INTEGER, minItems=3),
+    "pattern": STRING | {"pattern": r"^[a-c]\d$"},
+    "alternatives": STRING | {"pattern": "^ab$|^cd$"},
+    "bare alternatives": STRING | {"pattern": "^(ab|cd)$"},
+    "any character": STRING | {"pattern": "^.{2}$"},
+    "pattern and length": STRING | {"pattern": "^[ab]+$", "maxLength": 2},
+    "uuid": STRING | {"format": "uuid"},
+    "date": STRING | {"format": "date"},
+    "ipv6": STRING | {"format": "ipv6"},
+    "ipv4": STRING | {"format": "ipv4"},
+    "unknown format": STRING | {"format": "topic", "maxLength": 2},
+    "enum and type": {"type": "string", "enum": ["a", 1, None]},
+    "enum and length": {"enum": ["a", "long"], "minLength": 2},
+    "escapes": {"enum": ['a"b', "c\\d", "é\n"]},
+    "escaped name": closed(**{'a"b': NULL}),
+    "mixed enum": {"enum": [1.5, True, None, [1], {"a": 1}]},
+    "const": closed(a={"const": "x"}, b={"const": 3}),
+    "several types": array({"type": ["string", "null"], "maxLength": 1}, minItems=2),
+    "no type": {"properties": {"a": BOOLEAN}, "required": ["a"]},
+    "required only": {"type": "object", "required": ["a"], "additionalProperties": NULL},
+    "optional": OPTIONAL | {"required": ["b"], "additionalProperties": False},
+    "open object": record(a=BOOLEAN),
+    "banned property": {"type": "object", "properties": {"a": False, "b": NULL}},
+    "no properties": {"type": "object", "additionalProperties": False},
+    "map": {"type": "object", "additionalProperties": BOOLEAN},
+    "pattern properties": {
+        "type": "object",
+        "patternProperties": {"^x[0-9]$": NULL},
+        "additionalProperties": False,
+    },
+    "keyword names": closed(type=NULL, format=BOOLEAN, enum=NULL),
+    "any of": record(a=BOOLEAN) | {"anyOf": [record(b=NULL), record(c=NULL)]},
+    "all of": {"allOf": [record(a=BOOLEAN), record(b=NULL)]},
+    "ref and sibling": {"$defs": {"s": STRING}, "$ref": "#/$defs/s", "maxLength": 1},
+    "recursion": {"$defs": {"node": NODE | {"required": ["n"]}}, "$ref": "#/$defs/node"},
+    "root recursion": array({"$ref": "#"}, maxItems=2),
+    "anchor": closed(a={"$ref": "#flag"}) | {"$defs": {"x": BOOLEAN | {"$anchor": "flag"}}},
+    "one of types": {"oneOf": [NULL, BOOLEAN]},
+    "one of tags": {"oneOf": [closed(k={"const": "a"}), closed(k={"const": "b"}, v=NULL)]},
+    "one of ranges": INTEGER | {"oneOf": [{"maximum": 2}, {"exclusiveMinimum": 2}]},
+    "one of required": OPTIONAL | {"oneOf": [{"required": ["a"]}, {"required": ["b", "c"]}]},
+    "not required": OPTIONAL | {"not": {"required": ["a", "b"]}},
+    "if required": OPTIONAL | {"if": {"required": ["a"]}, "then": {"required": ["c"]}},
+    "dependency": OPTIONAL | {"dependentRequired": {"a": ["c"]}},
+}
+
+# No backend takes these. Each is refused with this word.
+REFUSED = {
+    "uniqueItems": array(BOOLEAN, uniqueItems=True),
+    "contains": array(BOOLEAN, contains={"const": True}),
+    "not": {"not": {"const": 1}},
+    "if": {"if": {"const": 1}, "then": False},
+    "propertyNames": {"type": "object", "propertyNames": {"maxLength": 1}},
+    "unevaluatedProperties": {"type": "object", "unevaluatedProperties": False},
+    "minProperties": {"type": "object", "minProperties": 2},
+    "oneOf": {"oneOf": [INTEGER, {"type": "number"}]},
+    "$dynamicRef": {"$dynamicRef": "#a"},
+    "$ref": {"$ref": "other.json#/a"},
+}

@@ -1,0 +1,178 @@
+"""A slow, crashed or missing grammar library touches only the requests that use it."""
+
+import asyncio
+import signal
+import sys
+
+import psutil
+import pytest
+
+from paceline import LLM, AsyncLLM, EngineArgs, SamplingParams
+from paceline.exceptions import EngineDeadError, ValidationError
+from paceline.grammar import service
+from paceline.text.reply.reasoning import ReasoningMarkers
+from tests.api.processors import SMALL
+from tests.api.test_imports import python
+from tests.grammar.support import complete, grammar_processes, shaped
+
+FREE = SamplingParams(max_tokens=40, ignore_eos=True, seed=0)
+NEVER_COMPILES = {"regex": ".{20000}"}  # outlines walks the vocabulary from each state
+
+
+def hosts_among(processes):
+    return {process for process in processes if process.parent() in processes}
+
+
+def assert_ended(processes):
+    def is_alive(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    for _ in range(100):
+        if not (processes := list(filter(is_alive, processes))):
+            return
+        psutil.wait_procs(processes, 0.1)
+    pytest.fail(f"{processes} are still running")
+
+
+async def final(stream):
+    return [output async for output in stream][-1].outputs[0]
+
+
+def test_a_slow_compile_holds_up_nobody_and_is_ended(smollm):
+    async def scenario(llm):
+        await final(await llm.add_request("first", "a", shaped({"choice": ["a"]})))
+        before = grammar_processes()
+        slow = asyncio.create_task(llm.add_request("slow", "a", shaped(NEVER_COMPILES)))
+        free = await final(await llm.add_request("free", "a", FREE))
+        burning = grammar_processes() - before
+        other = await final(await llm.add_request("other", "a", shaped({"choice": ["b"]})))
+        assert (len(free.token_ids), other.text, len(burning)) == (40, "b", 1)
+        assert not slow.done()
+        with pytest.raises(ValidationError, match=r"took over 2 s.*compile_timeout"):
+            await slow
+        assert_ended(burning)
+
+        slow = asyncio.create_task(llm.add_request("slow", "a", shaped(NEVER_COMPILES)))
+        await final(await llm.add_request("free", "a", FREE))
+        ours = grammar_processes() - others
+        llm.shutdown()
+        with pytest.raises(EngineDeadError):
+            await slow
+        assert_ended(ours)
+
+    others, config = grammar_processes(), {"backend": "outlines", "compile_timeout": 2}
+    with AsyncLLM(EngineArgs(smollm, **SMALL, structured_outputs_config=config)) as llm:
+        asyncio.run(scenario(llm))
+
+
+def test_async_requests_bring_their_own_markers_and_fail_alone(smollm):
+    async def scenario(llm):
+        params = shaped({"choice": ["a"]}, thinking_token_budget=0)
+        good = llm.add_request("good", "<<", params, reasoning=ReasoningMarkers("<<", ">>"))
+        bad = llm.add_request("bad", "a", shaped({"regex": "(ab"}))
+        dropped = asyncio.create_task(llm.add_request("dropped", "a", shaped({"regex": "b"})))
+        await asyncio.sleep(0)
+        dropped.cancel()
+        stream, error = await asyncio.gather(good, bad, return_exceptions=True)
+        assert isinstance(error, ValidationError)
+        assert (await final(stream)).text == ">>a"
+        assert llm.num_open_requests == 0
+
+    with AsyncLLM(EngineArgs(smollm, **SMALL)) as llm:
+        asyncio.run(scenario(llm))
+
+
+def finish(engine, request_id):
+    """Steps until that request is done. Returns the last output of each that moved."""
+    latest = {}
+    while request_id not in latest or not latest[request_id].finished:
+        latest |= {output.request_id: output for output in engine.step()}
+    return {name: output.outputs[0] for name, output in latest.items()}
+
+
+@pytest.mark.parametrize("fault", ["frozen", "killed"])
+def test_a_host_in_trouble_holds_up_only_its_own_requests(small_llm, fault):
+    engine, params = small_llm.llm_engine, shaped({"regex": f"{fault}[0-9]{{30}}"})
+    complete(small_llm, shaped({"regex": "a"}))
+    before = grammar_processes()
+    expected = complete(small_llm, params)
+    [host] = grammar_processes() - before
+    engine.add_request("held", "Hello", params)
+    while not engine.step():
+        pass
+    host.send_signal(signal.SIGSTOP)
+    try:
+        engine.add_request("other", "a", shaped({"regex": "[0-9]{40}"}))
+        engine.add_request("free", "a", FREE)
+        outputs = finish(engine, "other")
+        assert len(outputs["other"].text) == 40
+        assert "held" not in outputs or outputs["held"].finish_reason is None
+    finally:
+        host.send_signal(signal.SIGCONT if fault == "frozen" else signal.SIGKILL)
+    held = finish(engine, "held")["held"]
+    if fault == "frozen":
+        assert held.token_ids == expected.token_ids
+    else:
+        assert held.finish_reason == "error" and "grammar" in held.stop_reason
+        assert complete(small_llm, params).token_ids == expected.token_ids
+    engine.abort_request("free")
+
+
+def test_the_cache_is_bounded_and_hosts_share_the_load(smollm, monkeypatch):
+    monkeypatch.setattr(service, "MAX_IDLE_HOSTS", 3)
+    monkeypatch.setattr(service, "MAX_STREAMS_PER_HOST", 4)
+    others, words = grammar_processes(), [f"word{number}" for number in range(24)]
+    with LLM(smollm, **SMALL) as llm:
+        complete(llm, FREE)
+        assert grammar_processes() == others
+        params = [shaped({"choice": [word]}) for word in words]
+        results = llm.generate(words, params, use_tqdm=False)
+        assert [result.outputs[0].text for result in results] == words
+        [result] = llm.generate("a", shaped({"regex": "x{9}"}, n=12), use_tqdm=False)
+        assert {output.text for output in result.outputs} == {"x" * 9}
+        complete(llm, FREE)
+        ours = grammar_processes() - others
+        _, alive = psutil.wait_procs(hosts_among(ours), 0.5)
+        assert len(alive) == 3
+        complete(llm, shaped({"regex": "x{9}"}))
+        assert grammar_processes() - others <= ours  # it came from the cache
+    assert_ended(ours)
+
+
+def test_a_broken_library_fails_its_requests_with_the_cure(smollm, tmp_path, monkeypatch):
+    (tmp_path / "llguidance.py").write_text("raise OSError('undefined symbol')")
+    (tmp_path / "xgrammar.py").write_text("raise ModuleNotFoundError(name='xgrammar')")
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
+    with LLM(smollm, **SMALL) as llm:
+        with pytest.raises(ValidationError, match=r"undefined symbol.*pip install .*llguidance"):
+            complete(llm, shaped({"grammar": 'root ::= "a"'}))
+        assert complete(llm, shaped({"regex": "ab"})).text == "ab"  # auto has moved on to outlines
+        with pytest.raises(ValidationError, match="llguidance"):
+            complete(llm, shaped({"regex": "ab", "disable_fallback": True}))
+    with LLM(smollm, **SMALL, structured_outputs_config={"backend": "xgrammar"}) as llm:
+        with pytest.raises(
+            ValidationError, match=r"not installed.*pip install 'paceline\[xgrammar"
+        ):
+            complete(llm, shaped({"regex": "ab"}))
+        assert len(complete(llm, FREE).token_ids) == 40
+
+
+def test_the_front_end_imports_no_library_and_no_torch(smollm):
+    code = f"""
+import asyncio, sys
+from paceline import AsyncLLM, EngineArgs, SamplingParams
+
+async def main(llm):
+    params = SamplingParams(structured_outputs={{"choice": ["yes"]}})
+    print([output async for output in llm.generate("a", params, "0")][-1].outputs[0].text)
+
+with AsyncLLM(EngineArgs(sys.argv[1], **{SMALL!r})) as llm:
+    asyncio.run(main(llm))
+import paceline.grammar.host_main, paceline.grammar.service
+names = "torch llguidance xgrammar outlines_core lmformatenforcer".split()
+print([name for name in names if name in sys.modules])
+"""
+    assert python(code, smollm).stdout == "yes\n[]\n"
