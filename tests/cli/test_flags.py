@@ -66,6 +66,9 @@ def test_defaults():
             {"a_b": 1, "c": {"d_e": 2}},
         ),
         ("--hf_overrides.a=x --hf-overrides.b -1 m", "hf_overrides", {"a": "x", "b": -1}),
+        ("m --tool-call-parser mistral --enable-auto-tool-choice", "tool_call_parser", "mistral"),
+        ("m --tokenizer-mode mistral", "tokenizer_mode", "mistral"),
+        ("m --structured-outputs-config.reasoning_parser qwen3", "reasoning_parser", "qwen3"),
         ('m --allowed-origins ["x","y"]', "allowed_origins", ["x", "y"]),
     ],
 )
@@ -102,7 +105,9 @@ def test_harmless_vllm_flags_get_a_note(line, noted, caplog):
     ("line", "complaint"),
     [
         ("m -tp 2", "tensor_parallel_size=2 is not supported"),
-        ("m --enable-auto-tool-choice", "enable_auto_tool_choice"),
+        ("m --tool-call-parser hermez", "hermes"),
+        ("m --tool-parser-plugin p.py", "tool_parser_plugin"),
+        ("m --structured-outputs-config.backend none", "guidance"),
         ("m -sc.method ngram", "speculative_config"),
         ("m --middleware a.b", "middleware"),
         ("m --prot 1", "Did you mean 'port'"),

@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import anthropic
 import openai
 import pytest
 from huggingface_hub import hf_hub_download
@@ -60,8 +61,32 @@ def toy(smollm, tmp_path_factory):
     flags = [*TOY_FLAGS, "--max-model-len=96", "--logprobs-mode=processed_logits"]
     flags += ["--override-generation-config", '{"max_new_tokens": 3}', "--api-key", "toy"]
     flags += ["--enable-responses-store", "--enable-dev-routes", "--scheduling-policy=priority"]
+    flags += ["--tool-call-parser=hermes", "--reasoning-parser=qwen3", "--enable-auto-tool-choice"]
     with serving(tmp_path_factory.mktemp("toy"), smollm, *flags, key="toy") as server:
         yield server
+
+
+@pytest.fixture(scope="package")
+def agent(smollm, tmp_path_factory):
+    """The real model with a template for tools and reasoning, from which the parsers are chosen."""
+    flags = ["--chat-template", Path(__file__).with_name("agent.jinja"), "--enable-log-requests"]
+    flags += ["--served-model-name=agent", "--override-generation-config.temperature=0"]
+    flags += ["--enable-responses-store", "--trust-request-chat-template"]
+    flags += ["--exclude-tools-when-tool-choice-none", "--max-model-len=768"]
+    with serving(tmp_path_factory.mktemp("agent"), smollm, *flags) as server:
+        yield server
+
+
+@pytest.fixture(scope="package")
+def agent_openai(agent):
+    with openai.OpenAI(base_url=f"{agent.url}/v1", api_key="unused", max_retries=0) as client:
+        yield client
+
+
+@pytest.fixture(scope="package")
+def agent_anthropic(agent):
+    with anthropic.Anthropic(base_url=agent.url, api_key="unused", max_retries=0) as client:
+        yield client
 
 
 def _write_other_layout(model, folder):

@@ -72,9 +72,9 @@ def test_a_history_counts_as_its_chat_equivalent(messages, tight):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"tools": [{"name": "f", "input_schema": {"type": "object"}}]}, "tools"),
-        ({"thinking": {"type": "enabled", "budget_tokens": 1024}}, "thinking"),
-        ({"output_config": {"format": {"type": "json_schema", "schema": {}}}}, "output_config"),
+        ({"tools": [{"name": "web_search", "type": "web_search_20250305"}]}, "tools"),
+        ({"thinking": {"type": "enabled", "budget_tokens": 1024}}, "--reasoning-parser"),
+        ({"container": "c"}, "container"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "image"),
         ({"messages": [], "system": "Hi"}, "messages"),
         ({"max_tokens": 1000}, "maximum context length"),

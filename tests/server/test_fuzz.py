@@ -45,7 +45,6 @@ def test_no_request_fails_the_server(toy):
         wait_for(toy.is_idle)
 
     assert served.keys() == schema.raw_schema["paths"].keys()
-    print(served)
     assert all(count for path, count in served.items() if "{" not in path), served
     assert toy.chat(max_tokens=2, ignore_eos=True)["usage"]["completion_tokens"] == 2
 

@@ -1,5 +1,6 @@
 """The API key, the limits, and fields that are refused."""
 
+import asyncio
 import json
 import select
 import socket
@@ -8,7 +9,11 @@ from contextlib import ExitStack
 import httpx
 import psutil
 import pytest
+from starlette.requests import Request
 
+from paceline.server import limits
+from paceline.server.errors import ApiError
+from paceline.server.transport import BodyReader
 from tests.server.launch import HELLO, wait_for
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -58,12 +63,9 @@ def test_only_loopback_is_bound_and_torch_is_never_loaded(server):
 @pytest.mark.parametrize(
     ("path", "field"),
     [
-        (CHAT, {"tools": [TOOL]}),
+        (CHAT, {"tool_choice": "auto", "tools": [TOOL]}),  # the template shows no format
         (CHAT, {"tool_choice": "required"}),
-        (CHAT, {"response_format": {"type": "json_object"}}),
-        (CHAT, {"structured_outputs": {"regex": "(ab"}}),
-        (CHAT, {"guided_json": ""}),
-        (CHAT, {"reasoning_effort": "low"}),
+        (CHAT, {"functions": [TOOL["function"]]}),
         (CHAT, {"thinking_token_budget": 5}),
         (CHAT, {"stream_options": {"include_usage": True}}),
         (CHAT, {"top_logprobs": 2}),
@@ -75,10 +77,10 @@ def test_only_loopback_is_bound_and_torch_is_never_loaded(server):
         (COMPLETIONS, {"logprob_token_ids": [5]}),
         (COMPLETIONS, {"prompt_logprobs": 1, "stream": True}),
         (COMPLETIONS, {"prompt": ["Hi", 5]}),
-        ("/v1/responses", {"tools": [{"type": "function", "name": "f"}]}),
-        ("/v1/responses", {"text": {"format": {"type": "json_object"}}}),
+        ("/v1/responses", {"tools": [{"type": "web_search"}]}),
         ("/v1/responses", {"reasoning": {"effort": "low"}}),
-        ("/inference/v1/generate", {"sampling_params": {"structured_outputs": {"choice": ["a"]}}}),
+        ("/v1/responses", {"reasoning": {"summary": "detailed"}}),
+        ("/inference/v1/generate", {"sampling_params": {"use_beam_search": True}}),
         ("/inference/v1/generate", {"output_mode": "derender"}),
     ],
 )
@@ -140,6 +142,19 @@ def test_large_bodies_together_are_bounded_and_small_ones_still_served(server):
         assert refused.recv(12) == b"HTTP/1.1 503"
         server.post("/tokenize", prompt="Hi")
     wait_for(lambda: server.http.post("/tokenize", json=large).status_code == 200)
+
+
+def test_a_body_that_stops_coming_is_given_up(monkeypatch):
+    async def read_half_a_body():
+        messages = asyncio.Queue()
+        messages.put_nowait({"type": "http.request", "body": b"{", "more_body": True})
+        with ExitStack() as cleanup:
+            await BodyReader().read(Request({"type": "http", "headers": []}, messages.get), cleanup)
+
+    monkeypatch.setattr(limits, "MAX_BODY_PAUSE_SECONDS", 0.01)
+    with pytest.raises(ApiError) as caught:
+        asyncio.run(read_half_a_body())
+    assert caught.value.status == 408
 
 
 def test_a_large_body_of_unstated_length(server):

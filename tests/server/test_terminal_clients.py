@@ -3,7 +3,7 @@
 import json
 import socket
 
-from tests.server.launch import run
+from tests.server.launch import run, serving
 
 
 def test_chat_keeps_the_conversation(tight):
@@ -21,6 +21,17 @@ def test_chat_keeps_the_conversation(tight):
     assert r"Be brief.<|im_end|>" in tight.log() and rf"assistant\n{first}<|im_end|>" in tight.log()
     refused = run("chat", *flags, "-q", "Hi")
     assert refused.returncode == 1 and "401: Unauthorized" in refused.stderr
+
+
+def test_chat_shows_reasoning_apart_from_the_answer(smollm, tmp_path):
+    flags = ["--chat-template", "{{ messages[-1].content }}", "--reasoning-config"]
+    flags += [json.dumps({"reasoning_start_str": "Count:", "reasoning_end_str": " 5,"})]
+    with serving(tmp_path, smollm, *flags) as server:
+        words = ["chat", "--url", f"{server.url}/v1", "--temperature=0", "--max-tokens=9"]
+        words += ["-q", "Count: 1, 2, 3,"]
+        shown, hidden = run(*words), run(*words, "--no-show-reasoning")
+    assert (shown.stderr, hidden.stderr) == (" 4,\n\n", "")
+    assert shown.stdout == hidden.stdout == " 6,\n"
 
 
 def test_complete(server):

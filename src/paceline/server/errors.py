@@ -16,6 +16,7 @@ _OPENAI_TYPES = {
     400: "BadRequestError",
     404: "NotFoundError",
     405: "MethodNotAllowedError",
+    408: "RequestTimeoutError",
     413: "RequestTooLargeError",
     503: "ServiceUnavailableError",
 }

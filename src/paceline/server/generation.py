@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from paceline.api.stream import OutputStream
 from paceline.outputs import CompletionOutput, RequestOutput
+from paceline.sampling_params import SamplingParams
 from paceline.server.errors import ApiError
 
 T = TypeVar("T")
@@ -25,8 +26,12 @@ class Piece:
 class Generation:
     """Iterate once for its pieces. The token counts cover the pieces read so far."""
 
-    def __init__(self, n: int) -> None:
-        self.n = n
+    def __init__(self, params: SamplingParams) -> None:
+        self.n = params.n
+        # These can leave a sample with no token to draw, or be refused by a logits processor.
+        # The fault is then the request's, and a client must not retry it.
+        risky = (params.structured_outputs, params.allowed_token_ids, params.extra_args)
+        self._failure_status = 400 if any(risky) else 500
         self.streams: list[OutputStream] = []  # one per prompt
         self.cached_tokens = 0
         self.completion_tokens = 0
@@ -47,7 +52,7 @@ class Generation:
                 self.cached_tokens += request.num_cached_tokens
             for output in request.outputs:
                 if output.finish_reason == "error":
-                    raise ApiError(500, f"Generation failed: {output.stop_reason}")
+                    raise ApiError(self._failure_status, f"Generation failed: {output.stop_reason}")
                 index = offset + output.index
                 self.completion_tokens += len(output.token_ids)
                 yield Piece(index, index not in begun_sequences, request, output)

@@ -4,6 +4,7 @@ MAX_HEAD_BYTES = 64 * 2**10  # the request line and the headers
 MAX_BODY_BYTES = 16 * 2**20
 MAX_OPEN_BODY_BYTES = 512 * 2**20  # of all open requests; past it, large bodies get a 503
 LARGE_BODY_BYTES = 2**20
+MAX_BODY_PAUSE_SECONDS = 60  # or a vanished client would hold its share of those for good
 MAX_JSON_DEPTH = 200
 # Parsing holds the event loop, and these cost far more parsed than as text.
 MAX_JSON_PARTS = 200_000  # strings, keys, arrays and objects

@@ -53,6 +53,7 @@ def _operation(route: Route, content: dict[type, dict[str, Any]]) -> dict[str, A
         success.update(content[route.response])
 
     failures = {"413": "The body is too large.", "500": "The request failed in the server."}
+    failures["408"] = "The body stopped coming."
     failures["503"] = "The queue is full, or the engine has stopped. See Retry-After."
     operation: dict[str, Any] = {"summary": route.summary}
     if names := re.findall(r"{(\w+)}", route.path):

@@ -65,18 +65,18 @@ class Service:
             raise ApiError(400, message, needed_for)
         return self.engine.tokenizer
 
-    def open(self, num_prompts: int, n: int) -> Generation:
-        num_sequences = num_prompts * n
+    def open(self, num_prompts: int, params: SamplingParams) -> Generation:
+        num_sequences = num_prompts * params.n
         if num_sequences > limits.MAX_SEQUENCES:
             raise ApiError(
                 400,
                 f"The request asks for {num_sequences} sequences (prompts times n), and the limit "
                 f"is {limits.MAX_SEQUENCES}. Split it into several.",
-                "n" if n > 1 else "prompt",
+                "n" if params.n > 1 else "prompt",
             )
         if self._num_open_sequences >= self._queue_limit:
             raise ApiError(503, "The server's queue is full. Try again shortly.")
-        generation = Generation(n)
+        generation = Generation(params)
         self.open_generations[generation] = num_sequences
         self._num_open_sequences += num_sequences
         return generation
@@ -145,7 +145,7 @@ class Call:
     ) -> Generation:
         service, engine = self.service, self.service.engine
         _check_prompt_scores(prompts, params, engine)
-        generation = self._generation = service.open(len(prompts), params.n)
+        generation = self._generation = service.open(len(prompts), params)
         for prompt in prompts:
             if generation.streams:
                 await asyncio.sleep(0)  # a long list of prompts must not hold up other streams

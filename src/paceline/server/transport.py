@@ -2,7 +2,7 @@
 
 import asyncio
 import hmac
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, aclosing
 
 from msgspec import Struct
@@ -39,7 +39,8 @@ class BodyReader:
         check_size(int(request.headers.get("content-length", 0)))
         data = bytearray()
         until.callback(self._release, data)
-        async for chunk in request.stream():
+        chunks = request.stream()
+        while (chunk := await _next_chunk(chunks)) is not None:
             data += chunk
             self._bytes_held += len(chunk)
             check_size(len(data))
@@ -52,6 +53,14 @@ class BodyReader:
 
     def _release(self, data: bytearray) -> None:
         self._bytes_held -= len(data)
+
+
+async def _next_chunk(chunks: AsyncIterator[bytes]) -> bytes | None:
+    try:
+        async with asyncio.timeout(seconds := limits.MAX_BODY_PAUSE_SECONDS):
+            return await anext(chunks, None)
+    except TimeoutError:
+        raise ApiError(408, f"No more of the request's body came in {seconds} seconds.") from None
 
 
 class Endpoint:

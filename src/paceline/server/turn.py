@@ -148,16 +148,14 @@ async def start_turn(
     call: Call, request: GenerationRequest, turn: Turn, sampling: dict[str, Any]
 ) -> StartedTurn:
     service = call.service
+    reply_format = service.reply_format
+    if turn.chat_template and service.args.trust_request_chat_template:
+        reply_format = service.choose_reply_format(turn.chat_template)
+    planning = partial(_plan, service, turn, reply_format, sampling.get("structured_outputs"))
+    plan, constraints = await asyncio.to_thread(planning) if turn.tools else planning()
     prompt = await render_turn(service, turn)
     text = prompt["prompt"]
-    reply_format = service.reply_format
-    if turn.chat_template:
-        reply_format = service.choose_reply_format(turn.chat_template)
-    state = reply_format.reasoning_state(text)
-    sampling = _reasoning_settings(turn, reply_format, state) | sampling
-    asked = sampling.get("structured_outputs")
-    planning = partial(_plan, service, turn, reply_format, asked)
-    plan, constraints = await asyncio.to_thread(planning) if turn.tools else planning()
+    sampling = _reasoning_settings(turn, reply_format, text) | sampling
     if plan.keeps_special_tokens:
         sampling |= {"skip_special_tokens": False, "spaces_between_special_tokens": False}
 
@@ -180,16 +178,14 @@ async def start_turn(
     return StartedTurn(generation, plan, reply_format, new_transcript)
 
 
-def _reasoning_settings(
-    turn: Turn, reply_format: ReplyFormat, state: ReasoningState
-) -> dict[str, Any]:
+def _reasoning_settings(turn: Turn, reply_format: ReplyFormat, prompt: str) -> dict[str, Any]:
     if turn.thinks() and reply_format.reasoning is None:
         raise ValidationError(
             "The request asks for reasoning, and the model's chat template shows none. Leave that "
             "out, or start the server with --reasoning-parser.",
             parameter="reasoning_effort",
         )
-    if turn.thinks() is False and state is not ReasoningState.CLOSED:
+    if turn.thinks() is False and reply_format.reasoning_state(prompt) is not ReasoningState.CLOSED:
         return {"thinking_token_budget": 0}  # the template has no switch for it
     return {}
 

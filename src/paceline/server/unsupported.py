@@ -54,6 +54,7 @@ RESPONSES: Refusals = {
     "reasoning.generate_summary": _SUMMARY,
     "n": Unsupported("several samples in one response", (1,)),
     "prompt_logprobs": Unsupported("prompt logprobs in a response"),
+    "max_tool_calls": _HOSTED,
     "truncation": Unsupported("dropping input to fit the context", ("disabled",)),
     "context_management": _HOSTED,
     "conversation": _HOSTED,
