@@ -1,5 +1,7 @@
 """Leading a model to a text, as far as its constraint lets it go."""
 
+import re
+
 from paceline import SamplingParams
 from paceline.v1.sample.logits_processor import AdapterLogitsProcessor
 
@@ -17,10 +19,17 @@ class Steered(AdapterLogitsProcessor):
         return edit if wanted else None
 
 
+def _spelled(llm, text):
+    """xgrammar 0.2.9 accepts the token `")]` after a string, but leaves it out of its mask."""
+    is_xgrammar = llm.llm_engine.args.structured_outputs.backend == "xgrammar"
+    parts = re.split(r'(?<=")(?=\)\])', text) if is_xgrammar else [text]
+    return [i for part in parts for i in llm.get_tokenizer().encode(part, False)]
+
+
 def allowed(llm, constraint, texts):
     """Those of the texts that the constraint lets the model write and then end."""
     tokenizer = llm.get_tokenizer()
-    wanted = [[*tokenizer.encode(text, False), tokenizer.eos_token_id] for text in texts]
+    wanted = [[*_spelled(llm, text), tokenizer.eos_token_id] for text in texts]
     params = [
         SamplingParams(
             temperature=0,

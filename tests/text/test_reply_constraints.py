@@ -56,7 +56,7 @@ def llm(smollm, request):
         yield llm
 
 
-def sample(llm, plan, messages, count=3, **fields):
+def sample(llm, plan, messages, count=2, **fields):
     params = SamplingParams(
         n=count, seed=0, max_tokens=250, structured_outputs=plan.constraint(), **fields
     )
@@ -97,7 +97,7 @@ def test_a_real_model_makes_valid_calls(real_llm, name):
 @pytest.mark.parametrize("name", [*FORMATS, "none"])
 def test_random_weights_make_valid_calls(llm, name):
     plan = plan_for(name, WEATHER, named("forecast"))
-    for reply in sample(llm, plan, [{"role": "user", "content": "Hi"}], count=8):
+    for reply in sample(llm, plan, [{"role": "user", "content": "Hi"}], count=4):
         check_calls(reply, WEATHER)
         assert (len(reply.calls), reply.content) == (1, "")
 

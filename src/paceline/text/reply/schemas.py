@@ -210,6 +210,8 @@ class Copier:
     def standalone(self, schema: Any, root: Schema) -> Schema:
         definitions: Schema = {}
         copy = self.copy(schema, root, definitions)
+        if "$schema" in root:
+            copy["$schema"] = root["$schema"]
         return copy | {"$defs": definitions} if definitions else copy
 
     def copy(self, schema: Any, root: Schema, definitions: Schema) -> Schema:
