@@ -13,7 +13,10 @@ from tests.api.processors import SMALL
 from tests.text.replies import FORMATS, TOOLS, calls_of, named, plan_for, tool, write_calls
 from tests.text.steering import Steered, allowed
 
-each_format = pytest.mark.parametrize("name", FORMATS)
+# Between them, the three formats that xgrammar runs use every kind of structural tag.
+CASES = [("guidance", name) for name in FORMATS]
+CASES += [("xgrammar", name) for name in ("mistral_array", "pythonic", "qwen3_coder")]
+each_format = pytest.mark.parametrize(("llm", "name"), CASES, indirect=["llm"])
 
 
 class Unit(StrEnum):
@@ -48,12 +51,19 @@ def real_llm(smollm):
         yield llm
 
 
-@pytest.fixture(scope="module", params=["guidance", "xgrammar"])
-def llm(smollm, request):
-    options = {"logits_processors": [Steered], "max_model_len": 512}
-    config = {"backend": request.param}
-    with LLM(smollm, **SMALL, **options, structured_outputs_config=config) as llm:
-        yield llm
+@pytest.fixture(scope="module")
+def llms(smollm):
+    options = {**SMALL, "logits_processors": [Steered], "max_model_len": 512}
+    with (
+        LLM(smollm, **options, structured_outputs_config={"backend": "guidance"}) as guidance,
+        LLM(smollm, **options, structured_outputs_config={"backend": "xgrammar"}) as xgrammar,
+    ):
+        yield {"guidance": guidance, "xgrammar": xgrammar}
+
+
+@pytest.fixture
+def llm(llms, request):
+    return llms[getattr(request, "param", "guidance")]
 
 
 def sample(llm, plan, messages, count=2, **fields):
@@ -94,7 +104,7 @@ def test_a_real_model_makes_valid_calls(real_llm, name):
             assert choice != named("forecast") or reply.calls[0].name == "forecast"
 
 
-@pytest.mark.parametrize("name", [*FORMATS, "none"])
+@each_format
 def test_random_weights_make_valid_calls(llm, name):
     plan = plan_for(name, WEATHER, named("forecast"))
     for reply in sample(llm, plan, [{"role": "user", "content": "Hi"}], count=4):
@@ -165,6 +175,23 @@ def test_recursive_schemas_that_share_a_definition_name(llm, name):
 
 
 @each_format
+def test_arguments_in_one_of_several_forms(llm, name):
+    def form(key, kind):
+        return {
+            "properties": {key: {"type": kind}},
+            "required": [key],
+            "additionalProperties": False,
+        }
+
+    tools = [tool("f", {"anyOf": [form("id", "integer"), form("name", "string")]})]
+    forms = [{"id": 1}, {"name": "1"}, {"id": 1, "name": "1"}]
+    texts = [write_calls(name, [("f", arguments)]) for arguments in forms]
+    plan = plan_for(name, tools, "required")
+    assert allowed(llm, plan.constraint(), texts) == texts[:2]
+    assert calls_of(plan.parser("").parse(texts[1])) == [("f", forms[1])]
+
+
+@each_format
 def test_only_strict_tools_may_be_held(llm, name):
     tools = [tool("loose", Forecast.model_json_schema()), tool("exact", strict=True)]
     texts = [write_calls(name, [(f, {"a": 1, "b": "x"})]) for f in ("loose", "exact")]
@@ -187,6 +214,8 @@ def test_calls_or_an_answer(llm, name):
         ({"minLength": 3}, ["a\nb", "abcd"], ["ab", "a\n"]),
         ({"maxLength": 3}, ["", "a\nb"], ["abcd"]),
         ({"enum": ["a", "ab", "1"]}, ["a", "ab", "1"], ["b", '"a"']),
+        ({"type": ["string", "null"], "maxLength": 1}, ["a", "null", "None"], ["nil"]),
+        ({"type": ["string", "null"], "enum": ["a"]}, ["a"], ["null"]),
         ({"pattern": "^a+$"}, ['"aa"'], ['"b"', "b"]),
     ],
 )

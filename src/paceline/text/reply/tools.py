@@ -82,11 +82,23 @@ def _read_tool(where: str, given: Any) -> Tool:
         expected = "the JSON schema of an object"
         raise checks.wrong("tools", expected, schema, f"The parameters of {name!r}")
     check_depth(name, schema)
-    return Tool(name, schema | {"type": "object"}, function.get("strict") is True)
+    return Tool(name, _objects_only(schema), function.get("strict") is True)
 
 
 def is_name(text: str) -> bool:
     return 0 < len(text) <= MAX_NAME_CHARS and NAME.fullmatch(text) is not None
+
+
+def _objects_only(schema: Schema) -> Schema:
+    """Some backends refuse a type beside anyOf, so where it can it goes into the options."""
+    options = schema.get("anyOf")
+    if isinstance(options, list) and all(
+        isinstance(option, dict) and _allows_object(option.get("type", "object"))
+        for option in options
+    ):
+        rest = {key: value for key, value in schema.items() if key != "type"}
+        return rest | {"anyOf": [_objects_only(option) for option in options]}
+    return schema | {"type": "object"}
 
 
 def _allows_object(kind: Any) -> bool:

@@ -145,6 +145,11 @@ def _can_be_bare(value: Any) -> bool:
     return isinstance(value, str) and _END_PARAMETER not in value and value not in _NULLS
 
 
+def _allows_null(branch: Schema) -> bool:
+    listed = branch.get("enum", [branch.get("const")])
+    return "null" in schemas.own_types(branch) and isinstance(listed, list) and None in listed
+
+
 def _calls(arguments: Arguments, before: str = "", after: str = "") -> list[Format]:
     return [
         tags.tag(f"{before}{FUNCTION}{name}>", inner, f"\n{_END_FUNCTION}{after}")
@@ -177,6 +182,6 @@ def _value(schema: Any, root: Schema, copier: Copier, style: _Style | None = Non
     if style is _Style.LOOSE and "string" in schemas.types(schema, root):
         return tags.tag("", tags.ANY_TEXT, _END_PARAMETER)
     if style is _Style.TEXT and (bare := next(filter(None, map(_bare_string, branches)), None)):
-        nulls = [null + _VALUE_ENDS[0] for null in _NULLS] if len(branches) > 1 else []
+        nulls = [null + _VALUE_ENDS[0] for null in _NULLS if any(map(_allows_null, branches))]
         return bare if bare["type"] == "tag" else tags.either(bare, *nulls)
     return tags.sequence(as_literal, _VALUE_ENDS[0])
