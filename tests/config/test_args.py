@@ -61,7 +61,7 @@ def test_every_option_has_help_and_a_check(option):
         ({"enforce_eager": "false"}, "true or false"),
         ({"max_model_len": 1}, "at least 2"),
         ({"tensor_parallel_size": 2}, "tensor_parallel_size=2 is not supported: .* one device"),
-        ({"quantization": "awq"}, "quantization='awq' is not supported"),
+        ({"quantization": "gguf"}, "quantization.*int8.*gguf"),
         ({"enable_lora": True}, "no LoRA"),
         ({"hf_token": "hf_secret"}, "^hf_token is not supported: .*HF_TOKEN"),
         ({"skip_tokenizer_init": True, "chat_template": "{{ 1 }}"}, "needs a tokenizer"),

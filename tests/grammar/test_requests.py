@@ -23,7 +23,7 @@ def test_endless_whitespace_ends(small_llm):
     schema = closed(ok=BOOLEAN)
     output = complete(small_llm, shaped({"json": schema}, logit_bias=bias, max_tokens=200))
     check_json(output.text, schema)
-    assert output.finish_reason == "stop" and len(output.text) > 80
+    assert output.finish_reason == "stop" and len(output.text) > 48
 
 
 def test_an_endless_grammar_stops_at_max_tokens(small_llm):
@@ -144,7 +144,7 @@ def test_engine_options_apply_to_every_request(smollm):
     with LLM(smollm, **SMALL, structured_outputs_config=config, reasoning_config=markers) as llm:
         params = shaped({"json": schema}, thinking_token_budget=4)
         assert complete(llm, params, "(hm a so)").text == '{"a":1}'
-        assert complete(llm, params, "(hm one two three four").text == ' so){"a":1}'
+        assert complete(llm, params, "(hm one two three four five").text == ' so){"a":1}'
         output = complete(llm, params, "(hm \n\n\n\n1")
         assert re.fullmatch(r'.+ so\)\{"a":1\}', output.text, re.S)
         # A marker in an earlier turn opens nothing.

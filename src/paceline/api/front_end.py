@@ -1,7 +1,6 @@
 """The parts that `LLMEngine` and `AsyncLLM` share, put together."""
 
 import dataclasses
-import logging
 from dataclasses import dataclass
 from typing import Self
 
@@ -18,16 +17,12 @@ from paceline.exceptions import ConfigError
 from paceline.messages import EngineInfo
 from paceline.text.tokenizer import Tokenizer, load_tokenizer
 
-logger = logging.getLogger(__name__)
-
 
 def settled_args(args: EngineArgs) -> EngineArgs:
     """The engine's own copy of the options, checked again since the caller may have set some."""
     if not isinstance(args, EngineArgs):
         raise ConfigError(f"An engine is made from EngineArgs, but got {shown(args)}.")
     warn_about_variables()
-    if args.trust_remote_code:
-        logger.info("trust_remote_code has no effect: paceline never runs a model's own code.")
     settled = dataclasses.replace(args)
     configured_markers(settled)  # a wrong name fails before the model is loaded
     return settled

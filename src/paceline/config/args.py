@@ -36,13 +36,21 @@ class EngineArgs(metaclass=_TakesVllmOptions):
     _: KW_ONLY
     revision: str | None = _option(None, "The branch, tag or commit of a hub model.", values.text)
     download_dir: str | None = _option(None, "Where hub models are cached.", values.text)
-    load_format: Literal["auto", "safetensors", "dummy"] = _option(
+    load_format: Literal["auto", "safetensors", "pt", "dummy"] = _option(
         "auto", "'dummy' fills the model with random values, and reads no weights."
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = _option(
         "auto",
         "The weights' type. 'auto' keeps the checkpoint's; a GPU narrows float32.",
         values.dtype_name,
+    )
+    quantization: str | None = _option(
+        None,
+        "'int8', 'int4' or 'fp8' shrinks weights as they load. A quantized checkpoint needs none.",
+        values.quantization,
+    )
+    model_impl: Literal["auto", "paceline", "transformers"] = _option(
+        "auto", "'auto' runs a family that is not built in through transformers.", values.model_impl
     )
     hf_overrides: dict[str, Any] | None = _option(
         None, "Values that replace config.json's.", values.json_object
@@ -56,7 +64,7 @@ class EngineArgs(metaclass=_TakesVllmOptions):
         None, "The names that the HTTP API answers to. Default: the model's.", values.texts
     )
     trust_remote_code: bool = _option(
-        False, "For vLLM scripts. paceline never runs code from a model's files."
+        False, "Let transformers run the Python code that comes with a model."
     )
 
     tokenizer: str | None = _option(
@@ -123,6 +131,9 @@ class EngineArgs(metaclass=_TakesVllmOptions):
     )
     kv_cache_memory_bytes: int | None = _option(
         None, "The KV cache's size, in place of a share.", values.size
+    )
+    kv_cache_dtype: Literal["auto", "fp8"] = _option(
+        "auto", "'fp8' halves the KV cache on a GPU, at some cost in quality.", values.cache_type
     )
     num_gpu_blocks_override: int | None = _option(
         None, "The KV cache's size in blocks.", values.integer(1)

@@ -1,13 +1,16 @@
 """Finding and reading a model's files, in a folder or on the Hugging Face hub."""
 
+import contextlib
 import json
 import os
+import re
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from paceline.exceptions import ModelLoadError
 
 _LFS_POINTER = b"version https://git-lfs"
+_NO_GGUF = "which is not supported. Use the model's safetensors checkpoint."
 
 
 class ModelFiles:
@@ -22,6 +25,8 @@ class ModelFiles:
         path = os.path.expanduser(model)
         if os.path.isdir(path):
             self.folder = Path(path)
+        elif re.search(r"[-._]gguf(:.*)?$", model, re.IGNORECASE):
+            raise ModelLoadError(f"{model} is in GGUF, {_NO_GGUF}")
         elif os.path.exists(path) or model.startswith((".", "/", "~")):
             raise ModelLoadError(
                 f"{model!r} is not a folder. Give a folder that holds config.json, "
@@ -31,6 +36,11 @@ class ModelFiles:
             from paceline.config.hub import HubRepo
 
             self._hub = HubRepo(model, revision, download_dir)
+
+    @property
+    def location(self) -> str:
+        """The model's folder or hub name, for other libraries."""
+        return self.model if self.folder is None else str(self.folder)
 
     def find(self, name: str) -> Path | None:
         """The file's local path, or None if the model has no such file."""
@@ -54,6 +64,8 @@ class ModelFiles:
                 f"The cached copy of {self.model} has no {name}, and the hub is out of reach. "
                 "Go online (and unset HF_HUB_OFFLINE) to finish the download."
             )
+        if self.folder is not None and name == "config.json" and any(self.folder.glob("*.gguf")):
+            return ModelLoadError(f"{self.model} holds a model in GGUF, {_NO_GGUF}")
         return ModelLoadError(f"{self.model} has no {name}. {cure}")
 
     def read_text(self, name: str) -> str | None:
@@ -82,6 +94,14 @@ def read_text_file(path: Path) -> str:
         text = content.decode(json.detect_encoding(content))
     except (OSError, UnicodeError) as error:
         raise ModelLoadError(f"Cannot read {path} ({error}). Restore it.") from None
-    if content.startswith(_LFS_POINTER):
-        raise ModelLoadError(f"{path} is a Git LFS pointer. Run `git lfs pull` in its folder.")
+    refuse_lfs_pointer(path, content)
     return text.replace("\r\n", "\n")
+
+
+def refuse_lfs_pointer(path: Path, content: bytes | None = None) -> None:
+    if content is None:
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            content = file.read(len(_LFS_POINTER))
+    if content and content.startswith(_LFS_POINTER):
+        message = f"{path} is a Git LFS pointer. Run `git lfs pull` in its folder."
+        raise ModelLoadError(message) from None

@@ -114,3 +114,17 @@ def classes(name: str, value: Any) -> list[str | type]:
     if not isinstance(value, list | tuple) or not all(isinstance(v, str | type) for v in value):
         raise _wrong(name, "a list of classes or 'module:Class' names", value)
     return list(value)
+
+
+def quantization(name: str, value: object) -> str | None:
+    """A checkpoint's own method may be named too, as in vLLM."""
+    stored = "awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors"
+    return None if value == "none" else choice(name, value, ("int8", "int4", "fp8", *stored))
+
+
+def model_impl(name: str, value: object) -> object:
+    return "paceline" if value == "vllm" else value
+
+
+def cache_type(name: str, value: object) -> object:
+    return "fp8" if value == "fp8_e4m3" else value

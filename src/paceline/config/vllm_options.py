@@ -57,7 +57,6 @@ LACKING = (
             "disable_cascade_attn": HARMLESS,
             "attention_backend": ("auto",),
             "attention_config": EMPTY,
-            "model_impl": ("auto", "vllm"),
         },
     ),
     Lacking(
@@ -86,10 +85,7 @@ LACKING = (
             "disable_sliding_window": OFF,
         },
     ),
-    Lacking(
-        "paceline has no quantization",
-        {"quantization": ("none",), "kv_cache_dtype": ("auto",), "calculate_kv_scales": OFF},
-    ),
+    Lacking("an FP8 KV cache holds its values unscaled", {"calculate_kv_scales": OFF}),
     Lacking(
         "paceline has no LoRA adapters",
         {
@@ -131,7 +127,7 @@ LACKING = (
             "rope_theta": (),
             "hf_config_path": (),
             "config_format": ("auto", "hf"),
-            "code_revision": HARMLESS,
+            "code_revision": (),
             "use_tqdm_on_load": HARMLESS,
         },
     ),

@@ -1,7 +1,7 @@
 """Turns step plans into work on one device, for one model over one KV cache."""
 
 from paceline.messages import TokenMask
-from paceline.models.decoder import Decoder
+from paceline.models.interface import Model
 from paceline.platforms.base import GraphSizes
 from paceline.platforms.ops import Ops
 from paceline.platforms.tensors import BatchShape, Tensor
@@ -15,7 +15,7 @@ class Runner:
     def __init__(
         self,
         ops: Ops,
-        model: Decoder,
+        model: Model,
         sampler: Sampler,
         rows: RowWriter,
         num_blocks: int,

@@ -3,6 +3,7 @@
 import json
 import re
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
 from paceline.grammar import schema
@@ -54,6 +55,10 @@ class Enforcer(Backend):
             with suppress(UnicodeDecodeError):
                 if text:
                     self._texts[token_id] = text.decode()
+        self._syntaxes = {
+            options: JsonSyntax(self._texts, *options)
+            for options in product((False, True), repeat=2)
+        }
         tokens = [(token_id, text, True) for token_id, text in self._texts.items()]
         self._tokens = lmformatenforcer.TokenEnforcerTokenizerData(
             tokens, lambda ids: "", [], use_bitmask=False, vocab_size=vocabulary.size
@@ -93,7 +98,7 @@ class Enforcer(Backend):
         parser.config = config  # the enforcer has just replaced it
         syntax = None
         if grammar.form == "json":
-            syntax = JsonSyntax(self._texts, grammar.whitespace == "", "Length" in translated)
+            syntax = self._syntaxes[grammar.whitespace == "", "Length" in translated]
         return lambda: _Matcher(enforcer, parser, self._texts, syntax)
 
 

@@ -29,7 +29,7 @@ _RULES = schema.Rules(
     "guidance",
     keywords=schema.BASIC_KEYWORDS
     | schema.BOUNDS
-    | {"allOf", "oneOf", "multipleOf", "patternProperties", "minProperties", "maxProperties"},
+    | {"allOf", "multipleOf", "patternProperties", "minProperties", "maxProperties"},
     formats=schema.FORMATS,
     adapt=_adapt,
 )
@@ -88,6 +88,8 @@ class _Matcher(Matcher):
 
     def allowed(self) -> TokenSet:
         mask = self._matcher.compute_bitmask()
+        if self._matcher.is_error() and "NoExtensionBias" in self._matcher.get_error():
+            return 0  # a dead end
         self._check()
         return int.from_bytes(mask, "little")
 
@@ -131,8 +133,6 @@ def _json_options(grammar: GrammarSpec) -> dict[str, Any]:
 
 
 def _refusal(grammar: GrammarSpec, problem: str) -> GrammarError:
-    if "oneOf constraints" in problem:
-        return Unsupported(schema.OVERLAPPING_ONE_OF)
     message = f"The guidance backend cannot compile the {grammar.noun}: {_brief(problem)}"
     is_malformed = re.search("Unsatisfiable|regex parse error", problem) or grammar.form == "lark"
     return GrammarError(message) if is_malformed else Unsupported(message)
@@ -141,4 +141,7 @@ def _refusal(grammar: GrammarSpec, problem: str) -> GrammarError:
 def _brief(problem: str) -> str:
     """Without the listing of the grammar, which for most forms is not what the user wrote."""
     lines = [line.strip() for line in problem.splitlines() if not re.match(r"\s*\d+ \|", line)]
-    return " ".join(line for line in lines if line.strip("^ |"))[:_MAX_MESSAGE_CHARS]
+    text = " ".join(line for line in lines if line.strip("^ |"))
+    return re.sub(r"^at 1\(8\): (failed to compile JSON schema: )?|<non-verbose/>", "", text)[
+        :_MAX_MESSAGE_CHARS
+    ].strip()

@@ -41,8 +41,8 @@ class JsonSyntax:
         """None if the token may not stand here."""
         if "\\" in text and len(text) > 1:  # the library would count an escape as two characters
             return None
-        if text.isalnum() and place is Place.IN_STRING:
-            return place
+        if len(text) > 2 and text[1:].isalnum():  # most tokens; the rest of a word changes nothing
+            text = text[:2]
         for character in text:
             if (following := self._after_character(place, character)) is None:
                 return None

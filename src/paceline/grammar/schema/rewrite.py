@@ -9,7 +9,7 @@ from paceline.grammar.schema.logic import remove_logic
 from paceline.grammar.schema.normal import normalize
 from paceline.grammar.schema.simple import simplify
 
-OVERLAPPING_ONE_OF = (
+_OVERLAPPING_ONE_OF = (
     "The JSON schema has a oneOf whose branches may overlap, which a grammar cannot enforce. "
     "Use anyOf, or give each branch its own type or its own value of a required property."
 )
@@ -33,8 +33,8 @@ def prepare(document: Any, rules: Rules, closed_objects: bool) -> dict[str, Any]
 
 
 def _lacking(schema: dict[str, Any], rules: Rules, definitions: dict[str, Any]) -> str | None:
-    if "oneOf" in schema and "oneOf" not in rules.keywords:
-        raise Unsupported(OVERLAPPING_ONE_OF)
+    if "oneOf" in schema:
+        raise Unsupported(_OVERLAPPING_ONE_OF)
     obstacle = simplify(schema, definitions) if rules.needs_simple else None
     lacking = [keyword for keyword in schema if keyword not in (*rules.keywords, "$defs")]
     if "format" in schema and schema["format"] not in rules.formats:
