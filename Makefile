@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
+PACKERS := autoawq==0.2.9 auto-gptq==0.7.1  # see tests/support/packers.py
 KERNELS := $(shell find src/paceline/platforms/cpu/csrc -name '*.[ch]')
 
 .PHONY: serve test lint
@@ -30,4 +31,5 @@ $(VENV)/installed: pyproject.toml setup.py $(KERNELS) | $(BIN)/python
 
 $(VENV)/installed-dev: $(VENV)/installed
 	$(BIN)/pip install $(TORCH) -e '.[dev]'
+	-$(BIN)/pip install --no-deps --no-build-isolation --upgrade --target $(VENV)/packers $(PACKERS)
 	touch $@

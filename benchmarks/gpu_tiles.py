@@ -20,8 +20,10 @@ import torch
 
 from paceline.config import EngineArgs, ModelConfig
 from paceline.messages import SamplingSpec
-from paceline.models import find_family
 from paceline.models.checkpoint import DummyCheckpoint
+from paceline.models.decoder import Decoder
+from paceline.models.families import FAMILIES
+from paceline.models.loader import Loader
 from paceline.platforms import select_platform
 from paceline.platforms.gpu import tiles
 from paceline.platforms.gpu.tiles import AttentionTile, LinearTile
@@ -40,13 +42,13 @@ def device_ops():
 def read_layout(folder, layers):
     overrides = {"num_hidden_layers": layers, "vocab_size": 1024}
     config = ModelConfig.load(EngineArgs(folder, hf_overrides=overrides))
-    return find_family(config), find_family(config).read_layout(config)
+    return FAMILIES[config.model_type].read_layout(config)
 
 
 @functools.lru_cache(1)
 def decode_step(folder, batch, layers):
-    ops, rng, (family, layout) = device_ops(), random.Random(0), read_layout(folder, layers)
-    model = family(ops, layout, DummyCheckpoint("bfloat16", 0), LONGEST + 1)
+    ops, rng, layout = device_ops(), random.Random(0), read_layout(folder, layers)
+    model = Decoder(layout, Loader(ops, DummyCheckpoint("bfloat16", 0)), LONGEST + 1)
     lengths = [300] if batch == 1 else [rng.randrange(100, LONGEST) for _ in range(batch)]
     needs = [length // PAGE + 1 for length in lengths]
     free = rng.sample(range(sum(needs)), sum(needs))
@@ -57,9 +59,11 @@ def decode_step(folder, batch, layers):
     writer.apply(StepPlan(rows, [1] * batch, new))
     computed = ops.upload(np.array(lengths, np.int32))
 
+    shape = BatchShape(batch, batch, 0)
+
     def step():
         writer.tables.computed[:batch] = computed
-        inputs = ops.gather_inputs(writer.tables, BatchShape(batch, batch, 0), [layout.attention])
+        inputs = ops.gather_inputs(writer.tables, shape, model.attention_specs[:1])
         return model.forward(inputs, caches, None)
 
     return step
@@ -67,8 +71,8 @@ def decode_step(folder, batch, layers):
 
 def candidates(folder, batch):
     """Tiles to try, for the attention rules and for each (outputs, inputs) of a weight."""
-    layout, product = read_layout(folder, 1)[1], itertools.product
-    spec, hidden, inner = layout.attention, layout.hidden_size, layout.intermediate_size
+    layout, product = read_layout(folder, 1), itertools.product
+    spec, hidden, inner = layout.layers[0].attention, layout.hidden_size, layout.intermediate_size
     if batch == 1:
         runs = [(512, 2), (1024, 4), (256, 1), (1024, 8)]
         linear = [
@@ -100,8 +104,11 @@ def following(choices):
     def for_linear(chip, rows, n, k, *others, default=tiles.for_linear):
         return choices.get((n, k), default(chip, rows, n, k, *others))
 
+    def for_one_row(chip, n, k, default=tiles.for_one_row):
+        return choices.get((n, k), default(chip, n, k))
+
     rules = {name: lambda *_, v=v: v for name, v in choices.items() if isinstance(name, str)}
-    return mock.patch.multiple(tiles, for_linear=for_linear, **rules)
+    return mock.patch.multiple(tiles, for_linear=for_linear, for_one_row=for_one_row, **rules)
 
 
 def compile_case(case):

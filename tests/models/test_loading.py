@@ -1,6 +1,7 @@
 import json
 import logging
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from paceline import LLM, SamplingParams
 from paceline.exceptions import ModelLoadError
 
 WEIGHTS, UP = "model.safetensors", "model.layers.1.mlp.up_proj.weight"
+PICKLE = "pytorch_model.bin"
 
 
 @pytest.fixture
@@ -59,12 +61,17 @@ FAULTS = {
     "is I8": with_tensors({UP: torch.ones(328, 192, dtype=torch.int8)}),
     "truncated or damaged": with_weights_file(lambda data: data[:-100]),
     "git lfs pull": with_weights_file(lambda _: b"version https://git-lfs.github.com/spec/v1\n"),
-    "Only safetensors": lambda folder: (folder / WEIGHTS).rename(folder / "pytorch_model.bin"),
+    "no weights: no model.safetensors": lambda folder: (folder / WEIGHTS).unlink(),
+    "model.bin is.* damaged": lambda folder: (folder / WEIGHTS).rename(folder / PICKLE),
+    "GGUF": lambda folder: (folder / "config.json").rename(folder / "model.Q4_0.gguf"),
+    "latent attention": with_config(model_type="deepseek_v3", kv_lora_rank=512),
+    "recurrent layers": with_config(model_type="qwen3_next", layer_types=["linear_attention"]),
+    "encoder-decoder": with_config(model_type="t5", is_encoder_decoder=True),
     "part-2.safetensors": with_index("part-2.safetensors"),
     "in the model's folder": with_index(f"../{WEIGHTS}"),
-    "unsupported architecture.*mamba.*LlamaForCausalLM": with_config(model_type="mamba"),
+    "unsupported architecture.*'unheard_of'": with_config(model_type="unheard_of"),
     "LlamaForTokenClassification": with_config(architectures=["LlamaForTokenClassification"]),
-    "quantized": with_config(quantization_config={"quant_method": "awq"}),
+    "layer_types": with_config(model_type="mistral", architectures=None, layer_types=["wide"]),
     "num_key_value_heads": with_config(num_key_value_heads=4),
     "hidden_size": with_config(hidden_size="wide"),
     "hidden_act": with_config(hidden_act="relu"),
@@ -92,6 +99,33 @@ def test_a_config_saved_on_windows_reads_the_same(folder):
     expected, path = top_logprobs(folder), folder / "config.json"
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n") + b"\r\n")
     assert top_logprobs(folder) == expected
+
+
+def test_a_folder_of_links_under_a_name_with_spaces_and_accents(folder):
+    links = folder.parent / "mes modèles" / "n° 1 [copie]"
+    links.mkdir(parents=True)
+    for path in folder.iterdir():
+        (links / path.name).symlink_to(path)
+    assert top_logprobs(links) == top_logprobs(folder)
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_pickled_weights_load(folder, is_zip):
+    expected = top_logprobs(folder)
+    torch.save(load_file(folder / WEIGHTS), folder / PICKLE, _use_new_zipfile_serialization=is_zip)
+    (folder / WEIGHTS).unlink()
+    assert top_logprobs(folder) == expected
+
+
+def test_a_pickle_cannot_run_code(folder):
+    class Touches:
+        def __reduce__(self):
+            return Path.touch, (folder / "ran",)
+
+    torch.save({UP: Touches()}, folder / PICKLE)
+    with pytest.raises(ModelLoadError, match="could run code"):
+        top_logprobs(folder, load_format="pt")
+    assert not (folder / "ran").exists()
 
 
 def test_dummy_weights_are_random_and_follow_the_seed(folder):

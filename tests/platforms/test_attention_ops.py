@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from paceline.models.rotary import rotary_table
+from paceline.models.rotary import Rotary
 from paceline.platforms.reference import model as reference
 from paceline.platforms.tensors import AttentionLayer, AttentionSpec, BatchShape, Norm
 from paceline.worker.protocol import NewRow, StepPlan
@@ -21,7 +21,7 @@ class Paged:
         self.rig, self.ops, self.seed = rig, ops, 0
         dim, max_len = attention.head_dim, max(lengths)
         pairs = torch.arange(0, dim if rotated is None else rotated, 2)
-        table = ops.upload(rotary_table(1000.0 ** -(pairs / dim), max_len)) if len(pairs) else None
+        table = ops.upload(Rotary(1000.0 ** -(pairs / dim)).table(max_len)) if len(pairs) else None
         weights = [rig.random(dim, seed=seed, scale=0.3, mean=1.2) for seed in (1, 2) if qk_norm]
         norms = [Norm(ops.pack_vector(weight), 1e-3) for weight in weights]
         self.layer = AttentionLayer(attention, table, *norms)

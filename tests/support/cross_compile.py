@@ -1,7 +1,7 @@
 """Compiles every kernel of a step for an H100, with no GPU, and prints what each one takes.
 
 A program of its own, because a process that interprets kernels cannot also compile them.
-Usage: python -m tests.support.cross_compile FOLDER_WITH_A_CONFIG
+Usage: python -m tests.support.cross_compile FOLDER_WITH_A_CONFIG [QUANTIZATION]
 """
 
 import json
@@ -17,8 +17,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from paceline.config import EngineArgs, ModelConfig
-from paceline.models import find_family
+from paceline.models import find_model
 from paceline.models.checkpoint import DummyCheckpoint
+from paceline.models.formats import choose_format
 from paceline.platforms.gpu.launcher import Chip, Launcher
 from paceline.platforms.tensors import BatchShape
 from paceline.worker.rows import RowWriter
@@ -63,11 +64,14 @@ def resources(compiled):
     return {"registers": int(registers), "spilled": int(spilled)}
 
 
-def main(folder):
+def main(folder, quantization=None):
     triton.runtime.driver.set_active(AbsentDriver())
-    config = ModelConfig.load(EngineArgs(folder, hf_overrides={"num_hidden_layers": 1}))
-    family, ops = find_family(config), InterpretedOps(torch.bfloat16, Compiler())
-    model = family(ops, family.read_layout(config), DummyCheckpoint("bfloat16", 0), 128)
+    args = EngineArgs(folder, hf_overrides={"num_hidden_layers": 1}, quantization=quantization)
+    config, ops = ModelConfig.load(args), InterpretedOps(torch.bfloat16, Compiler())
+    if quantization == "fp8":
+        ops._cache_dtype = torch.float8_e4m3fn
+    build = find_model(config, args, choose_format(config, args))
+    model = build(ops, DummyCheckpoint("bfloat16", 0), "bfloat16", 128)
     tables, specs = RowWriter(ops, 1024, 128, 64).tables, model.attention_specs
     caches = [ops.new_cache(specs[0], 1, 64)]
     for shape in (BatchShape(1, 1, 0), BatchShape(16, 16, 0), BatchShape(130, 2, 2)):
@@ -81,4 +85,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -15,12 +15,13 @@ SMALL_CHIP = Chip(num_processors=4, shared_memory=227 * 1024, dependent_launch=F
 class InterpretedOps(GpuLayoutOps, ReferenceMemoryOps, GpuModelOps, GpuSamplingOps, Ops):
     def __init__(self, dtype, launcher=None):
         super().__init__(dtype)
+        self._cache_dtype = dtype
         self._launcher = launcher or Launcher(SMALL_CHIP)
 
     def fetch(self, *tensors):
         return super().fetch(*(t.float() if t.is_floating_point() else t for t in tensors))
 
-    def logits(self, x, weight, *, norm):
+    def logits(self, x, weight, **fused):
         if len(x) > 16:  # only CUDA's matmul widens its result
-            return torch.cat([self.logits(part, weight, norm=norm) for part in x.split(16)])
-        return super().logits(x, weight, norm=norm)
+            return torch.cat([self.logits(part, weight, **fused) for part in x.split(16)])
+        return super().logits(x, weight, **fused)

@@ -1,5 +1,6 @@
 """Checkpoints for tests, written by transformers, and its logits for them."""
 
+import copy
 import functools
 
 import torch
@@ -12,13 +13,14 @@ _COMMON = {
     "intermediate_size": 328,
     "num_hidden_layers": 2,
     "max_position_embeddings": 512,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "pad_token_id": 0,
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
 _FAMILIES = {
     "llama": {
-        "num_attention_heads": 6,
-        "num_key_value_heads": 2,
         "rope_parameters": {
             "rope_type": "llama3",
             "rope_theta": 5000.0,
@@ -30,27 +32,39 @@ _FAMILIES = {
     },
     "qwen3": {
         "num_attention_heads": 4,
-        "num_key_value_heads": 2,
         "head_dim": 128,
         "tie_word_embeddings": True,
     },
 }
+_SAVE_OPTIONS = ("max_shard_size", "save_original_format")
+_VISION = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+}
 
 
-def write_tiny_model(folder, family, *, dtype=torch.bfloat16, max_shard_size="10GB", **overrides):
+def write_tiny_model(folder, family, *, dtype=torch.bfloat16, **overrides):
     """Weights are large enough that attention is sharp and every norm and bias matters."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    config = AutoConfig.for_model(family, **{**_COMMON, **_FAMILIES[family], **overrides})
+    saving = {name: overrides.pop(name) for name in _SAVE_OPTIONS if name in overrides}
+    fields = copy.deepcopy(_COMMON | _FAMILIES.get(family, {}) | overrides)
+    if family == "gpt2":
+        del fields["num_key_value_heads"], fields["intermediate_size"]
+    if family == "gemma3":
+        fields = {"text_config": fields, "vision_config": _VISION}
+    config = AutoConfig.for_model(family, **fields)
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         for name, tensor in model.named_parameters():
-            if "norm" in name:
-                tensor.uniform_(0.7, 1.5)
+            if tensor.ndim == 1 and name.endswith("weight"):
+                tensor.uniform_(0.7, 1.5).sub_(float("gemma" in family))
             else:
                 tensor.normal_(0, 1.2 * tensor.shape[-1] ** -0.5)
-    model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+    model.to(dtype).save_pretrained(folder, **saving)
     return folder
 
 
@@ -64,4 +78,5 @@ def logits_of(model, token_ids, dtype=torch.float32, device="cpu"):
 def _network(model, dtype, device):
     from transformers import AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device)
+    options = {"dtype": dtype, "attn_implementation": "eager"}  # others drop Gemma's softcap
+    return AutoModelForCausalLM.from_pretrained(model, **options).to(device)

@@ -1,26 +1,55 @@
-"""Model families. The config's `model_type` names the file."""
+"""Finds the implementation for a model's config, and refuses what none can run."""
 
-from paceline.config import ModelConfig
-from paceline.exceptions import ModelLoadError
+from collections.abc import Callable
+from typing import TypeAlias
+
+from paceline.config import EngineArgs, ModelConfig
+from paceline.exceptions import ConfigError
+from paceline.models.checkpoint import Checkpoint
 from paceline.models.decoder import Decoder
-from paceline.models.llama import Llama
-from paceline.models.qwen3 import Qwen3
+from paceline.models.families import FAMILIES
+from paceline.models.formats import WeightFormat
+from paceline.models.interface import Model
+from paceline.models.loader import Loader
+from paceline.platforms.ops import Ops
 
-_FAMILIES: dict[str, type[Decoder]] = {"llama": Llama, "qwen3": Qwen3}
+# Loads the model onto a device, given the weights' type and the most positions in a sequence.
+ModelBuilder: TypeAlias = Callable[[Ops, Checkpoint, str, int], Model]
+
+_RECURRENT_FIELDS = ("mamba_d_state", "state_size", "ssm_state_size", "lru_width", "rescale_every")
+_RECURRENT_LAYERS = ("mamba", "linear_attention", "recurrent", "conv")
 
 
-def find_family(config: ModelConfig) -> type[Decoder]:
-    family = _FAMILIES.get(config.model_type)
-    named = config.get("architectures") or []
-    if family is None or (named and family.architecture not in named):
-        supported = ", ".join(family.architecture for family in _FAMILIES.values())
-        raise ModelLoadError(
-            f"{config.files.model} has an unsupported architecture: {named or 'unnamed'} "
-            f"(model_type {config.model_type!r}). Use a model of one of these: {supported}."
+def find_model(config: ModelConfig, args: EngineArgs, weight_format: WeightFormat) -> ModelBuilder:
+    """Reads no weights, so that a refusal comes before they are fetched."""
+    _refuse_unsupported_layers(config)
+    family = FAMILIES.get(config.model_type)
+    if family and config.architectures and family.architecture not in config.architectures:
+        family = None
+    if family and args.model_impl != "transformers":
+        layout = family.read_layout(config)
+        return lambda ops, checkpoint, dtype, max_len: Decoder(
+            layout, Loader(ops, checkpoint, weight_format), max_len
         )
-    if config.get("quantization_config"):
-        raise ModelLoadError(
-            f"{config.files.model} is quantized (config.json has a quantization_config), which is "
-            "not supported. Use the bfloat16, float16 or float32 checkpoint."
+    if args.model_impl == "paceline":
+        names = ", ".join(family.architecture for family in FAMILIES.values())
+        raise config.unsupported(f"With model_impl 'paceline', use one of these: {names}.")
+    if weight_format.kind is not None:
+        raise ConfigError(
+            f"{args.model} runs through transformers, where quantization is not supported. "
+            "Use its bfloat16, float16 or float32 weights."
         )
-    return family
+    from paceline.models.fallback import find_in_transformers
+
+    return find_in_transformers(config, args)
+
+
+def _refuse_unsupported_layers(config: ModelConfig) -> None:
+    kinds = config.get("layer_types") or config.get("layers_block_type")
+    kinds = kinds if isinstance(kinds, list) else []
+    if config.get("kv_lora_rank"):
+        raise config.unsupported("It uses latent attention (MLA). Choose a model without it.")
+    if any(map(config.get, _RECURRENT_FIELDS)) or any(k in _RECURRENT_LAYERS for k in kinds):
+        raise config.unsupported("It has recurrent layers. Choose a model with attention only.")
+    if config.get("is_encoder_decoder"):
+        raise config.unsupported("It is an encoder-decoder. Choose a decoder-only model.")

@@ -1,88 +1,96 @@
-"""Where a model's tensors come from: safetensors files, or a random generator."""
+"""Where a model's tensors come from: its weight files, or a random generator."""
 
 import logging
 import math
 from collections import Counter
-from pathlib import Path, PurePosixPath
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Protocol
 
 import torch
-from safetensors import SafetensorError, safe_open
 
+from paceline.config import EngineArgs, ModelConfig
 from paceline.config.files import ModelFiles
 from paceline.exceptions import ModelLoadError
+from paceline.models.weight_files import TensorEntry, list_tensors
 
 logger = logging.getLogger(__name__)
 
-_SINGLE_FILE = "model.safetensors"
-_INDEX_FILE = "model.safetensors.index.json"
 _FLOAT_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float32"}
+FLOATS = tuple(_FLOAT_TYPES)
+_NEVER_NEEDED = (".inv_freq", ".k_scale", ".v_scale", ".kv_scale")
 
 
 class Checkpoint(Protocol):
-    dtype: str  # of most of the weights
+    dtype: str  # of most of the weights that are not quantized
 
     def __contains__(self, name: str) -> bool: ...
 
-    def read(self, name: str, shape: tuple[int, ...], device: torch.device) -> torch.Tensor: ...
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        """None if there is no such tensor."""
+
+    def read(
+        self, name: str, shape: tuple[int, ...], device: torch.device, types: Sequence[str] = FLOATS
+    ) -> torch.Tensor:
+        """`types` are the ones allowed, by their names in safetensors."""
 
     def ignore(self, name: str) -> None:
         """Note that a tensor, if it is there, is left unread on purpose."""
 
-    def finish(self) -> None:
-        """Note that the model has read all that it wants."""
+    def finish(self, foreign: Sequence[str] = ()) -> None:
+        """Note that the model has read all it wants. `foreign` are parts of names to pass over."""
 
 
-class SafetensorsCheckpoint:
-    def __init__(self, files: ModelFiles) -> None:
+def open_checkpoint(config: ModelConfig, args: EngineArgs) -> Checkpoint:
+    if args.load_format == "dummy":
+        return DummyCheckpoint(config.dtype, args.seed)
+    return StoredCheckpoint(config.files, args.load_format)
+
+
+class StoredCheckpoint:
+    def __init__(self, files: ModelFiles, load_format: str = "auto") -> None:
         self._model = files.model
-        self._paths: dict[str, Path] = {}
+        self._tensors: dict[str, TensorEntry] = list_tensors(files, load_format)
         elements: Counter[str] = Counter()
-        for path in _weight_files(files):
-            with _open(path) as file:
-                for name in file.keys():  # noqa: SIM118
-                    self._paths[name] = path
-                    header = file.get_slice(name)
-                    elements[header.get_dtype()] += math.prod(header.get_shape())
-        self.dtype = _FLOAT_TYPES.get(
-            max(elements, key=elements.__getitem__, default=""), "float32"
-        )
-        self._unread = {name for name in self._paths if not name.endswith(".inv_freq")}
+        for entry in self._tensors.values():
+            if entry.dtype in _FLOAT_TYPES:
+                elements[_FLOAT_TYPES[entry.dtype]] += math.prod(entry.shape)
+        self.dtype = max(elements, key=elements.__getitem__, default="float32")
+        self._unread = {name for name in self._tensors if not name.endswith(_NEVER_NEEDED)}
 
     def __contains__(self, name: str) -> bool:
-        return name in self._paths
+        return name in self._tensors
 
-    def read(self, name: str, shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
-        if name not in self._paths:
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        return self._tensors[name].shape if name in self._tensors else None
+
+    def read(
+        self, name: str, shape: tuple[int, ...], device: torch.device, types: Sequence[str] = FLOATS
+    ) -> torch.Tensor:
+        if name not in self._tensors:
             raise ModelLoadError(
                 f"The tensor {name} is missing from {self._model}. "
                 "Download the model again, or check that its config.json belongs to its weights."
             )
-        path = self._paths[name]
-        # Opened anew each time: mapped pages count as our memory until the file is closed.
-        with _open(path) as file:
-            header = file.get_slice(name)
-            found = tuple(header.get_shape())
-            if found != shape or header.get_dtype() not in _FLOAT_TYPES:
-                raise ModelLoadError(
-                    f"The tensor {name} in {path} is {header.get_dtype()} {list(found)}, but "
-                    f"config.json calls for floats of shape {list(shape)}. "
-                    "Check that the config belongs to these weights."
-                )
-            tensor: torch.Tensor = file.get_tensor(name)
+        entry = self._tensors[name]
+        if entry.shape != shape or entry.dtype not in types:
+            raise ModelLoadError(
+                f"The tensor {name} in {entry.path} is {entry.dtype} {list(entry.shape)}, but "
+                f"config.json calls for {'floats' if types == FLOATS else ' or '.join(types)} of "
+                f"shape {list(shape)}. Check that the config belongs to these weights."
+            )
         self.ignore(name)
-        return tensor.to(device)
+        return entry.read().to(device)
 
     def ignore(self, name: str) -> None:
         self._unread.discard(name)
 
-    def finish(self) -> None:
-        if self._unread:
+    def finish(self, foreign: Sequence[str] = ()) -> None:
+        if spare := [name for name in self._unread if not any(part in name for part in foreign)]:
             logger.warning(
                 "%s has %d tensors that its config.json does not call for, such as %s.",
                 self._model,
-                len(self._unread),
-                min(self._unread),
+                len(spare),
+                min(spare),
             )
 
 
@@ -97,54 +105,21 @@ class DummyCheckpoint:
     def __contains__(self, name: str) -> bool:
         return True
 
-    def read(self, name: str, shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
+    def shape_of(self, name: str) -> None:
+        """A tensor has whatever shape is asked for."""
+
+    def read(
+        self, name: str, shape: tuple[int, ...], device: torch.device, types: Sequence[str] = FLOATS
+    ) -> torch.Tensor:
         if self._generator is None:
             self._generator = torch.Generator(device).manual_seed(self._seed)
-        low, high = (0.9, 1.1) if name.endswith("norm.weight") else (-0.035, 0.035)
+        is_gain = len(shape) == 1 and name.endswith(".weight")
+        low, high = (0.9, 1.1) if is_gain else (-0.035, 0.035)
         values = torch.empty(shape, dtype=getattr(torch, self.dtype), device=device)
         return values.uniform_(low, high, generator=self._generator)
 
     def ignore(self, name: str) -> None:
         """Nothing is stored, so nothing is left over."""
 
-    def finish(self) -> None:
+    def finish(self, foreign: Sequence[str] = ()) -> None:
         """Nothing is stored, so nothing is left over."""
-
-
-def _weight_files(files: ModelFiles) -> list[Path]:
-    """The files that transformers would load. Stray weight files beside them are left alone."""
-    if single := files.find(_SINGLE_FILE):
-        return [single]
-    if files.find(_INDEX_FILE) is None:
-        raise ModelLoadError(
-            f"{files.model} has neither {_SINGLE_FILE} nor {_INDEX_FILE}. Only safetensors weights "
-            "are supported: convert the model, or pass load_format 'dummy' for random ones."
-        )
-    shards = files.read_json(_INDEX_FILE).get("weight_map")
-    if not isinstance(shards, dict) or not all(map(_is_inside_folder, shards.values())):
-        raise ModelLoadError(
-            f"{files.model}'s {_INDEX_FILE} needs a weight_map from tensor names to files "
-            "in the model's folder. Download the model again."
-        )
-    return [files.require(name) for name in sorted(set(shards.values()))]
-
-
-def _is_inside_folder(name: object) -> bool:
-    return isinstance(name, str) and not {"/", ".."} & set(PurePosixPath(name).parts)
-
-
-def _open(path: Path) -> Any:
-    try:
-        return safe_open(path, framework="pt")
-    except OSError as error:
-        raise ModelLoadError(f"Cannot read {path}: {error}. Check its permissions.") from None
-    except SafetensorError as error:
-        with path.open("rb") as file:
-            is_pointer = file.read(64).startswith(b"version https://git-lfs")
-        if is_pointer:
-            raise ModelLoadError(
-                f"{path} is a Git LFS pointer, not the weights. Run 'git lfs pull' in its folder."
-            ) from None
-        raise ModelLoadError(
-            f"{path} is truncated or damaged ({error}). Download it again."
-        ) from None

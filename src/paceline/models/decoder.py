@@ -2,163 +2,178 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
-import torch
-
-from paceline.config import ModelConfig
-from paceline.models.checkpoint import Checkpoint
-from paceline.models.rotary import read_frequencies, rotary_table
-from paceline.platforms.ops import Ops
+from paceline.models.layout import LayerLayout, Layout, Mixture
+from paceline.models.loader import Loader
 from paceline.platforms.tensors import (
-    Activation,
     AttentionLayer,
-    AttentionSpec,
     Batch,
+    ExpertWeights,
     LayerCache,
     LinearWeight,
     Norm,
     Tensor,
+    is_gated,
 )
 
 
 @dataclass(frozen=True)
-class Layout:
-    """All that a config says about the network. A family states where it departs from these."""
-
-    vocab_size: int
-    hidden_size: int
-    intermediate_size: int
-    num_layers: int
-    attention: AttentionSpec
-    frequencies: torch.Tensor
-    norm_eps: float
-    tied_head: bool
-    attention_bias: bool
-    mlp_bias: bool = False
-    qk_norm: bool = False
+class Mlp:
+    up: LinearWeight  # with the gate, if any
+    down: LinearWeight
 
 
 @dataclass(frozen=True)
 class Layer:
     attention_norm: Norm
     qkv: LinearWeight
+    projection_norms: dict[int, Norm]  # by their first column of `qkv`
     attention: AttentionLayer
     output: LinearWeight
+    output_norm: Norm | None
     mlp_norm: Norm
-    gate_up: LinearWeight
-    down: LinearWeight
+    mlp: Mlp | ExpertWeights
+    down_norm: Norm | None
 
 
 class Decoder:
-    architecture: ClassVar[str]
-    default_head_dim: ClassVar[int | None] = None
+    is_recordable = True
 
-    @classmethod
-    def read_layout(cls, config: ModelConfig) -> Layout:
-        hidden_size, num_heads = config.size("hidden_size"), config.size("num_attention_heads")
-        num_kv_heads = config.size("num_key_value_heads", num_heads)
-        head_dim = config.size("head_dim", cls.default_head_dim or hidden_size // num_heads)
-        if num_heads % num_kv_heads:
-            raise config.bad_field("num_key_value_heads", num_kv_heads, f"a divisor of {num_heads}")
-        if head_dim % 2:
-            raise config.bad_field("head_dim", head_dim, "even")
-        if config.get("hidden_act", "silu") not in ("silu", "swish"):
-            raise config.bad_field("hidden_act", config.get("hidden_act"), "'silu'")
-        return Layout(
-            vocab_size=config.vocab_size,
-            hidden_size=hidden_size,
-            intermediate_size=config.size("intermediate_size"),
-            num_layers=config.size("num_hidden_layers"),
-            attention=AttentionSpec(num_heads, num_kv_heads, head_dim, head_dim**-0.5),
-            frequencies=read_frequencies(config, head_dim),
-            norm_eps=config.number("rms_norm_eps", 1e-6),
-            tied_head=bool(config.get("tie_word_embeddings")),
-            attention_bias=bool(config.get("attention_bias")),
-        )
-
-    def __init__(self, ops: Ops, layout: Layout, checkpoint: Checkpoint, max_len: int) -> None:
-        self._ops = ops
-        load = _Loader(ops, layout, checkpoint)
-        rotary = ops.upload(rotary_table(layout.frequencies, max_len))
-        self._embedding, self._head = load.embedding_and_head()
-        self._layers = [load.layer(f"model.layers.{i}", rotary) for i in range(layout.num_layers)]
-        self._final_norm = load.norm("model.norm", layout.hidden_size)
-        checkpoint.finish()
-        self.attention_specs = [layer.attention.spec for layer in self._layers]
+    def __init__(self, layout: Layout, loader: Loader, max_len: int) -> None:
+        self._ops = loader.ops
+        self._layout = layout
+        parts = _Parts(layout, loader, max_len)
+        self._embedding, self._head = parts.embedding_and_head()
+        self._positions = parts.positions()
+        self._layers = [parts.layer(index, layer) for index, layer in enumerate(layout.layers)]
+        self._final_norm = parts.final_norm()
+        loader.checkpoint.finish(layout.names.foreign)
+        self.attention_specs = [layer.attention for layer in layout.layers]
 
     def forward(self, batch: Batch, caches: Sequence[LayerCache], keep: Tensor | None) -> Tensor:
-        """The residual stream [T, hidden] after the last layer, or only its rows `keep`."""
         ops = self._ops
-        x = ops.embed(self._embedding, batch.token_ids)
+        x = ops.embed(self._embedding, batch.token_ids, scale=self._layout.embedding_scale)
+        if self._positions is not None:
+            x = ops.embed(self._positions, batch.positions, residual=x)
         for layer, cache in zip(self._layers, caches, strict=True):
             qkv = ops.linear(x, layer.qkv, norm=layer.attention_norm)
+            for start, norm in layer.projection_norms.items():
+                qkv = ops.normalize(qkv, norm, start=start)
             attended = ops.attention(qkv, layer.attention, cache, batch)
             if keep is not None and layer is self._layers[-1]:  # no later layer reads the others
                 x, attended = ops.take(x, keep), ops.take(attended, keep)
-            x = ops.linear(attended, layer.output, residual=x)
-            gated = ops.linear(x, layer.gate_up, norm=layer.mlp_norm)
-            x = ops.linear(gated, layer.down, residual=x)
+            x = self._add(x, attended, layer.output, layer.output_norm)
+            if isinstance(layer.mlp, Mlp):
+                inner = ops.linear(x, layer.mlp.up, norm=layer.mlp_norm)
+                x = self._add(x, inner, layer.mlp.down, layer.down_norm)
+            else:
+                x = ops.mix_experts(x, layer.mlp, norm=layer.mlp_norm, residual=x)
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._ops.logits(hidden, self._head, norm=self._final_norm)
+        softcap = self._layout.logit_softcap
+        return self._ops.logits(hidden, self._head, norm=self._final_norm, softcap=softcap)
+
+    def _add(self, x: Tensor, inner: Tensor, weight: LinearWeight, norm: Norm | None) -> Tensor:
+        """x + norm(inner @ weight.T)"""
+        if norm is None:
+            return self._ops.linear(inner, weight, residual=x)
+        return self._ops.normalize(self._ops.linear(inner, weight), norm, residual=x)
 
 
-@dataclass(frozen=True)
-class _Loader:
-    """Reads tensors under transformers' names, and packs them for the platform."""
+class _Parts:
+    """Loads a decoder's parts from under the names that its layout gives."""
 
-    ops: Ops
-    layout: Layout
-    checkpoint: Checkpoint
+    def __init__(self, layout: Layout, loader: Loader, max_len: int) -> None:
+        self._layout, self._names, self._load = layout, layout.names, loader
+        self._hidden = layout.hidden_size
+        self._root = loader.first_present(self._names.roots, f"{self._names.final_norm}.weight")
+        rotaries = {layer.rotary for layer in layout.layers if layer.rotary is not None}
+        self._tables = {rotary: loader.ops.upload(rotary.table(max_len)) for rotary in rotaries}
 
     def embedding_and_head(self) -> tuple[LinearWeight, LinearWeight]:
-        vocab_size, hidden_size = self.layout.vocab_size, self.layout.hidden_size
-        names = ["model.embed_tokens", "lm_head"]
-        if self.layout.tied_head:  # stored under either name, or both
-            self.checkpoint.ignore("lm_head.weight")
-            only_head = [f"{name}.weight" in self.checkpoint for name in names] == [False, True]
-            names = [names[only_head]]
-        weights = [self.linear({name: vocab_size}, hidden_size) for name in names]
+        load = self._load
+        names = [self._root + self._names.embedding, load.first_present(self._names.heads)]
+        if self._layout.tied_head:  # stored under either name, or both
+            load.checkpoint.ignore(f"{names[1]}.weight")
+            names = [load.first_present(names)]
+        weights = [load.vocabulary(name, self._layout.vocab_size, self._hidden) for name in names]
         return weights[0], weights[-1]
 
-    def layer(self, prefix: str, rotary: Tensor) -> Layer:
-        layout, spec = self.layout, self.layout.attention
-        hidden, inner = layout.hidden_size, layout.intermediate_size
+    def positions(self) -> LinearWeight | None:
+        if self._names.positions is None:
+            return None
+        name = self._root + self._names.positions
+        return self._load.table(name, self._layout.num_positions, self._hidden)
+
+    def final_norm(self) -> Norm:
+        return self._norm(self._root + self._names.final_norm, scale=self._layout.logit_scale)
+
+    def layer(self, index: int, layer: LayerLayout) -> Layer:
+        layout, names, spec = self._layout, self._names, layer.attention
+        at = f"{self._root}{names.layers}.{index}."
         q_size, kv_size = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
-        attn, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
-        qkv = {f"{attn}.q_proj": q_size, f"{attn}.k_proj": kv_size, f"{attn}.v_proj": kv_size}
-        gate_up = {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}
-        head_norms = [self.norm(f"{attn}.{x}_norm", spec.head_dim) for x in "qk" if layout.qk_norm]
+        head_norms, projection_norms = [], {}
+        for letter, start, size in (("q", 0, q_size), ("k", q_size, kv_size)):
+            if layout.qk_norm == "head":
+                head_norms.append(self._norm(f"{at}self_attn.{letter}_norm", spec.head_dim))
+            elif layout.qk_norm == "projection":
+                projection_norms[start] = self._norm(f"{at}self_attn.{letter}_norm", size)
+        rotary = None if layer.rotary is None else self._tables[layer.rotary]
+        qkv, output = (
+            _sized(at, names.qkv, q_size, kv_size, kv_size),
+            {at + names.output: self._hidden},
+        )
         return Layer(
-            attention_norm=self.norm(f"{prefix}.input_layernorm", hidden),
-            qkv=self.linear(qkv, hidden, layout.attention_bias),
+            attention_norm=self._norm(at + names.attention_norm),
+            qkv=self._load.linear(qkv, self._hidden, layout.qkv_bias, None, names.transposed),
+            projection_norms=projection_norms,
             attention=AttentionLayer(spec, rotary, *head_norms),
-            output=self.linear({f"{attn}.o_proj": hidden}, q_size, layout.attention_bias),
-            mlp_norm=self.norm(f"{prefix}.post_attention_layernorm", hidden),
-            gate_up=self.linear(gate_up, hidden, layout.mlp_bias, "silu_gate"),
-            down=self.linear({f"{mlp}.down_proj": hidden}, inner, layout.mlp_bias),
+            output=self._load.linear(output, q_size, layout.output_bias, None, names.transposed),
+            output_norm=self._norm(at + names.output_norm) if names.output_norm else None,
+            mlp_norm=self._norm(at + names.mlp_norm),
+            mlp=self._mlp(at) if layer.mixture is None else self._experts(at, layer.mixture),
+            down_norm=self._norm(at + names.down_norm) if names.down_norm else None,
         )
 
-    def linear(
-        self,
-        outputs: dict[str, int],
-        inputs: int,
-        has_bias: bool = False,
-        activation: Activation | None = None,
-    ) -> LinearWeight:
-        """One weight from the named projections, stacked in order."""
+    def _mlp(self, at: str) -> Mlp:
+        layout, names, inner = self._layout, self._names, self._layout.intermediate_size
+        up = _sized(at, names.up, *[inner] * (1 + is_gated(layout.activation)))
+        down, has_bias = {at + names.down: self._hidden}, layout.mlp_bias
+        return Mlp(
+            self._load.linear(up, self._hidden, has_bias, layout.activation, names.transposed),
+            self._load.linear(down, inner, has_bias, None, names.transposed),
+        )
 
-        def stacked(suffix: str, *trailing: int) -> torch.Tensor:
-            parts = [self._read(f"{name}.{suffix}", n, *trailing) for name, n in outputs.items()]
-            return torch.cat(parts) if len(parts) > 1 else parts[0]
+    def _experts(self, at: str, mixture: Mixture) -> ExpertWeights:
+        load, names, count = self._load, mixture.names, mixture.num_experts
+        hidden, inner = self._hidden, mixture.intermediate_size
+        router = load.first_present([at + name for name in names.routers])
+        stacked = [pair for pair in names.stacked if at + pair[0] in load.checkpoint]
+        if stacked or not names.separate:
+            up, down = (stacked or names.stacked)[0]
+            ups = load.matrices(at + up, count, 2 * inner, hidden)
+            downs = load.matrices(at + down, count, hidden, inner)
+        else:
+            modules = [[at + name.format(e) for name in names.separate] for e in range(count)]
+            ups = [load.matrix({gate: inner, up: inner}, hidden) for gate, up, _ in modules]
+            downs = [load.matrix({down: hidden}, inner) for _, _, down in modules]
+        return load.experts(router, ups, downs, mixture.routing)
 
-        bias = stacked("bias") if has_bias else None
-        return self.ops.pack_linear(stacked("weight", inputs), bias, activation)
+    def _norm(self, name: str, size: int | None = None, scale: float = 1.0) -> Norm:
+        kind = self._layout.norm_kind
+        return self._load.norm(
+            name,
+            size or self._hidden,
+            self._layout.norm_eps,
+            has_bias=kind == "layer",
+            offset=float(kind == "rms_plus_one"),
+            scale=scale,
+        )
 
-    def norm(self, name: str, size: int) -> Norm:
-        return Norm(self.ops.pack_vector(self._read(f"{name}.weight", size)), self.layout.norm_eps)
 
-    def _read(self, name: str, *shape: int) -> torch.Tensor:
-        return self.checkpoint.read(name, shape, self.ops.load_device)
+def _sized(prefix: str, names: tuple[str, ...], *sizes: int) -> dict[str, int]:
+    """Each module's number of outputs. A single module has them all."""
+    return dict(
+        zip((prefix + name for name in names), sizes if names[1:] else [sum(sizes)], strict=True)
+    )

@@ -1,7 +1,7 @@
 """Rotary position embeddings: a config's settings, as a table of cosines and sines."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -9,39 +9,103 @@ import torch
 from paceline.config import ModelConfig
 
 
-def read_frequencies(config: ModelConfig, head_dim: int) -> torch.Tensor:
-    """Radians per position for each of the head_dim / 2 pairs, in float32 as in training."""
-    # transformers 4 writes rope_theta and rope_scaling; 5 puts both in rope_parameters.
-    name = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
-    settings = config.get(name, {})
-    if not isinstance(settings, dict):
-        raise config.bad_field(name, settings, "an object")
-    inherited = config.get("rope_parameters")
-    rope = replace(
-        config, fields=config.fields | (inherited if isinstance(inherited, dict) else {}) | settings
-    )
-    if rope.get("partial_rotary_factor", 1) != 1:
-        raise rope.bad_field("partial_rotary_factor", rope.get("partial_rotary_factor"), "1")
+@dataclass(frozen=True, eq=False)
+class Rotary:
+    frequencies: torch.Tensor  # radians per position for each pair, in float32 as in training
+    gain: float = 1.0
+    # LongRoPE: the frequencies for an engine whose context is longer than so many positions.
+    beyond: tuple[int, torch.Tensor] | None = None
 
-    exponents = torch.arange(0, head_dim, 2).float() / head_dim
-    frequencies: torch.Tensor = 1.0 / rope.number("rope_theta", 10000.0) ** exponents
-    kind = settings.get("rope_type") or settings.get("type") or "default"
-    if kind == "default":
-        return frequencies
-    if kind == "llama3":
-        return _scale_as_llama3(frequencies, rope)
-    raise config.bad_field(f"{name}'s rope_type", kind, "'default' or 'llama3'")
+    def table(self, num_positions: int) -> np.ndarray:
+        """float32 [num_positions, 2 * pairs]: cosines, then sines."""
+        frequencies = self.frequencies
+        if self.beyond is not None and num_positions > self.beyond[0]:
+            frequencies = self.beyond[1]
+        angles = torch.arange(num_positions).float()[:, None] * frequencies
+        return (torch.cat([angles.cos(), angles.sin()], dim=1) * self.gain).numpy()
 
 
-def _scale_as_llama3(frequencies: torch.Tensor, rope: ModelConfig) -> torch.Tensor:
+def read_rotary(config: ModelConfig, head_dim: int) -> Rotary:
+    rope = config.rope
+    width = int(head_dim * rope.number("partial_rotary_factor", 1))
+    if width % 2 or not 0 < width <= head_dim:
+        share = rope.get("partial_rotary_factor")
+        raise rope.bad_field("partial_rotary_factor", share, f"an even share of {head_dim}")
+    exponents = torch.arange(0, width, 2).float() / width
+    plain = Rotary(1.0 / rope.number("rope_theta", 10000.0) ** exponents)
+    kind = rope.get("rope_type")
+    if kind not in _SCALINGS:
+        raise rope.bad_field("rope_type", kind, f"one of {', '.join(_SCALINGS)}")
+    return _SCALINGS[kind](plain, rope)
+
+
+def _unscaled(plain: Rotary, rope: ModelConfig) -> Rotary:
+    return plain
+
+
+def _linear(plain: Rotary, rope: ModelConfig) -> Rotary:
+    return Rotary(plain.frequencies / rope.number("factor"))
+
+
+def _llama3(plain: Rotary, rope: ModelConfig) -> Rotary:
     """Slow the pairs that turned little over the original context, and keep the fast ones."""
     low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
-    turns = frequencies * rope.size("original_max_position_embeddings") / (2 * math.pi)
+    turns = plain.frequencies * rope.original_context_length / (2 * math.pi)
     kept = ((turns - low) / (high - low)).clamp(0, 1) if high > low else (turns >= low).float()
-    return kept * frequencies + (1 - kept) * frequencies / rope.number("factor")
+    return _slowed(plain, kept, rope.number("factor"))
 
 
-def rotary_table(frequencies: torch.Tensor, num_positions: int) -> np.ndarray:
-    """float32 [num_positions, head_dim]: cosines, then sines."""
-    angles = torch.arange(num_positions).float()[:, None] * frequencies
-    return torch.cat([angles.cos(), angles.sin()], dim=1).numpy()
+def _yarn(plain: Rotary, rope: ModelConfig) -> Rotary:
+    """The same idea, with a ramp that is linear in the pair's index, and sharper attention."""
+    factor, pairs = _stretch(rope), len(plain.frequencies)
+    first, last = (
+        math.log(rope.original_context_length / (2 * math.pi * rope.number(name, turns)))
+        * pairs
+        / math.log(rope.number("rope_theta", 10000.0))
+        for name, turns in (("beta_fast", 32), ("beta_slow", 1))
+    )
+    if rope.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    kept = 1 - ((torch.arange(pairs) - first) / (last - first or 1e-3)).clamp(0, 1)
+
+    growth = 0.1 * math.log(max(factor, 1))
+    gain = 1 + growth
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        gain = (1 + growth * rope.number("mscale")) / (1 + growth * rope.number("mscale_all_dim"))
+    return replace(_slowed(plain, kept, factor), gain=rope.number("attention_factor", gain))
+
+
+def _longrope(plain: Rotary, rope: ModelConfig) -> Rotary:
+    def slowed(name: str) -> torch.Tensor:
+        factors, pairs = rope.get(name), len(plain.frequencies)
+        if (
+            not isinstance(factors, list)
+            or [type(f) in (int, float) for f in factors] != [1] * pairs
+        ):
+            raise rope.bad_field(name, factors, f"a list of {pairs} numbers")
+        return plain.frequencies / torch.tensor(factors)
+
+    original = rope.original_context_length
+    gain = math.sqrt(1 + math.log(max(_stretch(rope), 1)) / math.log(max(original, 2)))
+    beyond = original, slowed("long_factor")
+    return Rotary(slowed("short_factor"), rope.number("attention_factor", gain), beyond)
+
+
+def _stretch(rope: ModelConfig) -> float:
+    trained = rope.size("max_position_embeddings")
+    return rope.number("factor", trained / rope.original_context_length)
+
+
+def _slowed(plain: Rotary, kept: torch.Tensor, factor: float) -> Rotary:
+    return Rotary(kept * plain.frequencies + (1 - kept) * plain.frequencies / factor)
+
+
+_SCALINGS = {
+    "default": _unscaled,
+    "dynamic": _unscaled,  # it only sets in past max_position_embeddings
+    "linear": _linear,
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _longrope,
+}

@@ -21,6 +21,8 @@ class GraphSizes:
 class Platform(ABC):
     name: str
     dtypes: tuple[str, ...] = ("bfloat16", "float16", "float32")
+    cache_dtypes: tuple[str, ...] = ("auto",)
+    weight_kinds: tuple[str, ...] = ("int4", "int8", "fp8")  # of quantized weights
     block_sizes: tuple[int, ...]
     graph_sizes: GraphSizes = GraphSizes()
 

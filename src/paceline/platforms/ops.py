@@ -48,10 +48,11 @@ class MemoryOps(ABC):
     ) -> LinearWeight:
         """Copy a matrix into the platform's layout. Floats take the engine's type."""
 
+    @abstractmethod
     def repack_linear(self, packed: LinearWeight, weight: torch.Tensor) -> None:
         """Overwrite a matrix of floats that has no activation, in place, so that graphs see it."""
-        raise NotImplementedError
 
+    @abstractmethod
     def pack_experts(
         self,
         router: torch.Tensor,
@@ -60,7 +61,6 @@ class MemoryOps(ABC):
         routing: Routing,
     ) -> ExpertWeights:
         """`router` is [experts, hidden]. Experts are "silu_gate" MLPs; a list has one format."""
-        raise NotImplementedError
 
     @abstractmethod
     def pack_vector(self, values: torch.Tensor) -> Tensor:
@@ -70,9 +70,9 @@ class MemoryOps(ABC):
     def pack_activations(self, values: torch.Tensor) -> Tensor:
         """Copy a [rows, features] matrix to the device as activations."""
 
+    @abstractmethod
     def to_torch(self, x: Tensor) -> torch.Tensor:
         """Activations, logits or an int32 vector on `load_device`, to be read only. May wait."""
-        raise NotImplementedError
 
     @abstractmethod
     def cache_bytes_per_token(self, spec: AttentionSpec) -> int:
@@ -151,6 +151,7 @@ class ModelOps(ABC):
         It takes any format, so that a tied output head is stored once.
         """
 
+    @abstractmethod
     def normalize(
         self, x: Tensor, norm: Norm, *, start: int = 0, residual: Tensor | None = None
     ) -> Tensor:
@@ -158,7 +159,6 @@ class ModelOps(ABC):
 
         `residual` is then added; with it, the norm covers all columns.
         """
-        raise NotImplementedError
 
     @abstractmethod
     def linear(
@@ -174,6 +174,7 @@ class ModelOps(ABC):
         `residual` has a column for each row of the weight, in the order they were packed in.
         """
 
+    @abstractmethod
     def mix_experts(
         self, x: Tensor, experts: ExpertWeights, *, norm: Norm, residual: Tensor
     ) -> Tensor:
@@ -181,14 +182,13 @@ class ModelOps(ABC):
 
         It may be in place, and `residual` may be `x`. A token with NaN gives NaN, and no fault.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def keep_columns(self, x: Tensor, choices: Tensor, width: int) -> Tensor:
         """Zero, perhaps in place, all of row t but its `choices[t]`-th run of `width` columns.
 
         `choices` is int32, and may be longer than `x`; -1 keeps nothing.
         """
-        raise NotImplementedError
 
     @abstractmethod
     def logits(

@@ -2,7 +2,7 @@
 
 from paceline.config import EngineArgs
 from paceline.messages import SamplingSpec
-from paceline.models.decoder import Decoder
+from paceline.models.interface import Model
 from paceline.platforms.base import GraphSizes
 from paceline.platforms.ops import Ops
 from paceline.sampling.sampler import Sampler
@@ -18,7 +18,7 @@ class Rehearsal:
     def __init__(
         self,
         ops: Ops,
-        model: Decoder,
+        model: Model,
         rows: RowWriter,
         limits: Limits,
         args: EngineArgs,

@@ -8,8 +8,9 @@ import torch
 from paceline.config import EngineArgs, ModelConfig
 from paceline.exceptions import ConfigError, EngineDeadError
 from paceline.messages import EngineInfo, TokenMask
-from paceline.models import find_family
-from paceline.models.checkpoint import Checkpoint, DummyCheckpoint, SafetensorsCheckpoint
+from paceline.models import find_model
+from paceline.models.checkpoint import Checkpoint, open_checkpoint
+from paceline.models.formats import choose_format
 from paceline.platforms import select_platform
 from paceline.platforms.base import GraphSizes, Platform
 from paceline.platforms.ops import Ops
@@ -50,20 +51,18 @@ class Worker:
     def _start(self, args: EngineArgs) -> None:
         # Everything that can be refused is refused before the weights are fetched.
         config = ModelConfig.load(args)
-        family = find_family(config)
-        layout = family.read_layout(config)
+        weight_format = choose_format(config, args)
+        build_model = find_model(config, args, weight_format)
         platform = select_platform(args.platform)
+        if weight_format.kind is not None:
+            _require_supported("quantization", weight_format.kind, platform.weight_kinds, platform)
         limits = _resolve_limits(args, config, platform)
         processors = load_processor_classes(args.logits_processors or [])
-        checkpoint: Checkpoint = (
-            DummyCheckpoint(config.dtype, args.seed)
-            if args.load_format == "dummy"
-            else SafetensorsCheckpoint(config.files)
-        )
+        checkpoint = open_checkpoint(config, args)
         dtype = _resolve_dtype(args, checkpoint, platform)
 
         self._ops = ops = platform.create_ops(getattr(torch, dtype), args)
-        model = family(ops, layout, checkpoint, limits.max_model_len)
+        model = build_model(ops, checkpoint, dtype, limits.max_model_len)
         rows = RowWriter(ops, limits.max_num_seqs, limits.max_model_len, limits.block_size)
         sampler = Sampler(ops, rows.tables, config.vocab_size, args, processors)
 
@@ -73,7 +72,8 @@ class Worker:
         num_blocks, max_model_len = plan_cache(
             args, limits, ops, token_bytes, rehearsal.run_largest
         )
-        graph_sizes = GraphSizes() if args.enforce_eager else platform.graph_sizes
+        is_eager = args.enforce_eager or not model.is_recordable
+        graph_sizes = GraphSizes() if is_eager else platform.graph_sizes
         self._runner = Runner(ops, model, sampler, rows, num_blocks, graph_sizes)
         self.info = EngineInfo(
             platform=platform.name,
@@ -112,17 +112,18 @@ class Worker:
 
 
 def _resolve_limits(args: EngineArgs, config: ModelConfig, platform: Platform) -> Limits:
-    max_model_len = config.context_length
+    max_model_len = config.default_context_length
     if args.max_model_len is not None and args.max_model_len > 0:
-        if args.max_model_len > max_model_len:
+        if args.max_model_len > config.context_length:
             raise ConfigError(
                 f"max_model_len is {args.max_model_len}, but {args.model} was made for "
-                f"{max_model_len} tokens. Lower it, or to go past that at a cost in quality, "
-                "raise max_position_embeddings in hf_overrides."
+                f"{config.context_length} tokens. Lower it, or to go past that at a cost in "
+                "quality, raise max_position_embeddings in hf_overrides."
             )
         max_model_len = args.max_model_len
     block_size = args.block_size or platform.default_block_size
     _require_supported("block_size", block_size, platform.block_sizes, platform)
+    _require_supported("kv_cache_dtype", args.kv_cache_dtype, platform.cache_dtypes, platform)
     max_tokens = args.max_num_batched_tokens or platform.default_max_num_batched_tokens
     return Limits(
         max_model_len=max_model_len,

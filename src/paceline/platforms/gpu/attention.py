@@ -69,6 +69,7 @@ def plan(launcher: Launcher, batch: Batch, spec: AttentionSpec, itemsize: int) -
         *(tables.schedule, tables.computed, decodes, prefills, arrivals),
         *(num_decode, num_prefill, target, min_span),
         KV_HEADS=spec.num_kv_heads,
+        WINDOW=spec.window,
         DECODE_TILE=decode_tile.positions,
         PREFILL_TILE=prefill_tile.queries,
         MAX_SEQS=_max_seqs(tables),
@@ -94,12 +95,15 @@ def attention(
     eps = layer.q_norm.eps if layer.q_norm else 0.0
     scale = spec.scale * math.log2(math.e)
     sizes = spec.num_heads, spec.num_kv_heads, spec.head_dim, cache.shape[-1], cache.shape[-2]
+    rotated = 0 if layer.rotary is None else layer.rotary.shape[1]
+    view = spec.window, spec.softcap and spec.softcap / spec.scale
 
     if batch.shape.num_prefills:  # first, because any sequence may read what a prefill stores
         launcher.chain(
             rotate_and_store,
             (len(qkv),),
             *(qkv, out, cache, batch.positions, batch.slots, layer.rotary, *gains, eps, *sizes),
+            ROTATED=rotated,
             BLOCK_HEADS=8,
         )
     tile = work.decode_tile
@@ -108,7 +112,8 @@ def attention(
         (len(work.decode_items) * spec.num_kv_heads,),
         *(qkv, out, cache, blocks, work.decode_items),
         *(work.partials, work.log_masses, work.arrivals, layer.rotary, *gains),
-        *(blocks.shape[1], eps, scale, *sizes, tile.queries, tile.positions, tile.prefetch),
+        *(blocks.shape[1], eps, scale, *sizes, rotated, *view),
+        *(tile.queries, tile.positions, tile.prefetch),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
@@ -118,7 +123,7 @@ def attention(
             prefill_attention,
             (len(work.prefill_items) * spec.num_heads,),
             *(out, cache, blocks, work.prefill_items),
-            *(blocks.shape[1], scale, *sizes, tile.queries, tile.positions),
+            *(blocks.shape[1], scale, *sizes, spec.causal, *view, tile.queries, tile.positions),
             num_warps=tile.warps,
             num_stages=tile.stages,
         )

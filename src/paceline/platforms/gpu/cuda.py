@@ -15,8 +15,8 @@ from paceline.platforms.ops import Ops
 
 
 class CudaOps(CudaMemoryOps, GpuModelOps, GpuSamplingOps, Ops):
-    def __init__(self, dtype: torch.dtype, chip: Chip) -> None:
-        super().__init__(dtype)
+    def __init__(self, dtype: torch.dtype, cache_dtype: torch.dtype, chip: Chip) -> None:
+        super().__init__(dtype, cache_dtype)
         self._launcher = Launcher(chip)
 
     def warm_up(self, steps: Callable[[], object]) -> None:
@@ -43,6 +43,10 @@ class CudaPlatform(Platform):
                 f"{self._device.name} has compute capability {self._device.major}."
                 f"{self._device.minor}, but the kernels need 8.0 or later. Use platform 'cpu'."
             )
+        if (self._device.major, self._device.minor) >= (8, 9):
+            self.cache_dtypes = "auto", "fp8"
+        else:
+            self.weight_kinds = "int4", "int8"
         is_large = self._device.total_memory >= 70 * 2**30
         self.default_max_num_seqs = 1024 if is_large else 256
         self.default_max_num_batched_tokens = 8192 if is_large else 2048
@@ -59,4 +63,4 @@ class CudaPlatform(Platform):
             shared_memory=self._device.shared_memory_per_block_optin,  # type: ignore[attr-defined]
             dependent_launch=self._device.major >= 9,
         )
-        return CudaOps(dtype, chip)
+        return CudaOps(dtype, torch.float8_e4m3fn if args.kv_cache_dtype == "fp8" else dtype, chip)

@@ -1,15 +1,16 @@
 """Allocation, transfers and graphs on a CUDA device, on the calling thread's stream."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 
-from paceline.platforms.gpu import linear
+from paceline.platforms.gpu import weights
 from paceline.platforms.gpu.attention import padded_dim
 from paceline.platforms.ops import Fetch, MemoryOps
-from paceline.platforms.tensors import Activation, AttentionSpec, MemoryUsage
+from paceline.platforms.tensors import Activation, AttentionSpec, MemoryUsage, Routing
+from paceline.platforms.weights import Weights
 
 # What a profile run does not see: graphs, kernels loaded later, and the allocator's rounding.
 _HEADROOM_BYTES = 512 * 2**20
@@ -20,28 +21,48 @@ class GpuLayoutOps(MemoryOps):
     """How tensors are laid out, which needs no driver."""
 
     _dtype: torch.dtype
+    _cache_dtype: torch.dtype
 
     def pack_linear(
         self,
-        weight: torch.Tensor,
+        weight: Weights,
         bias: torch.Tensor | None = None,
         activation: Activation | None = None,
-    ) -> linear.GpuWeight:
-        packed_bias = None if bias is None else self.pack_vector(bias)
-        return linear.pack(self.pack_vector(weight), packed_bias, activation)
+    ) -> weights.GpuWeight:
+        return weights.pack([weight], bias, activation, self.load_device, self._dtype)
+
+    def repack_linear(self, packed: weights.GpuWeight, weight: torch.Tensor) -> None:
+        packed.matrix.copy_(weight)
+
+    def pack_experts(
+        self,
+        router: torch.Tensor,
+        gate_ups: Sequence[Weights],
+        downs: Sequence[Weights],
+        routing: Routing,
+    ) -> weights.GpuExperts:
+        return weights.GpuExperts(
+            self.pack_linear(router),
+            weights.pack(gate_ups, None, "silu_gate", self.load_device, self._dtype),
+            weights.pack(downs, None, None, self.load_device, self._dtype),
+            routing,
+        )
 
     def pack_vector(self, values: torch.Tensor) -> torch.Tensor:
-        return values.to(self.load_device, self._dtype).contiguous()
+        return values.to(self.load_device).contiguous()
 
     def pack_activations(self, values: torch.Tensor) -> torch.Tensor:
-        return self.pack_vector(values).clone()
+        return values.to(self.load_device, self._dtype, copy=True).contiguous()
+
+    def to_torch(self, x: torch.Tensor) -> torch.Tensor:
+        return x
 
     def cache_bytes_per_token(self, spec: AttentionSpec) -> int:
-        return 2 * spec.num_kv_heads * padded_dim(spec) * self._dtype.itemsize
+        return 2 * spec.num_kv_heads * padded_dim(spec) * self._cache_dtype.itemsize
 
     def new_cache(self, spec: AttentionSpec, num_blocks: int, block_size: int) -> torch.Tensor:
         shape = num_blocks, spec.num_kv_heads, 2, block_size, padded_dim(spec)
-        return torch.empty(shape, dtype=self._dtype, device=self.load_device)
+        return torch.empty(shape, dtype=self._cache_dtype, device=self.load_device)
 
     def zeros(
         self, shape: tuple[int, ...], dtype: type[np.int32] | type[np.float32]
@@ -53,8 +74,9 @@ class GpuLayoutOps(MemoryOps):
 
 
 class CudaMemoryOps(GpuLayoutOps):
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype, cache_dtype: torch.dtype) -> None:
         self._dtype = dtype
+        self._cache_dtype = cache_dtype
         self.load_device = torch.device("cuda", torch.cuda.current_device())
         self._reserved_at_start = self._reserved_bytes()
         self._graph_pool = torch.cuda.graph_pool_handle()

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 import torch
 
 from paceline.platforms.gpu import attention, linear
+from paceline.platforms.gpu.experts import mix
 from paceline.platforms.gpu.kernels.inputs import take_rows
+from paceline.platforms.gpu.kernels.rowwise import keep_columns
 from paceline.platforms.gpu.launcher import Launcher
-from paceline.platforms.gpu.linear import GpuWeight
+from paceline.platforms.gpu.weights import GpuExperts, GpuWeight
 from paceline.platforms.ops import ModelOps
 from paceline.platforms.tensors import (
     AttentionLayer,
@@ -31,9 +33,22 @@ class GpuModelOps(ModelOps):
         batch.plan = {spec: attention.plan(self._launcher, batch, spec, itemsize) for spec in specs}
         return batch
 
-    def embed(self, weight: GpuWeight, token_ids: torch.Tensor) -> torch.Tensor:
+    def embed(
+        self,
+        weight: GpuWeight,
+        token_ids: torch.Tensor,
+        *,
+        scale: float = 1.0,
+        residual: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        out = token_ids.new_empty((len(token_ids), weight.inputs), dtype=self._dtype)
         # An ordinary launch: chained kernels after it may rely on the plan being complete.
-        return self.take(weight.matrix, token_ids)
+        return linear.read(self._launcher, weight, out, token_ids, float(scale), residual)
+
+    def normalize(
+        self, x: torch.Tensor, norm: Norm, *, start: int = 0, residual: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        return linear.normalize(self._launcher, x, norm, x, start, residual)
 
     def linear(
         self,
@@ -43,12 +58,25 @@ class GpuModelOps(ModelOps):
         norm: Norm | None = None,
         residual: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        out = x.new_empty((len(x), weight.num_outputs)) if residual is None else residual
-        return linear.linear(self._launcher, x, weight, norm, out, accumulate=residual is not None)
+        out = residual
+        if out is None or weight.activation is not None:
+            out = x.new_empty((len(x), weight.outputs))
+        return linear.linear(self._launcher, x, weight, out, norm, residual)
 
-    def logits(self, x: torch.Tensor, weight: GpuWeight, *, norm: Norm) -> torch.Tensor:
-        out = x.new_empty((len(x), weight.num_outputs), dtype=torch.float32)
-        return linear.linear(self._launcher, x, weight, norm, out, accumulate=False)
+    def mix_experts(
+        self, x: torch.Tensor, experts: GpuExperts, *, norm: Norm, residual: torch.Tensor
+    ) -> torch.Tensor:
+        return mix(self._launcher, x, experts, norm, residual)
+
+    def keep_columns(self, x: torch.Tensor, choices: torch.Tensor, width: int) -> torch.Tensor:
+        self._launcher.chain(keep_columns, (len(x),), x, choices, x.shape[1], width)
+        return x
+
+    def logits(
+        self, x: torch.Tensor, weight: GpuWeight, *, norm: Norm, softcap: float | None = None
+    ) -> torch.Tensor:
+        out = x.new_empty((len(x), weight.outputs), dtype=torch.float32)
+        return linear.linear(self._launcher, x, weight, out, norm, softcap=softcap)
 
     def attention(
         self, qkv: torch.Tensor, layer: AttentionLayer, cache: torch.Tensor, batch: Batch

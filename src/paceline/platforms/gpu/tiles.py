@@ -25,22 +25,23 @@ class AttentionTile(NamedTuple):
     prefetch: int = 0  # positions brought into L2 before the queries are ready
 
 
+_SMALL = LinearTile(32, 64, 32, 4, 3)
+
+
 def for_linear(
-    chip: Chip, rows: int, n: int, k: int, itemsize: int, gated: bool
+    chip: Chip, rows: int, n: int, k: int, itemsize: int, has_function: bool
 ) -> LinearTile | None:
     """None leaves the product to cuBLAS."""
-    if rows == 1:
-        return _for_one_row(chip, n, k)
-    if itemsize != 2 or chip.shared_memory < _HOPPER_SHARED_MEMORY:
+    if not _takes_large_tiles(chip, itemsize):
         return None
     if rows <= 64 or (rows <= 256 and n * k <= 2**23):
         return _for_few_rows(chip, rows, n)
-    if gated and rows >= 1024 and k <= 2048:  # a short product, whose output is worth not storing
+    if has_function and rows >= 1024 and k <= 2048:  # short, so a second pass would show
         return LinearTile(128, 256, 64, 8, 3)
     return None
 
 
-def _for_one_row(chip: Chip, n: int, k: int) -> LinearTile:
+def for_one_row(chip: Chip, n: int, k: int) -> LinearTile:
     outputs = 8 if n >= 4096 else 4 if n >= 2048 else 2
     warps = 4 if k > 2048 else 2
     columns = min(triton.next_power_of_2(k), 256 * warps)
@@ -59,6 +60,23 @@ def _for_few_rows(chip: Chip, rows: int, n: int) -> LinearTile:
     if width <= 128 or rows <= 64:
         return LinearTile(64, 64, 128, 4, 3)
     return LinearTile(64, 64, 64, 4, 4)
+
+
+def for_router(chip: Chip, rows: int, n: int, itemsize: int) -> LinearTile:
+    return _for_few_rows(chip, rows, n) if _takes_large_tiles(chip, itemsize) else _SMALL
+
+
+def for_experts(chip: Chip, rows: int, itemsize: int, is_quantized: bool) -> LinearTile:
+    """`rows` is the mean for an expert."""
+    if not _takes_large_tiles(chip, itemsize):
+        return _SMALL
+    if rows <= 48:
+        return LinearTile(64, 64, 128, 4, 3)
+    return LinearTile(128, 128 if is_quantized else 256, 64, 8, 3)
+
+
+def _takes_large_tiles(chip: Chip, itemsize: int) -> bool:
+    return itemsize == 2 and chip.shared_memory >= _HOPPER_SHARED_MEMORY
 
 
 def for_decode(

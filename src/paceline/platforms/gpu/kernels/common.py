@@ -67,6 +67,12 @@ def prefetch(address: tl.tensor, num_bytes: tl.tensor) -> None:
 
 
 @triton.jit
+def soft_cap(x: tl.tensor, cap: tl.tensor) -> tl.tensor:
+    """cap * tanh(x / cap)"""
+    return cap * (2 * tl.sigmoid(x * (2 / cap)) - 1)
+
+
+@triton.jit
 def ordered_bits(bits: tl.tensor) -> tl.tensor:
     """Maps float32 bit patterns to integers in the same order, and back."""
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)

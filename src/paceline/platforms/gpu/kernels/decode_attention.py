@@ -6,7 +6,7 @@ import triton.language as tl
 from paceline.platforms.gpu.kernels.common import MINUS_INF, await_inputs, prefetch, stand_down
 from paceline.platforms.gpu.kernels.inputs import ITEM_WIDTH
 from paceline.platforms.gpu.kernels.rotary import cache_offset, load_rotated, load_rotation
-from paceline.platforms.gpu.kernels.softmax_tile import attend
+from paceline.platforms.gpu.kernels.softmax_tile import attend, cap_scores
 
 
 @triton.jit(do_not_specialize=["block_width"])
@@ -30,6 +30,9 @@ def decode_attention(
     HEAD_DIM: tl.constexpr,
     DIM: tl.constexpr,
     PAGE: tl.constexpr,
+    ROTATED: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr,
     GROUP_TILE: tl.constexpr,
     TILE: tl.constexpr,
     PREFETCH: tl.constexpr,
@@ -55,8 +58,8 @@ def decode_attention(
         for at in range(begin, tl.minimum(end, begin + PREFETCH), PAGE):
             page = cache_offset(tl.load(blocks + at // PAGE), kv_head, KV_HEADS, PAGE, DIM)
             prefetch(cache + page, PAGE_BYTES)
-    q_own, q_other = load_rotation(rotary + position * HEAD_DIM, q_norm, HEAD_DIM, DIM)
-    k_own, k_other = load_rotation(rotary + position * HEAD_DIM, k_norm, HEAD_DIM, DIM)
+    q_own, q_other = load_rotation(rotary, position, q_norm, HEAD_DIM, ROTATED, DIM)
+    k_own, k_other = load_rotation(rotary, position, k_norm, HEAD_DIM, ROTATED, DIM)
     newest = cache_offset(tl.load(blocks + position // PAGE), kv_head, KV_HEADS, PAGE, DIM)
     await_inputs(PDL)
 
@@ -64,8 +67,9 @@ def decode_attention(
     heads, real = kv_head * GROUP + members, members < GROUP
     source = qkv + token.to(tl.int64) * ((HEADS + 2 * KV_HEADS) * HEAD_DIM)
     keys = source + (HEADS + kv_head) * HEAD_DIM
-    q = load_rotated(source + heads * HEAD_DIM, real, q_own, q_other, q_norm, eps, HEAD_DIM, DIM)
-    k = load_rotated(keys, True, k_own, k_other, k_norm, eps, HEAD_DIM, DIM)
+    queries = source + heads * HEAD_DIM
+    q = load_rotated(queries, real, q_own, q_other, q_norm, eps, HEAD_DIM, ROTATED)
+    k = load_rotated(keys, True, k_own, k_other, k_norm, eps, HEAD_DIM, ROTATED)
     v = tl.load(keys + KV_HEADS * HEAD_DIM + dims, dims < HEAD_DIM, 0.0)
     q, k = q.to(v.dtype), k.to(v.dtype)
     is_first = index == first
@@ -73,12 +77,13 @@ def decode_attention(
     tl.store(target, k, is_first)
     tl.store(target + PAGE * DIM, v, is_first)
 
-    peak = tl.where(is_first, tl.sum(q.to(tl.float32) * k.to(tl.float32), 1) * scale, -1e30)
+    own_scores = cap_scores(tl.sum(q.to(tl.float32) * k.to(tl.float32), 1), SOFTCAP)
+    peak = tl.where(is_first, own_scores * scale, -1e30)
     mass = tl.where(is_first, tl.full((GROUP_TILE,), 1, tl.float32), 0.0)
     mixed = mass[:, None] * v.to(tl.float32)
     peak, mass, mixed = attend(
-        q, peak, mass, mixed, cache, blocks, kv_head, begin, end, end - 1,
-        scale, KV_HEADS, PAGE, TILE,
+        q, peak, mass, mixed, cache, blocks, kv_head, begin, end, position,
+        scale, KV_HEADS, PAGE, TILE, WINDOW, SOFTCAP,
     )  # fmt: skip
     mass = tl.maximum(mass, 1e-30)  # a span can be empty
     mixed *= (1 / mass)[:, None]

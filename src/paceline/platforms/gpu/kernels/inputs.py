@@ -4,9 +4,11 @@ import triton
 import triton.language as tl
 
 from paceline.platforms.gpu.kernels.common import COUNT, ROW, SCHEDULE_WIDTH, START
+from paceline.platforms.gpu.kernels.softmax_tile import first_tile
 
 # A line of either work list is: row, first token in the step, tokens (0 if the line is spare),
 # first position. A decode line adds: span's begin and end, the sequence's first line, its lines.
+# A prefill line adds the sequence's length.
 ITEM_WIDTH = tl.constexpr(8)
 
 
@@ -85,6 +87,7 @@ def plan_attention(
     target_spans: tl.tensor,
     min_span: tl.tensor,
     KV_HEADS: tl.constexpr,
+    WINDOW: tl.constexpr,
     DECODE_TILE: tl.constexpr,
     PREFILL_TILE: tl.constexpr,
     MAX_SEQS: tl.constexpr,
@@ -99,7 +102,7 @@ def plan_attention(
     rows = tl.load(schedule + seqs * SCHEDULE_WIDTH + ROW, seqs < num_seqs, 0)
     counts = tl.load(schedule + seqs * SCHEDULE_WIDTH + COUNT, seqs < num_seqs, 0)
     lengths = tl.load(computed + rows, counts > 0, 0)
-    decoding = tl.where(counts == 1, lengths, 0)
+    decoding = tl.where(counts == 1, lengths if WINDOW is None else tl.minimum(lengths, WINDOW), 0)
     spans = tl.cdiv(decoding, tl.maximum(tl.cdiv(tl.sum(decoding), target_spans), min_span))
     tiles = tl.where(counts > 1, tl.cdiv(counts, PREFILL_TILE), 0)
     if seq == num_seqs:
@@ -112,13 +115,14 @@ def plan_attention(
     position = tl.load(computed + row) - count  # of the sequence's first token
     if count == 1:
         first, parts = _lines_before(seq, decoding // tl.maximum(spans, 1), spans)
-        span = tl.cdiv(tl.cdiv(position, parts), DECODE_TILE) * DECODE_TILE
+        begin = first_tile(position, WINDOW, DECODE_TILE)
+        span = tl.cdiv(tl.cdiv(position - begin, parts), DECODE_TILE) * DECODE_TILE
         for at in range(0, parts, 128):
             part = at + tl.arange(0, 128)
             item, real = decodes + (first + part) * ITEM_WIDTH, part < parts
             _store_line(item, real, row, start, count, position)
-            end = tl.minimum((part + 1) * span, position)
-            _store_line(item + 4, real, part * span, end, first, parts)
+            end = tl.minimum(begin + (part + 1) * span, position)
+            _store_line(item + 4, real, begin + part * span, end, first, parts)
         heads = tl.arange(0, triton.next_power_of_2(KV_HEADS))
         tl.store(arrivals + first * KV_HEADS + heads, 0, heads < KV_HEADS)
     else:
@@ -129,6 +133,7 @@ def plan_attention(
             skipped = part * PREFILL_TILE
             size = tl.minimum(count - skipped, PREFILL_TILE)
             _store_line(item, real, row, start + skipped, size, position + skipped)
+            tl.store(item + 4, position + count, real)
 
 
 @triton.jit

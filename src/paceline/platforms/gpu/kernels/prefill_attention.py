@@ -1,11 +1,11 @@
-"""Causal attention for sequences with several tokens in the step, all read from the cache."""
+"""Attention for sequences with several tokens in the step, all read from the cache."""
 
 import triton
 import triton.language as tl
 
 from paceline.platforms.gpu.kernels.common import await_inputs, stand_down
 from paceline.platforms.gpu.kernels.inputs import ITEM_WIDTH
-from paceline.platforms.gpu.kernels.softmax_tile import attend
+from paceline.platforms.gpu.kernels.softmax_tile import attend, first_tile
 
 
 @triton.jit(do_not_specialize=["block_width"])
@@ -21,6 +21,9 @@ def prefill_attention(
     HEAD_DIM: tl.constexpr,
     DIM: tl.constexpr,
     PAGE: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr,
     QUERY_TILE: tl.constexpr,
     TILE: tl.constexpr,
     PDL: tl.constexpr,
@@ -45,13 +48,20 @@ def prefill_attention(
     mixed = tl.zeros((QUERY_TILE, DIM), tl.float32)
     blocks += row * block_width
     kv_head = head // (HEADS // KV_HEADS)
-    diagonal, end = position // TILE * TILE, position + count
+    if CAUSAL:
+        own, masked_from, end = position + lanes, position // TILE * TILE, position + count
+    else:
+        end = tl.load(item + 4)
+        own, masked_from = end, end // TILE * TILE
+    if WINDOW is None:
+        peak, mass, mixed = attend(
+            q, peak, mass, mixed, cache, blocks, kv_head, 0, masked_from, None,
+            scale, KV_HEADS, PAGE, TILE, None, SOFTCAP,
+        )  # fmt: skip
+    else:
+        masked_from = first_tile(position, WINDOW, TILE)
     peak, mass, mixed = attend(
-        q, peak, mass, mixed, cache, blocks, kv_head, 0, diagonal, None,
-        scale, KV_HEADS, PAGE, TILE,
-    )  # fmt: skip
-    peak, mass, mixed = attend(
-        q, peak, mass, mixed, cache, blocks, kv_head, diagonal, end, position + lanes,
-        scale, KV_HEADS, PAGE, TILE,
+        q, peak, mass, mixed, cache, blocks, kv_head, masked_from, end, own,
+        scale, KV_HEADS, PAGE, TILE, WINDOW, SOFTCAP,
     )  # fmt: skip
     tl.store(addresses, mixed * (1 / mass)[:, None], real)

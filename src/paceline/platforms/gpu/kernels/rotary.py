@@ -1,7 +1,7 @@
 """Per-head norm, rotation and the cache write.
 
 A layer's cache is [blocks, kv_heads, 2 (keys, values), PAGE, DIM], where DIM is HEAD_DIM
-rounded up to a power of two and padded with zeros.
+rounded up to a power of two and padded with zeros. A head's first ROTATED dimensions rotate.
 """
 
 import triton
@@ -23,28 +23,35 @@ def cache_offset(
 
 
 @triton.jit
-def _partner_dims(HEAD_DIM: tl.constexpr, DIM: tl.constexpr) -> tl.tensor:
+def _partner_dims(ROTATED: tl.constexpr, DIM: tl.constexpr) -> tl.tensor:
     """The dimension that each one rotates with."""
     dims = tl.arange(0, DIM)
-    partners = tl.where(dims < HEAD_DIM // 2, dims + HEAD_DIM // 2, dims - HEAD_DIM // 2)
-    if HEAD_DIM == DIM:
+    partners = tl.where(dims < ROTATED // 2, dims + ROTATED // 2, dims - ROTATED // 2)
+    if ROTATED == DIM:
         partners = tl.max_contiguous(tl.multiple_of(partners, DIM // 2), DIM // 2)
     return partners[None, :]
 
 
 @triton.jit
 def load_rotation(
-    angles: tl.tensor, norm: tl.tensor, HEAD_DIM: tl.constexpr, DIM: tl.constexpr
+    rotary: tl.tensor,
+    position: tl.tensor,
+    norm: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    ROTATED: tl.constexpr,
+    DIM: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Factors [1, DIM] for each dimension and for its partner, with the norm's gain folded in."""
-    dims, partners = tl.arange(0, DIM)[None, :], _partner_dims(HEAD_DIM, DIM)
-    real, is_first = dims < HEAD_DIM, dims < HEAD_DIM // 2
-    pairs = dims % (HEAD_DIM // 2)
-    own = tl.load(angles + pairs, real, 0.0)
-    other = tl.load(angles + HEAD_DIM // 2 + pairs, real, 0.0) * tl.where(is_first, -1.0, 1.0)
+    dims = tl.arange(0, DIM)[None, :]
+    own, other = tl.full((1, DIM), 1, tl.float32), tl.zeros((1, DIM), tl.float32)
+    if rotary is not None:
+        cosines = rotary + position * ROTATED + dims % (ROTATED // 2)
+        own = tl.load(cosines, dims < ROTATED, 1.0)
+        other = tl.load(cosines + ROTATED // 2, dims < ROTATED, 0.0)
+        other *= tl.where(dims < ROTATED // 2, -1.0, 1.0)
     if norm is not None:
-        own *= tl.load(norm + dims, real, 0.0).to(tl.float32)
-        other *= tl.load(norm + partners, real, 0.0).to(tl.float32)
+        own *= tl.load(norm + dims, dims < HEAD_DIM, 0.0).to(tl.float32)
+        other *= tl.load(norm + _partner_dims(ROTATED, DIM), dims < ROTATED, 0.0).to(tl.float32)
     return own, other
 
 
@@ -57,14 +64,14 @@ def load_rotated(
     norm: tl.tensor,
     eps: tl.tensor,
     HEAD_DIM: tl.constexpr,
-    DIM: tl.constexpr,
+    ROTATED: tl.constexpr,
 ) -> tl.tensor:
     """float32 [n, DIM] from the addresses `heads` [n, 1]; zeros where not `wanted`."""
+    DIM: tl.constexpr = own.shape[1]
     dims = tl.arange(0, DIM)[None, :]
-    real = wanted & (dims < HEAD_DIM)
-    x = tl.load(heads + dims, real, 0.0).to(tl.float32)
-    partner = tl.load(heads + _partner_dims(HEAD_DIM, DIM), real, 0.0).to(tl.float32)
-    rotated = x * own + partner * other
+    x = tl.load(heads + dims, wanted & (dims < HEAD_DIM), 0.0).to(tl.float32)
+    partner = tl.load(heads + _partner_dims(ROTATED, DIM), wanted & (dims < ROTATED), 0.0)
+    rotated = x * own + partner.to(tl.float32) * other
     if norm is not None:
         rotated *= tl.rsqrt(tl.sum(x * x, 1) / HEAD_DIM + eps)[:, None]
     return rotated
@@ -86,15 +93,15 @@ def rotate_and_store(
     HEAD_DIM: tl.constexpr,
     DIM: tl.constexpr,
     PAGE: tl.constexpr,
+    ROTATED: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """A program per token: rotated queries go to `queries`, keys and values to the cache."""
     token = tl.program_id(0).to(tl.int64)
-    slot = tl.load(slots + token)
-    angles = rotary + tl.load(positions + token) * HEAD_DIM
-    q_own, q_other = load_rotation(angles, q_norm, HEAD_DIM, DIM)
-    k_own, k_other = load_rotation(angles, k_norm, HEAD_DIM, DIM)
+    slot, position = tl.load(slots + token), tl.load(positions + token)
+    q_own, q_other = load_rotation(rotary, position, q_norm, HEAD_DIM, ROTATED, DIM)
+    k_own, k_other = load_rotation(rotary, position, k_norm, HEAD_DIM, ROTATED, DIM)
     source = qkv + token * ((HEADS + 2 * KV_HEADS) * HEAD_DIM)
     dims = tl.arange(0, DIM)[None, :]
     await_inputs(PDL)
@@ -103,14 +110,14 @@ def rotate_and_store(
         heads = first + tl.arange(0, BLOCK_HEADS)[:, None]
         wanted = heads < HEADS
         q = load_rotated(
-            source + heads * HEAD_DIM, wanted, q_own, q_other, q_norm, eps, HEAD_DIM, DIM
+            source + heads * HEAD_DIM, wanted, q_own, q_other, q_norm, eps, HEAD_DIM, ROTATED
         )
         tl.store(queries + (token * HEADS + heads) * HEAD_DIM + dims, q, wanted & (dims < HEAD_DIM))
     for first in tl.static_range(0, KV_HEADS, BLOCK_HEADS):
         heads = first + tl.arange(0, BLOCK_HEADS)[:, None]
         wanted = (heads < KV_HEADS) & (slot >= 0)
         keys = source + (HEADS + heads) * HEAD_DIM
-        k = load_rotated(keys, wanted, k_own, k_other, k_norm, eps, HEAD_DIM, DIM)
+        k = load_rotated(keys, wanted, k_own, k_other, k_norm, eps, HEAD_DIM, ROTATED)
         v = tl.load(keys + KV_HEADS * HEAD_DIM + dims, wanted & (dims < HEAD_DIM), 0.0)
         target = cache + cache_offset(slot // PAGE, heads, KV_HEADS, PAGE, DIM) + slot % PAGE * DIM
         tl.store(target + dims, k, wanted)

@@ -3,8 +3,20 @@
 import triton
 import triton.language as tl
 
-from paceline.platforms.gpu.kernels.common import MINUS_INF
+from paceline.platforms.gpu.kernels.common import MINUS_INF, soft_cap
 from paceline.platforms.gpu.kernels.rotary import cache_offset
+
+
+@triton.jit
+def cap_scores(scores: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
+    """SOFTCAP is for scores that are not yet scaled."""
+    return scores if SOFTCAP is None else soft_cap(scores, SOFTCAP)
+
+
+@triton.jit
+def first_tile(position: tl.tensor, WINDOW: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    """Where the earliest tile that `position` can see starts."""
+    return 0 if WINDOW is None else tl.maximum(position - WINDOW + 1, 0) // TILE * TILE
 
 
 @triton.jit
@@ -18,17 +30,19 @@ def attend(
     kv_head: tl.tensor,
     begin: tl.tensor,
     end: tl.tensor,
-    last_visible: tl.tensor,
+    own: tl.tensor,
     scale: tl.tensor,
     KV_HEADS: tl.constexpr,
     PAGE: tl.constexpr,
     TILE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Fold positions [begin, end) into each query's top score, mass and weighted values.
 
-    Scores are in base 2, and `peak` starts finite. `begin` is a multiple of TILE. With
-    `last_visible` None, so is `end`, and all is visible. Otherwise slots from `end` on are
-    never loaded: they may hold NaN, which a weight of zero would not cancel.
+    Scores are in base 2, and `peak` starts finite. `begin` is a multiple of TILE. With `own`
+    None, so is `end`, and all is visible. Otherwise a query sees WINDOW positions up to its `own`,
+    and slots from `end` on are not loaded: they may hold NaN, which a zero would not cancel.
     """
     DIM: tl.constexpr = q.shape[1]
     lanes, dims = tl.arange(0, TILE), tl.arange(0, DIM)
@@ -44,14 +58,18 @@ def attend(
             pages = tl.load(blocks + positions // PAGE, positions < end, 0)
             starts = cache_offset(pages, kv_head, KV_HEADS, PAGE, DIM) + lanes % PAGE * DIM
             keys = cache + starts[:, None] + dims[None, :]
-        if last_visible is None:
+        if own is None:
             k, v = tl.load(keys), tl.load(keys + PAGE * DIM)
         else:
             stored = (positions < end)[:, None]
             k, v = tl.load(keys, stored, 0.0), tl.load(keys + PAGE * DIM, stored, 0.0)
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-        if last_visible is not None:
-            scores = tl.where(positions[None, :] <= last_visible, scores, MINUS_INF)
+        k, v = k.to(q.dtype), v.to(q.dtype)
+        scores = cap_scores(tl.dot(q, tl.trans(k), input_precision="ieee"), SOFTCAP)
+        if own is not None:
+            visible = positions[None, :] <= tl.minimum(own, end - 1)
+            if WINDOW is not None:
+                visible &= positions[None, :] > own - WINDOW
+            scores = tl.where(visible, scores, MINUS_INF)
         new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
         weights = tl.exp2(scores * scale - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)

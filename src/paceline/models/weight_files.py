@@ -1,0 +1,117 @@
+"""Lists the tensors in the files that transformers would load. Stray files are left alone."""
+
+import pickle
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from paceline.config.files import ModelFiles, refuse_lfs_pointer
+from paceline.exceptions import ModelLoadError
+
+_FILE_NAMES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
+_TYPE_NAMES = {
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.float32: "F32",
+    torch.float64: "F64",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.int8: "I8",
+    torch.int32: "I32",
+    torch.int64: "I64",
+}
+
+
+class TensorEntry(NamedTuple):
+    path: Path
+    dtype: str  # as safetensors names it
+    shape: tuple[int, ...]
+    read: Callable[[], torch.Tensor]
+
+
+def list_tensors(files: ModelFiles, load_format: str = "auto") -> dict[str, TensorEntry]:
+    wanted = [name for kind, name in _FILE_NAMES.items() if load_format in ("auto", kind)]
+    for name in wanted:
+        if paths := _find_shards(files, name):
+            return {key: entry for path in paths for key, entry in list_file(path).items()}
+    raise files.missing(
+        f"weights: no {' or '.join(wanted)}, whole or in shards",
+        "Download the model again, or pass load_format 'dummy' for random weights.",
+    )
+
+
+def list_file(path: Path) -> dict[str, TensorEntry]:
+    with _explained(path):
+        return _list_safetensors(path) if path.suffix == ".safetensors" else _list_pickle(path)
+
+
+def _find_shards(files: ModelFiles, name: str) -> list[Path]:
+    if whole := files.find(name):
+        return [whole]
+    index = f"{name}.index.json"
+    if files.find(index) is None:
+        return []
+    shards = files.read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not all(map(_is_inside_folder, shards.values())):
+        raise ModelLoadError(
+            f"{files.model}'s {index} needs a weight_map from tensor names to files "
+            "in the model's folder. Download the model again."
+        )
+    return [files.require(shard) for shard in sorted(set(shards.values()))]
+
+
+def _is_inside_folder(name: object) -> bool:
+    return isinstance(name, str) and not {"/", ".."} & set(PurePosixPath(name).parts)
+
+
+def _list_safetensors(path: Path) -> dict[str, TensorEntry]:
+    def read(name: str) -> torch.Tensor:
+        # Opened anew each time: mapped pages count as our memory until the file is closed.
+        with _explained(path), safe_open(path, framework="pt") as file:
+            tensor: torch.Tensor = file.get_tensor(name)
+        return tensor
+
+    with safe_open(path, framework="pt") as file:
+        headers = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+        return {
+            name: TensorEntry(path, one.get_dtype(), tuple(one.get_shape()), partial(read, name))
+            for name, one in headers.items()
+        }
+
+
+def _list_pickle(path: Path) -> dict[str, TensorEntry]:
+    content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    if not isinstance(content, dict):
+        raise pickle.UnpicklingError
+    return {
+        name: TensorEntry(
+            path, _TYPE_NAMES.get(one.dtype, str(one.dtype)), tuple(one.shape), one.detach
+        )
+        for name, one in content.items()
+        if isinstance(name, str) and isinstance(one, torch.Tensor)
+    }
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except PermissionError as error:
+        raise ModelLoadError(f"Cannot read {path}: {error}. Check its permissions.") from None
+    except pickle.UnpicklingError:
+        refuse_lfs_pointer(path)
+        raise ModelLoadError(
+            f"{path} is damaged, or holds more than tensors: a pickle that could run code is "
+            "never loaded. Download it again, or convert the model to safetensors."
+        ) from None
+    except (SafetensorError, OSError, RuntimeError, EOFError, LookupError, ValueError) as error:
+        refuse_lfs_pointer(path)
+        reason = str(error).split(". ")[0]
+        raise ModelLoadError(
+            f"{path} is truncated, damaged or unreadable ({reason}). Download it again."
+        ) from None

@@ -1,0 +1,44 @@
+"""Kernels with a program for each token."""
+
+import triton
+import triton.language as tl
+
+from paceline.platforms.gpu.kernels.common import await_inputs
+
+
+@triton.jit
+def normalize(
+    x: tl.tensor,
+    norm: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    START: tl.constexpr,
+    K: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """K columns from START, in rows of WIDTH."""
+    k = tl.arange(0, triton.next_power_of_2(K))
+    gain = tl.load(norm + k, k < K).to(tl.float32)
+    offsets = tl.program_id(0).to(tl.int64) * WIDTH + START + k
+    await_inputs(PDL)
+    v = tl.load(x + offsets, k < K, 0.0).to(tl.float32)
+    if bias is not None:
+        v = tl.where(k < K, v - tl.sum(v) / K, 0.0)
+    v = v * tl.rsqrt(tl.sum(v * v) / K + eps) * gain
+    if bias is not None:
+        v += tl.load(bias + k, k < K)
+    if residual is not None:
+        v += tl.load(residual + offsets, k < K)
+    tl.store(out + offsets, v, k < K)
+
+
+@triton.jit
+def keep_columns(
+    x: tl.tensor, choices: tl.tensor, WIDTH: tl.constexpr, RUN: tl.constexpr, PDL: tl.constexpr
+) -> None:
+    token, k = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(WIDTH))
+    await_inputs(PDL)
+    tl.store(x + token * WIDTH + k, 0.0, (k < WIDTH) & (k // RUN != tl.load(choices + token)))

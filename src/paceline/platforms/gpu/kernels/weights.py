@@ -1,0 +1,98 @@
+"""Reads a matrix in any format.
+
+`weight` is [N, K] of floats, int8 or fp8, or [N, K / 2] of uint8 that hold two values plus 8, the
+first in the low half. `scales` and `zeros` are [N, K / GROUP], or None.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def load_stored(
+    weight: tl.tensor,
+    rows: tl.tensor,
+    at: tl.tensor,
+    K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    EVICT: tl.constexpr = "",
+) -> tl.tensor:
+    """BLOCK_K columns from `at` of the int64 `rows`, as they are stored."""
+    PACKING: tl.constexpr = 2 if weight.dtype.element_ty == tl.uint8 else 1
+    k = at // PACKING + tl.arange(0, BLOCK_K // PACKING)[None, :]
+    addresses = weight + rows[:, None] * (K // PACKING) + k
+    if K % BLOCK_K == 0:
+        stored = tl.load(addresses, eviction_policy=EVICT)
+    else:
+        stored = tl.load(addresses, k < K // PACKING, 0.0, eviction_policy=EVICT)
+    return stored
+
+
+@triton.jit
+def _to_float(unsigned: tl.tensor, OFFSET: tl.constexpr) -> tl.tensor:
+    """Set in the low bits of 2^23: a real conversion runs at a quarter of the rate."""
+    return (unsigned.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + OFFSET)
+
+
+@triton.jit
+def widen(
+    stored: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    rows: tl.tensor,
+    at: tl.tensor,
+    K: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> tl.tensor:
+    """The values of `load_stored`, short of a scale for the whole row: see `row_scales`."""
+    if stored.dtype == tl.uint8:
+        values = tl.interleave(_to_float(stored & 15, 8), _to_float(stored >> 4, 8))
+    elif stored.dtype == tl.int8:
+        values = _to_float(stored.to(tl.int32) + 128, 128)
+    else:
+        values = stored
+    if GROUP < K or zeros is not None:
+        BLOCK_N: tl.constexpr = values.shape[0]
+        BLOCK_K: tl.constexpr = values.shape[1]
+        RUN: tl.constexpr = min(GROUP & -GROUP, BLOCK_K)  # no run crosses from a group to the next
+        starts = tl.minimum(at + tl.arange(0, BLOCK_K // RUN) * RUN, K - 1)
+        groups = (rows[:, None] * (K // GROUP) + starts[None, :] // GROUP)[:, :, None]
+        runs = tl.reshape(values.to(tl.float32), (BLOCK_N, BLOCK_K // RUN, RUN))
+        if zeros is not None:
+            runs -= tl.load(zeros + groups).to(tl.float32)
+        if GROUP < K:
+            runs *= tl.load(scales + groups).to(tl.float32)
+        values = tl.reshape(runs, (BLOCK_N, BLOCK_K))
+    return values
+
+
+@triton.jit
+def row_scales(
+    scales: tl.tensor, rows: tl.tensor, K: tl.constexpr, GROUP: tl.constexpr
+) -> tl.tensor:
+    """What `widen` leaves out, because it is cheaper to apply to a sum."""
+    return tl.load(scales + rows).to(tl.float32) if scales is not None and GROUP == K else 1.0
+
+
+@triton.jit
+def read_rows(
+    weight: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    indices: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    scale: tl.tensor,
+    K: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """out = scale * weight[indices] + residual. With no `indices`, every row is read."""
+    line, at = tl.program_id(0).to(tl.int64) + tl.arange(0, 1), tl.program_id(1) * BLOCK
+    row = line if indices is None else tl.load(indices + line).to(tl.int64)
+    values = widen(load_stored(weight, row, at, K, BLOCK), scales, zeros, row, at, K, GROUP)
+    values = values.to(tl.float32) * (scale * row_scales(scales, row[:, None], K, GROUP))
+    k = at + tl.arange(0, BLOCK)[None, :]
+    if residual is not None:
+        values += tl.load(residual + line[:, None] * K + k, k < K)
+    tl.store(out + line[:, None] * K + k, values, k < K)

@@ -1,0 +1,112 @@
+"""Families that are not built in, through transformers."""
+
+import json
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from paceline import LLM
+from paceline.exceptions import ConfigError, ModelLoadError
+from tests.support.models import write_tiny_model
+from tests.support.parity import PLATFORMS, check, check_engine, generate, random_prompts
+
+CASES = {
+    "cohere": {"logit_scale": 0.5},  # parallel blocks, interleaved rotation, scaled logits
+    "gpt_neox": {},
+    "opt": {"ffn_dim": 128, "word_embed_proj_dim": 64},
+    "starcoder2": {"sliding_window": 24},
+    "gemma2": {"head_dim": 64, "sliding_window": 24, "attn_logit_softcapping": 2.0},
+    "qwen2_moe": {"num_experts": 4, "moe_intermediate_size": 40, "num_experts_per_tok": 2},
+}
+REMOTE_CODE = """
+from pathlib import Path
+from transformers import LlamaConfig, LlamaForCausalLM
+
+Path({marker!r}).touch()
+
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+
+class OwnForCausalLM(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def start(folder, **options):
+    return LLM(str(folder), skip_tokenizer_init=True, num_gpu_blocks_override=64, **options)
+
+
+@pytest.mark.parametrize("family", CASES)
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_parity(tmp_path, platform, family):
+    write_tiny_model(tmp_path, family, **CASES[family])
+    impl = "transformers" if family == "gemma2" else "auto"
+    check_engine(tmp_path, platform, "long chunks", model_impl=impl, dtype="float32")
+
+
+@pytest.mark.parametrize("platform", PLATFORMS[::2])
+def test_bfloat16_with_preemption(tmp_path, platform):
+    write_tiny_model(tmp_path, "gpt_neox")
+    results = generate(tmp_path, platform, "preemption with a prefix cache", random_prompts())
+    check(tmp_path, results, bfloat16_on=platform)
+
+
+def test_the_cache_is_sized_by_a_profile_run_and_weights_can_be_dummies(tmp_path):
+    (write_tiny_model(tmp_path, "gpt_neox") / "model.safetensors").unlink()
+    with LLM(str(tmp_path), skip_tokenizer_init=True, load_format="dummy") as llm:
+        [result] = llm.generate({"prompt_token_ids": [3, 4]}, use_tqdm=False)
+    assert result.outputs[0].finish_reason in ("length", "stop")
+
+
+def test_a_models_own_code_runs_only_when_trusted(tmp_path, tiny_llama, monkeypatch):
+    from transformers import dynamic_module_utils
+
+    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    folder, marker = write_tiny_model(tmp_path / "own", "llama"), tmp_path / "ran"
+    (folder / "own.py").write_text(REMOTE_CODE.format(marker=str(marker)))
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnForCausalLM"}
+    fields = {"model_type": "own", "architectures": ["OwnForCausalLM"], "auto_map": classes}
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+    with pytest.raises(ModelLoadError, match="set trust_remote_code"):
+        start(folder)
+    assert not marker.exists()
+    options = {"trust_remote_code": True, "dtype": "float32"}
+    check(tiny_llama, generate(folder, "cpu", "plain", random_prompts(), **options))
+    assert marker.exists()
+
+
+@pytest.mark.parametrize("replacement", [None, torch.ones(3)])
+def test_a_missing_or_misshapen_tensor_is_named(tmp_path, replacement):
+    path = write_tiny_model(tmp_path, "cohere") / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    del tensors["model.norm.weight"]
+    save_file(tensors | ({} if replacement is None else {"model.norm.weight": replacement}), path)
+    with pytest.raises(ModelLoadError, match=r"model\.norm\.weight"):
+        start(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "message"),
+    [
+        ("gptj", {"rotary_dim": 8}, "attention"),
+        ("gpt_oss", {"num_local_experts": 4, "head_dim": 32}, "attention sinks"),
+    ],
+)
+def test_attention_that_is_not_ordinary_is_refused(tmp_path, family, fields, message):
+    with pytest.raises(ModelLoadError, match=f"unsupported architecture.*{family}.*{message}"):
+        start(write_tiny_model(tmp_path, family, **fields))
+
+
+def test_what_stands_in_the_way_is_named(tmp_path, monkeypatch):
+    write_tiny_model(tmp_path, "gpt_neox")
+    with pytest.raises(ModelLoadError, match=r"GPTNeoXForCausalLM.*use one of these.*Llama"):
+        start(tmp_path, model_impl="vllm")
+    with pytest.raises(ConfigError, match="quantization is not supported"):
+        start(tmp_path, quantization="int8")
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(ModelLoadError, match=r"pip install 'paceline\[transformers\]'"):
+        start(tmp_path)

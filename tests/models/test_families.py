@@ -1,0 +1,136 @@
+"""Every family against transformers, with prompts that outrun the windows and span chunks."""
+
+import json
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from paceline.models.families import FAMILIES
+from tests.support.models import write_tiny_model
+from tests.support.parity import PLATFORMS, check, check_engine, generate, random_prompts
+
+ALTERNATING = ["sliding_attention", "full_attention"]
+GRANITE = {
+    "embedding_multiplier": 12.0,
+    "residual_multiplier": 0.22,
+    "attention_multiplier": 0.1,
+    "logits_scaling": 0.5,
+    "rms_norm_eps": 0.1,
+    "tie_word_embeddings": True,
+}
+GEMMA = {"head_dim": 64, "query_pre_attn_scalar": 40, "sliding_window": 24}
+GEMMA_3 = GEMMA | {
+    "layer_types": ALTERNATING,
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
+    },
+}
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
+LONGROPE = {
+    "rope_type": "longrope",
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1 + index / 20 for index in range(12)],
+    "long_factor": [1.0 + index for index in range(12)],
+}
+EXPERTS = {"num_experts_per_tok": 2, "intermediate_size": 72}
+
+# A name, which starts with the model_type, and the config's values.
+CASES = {
+    "mistral": {"sliding_window": 24},
+    "mistral with no window": {"sliding_window": None, "head_dim": 64},
+    "ministral": {"sliding_window": 40, "layer_types": ALTERNATING, "head_dim": 32},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1},
+    "qwen2 with YaRN": {"rope_parameters": YARN | {"rope_theta": 1000.0}},
+    "llama with linear scaling": {"rope_parameters": {"rope_type": "linear", "factor": 4.0}},
+    "gemma2": GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma3_text": GEMMA_3,
+    "gemma3 with a vision tower": GEMMA_3,
+    "phi3": {"sliding_window": 24},
+    "phi3 with LongRoPE": {"rope_parameters": LONGROPE, "original_max_position_embeddings": 256},
+    "phi3 past LongRoPE's switch": {
+        "rope_parameters": LONGROPE,
+        "original_max_position_embeddings": 20,  # every sequence here is longer
+    },
+    "granite": GRANITE,
+    "smollm3": {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 24},
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "mixtral": EXPERTS | {"num_local_experts": 4, "sliding_window": 24},
+    "qwen3_moe": EXPERTS
+    | {
+        "num_experts": 6,
+        "moe_intermediate_size": 40,
+        "norm_topk_prob": True,
+        "mlp_only_layers": [0],
+    },
+    "granitemoe": GRANITE | EXPERTS | {"num_local_experts": 5},
+    "olmoe": EXPERTS | {"num_experts": 5},
+}
+
+
+def write(folder, case, **options):
+    return write_tiny_model(folder, case.split()[0], **CASES[case], **options)
+
+
+def test_no_family_is_left_out():
+    assert {case.split()[0] for case in CASES} | {"qwen3"} == set(FAMILIES)
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_family(tmp_path, platform, case):
+    check_engine(write(tmp_path, case), platform, "long chunks", model_impl="paceline")
+
+
+def as_transformers_4_wrote_it(config):
+    """Rotary settings and windows in their older fields, with defaults left out."""
+    config = config.get("text_config", config)
+    rope = config.pop("rope_parameters")
+    if "full_attention" in rope:
+        config |= {"rope_local_base_freq": rope["sliding_attention"]["rope_theta"]}
+        config |= {"sliding_window_pattern": 2}
+        rope = rope["full_attention"]
+    config |= {name: rope.pop(name) for name in {"rope_theta", "partial_rotary_factor"} & set(rope)}
+    if config["model_type"] == "phi3":
+        del rope["original_max_position_embeddings"]
+    config["rope_scaling"] = rope | {"type": rope.pop("rope_type")}
+    for name in ("layer_types", "no_rope_layers", "tie_word_embeddings", "dtype"):
+        config.pop(name, None)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "qwen2",
+        "qwen2 with YaRN",
+        "gemma2",
+        "gemma3 with a vision tower",
+        "phi3 with LongRoPE",
+        "smollm3",
+    ],
+)
+def test_older_configs(tmp_path, case):
+    older, path = write(tmp_path / "older", case), tmp_path / "older" / "config.json"
+    config = json.loads(path.read_text())
+    as_transformers_4_wrote_it(config)
+    path.write_text(json.dumps(config))
+    check(write(tmp_path / "newer", case), generate(older, "cpu", "plain", random_prompts()))
+
+
+@pytest.mark.parametrize(
+    "case", ["mixtral", "qwen3_moe", "granitemoe", "gemma3 with a vision tower"]
+)
+def test_tensors_under_transformers_5s_own_names(tmp_path, case):
+    renamed = write(tmp_path / "renamed", case, save_original_format=False)
+    published = write(tmp_path / "published", case)
+    names = [set(load_file(folder / "model.safetensors")) for folder in (renamed, published)]
+    assert names[0] != names[1]
+    check(published, generate(renamed, "cpu", "plain", random_prompts()))
+
+
+def test_tensors_with_no_prefix(tmp_path, tiny_qwen3):
+    tensors = load_file(tiny_qwen3 / "model.safetensors")
+    bare = {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
+    save_file(bare, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").symlink_to(tiny_qwen3 / "config.json")
+    check(tiny_qwen3, generate(tmp_path, "cpu", "plain", random_prompts()))

@@ -1,0 +1,132 @@
+import json
+import re
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from paceline import LLM, SamplingParams
+from paceline.exceptions import ConfigError, ModelLoadError
+from tests.support import packers
+from tests.support.models import logits_of, write_tiny_model
+from tests.support.parity import PLATFORMS, check, generate, random_prompts
+
+PACKERS = {
+    "awq": packers.awq(128),
+    "gptq": packers.gptq(4, 32, symmetric=True),
+    "gptq with zero points": packers.gptq(4, 64, symmetric=False),
+    "gptq in groups of 16": packers.gptq(4, 16, symmetric=True),
+    "gptq of 8 bits by row": packers.gptq(8, -1, symmetric=False),
+    "fp8": packers.fp8(),
+    "fp8 in blocks": packers.fp8([128, 128]),
+    "fp8 in blocks that do not divide": packers.fp8([96, 160]),
+    **{
+        f"compressed-tensors {preset}": packers.compressed_tensors(preset)
+        for preset in ("W4A16", "W4A16_ASYM", "W8A16", "W8A8", "FP8", "FP8_DYNAMIC", "FP8_BLOCK")
+    },
+}
+SIZES = {"hidden_size": 256, "intermediate_size": 384, "num_attention_heads": 4}
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("source"), "llama", **SIZES)
+
+
+def start(folder, **options):
+    return LLM(str(folder), skip_tokenizer_init=True, kv_cache_memory_bytes=2**24, **options)
+
+
+@pytest.mark.parametrize("name", PACKERS)
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_checkpoints_match_their_dequantized_twins(tmp_path, source, caplog, platform, name):
+    packed, plain = packers.write_quantized(source, tmp_path, PACKERS[name])
+    options = {"quantization": name.split()[0], "dtype": "bfloat16"}
+    if platform == "reference":
+        options["dtype"] = "float32"
+    results = generate(packed, platform, "long chunks", random_prompts(), **options)
+    check(plain, results, bfloat16_on=None if platform == "reference" else platform)
+    assert "does not call for" not in caplog.text
+
+
+@pytest.mark.parametrize("family", ["llama", "granitemoe", "gpt2"])
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_quantizing_at_load_time_costs_more_with_fewer_bits(tmp_path, platform, family):
+    experts = {"num_local_experts": 2, "num_experts_per_tok": 2, "attention_multiplier": 0.125}
+    write_tiny_model(tmp_path, family, **SIZES, **(experts if "moe" in family else {}))
+    prompt = random_prompts()[0]
+    exact = logits_of(tmp_path, prompt).log_softmax(-1)[range(len(prompt) - 1), prompt[1:]]
+    errors = []
+    for kind in ("int8", "fp8", "int4"):
+        with start(tmp_path, platform=platform, quantization=kind) as llm:
+            params = SamplingParams(max_tokens=1, prompt_logprobs=0)
+            [result] = llm.generate({"prompt_token_ids": prompt}, params, use_tqdm=False)
+        scored = zip(prompt[1:], result.prompt_logprobs[1:], strict=True)
+        ours = torch.tensor([entries[token].logprob for token, entries in scored])
+        errors.append(float((ours - exact).std() / exact.std()))
+    assert 0 < errors[0] < errors[1] < errors[2] < 0.5
+    assert errors[0] < 0.06
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"quant_method": "bitsandbytes"}, "quant_method is 'bitsandbytes'.*awq"),
+        ({"quant_method": "awq", "bits": 4, "version": "gemv"}, "version is 'gemv'"),
+        ({"quant_method": "gptq", "bits": 3}, "bits is 3, but must be 4 or 8"),
+        ({"quant_method": "gptq", "bits": 4, "group_size": 0}, "group_size is 0"),
+        ({"quant_method": "fp8", "weight_block_size": [128]}, "weight_block_size"),
+        ({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}, "nvfp4"),
+    ],
+)
+def test_other_formats_are_refused_by_name(source, settings, message):
+    with pytest.raises(ModelLoadError, match=message):
+        start(source, hf_overrides={"quantization_config": settings})
+
+
+def test_the_option_must_agree_with_the_checkpoint(tmp_path, source):
+    with pytest.raises(ConfigError, match=r"'awq' needs a checkpoint.*use int8, int4 or fp8"):
+        start(source, quantization="awq")
+    packed, _ = packers.write_quantized(source, tmp_path, PACKERS["fp8"])
+    with pytest.raises(ConfigError, match="already quantized, with fp8"):
+        start(packed, quantization="int4")
+
+
+@pytest.mark.parametrize(
+    ("part", "damage"),
+    [("g_idx", lambda x: x.flip(0)), ("scales", lambda x: x[1:]), ("qzeros", lambda x: x.float())],
+)
+def test_a_tensor_that_does_not_fit_is_named(tmp_path, source, part, damage):
+    packed, _ = packers.write_quantized(source, tmp_path, PACKERS["gptq"])
+    name, tensors = f"model.layers.1.mlp.up_proj.{part}", load_file(packed / "model.safetensors")
+    tensors[name] = damage(tensors[name])
+    save_file({key: value.clone() for key, value in tensors.items()}, packed / "model.safetensors")
+    with pytest.raises(ModelLoadError, match=re.escape(name)):
+        start(packed)
+
+
+def test_quantized_tensors_need_their_config(tmp_path, source):
+    packed, _ = packers.write_quantized(source, tmp_path, PACKERS["fp8"])
+    config = json.loads((packed / "config.json").read_text())
+    (packed / "config.json").write_text(json.dumps(config | {"quantization_config": None}))
+    with pytest.raises(ModelLoadError, match="is F8_E4M3"):
+        start(packed)
+
+
+def test_an_fp8_cache_is_refused_on_the_cpu(source):
+    with pytest.raises(ConfigError, match="kv_cache_dtype fp8 is not supported on platform 'cpu'"):
+        start(source, platform="cpu", kv_cache_dtype="fp8")
+
+
+@pytest.mark.gpu
+def test_an_fp8_cache_holds_twice_the_tokens_and_nearly_the_same_values(source):
+    params, blocks, scores = SamplingParams(max_tokens=1, prompt_logprobs=0), [], []
+    prompt = random_prompts()[0]
+    for kind in ("auto", "fp8"):
+        with start(source, kv_cache_dtype=kind, max_num_batched_tokens=67) as llm:
+            [result] = llm.generate({"prompt_token_ids": prompt}, params, use_tqdm=False)
+            blocks.append(llm.llm_engine.info.num_blocks)
+        scored = zip(prompt[1:], result.prompt_logprobs[1:], strict=True)
+        scores.append(torch.tensor([entries[token].logprob for token, entries in scored]))
+    assert blocks[1] == 2 * blocks[0]
+    assert 0 < (scores[1] - scores[0]).std() < 0.15 * scores[0].std()
