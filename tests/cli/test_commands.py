@@ -64,6 +64,8 @@ def test_generate_a_chat_reply_from_standard_input(smollm):
             "mamba",
         ),
         ("serve {model} --port 0 --ssl-certfile no.pem", "--ssl"),
+        ("serve {model} --port 0 --reasoning-parser qwen", "qwen3"),
+        ("serve {model} --port 0 --reasoning-config.reasoning_end_str X", "reasoning_start_str"),
         ("generate {model}", "PROMPT is needed"),
         ("generate {model} Hi --temperature 9", "temperature"),
         ("generate {model} Hi --dtype int3", "dtype"),

@@ -135,12 +135,14 @@ def test_scoring_only(server):
     assert both_ways(server, "The sea", echo=True, max_tokens=0) == ("The sea", "length")
 
 
-def test_features_together_give_what_each_gives_alone(server, tight):
+@pytest.mark.parametrize("grammar", [None, {"regex": "( [a-m]+[,.]?)+"}])
+def test_features_together_give_what_each_gives_alone(server, tight, grammar):
     """A prefix hit, chunked prefill, preemption, n, logprobs and streaming, all at once."""
     prompt = server.tokens(
         "Write a long story about the sea, and about a ship that sails on it. " * 2
     )
     request = {"prompt": prompt, "max_tokens": 16, "ignore_eos": True, "temperature": 1}
+    request["structured_outputs"] = grammar
     alone = [server.complete(seed=7 + i, logprobs=0, **request) for i in (0, 19)]
     tight.complete(prompt, max_tokens=1)
     counters = ("num_preemptions_total", "prefix_cache_hits_total")
