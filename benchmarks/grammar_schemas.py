@@ -10,6 +10,7 @@ The jsonschema library judges each finished sample against the schema as it was 
 import argparse
 import json
 import sys
+import zlib
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -81,11 +82,13 @@ def survey(backend: str, schemas: list[tuple[str, Any]], options: argparse.Names
     ) as llm:
         fields = {"n": options.samples, "max_tokens": options.max_tokens}
         fields["logit_bias"] = closing_bias(llm)
-        for number, (source, schema) in enumerate(schemas):
+        for source, schema in schemas:
+            seed = options.seed + zlib.crc32(source.encode())
             params = [
                 SamplingParams(
                     structured_outputs={"json": schema, "disable_additional_properties": closed},
-                    **fields | {"seed": options.seed + (2 * number + closed) * options.samples},
+                    seed=seed + closed * options.samples,
+                    **fields,
                 )
                 for closed in (False, True)
             ]

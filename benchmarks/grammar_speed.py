@@ -38,7 +38,7 @@ def slow_to_compile() -> dict[str, Any]:
 
 def slow_to_mask() -> dict[str, Any]:
     """Its automaton has new states to build at nearly every token."""
-    return {"regex": "|".join(f"[a-z ]*{letter}[a-z ]{{300}}[0-9]" for letter in "etaoinsh")}
+    return {"regex": "|".join(f"[a-z ]*{letter}[a-z ]{{24}}[0-9]{{80}}" for letter in "etaoi")}
 
 
 def throughput(options: argparse.Namespace, engine: dict[str, Any]) -> None:
@@ -64,8 +64,8 @@ def throughput(options: argparse.Namespace, engine: dict[str, Any]) -> None:
     for name, values in rates.items():
         ratios = [value / free for value, free in zip(values, rates["free"], strict=True)]
         print(
-            f"  {name:16}{statistics.median(values):8.0f} tokens/s  {statistics.median(ratios):.3f}x"
-            f"  (from {min(ratios):.3f} to {max(ratios):.3f})"
+            f"  {name:16}{statistics.median(values):8.0f} tokens/s",
+            f" {statistics.median(ratios):.3f}x (from {min(ratios):.3f} to {max(ratios):.3f})",
         )
 
 
@@ -111,8 +111,8 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--backend", default="auto")
     parser.add_argument("--requests", type=int, default=16)
-    parser.add_argument("--output-len", type=int, default=128)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--output-len", type=int, default=64)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--only", choices=["throughput", "stalls"])
     options = parser.parse_args()
     engine = {"structured_outputs_config": {"backend": options.backend}, "disable_log_stats": True}

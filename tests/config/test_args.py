@@ -39,7 +39,7 @@ def test_vllms_spellings(name, given, expected):
 
 def test_none_means_the_default():
     nothing = {option.name: None for option in OPTIONS[1:]}
-    assert EngineArgs(Path("m"), **nothing, quantization=None) == EngineArgs(model="m")
+    assert EngineArgs(Path("m"), **nothing, swap_space=None) == EngineArgs(model="m")
 
 
 @pytest.mark.parametrize("option", OPTIONS, ids=lambda option: option.name)

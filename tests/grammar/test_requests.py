@@ -111,6 +111,7 @@ def nested(depth):
         ({"regex": "a" * (2**20 + 1)}, "limit"),
         ({"regex": "\ud800"}, "surrogate"),
         ({"regex": "[^\\s\\S]"}, "regex"),
+        ({"grammar": "start: a\na[temperature=0.5]: /a+/"}, "temperature"),
         ({"choice": []}, "choice"),
         ({"json_object": False}, "exactly one"),
         ({"json_object": True, "whitespace_pattern": ".*"}, "whitespace_pattern"),

@@ -45,6 +45,8 @@ class Masks:
 
     def collect(self, step: Step, updates: list[RequestUpdate]) -> dict[int, TokenMask]:
         """The masks by index in the step. A sequence whose grammar fails is added to `updates`."""
+        if not self.cursors:
+            self._grammars.pump()  # a cached host may have been killed
         sequences = {index: step.sequences[index] for index in step.constrained}
         streams = {index: self._ask(seq) for index, seq in sequences.items() if not seq.closed}
         self._wait_for(list(streams.values()), has_others=sum(step.draws) > len(sequences))

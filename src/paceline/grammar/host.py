@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 import psutil
+from msgspec.structs import replace
 
 from paceline.framing import READ_SIZE, Inbox, frame
 from paceline.grammar import protocol
@@ -32,14 +33,17 @@ _COMPILE_NICENESS = 5
 def compile_grammar(
     backend: Backend, grammar: GrammarSpec, vocabulary: Vocabulary
 ) -> MatcherFactory:
+    spellings = {}
+    if grammar.form in ("structural_tag", "lark", "gbnf"):
+        spellings = spellings_of_specials(vocabulary, grammar.source)
+    if spellings:  # or a forced token might run into a marker, and rule its special token out
+        grammar = replace(grammar, any_spelling=True)
     new_matcher = backend.compile(grammar, backend.translate(grammar))
     first = new_matcher()
     if not first.allowed() and not first.can_end():
         raise GrammarError(f"No text fits the {grammar.noun}.")
-    if grammar.form in ("structural_tag", "lark", "gbnf"):
-        spellings = spellings_of_specials(vocabulary, grammar.source)
-        if spellings:
-            return lambda: SpecialMarkers(new_matcher(), spellings, {*vocabulary.eos_token_ids})
+    if spellings:
+        return lambda: SpecialMarkers(new_matcher(), spellings, {*vocabulary.eos_token_ids})
     return new_matcher
 
 
@@ -69,7 +73,10 @@ class Host:
         while data := self._connection.recv(READ_SIZE):
             for command in inbox.feed(data):
                 if isinstance(command, protocol.Compile):
-                    with self._time_limit(), ThreadPoolExecutor(1, initializer=_be_nice) as thread:
+                    with (
+                        time_limit(self._setup.time_limit),
+                        ThreadPoolExecutor(1, initializer=_be_nice) as thread,
+                    ):
                         verdict = thread.submit(self._compile, command.grammar).result()
                     self._connection.sendall(frame(verdict))
                 else:
@@ -89,16 +96,16 @@ class Host:
         return protocol.Compiled()
 
     def _answer_all(self, command: protocol.Asks) -> None:
-        started = time.process_time()
+        started = time.thread_time()
         for stream in command.closed:
             self._guides.pop(stream, None)
         if answers := [self._answer(ask) for ask in command.asks]:
-            seconds = time.process_time() - started
+            seconds = time.thread_time() - started
             self._connection.sendall(frame(protocol.Answers(answers, seconds)))
 
     def _answer(self, ask: protocol.Ask) -> protocol.Answer:
         try:
-            with self._time_limit():
+            with time_limit(self._setup.time_limit):
                 if ask.rules is not None:
                     self._guides[ask.stream] = self._new_guide(ask.rules)
                 guide = self._guides[ask.stream]
@@ -120,16 +127,17 @@ class Host:
         matcher = self._new_matcher() if self._new_matcher else None
         return Guide(self._vocabulary, matcher, reasoning, rules)
 
-    @contextmanager
-    def _time_limit(self) -> Iterator[None]:
-        """Neither signal has a handler, so the kernel ends the process wherever it is."""
-        signal.setitimer(signal.ITIMER_PROF, self._setup.time_limit)
-        signal.setitimer(signal.ITIMER_REAL, self._setup.time_limit * _WALL_TIME_FACTOR)
-        try:
-            yield
-        finally:
-            signal.setitimer(signal.ITIMER_PROF, 0)
-            signal.setitimer(signal.ITIMER_REAL, 0)
+
+@contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """Of processor time. Neither signal has a handler, so the kernel ends the process."""
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+    signal.setitimer(signal.ITIMER_REAL, seconds * _WALL_TIME_FACTOR)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 def _reason(error: BaseException) -> str:

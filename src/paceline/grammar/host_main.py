@@ -10,7 +10,6 @@ import signal
 import socket
 import sys
 import traceback
-from typing import Any, cast
 
 import msgspec
 
@@ -18,10 +17,12 @@ from paceline.config import EngineArgs, ModelConfig
 from paceline.config.generation import GenerationConfig
 from paceline.grammar.backends import BACKENDS
 from paceline.grammar.backends.base import Backend
-from paceline.grammar.host import Host
+from paceline.grammar.host import Host, time_limit
 from paceline.grammar.protocol import NO_BACKEND, Setup
 from paceline.grammar.vocabulary import Vocabulary
 from paceline.text.tokenizer import load_tokenizer
+
+_LOAD_LIMIT_S = 60
 
 
 def load_vocabulary(args: EngineArgs) -> Vocabulary:
@@ -46,11 +47,13 @@ def _load_backend(name: str, vocabulary: Vocabulary) -> Backend | str:
 
 
 def _launch_hosts(engine: socket.socket, setup: Setup) -> None:
-    vocabulary = load_vocabulary(EngineArgs(**cast(dict[str, Any], setup.options)))
+    with time_limit(_LOAD_LIMIT_S):
+        vocabulary = load_vocabulary(EngineArgs(**setup.options))
     backend: Backend | str | None = None
     while descriptors := socket.recv_fds(engine, 1, 1)[1]:
         if setup.backend != NO_BACKEND and not isinstance(backend, Backend):
-            backend = _load_backend(setup.backend, vocabulary)
+            with time_limit(_LOAD_LIMIT_S):
+                backend = _load_backend(setup.backend, vocabulary)
             gc.freeze()  # a collection in a host would copy every page that it walks
         with socket.socket(fileno=descriptors[0]) as connection:
             if os.fork() == 0:

@@ -56,7 +56,7 @@ class Link:
 class Launcher:
     """The process that forks one backend's hosts. It and they are one process group."""
 
-    def __init__(self, setup: protocol.Setup) -> None:
+    def __init__(self, setup: protocol.Setup, folder: str) -> None:
         self._socket, theirs = socket.socketpair()
         arguments = theirs.fileno(), msgspec.json.encode(setup).decode()
         with theirs:
@@ -65,6 +65,7 @@ class Launcher:
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 env=child_environment() | _ONE_THREAD,
+                cwd=folder if os.path.isdir(folder) else None,
                 start_new_session=True,
             )
         self._socket.setblocking(False)

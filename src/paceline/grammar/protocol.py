@@ -1,5 +1,7 @@
 """The messages between the engine and its grammar processes."""
 
+from typing import Any
+
 from msgspec import Struct
 
 from paceline.messages import GrammarSpec, ReasoningSpec
@@ -10,7 +12,7 @@ NO_BACKEND = "none"  # for a thinking budget with no grammar
 class Setup(Struct):
     """What a launcher is started with."""
 
-    options: dict[str, object]  # the `EngineArgs` that name the tokenizer
+    options: dict[str, Any]  # the `EngineArgs` that name the tokenizer
     time_limit: float
     backend: str = NO_BACKEND
 

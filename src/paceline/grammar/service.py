@@ -1,6 +1,7 @@
 """The engine's side of structured output: compiled grammars, and each sequence's masks."""
 
 import itertools
+import os
 import select
 import time
 from collections import OrderedDict, deque
@@ -61,6 +62,7 @@ class GrammarService:
         self._config = args.structured_outputs
         options = {name: getattr(args, name) for name in _TOKENIZER_OPTIONS.split()}
         self._setup = protocol.Setup(options, self._config.compile_timeout)
+        self._folder = os.getcwd()  # the model's path may be relative, and the caller may move
         self._stream_numbers = itertools.count()
         self._reset()
 
@@ -76,6 +78,7 @@ class GrammarService:
 
     def compile(self, grammar: GrammarSpec | None) -> CompiledGrammar:
         """From the cache, or else begun in the background."""
+        self.pump()  # a cached host may have been killed
         hosts = self._hosts.get(grammar)
         if not hosts:
             return self._new_host(grammar)
@@ -154,17 +157,20 @@ class GrammarService:
             host = self._queued.popleft()
             self.compiling.add(host)
             try:
-                launcher = self._launchers.get(host.backend)
-                if launcher is None or launcher.has_exited():
-                    launcher = Launcher(replace(self._setup, backend=host.backend))
-                    self._launchers[host.backend] = launcher
-                host.link = launcher.new_host()
+                host.link = self._launcher(host.backend).new_host()
             except OSError as error:
                 self._fail(host, f"A grammar process could not be started: {error}.")
                 continue
             self._by_descriptor[host.link.socket.fileno()] = host
             self._poll.register(host.link.socket, select.POLLIN)
             self._send(host, protocol.Compile(host.grammar))
+
+    def _launcher(self, backend: str) -> Launcher:
+        if backend in self._launchers and self._launchers[backend].has_exited():
+            self._launchers.pop(backend).close()
+        if backend not in self._launchers:
+            self._launchers[backend] = Launcher(replace(self._setup, backend=backend), self._folder)
+        return self._launchers[backend]
 
     def _send(self, host: CompiledGrammar, command: protocol.Command) -> None:
         assert host.link is not None

@@ -14,6 +14,7 @@ from paceline.grammar.vocabulary import TokenSet, Vocabulary
 from paceline.messages import GrammarSpec
 
 _MAX_MESSAGE_CHARS = 600
+_SETS_TEMPERATURE = re.compile(r"(?m)^[ \t]*+[?!\w-]++[ \t]*+\[[^\]\n]*\btemperature\b")
 
 
 def _adapt(part: dict[str, Any]) -> str | None:
@@ -67,6 +68,8 @@ class Guidance(Backend):
             lark, nested = writer.write(tags.parse(json.loads(source))), writer.nested
         else:
             lark = gbnf_to_lark(source) if grammar.form == "gbnf" else source
+        if any(map(_SETS_TEMPERATURE.search, [lark, *nested.values()])):
+            raise GrammarError("A Lark rule cannot set a temperature. Set the request's.")
         if grammar.any_spelling:
             lark += '\n%llguidance {"no_forcing": true}\n'
         parts = [{"name": name, "lark_grammar": text} for name, text in nested.items()]
