@@ -143,7 +143,8 @@ def test_features_together_give_what_each_gives_alone(server, tight, grammar):
     )
     request = {"prompt": prompt, "max_tokens": 16, "ignore_eos": True, "temperature": 1}
     request["structured_outputs"] = grammar
-    alone = [server.complete(seed=7 + i, logprobs=0, **request) for i in (0, 19)]
+    reference = tight if grammar else server  # their logprobs modes differ under a mask
+    alone = [reference.complete(seed=7 + i, logprobs=0, **request) for i in (0, 19)]
     tight.complete(prompt, max_tokens=1)
     counters = ("num_preemptions_total", "prefix_cache_hits_total")
     before = [tight.metric(name) for name in counters]
