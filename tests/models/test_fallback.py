@@ -15,6 +15,7 @@ from tests.support.parity import PLATFORMS, check, check_engine, generate, rando
 CASES = {
     "cohere": {"logit_scale": 0.5},  # parallel blocks, interleaved rotation, scaled logits
     "gpt_neox": {},
+    "gptj": {"rotary_dim": 8},
     "opt": {"ffn_dim": 128, "word_embed_proj_dim": 64},
     "starcoder2": {"sliding_window": 24},
     "gemma2": {"head_dim": 64, "sliding_window": 24, "attn_logit_softcapping": 2.0},
@@ -92,7 +93,8 @@ def test_a_missing_or_misshapen_tensor_is_named(tmp_path, replacement):
 @pytest.mark.parametrize(
     ("family", "fields", "message"),
     [
-        ("gptj", {"rotary_dim": 8}, "attention"),
+        ("bloom", {}, "attention"),
+        ("mpt", {"d_model": 192}, "attention"),
         ("gpt_oss", {"num_local_experts": 4, "head_dim": 32}, "attention sinks"),
     ],
 )

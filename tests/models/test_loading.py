@@ -59,7 +59,7 @@ FAULTS = {
     f"{UP} is missing": with_tensors({UP: None}),
     r"BF16 \[3, 3\].*shape \[328, 192\]": with_tensors({UP: torch.ones(3, 3).bfloat16()}),
     "is I8": with_tensors({UP: torch.ones(328, 192, dtype=torch.int8)}),
-    "truncated or damaged": with_weights_file(lambda data: data[:-100]),
+    "safetensors is truncated": with_weights_file(lambda data: data[:-100]),
     "git lfs pull": with_weights_file(lambda _: b"version https://git-lfs.github.com/spec/v1\n"),
     "no weights: no model.safetensors": lambda folder: (folder / WEIGHTS).unlink(),
     "model.bin is.* damaged": lambda folder: (folder / WEIGHTS).rename(folder / PICKLE),

@@ -138,7 +138,10 @@ class TransformersModel:
             return q.transpose(1, 2)
 
         zeros = torch.zeros(2, dtype=torch.int64, device=ops.load_device)
-        self._output_type = type(self._run(zeros, zeros, probe))
+        try:
+            self._output_type = type(self._run(zeros, zeros, probe))
+        except (AttributeError, TypeError, KeyError) as error:
+            raise config.unsupported(f"Its attention cannot be replaced ({error!r}).") from error
         layers = network.config.get_text_config().num_hidden_layers
         if self._trunk is network or len(self.attention_specs) < layers:
             raise config.unsupported("Its layers do not all use transformers' attention interface.")

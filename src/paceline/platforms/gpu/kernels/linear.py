@@ -54,7 +54,7 @@ def matvec(
         x += tl.program_id(1) // FANOUT * K
     k = tl.arange(0, BLOCK_K)[None, :]
     EVEN: tl.constexpr = K % BLOCK_K == 0
-    early: tuple[tl.tensor, ...] = ()
+    early = ()  # type: tuple[tl.tensor, ...]
     for at in tl.static_range(0, min(K, EARLY * BLOCK_K), BLOCK_K):
         early += (load_stored(weight, lines, at, K, BLOCK_K, "evict_first"),)
     if norm is not None:
@@ -101,7 +101,8 @@ def _multiply(
     y = tl.zeros((inputs.shape[0], lines.shape[0]), tl.float32)
     for at in range(0, K, BLOCK_K):
         v = tl.load(inputs + k + at, real if K % BLOCK_K == 0 else real & (k + at < K), 0.0)
-        w = widen(load_stored(weight, lines, at, K, BLOCK_K), scales, zeros, lines, at, K, GROUP)
+        stored = load_stored(weight, lines, at, K, BLOCK_K, "")
+        w = widen(stored, scales, zeros, lines, at, K, GROUP)
         y = tl.dot(v, tl.trans(w.to(v.dtype)), y, input_precision="ieee")
     return y * row_scales(scales, lines[None, :], K, GROUP)
 

@@ -15,7 +15,7 @@ def load_stored(
     at: tl.tensor,
     K: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    EVICT: tl.constexpr = "",
+    EVICT: tl.constexpr,
 ) -> tl.tensor:
     """BLOCK_K columns from `at` of the int64 `rows`, as they are stored."""
     PACKING: tl.constexpr = 2 if weight.dtype.element_ty == tl.uint8 else 1
@@ -90,7 +90,8 @@ def read_rows(
     """out = scale * weight[indices] + residual. With no `indices`, every row is read."""
     line, at = tl.program_id(0).to(tl.int64) + tl.arange(0, 1), tl.program_id(1) * BLOCK
     row = line if indices is None else tl.load(indices + line).to(tl.int64)
-    values = widen(load_stored(weight, row, at, K, BLOCK), scales, zeros, row, at, K, GROUP)
+    stored = load_stored(weight, row, at, K, BLOCK, "")
+    values = widen(stored, scales, zeros, row, at, K, GROUP)
     values = values.to(tl.float32) * (scale * row_scales(scales, row[:, None], K, GROUP))
     k = at + tl.arange(0, BLOCK)[None, :]
     if residual is not None:
