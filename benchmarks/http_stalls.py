@@ -26,10 +26,14 @@ def heavy_requests() -> dict[str, tuple[str, dict, int]]:
     """Each with its route and the status that it must get."""
     text = "".join(random.Random(0).choices(string.ascii_lowercase + " " * 5, k=1_000_000))
     turns = [{"role": "user", "content": text[:50]}] * 10_000
+    schema = {"properties": {name: {"type": "string"} for name in "abcde"}}
+    tools = [{"function": {"name": f"f{i}", "parameters": schema}} for i in range(1024)]
+    calling = {"messages": turns[:1], "tools": tools, "tool_choice": "required", "max_tokens": 1}
     return {
         "ping (the baseline)": ("/ping", {}, 200),
         "tokenize 1,000,000 characters": ("/tokenize", {"prompt": text}, 200),
         "a chat of 10,000 messages": ("/v1/chat/completions", {"messages": turns}, 400),
+        "a call among 1,024 tools": ("/v1/chat/completions", calling, 200),
         "a prompt of 1,900,000 ids": ("/v1/completions", {"prompt": [500] * 1_900_000}, 400),
         "a prompt of 16,000,000 characters": ("/v1/completions", {"prompt": text * 16}, 400),
     }
