@@ -8,24 +8,18 @@ from paceline.grammar import schema, tags
 from paceline.grammar.backends.base import MAX_WHITESPACE, Backend, Matcher, MatcherFactory
 from paceline.grammar.backends.regexes import adapt_pasted_pattern, escaped, plain_regex
 from paceline.grammar.errors import Unsupported
+from paceline.grammar.schema.keywords import walk
 from paceline.grammar.vocabulary import TokenSet, Vocabulary
 from paceline.messages import GrammarSpec, grammar_form
 
-
-def _adapt(part: dict[str, Any]) -> str | None:
-    objection = adapt_pasted_pattern(part, "xgrammar")
-    if part.keys() & {"minLength", "maxLength"}:  # its own rule lets control characters in
-        counts = f"{part.pop('minLength', 0)},{part.pop('maxLength', '')}"
-        part["pattern"] = rf'([^"\\\x00-\x1f]|\\["\\/bfnrt]){{{counts}}}'
-    return objection
-
-
+# In its GBNF: a string or a class, or else a rule of a grammar made from a regex.
+_RULE_NAME = re.compile(r'("(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\])|\broot')
 _RULES = schema.Rules(
     "xgrammar",
     keywords=schema.BASIC_KEYWORDS | schema.BOUNDS,
     formats=schema.FORMATS,
     needs_simple=True,
-    adapt=_adapt,
+    adapt=lambda part: adapt_pasted_pattern(part, "xgrammar"),
 )
 
 
@@ -64,7 +58,9 @@ class XGrammar(Backend):
         compiler = self._compiler
         try:
             if grammar.form == "json":
-                compiled = compiler.compile_grammar(self._json_grammar(translated, grammar))
+                compiled = compiler.compile_grammar(
+                    self._json_grammar(json.loads(translated), grammar)
+                )
             elif grammar.form == "structural_tag":
                 formats = self._with_json_as_grammars(json.loads(translated), grammar)
                 document = {"type": "structural_tag", "format": formats}
@@ -78,15 +74,32 @@ class XGrammar(Backend):
             raise Unsupported(message) from None
         return lambda: _Matcher(self._library.GrammarMatcher(compiled), self._size)
 
-    def _json_grammar(self, text: str, grammar: GrammarSpec) -> Any:
+    def _json_grammar(self, prepared: dict[str, Any], grammar: GrammarSpec) -> str:
+        """GBNF. Inside a schema the library matches `(ab+)?` and the like too widely, so each
+        pattern is a stand-in there, and is then replaced by the rules of the regex alone."""
+        patterns: dict[str, str] = {}
+        for part in walk(prepared):
+            if "pattern" in part:
+                part["pattern"] = patterns.setdefault(part["pattern"], f"pattern{len(patterns)}x+")
+            elif part.keys() & {"minLength", "maxLength"}:  # or control characters would get in
+                counts = f"{part.pop('minLength', 0)},{part.pop('maxLength', '')}"
+                part["pattern"] = rf'([^"\\\x00-\x1f]|\\["\\/bfnrt]){{{counts}}}'
         is_compact = grammar.whitespace == ""
-        return self._library.Grammar.from_json_schema(
-            text,
+        made = self._library.Grammar.from_json_schema(
+            json.dumps(prepared, ensure_ascii=False),
             any_whitespace=not is_compact,
             separators=(",", ":") if is_compact else None,
             max_whitespace_cnt=None if is_compact else MAX_WHITESPACE,
             strict_mode=False,
         )
+        text = str(made)
+        for pattern, stand_in in patterns.items():
+            name = stand_in.removesuffix("+")
+            text = text.replace(f'Regex("{stand_in}", json_string=true)', name)
+            if stand_in in text:
+                raise ValueError("this version of it writes patterns in an unknown way")
+            text += _renamed(str(self._library.Grammar.from_regex(pattern)), name)
+        return text
 
     def _with_json_as_grammars(self, value: Any, grammar: GrammarSpec) -> Any:
         """Its json_schema format would not follow the whitespace options."""
@@ -95,8 +108,7 @@ class XGrammar(Backend):
         if not isinstance(value, dict):
             return value
         if value.get("type") == "json_schema":
-            text = json.dumps(value["json_schema"], ensure_ascii=False)
-            return {"type": "grammar", "grammar": str(self._json_grammar(text, grammar))}
+            return {"type": "grammar", "grammar": self._json_grammar(value["json_schema"], grammar)}
         return {key: self._with_json_as_grammars(item, grammar) for key, item in value.items()}
 
 
@@ -119,6 +131,10 @@ class _Matcher(Matcher):
 
     def rollback(self, count: int) -> None:
         self._matcher.rollback(count)
+
+
+def _renamed(rules: str, name: str) -> str:
+    return "\n" + _RULE_NAME.sub(lambda found: found[1] or name, rules)
 
 
 def _prepared(document: Any, grammar: GrammarSpec) -> dict[str, Any]:
