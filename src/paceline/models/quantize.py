@@ -6,6 +6,10 @@ import torch
 
 from paceline.platforms.weights import QUANTUM, Quantized, Weights
 
+_LARGEST_FP8 = 448
+# Elements at a time. On a CPU, the float32 copies then stay in the cache and add no peak memory.
+_CPU_PIECE, _DEVICE_PIECE = 1 << 18, 1 << 26
+
 
 def quantize(
     weight: torch.Tensor, kind: Literal["int4", "int8", "fp8"], *, is_vocabulary: bool = False
@@ -14,13 +18,48 @@ def quantize(
     outputs, inputs = weight.shape
     if inputs % QUANTUM:
         return weight
-    if kind == "int4" and not is_vocabulary:
-        groups = weight.float().reshape(outputs, -1, QUANTUM)
-        extreme = groups.gather(2, groups.abs().argmax(2, keepdim=True))
-        scales = (extreme / -8).half()
-        values = (groups / scales).nan_to_num_(0, 0, 0).round_().clamp_(-8, 7)
-        return Quantized(kind, values.char().reshape(outputs, inputs), scales[..., 0])
-    largest = weight.abs().amax(1, keepdim=True).float().clamp_(min=1e-30)
+    if kind == "int4" and is_vocabulary:
+        kind = "int8"
     if kind == "fp8":
-        return Quantized(kind, (weight / (largest / 448)).to(torch.float8_e4m3fn), largest / 448)
-    return Quantized("int8", (weight / (largest / 127)).round_().char(), largest / 127)
+        values = weight.new_empty(weight.shape, dtype=torch.float8_e4m3fn)
+        scales = weight.new_empty(outputs, 1, dtype=torch.float32)
+    else:
+        values = weight.new_empty(weight.shape, dtype=torch.int8)
+        scales = weight.new_empty(outputs, inputs // QUANTUM, dtype=torch.float16)
+    rows = max((_CPU_PIECE if weight.is_cpu else _DEVICE_PIECE) // inputs, 1)
+    for start in range(0, outputs, rows):
+        piece = slice(start, start + rows)
+        groups = weight[piece].float().reshape(-1, inputs // scales.shape[1])
+        rounded, group_scales = _ROUNDERS[kind](groups)
+        values[piece] = rounded.reshape(-1, inputs)
+        scales[piece] = group_scales.reshape(-1, scales.shape[1])
+    return Quantized(kind, values, scales)
+
+
+def _round_fp8(groups: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    scales = groups.abs().amax(1, keepdim=True).clamp_(min=1e-30) / _LARGEST_FP8
+    return groups / scales, scales
+
+
+def _round_int8(groups: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    scales = _extremes(groups).div_(-128).half().float()
+    return _nearest(groups, scales, 128), scales
+
+
+def _round_int4(groups: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    scales = _extremes(groups).div_(-8).half().float()
+    return _nearest(groups, scales, 8), scales
+
+
+def _extremes(groups: torch.Tensor) -> torch.Tensor:
+    """Each group's element of greatest magnitude, which gets the one unpaired, negative level."""
+    lowest, highest = groups.amin(1, keepdim=True), groups.amax(1, keepdim=True)
+    return highest.where(highest > -lowest, lowest)
+
+
+def _nearest(groups: torch.Tensor, scales: torch.Tensor, limit: int) -> torch.Tensor:
+    inverses = scales.reciprocal().nan_to_num_(0, 0, 0)
+    return (groups * inverses).round_().clamp_(-limit, limit - 1)
+
+
+_ROUNDERS = {"fp8": _round_fp8, "int8": _round_int8, "int4": _round_int4}

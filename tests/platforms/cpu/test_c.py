@@ -41,4 +41,4 @@ def test_neon_under_qemu(tmp_path):
     compiler, emulator = "aarch64-linux-gnu-gcc", "qemu-aarch64"
     if not (shutil.which(compiler) and shutil.which(emulator)):
         pytest.skip("needs gcc-aarch64-linux-gnu, libc6-dev-arm64-cross and qemu-user")
-    check(tmp_path, "neon", ["-static"], compiler, [emulator])
+    check(tmp_path, "neon", ["-static", "-march=armv8.2-a+dotprod"], compiler, [emulator])

@@ -45,7 +45,9 @@ class CpuPlatform(Platform):
 
     def create_ops(self, dtype: torch.dtype, args: EngineArgs) -> Ops:
         device = Device(self._kernels, args.cpu_threads or _default_threads())
-        return CpuOps(device, dtype)
+        # Whoever asks for integer weights trades accuracy for speed. A checkpoint that came with
+        # them is computed as closely as any other.
+        return CpuOps(device, dtype, 1 if args.quantization in ("int8", "int4") else 2)
 
 
 def _default_threads() -> int:

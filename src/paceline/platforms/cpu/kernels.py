@@ -6,7 +6,7 @@ from pathlib import Path
 
 from paceline.platforms.cpu.build import KernelsUnavailable, find_library
 
-_INSTRUCTION_SETS = ("avx512", "avx2", "neon", "portable")  # fastest first
+INSTRUCTION_SETS = ("avx512", "avx2", "neon", "portable")  # fastest first
 
 _MAX_ARGS = 29
 _LAYOUTS = [struct.Struct(f"{3 + n}q{8 * (_MAX_ARGS - n)}x") for n in range(_MAX_ARGS + 1)]
@@ -29,7 +29,7 @@ class Kernels:
             raise KernelsUnavailable(
                 f"the CPU kernels did not load ({error}). Delete that file, and start again."
             ) from error
-        self.usable_instruction_sets = [name for name in _INSTRUCTION_SETS if self._can_run(name)]
+        self.usable_instruction_sets = [name for name in INSTRUCTION_SETS if self._can_run(name)]
         self.instruction_set = instruction_set or self.usable_instruction_sets[0]
         if self.instruction_set not in self.usable_instruction_sets:
             raise KernelsUnavailable(

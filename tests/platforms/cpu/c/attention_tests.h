@@ -1,5 +1,11 @@
 #include "harness.h"
 
+typedef struct {
+    int rotated, window;
+    double softcap;
+    bool causal;
+} Variant;
+
 /* One sequence, whose blocks run backwards through the cache. */
 typedef struct {
     int heads, length, width;
@@ -7,9 +13,10 @@ typedef struct {
     Tables tables;
     float *qkv, *rotary;
     Norm norm;
+    Variant variant;
 } Sequence;
 
-static Sequence new_sequence(Cache cache, int heads, int length) {
+static Sequence new_sequence(Cache cache, int heads, int length, Variant variant) {
     int blocks = ceil_div(length, cache.block_size), dim = cache.head_dim;
     int width = (heads + 2 * cache.kv_heads) * dim;
     cache.pages = garbage(blocks * cache.kv_heads * page_size(&cache));
@@ -24,7 +31,8 @@ static Sequence new_sequence(Cache cache, int heads, int length) {
                   tables,
                   random_floats(length * width),
                   random_floats(length * dim),
-                  {random_floats(dim), 0.1}};
+                  {random_floats(dim), NULL, 0.1},
+                  variant};
     for (int i = 0; i < length * dim; i++) s.rotary[i] /= 2;
     return s;
 }
@@ -49,8 +57,9 @@ static void run_step(Sequence *s, int count, int shares, float *out) {
 
     float *qkv =
         memcpy(garbage(4 * tokens * s->width), s->qkv + start * s->width, 4 * count * s->width);
-    RotateAndStore rotate = {qkv,         s->heads, s->cache, s->rotary, batch.positions,
-                             batch.slots, s->norm,  s->norm};
+    RotateAndStore rotate = {
+        qkv,         s->heads, s->cache, s->rotary, s->variant.rotated, batch.positions,
+        batch.slots, s->norm,  s->norm};
     RUN(rotate_and_store, tokens * kv_heads, rotate);
 
     int partial = partial_size(&s->cache), chunks = ceil_div(s->length, CHUNK_KEYS);
@@ -60,6 +69,9 @@ static void run_step(Sequence *s, int count, int shares, float *out) {
                       qkv,
                       s->heads,
                       1 / sqrt(dim),
+                      s->variant.softcap,
+                      s->variant.window,
+                      s->variant.causal,
                       s->cache,
                       s->tables.blocks,
                       batch.spans,
@@ -78,10 +90,11 @@ static void run_step(Sequence *s, int count, int shares, float *out) {
 }
 
 static void plain_rotate(double *out, const Sequence *s, int position, int head) {
-    int dim = s->cache.head_dim, half = dim / 2;
-    const float *angles = s->rotary + position * dim;
+    int dim = s->cache.head_dim, half = s->variant.rotated / 2;
+    const float *angles = s->rotary + position * 2 * half;
     double x[dim];
     plain_norm(x, s->qkv + position * s->width + head * dim, dim, s->norm);
+    memcpy(out, x, sizeof x);
     for (int i = 0; i < half; i++) {
         out[i] = x[i] * angles[i] - x[half + i] * angles[half + i];
         out[half + i] = x[half + i] * angles[i] + x[i] * angles[half + i];
@@ -93,11 +106,13 @@ static void check_head(const Sequence *s, int position, int head, const float *a
     double query[dim], key[dim], sums[dim], total = 0;
     memset(sums, 0, sizeof sums);
     plain_rotate(query, s, position, head);
-    for (int at = 0; at <= position; at++) {
+    int last = s->variant.causal ? position : s->length - 1;
+    for (int at = max(position + 1 - s->variant.window, 0); at <= last; at++) {
         const float *value = s->qkv + at * s->width + (key_head + s->cache.kv_heads) * dim;
         plain_rotate(key, s, at, key_head);
         double score = 0;
         for (int d = 0; d < dim; d++) score += query[d] * key[d] / sqrt(dim);
+        if (s->variant.softcap) score = s->variant.softcap * tanh(score / s->variant.softcap);
         total += exp(score);
         for (int d = 0; d < dim; d++) sums[d] += exp(score) * value[d];
     }
@@ -105,8 +120,8 @@ static void check_head(const Sequence *s, int position, int head, const float *a
         CHECK_CLOSE(actual[d], sums[d] / total, s->cache.format == FLOAT32 ? 1e-5 : 3e-4);
 }
 
-static void test_attention(Cache cache, int heads, int length) {
-    Sequence s = new_sequence(cache, heads, length);
+static void test_attention(Cache cache, int heads, int length, Variant variant) {
+    Sequence s = new_sequence(cache, heads, length, variant);
     int size = 4 * length * heads * cache.head_dim;
     float *pieces = garbage(size), *whole = garbage(size);
     for (int left = length; left > 0; left = length - s.tables.computed[0]) {
@@ -115,7 +130,7 @@ static void test_attention(Cache cache, int heads, int length) {
     }
     s.tables.computed[0] = 0;
     run_step(&s, length, 0, whole);
-    CHECK(memcmp(pieces, whole, size) == 0);
+    CHECK(!variant.causal || memcmp(pieces, whole, size) == 0);
     for (int position = length - 1; position >= 0; position -= 23)
         for (int head = 0; head < heads; head++)
             check_head(&s, position, head, whole + (position * heads + head) * cache.head_dim);

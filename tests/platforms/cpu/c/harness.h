@@ -3,10 +3,12 @@
 
 #include <stdio.h>
 
-#include ISA_FILE
 #include "edit_logits.c"
 #include "queue.h"
+#include "routing.c"
 #include "tables.c"
+
+#include ISA_FILE
 
 enum { THREADS = 3 };
 
@@ -64,8 +66,20 @@ static void run_call(Kernel *kernel, int64_t tasks, const void *args, size_t siz
 #define RUN_PLAIN(name, tasks, args) run_call(paceline_plain_##name, tasks, &(args), sizeof(args))
 
 static void plain_norm(double *out, const float *x, int width, Norm norm) {
-    double squares = 0;
-    for (int i = 0; i < width; i++) squares += (double)x[i] * x[i];
-    for (int i = 0; i < width; i++)
-        out[i] = norm.weight ? x[i] / sqrt(squares / width + norm.eps) * norm.weight[i] : x[i];
+    double mean = 0, squares = 0;
+    for (int i = 0; norm.bias && i < width; i++) mean += (double)x[i] / width;
+    for (int i = 0; i < width; i++) squares += (x[i] - mean) * (x[i] - mean);
+    for (int i = 0; i < width; i++) {
+        out[i] = (x[i] - mean) / sqrt(squares / width + norm.eps) * norm.weight[i];
+        if (norm.bias) out[i] += norm.bias[i];
+    }
+}
+
+static double plain_function(Function function, double x) {
+    switch (function) {
+    case SILU: return x / (1 + exp(-x));
+    case GELU_TANH: return x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
+    case GELU: return x / 2 * erfc(-x / M_SQRT2);
+    default: return x;
+    }
 }

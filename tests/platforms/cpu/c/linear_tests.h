@@ -1,20 +1,71 @@
+#pragma once
+
 #include "harness.h"
 
-static Matrix pack(const float *values, Format format, int inputs, int outputs, bool gated) {
-    int count = inputs * outputs * (1 + gated);
-    char *source = zeros(count * element_size(format));
+/* A packed matrix, and the same numbers as plain floats. */
+typedef struct {
+    Matrix matrix;
+    float *plain;
+} Weight;
+
+static char *encode(const float *values, Format format, int count) {
+    char *bytes = zeros(count * element_size(format));
     for (int i = 0; i < count; i++) {
         uint32_t bits;
         memcpy(&bits, values + i, 4);
         if (format == BFLOAT16) bits >>= 16;
         if (format == FLOAT16 && bits)
             bits = bits >> 31 << 15 | (((bits >> 13) - (112 << 10)) & 0x7FFF);
-        memcpy(source + i * element_size(format), &bits, element_size(format));
+        memcpy(bytes + i * element_size(format), &bits, element_size(format));
     }
-    Pack args = {{NULL, format, inputs, outputs, gated}, source};
-    args.matrix.panels = zeros(panel_count(&args.matrix) * panel_size(&args.matrix));
-    RUN(pack, panel_count(&args.matrix), args);
-    return args.matrix;
+    return bytes;
+}
+
+static float plain_f8(uint8_t bits) {
+    int exponent = bits >> 3 & 15, fraction = bits & 7;
+    float size = exponent ? ldexpf(8 + fraction, exponent - 10) : ldexpf(fraction, -9);
+    return bits >> 7 ? -size : size;
+}
+
+/* Draws every value that the format has, with scales that keep the weights near 1. */
+static Pack random_quantized(Matrix m, int count, float *plain) {
+    int groups = count / m.group_size, limit = m.format == INT4 ? 8 : 128;
+    float *scales = random_floats(groups), *points = zeros(4 * groups);
+    char *values = zeros(count);
+    for (int g = 0; g < groups; g++) {
+        scales[g] /= limit;
+        points[g] = m.has_zeros ? rand() % (2 * limit) - limit : 0;
+    }
+    for (int i = 0; i < count; i++) {
+        int value = rand() % (2 * limit) - limit, g = i / m.group_size;
+        if (m.format == FLOAT8 && (value & 127) == 127) value = 0; /* NaN */
+        values[i] = value;
+        plain[i] = scales[g] * (m.format == FLOAT8 ? plain_f8(value) : value - points[g]);
+    }
+    return (Pack){m, values, encode(scales, m.scale_format, groups),
+                  encode(points, BFLOAT16, groups)};
+}
+
+static Weight random_weight(Matrix m) {
+    int count = m.inputs * m.outputs << m.gated;
+    if (!m.group_size) m.group_size = m.inputs;
+    m.panels = zeros(panel_count(&m) * panel_size(&m));
+    float *plain = random_floats(count);
+    Pack args = is_quantized(m.format) ? random_quantized(m, count, plain)
+                                       : (Pack){m, encode(plain, m.format, count), NULL, NULL};
+    RUN(pack, panel_count(&m), args);
+    return (Weight){m, plain};
+}
+
+/* Any shape and format of header that `format` allows. */
+static Matrix odd_matrix(Format format, int outputs, bool gated) {
+    Matrix m = {.format = format, .inputs = 1 + rand() % 40, .outputs = outputs, .gated = gated};
+    if (!is_quantized(format)) return m;
+    m.group_size = BLOCK_INPUTS * (int[]){1, 1, 2, 5}[rand() % 4];
+    m.inputs = m.group_size * (1 + rand() % 3);
+    m.scale_format = rand() % (BFLOAT16 + 1);
+    m.has_zeros = is_integer(format) && rand() % 2;
+    return m;
 }
 
 static double dot(const float *a, const float *b, int count) {
@@ -23,42 +74,104 @@ static double dot(const float *a, const float *b, int count) {
     return sum;
 }
 
-static void test_linear(Format format, int rows, int inputs, int outputs, bool gated) {
-    float *weight = random_floats(2 * outputs * inputs), *bias = random_floats(2 * outputs);
-    float *x = random_floats(rows * inputs), *residual = random_floats(rows * outputs);
+/* Rounds `x` for an integer matrix, and overwrites it with what the blocks hold. */
+static const char *prepare(float *x, int rows, const Matrix *m, int terms) {
+    if (!is_integer(m->format)) return (char *)x;
+    int count = rows * m->inputs;
+    RoundRows args = {garbage(count / BLOCK_INPUTS * terms * sizeof(Block)),
+                      x,
+                      m->inputs,
+                      m->format,
+                      terms,
+                      {0},
+                      new_workspace(4 * m->inputs)};
+    RUN(round_rows, rows, args);
+    for (int i = 0; i < count; i++) {
+        double held = 0;
+        for (int term = 0; term < terms; term++) {
+            const Block *block = args.out + i / BLOCK_INPUTS * terms + term;
+            held += (double)block->scale * ((int8_t *)block->words)[i % BLOCK_INPUTS];
+        }
+        CHECK(fabs(held - x[i]) <= 2.01 / pow(254, terms));
+        x[i] = held;
+    }
+    return (char *)args.out;
+}
+
+static void test_linear(Format format, int rows, int outputs, bool gated) {
+    Weight weight = random_weight(odd_matrix(format, outputs, gated));
+    Weight bias = random_weight((Matrix){.inputs = 1, .outputs = outputs, .gated = gated});
+    int inputs = weight.matrix.inputs, width = outputs << gated, terms = 1 + rand() % 2;
+    float *x = random_floats(rows * inputs), *residual = random_floats(rows * width);
     Linear args = {
         .out = garbage(4 * rows * outputs),
-        .x = x,
+        .x = prepare(x, rows, &weight.matrix, terms),
+        .terms = terms,
         .rows = rows,
-        .row_blocks = 1 + rows / 20,
-        .matrix = pack(weight, format, inputs, outputs, gated),
-        .bias = (float *)pack(bias, FLOAT32, 1, outputs, gated).panels,
+        .num_runs = 1 + rows / 20,
+        .matrix = weight.matrix,
+        .bias = (float *)bias.matrix.panels,
         .residual = residual,
+        .function = rand() % (GELU + 1),
     };
-    RUN(linear, args.row_blocks * panel_count(&args.matrix), args);
+    RUN(linear, args.num_runs * panel_count(&args.matrix), args);
     for (int row = 0; row < rows; row++)
         for (int i = 0; i < outputs; i++) {
-            double y = dot(x + row * inputs, weight + i * inputs, inputs) + bias[i];
-            double up = dot(x + row * inputs, weight + (outputs + i) * inputs, inputs);
-            if (gated) y = y / (1 + exp(-y)) * (up + bias[outputs + i]);
-            CHECK_CLOSE(args.out[row * outputs + i], y + residual[row * outputs + i], 1e-6);
+            double y[2] = {0, 1};
+            for (int half = 0, at = i; half <= gated; half++, at += outputs)
+                y[half] = dot(x + row * inputs, weight.plain + at * inputs, inputs) +
+                          bias.plain[at] + residual[row * width + at];
+            double error = args.out[row * outputs + i] - plain_function(args.function, y[0]) * y[1];
+            double tolerance = is_quantized(format) ? 1e-4 : 1e-6; /* other sums are exact */
+            CHECK(fabs(error) <= tolerance * (1 + fabs(y[0])) * (1 + fabs(y[1])));
         }
+
+    Linear alone = args;
+    alone.out = garbage(4 * outputs);
+    alone.rows = alone.num_runs = 1;
+    RUN(linear, panel_count(&args.matrix), alone);
+    CHECK(memcmp(alone.out, args.out, 4 * outputs) == 0);
     free_all();
 }
 
-static void test_embed_and_norm(Format format, int width, int vocab) {
-    float *weight = random_floats(vocab * width);
-    int32_t ids[] = {vocab - 1, 0, vocab / 2};
-    Embed embed = {garbage(4 * COUNT(ids) * width), pack(weight, format, width, vocab, false), ids};
-    RUN(embed, COUNT(ids), embed);
-    NormalizeRows rows = {
-        garbage(4 * COUNT(ids) * width), embed.out, width, {random_floats(width), 0.1}};
-    RUN(normalize_rows, COUNT(ids), rows);
-    for (int token = 0; token < COUNT(ids); token++) {
-        CHECK(memcmp(embed.out + token * width, weight + ids[token] * width, 4 * width) == 0);
+static void test_embed(Format format, int vocab) {
+    Weight weight = random_weight(odd_matrix(format, vocab, false));
+    int32_t ids[] = {vocab - 1, 0, vocab / 2}, width = weight.matrix.inputs;
+    int count = COUNT(ids) * width;
+    Embed args = {garbage(4 * count), weight.matrix, ids, 3, random_floats(count)};
+    RUN(embed, COUNT(ids), args);
+    for (int i = 0; i < count; i++)
+        CHECK(args.out[i] ==
+              args.residual[i] + 3 * weight.plain[ids[i / width] * width + i % width]);
+    free_all();
+}
+
+static void test_normalize(int width, int start, int count, bool centred) {
+    enum { ROWS = 3 };
+    Norm norm = {random_floats(count), centred ? random_floats(count) : NULL, 0.1};
+    NormalizeRows args = {garbage(4 * ROWS * width),
+                          random_floats(ROWS * width),
+                          random_floats(ROWS * width),
+                          width,
+                          start,
+                          count,
+                          norm};
+    RUN(normalize_rows, ROWS, args);
+    for (int at = 0; at < ROWS * width; at += width) {
         double expected[width];
-        plain_norm(expected, embed.out + token * width, width, rows.norm);
-        for (int i = 0; i < width; i++) CHECK_CLOSE(rows.out[token * width + i], expected[i], 1e-6);
+        for (int i = 0; i < width; i++) expected[i] = args.x[at + i];
+        plain_norm(expected + start, args.x + at + start, count, norm);
+        for (int i = 0; i < width; i++)
+            CHECK_CLOSE(args.out[at + i], expected[i] + args.residual[at + i], 1e-6);
     }
+    free_all();
+}
+
+static void test_keep_columns(void) {
+    int32_t choices[] = {-1, 0, 2, 3};
+    uint32_t *x = (uint32_t *)random_floats(4 * 7);
+    KeepColumns args = {garbage(4 * 4 * 7), x, choices, 7, 3};
+    RUN_PLAIN(keep_columns, 4, args);
+    for (int i = 0; i < 4 * 7; i++) CHECK(args.out[i] == (i % 7 / 3 == choices[i / 7] ? x[i] : 0));
     free_all();
 }

@@ -1,5 +1,6 @@
 /* One instruction set's kernels on odd shapes, against plain loops. test_c.py builds this. */
 #include "attention_tests.h"
+#include "expert_tests.h"
 #include "linear_tests.h"
 #include "queue_tests.h"
 #include "sampling_tests.h"
@@ -12,23 +13,38 @@ int main(void) {
 
     test_every_float16_widens();
     test_exponential();
+    test_functions();
+    test_rounding_keeps_zero_and_nan();
     test_the_cache_holds_any_finite_range();
 
-    for (Format format = FLOAT32; format <= BFLOAT16; format++) {
+    const Format formats[] = {FLOAT32, FLOAT16, BFLOAT16, FLOAT8, INT8, INT4};
+    for (int i = 0; i < COUNT(formats); i++) {
         for (int rows = 1; rows <= 45; rows += rows < 14 ? 1 : 15)
             for (int gated = 0; gated <= 1; gated++)
-                test_linear(format, rows, 1 + rand() % 40, 1 + rand() % (rows < 7 ? 900 : 70),
-                            gated);
-        test_linear(format, 1, 1, 1, false);
-        test_embed_and_norm(format, 1, 1);
-        test_embed_and_norm(format, 131, 35);
+                test_linear(formats[i], rows, 1 + rand() % (rows < 7 ? 500 : 70), gated);
+        test_linear(formats[i], 1, 1, false);
+        for (int vocab = 1; vocab < 70; vocab += 17) test_embed(formats[i], vocab);
     }
+    for (int centred = 0; centred <= 1; centred++) {
+        test_normalize(1, 0, 1, centred);
+        test_normalize(131, 0, 131, centred);
+        test_normalize(40, 7, 19, centred);
+    }
+    test_keep_columns();
+    test_experts(2, 1, 1, 1);
+    test_experts(2, 40, 3, 37);
+    test_experts(45, 5, 2, 19);
 
     for (int narrow = 0; narrow <= 1; narrow++) {
         Format format = narrow ? INT16 : FLOAT32;
-        test_attention((Cache){NULL, format, 16, 1, 2}, 1, 2 * CHUNK_KEYS + 3);
-        test_attention((Cache){NULL, format, 32, 2, 22}, 6, CHUNK_KEYS + 4);
-        test_attention((Cache){NULL, format, 256, 1, 70}, 13, 19);
+        Cache tiny = {NULL, format, 16, 1, 2}, odd = {NULL, format, 32, 2, 22};
+        test_attention(tiny, 1, 2 * CHUNK_KEYS + 3, (Variant){2, INT32_MAX, 0, true});
+        test_attention(odd, 6, CHUNK_KEYS + 4, (Variant){22, INT32_MAX, 0, true});
+        test_attention((Cache){NULL, format, 256, 1, 70}, 13, 19,
+                       (Variant){70, INT32_MAX, 0, true});
+        test_attention(tiny, 3, 2 * CHUNK_KEYS + 60, (Variant){2, CHUNK_KEYS + 7, 0, true});
+        test_attention(odd, 2, CHUNK_KEYS + 40, (Variant){6, 5, 1.5, true});
+        test_attention(tiny, 2, CHUNK_KEYS + 9, (Variant){0, INT32_MAX, 0, false});
     }
 
     const int vocabs[] = {1, 7, 33, 1003};

@@ -22,6 +22,25 @@ static void test_exponential(void) {
     CHECK(isnan(exponential(splat(NAN))[0]));
 }
 
+static void test_functions(void) {
+    for (float x = -70; x < 70; x += 0.0137f) {
+        for (Function function = IDENTITY; function <= GELU; function++)
+            CHECK_CLOSE(activate(function, splat(x))[1], plain_function(function, x), 3e-7);
+        CHECK_CLOSE(soft_cap(splat(x), 30)[1], 30 * tanh(x / 30.0), 1e-6);
+    }
+    CHECK(isnan(soft_cap(splat(NAN), 30)[0]));
+}
+
+static void test_rounding_keeps_zero_and_nan(void) {
+    Block blocks[2];
+    float x[BLOCK_INPUTS] = {0};
+    round_row(blocks, x, x, BLOCK_INPUTS, 2, BYTE_OFFSET);
+    CHECK(isfinite(blocks[1].scale) && !blocks[0].words[0] && !blocks[1].words[0]);
+    x[5] = NAN;
+    round_row(blocks, x, x, BLOCK_INPUTS, 2, BYTE_OFFSET);
+    CHECK(isnan(blocks[0].scale));
+}
+
 static void test_the_cache_holds_any_finite_range(void) {
     int16_t stored[LANES] = {0};
     for (float size = 1e-9f; size < 1e38f; size *= 1.37f) {

@@ -8,9 +8,14 @@
 #include <string.h>
 
 #define EXPORT __attribute__((visibility("default")))
-#define INLINE static inline __attribute__((always_inline))
 #define NOINLINE static __attribute__((noinline))
 #define PRAGMA(text) _Pragma(#text)
+
+#if defined(__OPTIMIZE__)
+#define INLINE static inline __attribute__((always_inline))
+#else /* no branch would be folded away, and the copies would take minutes to compile */
+#define INLINE static inline
+#endif
 
 /* Runs tasks [begin, end) of one call, as thread number `thread`. No result may depend on how
  * tasks are grouped into ranges, or on the thread. */

@@ -1,5 +1,8 @@
 /* Threads claim tasks of the current call; whoever finishes its last task opens the next call.
- * Nothing counts threads, so one that is absent, asleep or running Python holds nobody up. */
+ * Nothing counts threads, so one that is absent, asleep or running Python holds nobody up.
+ *
+ * A claim is for a number of tasks. They come from the thread's own share of the call while that
+ * lasts, so that it reads memory in one long stream, which the processor prefetches best. */
 #define _GNU_SOURCE
 #include "queue.h"
 
@@ -11,7 +14,7 @@
 
 enum { CAPACITY = 8192, SPIN_NS = 100 * 1000, WAIT_NS = 50 * 1000 * 1000 };
 
-/* A cursor is a call's number in the high half and its first unclaimed task in the low half.
+/* A cursor is a call's number in the high half and its claimed tasks in the low half.
  * Call numbers wrap around, so they are only compared by their difference. */
 typedef uint64_t Cursor;
 
@@ -23,6 +26,7 @@ typedef struct {
 } Slot;
 
 typedef struct {
+    _Alignas(CACHE_LINE) _Atomic int64_t taken; /* from its share; may run past the end */
     Queue *queue;
     int number;
     pthread_t handle;
@@ -86,6 +90,18 @@ static void await_change(Queue *queue, Cursor cursor, int64_t submitted) {
     pthread_mutex_unlock(&queue->mutex);
 }
 
+static void run_claim(Queue *queue, const Call *call, int64_t count, int thread) {
+    for (int owner = thread; count; owner = (owner + 1) % queue->threads) {
+        int64_t begin = owner * call->tasks / queue->threads;
+        int64_t share_end = (owner + 1) * call->tasks / queue->threads;
+        begin += atomic_fetch_add(&queue->workers[owner].taken, count);
+        int64_t end = min(begin + count, share_end);
+        if (begin >= end) continue;
+        call->kernel(call->args, begin, end, thread);
+        count -= end - begin;
+    }
+}
+
 /* Runs some tasks at `cursor`, or waits for the queue to change if there are none. */
 static void work(Queue *queue, Cursor cursor, int thread) {
     int64_t submitted = queue->submitted;
@@ -100,12 +116,14 @@ static void work(Queue *queue, Cursor cursor, int thread) {
     int64_t count = min(ceil_div(tasks - begin, 2 * queue->threads - 1), slot->max_claim);
     if (!atomic_compare_exchange_strong(&queue->cursor, &cursor, cursor + count)) return;
 
-    slot->call.kernel(slot->call.args, begin, begin + count, thread);
+    run_claim(queue, &slot->call, count, thread);
 
     if (atomic_fetch_add(&queue->tasks_done, count) + count == tasks) {
         free(slot->payload);
         slot->payload = NULL;
         atomic_store_explicit(&queue->tasks_done, 0, memory_order_relaxed);
+        for (int owner = 0; owner < queue->threads; owner++)
+            atomic_store_explicit(&queue->workers[owner].taken, 0, memory_order_relaxed);
         queue->cursor = ((cursor >> 32) + 1) << 32;
         wake_sleepers(queue);
     }
@@ -119,12 +137,13 @@ static void *run_worker(void *argument) {
 }
 
 static bool start_workers(Queue *queue) {
+    for (int number = 0; number < queue->threads; number++)
+        queue->workers[number] = (Worker){.queue = queue, .number = number};
     sigset_t all, before; /* signals are for the host's threads */
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     for (int number = 1; number < queue->threads; number++) {
         Worker *worker = &queue->workers[number];
-        *worker = (Worker){.queue = queue, .number = number};
         if (pthread_create(&worker->handle, NULL, run_worker, worker)) break;
         queue->workers_started++;
     }
@@ -138,7 +157,7 @@ Queue *paceline_queue_open(int threads) {
     *queue = (Queue){
         .threads = threads,
         .process = getpid(),
-        .workers = calloc(threads, sizeof(Worker)),
+        .workers = aligned_alloc(CACHE_LINE, threads * sizeof(Worker)),
         .slots = calloc(CAPACITY, sizeof(Slot)),
     };
     pthread_mutex_init(&queue->mutex, NULL);

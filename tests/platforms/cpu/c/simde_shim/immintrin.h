@@ -3,6 +3,8 @@
 
 #define SIMDE_NO_NATIVE
 #define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512/cvt.h>
+#include <simde/x86/avx512/dpbusd.h>
 #include <simde/x86/avx512/fmadd.h>
 #include <simde/x86/avx512/max.h>
 #include <simde/x86/avx512/set1.h>
@@ -14,7 +16,13 @@
 #define BEGIN_TARGET(features)
 #define END_TARGET
 
-/* SIMDe 0.7 has these two conversions only at half the width. */
+/* SIMDe 0.7 lacks the conversions below at this width. */
+static inline simde__m128i _mm512_cvtepi32_epi8(simde__m512i x) {
+    int8_t bytes[16];
+    for (int i = 0; i < 16; i++) bytes[i] = simde__m512i_to_private(x).i32[i];
+    return simde_mm_loadu_si128(bytes);
+}
+
 static inline simde__m512 _mm512_cvtph_ps(simde__m256i x) {
     union {
         simde__m256i whole;

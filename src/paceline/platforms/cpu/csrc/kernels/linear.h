@@ -19,7 +19,7 @@ typedef struct {
     double softcap; /* 0 for none */
 } Linear;
 
-enum { STREAM_AHEAD = 512 /* bytes */ };
+enum { STREAM_AHEAD = 1024 /* bytes */ };
 
 /* The residual has a gated matrix's up columns after all its gate columns. */
 INLINE Pair load_residual(const Linear *a, int64_t row, int64_t output) {
@@ -67,7 +67,7 @@ static void stream_panels(const Linear *a, RowRun run, const char *panels, int64
                  .terms = a->terms,
                  .gap = gap * size,
                  .ahead = STREAM_AHEAD,
-                 .step = ceil_div(size, prefetch_count(&a->matrix, a->terms))};
+                 .step = ceil_div(size, step_count(&a->matrix, a->terms))};
     _Alignas(CACHE_LINE) float sums[TILE_ROWS * PANEL];
     for (int64_t panel = begin; panel < begin + gap; panel++) {
         tile.panel = panels + panel * size;
@@ -89,7 +89,7 @@ static void reuse_panels(const Linear *a, RowRun run, const char *panels, int64_
     int64_t short_tile = run.count / tiles, tall_tiles = run.count % tiles, share = size / tiles;
     Tile tile = {.matrix = &a->matrix,
                  .terms = a->terms,
-                 .step = ceil_div(share, prefetch_count(&a->matrix, a->terms))};
+                 .step = ceil_div(share, step_count(&a->matrix, a->terms))};
     _Alignas(CACHE_LINE) float sums[TILE_ROWS * PANEL];
     for (int64_t panel = begin; panel < end; panel++) {
         tile.panel = panels + panel * size;

@@ -13,13 +13,13 @@ typedef struct {
     int64_t terms; /* of those blocks */
     const char *panel;
     int64_t gap; /* bytes from each of the tile's panels to the next */
-    /* Prefetching begins this many bytes into the panel, and moves by `step` each time. */
+    /* Prefetching begins this many bytes into the panel, and moves by `step` at each step. */
     int64_t ahead, step;
 } Tile;
 
-/* How often a product prefetches for each panel. */
-INLINE int64_t prefetch_count(const Matrix *m, int64_t terms) {
-    return is_integer(m->format) ? 2 * terms * m->inputs / pair_inputs(m->format) : m->inputs;
+/* How many steps a product takes through a panel. */
+INLINE int64_t step_count(const Matrix *m, int64_t terms) {
+    return is_integer(m->format) ? terms * m->inputs / BLOCK_INPUTS : m->inputs;
 }
 
 /* sums[s * rows + r] is row r times the tile's panel s, of `streams`. */
@@ -72,13 +72,11 @@ INLINE IntPair nibbles(IntPair w, int shift) {
 
 /* One block of each row, times the pairs of its inputs. The sums are exact. */
 INLINE void dot_block(IntPair *dots, const Tile *tile, Format format, int rows, int streams,
-                      const Block *x, int64_t stride, const char *pair, int64_t ahead) {
+                      const Block *x, int64_t stride, const char *pair) {
     UNROLLED for (int i = 0; i < rows * streams; i++) dots[i].first = dots[i].second =
         (ivec){0} + x[i % rows * stride].start;
     UNROLLED for (int word = 0; word < BLOCK_INPUTS / 4; word += pair_inputs(format) / 4) {
         UNROLLED for (int s = 0; s < streams; s++) {
-            prefetch(tile->panel, ahead + s * tile->gap);
-            prefetch(tile->panel, ahead + s * tile->gap + tile->step);
             Pair bits = load_pair(FLOAT32, pair + s * tile->gap);
             IntPair w = {(ivec)bits.first, (ivec)bits.second}, *own = dots + s * rows;
             accumulate_word(own, format, rows, x, stride, word, format == INT4 ? nibbles(w, 0) : w);
@@ -86,7 +84,6 @@ INLINE void dot_block(IntPair *dots, const Tile *tile, Format format, int rows, 
                 accumulate_word(own, format, rows, x, stride, word + 1, nibbles(w, 4));
         }
         pair += pair_size(format);
-        ahead += 2 * tile->step;
     }
 }
 
@@ -106,20 +103,26 @@ INLINE void scale_block(Pair *sums, const IntPair *dots, int rows, const Block *
 
 INLINE void multiply_integers(Pair *sums, const Tile *tile, Format format, int rows, int streams) {
     const Matrix *m = tile->matrix;
-    const int64_t pairs = BLOCK_INPUTS / pair_inputs(format); /* to a block */
+    const int64_t block_size = BLOCK_INPUTS / pair_inputs(format) * pair_size(format);
     int64_t stride = m->inputs / BLOCK_INPUTS * tile->terms, ahead = tile->ahead;
-    int64_t skip = header_size(m), size = group_stride(m);
-    const Block *x = tile->x, *end = x + stride;
-    for (const char *header = tile->panel; x < end; header += size)
-        for (int64_t at = skip; at < size; at += pairs * pair_size(format))
-            for (int64_t term = 0; term < tile->terms; term++) {
-                IntPair dots[TILE_ROWS];
-                dot_block(dots, tile, format, rows, streams, x, stride, header + at, ahead);
-                UNROLLED for (int s = 0; s < streams; s++) scale_block(
-                    sums + s * rows, dots + s * rows, rows, x, stride, m, header + s * tile->gap);
-                ahead += 2 * pairs * tile->step;
-                x++;
-            }
+    int64_t skip = header_size(m), size = group_stride(m), term = 0;
+    const char *header = tile->panel, *pair = header + skip;
+    /* One flat loop: from nested ones, compilers hoist the weights and then spill them. */
+    for (const Block *x = tile->x, *end = x + stride; x < end; x++, ahead += tile->step) {
+        for (int64_t line = 0; line < tile->step; line += CACHE_LINE)
+            UNROLLED for (int s = 0; s < streams; s++)
+                prefetch(tile->panel, ahead + s * tile->gap + line);
+        IntPair dots[TILE_ROWS];
+        dot_block(dots, tile, format, rows, streams, x, stride, pair);
+        UNROLLED for (int s = 0; s < streams; s++) scale_block(
+            sums + s * rows, dots + s * rows, rows, x, stride, m, header + s * tile->gap);
+        if (++term < tile->terms) continue;
+        term = 0;
+        pair += block_size;
+        if (pair < header + size) continue;
+        header = pair;
+        pair += skip;
+    }
 }
 
 /* `out` is [streams, rows, PANEL]. */
@@ -139,8 +142,8 @@ NOINLINE void multiply_one_panel(float *out, const Tile *tile, int rows) {
 #undef IN_FORMAT
 }
 
-/* Panels that the registers can hold sums for at once. */
-INLINE int streams_for(int rows) { return min(TILE_ROWS / rows, 4); }
+/* Panels to multiply at once: enough to hide latency, if the registers can hold their sums. */
+INLINE int streams_for(int rows) { return min(TILE_ROWS / rows, LANES < 16 ? 4 : 2); }
 
 NOINLINE void multiply_several_panels(float *out, const Tile *tile, int rows) {
 #define IN_FORMAT(format)                                                                          \

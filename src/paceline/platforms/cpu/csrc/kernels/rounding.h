@@ -15,27 +15,29 @@ typedef struct {
     int32_t start; /* what cancels the offset of the weights in a dot product */
 } Block;
 
-/* Takes from `x` what it puts in the block. */
-INLINE void round_block(Block *block, vec *x, int32_t weight_offset) {
-    float scale = largest_magnitude((const float *)x, BLOCK_INPUTS) * (1.0f / 127);
-    vec inverse = splat(1 / scale), sum = splat(0);
-    UNROLLED for (int i = 0; i < BLOCK_INPUTS / LANES; i++) {
-        vec shifted = multiply_add(x[i], inverse, splat(ROUNDER)), whole = shifted - ROUNDER;
-        store_low_bytes((int8_t *)block->words + i * LANES, (ivec)shifted);
-        x[i] = multiply_add(whole, splat(-scale), x[i]);
+/* By the block's scale. `lost` gets what the block does not hold, and may be `x`. */
+INLINE void round_block(Block *block, const float *x, float *lost, int32_t weight_offset) {
+    vec inverse = splat(1 / block->scale), step = splat(-block->scale), sum = splat(0);
+    UNROLLED for (int i = 0; i < BLOCK_INPUTS; i += LANES) {
+        vec shifted = multiply_add(load(x + i), inverse, splat(ROUNDER)), whole = shifted - ROUNDER;
+        store_low_bytes((int8_t *)block->words + i, (ivec)shifted);
+        if (lost) store(lost + i, multiply_add(whole, step, load(x + i)));
         sum += whole;
     }
     float total = sum_lanes(sum);
-    block->scale = scale;
-    block->total = total * scale;
+    block->total = total * block->scale;
     block->start = isnan(total) ? 0 : -weight_offset * (int32_t)total;
 }
 
-static void round_row(Block *blocks, const float *x, int64_t width, int64_t terms,
+/* `scratch` holds a row, and may be `x`. Two passes overlap better than one long chain. */
+static void round_row(Block *blocks, const float *x, float *scratch, int64_t width, int64_t terms,
                       int32_t weight_offset) {
-    for (int64_t start = 0; start < width; start += BLOCK_INPUTS) {
-        vec left[BLOCK_INPUTS / LANES];
-        memcpy(left, x + start, sizeof left);
-        for (int64_t term = 0; term < terms; term++) round_block(blocks++, left, weight_offset);
+    for (int64_t term = 0; term < terms; term++, x = scratch) {
+        Block *block = blocks + term;
+        for (int64_t at = 0; at < width; at += BLOCK_INPUTS, block += terms)
+            block->scale = largest_magnitude(x + at, BLOCK_INPUTS) * (1.0f / 127);
+        block = blocks + term;
+        for (int64_t at = 0; at < width; at += BLOCK_INPUTS, block += terms)
+            round_block(block, x + at, term + 1 < terms ? scratch + at : NULL, weight_offset);
     }
 }

@@ -43,13 +43,13 @@ typedef struct {
 KERNEL(round_rows, RoundRows) { /* a task per row */
     for (int64_t row = begin; row < end; row++) {
         const float *x = a->x + row * a->width;
+        float *scratch = workspace_of(a->workspace, thread);
         if (a->norm.weight) {
-            float *normalized = workspace_of(a->workspace, thread);
-            normalize(normalized, x, a->width, a->norm);
-            x = normalized;
+            normalize(scratch, x, a->width, a->norm);
+            x = scratch;
         }
         Block *blocks = a->out + row * (a->width / BLOCK_INPUTS) * a->terms;
-        round_row(blocks, x, a->width, a->terms, integer_offset(a->format));
+        round_row(blocks, x, scratch, a->width, a->terms, integer_offset(a->format));
     }
 }
 

@@ -54,7 +54,8 @@ INLINE void store_pair(float *target, Pair pair) {
     store(target + LANES, pair.second);
 }
 
-/* The address need not be valid, so it is computed as an integer. */
+/* Into the second-level cache: asking for the first gets less from memory. The address need not be
+ * valid, so it is computed as an integer. */
 INLINE void prefetch(const void *base, int64_t offset) {
-    __builtin_prefetch((const void *)((uintptr_t)base + offset));
+    __builtin_prefetch((const void *)((uintptr_t)base + offset), 0, 2);
 }

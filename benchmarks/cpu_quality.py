@@ -1,0 +1,88 @@
+"""The suite of cpu.py that measures what a format loses: KL divergence from float32."""
+
+import functools
+import math
+import tempfile
+from pydoc_data.topics import topics
+
+import numpy as np
+import torch
+from safetensors import safe_open
+
+from paceline import LLM, SamplingParams
+from paceline.models.quantize import quantize
+from paceline.platforms.weights import Quantized
+from paceline.v1.sample.logits_processor import AdapterLogitsProcessor
+
+NUM_TEXTS, LENGTH = 16, 256
+
+
+@functools.cache
+def reference(folder):
+    """The openings of long topics in Python's manual, and transformers' float32 logprobs."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    texts = [tokenizer(topics[name][: 16 * LENGTH]).input_ids[:LENGTH] for name in sorted(topics)]
+    texts = [token_ids for token_ids in texts if len(token_ids) == LENGTH][::2][:NUM_TEXTS]
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        return texts, [model(torch.tensor([ids])).logits[0].log_softmax(-1) for ids in texts]
+
+
+def our_logits(bench, texts):
+    """Makes the engine write each text, and keeps the logits that it had at each token."""
+    seen = [[] for _ in texts]
+
+    class Follower(AdapterLogitsProcessor):
+        def new_req_logits_processor(self, params):
+            number = params.extra_args["text"]
+
+            def follow(output, logits):
+                seen[number].append(logits.clone())
+                logits[texts[number][(len(output) + 1) % LENGTH]] = logits.max() + 1
+                return logits
+
+            return follow
+
+    settings = {"temperature": 0, "max_tokens": LENGTH, "ignore_eos": True}
+    params = [SamplingParams(extra_args={"text": n}, **settings) for n in range(len(texts))]
+    with LLM(bench.folder, logits_processors=[Follower], **bench.options) as llm:
+        prompts = [{"prompt_token_ids": token_ids[:1]} for token_ids in texts]
+        results = llm.generate(prompts, params, use_tqdm=False)
+    assert [list(r.outputs[0].token_ids[:-1]) for r in results] == [ids[1:] for ids in texts]
+    return [torch.stack(rows[:LENGTH]) for rows in seen]
+
+
+def mean_divergence(exact, logits):
+    pairs = zip(exact, logits, strict=True)
+    return np.mean([(p.exp() * (p - q.log_softmax(-1))).sum(-1).mean() for p, q in pairs])
+
+
+def our_weight_bytes(bench):
+    total = 0
+    for path in bench.folder.glob("*.safetensors"):
+        with safe_open(path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118
+                weight = file.get_tensor(name)
+                if bench.weights != "bf16" and weight.dim() == 2:
+                    is_vocabulary = len(weight) == bench.config["vocab_size"]
+                    weight = quantize(weight, bench.weights, is_vocabulary=is_vocabulary)
+                if isinstance(weight, Quantized):
+                    width = 0.5 if weight.kind == "int4" else 1
+                    total += math.prod(weight.shape) * width + weight.scales.nbytes
+                else:
+                    total += weight.nbytes
+    return total
+
+
+def divergence(bench):
+    texts, exact = reference(bench.folder)
+    ours = mean_divergence(exact, our_logits(bench, texts))
+    with tempfile.TemporaryDirectory() as folder:
+        their_bytes = bench.ask_peer("logits", texts=texts, target=f"{folder}/logits.npy")
+        theirs = mean_divergence(exact, torch.from_numpy(np.load(f"{folder}/logits.npy")))
+    peer = f"llama.cpp {bench.peer_weights.upper()}"
+    bench.report("KL from float32", f"{ours:.2g} nats, {peer} {theirs:.2g}: {ours / theirs:.2f}x")
+    sizes = our_weight_bytes(bench) / 1e6, their_bytes / 1e6
+    bench.report("weights", f"{sizes[0]:.0f} MB, {peer} {sizes[1]:.0f}")
