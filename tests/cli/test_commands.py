@@ -59,10 +59,7 @@ def test_generate_a_chat_reply_from_standard_input(smollm):
         ("sevre", "not a command"),
         ("bench", "bench latency"),
         ("serve ./no/such/folder --port 0", "no/such/folder"),
-        (
-            "serve {model} --port 0 --hf-overrides.model_type=mamba",
-            "mamba",
-        ),
+        ("serve {model} --port 0 --hf-overrides.model_type=unheard", "unheard"),
         ("serve {model} --port 0 --ssl-certfile no.pem", "--ssl"),
         ("serve {model} --port 0 --reasoning-parser qwen", "qwen3"),
         ("serve {model} --port 0 --reasoning-config.reasoning_end_str X", "reasoning_start_str"),
