@@ -1,6 +1,7 @@
 """Constraints beside a request's other settings, through `LLM`."""
 
 import json
+import math
 import re
 
 import pytest
@@ -53,6 +54,14 @@ def test_allowed_ids_and_bad_words_narrow_a_grammar(small_llm):
     assert complete(small_llm, shaped({"regex": "[12]{9}"}, bad_words=["1"])).text == "2" * 9
     output = complete(small_llm, shaped({"regex": "h[0-9]"}, allowed_token_ids=letters))
     assert output.finish_reason == "error" and "allowed_token_ids" in output.stop_reason
+
+
+def test_logprobs_are_among_the_allowed_tokens(small_llm):
+    [scores] = complete(
+        small_llm, shaped({"choice": ["1", "2"]}, logprobs=2, max_tokens=1)
+    ).logprobs
+    assert {score.decoded_token for score in scores.values()} == {"1", "2"}
+    assert sum(math.exp(score.logprob) for score in scores.values()) == pytest.approx(1, abs=1e-4)
 
 
 def test_text_of_several_tokens_and_stop_strings(small_llm):

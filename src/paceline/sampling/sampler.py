@@ -84,6 +84,8 @@ class Sampler:
         drawing = [(seq, row) for seq, row in self._step if row.draws]
         scoring = [(seq, row) for seq, row in drawing if row.scores_output]
         scored_seqs = ops.upload(_seqs(scoring)) if scoring else None
+        if masks:  # even raw scores are among the tokens that a grammar allows
+            logits = self._mask(logits, {s: m.bitmask for s, m in masks.items() if not m.is_forced})
         raw = ops.take(logits, scored_seqs) if scoring and self._scores_are_raw else None
         if drawing or masks:
             logits = self._process(logits, drawing, masks or {})
@@ -102,11 +104,9 @@ class Sampler:
     def _process(self, logits: Tensor, rows: _Rows, masks: dict[int, TokenMask]) -> Tensor:
         """Bans commute with the penalties, so all of them go in with the biases."""
         ops = self._ops
-        allowed = {seq: row.allowed for seq, row in rows if row.allowed is not None}
-        if allowed := allowed | {seq: mask.bitmask for seq, mask in masks.items()}:
-            bitmasks = np.frombuffer(bytearray().join(allowed.values()), np.int32)
-            seqs = np.array(list(allowed), np.int32)
-            logits = ops.mask_logits(logits, seqs, bitmasks.reshape(len(seqs), -1))
+        allowed = {seq: row.allowed for seq, row in rows if row.allowed and seq not in masks}
+        forced = {seq: mask.bitmask for seq, mask in masks.items() if mask.is_forced}
+        logits = self._mask(logits, allowed | forced)
         biases = {
             seq * self._vocab_size + token_id: bias
             for seq, row in rows
@@ -123,6 +123,13 @@ class Sampler:
         if any(row.truncates for _, row in rows):
             logits = ops.truncate(logits, self._tables)
         return logits
+
+    def _mask(self, logits: Tensor, bitmasks: dict[int, bytes]) -> Tensor:
+        if not bitmasks:
+            return logits
+        packed = np.frombuffer(bytearray().join(bitmasks.values()), np.int32)
+        seqs = np.array(list(bitmasks), np.int32)
+        return self._ops.mask_logits(logits, seqs, packed.reshape(len(seqs), -1))
 
     def _wanted(self, seq: int, spec: SamplingSpec) -> Wanted:
         top_n = 0 if spec.logprob_token_ids else spec.logprobs or 0

@@ -11,6 +11,7 @@ from paceline.grammar.backends.base import MAX_WHITESPACE, Backend, Matcher, Mat
 from paceline.grammar.backends.json_syntax import JsonSyntax, Place
 from paceline.grammar.backends.regexes import escaped, needs_escape, plain_regex
 from paceline.grammar.errors import Unsupported
+from paceline.grammar.schema.keywords import TYPES
 from paceline.grammar.vocabulary import TokenSet, Vocabulary, token_set
 from paceline.messages import GrammarSpec
 
@@ -18,6 +19,8 @@ _NAME = "lm-format-enforcer"
 
 
 def _adapt(part: dict[str, Any]) -> str | None:
+    if not part.keys() - {"$defs"}:  # it has no reading of a schema that allows anything
+        part["anyOf"] = [{"type": kind} for kind in sorted(TYPES - {"integer"})]
     values = part.get("enum", ())
     if part.get("type") == "object" and part.get("additionalProperties") is False:
         part.setdefault("properties", {})  # or it would allow any

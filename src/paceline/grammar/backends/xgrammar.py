@@ -30,13 +30,13 @@ class XGrammar(Backend):
     def __init__(self, vocabulary: Vocabulary) -> None:
         import xgrammar
 
-        self._library = xgrammar
+        self._library: Any = xgrammar
         self._size = vocabulary.size
         # It takes a token with no bytes for a special one.
         info = xgrammar.TokenizerInfo(
             vocabulary.texts, vocab_size=self._size, stop_token_ids=[*vocabulary.eos_token_ids]
         )
-        self._compiler = xgrammar.GrammarCompiler(info, max_threads=1, cache_enabled=False)
+        self._compiler: Any = xgrammar.GrammarCompiler(info, max_threads=1, cache_enabled=False)
 
     @classmethod
     def translate(cls, grammar: GrammarSpec) -> str:
