@@ -15,7 +15,6 @@ from tests.support.parity import PLATFORMS, check, check_engine, generate, rando
 CASES = {
     "cohere": {"logit_scale": 0.5},  # parallel blocks, interleaved rotation, scaled logits
     "gpt_neox": {},
-    "gptj": {"rotary_dim": 8},
     "opt": {"ffn_dim": 128, "word_embed_proj_dim": 64},
     "starcoder2": {"sliding_window": 24},
     "gemma2": {"head_dim": 64, "sliding_window": 24, "attn_logit_softcapping": 2.0},

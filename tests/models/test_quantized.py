@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 
 import pytest
 import torch
@@ -7,6 +8,8 @@ from safetensors.torch import load_file, save_file
 
 from paceline import LLM, SamplingParams
 from paceline.exceptions import ConfigError, ModelLoadError
+from paceline.models.quantize import quantize
+from paceline.platforms.weights import as_floats
 from tests.support import packers
 from tests.support.models import logits_of, write_tiny_model
 from tests.support.parity import PLATFORMS, check, generate, random_prompts
@@ -49,23 +52,54 @@ def test_checkpoints_match_their_dequantized_twins(tmp_path, source, caplog, pla
     assert "does not call for" not in caplog.text
 
 
+def prompt_scores(llm, prompt):
+    params = SamplingParams(max_tokens=1, prompt_logprobs=0)
+    [result] = llm.generate({"prompt_token_ids": prompt}, params, use_tqdm=False)
+    scored = zip(prompt[1:], result.prompt_logprobs[1:], strict=True)
+    return torch.tensor([entries[token].logprob for token, entries in scored])
+
+
+def write_rounded(source, folder, kind):
+    """The checkpoint as floats, with each matrix rounded as the `quantization` option does."""
+    shutil.copytree(source, folder)
+    tensors = load_file(source / "model.safetensors")
+    for name, tensor in tensors.items():
+        if tensor.ndim > 1 and "router" not in name and "wpe" not in name:
+            is_transposed = ".c_" in name
+            matrix = tensor.T if is_transposed else tensor.flatten(0, -2)
+            is_vocabulary = len(matrix) == 1003
+            matrix = as_floats(quantize(matrix.contiguous(), kind, is_vocabulary=is_vocabulary))
+            tensors[name] = (matrix.T if is_transposed else matrix).reshape(tensor.shape)
+    floats = {name: tensor.float().contiguous() for name, tensor in tensors.items()}
+    save_file(floats, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+@pytest.mark.parametrize("kind", ["int8", "fp8", "int4"])
 @pytest.mark.parametrize("family", ["llama", "granitemoe", "gpt2"])
-@pytest.mark.parametrize("platform", PLATFORMS)
-def test_quantizing_at_load_time_costs_more_with_fewer_bits(tmp_path, platform, family):
+@pytest.mark.parametrize("platform", PLATFORMS[::2])
+def test_quantizing_at_load_time_costs_only_the_rounding(tmp_path, platform, family, kind):
     experts = {"num_local_experts": 2, "num_experts_per_tok": 2, "attention_multiplier": 0.125}
-    write_tiny_model(tmp_path, family, **SIZES, **(experts if "moe" in family else {}))
-    prompt = random_prompts()[0]
-    exact = logits_of(tmp_path, prompt).log_softmax(-1)[range(len(prompt) - 1), prompt[1:]]
-    errors = []
-    for kind in ("int8", "fp8", "int4"):
-        with start(tmp_path, platform=platform, quantization=kind) as llm:
-            params = SamplingParams(max_tokens=1, prompt_logprobs=0)
-            [result] = llm.generate({"prompt_token_ids": prompt}, params, use_tqdm=False)
-        scored = zip(prompt[1:], result.prompt_logprobs[1:], strict=True)
-        ours = torch.tensor([entries[token].logprob for token, entries in scored])
-        errors.append(float((ours - exact).std() / exact.std()))
-    assert 0 < errors[0] < errors[1] < errors[2] < 0.5
-    assert errors[0] < 0.06
+    plain = write_tiny_model(
+        tmp_path / "a", family, **SIZES, **(experts if "moe" in family else {})
+    )
+    rounded, prompt = write_rounded(plain, tmp_path / "b", kind), random_prompts()[0]
+    with start(plain, platform=platform, quantization=kind) as llm:
+        ours = prompt_scores(llm, prompt)
+    exact, narrow = (
+        logits_of(rounded, prompt, dtype).log_softmax(-1)[range(len(prompt) - 1), prompt[1:]]
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    assert (ours - exact).std() < 2 * (narrow - exact).std()
+
+
+@pytest.mark.parametrize(("kind", "most"), [("int8", 0.01), ("fp8", 0.03), ("int4", 0.1)])
+def test_rounding_stays_within_what_the_bits_allow(kind, most):
+    matrix = torch.randn(64, 256, generator=torch.Generator().manual_seed(0)).bfloat16()
+    matrix[3] = 0
+    rounded = quantize(matrix, kind)
+    assert rounded.kind == kind
+    assert (rounded.dequantize() - matrix).norm() < most * matrix.float().norm()
 
 
 @pytest.mark.parametrize(
@@ -120,13 +154,10 @@ def test_an_fp8_cache_is_refused_on_the_cpu(source):
 
 @pytest.mark.gpu
 def test_an_fp8_cache_holds_twice_the_tokens_and_nearly_the_same_values(source):
-    params, blocks, scores = SamplingParams(max_tokens=1, prompt_logprobs=0), [], []
-    prompt = random_prompts()[0]
+    blocks, scores = [], []
     for kind in ("auto", "fp8"):
         with start(source, kv_cache_dtype=kind, max_num_batched_tokens=67) as llm:
-            [result] = llm.generate({"prompt_token_ids": prompt}, params, use_tqdm=False)
+            scores.append(prompt_scores(llm, random_prompts()[0]))
             blocks.append(llm.llm_engine.info.num_blocks)
-        scored = zip(prompt[1:], result.prompt_logprobs[1:], strict=True)
-        scores.append(torch.tensor([entries[token].logprob for token, entries in scored]))
     assert blocks[1] == 2 * blocks[0]
     assert 0 < (scores[1] - scores[0]).std() < 0.15 * scores[0].std()

@@ -49,7 +49,8 @@ def _refuse_unsupported_layers(config: ModelConfig) -> None:
     kinds = kinds if isinstance(kinds, list) else []
     if config.get("kv_lora_rank"):
         raise config.unsupported("It uses latent attention (MLA). Choose a model without it.")
-    if any(map(config.get, _RECURRENT_FIELDS)) or any(k in _RECURRENT_LAYERS for k in kinds):
+    is_recurrent = "mamba" in config.model_type or any(map(config.get, _RECURRENT_FIELDS))
+    if is_recurrent or any(kind in _RECURRENT_LAYERS for kind in kinds):
         raise config.unsupported("It has recurrent layers. Choose a model with attention only.")
     if config.get("is_encoder_decoder"):
         raise config.unsupported("It is an encoder-decoder. Choose a decoder-only model.")

@@ -4,6 +4,7 @@ A step's tokens pass through the network as one sequence, each with its own posi
 """
 
 import logging
+import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -63,7 +64,8 @@ def _read_settings(transformers: Any, config: ModelConfig, args: EngineArgs) -> 
         if has_code and args.trust_remote_code:
             options = _hub_options(args) | (args.hf_overrides or {})
             return transformers.AutoConfig.from_pretrained(config.files.location, **options)
-        settings = transformers.CONFIG_MAPPING[config.model_type].from_dict(dict(config.fields))
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            settings = transformers.CONFIG_MAPPING[config.model_type].from_dict(dict(config.fields))
     except Exception as error:
         raise ModelLoadError(f"transformers cannot read {args.model}'s config: {error}") from error
     causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(settings), None)
