@@ -1,6 +1,7 @@
 """Time whole decode steps under other tile sizes, to choose the rules in `gpu/tiles.py`.
 
-Usage: python benchmarks/gpu_tiles.py FOLDER:BATCH[,BATCH...] ..., each folder with a config.json.
+Usage: python benchmarks/gpu_tiles.py FOLDER:BATCH[,BATCH...][:QUANTIZATION] ...
+Each folder has a config.json.
 Chained kernels overlap, so a tile is only judged in place: one kernel's tile varies at a time,
 and the best is kept. Prints a JSON line per kernel, with microseconds a layer for each tile.
 """
@@ -17,12 +18,14 @@ from unittest import mock
 
 import numpy as np
 import torch
+from triton import OutOfResources
 
 from paceline.config import EngineArgs, ModelConfig
 from paceline.messages import SamplingSpec
 from paceline.models.checkpoint import DummyCheckpoint
 from paceline.models.decoder import Decoder
 from paceline.models.families import FAMILIES
+from paceline.models.formats import WeightFormat
 from paceline.models.loader import Loader
 from paceline.platforms import select_platform
 from paceline.platforms.gpu import tiles
@@ -46,9 +49,10 @@ def read_layout(folder, layers):
 
 
 @functools.lru_cache(1)
-def decode_step(folder, batch, layers):
+def decode_step(folder, quantization, batch, layers):
     ops, rng, layout = device_ops(), random.Random(0), read_layout(folder, layers)
-    model = Decoder(layout, Loader(ops, DummyCheckpoint("bfloat16", 0)), LONGEST + 1)
+    loader = Loader(ops, DummyCheckpoint("bfloat16", 0), WeightFormat(quantization))
+    model = Decoder(layout, loader, LONGEST + 1)
     lengths = [300] if batch == 1 else [rng.randrange(100, LONGEST) for _ in range(batch)]
     needs = [length // PAGE + 1 for length in lengths]
     free = rng.sample(range(sum(needs)), sum(needs))
@@ -69,7 +73,18 @@ def decode_step(folder, batch, layers):
     return step
 
 
-def candidates(folder, batch):
+def quantized_candidates(batch, bits):
+    if batch == 1:  # a thread takes 16 bytes of each row
+        shapes = itertools.product((2, 4, 8, 16), (1, 2, 4))
+        return [LinearTile(1, n, 4096 * warps // bits, warps, 4) for n, warps in shapes]
+    sizes = [(32, 256, 2), (32, 256, 4), (64, 256, 4), (64, 128, 4), (128, 128, 8), (128, 64, 8)]
+    sizes += [(16, 256, 1), (16, 512, 2)] if batch <= 32 else [(64, 64, 4)]
+    heights = {min(max(batch, 16), most) for most in (64, 128, 256)}
+    tried = (LinearTile(m, *size, 3) for m in sorted(heights) for size in sizes)
+    return [None, *(t for t in tried if t.m * t.k <= 16384 and t.m * t.n <= 4096 * t.warps)]
+
+
+def candidates(folder, quantization, batch):
     """Tiles to try, for the attention rules and for each (outputs, inputs) of a weight."""
     layout, product = read_layout(folder, 1), itertools.product
     spec, hidden, inner = layout.layers[0].attention, layout.hidden_size, layout.intermediate_size
@@ -97,6 +112,8 @@ def candidates(folder, batch):
     q_size = spec.num_heads * spec.head_dim
     qkv_size = q_size + 2 * spec.num_kv_heads * spec.head_dim
     weights = [(hidden, inner), (2 * inner, hidden), (hidden, q_size), (qkv_size, hidden)]
+    if quantization:
+        return dict.fromkeys(weights, quantized_candidates(batch, int(quantization[-1])))
     return {"decode_spans": spans, "for_decode": attention} | dict.fromkeys(weights, linear)
 
 
@@ -104,17 +121,17 @@ def following(choices):
     def for_linear(chip, rows, n, k, *others, default=tiles.for_linear):
         return choices.get((n, k), default(chip, rows, n, k, *others))
 
-    def for_one_row(chip, n, k, default=tiles.for_one_row):
-        return choices.get((n, k), default(chip, n, k))
+    def for_one_row(chip, n, k, bits, default=tiles.for_one_row):
+        return choices.get((n, k), default(chip, n, k, bits))
 
     rules = {name: lambda *_, v=v: v for name, v in choices.items() if isinstance(name, str)}
     return mock.patch.multiple(tiles, for_linear=for_linear, for_one_row=for_one_row, **rules)
 
 
 def compile_case(case):
-    folder, batch, choices = case
+    *run, choices = case
     with following(choices), contextlib.suppress(Exception):  # it fails again when timed
-        decode_step(folder, batch, 1)()
+        decode_step(*run, 1)()
 
 
 def microseconds(step):
@@ -130,36 +147,38 @@ def microseconds(step):
     return round(statistics.median(times), 2)
 
 
-def tune(folder, batch):
-    step, choices = decode_step(folder, batch, LAYERS), {}
+def tune(*run):
+    step, choices = decode_step(*run, LAYERS), {}
     step()
     for sweep in range(2):
-        for knob, options in candidates(folder, batch).items():
+        for knob, options in candidates(*run).items():
             timed = []
             for option in options:
-                with following(choices | {knob: option}):
+                with following(choices | {knob: option}), contextlib.suppress(OutOfResources):
                     timed.append((microseconds(step), option))
             timed.sort(key=lambda pair: pair[0])
             choices[knob] = timed[0][1]
-            line = {"model": folder, "batch": batch, "sweep": sweep, "knob": knob, "us": timed}
-            print(json.dumps(line), flush=True)
+            print(json.dumps({"run": run, "sweep": sweep, "knob": knob, "us": timed}), flush=True)
 
 
 def main(arguments):
-    pairs = (argument.split(":") for argument in arguments)
-    runs = [(folder, int(batch)) for folder, batches in pairs for batch in batches.split(",")]
+    runs = [
+        (folder, quantization[0] if quantization else None, int(batch))
+        for folder, batches, *quantization in (argument.split(":") for argument in arguments)
+        for batch in batches.split(",")
+    ]
     cases = {
-        (folder, batch == 1, knob, option): (folder, batch, {knob: option})
-        for folder, batch in runs
-        for knob, options in candidates(folder, batch).items()
+        (*run[:2], run[2] == 1, knob, option): (*run, {knob: option})
+        for run in runs
+        for knob, options in candidates(*run).items()
         for option in options
     }
     # Compiled on all cores first, into Triton's cache on disk.
     with multiprocessing.get_context("spawn").Pool() as pool:
         list(pool.imap_unordered(compile_case, cases.values(), chunksize=2))
     keeps_the_pool_alive = device_ops().capture(lambda: torch.ones(1, device="cuda"))  # noqa: F841
-    for folder, batch in runs:
-        tune(folder, batch)
+    for run in runs:
+        tune(*run)
 
 
 if __name__ == "__main__":

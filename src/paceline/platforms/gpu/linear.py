@@ -28,7 +28,9 @@ def linear(
     if len(x) == 1:
         return matvec(launcher, x, weight, out, norm, residual, softcap)
     n, k, has_function = weight.rows, weight.inputs, weight.activation is not None
-    tile = tiles.for_linear(launcher.chip, len(x), n, k, x.element_size(), has_function)
+    tile = tiles.for_linear(
+        launcher.chip, len(x), n, k, x.element_size(), weight.bits, has_function
+    )
     if tile is None:
         return _through_blas(launcher, x, weight, out, residual, softcap)
     return matmul(launcher, x, weight, out, tile, residual, softcap)
@@ -46,7 +48,7 @@ def matvec(
 ) -> torch.Tensor:
     """`experts` says which one makes each row of `out`."""
     n, k = weight.rows, weight.inputs
-    tile = tiles.for_one_row(launcher.chip, n * len(out), k)
+    tile = tiles.for_one_row(launcher.chip, n * len(out), k, weight.bits)
     gain, eps = (None, 0.0) if norm is None else (norm.weight, norm.eps)
     launcher.chain(
         kernels.matvec,

@@ -29,11 +29,13 @@ _SMALL = LinearTile(32, 64, 32, 4, 3)
 
 
 def for_linear(
-    chip: Chip, rows: int, n: int, k: int, itemsize: int, has_function: bool
+    chip: Chip, rows: int, n: int, k: int, itemsize: int, bits: int, has_function: bool
 ) -> LinearTile | None:
-    """None leaves the product to cuBLAS."""
+    """`itemsize` is an activation's, and `bits` a weight's. None leaves the product to cuBLAS."""
     if not _takes_large_tiles(chip, itemsize):
         return None
+    if bits < 16:
+        return _for_quantized(chip, rows, n)
     if rows <= 64 or (rows <= 256 and n * k <= 2**23):
         return _for_few_rows(chip, rows, n)
     if has_function and rows >= 1024 and k <= 2048:  # short, so a second pass would show
@@ -41,7 +43,9 @@ def for_linear(
     return None
 
 
-def for_one_row(chip: Chip, n: int, k: int) -> LinearTile:
+def for_one_row(chip: Chip, n: int, k: int, bits: int) -> LinearTile:
+    if bits < 16:
+        return LinearTile(1, 4, min(triton.next_power_of_2(k), 8192 // bits), 2, 4)
     outputs = 8 if n >= 4096 else 4 if n >= 2048 else 2
     warps = 4 if k > 2048 else 2
     columns = min(triton.next_power_of_2(k), 256 * warps)
@@ -60,6 +64,12 @@ def _for_few_rows(chip: Chip, rows: int, n: int) -> LinearTile:
     if width <= 128 or rows <= 64:
         return LinearTile(64, 64, 128, 4, 3)
     return LinearTile(64, 64, 64, 4, 4)
+
+
+def _for_quantized(chip: Chip, rows: int, n: int) -> LinearTile | None:
+    if rows > 512:
+        return None
+    return LinearTile(min(max(triton.next_power_of_2(rows), 16), 128), 64, 128, 4, 3)
 
 
 def for_router(chip: Chip, rows: int, n: int, itemsize: int) -> LinearTile:

@@ -25,6 +25,10 @@ class GpuWeight:
         return self.rows // 2 if is_gated(self.activation) else self.rows
 
     @property
+    def bits(self) -> int:
+        return 8 * self.matrix.element_size() * self.matrix.shape[1] // self.inputs
+
+    @property
     def tensors(self) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
         return self.matrix, self.scales, self.zeros
 

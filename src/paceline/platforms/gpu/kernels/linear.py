@@ -9,7 +9,7 @@ import triton.language as tl
 
 from paceline.platforms.gpu.kernels.common import await_inputs
 from paceline.platforms.gpu.kernels.epilogue import load_addends, store_activated
-from paceline.platforms.gpu.kernels.weights import load_stored, row_scales, widen
+from paceline.platforms.gpu.kernels.weights import load_stored, row_scales, split_runs, widen
 
 
 @triton.jit
@@ -64,7 +64,7 @@ def matvec(
         await_inputs(PDL)
 
     addends = load_addends(bias, residual, row, True, features[None, :], N, GATED)
-    y = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
+    y = 0.0
     squares = tl.zeros((1, BLOCK_K), tl.float32)
     for at in tl.static_range(0, K, BLOCK_K):
         if at < EARLY * BLOCK_K:
@@ -77,7 +77,11 @@ def matvec(
                 gain = _load_columns(norm + at + k, k + at < K, EVEN)
             squares += v * v
             v *= gain.to(tl.float32)
-        y += widen(w, scales, zeros, lines, at, K, GROUP).to(tl.float32) * v
+        if scales is None:
+            y += w.to(tl.float32) * v
+        else:
+            runs, run_factors = split_runs(w, scales, zeros, lines, at, K, GROUP)
+            y += tl.sum(runs * tl.reshape(v, (1, runs.shape[1], runs.shape[2])), 2) * run_factors
     total = tl.sum(y, 1)[None, :] * factors
     if norm is not None:
         total *= tl.rsqrt(tl.sum(squares, 1) / K + eps)[:, None]
@@ -99,12 +103,19 @@ def _multiply(
     """The rows that start at `inputs` [m, 1], by the weight's `lines` [n]."""
     k = tl.arange(0, BLOCK_K)[None, :]
     y = tl.zeros((inputs.shape[0], lines.shape[0]), tl.float32)
+    if scales is not None:  # widened weights are in registers, where only a left operand can be
+        y = tl.trans(y)
     for at in range(0, K, BLOCK_K):
         v = tl.load(inputs + k + at, real if K % BLOCK_K == 0 else real & (k + at < K), 0.0)
         stored = load_stored(weight, lines, at, K, BLOCK_K, "")
         w = widen(stored, scales, zeros, lines, at, K, GROUP)
-        y = tl.dot(v, tl.trans(w.to(v.dtype)), y, input_precision="ieee")
-    return y * row_scales(scales, lines[None, :], K, GROUP)
+        if scales is None:
+            y = tl.dot(v, tl.trans(w), y, input_precision="ieee")
+        else:
+            y = tl.dot(w.to(v.dtype), tl.trans(v), y, input_precision="ieee")
+    if scales is not None:
+        y = tl.trans(y * row_scales(scales, lines[:, None], K, GROUP))
+    return y
 
 
 @triton.jit(do_not_specialize=["num_rows"])

@@ -35,6 +35,41 @@ def _to_float(unsigned: tl.tensor, OFFSET: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def split_runs(
+    stored: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    rows: tl.tensor,
+    at: tl.tensor,
+    K: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """A quantized tile as float32 runs [n, r, RUN], and what to multiply each by [n, r].
+
+    A run is what a thread loads at once, and lies in one group. A scale for the whole row is
+    left out: see `row_scales`.
+    """
+    if stored.dtype == tl.uint8:
+        values = tl.interleave(_to_float(stored & 15, 8), _to_float(stored >> 4, 8))
+    elif stored.dtype == tl.int8:
+        values = _to_float(stored.to(tl.int32) + 128, 128)
+    else:
+        values = stored.to(tl.float32)
+    RUNS: tl.constexpr = stored.shape[1] // 16
+    RUN: tl.constexpr = values.shape[1] // RUNS
+    runs = tl.reshape(values, (stored.shape[0], RUNS, RUN))
+    starts = tl.minimum(at + tl.arange(0, RUNS) * RUN, K - 1)
+    groups = rows[:, None] * (K // GROUP) + starts[None, :] // GROUP
+    if zeros is not None:
+        runs -= tl.load(zeros + groups).to(tl.float32)[:, :, None]
+    if GROUP < K:
+        factors = tl.load(scales + groups).to(tl.float32)
+    else:
+        factors = tl.full(groups.shape, 1, tl.float32)
+    return runs, factors
+
+
+@triton.jit
 def widen(
     stored: tl.tensor,
     scales: tl.tensor,
@@ -44,25 +79,13 @@ def widen(
     K: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> tl.tensor:
-    """The values of `load_stored`, short of a scale for the whole row: see `row_scales`."""
-    if stored.dtype == tl.uint8:
-        values = tl.interleave(_to_float(stored & 15, 8), _to_float(stored >> 4, 8))
-    elif stored.dtype == tl.int8:
-        values = _to_float(stored.to(tl.int32) + 128, 128)
-    else:
-        values = stored
-    if GROUP < K or zeros is not None:
-        BLOCK_N: tl.constexpr = values.shape[0]
-        BLOCK_K: tl.constexpr = values.shape[1]
-        RUN: tl.constexpr = min(GROUP & -GROUP, BLOCK_K)  # no run crosses from a group to the next
-        starts = tl.minimum(at + tl.arange(0, BLOCK_K // RUN) * RUN, K - 1)
-        groups = (rows[:, None] * (K // GROUP) + starts[None, :] // GROUP)[:, :, None]
-        runs = tl.reshape(values.to(tl.float32), (BLOCK_N, BLOCK_K // RUN, RUN))
-        if zeros is not None:
-            runs -= tl.load(zeros + groups).to(tl.float32)
-        if GROUP < K:
-            runs *= tl.load(scales + groups).to(tl.float32)
-        values = tl.reshape(runs, (BLOCK_N, BLOCK_K))
+    """The values of `load_stored`, short of `row_scales`."""
+    values = stored
+    if GROUP < K or stored.dtype.is_int():
+        runs, factors = split_runs(stored, scales, zeros, rows, at, K, GROUP)
+        values = tl.reshape(
+            runs * factors[:, :, None], (runs.shape[0], runs.shape[1] * runs.shape[2])
+        )
     return values
 
 
