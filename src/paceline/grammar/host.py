@@ -104,13 +104,14 @@ class Host:
             self._connection.sendall(frame(protocol.Answers(answers, seconds)))
 
     def _answer(self, ask: protocol.Ask) -> protocol.Answer:
+        # Left running between masks, since waiting for the next uses no processor time.
+        signal.setitimer(signal.ITIMER_PROF, self._setup.time_limit)
         try:
-            with time_limit(self._setup.time_limit):
-                if ask.rules is not None:
-                    self._guides[ask.stream] = self._new_guide(ask.rules)
-                guide = self._guides[ask.stream]
-                guide.extend(ask.token_ids)
-                mask = guide.mask()
+            if ask.rules is not None:
+                self._guides[ask.stream] = self._new_guide(ask.rules)
+            guide = self._guides[ask.stream]
+            guide.extend(ask.token_ids)
+            mask = guide.mask()
         except BaseException as error:
             return protocol.Answer(ask.stream, error=_reason(error))
         if mask is None:
