@@ -75,7 +75,7 @@ def decode_step(folder, quantization, batch, layers):
 
 def quantized_candidates(batch, bits):
     if batch == 1:  # a thread takes 16 bytes of each row
-        shapes = itertools.product((2, 4, 8, 16), (1, 2, 4))
+        shapes = [(2, 2), (4, 2), (8, 2), (2, 4), (4, 4), (8, 4)]
         return [LinearTile(1, n, 4096 * warps // bits, warps, 4) for n, warps in shapes]
     sizes = [(32, 256, 2), (32, 256, 4), (64, 256, 4), (64, 128, 4), (128, 128, 8), (128, 64, 8)]
     sizes += [(16, 256, 1), (16, 512, 2)] if batch <= 32 else [(64, 64, 4)]

@@ -13,6 +13,7 @@ from paceline.platforms.tensors import RowTables, Scores
 
 _CHUNK = 2048  # logits for one program, where a row is shared out
 _ROW_BLOCK = 4096  # logits a step, where one program walks a whole row
+_ROWS_AT_ONCE = 128  # where each row needs its own size in scratch, at the KV cache's cost
 
 
 class GpuSamplingOps(MemoryOps, SamplingOps):
@@ -34,21 +35,25 @@ class GpuSamplingOps(MemoryOps, SamplingOps):
 
     def penalize(self, logits: torch.Tensor, seqs: np.ndarray, tables: RowTables) -> torch.Tensor:
         vocab = logits.shape[1]
-        self._launcher.run(
-            kernels.penalize,
-            (len(seqs),),
-            *(logits, self.upload(seqs), tables.computed.new_zeros((len(seqs), vocab))),
-            *(tables.schedule, tables.computed, tables.tokens, tables.ints, tables.floats),
-            *(tables.tokens.shape[1], vocab, 1024),
-            num_warps=8,
-        )
+        for first in range(0, len(seqs), _ROWS_AT_ONCE):
+            part = self.upload(seqs[first : first + _ROWS_AT_ONCE])
+            self._launcher.run(
+                kernels.penalize,
+                (len(part),),
+                *(logits, part, tables.computed.new_zeros((len(part), vocab))),
+                *(tables.schedule, tables.computed, tables.tokens, tables.ints, tables.floats),
+                *(tables.tokens.shape[1], vocab, 1024),
+                num_warps=8,
+            )
         return logits
 
     def truncate(self, logits: torch.Tensor, tables: RowTables) -> torch.Tensor:
         num_seqs, vocab = logits.shape
-        scratch = logits.new_empty((num_seqs, vocab + _ROW_BLOCK))
-        args = logits, scratch, tables.schedule, tables.ints, tables.floats, vocab, _ROW_BLOCK
-        self._launcher.run(truncate.truncate, (num_seqs,), *args, num_warps=16)
+        scratch = logits.new_empty((min(num_seqs, _ROWS_AT_ONCE), vocab + _ROW_BLOCK))
+        for first in range(0, num_seqs, _ROWS_AT_ONCE):
+            part, lines = logits[first : first + _ROWS_AT_ONCE], tables.schedule[first:]
+            args = part, scratch, lines, tables.ints, tables.floats, vocab, _ROW_BLOCK
+            self._launcher.run(truncate.truncate, (len(part),), *args, num_warps=16)
         return logits
 
     def draw(self, logits: torch.Tensor, tables: RowTables) -> torch.Tensor:
@@ -107,7 +112,10 @@ class GpuSamplingOps(MemoryOps, SamplingOps):
         num_rows, vocab = logits.shape
         if top_n == 0:
             return logits.new_empty((num_rows, 0), dtype=torch.int64)
-        keys = torch.empty_like(logits, dtype=torch.int64)
-        grid = num_rows, -(-vocab // _CHUNK)
-        self._launcher.run(kernels.sort_keys, grid, logits, keys, vocab, _CHUNK)
-        return keys.topk(top_n).indices
+        found = []
+        for first in range(0, num_rows, _ROWS_AT_ONCE):
+            part = logits[first : first + _ROWS_AT_ONCE]
+            keys, grid = torch.empty_like(part, dtype=torch.int64), (len(part), -(-vocab // _CHUNK))
+            self._launcher.run(kernels.sort_keys, grid, part, keys, vocab, _CHUNK)
+            found.append(keys.topk(top_n).indices)
+        return torch.cat(found)
