@@ -7,8 +7,8 @@ import torch
 from paceline.platforms.weights import QUANTUM, Quantized, Weights
 
 _LARGEST_FP8 = 448
-# Elements at a time. On a CPU, the float32 copies then stay in the cache and add no peak memory.
-_CPU_PIECE, _DEVICE_PIECE = 1 << 18, 1 << 26
+# Elements at a time. On a CPU, the float32 copies then add little to the peak memory.
+_CPU_PIECE, _DEVICE_PIECE = 1 << 21, 1 << 26
 
 
 def quantize(
@@ -47,7 +47,10 @@ def _round_int8(groups: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _round_int4(groups: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    scales = _extremes(groups).div_(-8).half().float()
+    """Rounds once, fits the scale to those levels by least squares, and rounds again."""
+    levels = _nearest(groups, _extremes(groups).div_(-8), 8)
+    overlaps = (levels * groups).sum(1, keepdim=True)
+    scales = overlaps.div_(levels.square_().sum(1, keepdim=True).clamp_(min=1)).half().float()
     return _nearest(groups, scales, 8), scales
 
 

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from paceline import LLM, SamplingParams
+from tests.support.models import write_tiny_model
 
 RNG = random.Random(0)
 PROMPT = [RNG.randrange(1000) for _ in range(250)]  # its output crosses into a second chunk of keys
@@ -13,10 +14,22 @@ PARAMS = SamplingParams(
     seed=1, top_p=0.9, max_tokens=20, ignore_eos=True, logprobs=3, prompt_logprobs=3
 )
 
+EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 3, "intermediate_size": 96}
+CAPPED = {"head_dim": 64, "sliding_window": 9, "attn_logit_softcapping": 2.0}
+# The family, the quantization, and the config's values.
+MODELS = {
+    "llama": ("llama", None, {}),
+    "qwen3 in int8": ("qwen3", "int8", {"intermediate_size": 320}),
+    "gemma2 in fp8": ("gemma2", "fp8", CAPPED),
+    "gpt2": ("gpt2", None, {}),
+    "experts": ("granitemoe", None, EXPERTS),
+    "experts in int4": ("mixtral", "int4", EXPERTS),
+}
+
 
 def run(model, prompts, **options):
     """The last prompt's token ids and logprobs, with those of its output."""
-    with LLM(model, platform="cpu", skip_tokenizer_init=True, **options) as llm:
+    with LLM(**model, platform="cpu", skip_tokenizer_init=True, **options) as llm:
         requests = [{"prompt_token_ids": prompt} for prompt in prompts]
         result = llm.generate(requests, PARAMS, use_tqdm=False)[-1]
     output = result.outputs[0]
@@ -25,9 +38,12 @@ def run(model, prompts, **options):
     return [*result.prompt_token_ids, *output.token_ids], logprobs
 
 
-@pytest.fixture(scope="module", params=["tiny_llama", "tiny_qwen3"])
-def model(request):
-    return request.getfixturevalue(request.param)
+@pytest.fixture(scope="module", params=MODELS)
+def model(request, tmp_path_factory):
+    """The options that load it."""
+    family, quantization, fields = MODELS[request.param]
+    folder = write_tiny_model(tmp_path_factory.mktemp(family), family, **fields)
+    return {"model": folder, "quantization": quantization}
 
 
 @pytest.fixture(scope="module")

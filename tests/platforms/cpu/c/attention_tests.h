@@ -136,3 +136,14 @@ static void test_attention(Cache cache, int heads, int length, Variant variant) 
             check_head(&s, position, head, whole + (position * heads + head) * cache.head_dim);
     free_all();
 }
+
+/* Every number is the same, so no terms cancel. */
+static void test_attention_with_the_largest_sums(Cache cache) {
+    Sequence s = new_sequence(cache, cache.kv_heads, CHUNK_KEYS, (Variant){0, INT32_MAX, 0, true});
+    for (int i = 0; i < s.length * s.width; i++) s.qkv[i] = -2;
+    int count = s.length * s.heads * cache.head_dim;
+    float *out = garbage(4 * count);
+    run_step(&s, s.length, 0, out);
+    for (int i = 0; i < count; i++) CHECK_CLOSE(out[i], -2.0, 4e-4);
+    free_all();
+}

@@ -15,7 +15,7 @@ int main(void) {
     test_exponential();
     test_functions();
     test_rounding_keeps_zero_and_nan();
-    test_the_cache_holds_any_finite_range();
+    test_shorts_hold_any_finite_range_and_their_products_fit();
 
     const Format formats[] = {FLOAT32, FLOAT16, BFLOAT16, FLOAT8, INT8, INT4};
     for (int i = 0; i < COUNT(formats); i++) {
@@ -38,6 +38,7 @@ int main(void) {
     for (int narrow = 0; narrow <= 1; narrow++) {
         Format format = narrow ? INT16 : FLOAT32;
         Cache tiny = {NULL, format, 16, 1, 2}, odd = {NULL, format, 32, 2, 22};
+        test_attention_with_the_largest_sums(odd);
         test_attention(tiny, 1, 2 * CHUNK_KEYS + 3, (Variant){2, INT32_MAX, 0, true});
         test_attention(odd, 6, CHUNK_KEYS + 4, (Variant){22, INT32_MAX, 0, true});
         test_attention((Cache){NULL, format, 256, 1, 70}, 13, 19,

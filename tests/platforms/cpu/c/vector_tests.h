@@ -41,15 +41,19 @@ static void test_rounding_keeps_zero_and_nan(void) {
     CHECK(isnan(blocks[0].scale));
 }
 
-static void test_the_cache_holds_any_finite_range(void) {
-    int16_t stored[LANES] = {0};
+static void test_shorts_hold_any_finite_range_and_their_products_fit(void) {
+    int16_t stored[3];
     for (float size = 1e-9f; size < 1e38f; size *= 1.37f) {
-        float x[] = {size / 3, -size, size};
-        float scale = store_cached(INT16, (char *)stored, 1, x, COUNT(x));
-        for (int i = 0; i < COUNT(x); i++)
-            CHECK(fabsf(load_i16(stored)[i] * scale - x[i]) < size / 60000);
+        float x[] = {size / 3, -size, rand() % 2 * size}, scale = scale_for_products(x, COUNT(x));
+        store_shorts(stored, x, COUNT(x), scale);
+        int64_t squares = 0;
+        for (int i = 0; i < COUNT(x); i++) {
+            CHECK(fabsf(stored[i] * scale - x[i]) < size / 60000);
+            squares += stored[i] * stored[i];
+        }
+        CHECK(squares <= INT32_MAX);
     }
-    CHECK(store_cached(INT16, (char *)stored, 1, (float[]){0}, 1) * stored[0] == 0);
-    CHECK(isnan(store_cached(INT16, (char *)stored, 1, (float[]){NAN, 1}, 2)));
-    CHECK(isnan(store_cached(INT16, (char *)stored, 1, (float[]){1, -INFINITY}, 2)));
+    CHECK(isnormal(scale_for_products((float[]){0}, 1)));
+    CHECK(isnan(scale_for_products((float[]){NAN, 1}, 2)));
+    CHECK(isnan(scale_for_products((float[]){1, -INFINITY}, 2)));
 }

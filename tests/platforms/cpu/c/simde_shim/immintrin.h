@@ -5,6 +5,7 @@
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512/cvt.h>
 #include <simde/x86/avx512/dpbusd.h>
+#include <simde/x86/avx512/dpwssd.h>
 #include <simde/x86/avx512/fmadd.h>
 #include <simde/x86/avx512/max.h>
 #include <simde/x86/avx512/set1.h>
@@ -32,17 +33,5 @@ static inline simde__m512 _mm512_cvtph_ps(simde__m256i x) {
         simde__m256 halves[2];
         simde__m512 whole;
     } out = {{simde_mm256_cvtph_ps(in.halves[0]), simde_mm256_cvtph_ps(in.halves[1])}};
-    return out.whole;
-}
-
-static inline simde__m512i _mm512_cvtepi16_epi32(simde__m256i x) {
-    union {
-        simde__m256i whole;
-        simde__m128i halves[2];
-    } in = {x};
-    union {
-        simde__m256i halves[2];
-        simde__m512i whole;
-    } out = {{simde_mm256_cvtepi16_epi32(in.halves[0]), simde_mm256_cvtepi16_epi32(in.halves[1])}};
     return out.whole;
 }

@@ -26,10 +26,6 @@ INLINE vec load_f16(const uint16_t *source) {
     return _mm256_cvtph_ps(_mm_loadu_si128((const void *)source));
 }
 
-INLINE vec load_i16(const int16_t *source) {
-    return _mm256_cvtepi32_ps(_mm256_cvtepi16_epi32(_mm_loadu_si128((const void *)source)));
-}
-
 INLINE ivec load_i8(const int8_t *source) {
     return (ivec)_mm256_cvtepi8_epi16(_mm_loadu_si128((const void *)source));
 }
@@ -48,6 +44,10 @@ INLINE ivec dot_nibbles(ivec sums, ivec weights, ivec x) {
 INLINE ivec dot_bytes(ivec sums, ivec weights, ivec x) {
     __m256i w = (__m256i)weights;
     return dot_nibbles(sums, (ivec)_mm256_abs_epi8(w), (ivec)_mm256_sign_epi8((__m256i)x, w));
+}
+
+INLINE ivec dot_shorts(ivec sums, ivec weights, int32_t x) {
+    return (ivec)((uvec)sums + (uvec)_mm256_madd_epi16((__m256i)weights, _mm256_set1_epi32(x)));
 }
 
 #include "../kernels/all.h"

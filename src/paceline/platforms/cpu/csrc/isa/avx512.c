@@ -24,11 +24,6 @@ INLINE vec load_f16(const uint16_t *source) {
     return _mm512_cvtph_ps(_mm256_loadu_si256((const void *)source));
 }
 
-INLINE vec load_i16(const int16_t *source) {
-    __m512i wide = _mm512_cvtepi16_epi32(_mm256_loadu_si256((const void *)source));
-    return __builtin_convertvector((ivec)wide, vec);
-}
-
 INLINE ivec load_i8(const int8_t *source) {
     return (ivec)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const void *)source));
 }
@@ -42,6 +37,10 @@ INLINE ivec dot_bytes(ivec sums, ivec weights, ivec x) {
 }
 
 INLINE ivec dot_nibbles(ivec sums, ivec weights, ivec x) { return dot_bytes(sums, weights, x); }
+
+INLINE ivec dot_shorts(ivec sums, ivec weights, int32_t x) {
+    return (ivec)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)weights, _mm512_set1_epi32(x));
+}
 
 #include "../kernels/all.h"
 END_TARGET

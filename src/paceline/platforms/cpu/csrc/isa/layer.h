@@ -20,7 +20,6 @@ INLINE vec multiply_add(vec a, vec b, vec c); /* a * b + c */
 INLINE vec maximum(vec a, vec b);             /* either one, where one is NaN */
 INLINE bool any(ivec mask);
 INLINE vec load_f16(const uint16_t *source);
-INLINE vec load_i16(const int16_t *source);
 INLINE ivec load_i8(const int8_t *source); /* 2 * LANES of them, widened to 16 bits */
 INLINE void store_low_bytes(int8_t *target, ivec x);
 
@@ -28,3 +27,6 @@ INLINE void store_low_bytes(int8_t *target, ivec x);
  * bytes of `x` are signed, and never -128. For `dot_nibbles`, the weights are from 0 to 15. */
 INLINE ivec dot_bytes(ivec sums, ivec weights, ivec x);
 INLINE ivec dot_nibbles(ivec sums, ivec weights, ivec x);
+
+/* Likewise for two signed 16-bit halves, with one `x` for all lanes. Sums wrap around. */
+INLINE ivec dot_shorts(ivec sums, ivec weights, int32_t x);

@@ -18,7 +18,7 @@ BEGIN_TARGET("arch=armv8.2-a+dotprod")
 #endif
 #define ISA neon
 #define LANES 4
-#define TILE_ROWS 12
+#define TILE_ROWS 8
 #define BYTE_OFFSET 0
 #include "layer.h"
 
@@ -30,8 +30,6 @@ INLINE bool any(ivec mask) { return vmaxvq_u32((uint32x4_t)mask); }
 INLINE vec load_f16(const uint16_t *source) {
     return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(source)));
 }
-
-INLINE vec load_i16(const int16_t *source) { return vcvtq_f32_s32(vmovl_s16(vld1_s16(source))); }
 
 INLINE ivec load_i8(const int8_t *source) { return (ivec)vmovl_s8(vld1_s8(source)); }
 
@@ -45,6 +43,12 @@ INLINE ivec dot_bytes(ivec sums, ivec weights, ivec x) {
 }
 
 INLINE ivec dot_nibbles(ivec sums, ivec weights, ivec x) { return dot_bytes(sums, weights, x); }
+
+INLINE ivec dot_shorts(ivec sums, ivec weights, int32_t x) {
+    int16x4_t halves = vreinterpret_s16_s32(vdup_n_s32(x));
+    sums = vmlal_lane_s16(sums, vmovn_s32(weights), halves, 0);
+    return vmlal_lane_s16(sums, vshrn_n_s32(weights, 16), halves, 1);
+}
 
 #include "../kernels/all.h"
 END_TARGET

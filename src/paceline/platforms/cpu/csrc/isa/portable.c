@@ -29,8 +29,6 @@ INLINE vec load_f16(const uint16_t *source) {
     return (vec)(pick(magnitude < 0x400, (uvec)subnormal, (uvec)normal) | (uvec)half >> 31 << 31);
 }
 
-INLINE vec load_i16(const int16_t *source) { return __builtin_convertvector(widen(source), vec); }
-
 typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
 
 INLINE ivec load_i8(const int8_t *source) {
@@ -52,5 +50,10 @@ INLINE ivec dot_bytes(ivec sums, ivec weights, ivec x) {
 }
 
 INLINE ivec dot_nibbles(ivec sums, ivec weights, ivec x) { return dot_bytes(sums, weights, x); }
+
+INLINE ivec dot_shorts(ivec sums, ivec weights, int32_t x) {
+    ivec low = (ivec)((uvec)weights << 16) >> 16, high = weights >> 16;
+    return (ivec)((uvec)sums + (uvec)(low * (int16_t)x) + (uvec)(high * (x >> 16)));
+}
 
 #include "../kernels/all.h"

@@ -41,8 +41,9 @@ static Job job_of(const Attention *a, int64_t number) {
     Span span = a->spans[a->num_spans - 1 - number / a->cache.kv_heads];
     int64_t group = a->heads / a->cache.kv_heads;
     int64_t length = a->causal ? span.position + span.count : span.length;
-    Context context = {&a->cache, table_row(a->blocks, span.row), number % a->cache.kv_heads,
-                       length, a->softcap};
+    Context context = {
+        &a->cache, table_row(a->blocks, span.row), number % a->cache.kv_heads, length, a->softcap,
+        true};
     int64_t first_chunk = first_visible(a, span.position) / CHUNK_KEYS;
     return (Job){span,        context,
                  group,       span.count * group,
@@ -64,6 +65,7 @@ static void gather_queries(const Attention *a, const Job *job, float *queries) {
         for (int64_t d = 0; d < dim; d += LANES)
             store_up_to(queries + query * dim + d, dim - d,
                         load_up_to(source + d, dim - d, 0) * scale);
+        encode_query(&a->cache, queries + query * dim);
     }
 }
 
@@ -77,15 +79,17 @@ INLINE Keys visible_keys(const Attention *a, const Job *job, int64_t query, int6
 /* Chunks are counted from the job's first. */
 static void attend_job_chunk(const Attention *a, const Job *job, int64_t chunk,
                              const float *queries, void *partials) {
-    const Cache *cache = job->context.cache;
+    Context context = job->context;
+    const Cache *cache = context.cache;
     int64_t start = (job->first_chunk + chunk) * CHUNK_KEYS;
     for (int64_t query = 0, tiles = ceil_div(job->queries, TILE_ROWS); tiles > 0; tiles--) {
         int rows = ceil_div(job->queries - query, tiles);
         Keys visible[TILE_ROWS];
         for (int r = 0; r < rows; r++) visible[r] = visible_keys(a, job, query + r, start);
-        attend_chunk(&job->context, start, queries + query * cache->head_dim, visible, rows,
+        attend_chunk(&context, start, queries + query * cache->head_dim, visible, rows,
                      nth_partial(cache, partials, query));
         query += rows;
+        context.is_cold = false;
     }
 }
 

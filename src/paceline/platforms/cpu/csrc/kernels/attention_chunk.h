@@ -9,7 +9,8 @@
 #include "cache.h"
 #include "functions.h"
 
-enum { CHUNK_KEYS = 256 };
+/* Values are summed as integers over a run of keys, and the runs as floats. */
+enum { CHUNK_KEYS = 256, RUN_KEYS = 64 };
 
 /* One query's attention over part of its context, not yet divided by `total`. */
 typedef struct {
@@ -33,6 +34,7 @@ typedef struct {
     const int32_t *blocks;
     int64_t kv_head, length;
     float softcap; /* 0 for none */
+    bool is_cold;  /* whether no earlier tile has read the chunk */
 } Context;
 
 /* Keys of a chunk, counted from its start. There may be none. */
@@ -48,89 +50,170 @@ INLINE Place place_at(const Context *context, int64_t position) {
     return place_of(context->cache, block, context->kv_head, position & (size - 1));
 }
 
+/* A query takes head_dim words. In INT16 its integers fill half, and the last is their scale. */
+INLINE void encode_query(const Cache *cache, float *query) {
+    if (cache->format == FLOAT32) return;
+    float scale = scale_for_products(query, cache->head_dim);
+    store_shorts(query, query, cache->head_dim, scale);
+    query[cache->head_dim - 1] = scale;
+}
+
+/* A tile's sums: floats in FLOAT32, and integers in INT16. */
+typedef struct {
+    Pair floats[TILE_ROWS];
+    IntPair ints[TILE_ROWS];
+} Sums;
+
+/* `accumulate` for words of the cache's format. */
+INLINE void accumulate_cached(Sums *sums, Format format, int rows, const float *x, int64_t stride,
+                              const char *first, const char *second) {
+    if (format == FLOAT32) {
+        accumulate(sums->floats, rows, x, stride, (Pair){load(first), load(second)});
+        return;
+    }
+    IntPair w = {load_ints(first), load_ints(second)};
+    UNROLLED for (int r = 0; r < rows; r++) {
+        int32_t word;
+        memcpy(&word, x + r * stride, WORD);
+        sums->ints[r].first = dot_shorts(sums->ints[r].first, w.first, word);
+        sums->ints[r].second = dot_shorts(sums->ints[r].second, w.second, word);
+    }
+}
+
+/* `scale` is for integers. */
+INLINE Pair row_of_sums(const Sums *sums, Format format, int r, float scale) {
+    if (format == FLOAT32) return sums->floats[r];
+    return scaled((Pair){to_floats(sums->ints[r].first), to_floats(sums->ints[r].second)},
+                  splat(scale));
+}
+
 /* What a tile keeps for each key of a chunk. */
 typedef struct {
-    _Alignas(CACHE_LINE) float scores[TILE_ROWS][CHUNK_KEYS];
+    _Alignas(CACHE_LINE) float scores[TILE_ROWS][CHUNK_KEYS]; /* and then the weights, as words */
     float value_scales[CHUNK_KEYS];
+    float weight_scales[TILE_ROWS];
 } PerKey;
 
+/* Takes a panel of keys at a time, and fetches their values and the keys that come next. */
 INLINE void score_keys(const Context *context, Format format, int64_t start, Keys keys,
                        const float *queries, int rows, PerKey *per_key) {
-    const Cache *cache = context->cache;
-    int64_t dim = cache->head_dim, stride = cache->block_size * element_size(format);
-    for (int64_t key = keys.begin & -PANEL; key < keys.end; key += PANEL) {
-        Place first = place_at(context, start + key),
-              second = place_at(context, start + key + LANES);
-        Place later = place_at(context, start + key + 2 * PANEL);
-        prefetch(later.key_scale, 0);
-        prefetch(later.value_scale, 0);
-        Pair sums[TILE_ROWS] = {0};
-        UNROLL_BY(2) for (int64_t d = 0; d < dim; d++) {
-            prefetch(later.key, d * stride);
-            prefetch(first.value, d * PANEL * element_size(format));
-            Pair w = {load_cached(format, first.key + d * stride),
-                      load_cached(format, second.key + d * stride)};
-            accumulate(sums, rows, queries + d, dim, w);
+    int64_t dim = context->cache->head_dim, stride = context->cache->block_size * WORD;
+    int64_t key = keys.begin & -PANEL;
+    Place first = place_at(context, start + key), second = place_at(context, start + key + LANES);
+    for (; key < keys.end; key += PANEL) {
+        Place third = place_at(context, start + key + PANEL);
+        Place fourth = place_at(context, start + key + PANEL + LANES);
+        prefetch(first.value_scale, 0);
+        prefetch(second.value_scale, 0);
+        prefetch(third.key_scale, 0);
+        prefetch(fourth.key_scale, 0);
+        Sums sums = {0};
+        for (int64_t d = 0; d < dim / per_word(format); d++) {
+            if (context->is_cold) {
+                prefetch(first.value, d * sizeof(vec));
+                prefetch(second.value, d * sizeof(vec));
+                prefetch(third.key, d * stride);
+                prefetch(fourth.key, d * stride);
+            }
+            accumulate_cached(&sums, format, rows, queries + d, dim, first.key + d * stride,
+                              second.key + d * stride);
         }
-        Pair scale = {load(first.key_scale), load(second.key_scale)};
+        Pair scales = {load(first.key_scale), load(second.key_scale)};
         UNROLLED for (int r = 0; r < rows; r++)
-            store_pair(per_key->scores[r] + key, product(sums[r], scale));
+            store_pair(per_key->scores[r] + key,
+                       product(row_of_sums(&sums, format, r, queries[(r + 1) * dim - 1]), scales));
         store_pair(per_key->value_scales + key,
                    (Pair){load(first.value_scale), load(second.value_scale)});
+        first = third;
+        second = fourth;
     }
 }
 
-/* Turns the `visible` scores into weights for the stored values, and the rest of `keys` into
- * zeros. With none visible, the partial is one that changes nothing in a merge. */
-NOINLINE void weigh_scores(float *scores, const float *value_scales, Keys visible, Keys keys,
-                           float softcap, Partial *partial) {
-    int64_t begin = keys.begin & -LANES, end = round_up(keys.end, LANES);
-    for (int64_t key = begin; softcap && key < end; key += LANES)
-        store(scores + key, soft_cap(load(scores + key), softcap));
-    for (int64_t key = begin; key < visible.begin; key++) scores[key] = -INFINITY;
-    for (int64_t key = visible.end; key < end; key++) scores[key] = -INFINITY;
-    vec highest = splat(-FLT_MAX), total = splat(0);
-    for (int64_t key = begin; key < end; key += LANES)
-        highest = maximum(highest, load(scores + key));
-    float best = max_lane(highest);
-    for (int64_t key = begin; key < end; key += LANES) {
-        vec weight = exponential(load(scores + key) - best);
-        store(scores + key, weight * load(value_scales + key));
-        total += weight;
-    }
-    partial->best = best;
-    partial->total = sum_lanes(total);
-}
-
-INLINE void mix_values(const Context *context, Format format, int64_t start, Keys keys,
-                       const float *weights, int rows, void *partials) {
-    const Cache *cache = context->cache;
-    int64_t size = element_size(format), dim = cache->head_dim;
-    for (int64_t d = 0; d < dim; d += PANEL) {
-        Pair sums[TILE_ROWS] = {0};
-        for (int64_t key = keys.begin; key < keys.end;) {
-            const char *value = place_at(context, start + key).value + d * size;
-            value += key % LANES * dim * size;
-            int64_t stop = min((key | (cache->block_size - 1)) + 1, keys.end);
-            UNROLL_BY(2) for (; key < stop; key++) {
-                Pair w = {load_cached(format, value), load_cached(format, value + LANES * size)};
-                accumulate(sums, rows, weights + key, CHUNK_KEYS, w);
-                value += dim * size;
-            }
+/* Caps the `visible` scores and hides the rest of `padded`. Returns the highest. */
+INLINE float mask_scores(float *scores, Keys visible, Keys padded, float softcap) {
+    ivec lanes;
+    UNROLLED for (int lane = 0; lane < LANES; lane++) lanes[lane] = lane;
+    vec highest = splat(-FLT_MAX);
+    for (int64_t key = padded.begin; key < padded.end; key += LANES) {
+        vec score = load(scores + key);
+        if (softcap) store(scores + key, score = soft_cap(score, softcap));
+        if (key < visible.begin || key + LANES > visible.end) {
+            ivec at = lanes + (int32_t)key;
+            ivec is_visible = (at >= (int32_t)visible.begin) & (at < (int32_t)visible.end);
+            store(scores + key, score = blend(is_visible, score, splat(-INFINITY)));
         }
-        UNROLLED for (int r = 0; r < rows; r++)
-            store_pair(nth_partial(cache, partials, r)->values + d, sums[r]);
+        highest = maximum(highest, score);
+    }
+    return max_lane(highest);
+}
+
+/* Turns row r's scores into weights for the stored values, which are zero for hidden keys. With
+ * none visible, the partial is one that changes nothing in a merge. */
+NOINLINE void weigh_scores(const Context *context, PerKey *per_key, int r, Keys visible, Keys keys,
+                           Partial *partial) {
+    float *scores = per_key->scores[r];
+    Keys padded = {keys.begin & -LANES, round_up(keys.end, LANES)};
+    float best = partial->best = mask_scores(scores, visible, padded, context->softcap);
+    vec total = splat(0), all = splat(0), run = splat(0);
+    vec heaviest = splat(1e-30f), heaviest_run = splat(0);
+    for (int64_t key = padded.begin; key < padded.end; key += LANES) {
+        vec weight = exponential(load(scores + key) - best);
+        total += weight;
+        weight = blend(weight == 0.0f, weight, weight * load(per_key->value_scales + key));
+        store(scores + key, weight);
+        run = key % RUN_KEYS ? run + weight : weight;
+        heaviest = maximum(heaviest, weight);
+        heaviest_run = maximum(heaviest_run, run);
+        all += weight;
+    }
+    partial->total = sum_lanes(total + (all - all)); /* keeps a NaN, which a maximum may lose */
+    if (context->cache->format == FLOAT32) return;
+
+    /* A run's weights add up to less than 2^16, so its sums of values cannot overflow. */
+    float for_runs = sum_lanes(heaviest_run) * (1.0f / 65000);
+    float scale = max_lane(maximum(heaviest * (1.0f / INT16_MAX), splat(for_runs)));
+    per_key->weight_scales[r] = scale;
+    store_shorts(scores + padded.begin / 2, scores + padded.begin, padded.end - padded.begin,
+                 scale);
+}
+
+/* Adds one run of keys to the partials' panel of values at `d`. */
+INLINE void mix_run(const Context *context, Format format, int64_t start, Keys run, int64_t d,
+                    const PerKey *per_key, int rows, void *partials) {
+    const Cache *cache = context->cache;
+    const int64_t n = per_word(format), stride = cache->head_dim * WORD;
+    Sums sums = {0};
+    for (int64_t key = run.begin & -n; key < run.end;) {
+        const char *value = place_at(context, start + key).value + d * WORD;
+        value += key % LANES / n * stride;
+        const float *weights = (const float *)per_key->scores + key / n;
+        int64_t stop = min((key | (cache->block_size - 1)) + 1, run.end);
+        for (; key < stop; key += n, value += stride)
+            accumulate_cached(&sums, format, rows, weights++, CHUNK_KEYS, value,
+                              value + sizeof(vec));
+    }
+    UNROLLED for (int r = 0; r < rows; r++) {
+        float *values = nth_partial(cache, partials, r)->values + d;
+        Pair before = {load(values), load(values + LANES)};
+        store_pair(values, sum(before, row_of_sums(&sums, format, r, per_key->weight_scales[r])));
     }
 }
 
 INLINE void attend_tile(const Context *context, Format format, int64_t start, const float *queries,
                         const Keys *visible, int rows, PerKey *per_key, void *partials) {
+    int64_t dim = context->cache->head_dim;
     Keys keys = {visible[0].begin, visible[rows - 1].end};
     score_keys(context, format, start, keys, queries, rows, per_key);
-    for (int r = 0; r < rows; r++)
-        weigh_scores(per_key->scores[r], per_key->value_scales, visible[r], keys, context->softcap,
-                     nth_partial(context->cache, partials, r));
-    mix_values(context, format, start, keys, (const float *)per_key->scores, rows, partials);
+    for (int r = 0; r < rows; r++) {
+        Partial *partial = nth_partial(context->cache, partials, r);
+        weigh_scores(context, per_key, r, visible[r], keys, partial);
+        for (int64_t d = 0; d < dim; d += PANEL) store_pair(partial->values + d, (Pair){0});
+    }
+    for (Keys run = {keys.begin, 0}; run.begin < keys.end; run.begin = run.end) {
+        run.end = min((run.begin | (RUN_KEYS - 1)) + 1, keys.end);
+        for (int64_t d = 0; d < dim; d += PANEL)
+            mix_run(context, format, start, run, d, per_key, rows, partials);
+    }
 }
 
 /* Query r sees `visible[r]` of the chunk at `start`, which neither begin nor end sooner than those

@@ -1,14 +1,15 @@
 /* The layout of one layer's KV cache: [blocks, kv_heads] pages. A page is
  *
- *   keys    [head_dim, block_size]
- *   values  [block_size, head_dim]
+ *   keys    [head_dim / n, block_size] words
+ *   values  [block_size / n, head_dim] words
  *   scales  float32 [2, block_size], of the keys and then of the values
  *
- * so that a vector always runs across independent sums. Values are read in whole panels, and the
- * last read runs harmlessly into the scales.
+ * where a 32-bit word holds n = 1 float, or n = 2 integers that go into the same sum. So a vector
+ * always runs across independent sums. Values are read in whole panels, and the last read runs
+ * harmlessly into the scales.
  *
- * 16-bit elements are integers, scaled so that a head's largest is 32767. float16 would spend
- * its bits on range, and round a key's few large channels too coarsely. */
+ * Integers have a scale for each head and token. float16 would spend its bits on range, and round
+ * a key's few large channels too coarsely. */
 #pragma once
 
 #include "tile.h"
@@ -19,6 +20,10 @@ typedef struct {
     int64_t block_size; /* a power of two, at least 16 */
     int64_t kv_heads, head_dim;
 } Cache;
+
+enum { WORD = 4 /* bytes */ };
+
+INLINE int64_t per_word(Format format) { return WORD / element_size(format); }
 
 INLINE int64_t values_offset(const Cache *cache) {
     return cache->block_size * cache->head_dim * element_size(cache->format);
@@ -37,37 +42,56 @@ typedef struct {
 INLINE Place place_of(const Cache *cache, int64_t block, int64_t kv_head, int64_t offset) {
     char *page = cache->pages + (block * cache->kv_heads + kv_head) * page_size(cache);
     float *scale = (float *)(page + 2 * values_offset(cache)) + offset;
-    int64_t size = element_size(cache->format);
-    char *value = page + values_offset(cache) + offset * cache->head_dim * size;
-    return (Place){page + offset * size, value, scale, scale + cache->block_size};
+    int64_t half = cache->format == INT16 ? offset & 1 : 0;
+    int64_t elements = (offset - half) * cache->head_dim + half;
+    char *value = page + values_offset(cache) + elements * element_size(cache->format);
+    return (Place){page + offset * WORD, value, scale, scale + cache->block_size};
 }
 
-INLINE vec load_cached(Format format, const char *source) {
-    return format == FLOAT32 ? load(source) : load_i16((const int16_t *)source);
-}
-
-/* Stores `count` numbers `stride` elements apart, and returns their scale. */
-INLINE float store_cached(Format format, char *target, int64_t stride, const float *x,
-                          int64_t count) {
-    if (format == FLOAT32) {
-        for (int64_t i = 0; i < count; i++) ((float *)target)[i * stride] = x[i];
-        return 1;
-    }
-    float scale = largest_magnitude(x, count) / INT16_MAX;
+/* For queries and keys: no integer passes 16 bits, nor their length the square root of 2^31. So
+ * no sum of their products overflows. */
+INLINE float scale_for_products(const float *x, int64_t count) {
+    float largest = largest_magnitude(x, count);
+    vec squares = splat(0);
     for (int64_t i = 0; i < count; i += LANES) {
-        uint32_t rounded[LANES];
-        vec sum = load_up_to(x + i, count - i, 0) / scale + ROUNDER;
-        memcpy(rounded, &sum, sizeof sum);
-        for (int64_t lane = 0; lane < min(LANES, count - i); lane++)
-            ((uint16_t *)target)[(i + lane) * stride] = rounded[lane];
+        vec value = load_up_to(x + i, count - i, 0) * (1 / largest);
+        squares = multiply_add(value, value, squares);
     }
-    return scale;
+    float for_length = sqrtf(sum_lanes(squares)) * (1.0f / 46000);
+    return largest * (for_length > 1.0f / INT16_MAX ? for_length : 1.0f / INT16_MAX);
 }
 
-static void store_token(const Cache *cache, int64_t slot, int64_t kv_head, const float *key,
-                        const float *value) {
+/* Rounds x / scale to 16-bit integers. `target` may be `x`. */
+INLINE void store_shorts(void *target, const float *x, int64_t count, float scale) {
+    typedef uint16_t Shorts __attribute__((vector_size(2 * LANES)));
+    for (int64_t i = 0; i < count; i += LANES) {
+        vec sum = multiply_add(load_up_to(x + i, count - i, 0), splat(1 / scale), splat(ROUNDER));
+        Shorts rounded = __builtin_convertvector((uvec)sum, Shorts);
+        if (count - i >= LANES) memcpy((char *)target + 2 * i, &rounded, sizeof rounded);
+        else memcpy((char *)target + 2 * i, &rounded, 2 * (count - i));
+    }
+}
+
+INLINE void scatter(char *target, int64_t stride, const void *source, int64_t count, int size) {
+    for (int64_t i = 0; i < count; i++)
+        memcpy(target + i * stride, (const char *)source + i * size, size);
+}
+
+/* Overwrites `key` and `value`. */
+static void store_token(const Cache *cache, int64_t slot, int64_t kv_head, float *key,
+                        float *value) {
     int64_t size = cache->block_size, dim = cache->head_dim;
     Place place = place_of(cache, slot / size, kv_head, slot % size);
-    *place.key_scale = store_cached(cache->format, place.key, size, key, dim);
-    *place.value_scale = store_cached(cache->format, place.value, 1, value, dim);
+    if (cache->format == FLOAT32) {
+        *place.key_scale = *place.value_scale = 1;
+        scatter(place.key, size * WORD, key, dim, WORD);
+        memcpy(place.value, value, dim * WORD);
+        return;
+    }
+    *place.key_scale = scale_for_products(key, dim);
+    *place.value_scale = largest_magnitude(value, dim) / INT16_MAX;
+    store_shorts(key, key, dim, *place.key_scale);
+    store_shorts(value, value, dim, *place.value_scale);
+    scatter(place.key, size * WORD, key, dim / 2, WORD);
+    scatter(place.value, WORD, value, dim, sizeof(int16_t));
 }

@@ -42,6 +42,7 @@ INLINE int32_t pick_token(const float *x, int64_t vocab, bool is_greedy, float t
         vec value = load_up_to(x + i, vocab - i, -INFINITY), ceiling = value;
         uvec bits = zero;
         if (!is_greedy) {
+            if (!any(value != -INFINITY)) continue; /* as most are, after truncation */
             bits = mix(mix(ids + first_key) ^ second_key);
             value /= temperature;
             ceiling = value + gumbel_ceiling(bits);

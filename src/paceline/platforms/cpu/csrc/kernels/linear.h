@@ -32,6 +32,12 @@ INLINE Pair load_residual(const Linear *a, int64_t row, int64_t output) {
                   left > LANES ? load_up_to(first + LANES, left - LANES, 0) : splat(0)};
 }
 
+INLINE void prefetch_residual(const Linear *a, int64_t row, int rows, int64_t panel) {
+    for (int r = 0; a->residual && !a->matrix.gated && r < rows; r++)
+        for (int64_t line = 0; line < pair_size(FLOAT32); line += CACHE_LINE)
+            prefetch(a->residual + (row + r) * a->matrix.outputs + panel * PANEL, line);
+}
+
 INLINE vec finish_vector(const Linear *a, vec y) {
     return a->softcap ? soft_cap(y, a->softcap) : activate(a->function, y);
 }
@@ -97,6 +103,7 @@ static void reuse_panels(const Linear *a, RowRun run, const char *panels, int64_
             int height = short_tile + (number < tall_tiles);
             tile.x = a->x + row * row_size(a);
             tile.ahead = size + number * share;
+            prefetch_residual(a, row, height, panel);
             multiply_one_panel(sums, &tile, height);
             finish_tile(a, row, height, panel, sums);
             row += height;

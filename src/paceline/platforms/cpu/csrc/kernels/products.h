@@ -48,10 +48,6 @@ INLINE void multiply_floats(Pair *sums, const Tile *tile, Format format, int row
     } while (format == FLOAT8 && x < end);
 }
 
-typedef struct {
-    ivec first, second;
-} IntPair;
-
 INLINE ivec dot_in_format(Format format, ivec sums, ivec weights, ivec x) {
     return format == INT4 ? dot_nibbles(sums, weights, x) : dot_bytes(sums, weights, x);
 }
@@ -75,10 +71,10 @@ INLINE void dot_block(IntPair *dots, const Tile *tile, Format format, int rows, 
                       const Block *x, int64_t stride, const char *pair) {
     UNROLLED for (int i = 0; i < rows * streams; i++) dots[i].first = dots[i].second =
         (ivec){0} + x[i % rows * stride].start;
-    UNROLLED for (int word = 0; word < BLOCK_INPUTS / 4; word += pair_inputs(format) / 4) {
+    UNROLL_BY(2) for (int word = 0; word < BLOCK_INPUTS / 4; word += pair_inputs(format) / 4) {
         UNROLLED for (int s = 0; s < streams; s++) {
-            Pair bits = load_pair(FLOAT32, pair + s * tile->gap);
-            IntPair w = {(ivec)bits.first, (ivec)bits.second}, *own = dots + s * rows;
+            const char *words = pair + s * tile->gap;
+            IntPair w = {load_ints(words), load_ints(words + sizeof(vec))}, *own = dots + s * rows;
             accumulate_word(own, format, rows, x, stride, word, format == INT4 ? nibbles(w, 0) : w);
             if (format == INT4)
                 accumulate_word(own, format, rows, x, stride, word + 1, nibbles(w, 4));

@@ -9,6 +9,10 @@ typedef struct {
     vec first, second;
 } Pair;
 
+typedef struct {
+    ivec first, second;
+} IntPair;
+
 INLINE Pair sum(Pair a, Pair b) { return (Pair){a.first + b.first, a.second + b.second}; }
 INLINE Pair product(Pair a, Pair b) { return (Pair){a.first * b.first, a.second * b.second}; }
 INLINE Pair scaled(Pair a, vec scale) { return product(a, (Pair){scale, scale}); }

@@ -24,6 +24,8 @@ INLINE vec load(const void *source) {
     return x;
 }
 
+INLINE ivec load_ints(const void *source) { return (ivec)load(source); }
+
 INLINE void store(float *target, vec x) { memcpy(target, &x, sizeof x); }
 
 /* Loads at most `count` floats, which is positive; the other lanes get `fill`. */
