@@ -71,6 +71,15 @@ class TokenMask(NamedTuple):
     is_forced: bool  # then no ban applies
 
 
+class AdapterSpec(Struct, frozen=True, array_like=True):
+    """One version of a LoRA adapter. Only equal specs share a slot, or cached prefixes."""
+
+    name: str
+    config_path: str
+    weights_path: str
+    version: str  # changes when either file does
+
+
 class EngineRequest(Struct, kw_only=True, omit_defaults=True):
     """One sequence. The front end turns `n` samples into `n` of these."""
 
@@ -81,6 +90,7 @@ class EngineRequest(Struct, kw_only=True, omit_defaults=True):
     cache_salt: str | None = None
     grammar: GrammarSpec | None = None
     reasoning: ReasoningSpec | None = None
+    adapter: AdapterSpec | None = None
 
 
 class TokenScores(Struct, array_like=True):
@@ -137,3 +147,4 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     block_size: int
     num_blocks: int
     kv_cache_bytes: int
+    num_adapter_slots: int = 0

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from paceline.logprobs import Logprob, PromptLogprobs, SampleLogprobs
+from paceline.lora.request import LoRARequest
 
 __all__ = ["CompletionOutput", "Logprob", "RequestMetrics", "RequestOutput"]
 
@@ -45,5 +46,5 @@ class RequestOutput:
     outputs: list[CompletionOutput]  # in a delta, only the samples that have news
     finished: bool
     metrics: RequestMetrics | None = None  # on the last output
-    lora_request: None = None
+    lora_request: LoRARequest | None = None
     num_cached_tokens: int = 0

@@ -128,7 +128,7 @@ def test_a_bad_prompt_is_refused_before_any_work(llm, prompt, words):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ({"lora_request": object()}, "not support lora_request"),
+        ({"lora_request": object()}, "must be a LoRARequest"),
         ({"priority": [1]}, "scheduling_policy='priority'"),
         ({"sampling_params": [GREEDY, GREEDY]}, "1 prompts, but sampling_params has 2"),
         ({"sampling_params": {"temperature": 0}}, "must be a SamplingParams"),

@@ -62,7 +62,7 @@ def test_every_option_has_help_and_a_check(option):
         ({"max_model_len": 1}, "at least 2"),
         ({"tensor_parallel_size": 2}, "tensor_parallel_size=2 is not supported: .* one device"),
         ({"quantization": "gguf"}, "quantization.*int8.*gguf"),
-        ({"enable_lora": True}, "no LoRA"),
+        ({"lora_dtype": "float16"}, "the model's dtype"),
         ({"hf_token": "hf_secret"}, "^hf_token is not supported: .*HF_TOKEN"),
         ({"skip_tokenizer_init": True, "chat_template": "{{ 1 }}"}, "needs a tokenizer"),
     ],

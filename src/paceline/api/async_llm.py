@@ -8,7 +8,6 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequenc
 from contextlib import closing
 from typing import Any, Self, TypeVar
 
-from paceline import checks
 from paceline.api import wire
 from paceline.api.engine_process import EngineProcess
 from paceline.api.front_end import FrontEnd, ModelText, settled_args
@@ -20,7 +19,8 @@ from paceline.api.stream import OutputStream, Waker
 from paceline.config import EngineArgs
 from paceline.exceptions import EngineDeadError
 from paceline.inputs import PromptType, TokensPrompt
-from paceline.messages import EngineStats
+from paceline.lora.request import LoRARequest
+from paceline.messages import AdapterSpec, EngineStats
 from paceline.outputs import RequestOutput
 from paceline.sampling_params import SamplingParams
 from paceline.text.reply.reasoning import ReasoningMarkers
@@ -53,7 +53,7 @@ class AsyncLLM:
         self.stats = EngineStats()
         self._front = FrontEnd(self.args, model, self.info)
         self._wakers: dict[Request, Waker] = {}  # of the open requests
-        self._resets: deque[asyncio.Future[bool]] = deque()
+        self._answers: deque[asyncio.Future[Any]] = deque()
         self._grammar_checks = GrammarChecks(self._process.send)
         self._failure: str | None = None
 
@@ -67,12 +67,13 @@ class AsyncLLM:
         sampling_params: SamplingParams,
         request_id: str,
         *,
-        lora_request: None = None,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Closing or cancelling the iterator aborts the request."""
-        checks.unsupported("lora_request", lora_request)
-        stream = await self.add_request(request_id, prompt, sampling_params, priority=priority)
+        stream = await self.add_request(
+            request_id, prompt, sampling_params, lora_request=lora_request, priority=priority
+        )
         with closing(stream):
             async for output in stream:
                 yield output
@@ -83,6 +84,7 @@ class AsyncLLM:
         prompt: PromptType,
         params: SamplingParams,
         *,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
         add_special_tokens: bool = True,
         strict_length: bool = False,
@@ -109,6 +111,8 @@ class AsyncLLM:
             strict_length=strict_length,
             markers=reasoning,
         )
+        if lora_request is not None:
+            request.use_adapter(lora_request, await self._adapter(lora_request))
         if checked.grammar is not None:
             await self._grammar_checks.check(checked.grammar)
             self._connect()
@@ -172,11 +176,21 @@ class AsyncLLM:
 
     async def reset_prefix_cache(self) -> bool:
         """Returns False, and does nothing, while requests are running."""
-        self._connect()
-        answer: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
-        self._resets.append(answer)
-        self._process.send(wire.ResetPrefixCache())
-        return await answer
+        return bool(await self._ask(wire.ResetPrefixCache()))
+
+    async def add_lora(self, lora_request: LoRARequest) -> bool:
+        """Read and check an adapter now. Until it is removed, its files are not looked at again."""
+        adapter = await self._adapter(lora_request, afresh=True)
+        self._front.adapters.pinned[lora_request] = adapter
+        return True
+
+    async def remove_lora(self, lora_id: int) -> bool:
+        """Undo `add_lora`. Open requests are not affected."""
+        pinned = self._front.adapters.pinned
+        removed = [
+            pinned.pop(request) for request in list(pinned) if request.lora_int_id == lora_id
+        ]
+        return bool(removed)
 
     @property
     def num_open_requests(self) -> int:
@@ -204,14 +218,30 @@ class AsyncLLM:
             raise EngineDeadError(self._failure)
         self._process.join_loop(self._read_events)
 
+    async def _ask(self, question: wire.Command) -> Any:
+        self._connect()
+        self._answers.append(answer := asyncio.get_running_loop().create_future())
+        self._process.send(question)
+        return await answer
+
+    async def _adapter(self, request: LoRARequest, afresh: bool = False) -> AdapterSpec:
+        finder = self._front.adapters
+        if not afresh and isinstance(request, LoRARequest) and request in finder.pinned:
+            return finder.pinned[request]
+        adapter = await asyncio.to_thread(finder.find, request)
+        if adapter not in finder.accepted:
+            finder.settle(adapter, await self._ask(wire.CheckAdapter(adapter)))
+        self._connect()
+        return adapter
+
     def _read_events(self) -> None:
         try:
             for event in self._process.receive():
                 if isinstance(event, wire.Stepped):
                     self._record(event)
-                elif isinstance(event, wire.WasReset):
-                    if not (answer := self._resets.popleft()).done():
-                        answer.set_result(event.done)
+                elif isinstance(event, wire.Answer):
+                    if not (answer := self._answers.popleft()).done():
+                        answer.set_result(event.value)
                 elif isinstance(event, wire.GrammarChecked):
                     self._grammar_checks.settle(event)
                 elif isinstance(event, wire.Failed):
@@ -249,8 +279,8 @@ class AsyncLLM:
             waker.failure = self._failure
             waker.wake()
         self._grammar_checks.fail(self._failure)
-        while self._resets:
-            if not (answer := self._resets.popleft()).done():
+        while self._answers:
+            if not (answer := self._answers.popleft()).done():
                 answer.set_exception(EngineDeadError(self._failure))
         self._front.tracker.cut_short(wakers, "abort" if self._failure == _SHUT_DOWN else "error")
 

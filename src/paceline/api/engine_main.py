@@ -83,8 +83,10 @@ def _turn(engine: "Engine", parent: _Parent, checks: dict[int, "CompiledGrammar"
             engine.abort(command.sequence_ids)
         elif isinstance(command, wire.CheckGrammar):
             checks[command.ticket] = engine.grammars.compile(command.grammar)
+        elif isinstance(command, wire.CheckAdapter):
+            parent.send(wire.Answer(engine.check_adapter(command.adapter)))
         else:
-            parent.send(wire.WasReset(engine.reset_prefix_cache()))
+            parent.send(wire.Answer(engine.reset_prefix_cache()))
     # With no work a step does nothing, and the parent still learns that the load has gone.
     parent.send(wire.Stepped(engine.step(), engine.stats()))
     if checks:

@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Self
 
+from paceline.api.adapters import AdapterFinder
 from paceline.api.admission import Admission
 from paceline.api.constraints import configured_markers
 from paceline.api.prompts import PromptReader
@@ -60,6 +61,7 @@ class FrontEnd:
             model.vocab_size,
             info.max_model_len,
         )
+        self.adapters = AdapterFinder(args)
         self.tracker = Tracker()
         if not args.disable_log_stats:
             self.tracker.observers.append(StatsLog(info.num_blocks))

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from paceline import checks
 from paceline.api.llm_engine import LLMEngine
@@ -11,6 +11,7 @@ from paceline.api.prompts import ChatOptions, empty_prompt
 from paceline.config import EngineArgs
 from paceline.exceptions import ValidationError
 from paceline.inputs import PromptType
+from paceline.lora.request import LoRARequest
 from paceline.outputs import RequestOutput
 from paceline.sampling_params import SamplingParams
 from paceline.text.tokenizer import Tokenizer
@@ -31,15 +32,14 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool | Callable[..., Any] = True,
-        lora_request: None = None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         priority: int | Sequence[int] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """One output for each prompt, in order. If any prompt is refused, none runs.
 
-        `sampling_params` and `priority` are one for all the prompts, or a list of one each.
+        `sampling_params`, `lora_request` and `priority` are one for all, or a list of one each.
         """
-        checks.unsupported("lora_request", lora_request)
         batch = _prompt_list(prompts)
         if sampling_params is None:
             sampling_params = self.get_default_sampling_params()
@@ -47,6 +47,7 @@ class LLM:
             batch,
             _one_each("sampling_params", sampling_params, len(batch)),
             _one_each("priority", 0 if priority is None else priority, len(batch)),
+            _one_each("lora_request", lora_request, len(batch)),
             tokenization_kwargs,
             Progress(len(batch), use_tqdm),
         )
@@ -57,7 +58,7 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool | Callable[..., Any] = True,
-        lora_request: None = None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         chat_template: str | None = None,
         chat_template_content_format: str = "auto",
         add_generation_prompt: bool = True,
@@ -89,6 +90,12 @@ class LLM:
             lora_request=lora_request,
             priority=priority,
             tokenization_kwargs={"add_special_tokens": False, **(tokenization_kwargs or {})},
+        )
+
+    def beam_search(self, *args: Any, **options: Any) -> NoReturn:
+        raise ValidationError(
+            "paceline does not support beam search. Use generate, with n for several samples.",
+            parameter="beam_search",
         )
 
     def get_tokenizer(self) -> Tokenizer:

@@ -19,7 +19,8 @@ from paceline.api.request import Request
 from paceline.config import EngineArgs
 from paceline.exceptions import EngineDeadError, ValidationError
 from paceline.inputs import PromptType
-from paceline.messages import EngineStats
+from paceline.lora.request import LoRARequest
+from paceline.messages import AdapterSpec, EngineStats
 from paceline.outputs import RequestOutput
 from paceline.sampling_params import RequestOutputKind, SamplingParams
 from paceline.text.tokenizer import Tokenizer
@@ -60,15 +61,15 @@ class LLMEngine:
         prompt: PromptType,
         params: SamplingParams,
         *,
-        lora_request: None = None,
+        lora_request: LoRARequest | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         priority: int = 0,
     ) -> None:
-        checks.unsupported("lora_request", lora_request)
         with self._lock:
             [request] = self._admit(
                 [request_id], [prompt], [params], [priority], tokenization_kwargs
             )
+            self._attach_adapters([request], [lora_request])
         self._check_grammars([request])
         self._submit(request)
 
@@ -121,6 +122,7 @@ class LLMEngine:
         prompts: Sequence[Any],
         params: Sequence[Any],
         priorities: Sequence[Any],
+        lora_requests: Sequence[Any],
         tokenization_kwargs: Mapping[str, Any] | None,
         progress: Progress,
     ) -> list[RequestOutput]:
@@ -136,6 +138,7 @@ class LLMEngine:
                 tokenization_kwargs,
                 output_kind=RequestOutputKind.FINAL_ONLY,
             )
+            self._attach_adapters(requests, lora_requests)
             self._check_grammars(requests)
             ours, outputs = set(requests), dict[Request, RequestOutput]()
             with progress, self._changing():
@@ -181,6 +184,20 @@ class LLMEngine:
         read = _for_each(len(prompts), lambda index: reader.read(prompts[index]))
         reader.tokenize(read, add_special_tokens)
         return _for_each(len(prompts), admit)
+
+    def _attach_adapters(self, requests: list[Request], lora_requests: Sequence[Any]) -> None:
+        finder, found = self._front.adapters, dict[int, AdapterSpec]()
+
+        def attach(index: int) -> None:
+            if (wanted := lora_requests[index]) is None:
+                return
+            if id(wanted) not in found:
+                found[id(wanted)] = adapter = finder.find(wanted)
+                if adapter not in finder.accepted:
+                    finder.settle(adapter, self._usable_engine().check_adapter(adapter))
+            requests[index].use_adapter(wanted, found[id(wanted)])
+
+        _for_each(len(requests), attach)
 
     def _check_grammars(self, requests: list[Request]) -> None:
         """Wait until each has compiled, leaving the lock free for a thread that is stepping."""

@@ -6,7 +6,8 @@ import uuid
 from paceline.api.observer import SequenceReport
 from paceline.api.sample import Sample, to_logprobs
 from paceline.logprobs import PromptLogprobs
-from paceline.messages import EngineRequest, FirstTokenInfo, RequestUpdate
+from paceline.lora.request import LoRARequest
+from paceline.messages import AdapterSpec, EngineRequest, FirstTokenInfo, RequestUpdate
 from paceline.outputs import RequestMetrics, RequestOutput
 from paceline.sampling_params import RequestOutputKind, SamplingParams
 from paceline.text.tokenizer import Tokenizer
@@ -32,6 +33,7 @@ class Request:
         self.prompt = prompt
         self.prompt_token_ids = sequences[0].prompt_token_ids
         self.sequences = sequences
+        self.lora_request: LoRARequest | None = None
         tokenizer = tokenizer if params.detokenize else None
         self.samples = [Sample(i, seq, params, tokenizer) for i, seq in enumerate(sequences)]
         self.metrics = RequestMetrics(time.time(), time.monotonic())
@@ -52,6 +54,11 @@ class Request:
     @property
     def finished(self) -> bool:
         return not self._num_unfinished
+
+    def use_adapter(self, lora_request: LoRARequest, adapter: AdapterSpec) -> None:
+        self.lora_request = lora_request
+        for sequence in self.sequences:
+            sequence.adapter = adapter
 
     def add(self, sample: Sample, update: RequestUpdate, now: float) -> None:
         if update.first is not None:
@@ -89,7 +96,7 @@ class Request:
             [samples[0].take()] if len(samples) == 1 else [sample.take() for sample in samples],
             finished,
             self.metrics if finished else None,
-            None,
+            self.lora_request,
             self._num_cached_tokens,
         )
 

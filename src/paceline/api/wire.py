@@ -2,7 +2,14 @@
 
 from msgspec import Struct
 
-from paceline.messages import EngineInfo, EngineRequest, EngineStats, GrammarSpec, RequestUpdate
+from paceline.messages import (
+    AdapterSpec,
+    EngineInfo,
+    EngineRequest,
+    EngineStats,
+    GrammarSpec,
+    RequestUpdate,
+)
 
 
 class _Message(Struct, tag=True, array_like=True):
@@ -31,6 +38,10 @@ class CheckGrammar(_Message):
     grammar: GrammarSpec
 
 
+class CheckAdapter(_Message):
+    adapter: AdapterSpec
+
+
 class Ready(_Message):
     info: EngineInfo
 
@@ -40,8 +51,10 @@ class Stepped(_Message):
     stats: EngineStats
 
 
-class WasReset(_Message):
-    done: bool
+class Answer(_Message):
+    """To ResetPrefixCache, whether it was done; to CheckAdapter, the error. They keep order."""
+
+    value: bool | str | None
 
 
 class GrammarChecked(_Message):
@@ -56,5 +69,5 @@ class Failed(_Message):
     message: str
 
 
-Command = Start | Add | Abort | ResetPrefixCache | CheckGrammar
-Event = Ready | Stepped | WasReset | GrammarChecked | Failed
+Command = Start | Add | Abort | ResetPrefixCache | CheckGrammar | CheckAdapter
+Event = Ready | Stepped | Answer | GrammarChecked | Failed

@@ -53,8 +53,12 @@ class _ListAction(argparse.Action):
         items = list(getattr(namespace, self.dest, []))
         for text in values:
             parsed = json_or_text(text)
-            items += map(str, parsed) if isinstance(parsed, list) else [text]
+            items += map(_as_text, parsed) if isinstance(parsed, list) else [text]
         setattr(namespace, self.dest, items)
+
+
+def _as_text(item: Any) -> str:
+    return json.dumps(item) if isinstance(item, dict) else str(item)
 
 
 def _json_object(text: str) -> dict[str, Any]:

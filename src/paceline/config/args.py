@@ -118,6 +118,13 @@ class EngineArgs(metaclass=_TakesVllmOptions):
         structured.read_reasoning,
     )
 
+    enable_lora: bool = _option(False, "Let requests run with LoRA adapters.")
+    max_loras: int = _option(1, "Most adapters in one step.", values.integer(1, 256))
+    max_lora_rank: int = _option(16, "The highest rank of any adapter.", values.integer(1, 512))
+    max_cpu_loras: int | None = _option(
+        None, "Adapters kept in host memory. Default: max_loras.", values.integer(1)
+    )
+
     platform: Literal["auto", "cpu", "cuda", "reference"] = _option("auto", "The hardware to use.")
     cpu_threads: int | None = _option(
         None, "Threads for CPU kernels. Default: usable cores.", values.integer(1, 1024)
@@ -180,6 +187,8 @@ class EngineArgs(metaclass=_TakesVllmOptions):
             raise ConfigError("max_model_len must be at least 2: a prompt token and a new one.")
         if self.skip_tokenizer_init and self.chat_template is not None:
             raise ConfigError("chat_template needs a tokenizer. Leave out skip_tokenizer_init.")
+        if self.max_cpu_loras is not None and self.max_cpu_loras < self.max_loras:
+            raise ConfigError(f"max_cpu_loras must be at least max_loras ({self.max_loras}).")
         if nested := self.structured_outputs.reasoning_parser:
             if self.reasoning_parser not in (None, nested):
                 raise ConfigError(

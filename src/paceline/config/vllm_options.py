@@ -87,15 +87,12 @@ LACKING = (
     ),
     Lacking("an FP8 KV cache holds its values unscaled", {"calculate_kv_scales": OFF}),
     Lacking(
-        "paceline has no LoRA adapters",
-        {
-            "enable_lora": OFF,
-            "lora_modules": EMPTY,
-            "max_loras": HARMLESS,
-            "max_lora_rank": HARMLESS,
-            "max_cpu_loras": HARMLESS,
-            "lora_dtype": HARMLESS,
-        },
+        "adapters take the model's dtype, and give no tokens of their own",
+        {"lora_dtype": ("auto",), "fully_sharded_loras": OFF, "lora_extra_vocab_size": (0,)},
+    ),
+    Lacking(
+        "adapters are named by the HTTP server, and the Python API takes lora_request",
+        {"lora_modules": EMPTY},
     ),
     Lacking(
         "paceline has no speculative decoding",
@@ -147,6 +144,7 @@ LACKING = (
 
 # Read elsewhere in paceline, or asking for what it always does.
 _HONOURED_VARIABLES = {
+    "VLLM_ALLOW_RUNTIME_LORA_UPDATING",
     "VLLM_API_KEY",
     "VLLM_ENABLE_RESPONSES_API_STORE",
     "VLLM_HTTP_TIMEOUT_KEEP_ALIVE",

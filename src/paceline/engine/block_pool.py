@@ -5,11 +5,16 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
+from msgspec.msgpack import encode
 
-def root_hash(cache_salt: str | None) -> bytes:
-    """What a sequence's first block is chained to. Different salts never share blocks."""
+from paceline.messages import AdapterSpec
+
+
+def root_hash(cache_salt: str | None, adapter: AdapterSpec | None = None) -> bytes:
+    """What a first block is chained to. Different salts or adapters never share blocks."""
     salt = (cache_salt or "").encode(errors="surrogatepass")
-    return hashlib.blake2b(salt, digest_size=16, person=b"salt").digest()
+    key = b"" if adapter is None else hashlib.blake2b(encode(adapter)).digest()
+    return hashlib.blake2b(salt, digest_size=16, key=key, person=b"salt").digest()
 
 
 def block_hash(parent: bytes, token_ids: Sequence[int]) -> bytes:

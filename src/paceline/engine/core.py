@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from paceline.config import EngineArgs
 from paceline.engine.masks import Masks
 from paceline.engine.scheduler import Scheduler, Step
+from paceline.exceptions import ModelLoadError
 from paceline.executor import create_executor
 from paceline.grammar.service import GrammarService
-from paceline.messages import EngineInfo, EngineRequest, EngineStats, RequestUpdate
+from paceline.messages import AdapterSpec, EngineInfo, EngineRequest, EngineStats, RequestUpdate
 from paceline.worker.protocol import PendingResult
 
 _IDLE_WAIT_S = 0.005  # for a grammar process, when nothing else can run
@@ -23,6 +24,7 @@ class Engine:
             self.info,
             prefix_caching=args.enable_prefix_caching,
             by_priority=args.scheduling_policy == "priority",
+            fill_slot=self._executor.load_adapter,
         )
         self.grammars = GrammarService(args)
         self._masks = Masks(self.grammars, self._scheduler)
@@ -30,6 +32,14 @@ class Engine:
 
     def add(self, request: EngineRequest) -> None:
         self._scheduler.add(request)
+
+    def check_adapter(self, adapter: AdapterSpec) -> str | None:
+        """Read an adapter into host memory. Returns what is wrong with it, if anything."""
+        try:
+            self._executor.load_adapter(None, adapter)
+        except ModelLoadError as error:
+            return str(error)
+        return None
 
     def abort(self, request_ids: Iterable[str]) -> None:
         """Drop requests at once, with no further update. Unknown ids are ignored."""
@@ -59,6 +69,8 @@ class Engine:
         if self._in_flight is not None:
             previous, result = self._in_flight
             updates = self._scheduler.record(previous, result())
+        while self._scheduler.failures:
+            updates.append(self._scheduler.failures.pop())
         masks = self._masks.collect(step, updates) if step and step.constrained else None
         self._in_flight = None if step is None else (step, self._executor.sample(masks))
         return updates

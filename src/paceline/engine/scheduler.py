@@ -7,15 +7,26 @@ blocks writes them later, and its extra token is dropped in `record`.
 
 import copy
 import itertools
+import math
 import time
 from bisect import bisect_left, insort
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import attrgetter
 
+from paceline.engine.adapter_slots import AdapterSlots
 from paceline.engine.block_pool import BlockPool
 from paceline.engine.sequence import Sequence
-from paceline.messages import EngineInfo, EngineRequest, EngineStats, FirstTokenInfo, RequestUpdate
-from paceline.worker.protocol import NewRow, StepPlan, StepResult
+from paceline.exceptions import ModelLoadError
+from paceline.messages import (
+    AdapterSpec,
+    EngineInfo,
+    EngineRequest,
+    EngineStats,
+    FirstTokenInfo,
+    RequestUpdate,
+)
+from paceline.worker.protocol import NO_ADAPTER, NewRow, StepPlan, StepResult
 
 _rank = attrgetter("rank")
 
@@ -29,7 +40,15 @@ class Step:
 
 
 class Scheduler:
-    def __init__(self, info: EngineInfo, *, prefix_caching: bool, by_priority: bool) -> None:
+    def __init__(
+        self,
+        info: EngineInfo,
+        *,
+        prefix_caching: bool,
+        by_priority: bool,
+        fill_slot: Callable[[int, AdapterSpec], None] = lambda *_: None,
+    ) -> None:
+        self._fill_slot = fill_slot
         self._info = info
         self._block_size = info.block_size
         self._prefix_caching = prefix_caching
@@ -40,6 +59,8 @@ class Scheduler:
 
     def clear(self) -> None:
         self._pool = BlockPool(self._info.num_blocks)
+        self._slots = AdapterSlots(self._info.num_adapter_slots, self._fill_slot)
+        self.failures: list[RequestUpdate] = []  # of sequences that could not start; to be taken
         self._open: dict[str, Sequence] = {}
         self._waiting: list[Sequence] = []  # both lists are sorted by rank
         self._running: list[Sequence] = []
@@ -77,9 +98,8 @@ class Scheduler:
             if budget == 0:
                 break
         # A step that preempts admits nobody, so a victim's token in flight is read first.
-        if self._counters.num_preemptions == preemptions:
-            while budget and self._waiting and self._admit(step, sequence := self._waiting[0]):
-                budget -= self._advance(step, sequence, budget)
+        if self._counters.num_preemptions == preemptions and self._waiting:
+            budget = self._start_waiting(step, budget)
         self._counters.num_step_tokens = self._info.max_num_batched_tokens - budget
         return step if step.sequences else None
 
@@ -162,16 +182,41 @@ class Scheduler:
         sequence.blocks += blocks
         return True
 
+    def _start_waiting(self, step: Step, budget: int) -> int:
+        """Start sequences in order until one does not fit; return the budget that is left.
+
+        One that lacks only an adapter slot is passed, so that batches stay full. Of those with
+        adapters, only the ones that had arrived when it was first passed may do so: slots drain.
+        """
+        index, cutoff = 0, math.inf
+        while budget and self._free_rows and index < len(self._waiting):
+            sequence = self._waiting[index]
+            if (adapter := sequence.request.adapter) is not None:
+                if sequence.rank[1] > cutoff or not self._slots.has_room_for(adapter):
+                    sequence.yields_until = sequence.yields_until or next(self._arrivals)
+                    index, cutoff = index + 1, min(cutoff, sequence.yields_until)
+                    continue
+                try:
+                    sequence.adapter_slot = self._slots.place(adapter)
+                except ModelLoadError as error:
+                    self.failures.append(self.fail(sequence, str(error)))
+                    continue
+            if not self._admit(step, sequence):
+                break
+            budget -= self._advance(step, sequence, budget)
+        return budget
+
     def _admit(self, step: Step, sequence: Sequence) -> bool:
-        """Start the head of the queue if all of its tokens fit, so that prefills never thrash."""
-        if not self._free_rows:
-            return False
+        """Start a sequence if all of its tokens fit, so that prefills never thrash."""
         length = len(sequence.token_ids)
         cached = self._cached_prefix(sequence)
         blocks = self._pool.acquire(-(-length // self._block_size) - len(cached), cached)
         if blocks is None:
             return False
-        insort(self._running, self._waiting.pop(0), key=_rank)
+        _remove(self._waiting, sequence)
+        insort(self._running, sequence, key=_rank)
+        if sequence.adapter_slot != NO_ADAPTER:
+            self._slots.hold(sequence.adapter_slot)
         sequence.row, sequence.blocks = self._free_rows.pop(), blocks
         sequence.num_published = len(cached)
         sequence.num_computed = len(cached) * self._block_size
@@ -210,6 +255,8 @@ class Scheduler:
         _remove(self._running, sequence)
         self._pool.release(sequence.blocks)
         self._free_rows.append(sequence.row)
+        if sequence.adapter_slot != NO_ADAPTER:
+            self._slots.release(sequence.adapter_slot)
         sequence.row, sequence.blocks = None, []
         sequence.is_withdrawn = sequence.is_held = False
 
@@ -231,6 +278,7 @@ def _new_row(sequence: Sequence) -> NewRow:
         num_computed=sequence.num_computed,
         blocks=sequence.blocks.copy(),
         sampling=sequence.request.sampling,
+        adapter_slot=sequence.adapter_slot,
     )
 
 

@@ -2,6 +2,7 @@
 
 from paceline.engine.block_pool import block_hash, root_hash
 from paceline.messages import EngineRequest, FirstTokenInfo, RequestUpdate
+from paceline.worker.protocol import NO_ADAPTER
 
 
 class Sequence:
@@ -16,10 +17,12 @@ class Sequence:
         self.first: FirstTokenInfo | None = None  # filled in until the first token is out
         self.closed = False
         self.is_constrained = request.grammar is not None or request.reasoning is not None
+        self.yields_until: int | None = None  # short of a slot, it lets earlier arrivals pass
         self._hashes: list[bytes] = []
 
         # Valid only while running.
         self.row: int | None = None
+        self.adapter_slot = NO_ADAPTER
         self.blocks: list[int] = []
         self.num_computed = 0  # counts steps that are launched and not yet read
         self.num_published = 0  # leading blocks offered to the prefix cache
@@ -36,8 +39,9 @@ class Sequence:
 
     def hashes(self, num_blocks: int, block_size: int) -> list[bytes]:
         """The chained hashes of at least the first `num_blocks` blocks."""
+        request = self.request
         for index in range(len(self._hashes), num_blocks):
-            parent = self._hashes[-1] if index else root_hash(self.request.cache_salt)
+            parent = self._hashes[-1] if index else root_hash(request.cache_salt, request.adapter)
             tokens = self.token_ids[index * block_size : (index + 1) * block_size]
             self._hashes.append(block_hash(parent, tokens))
         return self._hashes

@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from paceline.config import EngineArgs
-from paceline.messages import EngineInfo, TokenMask
+from paceline.messages import AdapterSpec, EngineInfo, TokenMask
 from paceline.worker.protocol import PendingResult, StepPlan
 
 
@@ -17,6 +17,12 @@ class Executor(Protocol):
         """Launch the draw for the last forward pass. The step before it has been read.
 
         `masks` are by index in the plan's rows.
+        """
+
+    def load_adapter(self, slot: int | None, adapter: AdapterSpec) -> None:
+        """Read an adapter, and put it in `slot`, if any, for the steps not yet launched.
+
+        A bad adapter raises ModelLoadError, and changes nothing.
         """
 
     def clear(self) -> None:

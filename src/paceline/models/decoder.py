@@ -1,11 +1,13 @@
 """The pre-norm decoder that every family shares, written against `Ops`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from paceline.models.layout import LayerLayout, Layout, Mixture
 from paceline.models.loader import Loader
 from paceline.platforms.tensors import (
+    Activation,
     AttentionLayer,
     Batch,
     ExpertWeights,
@@ -36,6 +38,31 @@ class Layer:
     down_norm: Norm | None
 
 
+@dataclass(frozen=True)
+class Projection:
+    """A layer's weight, and the modules whose rows it holds, named from under the root."""
+
+    weight: LinearWeight
+    outputs: dict[str, int]
+    inputs: int
+
+
+class Products(Protocol):
+    """Stands in for `Ops.linear` on a decoder's projections, to add to what they give."""
+
+    def linear(
+        self,
+        x: Tensor,
+        weight: LinearWeight,
+        *,
+        norm: Norm | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor: ...
+
+    def for_rows(self, rows: Tensor) -> "Products":
+        """The same, for inputs that hold only these of the step's tokens."""
+
+
 class Decoder:
     is_recordable = True
 
@@ -49,23 +76,32 @@ class Decoder:
         self._final_norm = parts.final_norm()
         loader.checkpoint.finish(layout.names.foreign)
         self.attention_specs = [layer.attention for layer in layout.layers]
+        self.names, self.projections = layout.names, parts.projections
 
-    def forward(self, batch: Batch, caches: Sequence[LayerCache], keep: Tensor | None) -> Tensor:
+    def forward(
+        self,
+        batch: Batch,
+        caches: Sequence[LayerCache],
+        keep: Tensor | None,
+        adapted: Products | None = None,
+    ) -> Tensor:
         ops = self._ops
+        linear = (adapted or ops).linear
         x = ops.embed(self._embedding, batch.token_ids, scale=self._layout.embedding_scale)
         if self._positions is not None:
             x = ops.embed(self._positions, batch.positions, residual=x)
         for layer, cache in zip(self._layers, caches, strict=True):
-            qkv = ops.linear(x, layer.qkv, norm=layer.attention_norm)
+            qkv = linear(x, layer.qkv, norm=layer.attention_norm)
             for start, norm in layer.projection_norms.items():
                 qkv = ops.normalize(qkv, norm, start=start)
             attended = ops.attention(qkv, layer.attention, cache, batch)
             if keep is not None and layer is self._layers[-1]:  # no later layer reads the others
                 x, attended = ops.take(x, keep), ops.take(attended, keep)
-            x = self._add(x, attended, layer.output, layer.output_norm)
+                linear = adapted.for_rows(keep).linear if adapted else linear
+            x = self._add(linear, x, attended, layer.output, layer.output_norm)
             if isinstance(layer.mlp, Mlp):
-                inner = ops.linear(x, layer.mlp.up, norm=layer.mlp_norm)
-                x = self._add(x, inner, layer.mlp.down, layer.down_norm)
+                inner = linear(x, layer.mlp.up, norm=layer.mlp_norm)
+                x = self._add(linear, x, inner, layer.mlp.down, layer.down_norm)
             else:
                 x = ops.mix_experts(x, layer.mlp, norm=layer.mlp_norm, residual=x)
         return x
@@ -74,11 +110,18 @@ class Decoder:
         softcap = self._layout.logit_softcap
         return self._ops.logits(hidden, self._head, norm=self._final_norm, softcap=softcap)
 
-    def _add(self, x: Tensor, inner: Tensor, weight: LinearWeight, norm: Norm | None) -> Tensor:
+    def _add(
+        self,
+        linear: Callable[..., Tensor],
+        x: Tensor,
+        inner: Tensor,
+        weight: LinearWeight,
+        norm: Norm | None,
+    ) -> Tensor:
         """x + norm(inner @ weight.T)"""
         if norm is None:
-            return self._ops.linear(inner, weight, residual=x)
-        return self._ops.normalize(self._ops.linear(inner, weight), norm, residual=x)
+            return linear(inner, weight, residual=x)
+        return self._ops.normalize(linear(inner, weight), norm, residual=x)
 
 
 class _Parts:
@@ -87,6 +130,7 @@ class _Parts:
     def __init__(self, layout: Layout, loader: Loader, max_len: int) -> None:
         self._layout, self._names, self._load = layout, layout.names, loader
         self._hidden = layout.hidden_size
+        self.projections: list[Projection] = []
         self._root = loader.first_present(self._names.roots, f"{self._names.final_norm}.weight")
         rotaries = {layer.rotary for layer in layout.layers if layer.rotary is not None}
         self._tables = {rotary: loader.ops.upload(rotary.table(max_len)) for rotary in rotaries}
@@ -126,10 +170,10 @@ class _Parts:
         )
         return Layer(
             attention_norm=self._norm(at + names.attention_norm),
-            qkv=self._load.linear(qkv, self._hidden, layout.qkv_bias, None, names.transposed),
+            qkv=self._linear(qkv, self._hidden, layout.qkv_bias),
             projection_norms=projection_norms,
             attention=AttentionLayer(spec, rotary, *head_norms),
-            output=self._load.linear(output, q_size, layout.output_bias, None, names.transposed),
+            output=self._linear(output, q_size, layout.output_bias),
             output_norm=self._norm(at + names.output_norm) if names.output_norm else None,
             mlp_norm=self._norm(at + names.mlp_norm),
             mlp=self._mlp(at) if layer.mixture is None else self._experts(at, layer.mixture),
@@ -141,9 +185,21 @@ class _Parts:
         up = _sized(at, names.up, *[inner] * (1 + is_gated(layout.activation)))
         down, has_bias = {at + names.down: self._hidden}, layout.mlp_bias
         return Mlp(
-            self._load.linear(up, self._hidden, has_bias, layout.activation, names.transposed),
-            self._load.linear(down, inner, has_bias, None, names.transposed),
+            self._linear(up, self._hidden, has_bias, layout.activation),
+            self._linear(down, inner, has_bias),
         )
+
+    def _linear(
+        self,
+        outputs: dict[str, int],
+        inputs: int,
+        has_bias: bool,
+        activation: Activation | None = None,
+    ) -> LinearWeight:
+        weight = self._load.linear(outputs, inputs, has_bias, activation, self._names.transposed)
+        modules = {name.removeprefix(self._root): size for name, size in outputs.items()}
+        self.projections.append(Projection(weight, modules, inputs))
+        return weight
 
     def _experts(self, at: str, mixture: Mixture) -> ExpertWeights:
         load, names, count = self._load, mixture.names, mixture.num_experts

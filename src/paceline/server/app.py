@@ -14,7 +14,7 @@ from paceline.server.args import ServerArgs
 from paceline.server.errors import OPENAI_ERRORS, ApiError
 from paceline.server.metrics import Metrics
 from paceline.server.route import Document, Route
-from paceline.server.routes import chat, completions, messages, responses, status, tokens
+from paceline.server.routes import chat, completions, lora, messages, responses, status, tokens
 from paceline.server.service import Call, Service
 from paceline.server.transport import BodyReader, Endpoint, error_response
 
@@ -41,6 +41,11 @@ def build_app(service: Service, args: ServerArgs) -> Starlette:
         *model_routes(enable_responses_store=args.enable_responses_store),
         *status.ROUTES,
         *(status.DEV_ROUTES if args.enable_dev_routes else ()),
+        *(
+            lora.ROUTES
+            if args.allow_runtime_lora_updating and service.engine.args.enable_lora
+            else ()
+        ),
         Metrics(service.engine, service.model_name).route(),
     ]
     if not args.disable_fastapi_docs:

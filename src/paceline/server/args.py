@@ -1,10 +1,11 @@
 """The server's own options. The command line's flags are made from them."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from paceline.config import values
+from paceline.config import EngineArgs, values
 from paceline.exceptions import ConfigError
 from paceline.text.reply import TOOL_PARSERS
 
@@ -37,10 +38,38 @@ class ServiceArgs:
     enable_force_include_usage: bool = option(False, "Put `usage` on every streamed chunk.")
     return_tokens_as_token_ids: bool = option(False, "Name tokens 'token_id:N' in logprobs.")
     enable_log_requests: bool = option(False, "Log each request's id, settings and prompt.")
+    lora_modules: Sequence[str] = option(
+        (), "LoRA adapters to offer as models, each as name=path. Needs --enable-lora."
+    )
 
     def __post_init__(self) -> None:
         if self.tool_call_parser:
             values.choice("tool_call_parser", self.tool_call_parser, (*TOOL_PARSERS, "none"))
+
+    def adapter_paths(self, engine: EngineArgs) -> dict[str, str]:
+        """`lora_modules`, by name."""
+        paths = dict(map(_name_and_path, self.lora_modules))
+        if paths and not engine.enable_lora:
+            raise ConfigError("--lora-modules needs --enable-lora.")
+        taken = paths.keys() & set(engine.served_model_name or [engine.model])
+        if taken or len(paths) < len(self.lora_modules):
+            raise ConfigError("Each of --lora-modules needs a name that no other model has.")
+        return paths
+
+
+def _name_and_path(module: str) -> tuple[str, str]:
+    name, _, path = module.partition("=")
+    if module.lstrip().startswith("{"):
+        try:
+            fields = json.loads(module)
+            name, path = fields["name"], fields["path"]
+        except (ValueError, KeyError):
+            name = ""
+    if not all(part and isinstance(part, str) for part in (name, path)):
+        raise ConfigError(
+            f"--lora-modules takes name=path, or JSON with a name and a path, not {module!r}."
+        )
+    return name, path
 
 
 @dataclass(kw_only=True)
@@ -71,6 +100,11 @@ class ServerArgs(ServiceArgs):
         False,
         "Keep /v1/responses results in memory, for retrieval and previous_response_id.",
         env=("VLLM_ENABLE_RESPONSES_API_STORE",),
+    )
+    allow_runtime_lora_updating: bool = option(
+        False,
+        "Let clients load and unload adapters, from any folder that the server can read.",
+        env=("VLLM_ALLOW_RUNTIME_LORA_UPDATING",),
     )
     enable_dev_routes: bool = option(
         False, "Serve /reset_prefix_cache.", env=("VLLM_SERVER_DEV_MODE",)

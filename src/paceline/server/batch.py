@@ -42,6 +42,7 @@ async def run_batch(
     service: Service, lines: Iterable[tuple[int, bytes]], write: Callable[[BatchResult], None]
 ) -> None:
     """Answer numbered lines, and `write` each result as soon as it is ready."""
+    await service.load_adapters()
     routes = {route.path: route for route in model_routes() if route.request}
     pending = iter(lines)
 

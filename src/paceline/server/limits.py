@@ -13,5 +13,6 @@ MAX_MESSAGES = 10_000
 MAX_SEQUENCES = 1024  # prompts times n
 MAX_PROMPT_SCORES = 4_000_000  # prompt tokens times n times logprobs per token
 MAX_REQUEST_ID_CHARS = 256  # the id is repeated in every chunk
+MAX_ADAPTERS = 4096  # offered as models at once
 MAX_STORED_RESPONSE_BYTES = 64 * 2**20
 RETRY_AFTER_SECONDS = 1

@@ -44,7 +44,7 @@ class Route:
         if self.request is None:
             return await self.handler(call)
         request = parse(body, self.request, self.refusals)
-        call.service.check_model(getattr(request, "model", None))
+        call.adapter = call.service.find_model(getattr(request, "model", None))
         try:
             return await self.handler(call, request)
         except ValidationError as error:

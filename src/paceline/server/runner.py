@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
     """Block until SIGINT or SIGTERM, or until the engine dies, which raises its error."""
     _check_certificate(args)
+    args.adapter_paths(engine_args)  # a wrong flag fails before the model is loaded
     _raise_file_limit()
     logging.getLogger("uvicorn").parent = logger  # one format and one destination
     with ExitStack() as cleanup:
@@ -37,6 +38,7 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
 
 
 async def _serve(service: Service, args: ServerArgs, sock: socket.socket) -> None:
+    await service.load_adapters()
     config = uvicorn.Config(
         build_app(service, args),
         http=_HttpProtocol,

@@ -11,8 +11,10 @@ from typing import Any
 from paceline.api.async_llm import AsyncLLM
 from paceline.exceptions import ValidationError
 from paceline.inputs import TextPrompt, TokensPrompt
+from paceline.lora.request import LoRARequest
 from paceline.sampling_params import RequestOutputKind, SamplingParams
 from paceline.server import limits
+from paceline.server.adapters import ServedAdapters
 from paceline.server.args import ServiceArgs
 from paceline.server.constraints import Constraint
 from paceline.server.errors import ApiError
@@ -35,6 +37,7 @@ class Service:
         self.args = args
         self.model_names = engine.args.served_model_name or [engine.args.model]
         self.model_name = self.model_names[0]
+        self.adapters = ServedAdapters(engine, self.model_names)
         self.reply_format = self.choose_reply_format(None)
         backend = engine.args.structured_outputs.backend
         self.has_structural_tags = backend not in _BACKENDS_WITHOUT_TAGS
@@ -42,6 +45,11 @@ class Service:
         self.open_generations: dict[Generation, int] = {}  # to the number of sequences in each
         self._num_open_sequences = 0
         self._queue_limit = queue_limit
+
+    async def load_adapters(self) -> None:
+        """Those that the options name. A bad one raises ValidationError."""
+        for name, path in self.args.adapter_paths(self.engine.args).items():
+            await self.adapters.load(name, path)
 
     def choose_reply_format(self, chat_template: str | None) -> ReplyFormat:
         """From the options, or else from the template: a request's own, or the model's."""
@@ -54,10 +62,14 @@ class Service:
             self.args.tool_call_parser,
         )
 
-    def check_model(self, name: str | None) -> None:
-        if name and name not in self.model_names:
-            served = ", ".join(self.model_names)
+    def find_model(self, name: str | None) -> LoRARequest | None:
+        """The adapter of that name, or None for the base model."""
+        if not name or name in self.model_names:
+            return None
+        if name not in self.adapters.by_name:
+            served = ", ".join([*self.model_names, *self.adapters.by_name])
             raise ApiError(404, f"The model `{name}` does not exist. Served: {served}.", "model")
+        return self.adapters.by_name[name]
 
     def tokenizer(self, needed_for: str) -> Tokenizer:
         if self.engine.tokenizer is None:
@@ -98,7 +110,12 @@ class Call:
         self.service = service
         self.path_params = path_params or {}
         self.id = (request_id or uuid.uuid4().hex)[: limits.MAX_REQUEST_ID_CHARS]
+        self.adapter: LoRARequest | None = None  # what the request's `model` names
         self._generation: Generation | None = None
+
+    @property
+    def model_name(self) -> str:
+        return self.adapter.lora_name if self.adapter else self.service.model_name
 
     async def generate(
         self,
@@ -156,7 +173,12 @@ class Call:
                 prompt["cache_salt"] = request.cache_salt
             name = uuid.uuid4().hex  # clients' own ids may repeat
             stream = await engine.add_request(
-                name, prompt, params, priority=request.priority, **options
+                name,
+                prompt,
+                params,
+                lora_request=self.adapter,
+                priority=request.priority,
+                **options,
             )
             generation.streams.append(stream)
         return generation
@@ -164,6 +186,7 @@ class Call:
     def detach(self) -> "Call":
         """Hand what was started to a new call, which outlives this one."""
         heir = Call(self.service, request_id=self.id)
+        heir.adapter = self.adapter
         heir._generation, self._generation = self._generation, None
         return heir
 

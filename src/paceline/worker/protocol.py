@@ -7,6 +7,8 @@ from msgspec import Struct
 
 from paceline.messages import SamplingSpec, TokenScores
 
+NO_ADAPTER = -1
+
 
 class NewRow(Struct):
     """A sequence takes over a row, for the first time or after preemption."""
@@ -17,6 +19,7 @@ class NewRow(Struct):
     num_computed: int  # leading tokens found in the prefix cache
     blocks: list[int]
     sampling: SamplingSpec
+    adapter_slot: int = NO_ADAPTER
 
 
 class StepPlan(Struct):

@@ -2,12 +2,13 @@
 
 import logging
 import time
+from functools import partial
 
 import torch
 
 from paceline.config import EngineArgs, ModelConfig
 from paceline.exceptions import ConfigError, EngineDeadError
-from paceline.messages import EngineInfo, TokenMask
+from paceline.messages import AdapterSpec, EngineInfo, TokenMask
 from paceline.models import find_model
 from paceline.models.checkpoint import Checkpoint, open_checkpoint
 from paceline.models.formats import choose_format
@@ -16,6 +17,7 @@ from paceline.platforms.base import GraphSizes, Platform
 from paceline.platforms.ops import Ops
 from paceline.sampling.custom import load_processor_classes
 from paceline.sampling.sampler import Sampler
+from paceline.worker.adapters import Adapters
 from paceline.worker.memory import Limits, format_bytes, plan_cache
 from paceline.worker.protocol import PendingResult, StepPlan
 from paceline.worker.rehearsal import Rehearsal
@@ -32,6 +34,7 @@ class Worker:
         started = time.monotonic()
         self._ops: Ops | None = None
         self._runner: Runner | None = None
+        self._adapters: Adapters | None = None
         try:
             self._start(args)
         except torch.OutOfMemoryError as error:
@@ -66,15 +69,19 @@ class Worker:
         rows = RowWriter(ops, limits.max_num_seqs, limits.max_model_len, limits.block_size)
         sampler = Sampler(ops, rows.tables, config.vocab_size, args, processors)
 
-        rehearsal = Rehearsal(ops, model, rows, limits, args, config.vocab_size)
-        ops.warm_up(lambda: rehearsal.run_every_size(platform.graph_sizes))
+        if args.enable_lora:
+            self._adapters = Adapters(ops, model, args, limits, platform.graph_sizes, dtype)
+        adapted = self._adapters.model if self._adapters else None
+        for variant in filter(None, (model, adapted)):  # the last takes the most memory
+            rehearsal = Rehearsal(ops, variant, rows, limits, args, config.vocab_size)
+            ops.warm_up(partial(rehearsal.run_every_size, platform.graph_sizes))
         token_bytes = sum(map(ops.cache_bytes_per_token, model.attention_specs))
         num_blocks, max_model_len = plan_cache(
             args, limits, ops, token_bytes, rehearsal.run_largest
         )
         is_eager = args.enforce_eager or not model.is_recordable
         graph_sizes = GraphSizes() if is_eager else platform.graph_sizes
-        self._runner = Runner(ops, model, sampler, rows, num_blocks, graph_sizes)
+        self._runner = Runner(ops, model, sampler, rows, num_blocks, graph_sizes, adapted)
         self.info = EngineInfo(
             platform=platform.name,
             device=platform.describe(),
@@ -85,6 +92,7 @@ class Worker:
             block_size=limits.block_size,
             num_blocks=num_blocks,
             kv_cache_bytes=num_blocks * limits.block_size * token_bytes,
+            num_adapter_slots=args.max_loras if args.enable_lora else 0,
         )
 
     def forward(self, plan: StepPlan) -> None:
@@ -92,6 +100,10 @@ class Worker:
 
     def sample(self, masks: dict[int, TokenMask] | None = None) -> PendingResult:
         return self._open_runner().sample(masks)
+
+    def load_adapter(self, slot: int | None, adapter: AdapterSpec) -> None:
+        assert self._adapters is not None
+        self._adapters.load(adapter, slot)
 
     def clear(self) -> None:
         self._open_runner().clear()
@@ -102,7 +114,7 @@ class Worker:
             try:
                 ops.synchronize()
             finally:
-                self._runner = None  # graphs, caches and weights
+                self._runner = self._adapters = None  # graphs, caches and weights
                 ops.close()
 
     def _open_runner(self) -> Runner:

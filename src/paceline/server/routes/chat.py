@@ -153,7 +153,7 @@ class _Reply:
         self._request = request
         self._turn = turn
         self._usage = usage
-        self._head = (f"chatcmpl-{call.id}", int(time.time()), call.service.model_name)
+        self._head = (f"chatcmpl-{call.id}", int(time.time()), call.model_name)
         self._names = TokenNames(call.service, request.return_tokens_as_token_ids)
 
     async def whole(self) -> ChatCompletion:

@@ -91,7 +91,7 @@ async def create_completion(call: Call, request: CompletionRequest) -> Completio
         add_special_tokens=request.add_special_tokens,
         default_max_tokens=_DEFAULT_MAX_TOKENS,
     )
-    head = (f"cmpl-{call.id}", int(time.time()), call.service.model_name)
+    head = (f"cmpl-{call.id}", int(time.time()), call.model_name)
     choices = _Choices(call, request)
     if request.stream:
         return _events(generation, head, choices, usage)

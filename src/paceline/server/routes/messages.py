@@ -87,7 +87,7 @@ def _event(kind: str, **fields: object) -> bytes:
 def _message(
     call: Call, generation: Generation, content: list[OutputBlock], **ending: str | None
 ) -> AssistantMessage:
-    model, usage = call.service.model_name, _usage(call, generation)
+    model, usage = call.model_name, _usage(call, generation)
     return AssistantMessage(f"msg_{call.id}", model, "assistant", content, usage, **ending)
 
 

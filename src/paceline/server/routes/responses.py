@@ -115,7 +115,7 @@ class _Run:
         self.response = Response(
             id=f"resp_{request.request_id or uuid.uuid4().hex}",
             created_at=int(time.time()),
-            model=call.service.model_name,
+            model=call.model_name,
             instructions=request.instructions,
             max_output_tokens=request.max_output_tokens,
             temperature=request.temperature,

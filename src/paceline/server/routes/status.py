@@ -31,8 +31,13 @@ class Load(Struct):
 
 async def list_models(call: Call) -> ModelList:
     service, engine = call.service, call.service.engine
-    facts = (service.start_time, engine.args.model, engine.info.max_model_len)
-    return ModelList([ModelCard(name, *facts) for name in service.model_names])
+    created, context = service.start_time, engine.info.max_model_len
+    cards = [ModelCard(name, created, engine.args.model, context) for name in service.model_names]
+    cards += [
+        ModelCard(name, created, adapter.lora_path, context, parent=service.model_name)
+        for name, adapter in service.adapters.by_name.items()
+    ]
+    return ModelList(cards)
 
 
 async def health(call: Call) -> None:
@@ -55,7 +60,7 @@ async def reset_prefix_cache(call: Call) -> None:
 _HEALTH = "200 while the engine can serve."
 
 ROUTES = [
-    Route("GET", "/v1/models", "The names of the model.", list_models, response=ModelList),
+    Route("GET", "/v1/models", "The model and its adapters.", list_models, response=ModelList),
     Route("GET", "/health", _HEALTH, health, public=True),
     Route("GET", "/ping", _HEALTH, health, public=True),
     Route("POST", "/ping", _HEALTH, health, public=True),

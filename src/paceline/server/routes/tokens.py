@@ -92,7 +92,7 @@ async def generate(call: Call, request: GenerateRequest) -> GenerateResponse | E
         sampling["detokenize"] = False  # nothing would read the text
     prompt = TokensPrompt(prompt_token_ids=request.token_ids)
     generation = await call.generate(request, [prompt], sampling)
-    head = (call.id, call.service.model_name, int(time.time()), request.output_mode)
+    head = (call.id, call.model_name, int(time.time()), request.output_mode)
     if request.stream:
         return _events(generation, head, request, usage)
     pieces = await generation.whole()

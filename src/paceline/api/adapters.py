@@ -1,0 +1,42 @@
+"""From a caller's `LoRARequest` to one version of an adapter's files."""
+
+from typing import Any
+
+from paceline import checks
+from paceline.config import EngineArgs
+from paceline.exceptions import ModelLoadError, ValidationError
+from paceline.lora.files import locate
+from paceline.lora.request import LoRARequest
+from paceline.messages import AdapterSpec
+
+_MAX_REMEMBERED = 4096
+
+
+class AdapterFinder:
+    def __init__(self, args: EngineArgs) -> None:
+        self._args = args
+        self.pinned: dict[LoRARequest, AdapterSpec] = {}  # these are not looked for again
+        self.accepted: set[AdapterSpec] = set()  # the engine has read these, and found no fault
+
+    def find(self, request: Any) -> AdapterSpec:
+        """Looks at the files, and downloads them if need be."""
+        if not isinstance(request, LoRARequest):
+            raise checks.wrong("lora_request", "a LoRARequest", request)
+        if not self._args.enable_lora:
+            raise _refusal("lora_request needs an engine started with enable_lora. Set it.")
+        try:
+            return locate(request.lora_name, request.lora_path, self._args.download_dir)
+        except ModelLoadError as error:
+            raise _refusal(f"The adapter {request.lora_name!r} cannot be loaded. {error}") from None
+
+    def settle(self, adapter: AdapterSpec, error: str | None) -> None:
+        """Take the engine's verdict."""
+        if error is not None:
+            raise _refusal(error)
+        if len(self.accepted) >= _MAX_REMEMBERED:
+            self.accepted.clear()
+        self.accepted.add(adapter)
+
+
+def _refusal(message: str) -> ValidationError:
+    return ValidationError(message, parameter="lora_request")

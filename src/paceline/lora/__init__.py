@@ -1,0 +1,1 @@
+"""LoRA adapters as callers name them, and their files. Nothing here holds a tensor."""

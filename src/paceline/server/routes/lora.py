@@ -1,0 +1,50 @@
+"""Loading and unloading LoRA adapters while the server runs."""
+
+from msgspec import Struct
+
+from paceline.server.route import Document, Route
+from paceline.server.service import Call
+
+_TEXT = "text/plain"
+
+
+class LoadAdapterRequest(Struct):
+    lora_name: str
+    lora_path: str
+    load_inplace: bool = False
+
+
+class UnloadAdapterRequest(Struct):
+    lora_name: str
+
+
+async def load_adapter(call: Call, request: LoadAdapterRequest) -> Document:
+    name = request.lora_name
+    await call.service.adapters.load(name, request.lora_path, replace=request.load_inplace)
+    return Document(f"Success: the adapter {name!r} is loaded.".encode(), _TEXT)
+
+
+async def unload_adapter(call: Call, request: UnloadAdapterRequest) -> Document:
+    await call.service.adapters.unload(request.lora_name)
+    return Document(f"Success: the adapter {request.lora_name!r} is unloaded.".encode(), _TEXT)
+
+
+ROUTES = [
+    Route(
+        "POST",
+        "/v1/load_lora_adapter",
+        "Offer a LoRA adapter as a model.",
+        load_adapter,
+        request=LoadAdapterRequest,
+        response=_TEXT,
+        our_names={"lora_request": "lora_path"},
+    ),
+    Route(
+        "POST",
+        "/v1/unload_lora_adapter",
+        "Stop offering an adapter. Its open requests finish.",
+        unload_adapter,
+        request=UnloadAdapterRequest,
+        response=_TEXT,
+    ),
+]
