@@ -13,7 +13,16 @@ if TYPE_CHECKING:
     from paceline.api.llm_engine import LLMEngine
     from paceline.config.args import AsyncEngineArgs, EngineArgs
     from paceline.inputs import PromptType, TextPrompt, TokensPrompt
-    from paceline.outputs import CompletionOutput, RequestOutput
+    from paceline.outputs import (
+        CompletionOutput,
+        EmbeddingOutput,
+        EmbeddingRequestOutput,
+        PoolingRequestOutput,
+        RequestOutput,
+        ScoringOutput,
+        ScoringRequestOutput,
+    )
+    from paceline.pooling_params import PoolingParams
     from paceline.sampling_params import SamplingParams
 
 __all__ = [
@@ -22,11 +31,17 @@ __all__ = [
     "AsyncLLM",
     "AsyncLLMEngine",
     "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "EngineArgs",
     "LLMEngine",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "PromptType",
     "RequestOutput",
     "SamplingParams",
+    "ScoringOutput",
+    "ScoringRequestOutput",
     "TextPrompt",
     "TokensPrompt",
     "__version__",
@@ -39,11 +54,17 @@ _HOMES = {
     "AsyncLLM": "api.async_llm",
     "AsyncLLMEngine": "api.async_llm",
     "CompletionOutput": "outputs",
+    "EmbeddingOutput": "outputs",
+    "EmbeddingRequestOutput": "outputs",
     "EngineArgs": "config.args",
     "LLMEngine": "api.llm_engine",
+    "PoolingParams": "pooling_params",
+    "PoolingRequestOutput": "outputs",
     "PromptType": "inputs",
     "RequestOutput": "outputs",
     "SamplingParams": "sampling_params",
+    "ScoringOutput": "outputs",
+    "ScoringRequestOutput": "outputs",
     "TextPrompt": "inputs",
     "TokensPrompt": "inputs",
 }

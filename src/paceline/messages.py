@@ -80,6 +80,14 @@ class AdapterSpec(Struct, frozen=True, array_like=True):
     version: str  # changes when either file does
 
 
+class PoolingSpec(Struct, frozen=True, omit_defaults=True):
+    """A sequence with one of these ends at its first draw, with a vector and no real token."""
+
+    dimensions: int | None = None
+    use_activation: bool = False
+    token_types: tuple[int, ...] = ()  # one for each token, or none if all are 0
+
+
 class EngineRequest(Struct, kw_only=True, omit_defaults=True):
     """One sequence. The front end turns `n` samples into `n` of these."""
 
@@ -91,6 +99,7 @@ class EngineRequest(Struct, kw_only=True, omit_defaults=True):
     grammar: GrammarSpec | None = None
     reasoning: ReasoningSpec | None = None
     adapter: AdapterSpec | None = None
+    pooling: PoolingSpec | None = None
 
 
 class TokenScores(Struct, array_like=True):
@@ -121,6 +130,7 @@ class RequestUpdate(Struct, array_like=True, gc=False):
     stop_reason: int | str | None = None  # the stop token's id, or what the error was
     scores: list[TokenScores] | None = None  # one per token
     first: FirstTokenInfo | None = None  # on a sequence's first update only
+    pooled: bytes | None = None  # float32 values
 
 
 class EngineStats(Struct, array_like=True):
@@ -148,3 +158,4 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     num_blocks: int
     kv_cache_bytes: int
     num_adapter_slots: int = 0
+    whole_prompts: bool = False  # a prompt is computed in one step, with nothing from the cache

@@ -1,11 +1,24 @@
 """What a request gives back."""
 
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from paceline.logprobs import Logprob, PromptLogprobs, SampleLogprobs
 from paceline.lora.request import LoRARequest
 
-__all__ = ["CompletionOutput", "Logprob", "RequestMetrics", "RequestOutput"]
+__all__ = [
+    "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
+    "Logprob",
+    "PoolingRequestOutput",
+    "RequestMetrics",
+    "RequestOutput",
+    "ScoringOutput",
+    "ScoringRequestOutput",
+]
+
+_Output = TypeVar("_Output")
 
 
 @dataclass(slots=True)
@@ -48,3 +61,38 @@ class RequestOutput:
     metrics: RequestMetrics | None = None  # on the last output
     lora_request: LoRARequest | None = None
     num_cached_tokens: int = 0
+
+
+@dataclass(slots=True)
+class EmbeddingOutput:
+    embedding: list[float]
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
+
+    @property
+    def data(self) -> list[float]:
+        return self.embedding
+
+
+@dataclass(slots=True)
+class ScoringOutput:
+    score: float
+
+
+@dataclass
+class PoolingRequestOutput(Generic[_Output]):
+    request_id: str
+    outputs: _Output
+    prompt_token_ids: list[int]
+    num_cached_tokens: int = 0
+    finished: bool = True
+
+
+class EmbeddingRequestOutput(PoolingRequestOutput[EmbeddingOutput]):
+    pass
+
+
+class ScoringRequestOutput(PoolingRequestOutput[ScoringOutput]):
+    pass

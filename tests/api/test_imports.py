@@ -27,7 +27,7 @@ def test_every_public_name_and_vllm_path_resolves():
     with pytest.raises(ModuleNotFoundError):
         import_module("paceline.v1.missing")
     with pytest.raises(AttributeError):
-        paceline.PoolingParams  # noqa: B018
+        paceline.ModelRegistry  # noqa: B018
 
 
 def test_importing_loads_nothing_heavy():

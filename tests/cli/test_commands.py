@@ -85,7 +85,7 @@ def test_run_batch_fails_bad_lines_alone(smollm, tmp_path):
         '{"custom_id": "cut short", ',
         batch_line("bad id", prompt=[-1]),
         batch_line("stream", prompt="Hi", stream=True),
-        batch_line("route", "/v1/embeddings", input="Hi"),
+        batch_line("route", "/v1/audio/speech", input="Hi"),
         batch_line("huge", prompt="x" * 2**24),
         "  ",
         batch_line("messages", "/v1/messages", model=smollm, messages=HELLO, **greedy),

@@ -108,7 +108,7 @@ class Admission:
     ) -> Request:
         """`prompt` has been tokenized. Nothing is queued here."""
         request_id = checks.short_text("request_id", request_id, MAX_REQUEST_ID_CHARS)
-        priority = self._priority(priority)
+        priority = check_priority(priority, self._args)
         params = checked.params
         token_ids = self._truncated(prompt, params)
         max_tokens = self._output_length(len(token_ids), params, strict_length)
@@ -174,16 +174,6 @@ class Admission:
                 )
         return min(wanted, room)
 
-    def _priority(self, given: Any) -> int:
-        priority = checks.integer("priority", given, -(2**63))
-        if priority and self._args.scheduling_policy != "priority":
-            raise ValidationError(
-                "priority needs an engine started with scheduling_policy='priority'. "
-                "Leave it at 0, or set that option.",
-                parameter="priority",
-            )
-        return priority
-
     def _ids(self, name: str, ids: list[int] | None) -> tuple[int, ...]:
         return tuple(dict.fromkeys(self._prompts.check_ids(name, ids))) if ids else ()
 
@@ -216,6 +206,17 @@ class Admission:
                 banned.append(spaced)
         checked = (tuple(self._prompts.check_ids("bad_words", ids)) for ids in banned if ids)
         return tuple(dict.fromkeys(checked))
+
+
+def check_priority(given: Any, args: EngineArgs) -> int:
+    priority = checks.integer("priority", given, -(2**63))
+    if priority and args.scheduling_policy != "priority":
+        raise ValidationError(
+            "priority needs an engine started with scheduling_policy='priority'. "
+            "Leave it at 0, or set that option.",
+            parameter="priority",
+        )
+    return priority
 
 
 def _check_a_token_remains(spec: SamplingSpec) -> None:

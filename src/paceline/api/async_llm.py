@@ -5,14 +5,16 @@ import logging
 import weakref
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import Any, Self, TypeVar
 
+from paceline import checks
 from paceline.api import wire
 from paceline.api.engine_process import EngineProcess
 from paceline.api.front_end import FrontEnd, ModelText, settled_args
 from paceline.api.grammar_checks import GrammarChecks
 from paceline.api.observer import Observer
+from paceline.api.pooling import PoolingJob, PoolingOptions
 from paceline.api.prompts import ChatOptions
 from paceline.api.request import Request
 from paceline.api.stream import OutputStream, Waker
@@ -21,7 +23,8 @@ from paceline.exceptions import EngineDeadError
 from paceline.inputs import PromptType, TokensPrompt
 from paceline.lora.request import LoRARequest
 from paceline.messages import AdapterSpec, EngineStats
-from paceline.outputs import RequestOutput
+from paceline.outputs import EmbeddingRequestOutput, RequestOutput, ScoringRequestOutput
+from paceline.pooling_params import PoolingParams
 from paceline.sampling_params import SamplingParams
 from paceline.text.reply.reasoning import ReasoningMarkers
 from paceline.text.tokenizer import LONG_TEXT_CHARS, Tokenizer
@@ -31,6 +34,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 _SHUT_DOWN = "The engine has been shut down. Make a new one."
 _FEW_MESSAGES = 8
+_FEW_OUTPUTS = 32
 
 
 class AsyncLLM:
@@ -52,6 +56,7 @@ class AsyncLLM:
         self.default_sampling_params = model.generation.sampling_defaults
         self.stats = EngineStats()
         self._front = FrontEnd(self.args, model, self.info)
+        self.supported_tasks = self._front.tasks
         self._wakers: dict[Request, Waker] = {}  # of the open requests
         self._answers: deque[asyncio.Future[Any]] = deque()
         self._grammar_checks = GrammarChecks(self._process.send)
@@ -97,6 +102,7 @@ class AsyncLLM:
         """
         self._connect()
         front = self._front
+        front.require("generate")
         checked = front.admission.check_params(params)
         read = front.prompts.read(prompt)
         if read.token_ids is None:
@@ -116,10 +122,44 @@ class AsyncLLM:
         if checked.grammar is not None:
             await self._grammar_checks.check(checked.grammar)
             self._connect()
-        front.tracker.open(request)
-        waker = self._wakers[request] = Waker()
+        stream = self._open(request)
         self._process.send(wire.Add(request.sequences))
-        return OutputStream(request, waker, self._abort_one)
+        return stream
+
+    async def embed(
+        self,
+        prompts: Sequence[PromptType],
+        *,
+        pooling_params: PoolingParams | None = None,
+        add_special_tokens: bool = True,
+        priority: int = 0,
+        cache_salt: str | None = None,
+    ) -> list[EmbeddingRequestOutput]:
+        """As `LLM.embed`, for a list of prompts. Cancelling the call aborts them."""
+        admit = self._front.pooling_for("embed").embed
+        if not isinstance(prompts, list | tuple):
+            raise checks.wrong("prompts", "a list of prompts", prompts)
+        options = PoolingOptions(
+            add_special_tokens=add_special_tokens, priority=priority, cache_salt=cache_salt
+        )
+        params = [pooling_params] * len(prompts)
+        return await self._pool(await asyncio.to_thread(admit, prompts, params, options))
+
+    async def score(
+        self,
+        data_1: str | Sequence[str],
+        data_2: str | Sequence[str],
+        *,
+        pooling_params: PoolingParams | None = None,
+        priority: int = 0,
+        cache_salt: str | None = None,
+    ) -> list[ScoringRequestOutput]:
+        """As `LLM.score`. Cancelling the call aborts its pairs."""
+        admit = self._front.pooling_for("score").score
+        options = PoolingOptions(priority=priority, cache_salt=cache_salt)
+        return await self._pool(
+            await asyncio.to_thread(admit, data_1, data_2, pooling_params, options)
+        )
 
     async def render_chat(
         self,
@@ -217,6 +257,20 @@ class AsyncLLM:
         if self._failure is not None:
             raise EngineDeadError(self._failure)
         self._process.join_loop(self._read_events)
+
+    def _open(self, request: Request) -> OutputStream:
+        self._front.tracker.open(request)
+        waker = self._wakers[request] = Waker()
+        return OutputStream(request, waker, self._abort_one)
+
+    async def _pool(self, job: PoolingJob[T]) -> list[T]:
+        self._connect()
+        with ExitStack() as cleanup:
+            streams = [cleanup.enter_context(closing(self._open(r))) for r in job.requests]
+            self._process.send(wire.Add([request.sequences[0] for request in job.requests]))
+            for stream in streams:
+                await anext(stream)
+        return await _run(len(streams) > _FEW_OUTPUTS, job.outputs)
 
     async def _ask(self, question: wire.Command) -> Any:
         self._connect()

@@ -7,16 +7,24 @@ from typing import Self
 from paceline.api.adapters import AdapterFinder
 from paceline.api.admission import Admission
 from paceline.api.constraints import configured_markers
+from paceline.api.pooling import PoolingAdmission
 from paceline.api.prompts import PromptReader
 from paceline.api.stats_log import StatsLog
 from paceline.api.tracker import Tracker
 from paceline.checks import shown
 from paceline.config import EngineArgs, ModelConfig
 from paceline.config.generation import GenerationConfig
+from paceline.config.pooling import Pooling, read_pooling
 from paceline.config.vllm_options import warn_about_variables
-from paceline.exceptions import ConfigError
+from paceline.exceptions import ConfigError, ValidationError
 from paceline.messages import EngineInfo
 from paceline.text.tokenizer import Tokenizer, load_tokenizer
+
+_CURES = {
+    "generate": "does not generate text: it gives embeddings or scores. Load one that generates",
+    "embed": "gives no embeddings. Load an embedding model, or set convert to 'embed'",
+    "score": "gives no scores. Load a cross-encoder or an embedding model",
+}
 
 
 def settled_args(args: EngineArgs) -> EngineArgs:
@@ -36,13 +44,15 @@ class ModelText:
     vocab_size: int
     tokenizer: Tokenizer | None
     generation: GenerationConfig
+    pooling: Pooling | None
 
     @classmethod
     def load(cls, args: EngineArgs) -> Self:
         config = ModelConfig.load(args)
+        pooling = read_pooling(args, config)
         generation = GenerationConfig.load(args, config)
         tokenizer = None if args.skip_tokenizer_init else load_tokenizer(args, config.files)
-        return cls(config.vocab_size, tokenizer, generation)
+        return cls(config.vocab_size, tokenizer, generation, pooling)
 
     @property
     def eos_token_ids(self) -> tuple[int, ...]:
@@ -62,6 +72,22 @@ class FrontEnd:
             info.max_model_len,
         )
         self.adapters = AdapterFinder(args)
+        self.tasks: tuple[str, ...] = ("generate",)
+        if model.pooling is not None:
+            self.tasks = ("embed", "score") if model.pooling.task == "embed" else ("score",)
+            self._pooling = PoolingAdmission(args, model.pooling, self.prompts, info.max_model_len)
         self.tracker = Tracker()
         if not args.disable_log_stats:
             self.tracker.observers.append(StatsLog(info.num_blocks))
+
+    def require(self, task: str) -> None:
+        if task not in self.tasks:
+            raise wrong_task(task)
+
+    def pooling_for(self, task: str) -> PoolingAdmission:
+        self.require(task)
+        return self._pooling
+
+
+def wrong_task(task: str) -> ValidationError:
+    return ValidationError(f"This model {_CURES[task]}.", parameter="model")

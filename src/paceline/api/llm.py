@@ -5,14 +5,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 from paceline import checks
-from paceline.api.llm_engine import LLMEngine
+from paceline.api.llm_engine import LLMEngine, pooling_options
 from paceline.api.progress import Progress
 from paceline.api.prompts import ChatOptions, empty_prompt
 from paceline.config import EngineArgs
 from paceline.exceptions import ValidationError
 from paceline.inputs import PromptType
 from paceline.lora.request import LoRARequest
-from paceline.outputs import RequestOutput
+from paceline.outputs import EmbeddingRequestOutput, RequestOutput, ScoringRequestOutput
+from paceline.pooling_params import PoolingParams
 from paceline.sampling_params import SamplingParams
 from paceline.text.tokenizer import Tokenizer
 
@@ -91,6 +92,41 @@ class LLM:
             priority=priority,
             tokenization_kwargs={"add_special_tokens": False, **(tokenization_kwargs or {})},
         )
+
+    def embed(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        *,
+        use_tqdm: bool | Callable[..., Any] = True,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        truncate_prompt_tokens: int | None = None,
+        lora_request: None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[EmbeddingRequestOutput]:
+        """One embedding for each prompt, in order. If any prompt is refused, none runs."""
+        checks.unsupported("lora_request", lora_request)
+        admission, batch = self.llm_engine._front.pooling_for("embed"), _prompt_list(prompts)
+        params = _one_each("pooling_params", pooling_params, len(batch))
+        options = pooling_options(tokenization_kwargs, truncate_prompt_tokens)
+        return self.llm_engine._pool(admission.embed(batch, params, options), use_tqdm)
+
+    def score(
+        self,
+        data_1: str | Sequence[str],
+        data_2: str | Sequence[str],
+        *,
+        use_tqdm: bool | Callable[..., Any] = True,
+        pooling_params: PoolingParams | None = None,
+        truncate_prompt_tokens: int | None = None,
+        lora_request: None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[ScoringRequestOutput]:
+        """A score for each document in `data_2`, against one query or against one each."""
+        checks.unsupported("lora_request", lora_request)
+        admission = self.llm_engine._front.pooling_for("score")
+        options = pooling_options(tokenization_kwargs, truncate_prompt_tokens)
+        job = admission.score(data_1, data_2, pooling_params, options)
+        return self.llm_engine._pool(job, use_tqdm)
 
     def beam_search(self, *args: Any, **options: Any) -> NoReturn:
         raise ValidationError(

@@ -6,18 +6,19 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from paceline import checks
 from paceline.api.admission import CheckedParams
 from paceline.api.constraints import refusal
 from paceline.api.front_end import FrontEnd, ModelText, settled_args
 from paceline.api.observer import Observer
+from paceline.api.pooling import PoolingJob, PoolingOptions
 from paceline.api.progress import Progress
-from paceline.api.prompts import ChatOptions
+from paceline.api.prompts import ChatOptions, for_each
 from paceline.api.request import Request
 from paceline.config import EngineArgs
-from paceline.exceptions import EngineDeadError, ValidationError
+from paceline.exceptions import EngineDeadError
 from paceline.inputs import PromptType
 from paceline.lora.request import LoRARequest
 from paceline.messages import AdapterSpec, EngineStats
@@ -28,6 +29,7 @@ from paceline.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from paceline.engine.core import Engine
 
+T = TypeVar("T")
 _GRAMMAR_POLL_S = 0.001
 
 
@@ -46,6 +48,7 @@ class LLMEngine:
         self.tokenizer = model.tokenizer
         self.default_sampling_params = model.generation.sampling_defaults
         self._front = FrontEnd(self.args, model, self.info)
+        self.supported_tasks = self._front.tasks
         self._lock = threading.RLock()
         self._request_ids = map(str, itertools.count())
         self._needs_recovery = False
@@ -140,22 +143,31 @@ class LLMEngine:
             )
             self._attach_adapters(requests, lora_requests)
             self._check_grammars(requests)
-            ours, outputs = set(requests), dict[Request, RequestOutput]()
-            with progress, self._changing():
-                for request in requests:
-                    self._submit(request)
-                while len(outputs) < len(requests):
-                    for request in self._advance(self._usable_engine()):
-                        if request in ours:  # taken now, while the device is busy
-                            outputs[request] = request.take()
-                            progress.add(request)
-                        else:
-                            self._ready[request] = None
-            return [outputs[request] for request in requests]
+            return self._run(requests, progress)
+
+    def _pool(self, job: PoolingJob[T], use_tqdm: bool | Callable[..., Any]) -> list[T]:
+        """`LLM.embed` and `LLM.score`."""
+        self._run(job.requests, Progress(len(job.requests), use_tqdm))
+        return job.outputs()
+
+    def _run(self, requests: Sequence[Request], progress: Progress) -> list[RequestOutput]:
+        ours, outputs = set(requests), dict[Request, RequestOutput]()
+        with progress, self._changing():
+            for request in requests:
+                self._submit(request)
+            while len(outputs) < len(requests):
+                for request in self._advance(self._usable_engine()):
+                    if request in ours:  # taken now, while the device is busy
+                        outputs[request] = request.take()
+                        progress.add(request)
+                    else:
+                        self._ready[request] = None
+        return [outputs[request] for request in requests]
 
     def _render_chats(self, chats: Sequence[Any], options: ChatOptions) -> list[str]:
         """For `LLM.chat`."""
-        return _for_each(len(chats), lambda i: self._front.prompts.render_chat(chats[i], options))
+        self._front.require("generate")
+        return for_each(len(chats), lambda i: self._front.prompts.render_chat(chats[i], options))
 
     def _admit(
         self,
@@ -168,6 +180,7 @@ class LLMEngine:
     ) -> list[Request]:
         """Admit all of a batch or none. `overrides` replace fields of each of the params."""
         self._usable_engine()
+        self._front.require("generate")
         reader, admission = self._front.prompts, self._front.admission
         add_special_tokens, truncation = _read_tokenization(tokenization_kwargs)
         overrides |= truncation
@@ -181,9 +194,9 @@ class LLMEngine:
                 request_ids[index], read[index], checked[key], priority=priorities[index]
             )
 
-        read = _for_each(len(prompts), lambda index: reader.read(prompts[index]))
+        read = for_each(len(prompts), lambda index: reader.read(prompts[index]))
         reader.tokenize(read, add_special_tokens)
-        return _for_each(len(prompts), admit)
+        return for_each(len(prompts), admit)
 
     def _attach_adapters(self, requests: list[Request], lora_requests: Sequence[Any]) -> None:
         finder, found = self._front.adapters, dict[int, AdapterSpec]()
@@ -197,7 +210,7 @@ class LLMEngine:
                     finder.settle(adapter, self._usable_engine().check_adapter(adapter))
             requests[index].use_adapter(wanted, found[id(wanted)])
 
-        _for_each(len(requests), attach)
+        for_each(len(requests), attach)
 
     def _check_grammars(self, requests: list[Request]) -> None:
         """Wait until each has compiled, leaving the lock free for a thread that is stepping."""
@@ -215,7 +228,7 @@ class LLMEngine:
             if grammar and grammar.error is not None:
                 raise refusal(grammar.error)
 
-        _for_each(len(requests), check)
+        for_each(len(requests), check)
 
     def _submit(self, request: Request) -> None:
         with self._lock:
@@ -261,17 +274,10 @@ class LLMEngine:
         self._ready = {}
 
 
-def _for_each(count: int, work: Callable[[int], Any]) -> list[Any]:
-    """`work` on each index of a batch. A refusal says which of the prompts it is about."""
-    results = []
-    try:
-        for index in range(count):
-            results.append(work(index))
-    except ValidationError as error:
-        if count > 1:
-            error.args = (f"Prompt {len(results)} (counting from 0): {error}",)
-        raise
-    return results
+def pooling_options(tokenization_kwargs: Mapping[str, Any] | None, keep: Any) -> PoolingOptions:
+    add_special_tokens, truncation = _read_tokenization(tokenization_kwargs)
+    keep = truncation.get("truncate_prompt_tokens", keep)
+    return PoolingOptions(add_special_tokens=add_special_tokens, truncate_prompt_tokens=keep)
 
 
 def _read_tokenization(given: Mapping[str, Any] | None) -> tuple[bool, dict[str, Any]]:

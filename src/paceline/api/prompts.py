@@ -1,6 +1,6 @@
 """From a caller's prompt or conversation to checked token ids."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -86,8 +86,7 @@ class PromptReader:
                     parameter="prompt",
                 )
         text, ids, salt = map(prompt.get, _PROMPT_KEYS)
-        if salt is not None:
-            salt = checks.short_text("cache_salt", salt, MAX_CACHE_SALT_CHARS)
+        salt = check_salt(salt)
         if ids is None:
             self.tokenizer_for("prompt")
             text = self.check_text("prompt", text)
@@ -183,6 +182,23 @@ def _template_variables(given: Any) -> dict[str, Any]:
                 f"{name} cannot set {key}. Give it as a field of its own.", parameter=name
             )
     return dict(given)
+
+
+def for_each(count: int, work: Callable[[int], Any]) -> list[Any]:
+    """`work` on each index of a batch. A refusal says which of the prompts it is about."""
+    results = []
+    try:
+        for index in range(count):
+            results.append(work(index))
+    except ValidationError as error:
+        if count > 1:
+            error.args = (f"Prompt {len(results)} (counting from 0): {error}",)
+        raise
+    return results
+
+
+def check_salt(salt: Any) -> str | None:
+    return None if salt is None else checks.short_text("cache_salt", salt, MAX_CACHE_SALT_CHARS)
 
 
 def empty_prompt() -> ValidationError:

@@ -2,6 +2,13 @@
 
 from paceline.config.args import EngineArgs
 from paceline.config.model import ModelConfig
+from paceline.config.pooler import PoolerConfig
 from paceline.config.structured import ReasoningConfig, StructuredOutputsConfig
 
-__all__ = ["EngineArgs", "ModelConfig", "ReasoningConfig", "StructuredOutputsConfig"]
+__all__ = [
+    "EngineArgs",
+    "ModelConfig",
+    "PoolerConfig",
+    "ReasoningConfig",
+    "StructuredOutputsConfig",
+]

@@ -5,7 +5,7 @@
 from dataclasses import KW_ONLY, MISSING, dataclass, field, fields
 from typing import Any, Literal, Self, get_args, get_origin
 
-from paceline.config import structured, values
+from paceline.config import pooler, structured, values
 from paceline.config.vllm_options import settle_option
 from paceline.exceptions import ConfigError
 
@@ -65,6 +65,18 @@ class EngineArgs(metaclass=_TakesVllmOptions):
     )
     trust_remote_code: bool = _option(
         False, "Let transformers run the Python code that comes with a model."
+    )
+
+    runner: Literal["auto", "generate", "pooling"] = _option(
+        "auto", "'pooling' gives embeddings or scores. 'auto' goes by the model's files."
+    )
+    convert: Literal["auto", "none", "embed", "classify"] = _option(
+        "auto", "'embed' takes embeddings from a model that was made for something else."
+    )
+    pooler_config: dict[str, Any] | None = _option(
+        None,
+        "Keys: pooling_type (CLS, LAST, MEAN or MAX) and use_activation.",
+        pooler.read_pooler_config,
     )
 
     tokenizer: str | None = _option(

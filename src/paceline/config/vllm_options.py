@@ -103,12 +103,12 @@ LACKING = (
         {"enable_auto_tool_choice": OFF, "tool_call_parser": EMPTY},
     ),
     Lacking(
-        "paceline generates text from text",
+        "runner, convert and pooler_config say what a model is used for",
+        {"task": ("auto", "generate"), "override_pooler_config": EMPTY},
+    ),
+    Lacking(
+        "paceline reads only text",
         {
-            "runner": ("auto", "generate"),
-            "task": ("auto", "generate"),
-            "convert": ("auto", "none"),
-            "pooler_config": EMPTY,
             "enable_prompt_embeds": OFF,
             "limit_mm_per_prompt": HARMLESS,
             "mm_processor_kwargs": EMPTY,

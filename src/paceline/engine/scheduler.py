@@ -51,7 +51,7 @@ class Scheduler:
         self._fill_slot = fill_slot
         self._info = info
         self._block_size = info.block_size
-        self._prefix_caching = prefix_caching
+        self._prefix_caching = prefix_caching and not info.whole_prompts
         self._by_priority = by_priority
         self._arrivals = itertools.count()
         self._counters = EngineStats()
@@ -126,6 +126,7 @@ class Scheduler:
                 continue
             updates.append(update)
             if update.finish_reason is not None:
+                update.pooled = result.pooled.get(index)
                 self._close(sequence)
         return updates
 
@@ -191,6 +192,8 @@ class Scheduler:
         index, cutoff = 0, math.inf
         while budget and self._free_rows and index < len(self._waiting):
             sequence = self._waiting[index]
+            if self._info.whole_prompts and len(sequence.token_ids) > budget:
+                break
             if (adapter := sequence.request.adapter) is not None:
                 if sequence.rank[1] > cutoff or not self._slots.has_room_for(adapter):
                     sequence.yields_until = sequence.yields_until or next(self._arrivals)
@@ -279,6 +282,7 @@ def _new_row(sequence: Sequence) -> NewRow:
         blocks=sequence.blocks.copy(),
         sampling=sequence.request.sampling,
         adapter_slot=sequence.adapter_slot,
+        pooling=sequence.request.pooling,
     )
 
 

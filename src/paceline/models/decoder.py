@@ -110,6 +110,10 @@ class Decoder:
         softcap = self._layout.logit_softcap
         return self._ops.logits(hidden, self._head, norm=self._final_norm, softcap=softcap)
 
+    def normalized(self, hidden: Tensor) -> Tensor:
+        """What the output head reads."""
+        return self._ops.normalize(hidden, self._final_norm)
+
     def _add(
         self,
         linear: Callable[..., Tensor],

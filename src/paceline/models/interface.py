@@ -1,7 +1,9 @@
 """What a worker needs of a model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
+
+import numpy as np
 
 from paceline.platforms.tensors import AttentionSpec, Batch, LayerCache, Tensor
 
@@ -14,3 +16,20 @@ class Model(Protocol):
         """The hidden states [T, hidden] after the last layer, or only their rows `keep`."""
 
     def logits(self, hidden: Tensor) -> Tensor: ...
+
+
+class PoolingModel(Protocol):
+    attention_specs: list[AttentionSpec]
+
+    @property
+    def head(self) -> Callable[[np.ndarray], np.ndarray] | None:
+        """From pooled vectors [S, hidden] to scores [S, 1], on the host."""
+
+    def states(
+        self,
+        batch: Batch,
+        caches: Sequence[LayerCache],
+        keep: Tensor | None,
+        token_types: np.ndarray,
+    ) -> Tensor:
+        """The final states [T, hidden], or only their rows `keep`. `token_types` is int32 [T]."""

@@ -42,9 +42,9 @@ class Loader:
         """An embedding or an output head."""
         return self.ops.pack_linear(self._shrink(self._stored(name, size, width), True))
 
-    def table(self, name: str, size: int, width: int) -> LinearWeight:
+    def table(self, name: str, size: int, width: int, first_row: int = 0) -> LinearWeight:
         """A small embedding, which is not worth quantizing."""
-        return self.ops.pack_linear(self._stored(name, size, width))
+        return self.ops.pack_linear(self._stored(name, size, width)[first_row:])
 
     def matrix(self, outputs: dict[str, int], inputs: int, transposed: bool = False) -> Weights:
         parts = [self._stored(name, size, inputs, transposed) for name, size in outputs.items()]

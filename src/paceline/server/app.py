@@ -1,5 +1,7 @@
 """The ASGI application: every route of a server."""
 
+from dataclasses import replace
+
 from msgspec.json import encode
 from starlette import routing
 from starlette.applications import Starlette
@@ -14,7 +16,16 @@ from paceline.server.args import ServerArgs
 from paceline.server.errors import OPENAI_ERRORS, ApiError
 from paceline.server.metrics import Metrics
 from paceline.server.route import Document, Route
-from paceline.server.routes import chat, completions, lora, messages, responses, status, tokens
+from paceline.server.routes import (
+    chat,
+    completions,
+    lora,
+    messages,
+    pooling,
+    responses,
+    status,
+    tokens,
+)
 from paceline.server.service import Call, Service
 from paceline.server.transport import BodyReader, Endpoint, error_response
 
@@ -23,18 +34,23 @@ _JSON = "application/json"
 
 def model_routes(*, enable_responses_store: bool = False) -> list[Route]:
     """The routes that use the model, which batch files may name too."""
-    return [
+    generating = [
         *chat.ROUTES,
         *completions.ROUTES,
         *responses.routes(enable_store=enable_responses_store),
         *messages.ROUTES,
+    ]
+    return [
+        *(replace(route, task="generate") for route in generating),
         *tokens.ROUTES,
+        *pooling.ROUTES,
     ]
 
 
 def build_app(service: Service, args: ServerArgs) -> Starlette:
     async def describe(call: Call) -> Document:
-        document = openapi.describe(routes, root_path=args.root_path, needs_key=bool(args.api_key))
+        usable = [route for route in routes if route.suits(service)]  # the rest only say why not
+        document = openapi.describe(usable, root_path=args.root_path, needs_key=bool(args.api_key))
         return Document(encode(document), _JSON)
 
     routes = [

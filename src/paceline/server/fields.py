@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Protocol
 
 from msgspec import Meta, Struct
 
+from paceline.inputs import TextPrompt, TokensPrompt
 from paceline.server import limits
 from paceline.server.constraints import Constrained
 from paceline.server.errors import ApiError
@@ -27,6 +28,18 @@ _MAX_BIAS = 100.0
 
 def given(**values: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
+
+
+def read_prompts(field: str, value: str | list[Any]) -> list[TextPrompt | TokensPrompt]:
+    items: list[Any] = [value] if isinstance(value, str) else value
+    kinds = set(map(type, items))
+    if kinds == {str}:
+        return [TextPrompt(prompt=text) for text in items]
+    if kinds == {list}:
+        return [TokensPrompt(prompt_token_ids=ids) for ids in items]
+    if kinds <= {int}:
+        return [TokensPrompt(prompt_token_ids=items)]
+    raise ApiError(400, f"`{field}` must be text, token ids, or a list of either.", field)
 
 
 class GenerationRequest(Protocol):

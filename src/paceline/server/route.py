@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
+from paceline.api.front_end import wrong_task
 from paceline.exceptions import ValidationError
 from paceline.server.body import parse
 from paceline.server.errors import OPENAI_ERRORS, ErrorStyle
-from paceline.server.service import Call
+from paceline.server.service import Call, Service
 from paceline.server.sse import Events
 from paceline.server.unsupported import Refusals
 
@@ -39,10 +40,16 @@ class Route:
     our_names: Mapping[str, str] = field(default_factory=dict)  # for parameters in engine errors
     errors: ErrorStyle = OPENAI_ERRORS
     public: bool = False  # served without the API key
+    task: str | None = None  # what the model must be able to do
+
+    def suits(self, service: Service) -> bool:
+        return self.task is None or self.task in service.engine.supported_tasks
 
     async def answer(self, call: Call, body: dict[str, Any]) -> Reply:
         if self.request is None:
             return await self.handler(call)
+        if not self.suits(call.service):
+            raise wrong_task(str(self.task))
         request = parse(body, self.request, self.refusals)
         call.adapter = call.service.find_model(getattr(request, "model", None))
         try:

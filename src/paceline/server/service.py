@@ -77,14 +77,14 @@ class Service:
             raise ApiError(400, message, needed_for)
         return self.engine.tokenizer
 
-    def open(self, num_prompts: int, params: SamplingParams) -> Generation:
+    def open(self, num_prompts: int, params: SamplingParams, field: str = "prompt") -> Generation:
         num_sequences = num_prompts * params.n
         if num_sequences > limits.MAX_SEQUENCES:
             raise ApiError(
                 400,
                 f"The request asks for {num_sequences} sequences (prompts times n), and the limit "
                 f"is {limits.MAX_SEQUENCES}. Split it into several.",
-                "n" if params.n > 1 else "prompt",
+                "n" if params.n > 1 else field,
             )
         if self._num_open_sequences >= self._queue_limit:
             raise ApiError(503, "The server's queue is full. Try again shortly.")
@@ -182,6 +182,13 @@ class Call:
             )
             generation.streams.append(stream)
         return generation
+
+    def begin_pooling(self, request_id: str | None, field: str, inputs: Sequence[object]) -> None:
+        """Take the inputs' places in the queue. They count as sequences until the call closes."""
+        self.id = request_id or self.id
+        self._generation = self.service.open(len(inputs), SamplingParams(), field)
+        if self.service.args.enable_log_requests:
+            logger.info("Request %r: %.*r", self.id, _LOGGED_PROMPT_CHARS, inputs)
 
     def detach(self) -> "Call":
         """Hand what was started to a new call, which outlives this one."""

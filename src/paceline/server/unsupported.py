@@ -74,6 +74,22 @@ GENERATE: Refusals = {
     "kv_transfer_params": SAMPLING["kv_transfer_params"],
 }
 
+SCORES: Refusals = {
+    "mm_processor_kwargs": _TEXT_ONLY,
+    "instruction": Unsupported("a template for pairs"),
+    "rank_fields": Unsupported("ranking by fields other than the text", (["text"],)),
+    "max_chunks_per_doc": Unsupported("splitting documents", (1,)),
+    "max_tokens_per_doc": Unsupported("a cut other than `truncate_prompt_tokens`", (0,)),
+    "max_tokens_per_query": Unsupported("a cut other than `truncate_prompt_tokens`", (0,)),
+}
+
+EMBEDDINGS: Refusals = {
+    "mm_processor_kwargs": _TEXT_ONLY,
+    "messages": Unsupported("embedding a conversation"),
+    "embed_dtype": Unsupported("another number format", ("float32",)),
+    "endianness": Unsupported("another byte order", ("native", "little")),
+}
+
 
 def refuse_unsupported(body: dict[str, Any], refusals: Refusals) -> None:
     for path, (feature, harmless) in refusals.items():

@@ -20,6 +20,7 @@ class Limits:
     max_num_batched_tokens: int
     block_size: int
     memory_utilization: float
+    whole_prompts: bool = False
 
 
 def plan_cache(
@@ -34,6 +35,8 @@ def plan_cache(
     else:
         option = "gpu_memory_utilization"
         useful = max(limits.max_num_seqs * limits.max_model_len, _PREFIX_ROOM_TOKENS)
+        if limits.whole_prompts:  # the cache serves only the two steps that are in flight
+            useful = 2 * (limits.max_num_batched_tokens + limits.max_num_seqs * limits.block_size)
         spare = _spare_bytes(ops, limits, largest_step)
         num_blocks = min(
             spare // block_bytes, -(-useful // limits.block_size) + limits.max_num_seqs

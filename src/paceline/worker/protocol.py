@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from msgspec import Struct
 
-from paceline.messages import SamplingSpec, TokenScores
+from paceline.messages import PoolingSpec, SamplingSpec, TokenScores
 
 NO_ADAPTER = -1
 
@@ -20,6 +20,7 @@ class NewRow(Struct):
     blocks: list[int]
     sampling: SamplingSpec
     adapter_slot: int = NO_ADAPTER
+    pooling: PoolingSpec | None = None
 
 
 class StepPlan(Struct):
@@ -38,6 +39,7 @@ class StepResult(Struct):
     scores: dict[int, TokenScores] = {}
     prompt_scores: dict[int, list[TokenScores]] = {}
     errors: dict[int, str] = {}
+    pooled: dict[int, bytes] = {}
 
 
 # Waits for a step's result. It is called once, before the next step is sampled.

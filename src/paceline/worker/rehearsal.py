@@ -2,13 +2,10 @@
 
 from paceline.config import EngineArgs
 from paceline.messages import SamplingSpec
-from paceline.models.interface import Model
 from paceline.platforms.base import GraphSizes
-from paceline.platforms.ops import Ops
-from paceline.sampling.sampler import Sampler
 from paceline.worker.memory import Limits
+from paceline.worker.pooling import PoolingRunner
 from paceline.worker.protocol import NewRow, StepPlan
-from paceline.worker.rows import RowWriter
 from paceline.worker.runner import Runner
 
 _PLAIN = SamplingSpec(seed=0, max_tokens=1)
@@ -16,17 +13,10 @@ _PLAIN = SamplingSpec(seed=0, max_tokens=1)
 
 class Rehearsal:
     def __init__(
-        self,
-        ops: Ops,
-        model: Model,
-        rows: RowWriter,
-        limits: Limits,
-        args: EngineArgs,
-        vocab_size: int,
+        self, runner: Runner | PoolingRunner, limits: Limits, args: EngineArgs, vocab_size: int
     ) -> None:
+        self._runner = runner
         self._limits = limits
-        sampler = Sampler(ops, rows.tables, vocab_size, args, [])
-        self._runner = Runner(ops, model, sampler, rows, 1, GraphSizes())
         top_n = vocab_size if args.max_logprobs < 0 else min(args.max_logprobs, vocab_size)
         self._costliest = SamplingSpec(
             seed=0,

@@ -7,21 +7,20 @@ from functools import partial
 import torch
 
 from paceline.config import EngineArgs, ModelConfig
+from paceline.config.pooling import Pooling, read_pooling
 from paceline.exceptions import ConfigError, EngineDeadError
 from paceline.messages import AdapterSpec, EngineInfo, TokenMask
-from paceline.models import find_model
 from paceline.models.checkpoint import Checkpoint, open_checkpoint
 from paceline.models.formats import choose_format
 from paceline.platforms import select_platform
-from paceline.platforms.base import GraphSizes, Platform
+from paceline.platforms.base import Platform
 from paceline.platforms.ops import Ops
-from paceline.sampling.custom import load_processor_classes
-from paceline.sampling.sampler import Sampler
 from paceline.worker.adapters import Adapters
 from paceline.worker.memory import Limits, format_bytes, plan_cache
+from paceline.worker.pooling import PoolingRunner
 from paceline.worker.protocol import PendingResult, StepPlan
 from paceline.worker.rehearsal import Rehearsal
-from paceline.worker.rows import RowWriter
+from paceline.worker.roles import GeneratingRole, PoolingRole
 from paceline.worker.runner import Runner
 
 logger = logging.getLogger(__name__)
@@ -33,7 +32,7 @@ class Worker:
     def __init__(self, args: EngineArgs) -> None:
         started = time.monotonic()
         self._ops: Ops | None = None
-        self._runner: Runner | None = None
+        self._runner: Runner | PoolingRunner | None = None
         self._adapters: Adapters | None = None
         try:
             self._start(args)
@@ -55,33 +54,30 @@ class Worker:
         # Everything that can be refused is refused before the weights are fetched.
         config = ModelConfig.load(args)
         weight_format = choose_format(config, args)
-        build_model = find_model(config, args, weight_format)
+        pooling = read_pooling(args, config)
+        role = (
+            GeneratingRole(config, args, weight_format)
+            if pooling is None
+            else PoolingRole(config, args, weight_format, pooling)
+        )
         platform = select_platform(args.platform)
         if weight_format.kind is not None:
             _require_supported("quantization", weight_format.kind, platform.weight_kinds, platform)
-        limits = _resolve_limits(args, config, platform)
-        processors = load_processor_classes(args.logits_processors or [])
+        limits = _resolve_limits(args, config, platform, pooling)
         checkpoint = open_checkpoint(config, args)
-        dtype = _resolve_dtype(args, checkpoint, platform)
+        dtype = _resolve_dtype(args, checkpoint, platform, pooling)
 
         self._ops = ops = platform.create_ops(getattr(torch, dtype), args)
-        model = build_model(ops, checkpoint, dtype, limits.max_model_len)
-        rows = RowWriter(ops, limits.max_num_seqs, limits.max_model_len, limits.block_size)
-        sampler = Sampler(ops, rows.tables, config.vocab_size, args, processors)
-
-        if args.enable_lora:
-            self._adapters = Adapters(ops, model, args, limits, platform.graph_sizes, dtype)
-        adapted = self._adapters.model if self._adapters else None
-        for variant in filter(None, (model, adapted)):  # the last takes the most memory
-            rehearsal = Rehearsal(ops, variant, rows, limits, args, config.vocab_size)
+        loaded = role.load(ops, checkpoint, dtype, limits, platform.graph_sizes)
+        self._adapters = loaded.adapters
+        for runner in loaded.rehearsal_runners:
+            rehearsal = Rehearsal(runner, limits, args, config.vocab_size)
             ops.warm_up(partial(rehearsal.run_every_size, platform.graph_sizes))
-        token_bytes = sum(map(ops.cache_bytes_per_token, model.attention_specs))
+        token_bytes = sum(map(ops.cache_bytes_per_token, loaded.attention_specs))
         num_blocks, max_model_len = plan_cache(
             args, limits, ops, token_bytes, rehearsal.run_largest
         )
-        is_eager = args.enforce_eager or not model.is_recordable
-        graph_sizes = GraphSizes() if is_eager else platform.graph_sizes
-        self._runner = Runner(ops, model, sampler, rows, num_blocks, graph_sizes, adapted)
+        self._runner = loaded.make_runner(num_blocks)
         self.info = EngineInfo(
             platform=platform.name,
             device=platform.describe(),
@@ -93,6 +89,7 @@ class Worker:
             num_blocks=num_blocks,
             kv_cache_bytes=num_blocks * limits.block_size * token_bytes,
             num_adapter_slots=args.max_loras if args.enable_lora else 0,
+            whole_prompts=limits.whole_prompts,
         )
 
     def forward(self, plan: StepPlan) -> None:
@@ -117,19 +114,22 @@ class Worker:
                 self._runner = self._adapters = None  # graphs, caches and weights
                 ops.close()
 
-    def _open_runner(self) -> Runner:
+    def _open_runner(self) -> Runner | PoolingRunner:
         if self._runner is None:
             raise EngineDeadError("The engine has been shut down. Start a new one.")
         return self._runner
 
 
-def _resolve_limits(args: EngineArgs, config: ModelConfig, platform: Platform) -> Limits:
-    max_model_len = config.default_context_length
+def _resolve_limits(
+    args: EngineArgs, config: ModelConfig, platform: Platform, pooling: Pooling | None
+) -> Limits:
+    lengths, whole_prompts = pooling or config, bool(pooling and pooling.needs_whole_prompts)
+    max_model_len = lengths.default_context_length
     if args.max_model_len is not None and args.max_model_len > 0:
-        if args.max_model_len > config.context_length:
+        if args.max_model_len > lengths.context_length:
             raise ConfigError(
                 f"max_model_len is {args.max_model_len}, but {args.model} was made for "
-                f"{config.context_length} tokens. Lower it, or to go past that at a cost in "
+                f"{lengths.context_length} tokens. Lower it, or to go past that at a cost in "
                 "quality, raise max_position_embeddings in hf_overrides."
             )
         max_model_len = args.max_model_len
@@ -137,17 +137,24 @@ def _resolve_limits(args: EngineArgs, config: ModelConfig, platform: Platform) -
     _require_supported("block_size", block_size, platform.block_sizes, platform)
     _require_supported("kv_cache_dtype", args.kv_cache_dtype, platform.cache_dtypes, platform)
     max_tokens = args.max_num_batched_tokens or platform.default_max_num_batched_tokens
+    if whole_prompts:
+        max_tokens = max(max_tokens, max_model_len)
     return Limits(
         max_model_len=max_model_len,
         max_num_seqs=min(args.max_num_seqs or platform.default_max_num_seqs, max_tokens),
         max_num_batched_tokens=max_tokens,
         block_size=block_size,
         memory_utilization=args.gpu_memory_utilization or platform.default_memory_utilization,
+        whole_prompts=whole_prompts,
     )
 
 
-def _resolve_dtype(args: EngineArgs, checkpoint: Checkpoint, platform: Platform) -> str:
+def _resolve_dtype(
+    args: EngineArgs, checkpoint: Checkpoint, platform: Platform, pooling: Pooling | None
+) -> str:
     dtype = platform.auto_dtype(checkpoint.dtype) if args.dtype == "auto" else args.dtype
+    if args.dtype == "auto" and dtype != checkpoint.dtype and pooling and pooling.is_encoder:
+        dtype = "float16"  # finer than bfloat16, and post-norm layers keep values in its range
     _require_supported("dtype", dtype, platform.dtypes, platform)
     return dtype
 

@@ -6,10 +6,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from paceline.inputs import TextPrompt, TokensPrompt
 from paceline.server import unsupported
 from paceline.server.errors import ApiError
-from paceline.server.fields import OpenAIRequest, TokenId, given
+from paceline.server.fields import OpenAIRequest, TokenId, given, read_prompts
 from paceline.server.generation import Generation, Piece, paced
 from paceline.server.logprobs import (
     Position,
@@ -41,17 +40,6 @@ class CompletionRequest(OpenAIRequest, kw_only=True):
         if self.echo and (self.logprobs is not None or self.max_tokens == 0):
             values.setdefault("prompt_logprobs", self.logprobs or 0)
         return values
-
-    def prompts(self) -> list[TextPrompt | TokensPrompt]:
-        items: list[Any] = [self.prompt] if isinstance(self.prompt, str) else self.prompt
-        kinds = set(map(type, items))
-        if kinds == {str}:
-            return [TextPrompt(prompt=text) for text in items]
-        if kinds == {list}:
-            return [TokensPrompt(prompt_token_ids=ids) for ids in items]
-        if kinds <= {int}:
-            return [TokensPrompt(prompt_token_ids=items)]
-        raise ApiError(400, "`prompt` must be text, token ids, or a list of either.", "prompt")
 
 
 class CompletionLogprobs(Struct):
@@ -86,7 +74,7 @@ async def create_completion(call: Call, request: CompletionRequest) -> Completio
         call.service.tokenizer("echo")
     generation = await call.generate(
         request,
-        request.prompts(),
+        read_prompts("prompt", request.prompt),
         request.sampling(),
         add_special_tokens=request.add_special_tokens,
         default_max_tokens=_DEFAULT_MAX_TOKENS,

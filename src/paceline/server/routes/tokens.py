@@ -197,6 +197,7 @@ ROUTES = [
         request=GenerateRequest,
         response=GenerateResponse,
         refusals=unsupported.GENERATE,
+        task="generate",
         our_names={"prompt": "token_ids"},
     ),
     Route(

@@ -1,0 +1,215 @@
+"""Admits prompts to embed and pairs to score, and makes their outputs."""
+
+import dataclasses
+import itertools
+import math
+import operator
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from paceline import checks
+from paceline.api.admission import check_priority
+from paceline.api.prompts import Prompt, PromptReader, check_salt, empty_prompt, for_each
+from paceline.api.request import Request, random_uuid
+from paceline.api.sample import Sample
+from paceline.api.truncation import encode_within
+from paceline.config import EngineArgs
+from paceline.config.pooling import Pooling
+from paceline.exceptions import PacelineError, ValidationError
+from paceline.messages import EngineRequest, PoolingSpec, RequestUpdate, SamplingSpec
+from paceline.outputs import (
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
+)
+from paceline.pooling_params import PoolingParams
+from paceline.sampling_params import RequestOutputKind, SamplingParams
+
+T = TypeVar("T")
+
+# To the scheduler and the tracker, a pooled prompt is one whose only token is dropped.
+_ONE_DRAW = SamplingSpec(seed=0, max_tokens=1)
+_NO_TEXT = SamplingParams(detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY)
+
+
+class PoolingRequest(Request):
+    def __init__(self, sequence: EngineRequest) -> None:
+        super().__init__(sequence.request_id, None, _NO_TEXT, 0, [sequence], None)
+        self._pooled: bytes | None = None
+
+    def add(self, sample: Sample, update: RequestUpdate, now: float) -> None:
+        self._pooled = update.pooled
+        super().add(sample, update, now)
+
+    def values(self) -> list[float]:
+        if self._pooled is None:
+            reason = self.samples[0].stop_reason or "The request was aborted."
+            raise PacelineError(f"Pooling failed. {reason}")
+        return array("f", self._pooled).tolist()
+
+    def embedding(self) -> EmbeddingRequestOutput:
+        cached = self._num_cached_tokens
+        output = EmbeddingOutput(self.values())
+        return EmbeddingRequestOutput(self.request_id, output, self.prompt_token_ids, cached)
+
+    def score(self, other: "PoolingRequest | None" = None) -> ScoringRequestOutput:
+        """The head's score, or else the cosine of the two embeddings."""
+        values, ids, cached = self.values(), self.prompt_token_ids, self._num_cached_tokens
+        if other is None:
+            return ScoringRequestOutput(self.request_id, ScoringOutput(values[0]), ids, cached)
+        others = other.values()
+        lengths = math.hypot(*values) * math.hypot(*others)
+        cosine = ScoringOutput(sum(map(operator.mul, values, others)) / (lengths or 1))
+        name, cached = f"{self.request_id}_{other.request_id}", cached + other._num_cached_tokens
+        return ScoringRequestOutput(name, cosine, ids + other.prompt_token_ids, cached)
+
+
+@dataclass(frozen=True)
+class PoolingJob(Generic[T]):
+    requests: list[PoolingRequest]
+    outputs: Callable[[], list[T]]  # once all the requests have finished
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolingOptions:
+    """What all the prompts of a call share."""
+
+    add_special_tokens: Any = True
+    truncate_prompt_tokens: Any = None  # replaces that of the params
+    priority: Any = 0
+    cache_salt: Any = None
+
+
+class PoolingAdmission:
+    """Queues nothing, and any thread may use it."""
+
+    def __init__(
+        self, args: EngineArgs, pooling: Pooling, prompts: PromptReader, max_model_len: int
+    ) -> None:
+        self._args, self._pooling, self._prompts = args, pooling, prompts
+        self._max_model_len = max_model_len
+        self._prefix, self._numbers = random_uuid()[:8], itertools.count()
+
+    def embed(
+        self, prompts: Sequence[Any], params: Sequence[Any], options: PoolingOptions
+    ) -> PoolingJob[EmbeddingRequestOutput]:
+        requests = self._embed(prompts, params, options)
+        return PoolingJob(requests, lambda: [request.embedding() for request in requests])
+
+    def score(
+        self, queries: Any, documents: Any, params: Any, options: PoolingOptions
+    ) -> PoolingJob[ScoringRequestOutput]:
+        pairs = self._pairs(queries, documents)
+        if self._pooling.task == "embed":
+            texts = list(dict.fromkeys(itertools.chain(*pairs)))
+            made = self._embed(texts, [params] * len(texts), options)
+            by_text = dict(zip(texts, made, strict=True))
+            return PoolingJob(made, lambda: [by_text[a].score(by_text[b]) for a, b in pairs])
+        if options.add_special_tokens is not True:
+            raise checks.wrong("add_special_tokens", "true for a pair", options.add_special_tokens)
+        checked = self._checked(params, options)
+        tokenizer = self._prompts.tokenizer_for("score")
+
+        def admit(index: int) -> PoolingRequest:
+            ids, types = encode_within(tokenizer, pairs[index], self._limit(checked))
+            prompt = Prompt(None, self._prompts.check_ids("prompt", ids), None)
+            return self._request(prompt, checked, options, tuple(types))
+
+        requests = for_each(len(pairs), admit)
+        return PoolingJob(requests, lambda: [request.score() for request in requests])
+
+    def _embed(
+        self, prompts: Sequence[Any], params: Sequence[Any], options: PoolingOptions
+    ) -> list[PoolingRequest]:
+        distinct = {id(one): one for one in params}
+        checked = {key: self._checked(one, options) for key, one in distinct.items()}
+        read: list[Prompt] = for_each(len(prompts), lambda i: self._prompts.read(prompts[i]))
+        for prompt in read:
+            if prompt.token_ids is not None:
+                prompt.text = None
+            elif self._pooling.lower_case:
+                prompt.text = (prompt.text or "").lower()
+        self._prompts.tokenize(read, options.add_special_tokens)
+
+        def admit(index: int) -> PoolingRequest:
+            prompt, own = read[index], checked[id(params[index])]
+            ids, limit = prompt.token_ids or [], self._limit(own)
+            if limit is not None and len(ids) > limit:
+                prompt.token_ids = ids[:limit]
+                if prompt.text is not None and options.add_special_tokens:
+                    tokenizer = self._prompts.tokenizer_for("prompt")
+                    prompt.token_ids, _ = encode_within(tokenizer, (prompt.text,), limit)
+            return self._request(prompt, own, options)
+
+        return for_each(len(prompts), admit)
+
+    def _pairs(self, queries: Any, documents: Any) -> list[tuple[str, str]]:
+        firsts, seconds = self._texts("queries", queries), self._texts("documents", documents)
+        if len(firsts) not in (1, len(seconds)):
+            raise ValidationError(
+                f"There are {len(firsts)} queries and {len(seconds)} documents. "
+                "Give one query for all, or one for each.",
+                parameter="queries",
+            )
+        return list(zip(itertools.cycle(firsts), seconds))
+
+    def _texts(self, name: str, given: Any) -> list[str]:
+        texts = given if isinstance(given, list | tuple) else [given]
+        if not texts or not all(self._prompts.check_text(name, text) for text in texts):
+            raise checks.wrong(name, "text, or a list of texts, and none empty", given)
+        return list(texts)
+
+    def _checked(self, given: Any, options: PoolingOptions) -> PoolingParams:
+        given = PoolingParams() if given is None else given
+        if not isinstance(given, PoolingParams):
+            raise checks.wrong("pooling_params", "a PoolingParams", given)
+        keep = options.truncate_prompt_tokens
+        keep = given.truncate_prompt_tokens if keep is None else keep
+        params = dataclasses.replace(given, truncate_prompt_tokens=keep)
+        if (params.truncate_prompt_tokens or 0) > self._max_model_len:
+            raise checks.wrong("truncate_prompt_tokens", f"at most {self._max_model_len}", keep)
+        size, shorter = self._pooling.size, self._pooling.shorter_sizes
+        if (wanted := params.dimensions) is not None:
+            if self._pooling.task == "score":
+                raise checks.wrong("dimensions", "left out for a cross-encoder", wanted)
+            if wanted > size or (wanted != size and wanted not in shorter):
+                expected = f"one of {shorter}" if isinstance(shorter, tuple) else f"at most {size}"
+                untrained = f"{size} unless hf_overrides sets is_matryoshka for this model"
+                raise checks.wrong("dimensions", expected if shorter else untrained, wanted)
+        return params
+
+    def _limit(self, params: PoolingParams) -> int | None:
+        keep = params.truncate_prompt_tokens
+        return self._max_model_len if keep == -1 else keep
+
+    def _request(
+        self,
+        prompt: Prompt,
+        params: PoolingParams,
+        options: PoolingOptions,
+        token_types: tuple[int, ...] = (),
+    ) -> PoolingRequest:
+        if not prompt.token_ids:
+            raise empty_prompt()
+        if len(prompt.token_ids) > self._max_model_len:
+            raise ValidationError(
+                f"The model's maximum context length is {self._max_model_len} tokens, but the "
+                f"input has {len(prompt.token_ids)}. Shorten it, or set truncate_prompt_tokens "
+                "(-1 keeps what fits).",
+                parameter="prompt",
+            )
+        choices = params.use_activation, params.normalize, self._pooling.use_activation
+        use_activation = next(choice for choice in choices if choice is not None)
+        return PoolingRequest(
+            EngineRequest(
+                request_id=f"{self._prefix}-{next(self._numbers)}",
+                prompt_token_ids=prompt.token_ids,
+                sampling=_ONE_DRAW,
+                priority=check_priority(options.priority, self._args),
+                cache_salt=prompt.cache_salt or check_salt(options.cache_salt),
+                pooling=PoolingSpec(params.dimensions, use_activation, token_types),
+            )
+        )

@@ -1,0 +1,26 @@
+"""`PoolingParams`: how one request's embedding or score is finished."""
+
+from dataclasses import dataclass
+
+from paceline import checks
+
+
+@dataclass(kw_only=True)
+class PoolingParams:
+    dimensions: int | None = None  # keep so many of a Matryoshka embedding's leading values
+    use_activation: bool | None = None  # normalise an embedding, or apply a score's sigmoid
+    normalize: bool | None = None  # an older name of use_activation
+    truncate_prompt_tokens: int | None = None  # -1 keeps what fits the context
+
+    def __post_init__(self) -> None:
+        if self.dimensions is not None:
+            self.dimensions = checks.integer("dimensions", self.dimensions, 1)
+        for name in ("use_activation", "normalize"):
+            if getattr(self, name) is not None:
+                checks.flag(name, getattr(self, name))
+        if {self.use_activation, self.normalize} == {True, False}:
+            raise checks.wrong("normalize", "left out, or equal to use_activation", self.normalize)
+        if (keep := self.truncate_prompt_tokens) is not None:
+            if not checks.is_integer(keep) or not (keep == -1 or keep > 0):
+                raise checks.wrong("truncate_prompt_tokens", "a positive integer, or -1", keep)
+            self.truncate_prompt_tokens = int(keep)

@@ -1,0 +1,89 @@
+"""Embeddings, scores and reranking from real servers."""
+
+import numpy as np
+import openai
+import pytest
+
+from paceline import LLM
+from tests.server.launch import HELLO, serving, wait_for
+
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+QUERY = "What is the capital of France?"
+TEXTS = ["Horses eat hay.", "Paris is the capital of France.", "Brasília is Brazil's capital."]
+
+
+@pytest.fixture(scope="module")
+def embedder(tmp_path_factory):
+    flags = ["--hf-overrides.is_matryoshka=true", "--pooler-config", '{"pooling_type": "MEAN"}']
+    with serving(tmp_path_factory.mktemp("embedder"), EMBEDDER, *flags) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def reranker(tmp_path_factory):
+    with serving(tmp_path_factory.mktemp("reranker"), RERANKER, "--runner=pooling") as server:
+        yield server
+
+
+def test_the_openai_client_gets_what_python_does(embedder):
+    with LLM(EMBEDDER) as llm:
+        outputs = llm.embed(TEXTS, use_tqdm=False)
+    expected = np.array([output.outputs.embedding for output in outputs])
+    ids = [output.prompt_token_ids for output in outputs]
+    short = expected[:, :16] / np.linalg.norm(expected[:, :16], axis=1, keepdims=True)
+    with openai.OpenAI(base_url=f"{embedder.url}/v1", api_key="unused", max_retries=0) as client:
+        for options, vectors in [
+            ({"input": TEXTS}, expected),  # the client asks for base64
+            ({"input": ids, "encoding_format": "float"}, expected),
+            ({"input": TEXTS, "dimensions": 16}, short),
+        ]:
+            reply = client.embeddings.create(model=EMBEDDER, **options)
+            np.testing.assert_allclose([item.embedding for item in reply.data], vectors, atol=2e-3)
+            assert reply.usage.prompt_tokens == sum(map(len, ids))
+    wait_for(embedder.is_idle)
+
+
+def test_long_input_is_refused_unless_truncated(embedder):
+    error = embedder.refusal("/v1/embeddings", input="word " * 300)
+    assert error["param"] == "input" and "256" in error["message"] and "302" in error["message"]
+    reply = embedder.post("/v1/embeddings", input="word " * 300, truncate_prompt_tokens=-1)
+    assert reply["usage"]["prompt_tokens"] == 256
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "param"),
+    [
+        *(
+            ("/v1/embeddings", {"input": bad}, "input")
+            for bad in ("", [], [""], [30522], ["a"] * 1025)
+        ),
+        ("/v1/embeddings", {"input": "a", "dimensions": 385}, "dimensions"),
+        ("/v1/embeddings", {"messages": HELLO}, "messages"),
+        ("/score", {"text_1": ["a", "b"], "text_2": TEXTS}, "text_1"),
+        ("/rerank", {"query": "a", "documents": []}, "documents"),
+        ("/rerank", {"query": "a" * 20000, "documents": ["b"] * 1000}, "query"),
+        ("/v1/chat/completions", {"messages": HELLO}, "model"),
+    ],
+)
+def test_refusals(embedder, path, body, param):
+    assert embedder.refusal(path, **body)["param"] == param
+
+
+@pytest.mark.parametrize("name", ["embedder", "reranker"])
+def test_reranking_orders_by_score(request, name):
+    server = request.getfixturevalue(name)
+    scores = [item["score"] for item in server.post("/score", text_1=QUERY, text_2=TEXTS)["data"]]
+    assert scores[1] > scores[2] > scores[0]
+    [alone] = server.post("/v1/score", queries=[QUERY], documents=TEXTS[1])["data"]
+    assert alone["score"] == pytest.approx(scores[1], abs=0.02)
+    for path in ("/rerank", "/v1/rerank", "/v2/rerank"):
+        results = server.post(path, query=QUERY, documents=TEXTS, top_n=2)["results"]
+        assert [(r["index"], r["document"]["text"]) for r in results] == [*enumerate(TEXTS)][1:]
+        assert [r["relevance_score"] for r in results] == pytest.approx(scores[1:], abs=0.02)
+
+
+def test_only_usable_routes_are_described(reranker):
+    paths = reranker.http.get("/openapi.json").json()["paths"]
+    assert "/score" in paths and not {"/v1/embeddings", "/inference/v1/generate"} & set(paths)
+    assert "gives no embeddings" in reranker.refusal("/v1/embeddings", input="a")["message"]
