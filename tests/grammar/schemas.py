@@ -60,7 +60,7 @@ ENFORCEABLE = {
     "no type": {"properties": {"a": BOOLEAN}, "required": ["a"]},
     "required only": {"type": "object", "required": ["a"], "additionalProperties": NULL},
     "optional": OPTIONAL | {"required": ["b"], "additionalProperties": False},
-    "anything": closed(a={}, b=True),
+    "anything": closed(a=True),
     "open object": record(a=BOOLEAN),
     "banned property": {"type": "object", "properties": {"a": False, "b": NULL}},
     "no properties": {"type": "object", "additionalProperties": False},

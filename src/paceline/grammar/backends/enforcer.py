@@ -11,7 +11,7 @@ from paceline.grammar.backends.base import MAX_WHITESPACE, Backend, Matcher, Mat
 from paceline.grammar.backends.json_syntax import JsonSyntax, Place
 from paceline.grammar.backends.regexes import escaped, needs_escape, plain_regex
 from paceline.grammar.errors import Unsupported
-from paceline.grammar.schema.keywords import TYPES
+from paceline.grammar.schema.simple import spell_out_anything
 from paceline.grammar.vocabulary import TokenSet, Vocabulary, token_set
 from paceline.messages import GrammarSpec
 
@@ -19,8 +19,7 @@ _NAME = "lm-format-enforcer"
 
 
 def _adapt(part: dict[str, Any]) -> str | None:
-    if not part.keys() - {"$defs"}:  # it has no reading of a schema that allows anything
-        part["anyOf"] = [{"type": kind} for kind in sorted(TYPES - {"integer"})]
+    spell_out_anything(part)  # it has no reading of {}
     values = part.get("enum", ())
     if part.get("type") == "object" and part.get("additionalProperties") is False:
         part.setdefault("properties", {})  # or it would allow any

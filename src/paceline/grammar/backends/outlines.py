@@ -15,11 +15,13 @@ from paceline.grammar.backends.regexes import (
 from paceline.grammar.errors import Unsupported
 from paceline.grammar.schema.formats import FORMAT_PATTERNS
 from paceline.grammar.schema.keywords import REF_PREFIX, walk
+from paceline.grammar.schema.simple import spell_out_anything
 from paceline.grammar.vocabulary import TokenSet, Vocabulary, token_set
 from paceline.messages import GrammarSpec
 
 
 def _adapt(part: dict[str, Any]) -> str | None:
+    spell_out_anything(part)  # its regex for {} lacks the outer parentheses
     if _is_recursive(part.get("$defs", {})):
         return "a recursive $ref"
     if any(map(needs_escape, part.get("properties", ()))):

@@ -29,6 +29,12 @@ def simplify(schema: dict[str, Any], definitions: dict[str, Schema]) -> str | No
     return _spell_out_booleans(schema)
 
 
+def spell_out_anything(schema: dict[str, Any]) -> None:
+    """`{}` as a choice among the types."""
+    if not schema.keys() - {"$defs"}:
+        schema["anyOf"] = [{"type": kind} for kind in sorted(TYPES - {"integer"})]
+
+
 def _drop_type(schema: dict[str, Any], definitions: dict[str, Schema]) -> None:
     """Where the lone keyword says as much."""
     types = types_of(schema)
