@@ -84,7 +84,7 @@ class Simulation:
         self.scheduler = Scheduler(
             self.info, prefix_caching=prefix_caching, by_priority=by_priority
         )
-        self.device, self.in_flight = Device(), None
+        self.device, self.in_flight, self.held = Device(), None, []
         self.open, self.outputs, self.finished = {}, {}, []
 
     def add(self, name, prompt, max_tokens, eos=(), **fields):
@@ -100,7 +100,10 @@ class Simulation:
         request, output = self.open.pop(name), self.outputs[name]
         assert output == plain_run(request)[: len(output)]
 
-    def step(self):
+    def step(self, is_late=lambda: False):
+        """`is_late` says whether a sequence's grammar mask has yet to come."""
+        for sequence in self.held:
+            sequence.is_held = sequence.is_held and is_late()
         step = self.scheduler.schedule()
         if step is not None:
             assert sum(step.plan.counts) <= self.info.max_num_batched_tokens
@@ -114,6 +117,10 @@ class Simulation:
             if update.finish_reason:
                 assert self.outputs[name] == plain_run(request)
                 self.finished.append(self.open.pop(name).request_id)
+        for index, sequence in enumerate(step.sequences if step else []):
+            if step.draws[index] and not sequence.closed and is_late():
+                self.scheduler.withdraw(step, index)
+                self.held.append(sequence)
         self.in_flight = launched
         stats = self.scheduler.stats()
         assert stats.num_running + stats.num_waiting == len(self.open)
@@ -140,7 +147,7 @@ def random_request(rng, simulation, name, stems):
     simulation.add(name, prompt, max_tokens, eos, priority=rng.randrange(3), cache_salt=salt)
 
 
-def random_load(seed, by_priority):
+def random_load(seed, by_priority, late_share=0):
     """Yields the simulation after each step of arrivals and aborts that outrun it."""
     rng = random.Random(seed)
     sizes = rng.choice([3, 8, 14, 40]), rng.choice([1, 3, 8]), rng.choice([1, 2, 5, 16, 64])
@@ -151,15 +158,15 @@ def random_load(seed, by_priority):
             random_request(rng, simulation, str(tick), stems)
         if simulation.open and rng.random() < 0.08:
             simulation.abort(rng.choice(list(simulation.open)))
-        simulation.step()
+        simulation.step(lambda: rng.random() < late_share)
         yield simulation
 
 
-@pytest.mark.parametrize("by_priority", [False, True])
-def test_random_loads_give_the_plain_runs_tokens_and_lose_no_block(by_priority):
+@pytest.mark.parametrize(("by_priority", "late_share"), [(False, 0), (True, 0), (True, 0.2)])
+def test_random_loads_give_the_plain_runs_tokens_and_lose_no_block(by_priority, late_share):
     preemptions = hits = 0
     for seed in range(150):
-        *_, simulation = random_load(seed, by_priority)
+        *_, simulation = random_load(seed, by_priority, late_share)
         simulation.drain()
         stats = simulation.scheduler.stats()
         preemptions, hits = preemptions + stats.num_preemptions, hits + stats.prefix_cache_hits
