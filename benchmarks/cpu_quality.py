@@ -77,6 +77,7 @@ def our_weight_bytes(bench):
 
 
 def divergence(bench):
+    torch.set_num_threads(1)  # its pool would fight the engine's at every token
     texts, exact = reference(bench.folder)
     ours = mean_divergence(exact, our_logits(bench, texts))
     with tempfile.TemporaryDirectory() as folder:

@@ -7,8 +7,8 @@ import torch
 from paceline.platforms.weights import QUANTUM, Quantized, Weights
 
 _LARGEST_FP8 = 448
-# Elements at a time. On a CPU, the float32 copies then add little to the peak memory.
-_CPU_PIECE, _DEVICE_PIECE = 1 << 21, 1 << 26
+# Elements at a time. On a CPU, the float32 copies then stay in the cache and add no peak memory.
+_CPU_PIECE, _DEVICE_PIECE = 1 << 19, 1 << 26
 
 
 def quantize(

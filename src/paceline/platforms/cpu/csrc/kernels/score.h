@@ -48,7 +48,7 @@ KERNEL(score, Score) { /* a task per row of logits */
         float temperature = a->temperatures[seq], best = 0, log_total = 0;
         if (a->normalize) {
             best = row_max(x, vocab);
-            log_total = log(total_weight(x, vocab, -INFINITY, best, temperature));
+            log_total = log(total_weight(x, vocab, -INFINITY, best, temperature, NULL));
         }
         for (int64_t i = 0; i < width; i++) {
             float logit = x[i ? a->extra_ids[seq * a->extras + i - 1] : max(a->chosen[seq], 0)];

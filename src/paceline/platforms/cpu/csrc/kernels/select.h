@@ -15,16 +15,33 @@ static float row_max(const float *x, int64_t count) {
     return any(is_nan) ? NAN : max_lane(best);
 }
 
-/* The sum of e^((x - best) / temperature) over the values that reach `floor`. */
+enum { SUM_RUN = 32 * LANES }; /* short enough that float32 loses no small weights */
+
+/* The sum of e^((x - best) / temperature) over the values that reach `floor`. Each term goes to
+ * `weights`, unless that is NULL. */
 static double total_weight(const float *x, int64_t count, float floor, float best,
-                           float temperature) {
-    enum { RUN = 32 * LANES }; /* short enough that float32 loses no small weights */
+                           float temperature, float *weights) {
     double total = 0;
-    for (int64_t start = 0; start < count; start += RUN) {
+    for (int64_t start = 0; start < count; start += SUM_RUN) {
         vec sum = splat(0);
-        for (int64_t i = start; i < min(start + RUN, count); i += LANES) {
+        for (int64_t i = start; i < min(start + SUM_RUN, count); i += LANES) {
             vec value = load_up_to(x + i, count - i, -INFINITY);
-            sum += blend(value < floor, splat(0), exponential((value - best) / temperature));
+            vec weight = blend(value < floor, splat(0), exponential((value - best) / temperature));
+            if (weights) store_up_to(weights + i, count - i, weight);
+            sum += weight;
+        }
+        total += sum_lanes(sum);
+    }
+    return total;
+}
+
+static double sum_below(float limit, const float *weights, int64_t count) {
+    double total = 0;
+    for (int64_t start = 0; start < count; start += SUM_RUN) {
+        vec sum = splat(0);
+        for (int64_t i = start; i < min(start + SUM_RUN, count); i += LANES) {
+            vec weight = load_up_to(weights + i, count - i, 0);
+            sum += blend(weight < limit, weight, splat(0));
         }
         total += sum_lanes(sum);
     }

@@ -17,12 +17,23 @@ static float logit_of_weight(double weight, float best, float temperature) {
     return rounded < exact ? nextafterf(rounded, INFINITY) : rounded;
 }
 
+/* Tokens lighter than the result cannot together make up `dropped`. A few quick passes that raise
+ * it leave far fewer tokens for the exact search. */
+static double negligible_weight(const float *weights, int64_t vocab, double dropped) {
+    double low = dropped / vocab, high = 1;
+    for (int pass = 0; pass < 4; pass++) {
+        double middle = sqrt(low * high);
+        if (sum_below(middle, weights, vocab) < 0.999 * dropped) low = 0.999 * middle;
+        else high = middle;
+    }
+    return low;
+}
+
 static float top_p_floor(const float *x, int64_t vocab, float floor, float best,
                          const FloatSettings *settings, float *scratch) {
     float temperature = settings->temperature, *values = scratch, *weights = scratch + vocab;
-    double total = total_weight(x, vocab, floor, best, temperature);
-    /* Tokens lighter than this cannot together make up the mass that is dropped. */
-    double negligible = (1.0 - settings->top_p) * total / vocab;
+    double total = total_weight(x, vocab, floor, best, temperature, weights);
+    double negligible = negligible_weight(weights, vocab, (1.0 - settings->top_p) * total);
     floor = fmaxf(floor, fminf(logit_of_weight(negligible, best, temperature), best));
     int64_t count = keep_from(floor, x, vocab, values);
     for (int64_t i = 0; i < count; i += LANES) {
