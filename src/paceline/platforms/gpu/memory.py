@@ -1,5 +1,6 @@
 """Allocation, transfers and graphs on a CUDA device, on the calling thread's stream."""
 
+import functools
 import gc
 from collections.abc import Callable, Sequence
 
@@ -73,6 +74,12 @@ class GpuLayoutOps(MemoryOps):
         table.view(-1).index_copy_(0, self.upload(indices), self.upload(values))
 
 
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """Shared by engines: PyTorch keeps a cuBLAS workspace for every stream, for good."""
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+
 class CudaMemoryOps(GpuLayoutOps):
     def __init__(self, dtype: torch.dtype, cache_dtype: torch.dtype) -> None:
         self._dtype = dtype
@@ -80,7 +87,7 @@ class CudaMemoryOps(GpuLayoutOps):
         self.load_device = torch.device("cuda", torch.cuda.current_device())
         self._reserved_at_start = self._reserved_bytes()
         self._graph_pool = torch.cuda.graph_pool_handle()
-        self._capture_stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        self._capture_stream = _capture_stream(self.load_device)
         with torch.cuda.stream(self._capture_stream):  # cuBLAS cannot set up during a capture
             square = torch.ones(16, 16, dtype=dtype, device=self.load_device)
             torch.addmm(square[0], square @ square, square)
