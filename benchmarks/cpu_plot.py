@@ -31,7 +31,8 @@ def main(source, target):
     for axes, workload in zip(panels, TITLES, strict=True):
         draw(axes, rows, workload)
     panels[0].set_ylabel("tokens a second")
-    panels[0].legend(frameon=False, loc="upper left")
+    handles, labels = panels[0].get_legend_handles_labels()
+    figure.legend(handles, labels, frameon=False, loc="outside right center")
     figure.savefig(target, dpi=100)
 
 

@@ -106,16 +106,22 @@ def active_bytes(bench):
 
 
 def bandwidth(bench):
+    """Short runs between two readings, because a shared machine's bandwidth drifts quickly."""
     if bench.weights != "bf16":
         return
-    ceiling = reached = 0
+    gigabytes = active_bytes(bench) / 1e9
+    tokens, pairs = math.ceil(16 / gigabytes), []
     with tempfile.TemporaryDirectory() as folder:
-        reader = f"{folder}/reader"
-        flags = "-O2", "-pthread"
-        subprocess.run(["cc", *flags, HERE / "cpu_bandwidth.c", "-o", reader], check=True)
-        for _ in range(2 * bench.args.rounds):
-            measured = subprocess.check_output([reader, str(bench.args.threads)])
-            ceiling = max(ceiling, float(measured))
-            reached = max(reached, bench.rate("decode") * active_bytes(bench) / 1e9)
+        reader = [f"{folder}/reader", str(bench.args.threads)]
+        source = HERE / "cpu_bandwidth.c"
+        subprocess.run(["cc", "-O2", "-pthread", source, "-o", reader[0]], check=True)
+        bench.seconds([[1]], 2)
+        before = float(subprocess.check_output(reader))
+        for _ in range(1 + 4 * bench.args.rounds):
+            reached = tokens * gigabytes / bench.seconds([[1]], tokens)
+            after = float(subprocess.check_output(reader))
+            pairs.append((reached, (before + after) / 2))
+            before = after
+    reached, ceiling = sorted(pairs, key=lambda pair: pair[0] / pair[1])[len(pairs) // 2]
     share = reached / ceiling
     bench.report("decode reads weights", f"{reached:.1f} of {ceiling:.1f} GB/s: {share:.0%}")
