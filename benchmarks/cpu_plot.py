@@ -18,7 +18,7 @@ def draw(axes, rows, workload):
     bars = axes.bar([x - 0.2 for x in places], ours, 0.4, color="#2a6fb0", label="paceline")
     axes.bar([x + 0.2 for x in places], theirs, 0.4, color="#b5b9bf", label="llama.cpp")
     axes.bar_label(bars, [f"{a / b:.2f}x" for a, b in zip(ours, theirs, strict=True)], padding=2)
-    axes.set_xticks(places, [f"{row['weights']} | {row['peer_weights'].upper()}" for row in rows])
+    axes.set_xticks(places, [f"{row['weights']}\n{row['peer_weights'].upper()}" for row in rows])
     axes.set_title(TITLES[workload])
     axes.margins(y=0.12)
     axes.spines[["top", "right"]].set_visible(False)
