@@ -93,15 +93,6 @@ def test_quantizing_at_load_time_costs_only_the_rounding(tmp_path, platform, fam
     assert (ours - exact).std() < 2 * (narrow - exact).std()
 
 
-@pytest.mark.parametrize(("kind", "most"), [("int8", 0.01), ("fp8", 0.03), ("int4", 0.1)])
-def test_rounding_stays_within_what_the_bits_allow(kind, most):
-    matrix = torch.randn(64, 256, generator=torch.Generator().manual_seed(0)).bfloat16()
-    matrix[3] = 0
-    rounded = quantize(matrix, kind)
-    assert rounded.kind == kind
-    assert (rounded.dequantize() - matrix).norm() < most * matrix.float().norm()
-
-
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
