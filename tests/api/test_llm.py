@@ -1,6 +1,7 @@
 import json
 import logging
 import shutil
+import signal
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -83,7 +84,9 @@ def test_a_bad_chat_is_refused(llm, messages, options, words):
         llm.chat(messages, **options)
 
 
-def test_usable_after_ctrl_c(llm):
+def test_usable_after_ctrl_c(llm, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     params = SamplingParams(temperature=0, max_tokens=8)
     expected = llm.generate("Hello", params)[0].outputs
     with pytest.raises(KeyboardInterrupt):
