@@ -85,7 +85,8 @@ def test_a_bad_chat_is_refused(llm, messages, options, words):
 
 
 def test_usable_after_ctrl_c(llm, request):
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
+    # A background job starts with SIGINT ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     params = SamplingParams(temperature=0, max_tokens=8)
     expected = llm.generate("Hello", params)[0].outputs

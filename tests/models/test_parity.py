@@ -13,6 +13,7 @@ from tests.support.parity import (
     SCENARIOS,
     check,
     check_engine,
+    generate,
     real_prompts,
 )
 
@@ -30,11 +31,17 @@ def test_real_model_on_the_cpu(scenario):
     check_engine(SMOLLM, "cpu", scenario, real_prompts())
 
 
-@pytest.mark.parametrize(
-    "model", ["openai-community/gpt2", "ibm-granite/granite-3.1-1b-a400m-instruct"]
-)
-def test_other_real_models_on_the_cpu(model):
+def test_real_gpt2_on_the_cpu():
+    model = "openai-community/gpt2"
     check_engine(model, "cpu", "long chunks", real_prompts(model))
+
+
+def test_a_real_mixture_of_experts_on_the_cpu():
+    """Experts' scores come within 1e-4 of a tie, which any 16-bit cache can tip the other way."""
+    model = "ibm-granite/granite-3.1-1b-a400m-instruct"
+    prompts = real_prompts(model)
+    check_engine(model, "cpu", "long chunks", prompts, dtype="float32")
+    check(model, generate(model, "cpu", "long chunks", prompts), share=0.75)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])

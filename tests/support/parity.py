@@ -69,10 +69,11 @@ def check_engine(model, platform, scenario, prompts=None, **options):
     check(model, results, "cuda" if is_narrow else None)
 
 
-def check(model, results, bfloat16_on=None):
+def check(model, results, bfloat16_on=None, share=1.0):
     """Compare every reported logprob: the token at each position, and the top five there.
 
     With `bfloat16_on`, the limit is twice the error of transformers' own bfloat16 on that device.
+    `share` of the logprobs must be within it.
     """
     ours, theirs = [], []
     for result in results:
@@ -92,7 +93,7 @@ def check(model, results, bfloat16_on=None):
                 ours.append((values.topk(5).values - truth.topk(5).values).abs())
                 if bfloat16_on:
                     theirs.append((narrow[position - 1, ids] - truth[ids]).abs())
-    error = torch.cat(ours).max()
+    error = torch.cat(ours).quantile(share)
     tolerance = 2 * torch.cat(theirs).max() if bfloat16_on else CPU_TOLERANCE
     print(f"largest error {error:.5f}, allowed {tolerance:.5f}")
     assert error <= tolerance
