@@ -35,7 +35,7 @@ def for_linear(
     if not _takes_large_tiles(chip, itemsize):
         return None
     if bits < 16:
-        return _for_quantized(chip, rows, n)
+        return _for_quantized(rows)
     if rows <= 64 or (rows <= 256 and n * k <= 2**23):
         return _for_few_rows(chip, rows, n)
     if has_function and rows >= 1024 and k <= 2048:  # short, so a second pass would show
@@ -66,7 +66,7 @@ def _for_few_rows(chip: Chip, rows: int, n: int) -> LinearTile:
     return LinearTile(64, 64, 64, 4, 4)
 
 
-def _for_quantized(chip: Chip, rows: int, n: int) -> LinearTile | None:
+def _for_quantized(rows: int) -> LinearTile | None:
     if rows > 512:
         return None
     return LinearTile(min(max(triton.next_power_of_2(rows), 16), 128), 64, 128, 4, 3)
