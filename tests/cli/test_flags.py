@@ -91,7 +91,7 @@ def test_a_prompt_is_never_taken_for_a_flag(words):
         ("--enable-chunked-prefill m", "enable_chunked_prefill"),
         ("m --no-enable-sleep-mode", "enable_sleep_mode"),
         ("m -cc.mode=none -O3", "compilation_config"),
-        ("--cudagraph-capture-sizes 1 2 4 m", "cudagraph_capture_sizes"),
+        ("--compilation-config 3 m", "compilation_config"),
         ("m --enable-server-load-tracking", "enable_server_load_tracking"),
     ],
 )

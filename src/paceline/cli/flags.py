@@ -20,6 +20,8 @@ T = TypeVar("T")
 
 _FLAG = re.compile(r"(?P<flag>--?[A-Za-z][\w-]*)(?:\.(?P<path>[^=\s]+))?(?:=(?P<value>.*))?", re.S)
 _FURTHER_VALUE = re.compile(r"\d+|\w\S*=\S+|\{.*", re.S)  # of a list; unlike a model or a prompt
+# Forms that argparse would refuse or overrun, as in `-cc 3` and `--cudagraph-capture-sizes 1 2 m`.
+_READ_LOOSELY = ("--compilation-config", "--cudagraph-capture-sizes")
 _TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 
@@ -116,7 +118,9 @@ class _CommandLine(Generic[T]):
             word = words.pop(0)
             if not (match := _FLAG.fullmatch(word)):
                 ours.append(word)
-            elif (flag := match["flag"].replace("_", "-")) in self._names and not match["path"]:
+                continue
+            flag = match["flag"].replace("_", "-")
+            if flag in self._names and flag not in _READ_LOOSELY and not match["path"]:
                 ours.append(self._for_argparse(flag, match["value"]))
             else:
                 others = _merged(others, self._other(flag, match["path"], match["value"], words))
@@ -141,7 +145,7 @@ class _CommandLine(Generic[T]):
     def _other(self, flag: str, path: str | None, text: str | None, words: list[str]) -> Any:
         """A flag of unknown type, as a setting. Takes its values from the front of `words`."""
         name = self._names.get(flag) or SHORT_FLAGS.get(flag, flag.lstrip("-").replace("-", "_"))
-        if flag in self._names and self._type_of(name) is not dict:
+        if path and flag in self._names and self._type_of(name) is not dict:
             self.fail(f"{flag} is not a JSON object, so it has no key {path!r}")
         value: Any = True
         if text is not None:

@@ -2,10 +2,11 @@
 
 # ruff: noqa: RUF009  (`_option` makes a field, not a shared default)
 
+import os
 from dataclasses import KW_ONLY, MISSING, dataclass, field, fields
 from typing import Any, Literal, Self, get_args, get_origin
 
-from paceline.config import pooler, structured, values
+from paceline.config import graphs, hardware, pooler, structured, values
 from paceline.config.vllm_options import settle_option
 from paceline.exceptions import ConfigError
 
@@ -21,6 +22,7 @@ class _TakesVllmOptions(type):
     def __call__(cls: Any, /, *args: Any, **options: Any) -> Any:
         ours = cls.__dataclass_fields__
         structured.move_guided_options(options)
+        hardware.move_attention_config(options)
         for name in [name for name in options if name not in ours]:
             settle_option(name, options.pop(name), ours)
         return super().__call__(*args, **options)
@@ -137,11 +139,36 @@ class EngineArgs(metaclass=_TakesVllmOptions):
         None, "Adapters kept in host memory. Default: max_loras.", values.integer(1)
     )
 
-    platform: Literal["auto", "cpu", "cuda", "reference"] = _option("auto", "The hardware to use.")
+    platform: str = _option(
+        "auto",
+        "The hardware: cpu, cuda, rocm, tpu, ascend, reference, or a plugin's name.",
+        hardware.platform,
+    )
+    attention_backend: str = _option(
+        "auto", "How attention runs. `paceline doctor` lists them.", hardware.attention_backend
+    )
+    deterministic: bool = _option(
+        False, "Make a request's results independent of its batch. Or set VLLM_BATCH_INVARIANT=1."
+    )
     cpu_threads: int | None = _option(
         None, "Threads for CPU kernels. Default: usable cores.", values.integer(1, 1024)
     )
     enforce_eager: bool = _option(False, "Do not record and replay steps as graphs.")
+    compilation_config: dict[str, Any] | None = _option(
+        None,
+        "Keys: cudagraph_mode (NONE, PIECEWISE, FULL, FULL_DECODE_ONLY or FULL_AND_PIECEWISE), "
+        "cudagraph_capture_sizes and max_cudagraph_capture_size.",
+        graphs.read_compilation_config,
+    )
+    optimization_level: int | None = _option(
+        None, "0 records no graphs, and 1 only pieces. Default: 2.", graphs.optimization_level
+    )
+    cudagraph_capture_sizes: list[int] | None = _option(
+        None, "The step sizes that get graphs. Default: the platform's.", graphs.capture_sizes
+    )
+    max_cudagraph_capture_size: int | None = _option(
+        None, "The largest step size that gets a graph.", values.integer(0)
+    )
 
     gpu_memory_utilization: float | None = _option(
         None,
@@ -179,6 +206,16 @@ class EngineArgs(metaclass=_TakesVllmOptions):
         """`structured_outputs_config`, with its defaults."""
         return structured.StructuredOutputsConfig(**(self.structured_outputs_config or {}))
 
+    @property
+    def graph_options(self) -> graphs.GraphOptions:
+        """What the options that concern graphs ask for, taken together."""
+        shortcuts = {
+            "cudagraph_capture_sizes": self.cudagraph_capture_sizes,
+            "max_cudagraph_capture_size": self.max_cudagraph_capture_size,
+        }
+        config = self.compilation_config or {}
+        return graphs.combine(config, shortcuts, self.optimization_level, self.enforce_eager)
+
     def __post_init__(self) -> None:
         for option in fields(self):
             name, value = option.name, getattr(self, option.name)
@@ -192,9 +229,12 @@ class EngineArgs(metaclass=_TakesVllmOptions):
             elif get_origin(option.type) is Literal:
                 value = values.choice(name, value, get_args(option.type))
             setattr(self, name, value)
+        if os.environ.get("VLLM_BATCH_INVARIANT", "").strip().lower() in ("1", "true"):
+            self.deterministic = True
         self._check_together()
 
     def _check_together(self) -> None:
+        _ = self.graph_options
         if self.max_model_len == 1:
             raise ConfigError("max_model_len must be at least 2: a prompt token and a new one.")
         if self.skip_tokenizer_init and self.chat_template is not None:

@@ -47,15 +47,10 @@ LACKING = (
         },
     ),
     Lacking(
-        "paceline has its own kernels and graphs, and no compiler (see enforce_eager)",
+        "paceline has its own kernels and graphs, and no compiler (see compilation_config)",
         {
-            "compilation_config": HARMLESS,
-            "optimization_level": HARMLESS,
-            "cudagraph_capture_sizes": HARMLESS,
-            "max_cudagraph_capture_size": HARMLESS,
             "max_seq_len_to_capture": HARMLESS,
             "disable_cascade_attn": HARMLESS,
-            "attention_backend": ("auto",),
             "attention_config": EMPTY,
         },
     ),
@@ -146,6 +141,7 @@ LACKING = (
 _HONOURED_VARIABLES = {
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING",
     "VLLM_API_KEY",
+    "VLLM_BATCH_INVARIANT",
     "VLLM_ENABLE_RESPONSES_API_STORE",
     "VLLM_HTTP_TIMEOUT_KEEP_ALIVE",
     "VLLM_SERVER_DEV_MODE",
@@ -157,6 +153,8 @@ _VARIABLE_CURES = {
     "VLLM_CPU_KVCACHE_SPACE": "kv_cache_memory_bytes",
     "VLLM_CPU_OMP_THREADS_BIND": "cpu_threads",
     "VLLM_TARGET_DEVICE": "platform",
+    "VLLM_ATTENTION_BACKEND": "attention_backend",
+    "VLLM_ROCM_USE_AITER": "attention_backend",
     "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "hf_overrides with max_position_embeddings",
 }
 

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import TypeAlias
 
+from paceline import plugins
 from paceline.config import EngineArgs, ModelConfig
 from paceline.exceptions import ConfigError
 from paceline.models.checkpoint import Checkpoint
 from paceline.models.decoder import Decoder
-from paceline.models.families import FAMILIES
+from paceline.models.families import FAMILIES, Family
 from paceline.models.formats import WeightFormat
 from paceline.models.interface import Model
 from paceline.models.loader import Loader
@@ -23,10 +24,7 @@ _RECURRENT_LAYERS = ("mamba", "linear_attention", "recurrent", "conv")
 def find_model(config: ModelConfig, args: EngineArgs, weight_format: WeightFormat) -> ModelBuilder:
     """Reads no weights, so that a refusal comes before they are fetched."""
     _refuse_unsupported_layers(config)
-    family = FAMILIES.get(config.model_type)
-    if family and config.architectures and family.architecture not in config.architectures:
-        family = None
-    if family and args.model_impl != "transformers":
+    if family := find_family(config, args):
         layout = family.read_layout(config)
         return lambda ops, checkpoint, dtype, max_len: Decoder(
             layout, Loader(ops, checkpoint, weight_format), max_len
@@ -42,6 +40,26 @@ def find_model(config: ModelConfig, args: EngineArgs, weight_format: WeightForma
     from paceline.models.fallback import find_in_transformers
 
     return find_in_transformers(config, args)
+
+
+def find_family(config: ModelConfig, args: EngineArgs) -> Family | None:
+    """The built-in family, or else a plugin's, that runs this model on paceline's own ops."""
+    if args.model_impl == "transformers":
+        return None
+    family = FAMILIES.get(config.model_type) or _plugin_family(config.model_type)
+    if family and config.architectures and family.architecture not in config.architectures:
+        return None
+    return family
+
+
+def _plugin_family(model_type: str) -> Family | None:
+    entry = plugins.find_plugins(plugins.MODELS).get(model_type)
+    if entry is None:
+        return None
+    family = plugins.load_plugin(entry)
+    if not isinstance(family, Family):
+        raise ConfigError(f"The plugin {entry.name!r} ({entry.value}) must be a Family.")
+    return family
 
 
 def _refuse_unsupported_layers(config: ModelConfig) -> None:

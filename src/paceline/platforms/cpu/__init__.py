@@ -5,7 +5,7 @@ import os
 import torch
 
 from paceline.config import EngineArgs
-from paceline.platforms.base import GraphSizes, Platform
+from paceline.platforms.base import AttentionBackend, Feature, GraphSizes, GraphSupport, Platform
 from paceline.platforms.cpu.build import KernelsUnavailable
 from paceline.platforms.cpu.device import Device
 from paceline.platforms.cpu.kernels import Kernels
@@ -28,6 +28,9 @@ class CpuOps(CpuMemoryOps, CpuModelOps, CpuSamplingOps, Ops):
 class CpuPlatform(Platform):
     name = "cpu"
     block_sizes = (16, 32, 64, 128, 256)
+    features = frozenset(Feature)
+    attention_backends = (AttentionBackend("CPU_ATTN", GraphSupport.ALWAYS),)
+    distributed_backend = "gloo"
 
     default_block_size = 16
     default_max_num_seqs = 64

@@ -6,7 +6,7 @@ import torch
 
 from paceline.config import EngineArgs
 from paceline.exceptions import ConfigError
-from paceline.platforms.base import GraphSizes, Platform
+from paceline.platforms.base import AttentionBackend, Feature, GraphSizes, GraphSupport, Platform
 from paceline.platforms.gpu.launcher import Chip, Launcher
 from paceline.platforms.gpu.memory import CudaMemoryOps
 from paceline.platforms.gpu.model import GpuModelOps
@@ -27,6 +27,9 @@ class CudaOps(CudaMemoryOps, GpuModelOps, GpuSamplingOps, Ops):
 class CudaPlatform(Platform):
     name = "cuda"
     block_sizes = (16, 32, 64, 128, 256)
+    features = frozenset(Feature)
+    attention_backends = (AttentionBackend("TRITON_ATTN", GraphSupport.ALWAYS),)
+    distributed_backend = "nccl"
     graph_sizes = GraphSizes(
         decode=(1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256, 384, 512),
         mixed=(16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 896, 1024),
@@ -54,6 +57,13 @@ class CudaPlatform(Platform):
     def describe(self) -> str:
         return str(self._device.name)
 
+    def device_count(self) -> int:
+        return torch.cuda.device_count()
+
+    def use_device(self, index: int) -> None:
+        torch.cuda.set_device(index)
+        self._device = torch.cuda.get_device_properties(index)
+
     def auto_dtype(self, stored: str) -> str:
         return "bfloat16" if stored == "float32" else stored
 
@@ -62,5 +72,7 @@ class CudaPlatform(Platform):
             num_processors=self._device.multi_processor_count,
             shared_memory=self._device.shared_memory_per_block_optin,  # type: ignore[attr-defined]
             dependent_launch=self._device.major >= 9,
+            has_fp8_products=self._device.major >= 9,
+            deterministic=args.deterministic,
         )
         return CudaOps(dtype, torch.float8_e4m3fn if args.kv_cache_dtype == "fp8" else dtype, chip)

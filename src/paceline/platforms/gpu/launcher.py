@@ -19,6 +19,8 @@ class Chip:
     num_processors: int
     shared_memory: int  # bytes that one program may use
     dependent_launch: bool  # programmatic dependent launch and bulk prefetch: Hopper and later
+    has_fp8_products: bool = False  # tensor cores that multiply FP8 by FP8
+    deterministic: bool = False  # a row's results must not depend on the rest of its batch
 
 
 class Launcher:

@@ -3,7 +3,7 @@
 import torch
 
 from paceline.config import EngineArgs
-from paceline.platforms.base import Platform
+from paceline.platforms.base import AttentionBackend, Feature, GraphSupport, Platform
 from paceline.platforms.ops import Ops
 from paceline.platforms.reference.memory import ReferenceMemoryOps
 from paceline.platforms.reference.model import ReferenceModelOps
@@ -17,6 +17,9 @@ class ReferenceOps(ReferenceMemoryOps, ReferenceModelOps, ReferenceSamplingOps, 
 class ReferencePlatform(Platform):
     name = "reference"
     block_sizes = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+    features = frozenset(Feature) - {Feature.DETERMINISTIC}  # PyTorch's sums vary with the shape
+    attention_backends = (AttentionBackend("REFERENCE", GraphSupport.NEVER),)
+    distributed_backend = "gloo"
 
     default_block_size = 16
     default_max_num_seqs = 64

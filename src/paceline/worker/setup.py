@@ -1,0 +1,156 @@
+"""Settles an engine's options against its platform. Whatever is refused here reads no weights."""
+
+from dataclasses import dataclass, replace
+
+from paceline.config import EngineArgs, ModelConfig
+from paceline.config.graphs import CUDAGraphMode
+from paceline.config.pooling import Pooling
+from paceline.exceptions import ConfigError
+from paceline.models import find_family
+from paceline.models.formats import WeightFormat
+from paceline.platforms.base import AttentionBackend, Feature, GraphSizes, Platform
+from paceline.worker.graph_modes import Steps, resolve_graphs
+from paceline.worker.memory import Limits
+
+
+@dataclass(frozen=True)
+class Setup:
+    platform: Platform
+    backend: AttentionBackend
+    limits: Limits
+    graph_mode: CUDAGraphMode
+    graph_sizes: GraphSizes
+
+    @property
+    def warm_up_sizes(self) -> GraphSizes:
+        """Steps of these sizes need, between them, the kernels of graphs and of eager steps."""
+        ours, usual = self.graph_sizes, self.platform.graph_sizes
+        decode, mixed = {*ours.decode, *usual.decode}, {*ours.mixed, *usual.mixed}
+        return replace(usual, decode=tuple(sorted(decode)), mixed=tuple(sorted(mixed)))
+
+    def resolve_dtype(self, args: EngineArgs, stored: str, pooling: Pooling | None) -> str:
+        """The weights' type, for a checkpoint of type `stored`."""
+        dtype = self.platform.auto_dtype(stored) if args.dtype == "auto" else args.dtype
+        is_narrowed = args.dtype == "auto" and dtype != stored
+        if is_narrowed and pooling and pooling.is_encoder and "float16" in self.platform.dtypes:
+            dtype = "float16"  # finer than bfloat16, and post-norm layers keep values in its range
+        _require("dtype", dtype, self.platform, "dtypes", self.backend)
+        return dtype
+
+
+def resolve_setup(
+    args: EngineArgs,
+    config: ModelConfig,
+    weight_format: WeightFormat,
+    pooling: Pooling | None,
+    platform: Platform,
+) -> Setup:
+    backend = platform.attention_backend(args)
+    if args.dtype != "auto":
+        _require("dtype", args.dtype, platform, "dtypes", backend)
+    if weight_format.kind is not None:
+        _require("quantization", weight_format.kind, platform, "weight_kinds")
+    _require("kv_cache_dtype", args.kv_cache_dtype, platform, "cache_dtypes", backend)
+    limits = _resolve_limits(args, config, platform, backend, pooling)
+
+    family = find_family(config, args)
+    layers = family.read_layout(config).layers if family else ()
+    needs = _features_of_options(args) | {
+        Feature.POOLING: pooling is not None,
+        Feature.TRANSFORMERS: pooling is None and family is None,
+        Feature.EXPERTS: any(layer.mixture for layer in layers),
+    }
+    for feature in filter(needs.get, Feature):
+        _require_feature(feature, platform, backend)
+    for spec in {layer.attention for layer in layers}:
+        if problem := backend.why_unfit(spec):
+            raise ConfigError(
+                f"attention_backend {backend.name} cannot run {args.model}: {problem}. "
+                f"{_other_backends(platform, backend)}"
+            )
+
+    why_unrecordable = None
+    if needs[Feature.POOLING] or needs[Feature.TRANSFORMERS]:
+        kind = Feature.POOLING if pooling else Feature.TRANSFORMERS
+        why_unrecordable = f"{kind.value} are not recorded"
+    steps = Steps(why_unrecordable, speculates=bool(needs.get(Feature.SPECULATION)))
+    mode, sizes = resolve_graphs(args.graph_options, platform, backend, limits, steps)
+    return Setup(platform, backend, limits, mode, sizes)
+
+
+def _features_of_options(args: EngineArgs) -> dict[Feature, bool]:
+    return {
+        Feature.LORA: args.enable_lora,
+        Feature.LOGITS_PROCESSORS: bool(args.logits_processors),
+        Feature.DETERMINISTIC: args.deterministic,
+    }
+
+
+def _resolve_limits(
+    args: EngineArgs,
+    config: ModelConfig,
+    platform: Platform,
+    backend: AttentionBackend,
+    pooling: Pooling | None,
+) -> Limits:
+    lengths, whole_prompts = pooling or config, bool(pooling and pooling.needs_whole_prompts)
+    max_model_len = lengths.default_context_length
+    if args.max_model_len is not None and args.max_model_len > 0:
+        if args.max_model_len > lengths.context_length:
+            raise ConfigError(
+                f"max_model_len is {args.max_model_len}, but {args.model} was made for "
+                f"{lengths.context_length} tokens. Lower it, or to go past that at a cost in "
+                "quality, raise max_position_embeddings in hf_overrides."
+            )
+        max_model_len = args.max_model_len
+    usual = platform.default_block_size
+    nearest = min(backend.block_sizes or (usual,), key=lambda size: abs(size - usual))
+    block_size = args.block_size or nearest
+    _require("block_size", block_size, platform, "block_sizes", backend)
+    max_tokens = args.max_num_batched_tokens or platform.default_max_num_batched_tokens
+    if whole_prompts:
+        max_tokens = max(max_tokens, max_model_len)
+    return Limits(
+        max_model_len=max_model_len,
+        max_num_seqs=min(args.max_num_seqs or platform.default_max_num_seqs, max_tokens),
+        max_num_batched_tokens=max_tokens,
+        block_size=block_size,
+        memory_utilization=args.gpu_memory_utilization or platform.default_memory_utilization,
+        whole_prompts=whole_prompts,
+    )
+
+
+def _require(
+    option: str,
+    value: object,
+    platform: Platform,
+    declared_as: str,
+    backend: AttentionBackend | None = None,
+) -> None:
+    choices, where = getattr(platform, declared_as), f"on platform {platform.name!r}"
+    if backend and (narrower := getattr(backend, declared_as)) is not None:
+        if value in choices:
+            where += f" with attention_backend {backend.name}"
+        choices = [choice for choice in choices if choice in narrower]
+    if value not in choices:
+        cure = f"Choose from: {', '.join(map(str, choices))}." if choices else "Leave it out."
+        raise ConfigError(f"{option} {value} is not supported {where}. {cure}")
+
+
+def _require_feature(feature: Feature, platform: Platform, backend: AttentionBackend) -> None:
+    if feature not in platform.features:
+        has = ", ".join(other.value for other in Feature if other in platform.features)
+        raise ConfigError(
+            f"Platform {platform.name!r} does not support {feature.value}. Beyond plain "
+            f"generation it supports: {has or 'nothing'}. Do without, or use another platform."
+        )
+    if feature in backend.lacks:
+        raise ConfigError(
+            f"attention_backend {backend.name} does not support {feature.value}. "
+            f"{_other_backends(platform, backend)}"
+        )
+
+
+def _other_backends(platform: Platform, backend: AttentionBackend) -> str:
+    names = [other.name for other in platform.attention_backends if other is not backend]
+    return f"Choose from: {', '.join(names)}." if names else "Use another platform."
