@@ -100,6 +100,7 @@ class EngineRequest(Struct, kw_only=True, omit_defaults=True):
     reasoning: ReasoningSpec | None = None
     adapter: AdapterSpec | None = None
     pooling: PoolingSpec | None = None
+    output_token_ids: tuple[int, ...] = ()  # drawn by an earlier engine; fewer than max_tokens
 
 
 class TokenScores(Struct, array_like=True):
