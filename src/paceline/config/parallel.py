@@ -1,0 +1,105 @@
+"""The options that split a model over devices, and a rank's place among them."""
+
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+
+from paceline.checks import is_integer, shown
+from paceline.config import values
+from paceline.exceptions import ConfigError
+
+if TYPE_CHECKING:
+    from paceline.config.args import EngineArgs
+
+MAX_RANKS = 1024
+
+ALL_GATHER = "allgather_reducescatter"
+ALL_TO_ALL = "all_to_all"
+# vLLM names a library where paceline names the exchange that the library makes.
+_EXPERT_METHODS = {
+    "allgather": ALL_GATHER,
+    "naive": ALL_GATHER,
+    "alltoall": ALL_TO_ALL,
+    "all2all": ALL_TO_ALL,
+    "pplx": ALL_TO_ALL,
+}
+_ALL_TO_ALL_LIBRARIES = ("deepep", "flashinfer", "mori", "nixl")
+
+
+def read_expert_method(name: str, value: Any) -> str:
+    if isinstance(value, str):
+        is_library = value.startswith(_ALL_TO_ALL_LIBRARIES)
+        value = ALL_TO_ALL if is_library else _EXPERT_METHODS.get(value, value)
+    return values.choice(name, value, ("auto", ALL_GATHER, ALL_TO_ALL, "mc2"))
+
+
+def read_executor(name: str, value: Any) -> str:
+    if value == "external_launcher":
+        raise ConfigError(
+            f"{name}='external_launcher' is not supported: paceline starts its own ranks. "
+            "Use 'mp' on one machine, or 'ray' on several."
+        )
+    return values.choice(name, value, ("auto", "uni", "mp", "ray"))
+
+
+def read_device_ids(name: str, value: Any) -> list[int]:
+    """A list of numbers, or text such as "0,1"."""
+    items = value if isinstance(value, list | tuple) else [value]
+    words = [word for item in items for word in (item.split(",") if type(item) is str else [item])]
+    ids = [int(w) if type(w) is str and w.strip().isdecimal() and len(w) < 9 else w for w in words]
+    if not ids or not all(is_integer(one) and 0 <= one < MAX_RANKS for one in ids):
+        raise ConfigError(f"{name} must be device numbers, such as 0,1, but got {shown(value)}.")
+    return [int(one) for one in ids]
+
+
+def num_ranks(args: "EngineArgs") -> int:
+    """Of one replica."""
+    return args.tensor_parallel_size * args.pipeline_parallel_size
+
+
+def check_together(args: "EngineArgs") -> None:
+    ranks, backend = num_ranks(args), args.distributed_executor_backend
+    total = ranks * args.data_parallel_size
+    sizes = "tensor_parallel_size, pipeline_parallel_size and data_parallel_size"
+    if total > MAX_RANKS:
+        raise ConfigError(f"{sizes} ask for {total} ranks. The most is {MAX_RANKS}.")
+    if backend == "uni" and ranks > 1:
+        raise ConfigError(
+            f"distributed_executor_backend 'uni' runs one rank, but the model is split over "
+            f"{ranks}. Use 'mp' or 'ray', or leave it out."
+        )
+    if args.device_ids is not None and backend == "ray":
+        raise ConfigError("Ray assigns the devices. Leave device_ids out.")
+    if args.device_ids is not None and len(args.device_ids) != total:
+        raise ConfigError(
+            f"device_ids lists {len(args.device_ids)} devices, but {sizes} ask for {total} ranks. "
+            "List one for each rank."
+        )
+
+
+class Place(Struct, frozen=True, kw_only=True):
+    """Where one rank stands. Ranks are numbered stage by stage."""
+
+    rank: int = 0
+    num_shards: int = 1  # tensor-parallel ranks in each stage
+    num_stages: int = 1
+    device: int | None = None  # among its machine's; None is the current one
+    machine_devices: tuple[int, ...] = (0,)  # of all ranks on its machine
+    address: str = "127.0.0.1"  # at which the other ranks reach it
+    store: str = ""  # where ranks meet: a file's path, or "tcp://host:port"
+
+    @property
+    def num_ranks(self) -> int:
+        return self.num_shards * self.num_stages
+
+    @property
+    def shard(self) -> int:
+        return self.rank % self.num_shards
+
+    @property
+    def stage(self) -> int:
+        return self.rank // self.num_shards
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.stage == self.num_stages - 1
