@@ -7,21 +7,21 @@ from functools import partial
 import torch
 
 from paceline.config import EngineArgs, ModelConfig
-from paceline.config.pooling import Pooling, read_pooling
+from paceline.config.pooling import read_pooling
 from paceline.exceptions import ConfigError, EngineDeadError
 from paceline.messages import AdapterSpec, EngineInfo, TokenMask
-from paceline.models.checkpoint import Checkpoint, open_checkpoint
+from paceline.models.checkpoint import open_checkpoint
 from paceline.models.formats import choose_format
 from paceline.platforms import select_platform
-from paceline.platforms.base import Platform
 from paceline.platforms.ops import Ops
 from paceline.worker.adapters import Adapters
-from paceline.worker.memory import Limits, format_bytes, plan_cache
+from paceline.worker.memory import format_bytes, plan_cache
 from paceline.worker.pooling import PoolingRunner
 from paceline.worker.protocol import PendingResult, StepPlan
 from paceline.worker.rehearsal import Rehearsal
 from paceline.worker.roles import GeneratingRole, PoolingRole
 from paceline.worker.runner import Runner
+from paceline.worker.setup import resolve_setup
 
 logger = logging.getLogger(__name__)
 
@@ -61,18 +61,17 @@ class Worker:
             else PoolingRole(config, args, weight_format, pooling)
         )
         platform = select_platform(args.platform)
-        if weight_format.kind is not None:
-            _require_supported("quantization", weight_format.kind, platform.weight_kinds, platform)
-        limits = _resolve_limits(args, config, platform, pooling)
+        setup = resolve_setup(args, config, weight_format, pooling, platform)
+        limits = setup.limits
         checkpoint = open_checkpoint(config, args)
-        dtype = _resolve_dtype(args, checkpoint, platform, pooling)
+        dtype = setup.resolve_dtype(args, checkpoint.dtype, pooling)
 
         self._ops = ops = platform.create_ops(getattr(torch, dtype), args)
-        loaded = role.load(ops, checkpoint, dtype, limits, platform.graph_sizes)
+        loaded = role.load(ops, checkpoint, dtype, limits, setup.graph_sizes)
         self._adapters = loaded.adapters
         for runner in loaded.rehearsal_runners:
             rehearsal = Rehearsal(runner, limits, args, config.vocab_size)
-            ops.warm_up(partial(rehearsal.run_every_size, platform.graph_sizes))
+            ops.warm_up(partial(rehearsal.run_every_size, setup.warm_up_sizes))
         token_bytes = sum(map(ops.cache_bytes_per_token, loaded.attention_specs))
         num_blocks, max_model_len = plan_cache(
             args, limits, ops, token_bytes, rehearsal.run_largest
@@ -118,55 +117,6 @@ class Worker:
         if self._runner is None:
             raise EngineDeadError("The engine has been shut down. Start a new one.")
         return self._runner
-
-
-def _resolve_limits(
-    args: EngineArgs, config: ModelConfig, platform: Platform, pooling: Pooling | None
-) -> Limits:
-    lengths, whole_prompts = pooling or config, bool(pooling and pooling.needs_whole_prompts)
-    max_model_len = lengths.default_context_length
-    if args.max_model_len is not None and args.max_model_len > 0:
-        if args.max_model_len > lengths.context_length:
-            raise ConfigError(
-                f"max_model_len is {args.max_model_len}, but {args.model} was made for "
-                f"{lengths.context_length} tokens. Lower it, or to go past that at a cost in "
-                "quality, raise max_position_embeddings in hf_overrides."
-            )
-        max_model_len = args.max_model_len
-    block_size = args.block_size or platform.default_block_size
-    _require_supported("block_size", block_size, platform.block_sizes, platform)
-    _require_supported("kv_cache_dtype", args.kv_cache_dtype, platform.cache_dtypes, platform)
-    max_tokens = args.max_num_batched_tokens or platform.default_max_num_batched_tokens
-    if whole_prompts:
-        max_tokens = max(max_tokens, max_model_len)
-    return Limits(
-        max_model_len=max_model_len,
-        max_num_seqs=min(args.max_num_seqs or platform.default_max_num_seqs, max_tokens),
-        max_num_batched_tokens=max_tokens,
-        block_size=block_size,
-        memory_utilization=args.gpu_memory_utilization or platform.default_memory_utilization,
-        whole_prompts=whole_prompts,
-    )
-
-
-def _resolve_dtype(
-    args: EngineArgs, checkpoint: Checkpoint, platform: Platform, pooling: Pooling | None
-) -> str:
-    dtype = platform.auto_dtype(checkpoint.dtype) if args.dtype == "auto" else args.dtype
-    if args.dtype == "auto" and dtype != checkpoint.dtype and pooling and pooling.is_encoder:
-        dtype = "float16"  # finer than bfloat16, and post-norm layers keep values in its range
-    _require_supported("dtype", dtype, platform.dtypes, platform)
-    return dtype
-
-
-def _require_supported(
-    option: str, value: object, choices: tuple[object, ...], platform: Platform
-) -> None:
-    if value not in choices:
-        raise ConfigError(
-            f"{option} {value} is not supported on platform {platform.name!r}. "
-            f"Choose from: {', '.join(map(str, choices))}."
-        )
 
 
 def _log_start(model: str, info: EngineInfo, seconds: float) -> None:
