@@ -11,8 +11,8 @@ class Sequence:
     def __init__(self, request: EngineRequest, rank: tuple[int, int]) -> None:
         self.request = request
         self.rank = rank  # lower is served first and preempted last
-        self.token_ids = list(request.prompt_token_ids)
-        self.final_len = len(self.token_ids) + request.sampling.max_tokens
+        self.token_ids = [*request.prompt_token_ids, *request.output_token_ids]
+        self.final_len = len(request.prompt_token_ids) + request.sampling.max_tokens
         self.num_in_flight = 0  # tokens drawn on the device that the host has not read yet
         self.first: FirstTokenInfo | None = None  # filled in until the first token is out
         self.closed = False

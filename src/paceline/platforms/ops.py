@@ -116,6 +116,21 @@ class MemoryOps(ABC):
         """
         raise NotImplementedError(f"{type(self).__name__} has no graphs")
 
+    def capture_pieces(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """As `capture`, but attention is not recorded: a replay runs it between the pieces.
+
+        Only platforms with `has_piecewise_graphs` are asked.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has no piecewise graphs")
+
+    def outside_graph(self, call: Callable[..., object], *tensors: Tensor) -> None:
+        """Do `call(*tensors)`. Inside a capture, break the graph here and do it at each replay.
+
+        `call` may use any op, and wait. It leaves its results in `tensors`, and closes over
+        none of the step's own tensors, so that the graph can reuse their memory.
+        """
+        call(*tensors)
+
     @abstractmethod
     def synchronize(self) -> None:
         """Wait until the device has done all that was asked."""
