@@ -1,0 +1,98 @@
+"""`Speculation`: `speculative_config`, completed from the drafter's own config.json."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from paceline.config.args import EngineArgs
+from paceline.config.model import ModelConfig
+from paceline.config.speculation import MAX_DRAFT_LENGTH, combine
+from paceline.exceptions import ConfigError
+
+MAX_STEP_DRAFTS = 512  # bounds the logits; a step this large has no compute to spare anyway
+_UNLIMITED = 2**31
+
+
+@dataclass(frozen=True, kw_only=True)
+class Speculation:
+    method: str
+    max_length: int  # of a draft
+    is_adaptive: bool = True
+    max_context: int = _UNLIMITED  # a sequence gets no drafts past this many tokens
+    lookup: tuple[int, int] = (5, 5)  # ngram's shortest and longest match
+    shares_noise: bool = True  # whether a drafter draws as the target will, or is greedy
+    args: EngineArgs | None = None  # the drafter's, as is the next
+    config: ModelConfig | None = None
+
+    @property
+    def reads_ahead(self) -> bool:
+        """Whether the drafter's cache entry at a position depends on the next token."""
+        return self.method in ("eagle", "eagle3")
+
+
+def read_speculation(args: EngineArgs) -> Speculation | None:
+    """Reads no weights."""
+    if not (keys := combine(args)):
+        return None
+    draft_args = config = None
+    method, max_context = keys.get("method"), keys.get("max_model_len", _UNLIMITED)
+    if "model" in keys:
+        draft_args = EngineArgs(
+            keys["model"],
+            revision=keys.get("revision"),
+            quantization=keys.get("quantization"),
+            download_dir=args.download_dir,
+            load_format="dummy" if args.load_format == "dummy" else "auto",
+            trust_remote_code=args.trust_remote_code,
+            seed=args.seed,
+        )
+        config = _flatten(ModelConfig.load(draft_args))
+        method = _settle_method(method, config)
+        if method == "draft_model":
+            max_context = min(max_context, config.default_context_length)
+    assert method is not None
+    return Speculation(
+        method=method,
+        max_length=keys.get("num_speculative_tokens") or _suggested_length(config),
+        is_adaptive=keys.get("adaptive", True),
+        max_context=max_context,
+        lookup=(keys.get("prompt_lookup_min", 5), keys.get("prompt_lookup_max", 5)),
+        shares_noise=keys.get("draft_sample_method") != "greedy",
+        args=draft_args,
+        config=config,
+    )
+
+
+def _flatten(config: ModelConfig) -> ModelConfig:
+    """The speculators layout keeps the layer's fields in a section of their own."""
+    if config.get("speculators_model_type") is None:
+        return config
+    layer = config.section("transformer_layer_config").fields
+    stated = {name: value for name, value in config.fields.items() if value is not None}
+    return replace(config, fields={"norm_before_residual": True} | stated | layer)
+
+
+def _settle_method(asked: str | None, config: ModelConfig) -> str:
+    """An original EAGLE head has a plain Llama's config, so only its name can give it away."""
+    model, labels = config.files.model, " ".join([config.model_type, *config.architectures]).lower()
+    stated = config.get("speculators_model_type")
+    if stated is None and ("eagle3" in labels or config.get("draft_vocab_size")):
+        stated = "eagle3"
+    if stated not in (None, "eagle", "eagle3"):
+        raise config.bad_field("speculators_model_type", stated, "'eagle' or 'eagle3'")
+    if asked and stated and asked != stated:
+        raise ConfigError(
+            f"speculative_config.method is {asked!r}, but {model} is an {stated!r} head. "
+            "Change the method, or leave it out."
+        )
+    hints = f"{labels} {model.rstrip('/').rpartition('/')[2].lower()}"
+    guess = next((name for name in ("eagle3", "eagle") if name in hints), "draft_model")
+    return str(asked or stated or guess)
+
+
+def _suggested_length(config: ModelConfig | None) -> int:
+    proposals: Any = config and config.section("speculators_config").get("proposal_methods")
+    first = proposals[0] if isinstance(proposals, list) and proposals else None
+    length = first.get("speculative_tokens") if isinstance(first, dict) else None
+    if type(length) is not int or not 1 <= length <= MAX_DRAFT_LENGTH:
+        raise ConfigError("speculative_config needs the key num_speculative_tokens. Try 4.")
+    return length
