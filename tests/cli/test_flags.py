@@ -87,7 +87,7 @@ def test_a_prompt_is_never_taken_for_a_flag(words):
 @pytest.mark.parametrize(
     ("line", "noted"),
     [
-        ("-tp 1 m", "tensor_parallel_size"),
+        ("--nnodes 1 m", "nnodes"),
         ("--enable-chunked-prefill m", "enable_chunked_prefill"),
         ("m --no-enable-sleep-mode", "enable_sleep_mode"),
         ("m -cc.mode=none -O3", "compilation_config"),
@@ -104,7 +104,7 @@ def test_harmless_vllm_flags_get_a_note(line, noted, caplog):
 @pytest.mark.parametrize(
     ("line", "complaint"),
     [
-        ("m -tp 2", "tensor_parallel_size=2 is not supported"),
+        ("m --nnodes 2", "nnodes=2 is not supported"),
         ("m --tool-call-parser hermez", "hermes"),
         ("m --tool-parser-plugin p.py", "tool_parser_plugin"),
         ("m --structured-outputs-config.backend none", "guidance"),

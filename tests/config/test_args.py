@@ -60,7 +60,7 @@ def test_every_option_has_help_and_a_check(option):
         ({"max_num_seqs": True}, "integer"),
         ({"enforce_eager": "false"}, "true or false"),
         ({"max_model_len": 1}, "at least 2"),
-        ({"tensor_parallel_size": 2}, "tensor_parallel_size=2 is not supported: .* one device"),
+        ({"nnodes": 2}, "nnodes=2 is not supported: .* through Ray"),
         ({"quantization": "gguf"}, "quantization.*int8.*gguf"),
         ({"lora_dtype": "float16"}, "the model's dtype"),
         ({"hf_token": "hf_secret"}, "^hf_token is not supported: .*HF_TOKEN"),
@@ -73,7 +73,7 @@ def test_a_bad_option_is_explained(options, words):
 
 
 def test_harmless_vllm_options_are_accepted_with_a_note(caplog):
-    harmless = {"tensor_parallel_size": 1, "pipeline_parallel_size": "1", "swap_space": 4}
+    harmless = {"nnodes": 1, "node_rank": "0", "swap_space": 4}
     with caplog.at_level(logging.INFO, "paceline"):
         assert EngineArgs.from_options("m", **harmless) == EngineArgs("m")
     assert [message.partition("=")[0] for message in caplog.messages] == list(harmless)

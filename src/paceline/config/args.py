@@ -6,9 +6,14 @@ import os
 from dataclasses import KW_ONLY, MISSING, dataclass, field, fields
 from typing import Any, Literal, Self, get_args, get_origin
 
-from paceline.config import graphs, hardware, pooler, structured, values
+from paceline.config import graphs, hardware, parallel, pooler, structured, values
 from paceline.config.vllm_options import settle_option
 from paceline.exceptions import ConfigError
+
+
+def _ranks(name: str, value: Any) -> int:
+    is_digits = isinstance(value, str) and value.isdecimal() and len(value) < 9
+    return int(values.integer(1, parallel.MAX_RANKS)(name, int(value) if is_digits else value))
 
 
 def _option(default: Any, help: str, read: values.Reader | None = None) -> Any:
@@ -170,6 +175,38 @@ class EngineArgs(metaclass=_TakesVllmOptions):
         None, "The largest step size that gets a graph.", values.integer(0)
     )
 
+    tensor_parallel_size: int = _option(1, "Devices that each layer is split over.", _ranks)
+    pipeline_parallel_size: int = _option(1, "Stages that the layers are divided into.", _ranks)
+    data_parallel_size: int = _option(1, "Replicas of the model behind one API.", _ranks)
+    enable_expert_parallel: bool = _option(
+        False, "Give each tensor-parallel rank whole experts, not a slice of each."
+    )
+    all2all_backend: str = _option(
+        "auto",
+        "How tokens reach experts: 'allgather_reducescatter', 'all_to_all' or 'mc2'. "
+        "'auto' leaves it to the platform.",
+        parallel.read_expert_method,
+    )
+    distributed_executor_backend: str = _option(
+        "auto",
+        "Where ranks run: 'uni' (this process), 'mp' (local processes) or 'ray'. "
+        "'auto' is 'uni' for one rank, else 'mp'.",
+        parallel.read_executor,
+    )
+    device_ids: list[int] | None = _option(
+        None,
+        "Each rank's device, such as 2,3. Default: the first ones, in order.",
+        parallel.read_device_ids,
+    )
+    distributed_timeout_seconds: float = _option(
+        20.0, "How long a step may make no progress before a rank counts as stuck.", values.seconds
+    )
+    worker_extension_cls: str | None = _option(
+        None,
+        "A class, as 'module.Class', whose methods collective_rpc can call on each worker.",
+        values.optional_text,
+    )
+
     gpu_memory_utilization: float | None = _option(
         None,
         "The engine's share of the device's memory. Default: 0.92 on a GPU, 0.5 on a CPU.",
@@ -195,6 +232,14 @@ class EngineArgs(metaclass=_TakesVllmOptions):
         "fcfs", "Serve in order of arrival, or by each request's priority (lower first)."
     )
     disable_log_stats: bool = _option(False, "Log no line of statistics while under load.")
+    max_engine_restarts: int = _option(
+        10, "Restarts of a failed engine before giving up. 0 turns them off.", values.integer(0)
+    )
+    engine_stall_timeout: float = _option(
+        20.0,
+        "Seconds without progress before an engine is replaced; ten times that if it is computing.",
+        values.seconds,
+    )
 
     @classmethod
     def from_options(cls, model: Any, **options: Any) -> Self:
@@ -247,6 +292,7 @@ class EngineArgs(metaclass=_TakesVllmOptions):
                     "reasoning_parser differs from the one in structured_outputs_config. Set one."
                 )
             self.reasoning_parser = nested
+        parallel.check_together(self)
 
 
 AsyncEngineArgs = EngineArgs

@@ -24,26 +24,20 @@ EMPTY: tuple[Any, ...] = ({}, [], "", "{}")
 
 LACKING = (
     Lacking(
-        "paceline runs a model on one device",
+        "paceline splits a model by tensor, pipeline, expert and data parallelism, "
+        "and spans machines through Ray",
         {
-            "tensor_parallel_size": (1,),
-            "pipeline_parallel_size": (1,),
-            "data_parallel_size": (1,),
             "data_parallel_size_local": (1,),
             "decode_context_parallel_size": (1,),
             "prefill_context_parallel_size": (1,),
-            "enable_expert_parallel": OFF,
             "enable_eplb": OFF,
-            "distributed_executor_backend": ("uni", "mp"),
             "nnodes": (1,),
             "node_rank": (0,),
             "master_addr": HARMLESS,
             "master_port": HARMLESS,
-            "all2all_backend": HARMLESS,
             "disable_custom_all_reduce": HARMLESS,
             "max_parallel_loading_workers": HARMLESS,
             "worker_cls": ("auto",),
-            "worker_extension_cls": EMPTY,
         },
     ),
     Lacking(
@@ -76,10 +70,10 @@ LACKING = (
             "cpu_offload_gb": (0,),
             "kv_transfer_config": EMPTY,
             "kv_offloading_size": (0,),
-            "enable_sleep_mode": OFF,
             "disable_sliding_window": OFF,
         },
     ),
+    Lacking("sleep and wake_up are always available", {"enable_sleep_mode": HARMLESS}),
     Lacking("an FP8 KV cache holds its values unscaled", {"calculate_kv_scales": OFF}),
     Lacking(
         "adapters take the model's dtype, and give no tokens of their own",

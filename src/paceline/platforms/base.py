@@ -79,6 +79,7 @@ class Platform(ABC):
     graph_sizes: GraphSizes = GraphSizes()  # with none, the platform has no graphs
     has_piecewise_graphs: bool = False  # whether its ops have `capture_pieces`
     distributed_backend: str | None = None  # torch.distributed's name for it
+    visibility_variable: str | None = None  # the environment's list of the devices to use
 
     default_block_size: int
     default_max_num_seqs: int

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import partial
+from weakref import WeakSet
 
 from paceline.platforms.base import GraphSizes
 from paceline.platforms.ops import Ops
@@ -23,6 +24,7 @@ class GraphDispatcher:
         self._max_num_seqs = max_num_seqs
         self._decode_sizes = sorted({min(size, max_num_seqs) for size in sizes.decode})
         self._graphs: dict[tuple[BatchShape, bool], Callable[[], Tensor]] = {}
+        _dispatchers.add(self)
         if sizes.capture_at_start:
             for size in reversed(self._decode_sizes):  # the largest one's scratch serves the rest
                 self._graph(BatchShape(size, size, 0), sizes.decode_in_pieces)
@@ -57,6 +59,16 @@ class GraphDispatcher:
             num_seqs *= 4
         num_seqs = min(num_seqs, num_tokens, self._max_num_seqs)
         return BatchShape(num_tokens, num_seqs, min(num_seqs, _MAX_GRAPHED_PREFILLS))
+
+
+_dispatchers: WeakSet[GraphDispatcher] = WeakSet()
+
+
+def drop_graphs(ops: Ops) -> None:
+    """Forget every graph of an idle device, before the memory that they point into goes."""
+    for dispatcher in list(_dispatchers):
+        if dispatcher._ops is ops:
+            dispatcher._graphs.clear()
 
 
 def _size_for(count: int, sizes: Sequence[int]) -> int | None:

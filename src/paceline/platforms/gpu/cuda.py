@@ -30,6 +30,7 @@ class CudaPlatform(Platform):
     features = frozenset(Feature)
     attention_backends = (AttentionBackend("TRITON_ATTN", GraphSupport.ALWAYS),)
     distributed_backend = "nccl"
+    visibility_variable = "CUDA_VISIBLE_DEVICES"
     graph_sizes = GraphSizes(
         decode=(1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256, 384, 512),
         mixed=(16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 896, 1024),
@@ -72,7 +73,7 @@ class CudaPlatform(Platform):
             num_processors=self._device.multi_processor_count,
             shared_memory=self._device.shared_memory_per_block_optin,  # type: ignore[attr-defined]
             dependent_launch=self._device.major >= 9,
-            has_fp8_products=self._device.major >= 9,
+            rounds_activations=self._device.major >= 9 and args.kv_cache_dtype == "fp8",
             deterministic=args.deterministic,
         )
         return CudaOps(dtype, torch.float8_e4m3fn if args.kv_cache_dtype == "fp8" else dtype, chip)
