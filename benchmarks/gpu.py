@@ -23,14 +23,12 @@ def load_peer(pack):
     return module
 
 
-def time_requests(llm, temperature, requests):
+def time_requests(llm, temperature, requests, detokenize=False):
     from paceline import SamplingParams
 
     prompts = [{"prompt_token_ids": ids} for ids, _ in requests]
-    params = [
-        SamplingParams(temperature=temperature, max_tokens=n, ignore_eos=True, detokenize=False)
-        for _, n in requests
-    ]
+    settings = {"temperature": temperature, "ignore_eos": True, "detokenize": detokenize}
+    params = [SamplingParams(max_tokens=n, **settings) for _, n in requests]
     started = time.perf_counter()
     results = llm.generate(prompts, params, use_tqdm=False)
     seconds = time.perf_counter() - started
@@ -39,7 +37,7 @@ def time_requests(llm, temperature, requests):
     return seconds
 
 
-def measure_paceline(pack, shape, workloads):
+def measure_paceline(pack, shape, workloads, options):
     """Follows the peer's method: the same options, warm-up, runs and median."""
     peer = load_peer(pack)
     from paceline import LLM
@@ -51,6 +49,7 @@ def measure_paceline(pack, shape, workloads):
         skip_tokenizer_init=True,
         enable_prefix_caching=False,
         max_model_len=peer.MAX_MODEL_LEN,
+        **options,
     )
     time_requests(llm, 0.0, [(list(range(128)), 1)])
     print(json.dumps({"figure": "startup", "value": peer.process_age()}), flush=True)
@@ -83,28 +82,42 @@ def main():
         default=["1", "2"],
         help="vLLM's model runners to time; the best figure counts. None: skip vLLM",
     )
-    parser.add_argument("--in-process", action="store_true", help="time paceline alone, here")
+    parser.add_argument(
+        "--variants",
+        nargs="*",
+        default=[],
+        metavar="JSON",
+        help='engine options to time against the defaults, such as {"quantization": "int4"}',
+    )
+    parser.add_argument("--in-process", metavar="JSON", help="time these options alone, here")
     args = parser.parse_args()
     if args.in_process:
-        measure_paceline(args.pack, args.shape, args.workloads)
+        measure_paceline(args.pack, args.shape, args.workloads, json.loads(args.in_process))
         return
 
-    ourselves = [sys.executable, __file__, args.pack, args.shape, "--in-process", "--workloads"]
+    ourselves = [sys.executable, __file__, args.pack, args.shape, "--in-process"]
+    workloads = ["--workloads", *args.workloads]
     with tempfile.TemporaryDirectory() as cache:
-        ours = figures([*ourselves, *args.workloads], TRITON_CACHE_DIR=cache)
+        ours = figures([*ourselves, "{}", *workloads], TRITON_CACHE_DIR=cache)
         ours["startup_cold"] = ours.pop("startup")
-        ours["startup_warm"] = figures(ourselves, TRITON_CACHE_DIR=cache)["startup"]
-    peer = [args.pack / "run", args.shape, "--workloads", *args.workloads]
+        warm = figures([*ourselves, "{}", "--workloads"], TRITON_CACHE_DIR=cache)
+        ours["startup_warm"] = warm["startup"]
+    peer = [args.pack / "run", args.shape, *workloads]
     runs = [figures(peer, VLLM_USE_V2_MODEL_RUNNER=str(int(n) - 1)) for n in args.vllm_runners]
+    compare(args.shape, ours, "vLLM", runs)
+    for options in args.variants:
+        compare(options, figures([*ourselves, options, *workloads]), "default", [ours])
 
-    print(f"{args.shape:<14}{'paceline':>12}{'vLLM':>12}{'ratio':>8}")
+
+def compare(title, ours, rival, runs):
+    print(f"{title}\n{'':<14}{'paceline':>12}{rival:>12}{'ratio':>8}")
     for name, value in ours.items():
         is_time = name.startswith("startup")
         line = f"{name:<14}{value:>12,.1f}"
         if values := [run[name] for run in runs if name in run]:
             best = min(values) if is_time else max(values)
             line += f"{best:>12,.1f}{best / value if is_time else value / best:>7.2f}x"
-        print(line, " s" if is_time else " tok/s")
+        print(line, " s" if is_time else " tok/s", flush=True)
 
 
 if __name__ == "__main__":

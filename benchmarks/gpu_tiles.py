@@ -1,7 +1,7 @@
 """Time whole decode steps under other tile sizes, to choose the rules in `gpu/tiles.py`.
 
 Usage: python benchmarks/gpu_tiles.py FOLDER:BATCH[,BATCH...][:QUANTIZATION] ...
-Each folder has a config.json.
+Each folder has a config.json. With fp8, the cache is FP8 too.
 Chained kernels overlap, so a tile is only judged in place: one kernel's tile varies at a time,
 and the best is kept. Prints a JSON line per kernel, with microseconds a layer for each tile.
 """
@@ -34,12 +34,13 @@ from paceline.platforms.tensors import BatchShape
 from paceline.worker.protocol import NewRow, StepPlan
 from paceline.worker.rows import RowWriter
 
-LAYERS, PAGE, LONGEST = 10, 64, 1700
+LAYERS, PAGE, LONGEST, SWEEPS = 10, 64, 1700, 2
 
 
 @functools.cache
-def device_ops():
-    return select_platform("cuda").create_ops(torch.bfloat16, EngineArgs("unused"))
+def device_ops(quantization):
+    args = EngineArgs("unused", kv_cache_dtype="fp8" if quantization == "fp8" else "auto")
+    return select_platform("cuda").create_ops(torch.bfloat16, args)
 
 
 def read_layout(folder, layers):
@@ -50,13 +51,15 @@ def read_layout(folder, layers):
 
 @functools.lru_cache(1)
 def decode_step(folder, quantization, batch, layers):
-    ops, rng, layout = device_ops(), random.Random(0), read_layout(folder, layers)
+    ops, rng, layout = device_ops(quantization), random.Random(0), read_layout(folder, layers)
     loader = Loader(ops, DummyCheckpoint("bfloat16", 0), WeightFormat(quantization))
     model = Decoder(layout, loader, LONGEST + 1)
     lengths = [300] if batch == 1 else [rng.randrange(100, LONGEST) for _ in range(batch)]
     needs = [length // PAGE + 1 for length in lengths]
     free = rng.sample(range(sum(needs)), sum(needs))
-    caches = [ops.new_cache(spec, len(free), PAGE).normal_() for spec in model.attention_specs]
+    caches = [ops.new_cache(spec, len(free), PAGE) for spec in model.attention_specs]
+    for cache in caches:
+        cache.copy_(torch.randn_like(cache, dtype=torch.bfloat16))
     writer, sampling = RowWriter(ops, 1024, LONGEST, PAGE), SamplingSpec(seed=0, max_tokens=1)
     rows = list(range(batch))
     new = [NewRow(r, [0], 1, 0, [free.pop() for _ in range(needs[r])], sampling) for r in rows]
@@ -75,8 +78,8 @@ def decode_step(folder, quantization, batch, layers):
 
 def quantized_candidates(batch, bits):
     if batch == 1:  # a thread takes 16 bytes of each row
-        shapes = [(2, 2), (4, 2), (8, 2), (2, 4), (4, 4), (8, 4)]
-        return [LinearTile(1, n, 4096 * warps // bits, warps, 4) for n, warps in shapes]
+        shapes = itertools.product((4, 8, 16), (1, 2, 4), (1, 2))
+        return [LinearTile(1, n, 4096 * warps // bits, warps, early) for n, warps, early in shapes]
     sizes = [(32, 256, 2), (32, 256, 4), (64, 256, 4), (64, 128, 4), (128, 128, 8), (128, 64, 8)]
     sizes += [(16, 256, 1), (16, 512, 2)] if batch <= 32 else [(64, 64, 4)]
     heights = {min(max(batch, 16), most) for most in (64, 128, 256)}
@@ -112,7 +115,26 @@ def candidates(folder, quantization, batch):
     q_size = spec.num_heads * spec.head_dim
     qkv_size = q_size + 2 * spec.num_kv_heads * spec.head_dim
     weights = [(hidden, inner), (2 * inner, hidden), (hidden, q_size), (qkv_size, hidden)]
-    if quantization:
+    if quantization == "fp8" and batch > 1:
+        shapes = [
+            (64, 2, 3),
+            (64, 2, 4),
+            (64, 4, 3),
+            (64, 4, 4),
+            (32, 1, 4),
+            (64, 1, 3),
+            (32, 2, 4),
+        ]
+        attention = [AttentionTile(16, *shape) for shape in shapes]
+        sizes = [
+            (64, 32, 512, 4, 4),
+            (64, 64, 256, 4, 4),
+            (64, 64, 256, 4, 3),
+            (64, 128, 256, 4, 4),
+        ]
+        sizes += [(128, 64, 256, 8, 4), (128, 128, 128, 8, 3), (128, 256, 128, 8, 4)] * (batch > 64)
+        linear = [None, *(LinearTile(*size) for size in sizes)]
+    elif quantization:
         return dict.fromkeys(weights, quantized_candidates(batch, int(quantization[-1])))
     return {"decode_spans": spans, "for_decode": attention} | dict.fromkeys(weights, linear)
 
@@ -135,7 +157,7 @@ def compile_case(case):
 
 
 def microseconds(step):
-    replay, times = device_ops().capture(step), []
+    replay, times = device_ops(None).capture(step), []
     for _ in range(5):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         replay()  # keeps the device busy while the timed one is queued
@@ -150,7 +172,7 @@ def microseconds(step):
 def tune(*run):
     step, choices = decode_step(*run, LAYERS), {}
     step()
-    for sweep in range(2):
+    for sweep in range(SWEEPS):
         for knob, options in candidates(*run).items():
             timed = []
             for option in options:
@@ -176,7 +198,7 @@ def main(arguments):
     # Compiled on all cores first, into Triton's cache on disk.
     with multiprocessing.get_context("spawn").Pool() as pool:
         list(pool.imap_unordered(compile_case, cases.values(), chunksize=2))
-    keeps_the_pool_alive = device_ops().capture(lambda: torch.ones(1, device="cuda"))  # noqa: F841
+    keeps_the_pool_alive = device_ops(None).capture(lambda: torch.ones(1, device="cuda"))  # noqa: F841
     for run in runs:
         tune(*run)
 

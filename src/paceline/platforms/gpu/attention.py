@@ -52,12 +52,13 @@ def plan(launcher: Launcher, batch: Batch, spec: AttentionSpec, itemsize: int) -
     chip, shape, tables, dim = launcher.chip, batch.shape, batch.tables, padded_dim(spec)
     group = spec.num_heads // spec.num_kv_heads
     decode_tile = tiles.for_decode(chip, shape.num_seqs, spec.num_kv_heads, group, dim * itemsize)
-    prefill_tile = tiles.for_prefill(chip, dim * itemsize)
+    num_prefills = shape.num_seqs if chip.deterministic else shape.num_prefills
+    mean_tokens = shape.num_tokens // max(num_prefills, 1)
+    prefill_tile = tiles.for_prefill(chip, mean_tokens, group, dim * itemsize)
+    tile_tokens = prefill_tile.queries // group
     target, min_span = tiles.decode_spans(chip, shape.num_seqs, spec.num_kv_heads)
-    num_decode = target + shape.num_seqs
-    num_prefill = shape.num_prefills and shape.num_prefills + (
-        shape.num_tokens // prefill_tile.queries
-    )
+    num_decode = 0 if chip.deterministic else target + shape.num_seqs
+    num_prefill = num_prefills and num_prefills + (shape.num_tokens - num_prefills) // tile_tokens
     decodes, prefills = (
         tables.computed.new_empty((count, inputs.ITEM_WIDTH.value))
         for count in (num_decode, num_prefill)
@@ -71,7 +72,8 @@ def plan(launcher: Launcher, batch: Batch, spec: AttentionSpec, itemsize: int) -
         KV_HEADS=spec.num_kv_heads,
         WINDOW=spec.window,
         DECODE_TILE=decode_tile.positions,
-        PREFILL_TILE=prefill_tile.queries,
+        PREFILL_TILE=tile_tokens,
+        SPLITS=not chip.deterministic,
         MAX_SEQS=_max_seqs(tables),
     )
     return AttentionPlan(
@@ -98,7 +100,7 @@ def attention(
     rotated = 0 if layer.rotary is None else layer.rotary.shape[1]
     view = spec.window, spec.softcap and spec.softcap / spec.scale
 
-    if batch.shape.num_prefills:  # first, because any sequence may read what a prefill stores
+    if len(work.prefill_items):  # first, because any sequence may read what a prefill stores
         launcher.chain(
             rotate_and_store,
             (len(qkv),),
@@ -106,22 +108,23 @@ def attention(
             ROTATED=rotated,
             BLOCK_HEADS=8,
         )
-    tile = work.decode_tile
-    launcher.chain(
-        decode_attention,
-        (len(work.decode_items) * spec.num_kv_heads,),
-        *(qkv, out, cache, blocks, work.decode_items),
-        *(work.partials, work.log_masses, work.arrivals, layer.rotary, *gains),
-        *(blocks.shape[1], eps, scale, *sizes, rotated, *view),
-        *(tile.queries, tile.positions, tile.prefetch),
-        num_warps=tile.warps,
-        num_stages=tile.stages,
-    )
-    if batch.shape.num_prefills:
+    if len(work.decode_items):
+        tile = work.decode_tile
+        launcher.chain(
+            decode_attention,
+            (len(work.decode_items) * spec.num_kv_heads,),
+            *(qkv, out, cache, blocks, work.decode_items),
+            *(work.partials, work.log_masses, work.arrivals, layer.rotary, *gains),
+            *(blocks.shape[1], eps, scale, *sizes, rotated, *view),
+            *(tile.queries, tile.positions, tile.prefetch),
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )
+    if len(work.prefill_items):
         tile = work.prefill_tile
         launcher.chain(
             prefill_attention,
-            (len(work.prefill_items) * spec.num_heads,),
+            (len(work.prefill_items) * spec.num_kv_heads,),
             *(out, cache, blocks, work.prefill_items),
             *(blocks.shape[1], scale, *sizes, spec.causal, *view, tile.queries, tile.positions),
             num_warps=tile.warps,

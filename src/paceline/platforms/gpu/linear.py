@@ -8,6 +8,7 @@ import triton
 from paceline.platforms.gpu import tiles
 from paceline.platforms.gpu.kernels import epilogue, rowwise
 from paceline.platforms.gpu.kernels import linear as kernels
+from paceline.platforms.gpu.kernels.integer_matvec import integer_matvec
 from paceline.platforms.gpu.kernels.weights import read_rows
 from paceline.platforms.gpu.launcher import Launcher
 from paceline.platforms.gpu.weights import GpuWeight
@@ -24,16 +25,27 @@ def linear(
     softcap: float | None = None,
 ) -> torch.Tensor:
     """`residual` is `out` itself, unless there is an activation."""
-    x, norm = normalize_unless_fused(launcher, x, norm)
-    if len(x) == 1:
+    x_scales, is_logits = None, out.dtype != x.dtype or softcap is not None
+    if _takes_fp8(launcher, x, weight) and not is_logits:
+        x, x_scales = _round_to_fp8(launcher, x, norm)
+    else:
+        x, norm = normalize_unless_fused(launcher, x, norm)
+    if uses_matvec(launcher, x):
         return matvec(launcher, x, weight, out, norm, residual, softcap)
     n, k, has_function = weight.rows, weight.inputs, weight.activation is not None
     tile = tiles.for_linear(
         launcher.chip, len(x), n, k, x.element_size(), weight.bits, has_function
     )
-    if tile is None:
-        return _through_blas(launcher, x, weight, out, residual, softcap)
-    return matmul(launcher, x, weight, out, tile, residual, softcap)
+    if tile is not None:
+        return matmul(launcher, x, weight, out, tile, residual, softcap, x_scales)
+    if x_scales is not None:
+        return _through_fp8_blas(launcher, x, x_scales, weight, out, residual)
+    return _through_blas(launcher, x, weight, out, residual, softcap)
+
+
+def uses_matvec(launcher: Launcher, x: torch.Tensor) -> bool:
+    """It adds up in another order than `matmul`, so a row's result would depend on its batch."""
+    return len(x) == 1 and not launcher.chip.deterministic
 
 
 def matvec(
@@ -51,7 +63,7 @@ def matvec(
     tile = tiles.for_one_row(launcher.chip, n * len(out), k, weight.bits)
     gain, eps = (None, 0.0) if norm is None else (norm.weight, norm.eps)
     launcher.chain(
-        kernels.matvec,
+        kernels.matvec if weight.matrix.is_floating_point() else integer_matvec,
         (-(-n // tile.n), len(out)),
         *(x, *weight.tensors, weight.bias, residual, out, gain, eps, experts, len(out) // len(x)),
         **weight.layout,
@@ -70,11 +82,12 @@ def matmul(
     tile: tiles.LinearTile,
     residual: torch.Tensor | None = None,
     softcap: float | None = None,
+    x_scales: torch.Tensor | None = None,
 ) -> torch.Tensor:
     launcher.chain(
         kernels.matmul,
         (-(-weight.rows // tile.n) * -(-len(x) // tile.m),),
-        *(x, *weight.tensors, weight.bias, residual, out, len(x)),
+        *(x, x_scales, *weight.tensors, weight.bias, residual, out, len(x)),
         **weight.layout,
         **weight.epilogue(softcap),
         **tile_settings(tile),
@@ -96,7 +109,7 @@ def normalize_unless_fused(
     launcher: Launcher, x: torch.Tensor, norm: Norm | None
 ) -> tuple[torch.Tensor, Norm | None]:
     """Returns the input, and the norm if that is left to `matvec`."""
-    if norm is None or (len(x) == 1 and norm.bias is None):
+    if norm is None or (uses_matvec(launcher, x) and norm.bias is None):
         return x, norm
     return normalize(launcher, x, norm, torch.empty_like(x)), None
 
@@ -111,9 +124,32 @@ def normalize(
 ) -> torch.Tensor:
     size = len(norm.weight)
     args = x, norm.weight, norm.bias, residual, out, norm.eps, x.shape[1], start, size
-    warps = min(max(triton.next_power_of_2(size) // 512, 1), 8)
-    launcher.chain(rowwise.normalize, (len(x),), *args, num_warps=warps)
+    launcher.chain(rowwise.normalize, (len(x),), *args, num_warps=_row_warps(size))
     return out
+
+
+def _row_warps(size: int) -> int:
+    return min(max(int(triton.next_power_of_2(size)) // 512, 1), 8)
+
+
+def _takes_fp8(launcher: Launcher, x: torch.Tensor, weight: GpuWeight) -> bool:
+    is_wanted = launcher.chip.rounds_activations and x.element_size() == 2
+    is_scaled_by_row = weight.layout["GROUP"] == weight.inputs
+    is_fp8 = weight.bits == 8 and weight.matrix.is_floating_point()
+    return is_wanted and is_fp8 and is_scaled_by_row and not uses_matvec(launcher, x)
+
+
+def _round_to_fp8(
+    launcher: Launcher, x: torch.Tensor, norm: Norm | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    if norm is not None and norm.bias is not None:
+        x, norm = normalize(launcher, x, norm, torch.empty_like(x)), None
+    rounded = torch.empty_like(x, dtype=torch.float8_e4m3fn)
+    scales = x.new_empty((len(x), 1), dtype=torch.float32)
+    gain, eps = (None, 0.0) if norm is None else (norm.weight, norm.eps)
+    args = x, gain, rounded, scales, eps, x.shape[1]
+    launcher.chain(rowwise.round_to_fp8, (len(x),), *args, num_warps=_row_warps(x.shape[1]))
+    return rounded, scales
 
 
 def read(
@@ -154,8 +190,36 @@ def _through_blas(
     else:
         torch.mm(x, matrix.T, out_dtype=y.dtype, out=y)
     if weight.activation or softcap:
-        grid, block = (len(y), -(-weight.rows // 2048)), 2048
-        launcher.chain(
-            epilogue.activate, grid, y, residual, out, **weight.epilogue(softcap), BLOCK=block
-        )
+        _finish(launcher, y, weight, out, residual, softcap)
+    return out
+
+
+def _through_fp8_blas(
+    launcher: Launcher,
+    x: torch.Tensor,
+    x_scales: torch.Tensor,
+    weight: GpuWeight,
+    out: torch.Tensor,
+    residual: torch.Tensor | None,
+) -> torch.Tensor:
+    assert weight.scales is not None
+    args = x, weight.matrix.T, x_scales, weight.scales.float().T, weight.bias
+    y = torch._scaled_mm(*args, out_dtype=out.dtype, use_fast_accum=True)
+    if weight.activation is None and residual is None:
+        return y
+    return _finish(launcher, y, weight, out, residual)
+
+
+def _finish(
+    launcher: Launcher,
+    y: torch.Tensor,
+    weight: GpuWeight,
+    out: torch.Tensor,
+    residual: torch.Tensor | None,
+    softcap: float | None = None,
+) -> torch.Tensor:
+    grid, block = (len(y), -(-weight.rows // 2048)), 2048
+    launcher.chain(
+        epilogue.activate, grid, y, residual, out, **weight.epilogue(softcap), BLOCK=block
+    )
     return out

@@ -26,26 +26,33 @@ class AttentionTile(NamedTuple):
 
 
 _SMALL = LinearTile(32, 64, 32, 4, 3)
+_LARGE = LinearTile(128, 256, 64, 8, 3)
 
 
 def for_linear(
     chip: Chip, rows: int, n: int, k: int, itemsize: int, bits: int, has_function: bool
 ) -> LinearTile | None:
-    """`itemsize` is an activation's, and `bits` a weight's. None leaves the product to cuBLAS."""
+    """`itemsize` is an activation's, and `bits` a weight's. None leaves the product to cuBLAS.
+
+    Every tile adds a row's products in the same order, one tensor-core step after another, so
+    the choice changes no bit of the result. cuBLAS makes no such promise.
+    """
+    if itemsize == 1:
+        return _for_fp8(chip, rows, n)
     if not _takes_large_tiles(chip, itemsize):
-        return None
+        return _SMALL if chip.deterministic else None
     if bits < 16:
-        return _for_quantized(rows)
+        return _for_quantized(chip, rows)
     if rows <= 64 or (rows <= 256 and n * k <= 2**23):
         return _for_few_rows(chip, rows, n)
     if has_function and rows >= 1024 and k <= 2048:  # short, so a second pass would show
-        return LinearTile(128, 256, 64, 8, 3)
-    return None
+        return _LARGE
+    return _for_many_rows(chip, rows, n) if chip.deterministic else None
 
 
 def for_one_row(chip: Chip, n: int, k: int, bits: int) -> LinearTile:
     if bits < 16:
-        return LinearTile(1, 4, min(triton.next_power_of_2(k), 8192 // bits), 2, 4)
+        return LinearTile(1, 8, min(triton.next_power_of_2(k), 8192 // bits), 2, 2)
     outputs = 8 if n >= 4096 else 4 if n >= 2048 else 2
     warps = 4 if k > 2048 else 2
     columns = min(triton.next_power_of_2(k), 256 * warps)
@@ -66,8 +73,24 @@ def _for_few_rows(chip: Chip, rows: int, n: int) -> LinearTile:
     return LinearTile(64, 64, 64, 4, 4)
 
 
-def _for_quantized(rows: int) -> LinearTile | None:
-    if rows > 512:
+def _for_many_rows(chip: Chip, rows: int, n: int) -> LinearTile:
+    """The largest tile that gives most processors a program."""
+    for tile in (_LARGE, LinearTile(128, 128, 64, 8, 4), LinearTile(64, 128, 128, 4, 4)):
+        if -(-rows // tile.m) * -(-n // tile.n) >= 0.7 * chip.num_processors:
+            return tile
+    return _for_few_rows(chip, rows, n)
+
+
+def _for_fp8(chip: Chip, rows: int, n: int) -> LinearTile | None:
+    """Both operands are FP8, so twice the columns fit."""
+    if rows > 128 and n % 16 == 0 and not chip.deterministic:
+        return None
+    tile = _for_few_rows(chip, rows, n) if rows <= 64 else _for_many_rows(chip, rows, n)
+    return tile._replace(k=2 * tile.k)
+
+
+def _for_quantized(chip: Chip, rows: int) -> LinearTile | None:
+    if rows > 512 and not chip.deterministic:
         return None
     return LinearTile(min(max(triton.next_power_of_2(rows), 16), 128), 64, 128, 4, 3)
 
@@ -102,10 +125,13 @@ def for_decode(
     return AttentionTile(queries, positions, warps, 3, 128 if waves <= 4 else 0)
 
 
-def for_prefill(chip: Chip, key_bytes: int) -> AttentionTile:
+def for_prefill(chip: Chip, mean_tokens: int, group: int, key_bytes: int) -> AttentionTile:
+    """Its queries are those of a KV head's whole group, for as many tokens as fit."""
+    tile = AttentionTile(64 if key_bytes <= 256 else 32, 32, 4, 2)
     if key_bytes <= 256 and chip.shared_memory >= 160 * 1024:
-        return AttentionTile(128, 64, 8, 3)
-    return AttentionTile(64 if key_bytes <= 256 else 32, 32, 4, 2)
+        is_short = chip.deterministic or mean_tokens * group <= 64
+        tile = AttentionTile(64, 64, 4, 3) if is_short else AttentionTile(128, 64, 8, 3)
+    return tile._replace(queries=max(tile.queries, triton.next_power_of_2(group)))
 
 
 def decode_spans(chip: Chip, num_seqs: int, num_kv_heads: int) -> tuple[int, int]:

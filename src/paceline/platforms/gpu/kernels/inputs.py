@@ -90,21 +90,25 @@ def plan_attention(
     WINDOW: tl.constexpr,
     DECODE_TILE: tl.constexpr,
     PREFILL_TILE: tl.constexpr,
+    SPLITS: tl.constexpr,
     MAX_SEQS: tl.constexpr,
 ) -> None:
     """A program per sequence writes its lines of the work lists; one more marks the spare ones.
 
     Decode contexts are cut into about `target_spans` spans, however uneven they are, which takes
     at most `target_spans + num_seqs` lines. Long work goes first, so that short work fills the end.
+    Without SPLITS, a sequence with one token is a prefill like any other.
     """
     seq, num_seqs = tl.program_id(0), tl.num_programs(0) - 1
     seqs = tl.arange(0, MAX_SEQS)
     rows = tl.load(schedule + seqs * SCHEDULE_WIDTH + ROW, seqs < num_seqs, 0)
     counts = tl.load(schedule + seqs * SCHEDULE_WIDTH + COUNT, seqs < num_seqs, 0)
     lengths = tl.load(computed + rows, counts > 0, 0)
-    decoding = tl.where(counts == 1, lengths if WINDOW is None else tl.minimum(lengths, WINDOW), 0)
+    DECODE_COUNT: tl.constexpr = 1 if SPLITS else -1
+    visible = lengths if WINDOW is None else tl.minimum(lengths, WINDOW)
+    decoding = tl.where(counts == DECODE_COUNT, visible, 0)
     spans = tl.cdiv(decoding, tl.maximum(tl.cdiv(tl.sum(decoding), target_spans), min_span))
-    tiles = tl.where(counts > 1, tl.cdiv(counts, PREFILL_TILE), 0)
+    tiles = tl.where(counts == DECODE_COUNT, 0, tl.cdiv(counts, PREFILL_TILE))
     if seq == num_seqs:
         _mark_spare(decodes, tl.sum(spans), num_decodes)
         _mark_spare(prefills, tl.sum(tiles), num_prefills)
@@ -113,7 +117,7 @@ def plan_attention(
     line = schedule + seq * SCHEDULE_WIDTH
     row, start, count = tl.load(line + ROW), tl.load(line + START), tl.load(line + COUNT)
     position = tl.load(computed + row) - count  # of the sequence's first token
-    if count == 1:
+    if count == DECODE_COUNT:
         first, parts = _lines_before(seq, decoding // tl.maximum(spans, 1), spans)
         begin = first_tile(position, WINDOW, DECODE_TILE)
         span = tl.cdiv(tl.cdiv(position - begin, parts), DECODE_TILE) * DECODE_TILE

@@ -103,24 +103,26 @@ def _multiply(
     """The rows that start at `inputs` [m, 1], by the weight's `lines` [n]."""
     k = tl.arange(0, BLOCK_K)[None, :]
     y = tl.zeros((inputs.shape[0], lines.shape[0]), tl.float32)
-    if scales is not None:  # widened weights are in registers, where only a left operand can be
+    AS_STORED: tl.constexpr = inputs.dtype == weight.dtype
+    if not AS_STORED:  # widened weights are in registers, where only a left operand can be
         y = tl.trans(y)
     for at in range(0, K, BLOCK_K):
         v = tl.load(inputs + k + at, real if K % BLOCK_K == 0 else real & (k + at < K), 0.0)
         stored = load_stored(weight, lines, at, K, BLOCK_K, "")
-        w = widen(stored, scales, zeros, lines, at, K, GROUP)
-        if scales is None:
-            y = tl.dot(v, tl.trans(w), y, input_precision="ieee")
+        if AS_STORED:
+            y = tl.dot(v, tl.trans(stored), y, input_precision="ieee")
         else:
+            w = widen(stored, scales, zeros, lines, at, K, GROUP)
             y = tl.dot(w.to(v.dtype), tl.trans(v), y, input_precision="ieee")
-    if scales is not None:
-        y = tl.trans(y * row_scales(scales, lines[:, None], K, GROUP))
-    return y
+    if not AS_STORED:
+        y = tl.trans(y)
+    return y * row_scales(scales, lines[None, :], K, GROUP)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
 def matmul(
     x: tl.tensor,
+    x_scales: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
@@ -149,6 +151,8 @@ def matmul(
     lines = tl.minimum(features, N - 1).to(tl.int64)
     await_inputs(PDL)
     y = _multiply(x + rows * K, real, weight, scales, zeros, lines, K, GROUP, BLOCK_K)
+    if x_scales is not None:
+        y *= tl.load(x_scales + rows, real, 0.0)
     y += load_addends(bias, residual, rows, real, features[None, :], N, GATED)
     store_activated(y, out, rows, real, tile, N, FUNCTION, GATED)
 

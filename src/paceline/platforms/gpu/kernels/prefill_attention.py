@@ -28,8 +28,12 @@ def prefill_attention(
     TILE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A program per head and tile of tokens. It replaces their rotated queries by the result."""
-    head, item = tl.program_id(0) % HEADS, items + tl.program_id(0) // HEADS * ITEM_WIDTH
+    """A program per KV head and tile of tokens. It replaces their rotated queries by the result.
+
+    Tiles of keys start at fixed positions, so a query's result does not depend on its neighbours.
+    """
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    kv_head, item = tl.program_id(0) % KV_HEADS, items + tl.program_id(0) // KV_HEADS * ITEM_WIDTH
     row, start = tl.load(item), tl.load(item + 1)
     count, position = tl.load(item + 2), tl.load(item + 3)
     if count == 0:
@@ -38,18 +42,18 @@ def prefill_attention(
     await_inputs(PDL)
 
     lanes, dims = tl.arange(0, QUERY_TILE)[:, None], tl.arange(0, DIM)[None, :]
-    addresses = queries + (start.to(tl.int64) * HEADS + head) * HEAD_DIM
-    addresses += lanes * (HEADS * HEAD_DIM) + dims
-    real = (lanes < count) & (dims < HEAD_DIM)
+    tokens = lanes // GROUP
+    addresses = queries + (start.to(tl.int64) * HEADS + kv_head * GROUP) * HEAD_DIM
+    addresses += (tokens * HEADS + lanes % GROUP) * HEAD_DIM + dims
+    real = (tokens < count) & (dims < HEAD_DIM)
     q = tl.load(addresses, real, 0.0)
 
     peak = tl.full((QUERY_TILE,), -1e30, tl.float32)
     mass = tl.zeros((QUERY_TILE,), tl.float32)
     mixed = tl.zeros((QUERY_TILE, DIM), tl.float32)
     blocks += row * block_width
-    kv_head = head // (HEADS // KV_HEADS)
     if CAUSAL:
-        own, masked_from, end = position + lanes, position // TILE * TILE, position + count
+        own, masked_from, end = position + tokens, position // TILE * TILE, position + count
     else:
         end = tl.load(item + 4)
         own, masked_from = end, end // TILE * TILE

@@ -36,6 +36,28 @@ def normalize(
 
 
 @triton.jit
+def round_to_fp8(
+    x: tl.tensor,
+    norm: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor,
+    eps: tl.tensor,
+    K: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Each row, after an RMS norm if there is one, as `out` times its scale."""
+    token, k = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(K))
+    gain = 1.0 if norm is None else tl.load(norm + k, k < K, 0.0).to(tl.float32)
+    await_inputs(PDL)
+    v = tl.load(x + token * K + k, k < K, 0.0).to(tl.float32)
+    factor = 1.0 if norm is None else tl.rsqrt(tl.sum(v * v) / K + eps)
+    v *= gain
+    step = tl.maximum(tl.max(tl.abs(v)), 1e-30) / 448
+    tl.store(out + token * K + k, v * (1 / step), k < K)
+    tl.store(scales + token, step * factor)
+
+
+@triton.jit
 def keep_columns(
     x: tl.tensor, choices: tl.tensor, WIDTH: tl.constexpr, RUN: tl.constexpr, PDL: tl.constexpr
 ) -> None:

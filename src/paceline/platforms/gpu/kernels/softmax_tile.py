@@ -46,6 +46,11 @@ def attend(
     """
     DIM: tl.constexpr = q.shape[1]
     lanes, dims = tl.arange(0, TILE), tl.arange(0, DIM)
+    IS_FP8: tl.constexpr = cache.dtype.element_ty.primitive_bitwidth == 8
+    if IS_FP8:
+        if q.dtype == tl.bfloat16:  # FP8 widens to float16 in one step, and to bfloat16 in three
+            q = q.to(tl.float16)
+        mixed, mixed_odd = tl.split(tl.reshape(mixed, (q.shape[0], DIM // 2, 2)))
     # Looked up a turn ahead, so that every pipeline stage goes to keys and values.
     next_block = tl.load(blocks + begin // PAGE, begin < end, 0)
     for at in range(begin, end, TILE):
@@ -53,17 +58,24 @@ def attend(
         if TILE <= PAGE:
             page = cache_offset(next_block, kv_head, KV_HEADS, PAGE, DIM)
             next_block = tl.load(blocks + (at + TILE) // PAGE, at + TILE < end, 0)
-            keys = cache + page + at % PAGE * DIM + (lanes[:, None] * DIM + dims[None, :])
+            starts = (page + at % PAGE * DIM + lanes * DIM)[:, None]
         else:
             pages = tl.load(blocks + positions // PAGE, positions < end, 0)
-            starts = cache_offset(pages, kv_head, KV_HEADS, PAGE, DIM) + lanes % PAGE * DIM
-            keys = cache + starts[:, None] + dims[None, :]
+            starts = (cache_offset(pages, kv_head, KV_HEADS, PAGE, DIM) + lanes % PAGE * DIM)[
+                :, None
+            ]
+        keys = cache + starts + dims[None, :]
+        if IS_FP8:  # as pairs, because shared memory can transpose 16-bit elements and not bytes
+            values = (cache + starts + PAGE * DIM).to(tl.pointer_type(tl.int16))
+            values += tl.arange(0, DIM // 2)[None, :]
+        else:
+            values = keys + PAGE * DIM
         if own is None:
-            k, v = tl.load(keys), tl.load(keys + PAGE * DIM)
+            k, v = tl.load(keys), tl.load(values)
         else:
             stored = (positions < end)[:, None]
-            k, v = tl.load(keys, stored, 0.0), tl.load(keys + PAGE * DIM, stored, 0.0)
-        k, v = k.to(q.dtype), v.to(q.dtype)
+            k, v = tl.load(keys, stored, 0.0), tl.load(values, stored, 0.0)
+        k = k.to(q.dtype)
         scores = cap_scores(tl.dot(q, tl.trans(k), input_precision="ieee"), SOFTCAP)
         if own is not None:
             visible = positions[None, :] <= tl.minimum(own, end - 1)
@@ -74,6 +86,13 @@ def attend(
         weights = tl.exp2(scores * scale - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
         mass = mass * decay + tl.sum(weights, 1)
-        mixed = tl.dot(weights.to(v.dtype), v, mixed * decay[:, None], input_precision="ieee")
+        weights = weights.to(q.dtype)
+        if IS_FP8:
+            odd = (v >> 8).to(tl.int8).to(cache.dtype.element_ty, bitcast=True).to(q.dtype)
+            mixed_odd = tl.dot(weights, odd, mixed_odd * decay[:, None], input_precision="ieee")
+            v = v.to(tl.int8).to(cache.dtype.element_ty, bitcast=True).to(q.dtype)
+        mixed = tl.dot(weights, v, mixed * decay[:, None], input_precision="ieee")
         peak = new_peak
+    if IS_FP8:
+        mixed = tl.interleave(mixed, mixed_odd)
     return peak, mass, mixed

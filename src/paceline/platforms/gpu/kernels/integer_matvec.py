@@ -1,0 +1,136 @@
+"""`matvec` for int4 and int8 weights, where converting each one to a float would take longer
+than reading it.
+
+A masked field of a word, taken as a float32 with no conversion, is a subnormal number in exact
+proportion to the field. So a weight costs one AND and one multiply-add, by an input that is scaled
+up to match. Offsets and scales are applied to the sum over a run: the 16 bytes that a thread holds
+of a row, which lie in one group. Runs are the first axis, which Triton spreads over threads.
+"""
+
+import triton
+import triton.language as tl
+
+from paceline.platforms.gpu.kernels.common import await_inputs, prefetch
+from paceline.platforms.gpu.kernels.epilogue import load_addends, store_activated
+
+# Inputs are multiplied by 2^_LIFT, which leaves room for them and for their products.
+_LIFT = tl.constexpr(80)
+_SUBNORMAL_BITS = tl.constexpr(149)
+
+
+@triton.jit
+def _load_runs(
+    weight: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    lines: tl.tensor,
+    runs: tl.tensor,
+    K: tl.constexpr,
+    GROUP: tl.constexpr,
+    RUN: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Words [r, n, 4], and each run's scale and zero point [r, n, 1].
+
+    A run past the row's end reads the last one again.
+    """
+    runs = tl.minimum(runs, K // RUN - 1)  # this also keeps a scale in the thread of its run
+    starts = (lines * (K // RUN) + runs) * 4
+    words = tl.load(
+        weight.to(tl.pointer_type(tl.int32)) + starts + tl.arange(0, 4)[None, None, :],
+        eviction_policy="evict_first",
+    )
+    groups = lines * (K // GROUP) + runs // (GROUP // RUN)
+    zero_points = tl.zeros(groups.shape, tl.int8) if zeros is None else tl.load(zeros + groups)
+    return words, tl.load(scales + groups), zero_points
+
+
+@triton.jit
+def _multiply_runs(
+    loaded: tl.tuple,
+    x: tl.tensor,
+    norm: tl.tensor,
+    runs: tl.tensor,
+    K: tl.constexpr,
+    RUN: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each run's product with the input [r, n, 1], and the input's squares [r, 1, 1]."""
+    words, factors, zero_points = loaded
+    FIELDS: tl.constexpr = RUN // 4
+    BITS: tl.constexpr = 32 // FIELDS
+    fields = tl.arange(0, FIELDS)[None, None, :]
+    shift = fields * BITS // 24 * 8  # the proportion holds for the low 24 bits
+    place = fields * BITS - shift
+    lifts = ((-place + 127 + _LIFT) << 23).to(tl.float32, bitcast=True)
+    if BITS == 8:
+        words ^= -0x7F7F7F80  # adds 128 to each byte
+    products, total, squares = 0.0, 0.0, 0.0
+    for index in tl.static_range(4):
+        k = runs * RUN + index * FIELDS + fields
+        v = tl.load(x + k, runs < K // RUN, 0.0).to(tl.float32)
+        if norm is not None:
+            squares += tl.sum(v * v, 2, keep_dims=True)
+            v *= tl.load(norm + k, runs < K // RUN, 0.0).to(tl.float32)
+        total += tl.sum(v, 2, keep_dims=True)
+        word = tl.sum(tl.where(tl.arange(0, 4)[None, None, :] == index, words, 0), 2)[:, :, None]
+        values = ((word >> shift) & ((2**BITS - 1) << place)).to(tl.float32, bitcast=True)
+        products += tl.sum(values * (v * lifts), 2, keep_dims=True)
+    offsets = zero_points.to(tl.float32) + 2 ** (BITS - 1)
+    products = products * 2.0 ** (_SUBNORMAL_BITS - _LIFT) - offsets * total
+    return products * factors.to(tl.float32), squares
+
+
+@triton.jit
+def integer_matvec(
+    x: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    norm: tl.tensor,
+    eps: tl.tensor,
+    experts: tl.tensor,
+    FANOUT: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    GROUP: tl.constexpr,
+    FUNCTION: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    RUN: tl.constexpr = 32 if weight.dtype.element_ty == tl.uint8 else 16
+    tile, row = tl.program_id(0), tl.zeros((1, 1), tl.int64)
+    features = tile * BLOCK_N + tl.arange(0, BLOCK_N)
+    lines = features if N % BLOCK_N == 0 else tl.minimum(features, N - 1)
+    lines = lines.to(tl.int64)[None, :, None]
+    if experts is not None:
+        await_inputs(PDL)
+        lines += tl.load(experts + tl.program_id(1)) * N
+        row += tl.program_id(1)
+        x += tl.program_id(1) // FANOUT * K
+    RUNS: tl.constexpr = BLOCK_K // RUN
+    runs = tl.arange(0, RUNS)[:, None, None]
+    loaded = _load_runs(weight, scales, zeros, lines, runs, K, GROUP, RUN)
+    if experts is None:
+        if PDL and EARLY > 1 and K > BLOCK_K:
+            ROW_BYTES: tl.constexpr = K // RUN * 16
+            count = tl.minimum(N - tile * BLOCK_N, BLOCK_N)
+            prefetch(weight + tile.to(tl.int64) * (BLOCK_N * ROW_BYTES), count * ROW_BYTES)
+        await_inputs(PDL)
+
+    addends = load_addends(bias, residual, row, True, features[None, :], N, GATED)
+    y, squares = tl.zeros((RUNS, BLOCK_N, 1), tl.float32), tl.zeros((RUNS, 1, 1), tl.float32)
+    LAST: tl.constexpr = (K - 1) // BLOCK_K * RUNS
+    for at in range(0, LAST, RUNS):
+        following = _load_runs(weight, scales, zeros, lines, runs + at + RUNS, K, GROUP, RUN)
+        products, more_squares = _multiply_runs(loaded, x, norm, runs + at, K, RUN)
+        y, squares, loaded = y + products, squares + more_squares, following
+    products, more_squares = _multiply_runs(loaded, x, norm, runs + LAST, K, RUN)
+    total = tl.sum(tl.sum(y + products, 2), 0)[None, :]
+    if norm is not None:
+        total *= tl.rsqrt(tl.sum(squares + more_squares) / K + eps)
+    store_activated(total + addends, out, row, True, tile, N, FUNCTION, GATED)
