@@ -1,4 +1,4 @@
-"""The GPU kernels' other modes: FP8 activations, an FP8 cache, and results that ignore the batch."""
+"""Other modes of the GPU kernels: FP8 activations, an FP8 cache, and determinism."""
 
 from dataclasses import replace
 
