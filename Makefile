@@ -4,6 +4,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 PACKERS := autoawq==0.2.9 auto-gptq==0.7.1  # see tests/support/packers.py
+# These two are unpacked beside the environment, where nothing loads them by accident.
+TORCH_NPU := torch_npu==2.13.0  # for its op schemas: see tests/support/npu
+LIBTPU := libtpu==0.0.42.1  # to compile for a TPU: see tests/platforms/tpu/test_v5e.py
 KERNELS := $(shell find src/paceline/platforms/cpu/csrc -name '*.[ch]')
 
 .PHONY: serve test lint
@@ -32,4 +35,10 @@ $(VENV)/installed: pyproject.toml setup.py $(KERNELS) | $(BIN)/python
 $(VENV)/installed-dev: $(VENV)/installed
 	$(BIN)/pip install $(TORCH) -e '.[dev]'
 	-$(BIN)/pip install --no-deps --no-build-isolation --upgrade --target $(VENV)/packers $(PACKERS)
+ifeq ($(shell uname),Linux)
+	$(BIN)/pip install --no-deps --upgrade --target $(VENV)/torch-npu $(TORCH_NPU)
+endif
+ifeq ($(shell uname -sm),Linux x86_64)
+	$(BIN)/pip install --no-deps --upgrade --target $(VENV)/libtpu $(LIBTPU)
+endif
 	touch $@
