@@ -108,7 +108,7 @@ def test_harmless_vllm_flags_get_a_note(line, noted, caplog):
         ("m --tool-call-parser hermez", "hermes"),
         ("m --tool-parser-plugin p.py", "tool_parser_plugin"),
         ("m --structured-outputs-config.backend none", "guidance"),
-        ("m -sc.method ngram", "speculative_config"),
+        ("m -sc.method ngrem", "ngram"),
         ("m --middleware a.b", "middleware"),
         ("m --prot 1", "Did you mean 'port'"),
         ("m --port 70000", "--port"),

@@ -6,7 +6,7 @@ import os
 from dataclasses import KW_ONLY, MISSING, dataclass, field, fields
 from typing import Any, Literal, Self, get_args, get_origin
 
-from paceline.config import graphs, hardware, parallel, pooler, structured, values
+from paceline.config import graphs, hardware, parallel, pooler, speculation, structured, values
 from paceline.config.vllm_options import settle_option
 from paceline.exceptions import ConfigError
 
@@ -137,6 +137,22 @@ class EngineArgs(metaclass=_TakesVllmOptions):
         structured.read_reasoning,
     )
 
+    speculative_config: dict[str, Any] | None = _option(
+        None,
+        "Speculative decoding. Keys: method (ngram, draft_model, eagle or eagle3), model, "
+        "num_speculative_tokens and more.",
+        speculation.read_speculative_config,
+    )
+    spec_method: str | None = _option(
+        None, "Short for speculative_config's method.", speculation.read_method
+    )
+    spec_model: str | None = _option(
+        None, "Short for speculative_config's model.", values.optional_text
+    )
+    spec_tokens: int | None = _option(
+        None, "Short for speculative_config's num_speculative_tokens.", speculation.read_length
+    )
+
     enable_lora: bool = _option(False, "Let requests run with LoRA adapters.")
     max_loras: int = _option(1, "Most adapters in one step.", values.integer(1, 256))
     max_lora_rank: int = _option(16, "The highest rank of any adapter.", values.integer(1, 512))
@@ -261,6 +277,10 @@ class EngineArgs(metaclass=_TakesVllmOptions):
         config = self.compilation_config or {}
         return graphs.combine(config, shortcuts, self.optimization_level, self.enforce_eager)
 
+    @property
+    def speculates(self) -> bool:
+        return bool(speculation.combine(self))
+
     def __post_init__(self) -> None:
         for option in fields(self):
             name, value = option.name, getattr(self, option.name)
@@ -279,7 +299,7 @@ class EngineArgs(metaclass=_TakesVllmOptions):
         self._check_together()
 
     def _check_together(self) -> None:
-        _ = self.graph_options
+        _ = self.graph_options, self.speculates  # each refuses settings that disagree
         if self.max_model_len == 1:
             raise ConfigError("max_model_len must be at least 2: a prompt token and a new one.")
         if self.skip_tokenizer_init and self.chat_template is not None:

@@ -84,10 +84,6 @@ LACKING = (
         {"lora_modules": EMPTY},
     ),
     Lacking(
-        "paceline has no speculative decoding",
-        {"speculative_config": EMPTY, "spec_method": (), "spec_model": (), "spec_tokens": ()},
-    ),
-    Lacking(
         "tool calls are parsed by the HTTP server, and the Python API returns their text",
         {"enable_auto_tool_choice": OFF, "tool_call_parser": EMPTY},
     ),

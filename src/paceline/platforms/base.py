@@ -1,7 +1,7 @@
 """`Platform`: what one kind of hardware can do, and its defaults."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum, IntEnum
 
@@ -49,6 +49,13 @@ class AttentionBackend:
     lacks: frozenset[Feature] = frozenset()
     why_unavailable: Callable[[], str | None] = lambda: None  # on this machine
     why_unfit: Callable[[AttentionSpec], str | None] = lambda spec: None  # for such a layer
+
+    def require_fit(self, specs: Iterable[AttentionSpec]) -> None:
+        for problem in filter(None, map(self.why_unfit, specs)):
+            raise ConfigError(
+                f"attention_backend {self.name} cannot run this model: {problem}. "
+                "Choose another, or leave it out."
+            )
 
 
 @dataclass(frozen=True)
@@ -110,11 +117,15 @@ class Platform(ABC):
         """The type that `dtype="auto"` gives weights stored as `stored`."""
         return stored
 
+    def list_backends(self) -> Iterator[AttentionBackend]:
+        """`attention_backends`, unless one needs an import that the default should not pay for."""
+        return iter(self.attention_backends)
+
     def attention_backend(self, args: EngineArgs) -> AttentionBackend:
         """The backend that `args` asks for. Nothing ever takes the place of a named one."""
         if args.attention_backend == "auto":
-            return self.attention_backends[0]
-        for backend in self.attention_backends:
+            return next(self.list_backends())
+        for backend in self.list_backends():
             if backend.name == args.attention_backend:
                 if problem := backend.why_unavailable():
                     raise self._bad_backend(backend.name, f"cannot be used: {problem}")
@@ -128,7 +139,7 @@ class Platform(ABC):
         """Open the device, for weights of type `dtype`."""
 
     def _bad_backend(self, name: str, problem: str) -> ConfigError:
-        usable = [b.name for b in self.attention_backends if b.why_unavailable() is None]
+        usable = [b.name for b in self.list_backends() if b.why_unavailable() is None]
         return ConfigError(
             f"attention_backend {name} {problem}. "
             f"On platform {self.name!r}, choose from: {', '.join(usable)}."

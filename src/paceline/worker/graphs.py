@@ -48,6 +48,8 @@ class GraphDispatcher:
         if num_seqs is None:
             return None
         width = shape.num_tokens // shape.num_seqs
+        if num_seqs * width > self._sizes.decode[-1]:
+            return None
         return BatchShape(num_seqs * width, num_seqs, num_seqs if width > 1 else 0)
 
     def _pad_mixed(self, shape: BatchShape) -> BatchShape | None:

@@ -62,24 +62,20 @@ def resolve_setup(
     }
     for feature in filter(needs.get, Feature):
         _require_feature(feature, platform, backend)
-    for spec in {layer.attention for layer in layers}:
-        if problem := backend.why_unfit(spec):
-            raise ConfigError(
-                f"attention_backend {backend.name} cannot run {args.model}: {problem}. "
-                f"{_other_backends(platform, backend)}"
-            )
+    backend.require_fit(layer.attention for layer in layers)
 
     why_unrecordable = None
     if needs[Feature.POOLING] or needs[Feature.TRANSFORMERS]:
         kind = Feature.POOLING if pooling else Feature.TRANSFORMERS
         why_unrecordable = f"{kind.value} are not recorded"
-    steps = Steps(why_unrecordable, speculates=bool(needs.get(Feature.SPECULATION)))
+    steps = Steps(why_unrecordable, speculates=args.speculates)
     mode, sizes = resolve_graphs(args.graph_options, platform, backend, limits, steps)
     return Setup(platform, backend, limits, mode, sizes)
 
 
 def _features_of_options(args: EngineArgs) -> dict[Feature, bool]:
     return {
+        Feature.SPECULATION: args.speculates,
         Feature.LORA: args.enable_lora,
         Feature.LOGITS_PROCESSORS: bool(args.logits_processors),
         Feature.DETERMINISTIC: args.deterministic,
@@ -155,5 +151,5 @@ def _require_feature(feature: Feature, platform: Platform, backend: AttentionBac
 
 
 def _other_backends(platform: Platform, backend: AttentionBackend) -> str:
-    names = [other.name for other in platform.attention_backends if other is not backend]
+    names = [other.name for other in platform.list_backends() if other.name != backend.name]
     return f"Choose from: {', '.join(names)}." if names else "Use another platform."

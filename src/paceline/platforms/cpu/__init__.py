@@ -13,6 +13,7 @@ from paceline.platforms.cpu.memory_ops import CpuMemoryOps
 from paceline.platforms.cpu.model_ops import CpuModelOps
 from paceline.platforms.cpu.products import Products
 from paceline.platforms.cpu.sampling_ops import CpuSamplingOps
+from paceline.platforms.cpu.sdpa import SDPA_PREFILL, TORCH_SDPA
 from paceline.platforms.host import usable_cores
 from paceline.platforms.ops import Ops
 
@@ -20,16 +21,28 @@ __all__ = ["CpuPlatform", "KernelsUnavailable"]
 
 
 class CpuOps(CpuMemoryOps, CpuModelOps, CpuSamplingOps, Ops):
-    def __init__(self, device: Device, dtype: torch.dtype, activation_bytes: int = 2) -> None:
+    def __init__(
+        self,
+        device: Device,
+        dtype: torch.dtype,
+        activation_bytes: int = 2,
+        backend: AttentionBackend | None = None,
+    ) -> None:
         super().__init__(device, dtype)
         self._products = Products(device, activation_bytes)
+        self._backend = backend
 
 
 class CpuPlatform(Platform):
     name = "cpu"
     block_sizes = (16, 32, 64, 128, 256)
     features = frozenset(Feature)
-    attention_backends = (AttentionBackend("CPU_ATTN", GraphSupport.ALWAYS),)
+    attention_backends = (
+        AttentionBackend("CPU_ATTN", GraphSupport.ALWAYS),
+        SDPA_PREFILL,
+        TORCH_SDPA,
+    )
+    has_piecewise_graphs = True
     distributed_backend = "gloo"
 
     default_block_size = 16
@@ -46,11 +59,15 @@ class CpuPlatform(Platform):
     def describe(self) -> str:
         return f"the CPU, with {self._kernels.instruction_set} kernels"
 
+    def facts(self) -> dict[str, str]:
+        return {"threads": str(_default_threads()), "kernels": str(self._kernels.path)}
+
     def create_ops(self, dtype: torch.dtype, args: EngineArgs) -> Ops:
+        backend = self.attention_backend(args)
         device = Device(self._kernels, args.cpu_threads or _default_threads())
         # Whoever asks for integer weights trades accuracy for speed. A checkpoint that came with
         # them is computed as closely as any other.
-        return CpuOps(device, dtype, 1 if args.quantization in ("int8", "int4") else 2)
+        return CpuOps(device, dtype, 1 if args.quantization in ("int8", "int4") else 2, backend)
 
 
 def _default_threads() -> int:

@@ -3,7 +3,9 @@
 import ctypes
 import weakref
 from collections.abc import Callable
-from typing import TypeVar
+from functools import partial
+from itertools import groupby
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -22,7 +24,7 @@ class Device:
         self.queue = Queue(kernels.path, threads)
         self.close = weakref.finalize(self, _close, self.queue, self.arena)
         self._pool = ScratchPool(self.arena)
-        self._recording: list[bytes] | None = None
+        self._recording: list[bytes | Callable[[], object]] | None = None
         self._recording_pool = self._pool
 
     def launch(self, kernel: str, tasks: int, *args: int, max_claim: int | None = None) -> None:
@@ -35,9 +37,18 @@ class Device:
         else:
             self._recording.append(call)
 
-    def record(self, step: Callable[[], _Result], pool: ScratchPool) -> tuple[bytes, _Result]:
-        """Return the calls that `step` makes, without running them, and its result."""
-        calls: list[bytes] = []
+    def call_on_host(self, call: Callable[[], object]) -> None:
+        """Now, or at this point of each replay."""
+        if self._recording is None:
+            call()
+        else:
+            self._recording.append(call)
+
+    def record(
+        self, step: Callable[[], _Result], pool: ScratchPool
+    ) -> tuple[list[Callable[[], object]], _Result]:
+        """Return what replays the calls that `step` makes, without running them, and its result."""
+        calls: list[bytes | Callable[[], object]] = []
         self._recording_pool = pool
         try:
             self._recording = calls
@@ -46,7 +57,11 @@ class Device:
         except BaseException:  # an interrupt could land inside a `finally`, and skip it
             self._recording = None
             raise
-        return b"".join(calls), result
+        parts: list[Callable[[], object]] = []
+        for are_kernels, run in groupby(calls, lambda call: isinstance(call, bytes)):
+            group: list[Any] = list(run)
+            parts += [partial(self.queue.submit, b"".join(group))] if are_kernels else group
+        return parts, result
 
     def empty(self, *shape: int, dtype: WordType = np.float32) -> Array:
         pool = self._pool if self._recording is None else self._recording_pool

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,24 +13,14 @@ from paceline.platforms.cpu.memory import Array, ScratchPool, WordType
 from paceline.platforms.cpu.packing import Packer
 from paceline.platforms.host import HostMemory
 from paceline.platforms.ops import Fetch, MemoryOps
+from paceline.platforms.pieces import Graph
 from paceline.platforms.tensors import Activation, AttentionSpec, MemoryUsage, Routing
 from paceline.platforms.weights import Weights
 
 
-@dataclass(frozen=True)
-class _Graph:
-    device: Device
-    calls: bytes
-    result: Array
-    step: Callable[[], Array]  # keeps the arrays that it closes over in use
-
-    def __call__(self) -> Array:
-        self.device.queue.submit(self.calls)
-        return self.result
-
-
 class CpuMemoryOps(MemoryOps):
     load_device = torch.device("cpu")
+    _splits_attention = False
 
     def __init__(self, device: Device, dtype: torch.dtype) -> None:
         self._device = device
@@ -111,8 +101,22 @@ class CpuMemoryOps(MemoryOps):
 
     def capture(self, step: Callable[[], Array]) -> Callable[[], Array]:
         self._graph_pool.release_all()
-        calls, result = self._device.record(step, self._graph_pool)
-        return _Graph(self._device, calls, result, step)
+        return Graph(*self._device.record(step, self._graph_pool), step)
+
+    def capture_pieces(self, step: Callable[[], Array]) -> Callable[[], Array]:
+        try:
+            self._splits_attention = True
+            graph = self.capture(step)
+            self._splits_attention = False
+        except BaseException:  # an interrupt could land inside a `finally`, and skip it
+            self._splits_attention = False
+            raise
+        return graph
+
+    def outside_graph(self, call: Callable[..., object], *tensors: Array) -> None:
+        # Copies that own nothing, so that later calls of the recording can reuse the memory.
+        borrowed = [Array(x.address, x.shape, x.dtype) for x in tensors]
+        self._device.call_on_host(partial(call, *borrowed))
 
     def synchronize(self) -> None:
         self._device.synchronize()

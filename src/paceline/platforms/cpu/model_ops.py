@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
-from paceline.platforms.cpu import products
+from paceline.platforms.base import AttentionBackend
+from paceline.platforms.cpu import products, sdpa
 from paceline.platforms.cpu.device import Device
 from paceline.platforms.cpu.kernels import double_bits
 from paceline.platforms.cpu.layouts import (
@@ -21,7 +23,8 @@ from paceline.platforms.cpu.layouts import (
     workspace_fields,
 )
 from paceline.platforms.cpu.memory import Array, round_up
-from paceline.platforms.ops import ModelOps
+from paceline.platforms.cpu.split_ops import CpuSplitOps
+from paceline.platforms.ops import MemoryOps, ModelOps
 from paceline.platforms.tensors import (
     AttentionLayer,
     AttentionSpec,
@@ -34,9 +37,11 @@ from paceline.platforms.tensors import (
 _NO_WINDOW = 2**31 - 1
 
 
-class CpuModelOps(ModelOps):
+class CpuModelOps(MemoryOps, ModelOps, CpuSplitOps):
     _device: Device
     _products: products.Products
+    _splits_attention: bool
+    _backend: AttentionBackend | None = None
 
     def gather_inputs(
         self, tables: RowTables, shape: BatchShape, specs: Sequence[AttentionSpec]
@@ -112,6 +117,16 @@ class CpuModelOps(ModelOps):
         return self._products.multiply(x, weight, softcap=softcap)
 
     def attention(self, qkv: Array, layer: AttentionLayer, cache: Cache, batch: Batch) -> Array:
+        out = self._device.empty(qkv.shape[0], layer.spec.num_heads * layer.spec.head_dim)
+        if self._splits_attention:
+            self.outside_graph(partial(self._attention, layer, cache, batch), qkv, out)
+        else:
+            self._attention(layer, cache, batch, qkv, out)
+        return out
+
+    def _attention(
+        self, layer: AttentionLayer, cache: Cache, batch: Batch, qkv: Array, out: Array
+    ) -> None:
         self._device.launch(
             "rotate_and_store",
             qkv.shape[0] * cache.kv_heads,
@@ -122,15 +137,26 @@ class CpuModelOps(ModelOps):
             *norm_fields(layer.q_norm),
             *norm_fields(layer.k_norm),
         )
-        return self._attend(qkv, layer.spec, cache, batch)
+        is_prefill = batch.shape.num_prefills > 0
+        if self._backend is sdpa.TORCH_SDPA or (self._backend is sdpa.SDPA_PREFILL and is_prefill):
+            self.outside_graph(partial(self._attend_in_torch, layer.spec, cache, batch), qkv, out)
+        else:
+            self._attend(layer.spec, cache, batch, qkv, out)
 
-    def _attend(self, qkv: Array, spec: AttentionSpec, cache: Cache, batch: Batch) -> Array:
+    def _attend_in_torch(
+        self, spec: AttentionSpec, cache: Cache, batch: Batch, qkv: Array, out: Array
+    ) -> None:
+        self._device.synchronize()
+        sdpa.attend(out, qkv, spec, cache, batch)
+
+    def _attend(
+        self, spec: AttentionSpec, cache: Cache, batch: Batch, qkv: Array, out: Array
+    ) -> None:
         """See csrc/kernels/attention.h."""
         device, kernels, spans = self._device, self._device.kernels, batch.plan
         partial_words = kernels.panel_width + round_up(spec.head_dim, kernels.panel_width)
         span_queries = kernels.span_tokens * spec.num_heads // spec.num_kv_heads
         workspace = device.workspace(4 * span_queries * (2 * partial_words + spec.head_dim))
-        out = device.empty(qkv.shape[0], spec.num_heads * spec.head_dim)
         args: tuple[int, ...] = (
             *(out.address, qkv.address, spec.num_heads, double_bits(spec.scale)),
             *(double_bits(spec.softcap or 0), spec.window or _NO_WINDOW, spec.causal),
@@ -143,14 +169,13 @@ class CpuModelOps(ModelOps):
         shares = math.ceil(4 * (device.threads - 1) / max(jobs, 1))
         if batch.shape.num_prefills or shares <= 1:
             device.launch("attend", jobs, *args, max_claim=1)
-            return out
+            return
 
         max_chunks = math.ceil(batch.tables.blocks.shape[1] * cache.block_size / kernels.chunk_keys)
         partials = device.empty(spans.shape[0], spec.num_heads, max_chunks, partial_words)
         args += (partials.address, max_chunks, shares)
         device.launch("attend_shares", jobs * shares, *args, max_claim=1)
         device.launch("merge_shares", jobs, *args)
-        return out
 
     def take(self, x: Array, indices: Array) -> Array:
         return products.take(self._device, x, indices)

@@ -1,4 +1,4 @@
-"""Allocation, transfers and graphs on a CUDA device, on the calling thread's stream."""
+"""Allocation, transfers and graphs on a CUDA or HIP device, on the calling thread's stream."""
 
 import functools
 import gc
@@ -9,8 +9,10 @@ import torch
 
 from paceline.platforms.gpu import weights
 from paceline.platforms.gpu.attention import padded_dim
+from paceline.platforms.gpu.recorder import Recorder
 from paceline.platforms.ops import Fetch, MemoryOps
-from paceline.platforms.tensors import Activation, AttentionSpec, MemoryUsage, Routing
+from paceline.platforms.pieces import Graph
+from paceline.platforms.tensors import Activation, AttentionSpec, MemoryUsage, Routing, Tensor
 from paceline.platforms.weights import Weights
 
 # What a profile run does not see: graphs, kernels loaded later, and the allocator's rounding.
@@ -81,6 +83,8 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 class CudaMemoryOps(GpuLayoutOps):
+    _recorder: Recorder | None = None
+
     def __init__(self, dtype: torch.dtype, cache_dtype: torch.dtype) -> None:
         self._dtype = dtype
         self._cache_dtype = cache_dtype
@@ -122,20 +126,28 @@ class CudaMemoryOps(GpuLayoutOps):
         return torch.cuda.memory_reserved() - before + _HEADROOM_BYTES
 
     def capture(self, step: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
-        # Not `torch.cuda.graph`, which first waits for the device and empties the allocator.
-        graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(self._capture_stream):
-            graph.capture_begin(self._graph_pool, capture_error_mode="relaxed")
+            recorder = Recorder(self._graph_pool)
             try:
+                self._recorder = recorder
                 result = step()
             finally:
-                graph.capture_end()
+                self._recorder = None
+                recorder.end_piece()
+        return Graph(recorder.parts, result, step)
 
-        def replay() -> torch.Tensor:
-            graph.replay()
-            return result
+    def capture_pieces(self, step: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
+        try:
+            self._splits_attention = True
+            return self.capture(step)
+        finally:
+            self._splits_attention = False
 
-        return replay
+    def outside_graph(self, call: Callable[..., object], *tensors: Tensor) -> None:
+        if self._recorder is None:
+            call(*tensors)
+        else:
+            self._recorder.break_for(call, tensors)
 
     def synchronize(self) -> None:
         torch.cuda.synchronize()

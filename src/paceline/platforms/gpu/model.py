@@ -1,16 +1,18 @@
 """The forward pass's ops on a GPU. Activations are torch tensors of the weights' type."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
-from paceline.platforms.gpu import attention, linear
+from paceline.platforms.gpu import attention, library_attention, linear
 from paceline.platforms.gpu.experts import mix
 from paceline.platforms.gpu.kernels.inputs import take_rows
 from paceline.platforms.gpu.kernels.rowwise import keep_columns
 from paceline.platforms.gpu.launcher import Launcher
+from paceline.platforms.gpu.split_ops import GpuSplitOps
 from paceline.platforms.gpu.weights import GpuExperts, GpuWeight
-from paceline.platforms.ops import ModelOps
+from paceline.platforms.ops import MemoryOps, ModelOps
 from paceline.platforms.tensors import (
     AttentionLayer,
     AttentionSpec,
@@ -21,14 +23,19 @@ from paceline.platforms.tensors import (
 )
 
 
-class GpuModelOps(ModelOps):
+class GpuModelOps(MemoryOps, ModelOps, GpuSplitOps):
     _launcher: Launcher
     _dtype: torch.dtype
+    _splits_attention = False
+    _library: library_attention.PagedKernel | None = None  # in place of our attention kernels
 
     def gather_inputs(
         self, tables: RowTables, shape: BatchShape, specs: Sequence[AttentionSpec]
     ) -> Batch:
         batch = attention.gather(self._launcher, tables, shape)
+        if self._library is not None:
+            batch.plan = library_attention.plan(batch)
+            return batch
         itemsize = self._dtype.itemsize
         batch.plan = {spec: attention.plan(self._launcher, batch, spec, itemsize) for spec in specs}
         return batch
@@ -73,7 +80,7 @@ class GpuModelOps(ModelOps):
         return x
 
     def logits(
-        self, x: torch.Tensor, weight: GpuWeight, *, norm: Norm, softcap: float | None = None
+        self, x: torch.Tensor, weight: GpuWeight, *, norm: Norm | None, softcap: float | None = None
     ) -> torch.Tensor:
         out = x.new_empty((len(x), weight.outputs), dtype=torch.float32)
         return linear.linear(self._launcher, x, weight, out, norm, softcap=softcap)
@@ -81,7 +88,28 @@ class GpuModelOps(ModelOps):
     def attention(
         self, qkv: torch.Tensor, layer: AttentionLayer, cache: torch.Tensor, batch: Batch
     ) -> torch.Tensor:
-        return attention.attention(self._launcher, qkv, layer, cache, batch)
+        if not self._splits_attention:
+            return self._attend(qkv, layer, cache, batch)
+        out = qkv.new_empty((len(qkv), layer.spec.num_heads * layer.spec.head_dim))
+        self.outside_graph(partial(self._attend_into, layer, cache), qkv, batch, out)
+        return out
+
+    def _attend_into(
+        self,
+        layer: AttentionLayer,
+        cache: torch.Tensor,
+        qkv: torch.Tensor,
+        batch: Batch,
+        out: torch.Tensor,
+    ) -> None:
+        out.copy_(self._attend(qkv, layer, cache, batch))
+
+    def _attend(
+        self, qkv: torch.Tensor, layer: AttentionLayer, cache: torch.Tensor, batch: Batch
+    ) -> torch.Tensor:
+        if self._library is None:
+            return attention.attention(self._launcher, qkv, layer, cache, batch)
+        return library_attention.attend(self._launcher, self._library, qkv, layer, cache, batch)
 
     def take(self, x: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
         out, width = x.new_empty((len(indices), *x.shape[1:])), x[0].numel()

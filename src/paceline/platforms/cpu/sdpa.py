@@ -1,0 +1,77 @@
+"""Attention through PyTorch's `scaled_dot_product_attention`, over the C kernels' cache.
+
+It reads the step's lengths on the host, so it waits for the queue and cannot be recorded.
+"""
+
+import ctypes
+
+import torch
+from torch.nn import functional
+
+from paceline.platforms.base import AttentionBackend, Feature, GraphSupport
+from paceline.platforms.cpu.layouts import Cache, Format
+from paceline.platforms.cpu.memory import Array
+from paceline.platforms.tensors import AttentionSpec, Batch
+
+
+def _why_unfit(spec: AttentionSpec) -> str | None:
+    return None if spec.softcap is None else "PyTorch's attention cannot cap scores"
+
+
+TORCH_SDPA, SDPA_PREFILL = (
+    AttentionBackend(name, support, lacks=frozenset({Feature.DETERMINISTIC}), why_unfit=_why_unfit)
+    for name, support in (
+        ("TORCH_SDPA", GraphSupport.NEVER),
+        ("SDPA_PREFILL", GraphSupport.UNIFORM_SINGLE_TOKEN_DECODE),  # decode steps stay in C
+    )
+)
+
+
+def attend(out: Array, qkv: Array, spec: AttentionSpec, cache: Cache, batch: Batch) -> None:
+    """The device is idle, the queries are rotated, and the step's keys and values are stored."""
+    tables, size = batch.tables, cache.block_size
+    queries, results = (_view(x).unflatten(1, (-1, spec.head_dim)) for x in (qkv, out))
+    results.zero_()
+    for row, start, count in _view(tables.schedule)[: batch.shape.num_seqs].tolist():
+        if count == 0:
+            continue
+        length = int(_view(tables.computed)[row])
+        keys, values = _read(cache, _view(tables.blocks)[row, : -(-length // size)], length)
+        distances = torch.arange(length - count, length)[:, None] - torch.arange(length)
+        visible = (distances >= 0) & (distances < (spec.window or length))
+        mixed = functional.scaled_dot_product_attention(
+            queries[None, start : start + count, : spec.num_heads].transpose(1, 2),
+            keys[None],
+            values[None],
+            attn_mask=visible if spec.causal else None,
+            scale=spec.scale,
+            enable_gqa=True,
+        )
+        results[start : start + count] = mixed[0].transpose(0, 1)
+
+
+def _read(cache: Cache, blocks: torch.Tensor, length: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Keys and values as float32 [kv_heads, length, head_dim]. See csrc/kernels/cache.h."""
+    dtype = torch.float32 if cache.format == Format.FLOAT32 else torch.int16
+    size, dim, per_word = cache.block_size, cache.head_dim, 4 // dtype.itemsize
+    words = size * dim // per_word
+    shape = int(blocks.max()) + 1, cache.kv_heads, 2 * (words + size)
+    pages = _at(cache.address, shape, torch.float32)[blocks].transpose(0, 1).contiguous()
+    keys, values, key_scales, value_scales = pages.split([words, words, size, size], dim=-1)
+    keys = keys.view(dtype).unflatten(2, (-1, size, per_word)).transpose(2, 3)
+    values = values.view(dtype).unflatten(2, (-1, dim, per_word)).transpose(3, 4)
+
+    def scaled(stored: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+        rows = stored.reshape(cache.kv_heads, -1, dim) * scales.reshape(cache.kv_heads, -1, 1)
+        return rows[:, :length]
+
+    return scaled(keys, key_scales), scaled(values, value_scales)
+
+
+def _view(array: Array) -> torch.Tensor:
+    return _at(array.address, array.shape, getattr(torch, array.dtype.__name__))
+
+
+def _at(address: int, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    memory = (ctypes.c_char * (torch.Size(shape).numel() * dtype.itemsize)).from_address(address)
+    return torch.frombuffer(memory, dtype=dtype).view(shape)
