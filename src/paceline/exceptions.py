@@ -25,4 +25,8 @@ class EngineDeadError(PacelineError, RuntimeError):
     """The engine has stopped, through a shutdown or a failure."""
 
 
+class EngineAsleepError(PacelineError, RuntimeError):
+    """The engine takes no requests between `sleep` and `wake_up`."""
+
+
 VLLMValidationError = ValidationError

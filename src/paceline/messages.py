@@ -4,9 +4,11 @@ Everything here has passed admission: ids are in the vocabulary and numbers are 
 """
 
 import re
+from itertools import zip_longest
 from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import astuple, replace
 
 
 class SamplingSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -135,7 +137,7 @@ class RequestUpdate(Struct, array_like=True, gc=False):
 
 
 class EngineStats(Struct, array_like=True):
-    """The load after a step. The last three count up from the engine's start."""
+    """The load after a step. From `num_preemptions` on, all but the last count up."""
 
     num_running: int = 0
     num_waiting: int = 0
@@ -144,6 +146,26 @@ class EngineStats(Struct, array_like=True):
     num_preemptions: int = 0
     prefix_cache_queries: int = 0  # tokens
     prefix_cache_hits: int = 0  # tokens
+    num_drafts: int = 0  # runs of draft tokens that were checked
+    num_draft_tokens: int = 0
+    num_accepted_tokens: int = 0
+    accepted_by_position: list[int] = []  # empty without speculation
+    draft_length: int = 0  # the current one
+
+    def __add__(self, other: "EngineStats") -> "EngineStats":
+        total = EngineStats(*map(_total, astuple(self), astuple(other)))
+        total.draft_length = max(self.draft_length, other.draft_length)
+        return total
+
+    def without_load(self) -> "EngineStats":
+        gauges = "num_running num_waiting num_used_blocks num_step_tokens draft_length"
+        return replace(self, **dict.fromkeys(gauges.split(), 0))
+
+
+def _total(one: Any, other: Any) -> Any:
+    if isinstance(one, int):
+        return one + other
+    return [a + b for a, b in zip_longest(one, other, fillvalue=0)]
 
 
 class EngineInfo(Struct, frozen=True, kw_only=True):

@@ -246,8 +246,8 @@ def test_the_process_ignores_ctrl_c_sleeps_when_idle_and_listens_nowhere(started
     assert process.net_connections("inet") == []
 
 
-def test_a_killed_engine_fails_every_stream(tiny_llama):
-    engine, process = start(tiny_llama, skip_tokenizer_init=True)
+def test_without_restarts_a_killed_engine_fails_every_stream(tiny_llama):
+    engine, process = start(tiny_llama, skip_tokenizer_init=True, max_engine_restarts=0)
     engine.add_observer(seen := Recorder())
 
     async def main():

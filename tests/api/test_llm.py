@@ -140,7 +140,7 @@ def test_without_a_tokenizer(tiny_llama, caplog):
 def test_del_releases_the_engine_without_a_collection(tiny_llama):
     llm = LLM(tiny_llama, skip_tokenizer_init=True, max_num_seqs=4)
     outputs = llm.generate([5])
-    engine = weakref.ref(llm.llm_engine._engine)
+    engine = weakref.ref(llm.llm_engine._local.core)
     del llm
     assert engine() is None
     assert outputs[0].finished

@@ -49,8 +49,8 @@ def test_ctrl_c_lets_open_requests_finish(smollm, tmp_path):
     assert all(map(is_gone, server.children))
 
 
-def test_a_dead_engine_fails_its_streams_and_then_the_server(smollm, tmp_path):
-    with serving(tmp_path, smollm, *TOY_FLAGS) as server:
+def test_without_restarts_a_dead_engine_fails_its_streams_and_then_the_server(smollm, tmp_path):
+    with serving(tmp_path, smollm, *TOY_FLAGS, "--max-engine-restarts=0") as server:
         with server.http.stream("POST", "/v1/completions", json=ENDLESS) as reply:
             server.children[0].kill()
             assert "engine process was killed" in last_error(reply.iter_lines())["message"]

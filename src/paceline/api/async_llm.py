@@ -1,25 +1,24 @@
-"""`AsyncLLM`: streaming generation on an event loop, with the engine in its own process."""
+"""`AsyncLLM`: streaming generation on an event loop, with each engine in its own process."""
 
 import asyncio
-import logging
 import weakref
-from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 from paceline import checks
 from paceline.api import wire
-from paceline.api.engine_process import EngineProcess
+from paceline.api.fleet import Fleet
 from paceline.api.front_end import FrontEnd, ModelText, settled_args
 from paceline.api.grammar_checks import GrammarChecks
 from paceline.api.observer import Observer
 from paceline.api.pooling import PoolingJob, PoolingOptions
 from paceline.api.prompts import ChatOptions
+from paceline.api.replica import ReplicaStatus
 from paceline.api.request import Request
-from paceline.api.stream import OutputStream, Waker
+from paceline.api.sleep import check_sleep, check_tags
+from paceline.api.stream import OutputStream
 from paceline.config import EngineArgs
-from paceline.exceptions import EngineDeadError
 from paceline.inputs import PromptType, TokensPrompt
 from paceline.lora.request import LoRARequest
 from paceline.messages import AdapterSpec, EngineStats
@@ -29,10 +28,7 @@ from paceline.sampling_params import SamplingParams
 from paceline.text.reply.reasoning import ReasoningMarkers
 from paceline.text.tokenizer import LONG_TEXT_CHARS, Tokenizer
 
-logger = logging.getLogger(__name__)
-
 T = TypeVar("T")
-_SHUT_DOWN = "The engine has been shut down. Make a new one."
 _FEW_MESSAGES = 8
 _FEW_OUTPUTS = 32
 
@@ -43,24 +39,22 @@ class AsyncLLM:
     def __init__(self, engine_args: EngineArgs) -> None:
         """Blocks until the engine is ready. It needs no running loop."""
         self.args = settled_args(engine_args)
-        self._process = EngineProcess(self.args)
+        self._fleet = fleet = Fleet(self.args)
         try:
-            model = ModelText.load(self.args)  # while the child imports torch
-            self.info = self._process.wait_until_ready()
+            fleet.launch()
+            model = ModelText.load(self.args)  # while the children import torch
+            self.info = fleet.wait_until_ready()
+            self._front = FrontEnd(self.args, model, self.info)
         except BaseException:
-            self._process.close(grace_s=0)
+            fleet.shutdown(grace_s=0)
             raise
-        self._release = weakref.finalize(self, self._process.close)
+        weakref.finalize(self, fleet.shutdown, is_finalizer=True)
+        fleet.tracker = self._front.tracker
         self.vocab_size = model.vocab_size
         self.tokenizer = model.tokenizer
         self.default_sampling_params = model.generation.sampling_defaults
-        self.stats = EngineStats()
-        self._front = FrontEnd(self.args, model, self.info)
         self.supported_tasks = self._front.tasks
-        self._wakers: dict[Request, Waker] = {}  # of the open requests
-        self._answers: deque[asyncio.Future[Any]] = deque()
-        self._grammar_checks = GrammarChecks(self._process.send)
-        self._failure: str | None = None
+        self._grammar_checks = GrammarChecks(fleet.ask)
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> Self:
@@ -74,10 +68,16 @@ class AsyncLLM:
         *,
         lora_request: LoRARequest | None = None,
         priority: int = 0,
+        data_parallel_rank: int | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Closing or cancelling the iterator aborts the request."""
         stream = await self.add_request(
-            request_id, prompt, sampling_params, lora_request=lora_request, priority=priority
+            request_id,
+            prompt,
+            sampling_params,
+            lora_request=lora_request,
+            priority=priority,
+            data_parallel_rank=data_parallel_rank,
         )
         with closing(stream):
             async for output in stream:
@@ -91,6 +91,7 @@ class AsyncLLM:
         *,
         lora_request: LoRARequest | None = None,
         priority: int = 0,
+        data_parallel_rank: int | None = None,
         add_special_tokens: bool = True,
         strict_length: bool = False,
         reasoning: ReasoningMarkers | None = None,
@@ -99,16 +100,18 @@ class AsyncLLM:
 
         A `max_tokens` past the context is cut to fit, or with `strict_length` refused.
         `reasoning` has this request's markers, in place of those in the engine's options.
+        `data_parallel_rank` names a replica, in place of the router's choice.
         """
-        self._connect()
-        front = self._front
+        self._fleet.require_awake()
+        front, rank, last = self._front, data_parallel_rank, len(self._fleet.replicas) - 1
+        if rank is not None and not (checks.is_integer(rank) and 0 <= rank <= last):
+            raise checks.wrong("data_parallel_rank", f"an integer from 0 to {last}", rank)
         front.require("generate")
         checked = front.admission.check_params(params)
         read = front.prompts.read(prompt)
         if read.token_ids is None:
             is_long = len(read.text or "") >= LONG_TEXT_CHARS
             await _run(is_long, front.prompts.tokenize, [read], add_special_tokens)
-            self._connect()
         request = front.admission.admit(
             request_id,
             read,
@@ -121,10 +124,7 @@ class AsyncLLM:
             request.use_adapter(lora_request, await self._adapter(lora_request))
         if checked.grammar is not None:
             await self._grammar_checks.check(checked.grammar)
-            self._connect()
-        stream = self._open(request)
-        self._process.send(wire.Add(request.sequences))
-        return stream
+        return self._submit([request], rank)[0]
 
     async def embed(
         self,
@@ -203,20 +203,43 @@ class AsyncLLM:
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Each stream ends with the finish reason "abort". Unknown ids are ignored."""
-        self._abort(self._front.tracker.find(request_id))
+        self._fleet.abort(self._front.tracker.find(request_id))
 
     async def check_health(self) -> None:
-        """Raises EngineDeadError if the engine has stopped."""
-        self._connect()
-        if self._process.has_exited():
-            self._process.stop()
-            while self._failure is None:
-                self._read_events()  # up to its last words
-            raise EngineDeadError(self._failure)
+        """Raises EngineDeadError if the engine has stopped for good. See also `replicas`."""
+        self._fleet.connect()
+        for replica in self._fleet.replicas:
+            replica.notice_exit()
+        self._fleet.connect()
 
     async def reset_prefix_cache(self) -> bool:
-        """Returns False, and does nothing, while requests are running."""
-        return bool(await self._ask(wire.ResetPrefixCache()))
+        """Returns False, and keeps the cache, while requests are running."""
+        return await self._fleet.reset_prefix_cache()
+
+    async def sleep(self, level: int = 1, mode: Literal["abort", "wait", "keep"] = "abort") -> None:
+        """Free all device memory. Open requests are aborted, finished first, or kept to go on."""
+        check_sleep(level, mode, ("abort", "wait", "keep"))
+        await self._fleet.fall_asleep(level, mode)
+
+    async def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Load the model again, once both tags have been named. If that fails, it stays asleep."""
+        check_tags(tags)
+        await self._fleet.wake_up(tags)
+
+    async def is_sleeping(self) -> bool:
+        return bool(self.sleep_level)
+
+    async def collective_rpc(
+        self,
+        method: str | Callable[..., Any],
+        timeout: float | None = None,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> list[Any]:
+        """As `LLM.collective_rpc`, replica by replica. Arguments and results are plain data."""
+        name = method if isinstance(method, str) else f"{method.__module__}:{method.__qualname__}"
+        call = wire.checked(wire.CallWorkers(name, timeout, list(args), dict(kwargs or {})))
+        return [result for results in await self._fleet.ask_all(call) for result in results]
 
     async def add_lora(self, lora_request: LoRARequest) -> bool:
         """Read and check an adapter now. Until it is removed, its files are not looked at again."""
@@ -234,18 +257,28 @@ class AsyncLLM:
 
     @property
     def num_open_requests(self) -> int:
-        return len(self._wakers)
+        return len(self._fleet.wakers)
+
+    @property
+    def stats(self) -> EngineStats:
+        """The sum over the replicas. Counters go on across restarts."""
+        return sum((replica.stats for replica in self._fleet.replicas), EngineStats())
+
+    @property
+    def replicas(self) -> list[ReplicaStatus]:
+        return [replica.status() for replica in self._fleet.replicas]
+
+    @property
+    def sleep_level(self) -> int:
+        """0 while awake."""
+        return self._fleet.sleep.level
 
     def add_observer(self, observer: Observer) -> None:
         self._front.tracker.observers.append(observer)
 
     def shutdown(self) -> None:
-        """End the engine process. Open streams raise EngineDeadError."""
-        self._failure = self._failure or _SHUT_DOWN
-        if self._process.loop_runs_elsewhere():
-            self._process.stop()  # its loop sees the socket end, and does the rest
-        else:
-            self._fail(_SHUT_DOWN)
+        """End the engine processes. Open streams raise EngineDeadError."""
+        self._fleet.shutdown()
 
     def __enter__(self) -> Self:
         return self
@@ -253,30 +286,20 @@ class AsyncLLM:
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
-    def _connect(self) -> None:
-        if self._failure is not None:
-            raise EngineDeadError(self._failure)
-        self._process.join_loop(self._read_events)
+    def _submit(self, requests: Sequence[Request], rank: int | None = None) -> list[OutputStream]:
+        wakers = self._fleet.submit(requests, rank)
+        return [OutputStream(*pair, self._abort) for pair in zip(requests, wakers, strict=True)]
 
-    def _open(self, request: Request) -> OutputStream:
-        self._front.tracker.open(request)
-        waker = self._wakers[request] = Waker()
-        return OutputStream(request, waker, self._abort_one)
+    def _abort(self, request: Request) -> None:
+        """A stream holds this method, and so keeps the engine alive."""
+        self._fleet.abort([request])
 
     async def _pool(self, job: PoolingJob[T]) -> list[T]:
-        self._connect()
         with ExitStack() as cleanup:
-            streams = [cleanup.enter_context(closing(self._open(r))) for r in job.requests]
-            self._process.send(wire.Add([request.sequences[0] for request in job.requests]))
+            streams = [cleanup.enter_context(closing(s)) for s in self._submit(job.requests)]
             for stream in streams:
                 await anext(stream)
         return await _run(len(streams) > _FEW_OUTPUTS, job.outputs)
-
-    async def _ask(self, question: wire.Command) -> Any:
-        self._connect()
-        self._answers.append(answer := asyncio.get_running_loop().create_future())
-        self._process.send(question)
-        return await answer
 
     async def _adapter(self, request: LoRARequest, afresh: bool = False) -> AdapterSpec:
         finder = self._front.adapters
@@ -284,59 +307,9 @@ class AsyncLLM:
             return finder.pinned[request]
         adapter = await asyncio.to_thread(finder.find, request)
         if adapter not in finder.accepted:
-            finder.settle(adapter, await self._ask(wire.CheckAdapter(adapter)))
-        self._connect()
+            finder.settle(adapter, await self._fleet.ask(wire.CheckAdapter(adapter)))
+        self._fleet.connect()
         return adapter
-
-    def _read_events(self) -> None:
-        try:
-            for event in self._process.receive():
-                if isinstance(event, wire.Stepped):
-                    self._record(event)
-                elif isinstance(event, wire.Answer):
-                    if not (answer := self._answers.popleft()).done():
-                        answer.set_result(event.value)
-                elif isinstance(event, wire.GrammarChecked):
-                    self._grammar_checks.settle(event)
-                elif isinstance(event, wire.Failed):
-                    self._fail(event.message)
-        except Exception as error:  # updates are lost, so streams would otherwise wait forever
-            logger.exception("The engine's output could not be handled.")
-            self._fail(f"The front end failed with {type(error).__name__}: {error}")
-
-    def _record(self, step: wire.Stepped) -> None:
-        self.stats = step.stats
-        ready, stopped = self._front.tracker.record(step.updates, step.stats)
-        if stopped:
-            self._process.send(wire.Abort(stopped))
-        for request in ready:
-            (self._wakers.pop(request) if request.finished else self._wakers[request]).wake()
-
-    def _abort_one(self, request: Request) -> None:
-        self._abort([request])
-
-    def _abort(self, requests: list[Request]) -> None:
-        if sequence_ids := self._front.tracker.cut_short(requests):
-            self._process.send(wire.Abort(sequence_ids))
-        for request in requests:
-            if waker := self._wakers.pop(request, None):
-                waker.wake()
-
-    def _fail(self, message: str) -> None:
-        if self._failure is None:
-            self._failure = message
-            logger.error("%s", message)
-        self._process.close()
-        self._release.detach()
-        wakers, self._wakers = self._wakers, {}
-        for waker in wakers.values():
-            waker.failure = self._failure
-            waker.wake()
-        self._grammar_checks.fail(self._failure)
-        while self._answers:
-            if not (answer := self._answers.popleft()).done():
-                answer.set_exception(EngineDeadError(self._failure))
-        self._front.tracker.cut_short(wakers, "abort" if self._failure == _SHUT_DOWN else "error")
 
 
 async def _run(off_loop: bool, function: Callable[..., T], *args: Any) -> T:

@@ -10,12 +10,12 @@ import socket
 import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
 from paceline.api import wire
 from paceline.config import EngineArgs
-from paceline.exceptions import PacelineError
+from paceline.exceptions import EngineDeadError, PacelineError
 from paceline.framing import READ_SIZE, Inbox, frame
 
 if TYPE_CHECKING:
@@ -56,42 +56,70 @@ class _Parent:
             raise _ParentGone from None
 
 
-def _serve(parent: _Parent) -> None:
+class _Session:
+    """One engine, doing as its parent says."""
+
+    def __init__(self, engine: "Engine", parent: _Parent) -> None:
+        self._engine = engine
+        self._parent = parent
+        self._checks: dict[int, CompiledGrammar] = {}  # by ticket, until the parent has been told
+
+    def turn(self) -> None:
+        engine, parent, checks = self._engine, self._parent, self._checks
+        has_news = engine.has_work()
+        for command in parent.receive(wait=not has_news):
+            has_news |= not isinstance(command, wire.Ping)
+            self._obey(command)
+        # With no work a step does nothing, and the parent still learns that the load has gone.
+        if has_news:
+            parent.send(wire.Stepped(engine.step(), engine.stats()))
+        if checks:
+            for ticket in [ticket for ticket, grammar in checks.items() if not grammar.is_pending]:
+                parent.send(wire.Answer(ticket, checks.pop(ticket).error))
+
+    def _obey(self, command: wire.Command) -> None:
+        if isinstance(command, wire.Add):
+            for sequence in command.sequences:
+                self._engine.add(sequence)
+        elif isinstance(command, wire.Abort):
+            self._engine.abort(command.sequence_ids)
+        elif isinstance(command, wire.Ask):
+            self._answer(command.ticket, command.question)
+        else:
+            self._engine.check_health()
+            self._parent.send(wire.Pong())
+
+    def _answer(self, ticket: int, question: wire.Question) -> None:
+        engine, send = self._engine, self._parent.send
+        if isinstance(question, wire.CheckGrammar):
+            self._checks[ticket] = engine.grammars.compile(question.grammar)
+        elif isinstance(question, wire.CheckAdapter):
+            send(wire.Answer(ticket, engine.check_adapter(question.adapter)))
+        elif isinstance(question, wire.ResetPrefixCache):
+            send(wire.Answer(ticket, engine.reset_prefix_cache()))
+        else:
+            arguments = question.method, question.timeout, tuple(question.args), question.kwargs
+            try:
+                send(wire.Answer(ticket, engine.collective_rpc(*arguments)))
+            except (EngineDeadError, _ParentGone):
+                raise
+            except Exception as error:
+                send(wire.Answer(ticket, error=_described(error, str(error))))
+
+
+def _serve(parent: _Parent, cleanup: ExitStack) -> None:
     [start] = parent.receive(wait=True)
     assert isinstance(start, wire.Start)
     logging.getLogger("paceline").setLevel(start.log_level)
     from paceline.engine.core import Engine
 
-    engine = Engine(EngineArgs(**json.loads(start.options)))
-    try:
-        gc.freeze()  # a full collection would walk all of torch between two steps
-        parent.send(wire.Ready(engine.info))
-        checks: dict[int, CompiledGrammar] = {}  # by ticket, until the parent has been told
-        while True:
-            _turn(engine, parent, checks)
-    finally:
-        with suppress(Exception):  # a failed device may fail again, and hide the first error
-            engine.shutdown()
-
-
-def _turn(engine: "Engine", parent: _Parent, checks: dict[int, "CompiledGrammar"]) -> None:
-    for command in parent.receive(wait=not engine.has_work()):
-        if isinstance(command, wire.Add):
-            for sequence in command.sequences:
-                engine.add(sequence)
-        elif isinstance(command, wire.Abort):
-            engine.abort(command.sequence_ids)
-        elif isinstance(command, wire.CheckGrammar):
-            checks[command.ticket] = engine.grammars.compile(command.grammar)
-        elif isinstance(command, wire.CheckAdapter):
-            parent.send(wire.Answer(engine.check_adapter(command.adapter)))
-        else:
-            parent.send(wire.Answer(engine.reset_prefix_cache()))
-    # With no work a step does nothing, and the parent still learns that the load has gone.
-    parent.send(wire.Stepped(engine.step(), engine.stats()))
-    if checks:
-        for ticket in [ticket for ticket, grammar in checks.items() if not grammar.is_pending]:
-            parent.send(wire.GrammarChecked(ticket, checks.pop(ticket).error))
+    engine = Engine(EngineArgs(**json.loads(start.options)), start.replica)
+    cleanup.callback(engine.shutdown)
+    gc.freeze()  # a full collection would walk all of torch between two steps
+    parent.send(wire.Ready(engine.info))
+    session = _Session(engine, parent)
+    while True:
+        session.turn()
 
 
 def _exit_with(parent_pid: int) -> None:
@@ -106,25 +134,34 @@ def _failure(error: Exception) -> wire.Failed:
     if not isinstance(error, PacelineError):
         logger.error("The engine failed.", exc_info=error)
         message = f"The engine failed with {type(error).__name__}: {error}"
+    return _described(error, message)
+
+
+def _described(error: Exception, message: str) -> wire.Failed:
     homes = ("builtins", PacelineError.__module__)
     kind = next(kind for kind in type(error).__mro__ if kind.__module__ in homes)
     return wire.Failed(kind.__name__, message.encode(errors="replace").decode())
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # A service manager signals every process, and the parent needs this one in order to drain.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
     descriptor, parent_pid = map(int, sys.argv[1:])
     os.set_inheritable(descriptor, False)
     threading.Thread(target=_exit_with, args=(parent_pid,), daemon=True).start()
     parent, status = _Parent(socket.socket(fileno=descriptor)), 0
+    cleanup = ExitStack()
     try:
-        _serve(parent)
+        _serve(parent, cleanup)
     except _ParentGone:
         pass
     except Exception as error:
         status = 1
         with suppress(_ParentGone):
             parent.send(_failure(error))
+    with suppress(Exception):  # last, because a failed device may fail again, or hang
+        cleanup.close()
     sys.stdout.flush()
     os._exit(status)  # the engine is released; unloading torch would only keep the parent waiting
 

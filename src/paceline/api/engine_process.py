@@ -4,13 +4,18 @@ import asyncio
 import builtins
 import json
 import logging
+import math
 import os
 import signal
 import socket
 import subprocess
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import fields
+from typing import NamedTuple, Self
+
+import psutil
 
 from paceline import exceptions
 from paceline.api import wire
@@ -20,49 +25,65 @@ from paceline.exceptions import ConfigError, EngineDeadError
 from paceline.framing import READ_SIZE, Inbox, frame
 from paceline.messages import EngineInfo
 
-_EXIT_GRACE_S = 3.0
+EXIT_GRACE_S = 3.0
+_KILL_WAIT_S = 30.0  # a process that is stuck in a driver outlives SIGKILL
+
+
+class Surroundings(NamedTuple):
+    """An engine is started again as it first was, whatever the caller has changed since."""
+
+    folder: str
+    environment: dict[str, str]
+
+    @classmethod
+    def now(cls) -> Self:
+        return cls(os.getcwd(), child_environment())
 
 
 class EngineProcess:
-    """Starts at once. After `wait_until_ready`, it never blocks the event loop that it joins."""
+    """Starts at once. Only the methods that say "wait" block."""
 
-    def __init__(self, args: EngineArgs) -> None:
-        start = wire.Start(_options(args), logging.getLogger("paceline").getEffectiveLevel())
+    def __init__(self, args: EngineArgs, replica: int, surroundings: Surroundings) -> None:
+        log_level = logging.getLogger("paceline").getEffectiveLevel()
+        start = wire.Start(_options(args), log_level, replica)
         self._socket, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
                 module_command("paceline.api.engine_main", theirs.fileno(), os.getpid()),
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
-                env=child_environment(),
+                cwd=surroundings.folder if os.path.isdir(surroundings.folder) else None,
+                env=surroundings.environment,
                 start_new_session=True,  # the terminal's Ctrl-C is the parent's to handle
             )
-        self._owner_pid = os.getpid()
+        self.was_lost = False  # and not dismissed; the caller sets it
+        self._watched = psutil.Process(self._process.pid)
+        self._descendants: list[psutil.Process] = []  # ranks and grammar processes, as last seen
+        self._kill_at = math.inf
         self._inbox = Inbox[wire.Event](wire.Event)
         self._outbox = bytearray()
-        self.loop: asyncio.AbstractEventLoop | None = None
-        with suppress(ConnectionError):  # then `wait_until_ready` says why
+        self._loop: asyncio.AbstractEventLoop | None = None
+        with suppress(ConnectionError):  # then its exit says why
             self._socket.sendall(frame(start))
 
     def wait_until_ready(self) -> EngineInfo:
-        events: list[wire.Event] = []
-        while not events:
-            events = self.receive()
+        while (events := self.receive()) == []:
+            pass
+        if events is None:
+            self.hang_up()
+            self.wait_until_gone()
+            raise EngineDeadError(self.describe_exit())
         if isinstance(events[0], wire.Failed):
-            raise _exception(events[0])
+            self.hang_up()
+            raise as_exception(events[0])
         assert isinstance(events[0], wire.Ready)
-        self._socket.setblocking(False)
         return events[0].info
 
-    def join_loop(self, on_readable: Callable[[], None]) -> None:
-        """Use the running loop from now on. It may follow another that has stopped."""
-        loop = asyncio.get_running_loop()
-        if loop is self.loop:
-            return
-        if self.loop is not None and self.loop.is_running():
-            raise RuntimeError("This AsyncLLM is in use on another event loop. Use it from one.")
+    def join_loop(self, loop: asyncio.AbstractEventLoop, on_readable: Callable[[], None]) -> None:
+        """Use this loop from now on. It may follow another that has stopped."""
         self._leave_loop()
-        self.loop = loop
+        self._loop = loop
+        self._socket.setblocking(False)
         loop.add_reader(self._socket.fileno(), on_readable)
         if self._outbox:
             self._flush()
@@ -73,53 +94,77 @@ class EngineProcess:
         if was_empty:
             self._flush()
 
-    def receive(self) -> list[wire.Event]:
-        """What has arrived. The end of the process arrives as `Failed`."""
+    def receive(self) -> list[wire.Event] | None:
+        """What has arrived, or None once the process has ended."""
         try:
             data = self._socket.recv(READ_SIZE)
         except BlockingIOError:
             return []
         except ConnectionError:
-            data = b""
-        return self._inbox.feed(data) if data else [self.describe_exit()]
+            return None
+        return self._inbox.feed(data) if data else None
+
+    def cpu_seconds(self) -> float:
+        """With that of its descendants."""
+        self.find_descendants()
+        total = 0.0
+        for process in (self._watched, *self._descendants):
+            with suppress(psutil.Error):
+                total += sum(process.cpu_times()[:2])
+        return total
+
+    def waits_for_machine(self) -> bool:
+        """Whether it would be working if it got a core, or if its disk were quicker."""
+        return _status(self._watched) in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+
+    def find_descendants(self) -> None:
+        """Once the process has died, nothing else tells whose they were."""
+        with suppress(psutil.Error):
+            found = self._watched.children(recursive=True)
+            self._descendants = [*{*found, *filter(_is_alive, self._descendants)}]
 
     def has_exited(self) -> bool:
         return self._process.poll() is not None
 
-    def describe_exit(self) -> wire.Failed:
-        self.stop()
+    def describe_exit(self) -> str:
         status = self._process.returncode
+        if status is None:
+            return "The engine process has stopped answering, and cannot be killed."
         if status == -signal.SIGKILL:
             how = "was killed, perhaps for lack of memory (see gpu_memory_utilization)"
         elif status < 0:
             how = f"was ended by a signal ({signal.strsignal(-status)})"
         else:
             how = f"exited with status {status}"
-        return wire.Failed(EngineDeadError.__name__, f"The engine process {how}. Start a new one.")
+        return f"The engine process {how}."
 
-    def stop(self, grace_s: float = _EXIT_GRACE_S) -> None:
-        """End the process. Any thread may call this; the loop then sees the socket end."""
-        if os.getpid() != self._owner_pid:  # a forked copy, on its way out
-            return
+    def hang_up(self, grace_s: float = EXIT_GRACE_S) -> None:
+        """Give it this long to release its device and exit. Any thread may call this."""
+        self.find_descendants()
+        self._kill_at = min(self._kill_at, time.monotonic() + grace_s)
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
-        try:
-            self._process.wait(grace_s)
-        except subprocess.TimeoutExpired:
+
+    def is_gone(self) -> bool:
+        """Call it after `hang_up` until it is true: it kills whatever has outstayed its grace."""
+        left = list(filter(_is_alive, self._descendants))
+        if self.has_exited() and not left:
+            return True
+        overdue_s = time.monotonic() - self._kill_at
+        if overdue_s >= 0:
             self._process.kill()
-            self._process.wait()
+            for process in left:
+                with suppress(psutil.Error):
+                    process.kill()
+        return overdue_s > _KILL_WAIT_S
 
-    def close(self, grace_s: float = _EXIT_GRACE_S) -> None:
-        self.stop(grace_s)
-        if not self.loop_runs_elsewhere():
-            self._leave_loop()
-            self._socket.close()
+    def wait_until_gone(self) -> None:
+        while not self.is_gone():
+            time.sleep(0.005)
 
-    def loop_runs_elsewhere(self) -> bool:
-        with suppress(RuntimeError):
-            if asyncio.get_running_loop() is self.loop:
-                return False
-        return self.loop is not None and self.loop.is_running()
+    def close_socket(self) -> None:
+        self._leave_loop()
+        self._socket.close()
 
     def _flush(self) -> None:
         try:
@@ -128,21 +173,32 @@ class EngineProcess:
             pass
         except OSError:  # the process has gone, which `receive` reports
             self._outbox.clear()
-        if self.loop is None or self.loop.is_closed():
+        if self._loop is None or self._loop.is_closed():
             return
         if self._outbox:
-            self.loop.add_writer(self._socket.fileno(), self._flush)
+            self._loop.add_writer(self._socket.fileno(), self._flush)
         else:
-            self.loop.remove_writer(self._socket.fileno())
+            self._loop.remove_writer(self._socket.fileno())
 
     def _leave_loop(self) -> None:
-        if self.loop is not None and not self.loop.is_closed():
-            self.loop.remove_reader(self._socket.fileno())
-            self.loop.remove_writer(self._socket.fileno())
-        self.loop = None
+        if self._loop is not None and not self._loop.is_closed():
+            self._loop.remove_reader(self._socket.fileno())
+            self._loop.remove_writer(self._socket.fileno())
+        self._loop = None
 
 
-def _exception(failed: wire.Failed) -> Exception:
+def _status(process: psutil.Process) -> str:
+    try:
+        return process.status() if process.is_running() else psutil.STATUS_DEAD
+    except psutil.Error:
+        return psutil.STATUS_DEAD
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    return _status(process) not in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE)
+
+
+def as_exception(failed: wire.Failed) -> Exception:
     kind: type[Exception] = getattr(exceptions, failed.kind, None) or getattr(builtins, failed.kind)
     try:
         return kind(failed.message)

@@ -78,7 +78,7 @@ class FrontEnd:
             self._pooling = PoolingAdmission(args, model.pooling, self.prompts, info.max_model_len)
         self.tracker = Tracker()
         if not args.disable_log_stats:
-            self.tracker.observers.append(StatsLog(info.num_blocks))
+            self.tracker.observers.append(StatsLog(info.num_blocks * args.data_parallel_size))
 
     def require(self, task: str) -> None:
         if task not in self.tasks:

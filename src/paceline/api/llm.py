@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn, Self
+from typing import Any, Literal, NoReturn, Self
 
 from paceline import checks
 from paceline.api.llm_engine import LLMEngine, pooling_options
@@ -143,6 +143,27 @@ class LLM:
 
     def reset_prefix_cache(self) -> bool:
         return self.llm_engine.reset_prefix_cache()
+
+    def sleep(self, level: int = 1, mode: Literal["abort", "keep"] = "abort") -> None:
+        """Free the weights and the cache until `wake_up`. Both levels do the same."""
+        self.llm_engine.sleep(level, mode)
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Load the model again, once both "weights" and "kv_cache" have been named."""
+        self.llm_engine.wake_up(tags)
+
+    def is_sleeping(self) -> bool:
+        return self.llm_engine.is_sleeping()
+
+    def collective_rpc(
+        self,
+        method: str | Callable[..., Any],
+        timeout: float | None = None,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> list[Any]:
+        """Call a worker's method, or a function that takes a worker. Each rank gives a result."""
+        return self.llm_engine.collective_rpc(method, timeout, args, kwargs)
 
     def shutdown(self) -> None:
         """Free the model and its cache. Dropping the last reference does the same."""

@@ -6,17 +6,19 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from paceline import checks
 from paceline.api.admission import CheckedParams
 from paceline.api.constraints import refusal
 from paceline.api.front_end import FrontEnd, ModelText, settled_args
+from paceline.api.local_engine import LocalEngine, require_one_replica
 from paceline.api.observer import Observer
 from paceline.api.pooling import PoolingJob, PoolingOptions
 from paceline.api.progress import Progress
 from paceline.api.prompts import ChatOptions, for_each
 from paceline.api.request import Request
+from paceline.api.sleep import Sleep, check_sleep, check_tags
 from paceline.config import EngineArgs
 from paceline.exceptions import EngineDeadError
 from paceline.inputs import PromptType
@@ -38,19 +40,24 @@ class LLMEngine:
 
     def __init__(self, engine_args: EngineArgs) -> None:
         self.args = settled_args(engine_args)
+        require_one_replica(self.args)
         model = ModelText.load(self.args)  # a wrong name fails here, before torch is imported
-        from paceline.engine.core import Engine
-
-        self._engine: Engine | None = Engine(self.args)
-        self._release = weakref.finalize(self, self._engine.shutdown)
-        self.info = self._engine.info
+        self._local = LocalEngine(self.args)
+        self._release = weakref.finalize(self, self._local.release)
+        self.info = self._local.info
         self.vocab_size = model.vocab_size
         self.tokenizer = model.tokenizer
         self.default_sampling_params = model.generation.sampling_defaults
-        self._front = FrontEnd(self.args, model, self.info)
+        try:
+            self._front = FrontEnd(self.args, model, self.info)
+        except BaseException:
+            self._release()
+            raise
+        self._local.tracker = self._front.tracker
         self.supported_tasks = self._front.tasks
         self._lock = threading.RLock()
         self._request_ids = map(str, itertools.count())
+        self._sleep = Sleep()
         self._needs_recovery = False
         self._ready: dict[Request, None] = {}  # those with an output that `step` has not returned
 
@@ -78,16 +85,15 @@ class LLMEngine:
 
     def step(self) -> list[RequestOutput]:
         """Run one step, and return the outputs that are ready, which may be none."""
-        with self._changing() as engine:
-            ready, self._ready = self._ready | self._advance(engine), {}
+        with self._changing(needs_engine=True):
+            ready, self._ready = self._ready | self._local.step(), {}
             return [request.take() for request in ready]
 
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
         """Aborted requests give no further output. Unknown ids are ignored."""
         names = {request_ids} if isinstance(request_ids, str) else set(request_ids)
-        with self._changing() as engine:
-            tracker = self._front.tracker
-            engine.abort(tracker.cut_short(tracker.find(names)))
+        with self._changing():
+            self._local.abort(self._front.tracker.find(names))
             self._ready = {r: None for r in self._ready if r.request_id not in names}
 
     def has_unfinished_requests(self) -> bool:
@@ -103,20 +109,53 @@ class LLMEngine:
     @property
     def stats(self) -> EngineStats:
         with self._lock:
-            return self._usable_engine().stats()
+            self._recover()
+            return self._local.stats()
 
     def add_observer(self, observer: Observer) -> None:
         self._front.tracker.observers.append(observer)
 
     def reset_prefix_cache(self) -> bool:
         """Returns False, and does nothing, while requests are running."""
-        with self._changing() as engine:
-            return engine.reset_prefix_cache()
+        with self._changing():
+            return self._local.core is None or self._local.core.reset_prefix_cache()
+
+    def sleep(self, level: int = 1, mode: Literal["abort", "keep"] = "abort") -> None:
+        """Free the weights and the cache. Open requests are aborted, or kept to go on."""
+        check_sleep(level, mode, ("abort", "keep"))
+        with self._changing():
+            if mode == "abort":
+                self.abort_request(list(self._front.tracker.requests))
+            self._sleep.begin(level)
+            self._local.release()
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Load the model again, once both tags have been named. If that fails, it stays asleep."""
+        check_tags(tags)
+        with self._lock:
+            self._recover()
+            if self._sleep.is_ended_by(tags):
+                self._local.restore()
+                self._sleep.end()
+
+    def is_sleeping(self) -> bool:
+        return bool(self._sleep.level)
+
+    def collective_rpc(
+        self,
+        method: str | Callable[..., Any],
+        timeout: float | None = None,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> list[Any]:
+        """Call a worker's method, or a function that takes a worker, on every rank."""
+        with self._lock:
+            engine = self._usable_engine()
+            return engine.collective_rpc(method, timeout, tuple(args), dict(kwargs or {}))
 
     def shutdown(self) -> None:
         """Free the model and its cache. Dropping the last reference does the same."""
         with self._lock:
-            self._engine = None
             self._forget_requests()
             self._release()
 
@@ -152,11 +191,11 @@ class LLMEngine:
 
     def _run(self, requests: Sequence[Request], progress: Progress) -> list[RequestOutput]:
         ours, outputs = set(requests), dict[Request, RequestOutput]()
-        with progress, self._changing():
+        with progress, self._changing(needs_engine=True):
             for request in requests:
                 self._submit(request)
             while len(outputs) < len(requests):
-                for request in self._advance(self._usable_engine()):
+                for request in self._local.step():
                     if request in ours:  # taken now, while the device is busy
                         outputs[request] = request.take()
                         progress.add(request)
@@ -217,14 +256,15 @@ class LLMEngine:
         specs = [request.sequences[0].grammar for request in requests]
         if not any(specs):
             return
-        with self._changing() as engine:
-            grammars = [spec and engine.grammars.compile(spec) for spec in specs]
+        with self._changing(needs_engine=True):
+            service = self._usable_engine().grammars
+            grammars = [spec and service.compile(spec) for spec in specs]
 
         def check(index: int) -> None:
             while (grammar := grammars[index]) and grammar.is_pending:
                 time.sleep(_GRAMMAR_POLL_S)
-                with self._changing() as engine:
-                    engine.grammars.pump()
+                with self._changing(needs_engine=True):
+                    service.pump()
             if grammar and grammar.error is not None:
                 raise refusal(grammar.error)
 
@@ -233,41 +273,36 @@ class LLMEngine:
     def _submit(self, request: Request) -> None:
         with self._lock:
             self._front.tracker.check_id_is_free(request.request_id)
-            with self._changing() as engine:
-                self._front.tracker.open(request)
-                for sequence in request.sequences:
-                    engine.add(sequence)
-
-    def _advance(self, engine: "Engine") -> dict[Request, None]:
-        tracker = self._front.tracker
-        if not engine.has_work():
-            return {}
-        updates = engine.step()
-        ready, stopped = tracker.record(updates, engine.stats() if tracker.observers else None)
-        if stopped:
-            engine.abort(stopped)
-        return ready
+            with self._changing(needs_engine=True):
+                self._local.add(request)
 
     @contextmanager
-    def _changing(self) -> Iterator["Engine"]:
+    def _changing(self, needs_engine: bool = False) -> Iterator[None]:
         """Whatever interrupts the block, Ctrl-C included, the next call finds an empty engine."""
         with self._lock:
-            engine = self._usable_engine()
+            self._recover()
+            if needs_engine:
+                self._sleep.require_awake()
             try:
-                yield engine
+                yield
             except BaseException:
                 self._needs_recovery = True
                 self._forget_requests()
                 raise
 
     def _usable_engine(self) -> "Engine":
-        if self._engine is None:
+        self._recover()
+        self._sleep.require_awake()
+        assert self._local.core is not None
+        return self._local.core
+
+    def _recover(self) -> None:
+        if not self._release.alive:
             raise EngineDeadError("The engine has been shut down. Make a new one.")
         if self._needs_recovery:
             self._forget_requests()
-            self._engine.recover()
+            self._local.clear()
             self._needs_recovery = False
-        return self._engine
 
     def _forget_requests(self) -> None:
         self._front.tracker.clear()

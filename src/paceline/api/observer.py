@@ -15,6 +15,7 @@ class StepReport:
     num_generated_tokens: int = 0
     first_token_latencies: list[float] = field(default_factory=list)
     inter_token_latencies: list[float] = field(default_factory=list)
+    replica: int = 0  # whose step and stats these are
 
 
 @dataclass(slots=True)
@@ -31,6 +32,7 @@ class SequenceReport:
     prefill_time: float
     decode_time: float
     e2e_time: float
+    replica: int = 0
 
 
 class Observer(Protocol):

@@ -34,6 +34,7 @@ class Request:
         self.prompt_token_ids = sequences[0].prompt_token_ids
         self.sequences = sequences
         self.lora_request: LoRARequest | None = None
+        self.replica = 0  # the one that has it
         tokenizer = tokenizer if params.detokenize else None
         self.samples = [Sample(i, seq, params, tokenizer) for i, seq in enumerate(sequences)]
         self.metrics = RequestMetrics(time.time(), time.monotonic())
@@ -75,8 +76,8 @@ class Request:
                 self._changed[sample.index] = sample
                 self.has_output = not self._awaits_prompt_logprobs
 
-    def cut_short(self, sample: Sample, reason: str) -> None:
-        sample.finish(reason, None, len(sample.token_ids))
+    def cut_short(self, sample: Sample, reason: str, cause: str | None = None) -> None:
+        sample.finish(reason, cause, len(sample.token_ids))
         self._end(sample)
 
     def take(self) -> RequestOutput:
@@ -115,6 +116,7 @@ class Request:
             prefill_time=first_token - scheduled,
             decode_time=now - first_token,
             e2e_time=now - queued,
+            replica=self.replica,
         )
 
     def _start(self, sample: Sample, first: FirstTokenInfo, now: float) -> None:

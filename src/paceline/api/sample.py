@@ -65,6 +65,10 @@ class Sample:
             text = self._stops.push(text, may_stop=False) + self._stops.flush()
         self._new_text.append(text)
 
+    def drop_text(self) -> None:
+        """After a failure in making it, so that the sample can still be finished."""
+        self._detokenizer = self._stops = None
+
     def take(self) -> CompletionOutput:
         count = len(self.token_ids)
         text = ""

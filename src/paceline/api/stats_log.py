@@ -5,6 +5,7 @@ import math
 import time
 
 from paceline.api.observer import SequenceReport, StepReport
+from paceline.messages import EngineStats
 
 logger = logging.getLogger(__name__)
 
@@ -15,26 +16,30 @@ class StatsLog:
         self._interval_s = interval_s
         self._last_step = -math.inf
         self._was_busy = False
+        self._latest: dict[int, EngineStats] = {}  # by replica
         self._restart(time.monotonic())
 
     def on_step(self, report: StepReport) -> None:
-        now, stats = time.monotonic(), report.stats
+        now, latest = time.monotonic(), self._latest
+        latest[report.replica] = report.stats
         if now - self._last_step > self._interval_s and not self._was_busy:
             self._restart(now)  # a long rest is left out of the rates
-        self._last_step, self._was_busy = now, stats.num_running > 0
+        self._last_step, self._was_busy = now, any(s.num_running for s in latest.values())
         self._prompt_tokens += report.num_prompt_tokens
         self._generated_tokens += report.num_generated_tokens
         elapsed = now - self._start
         if elapsed > self._interval_s:
+            stats = sum(latest.values(), EngineStats())
             logger.info(
                 "%.0f prompt tok/s, %.0f output tok/s; %d running, %d waiting, %d finished; "
-                "KV cache %.0f%% in use",
+                "KV cache %.0f%% in use%s",
                 self._prompt_tokens / elapsed,
                 self._generated_tokens / elapsed,
                 stats.num_running,
                 stats.num_waiting,
                 self._finished,
                 100 * stats.num_used_blocks / self._num_blocks,
+                _acceptance(stats),
             )
             self._restart(now)
 
@@ -44,3 +49,9 @@ class StatsLog:
     def _restart(self, now: float) -> None:
         self._start = now
         self._prompt_tokens = self._generated_tokens = self._finished = 0
+
+
+def _acceptance(stats: EngineStats) -> str:
+    if not stats.num_draft_tokens:
+        return ""
+    return f"; {stats.num_accepted_tokens / stats.num_draft_tokens:.0%} of draft tokens accepted"

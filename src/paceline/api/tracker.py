@@ -39,7 +39,7 @@ class Tracker:
             self._samples[sample.sequence.request_id] = request, sample
 
     def record(
-        self, updates: list[RequestUpdate], stats: EngineStats | None
+        self, updates: list[RequestUpdate], stats: EngineStats | None, replica: int = 0
     ) -> tuple[dict[Request, None], list[str]]:
         """Returns the requests that moved and have an output, and the sequences to abort.
 
@@ -48,6 +48,7 @@ class Tracker:
         now = time.monotonic()
         if self.observers and stats is not None:
             report = self._step_report(updates, stats, now)
+            report.replica = replica
             for observer in self.observers:
                 _call(observer.on_step, report)
         ready: dict[Request, None] = {}
@@ -65,7 +66,12 @@ class Tracker:
             if (found := self._samples.get(sequence_id)) is None:
                 continue  # aborted while this update was on its way
             request, sample = found
-            request.add(sample, update, now)
+            try:
+                request.add(sample, update, now)
+            except Exception as error:
+                logger.exception("The output of request %r failed.", request.request_id)
+                sample.drop_text()
+                request.cut_short(sample, "error", f"Its output failed with {error!r}.")
             if request.has_output:
                 ready[request] = None
             if sample.finish_reason is not None:
@@ -78,13 +84,15 @@ class Tracker:
                 self._simple[sequence_id] = sample.token_ids, request
         return ready, stopped
 
-    def cut_short(self, requests: Iterable[Request], reason: str = "abort") -> list[str]:
+    def cut_short(
+        self, requests: Iterable[Request], reason: str = "abort", cause: str | None = None
+    ) -> list[str]:
         """Finish these requests now. Returns the sequences to abort."""
         now, sequence_ids = time.monotonic(), []
         for request in list(requests):
             for sample in request.samples:
                 if sample.finish_reason is None and sample.sequence.request_id in self._samples:
-                    request.cut_short(sample, reason)
+                    request.cut_short(sample, reason, cause)
                     self._close(request, sample, now)
                     sequence_ids.append(sample.sequence.request_id)
         return sequence_ids

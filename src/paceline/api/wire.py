@@ -1,7 +1,11 @@
 """The messages between `AsyncLLM` and its engine process."""
 
+from typing import Any
+
+import msgspec
 from msgspec import Struct
 
+from paceline.exceptions import ValidationError
 from paceline.messages import (
     AdapterSpec,
     EngineInfo,
@@ -19,6 +23,7 @@ class _Message(Struct, tag=True, array_like=True):
 class Start(_Message):
     options: str  # EngineArgs' fields, as JSON
     log_level: int
+    replica: int
 
 
 class Add(_Message):
@@ -29,17 +34,49 @@ class Abort(_Message):
     sequence_ids: list[str]
 
 
+class Ping(_Message):
+    """Sent to an idle engine, which would otherwise give no sign of life."""
+
+
 class ResetPrefixCache(_Message):
-    pass
+    """The answer is whether it was done."""
 
 
 class CheckGrammar(_Message):
-    ticket: int
+    """The answer is what is wrong with it, or None."""
+
     grammar: GrammarSpec
 
 
 class CheckAdapter(_Message):
+    """The answer is what is wrong with it, or None."""
+
     adapter: AdapterSpec
+
+
+class CallWorkers(_Message):
+    """`collective_rpc`. The answer has each rank's result."""
+
+    method: str
+    timeout: float | None
+    args: list[Any]
+    kwargs: dict[str, Any]
+
+
+def checked(call: CallWorkers) -> CallWorkers:
+    """A message that the engine could not decode would end it."""
+    try:
+        return msgspec.msgpack.decode(msgspec.msgpack.encode(call), type=CallWorkers)
+    except (TypeError, OverflowError, msgspec.MsgspecError) as error:
+        raise ValidationError(f"collective_rpc takes plain data only: {error}") from None
+
+
+Question = ResetPrefixCache | CheckGrammar | CheckAdapter | CallWorkers
+
+
+class Ask(_Message):
+    ticket: int
+    question: Question
 
 
 class Ready(_Message):
@@ -51,23 +88,22 @@ class Stepped(_Message):
     stats: EngineStats
 
 
-class Answer(_Message):
-    """To ResetPrefixCache, whether it was done; to CheckAdapter, the error. They keep order."""
-
-    value: bool | str | None
-
-
-class GrammarChecked(_Message):
-    ticket: int
-    error: str | None
+class Pong(_Message):
+    pass
 
 
 class Failed(_Message):
-    """The engine's last message."""
+    """The engine's last message, unless it is part of an answer."""
 
     kind: str  # the nearest exception class that is paceline's or built in
     message: str
 
 
-Command = Start | Add | Abort | ResetPrefixCache | CheckGrammar | CheckAdapter
-Event = Ready | Stepped | Answer | GrammarChecked | Failed
+class Answer(_Message):
+    ticket: int
+    value: Any = None
+    error: Failed | None = None
+
+
+Command = Start | Add | Abort | Ping | Ask
+Event = Ready | Stepped | Pong | Answer | Failed

@@ -1,6 +1,7 @@
 """The step loop: schedule, run, record."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from paceline.config import EngineArgs
 from paceline.engine.masks import Masks
@@ -17,8 +18,8 @@ _IDLE_WAIT_S = 0.005  # for a grammar process, when nothing else can run
 class Engine:
     """Runs admitted requests on the calling thread. One thread at a time may use it."""
 
-    def __init__(self, args: EngineArgs) -> None:
-        self._executor = create_executor(args)
+    def __init__(self, args: EngineArgs, replica: int = 0) -> None:
+        self._executor = create_executor(args, replica)
         self.info: EngineInfo = self._executor.info
         self._scheduler = Scheduler(
             self.info,
@@ -90,7 +91,22 @@ class Engine:
         """Forget cached prefixes. Returns False, and does nothing, while requests are running."""
         return self._scheduler.reset_prefix_cache()
 
+    def check_health(self) -> None:
+        """Raises EngineDeadError if a rank has failed. A step finds that out by itself."""
+        getattr(self._executor, "check_health", int)()
+
+    def collective_rpc(
+        self,
+        method: str | Callable[..., Any],
+        timeout: float | None,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any] | None,
+    ) -> list[Any]:
+        return self._executor.collective_rpc(method, timeout, args, kwargs)
+
     def shutdown(self) -> None:
         self._in_flight = None
-        self.grammars.close()
-        self._executor.shutdown()
+        try:
+            self.grammars.close()
+        finally:
+            self._executor.shutdown()

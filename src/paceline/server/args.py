@@ -95,7 +95,7 @@ class ServerArgs(ServiceArgs):
     http_timeout_keep_alive: int = option(
         5, "Seconds that an idle connection stays open.", env=("VLLM_HTTP_TIMEOUT_KEEP_ALIVE",)
     )
-    shutdown_timeout: int = option(5, "Seconds that open requests get to finish on shutdown.")
+    shutdown_timeout: int = option(25, "Seconds that open requests get to finish on shutdown.")
     enable_responses_store: bool = option(
         False,
         "Keep /v1/responses results in memory, for retrieval and previous_response_id.",
@@ -107,7 +107,9 @@ class ServerArgs(ServiceArgs):
         env=("VLLM_ALLOW_RUNTIME_LORA_UPDATING",),
     )
     enable_dev_routes: bool = option(
-        False, "Serve /reset_prefix_cache.", env=("VLLM_SERVER_DEV_MODE",)
+        False,
+        "Serve /reset_prefix_cache, /sleep, /wake_up and /is_sleeping.",
+        env=("VLLM_SERVER_DEV_MODE",),
     )
     disable_fastapi_docs: bool = option(False, "Do not serve /openapi.json.")
     disable_uvicorn_access_log: bool = option(False, "Do not log a line for each HTTP request.")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
-from paceline.exceptions import EngineDeadError, ValidationError
+from paceline.exceptions import EngineAsleepError, EngineDeadError, ValidationError
 from paceline.server.sse import DONE, data_event
 
 logger = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ def as_api_error(error: Exception) -> ApiError:
         return error
     if isinstance(error, ValidationError):
         return ApiError(400, str(error), error.parameter)
-    if isinstance(error, EngineDeadError):
+    if isinstance(error, EngineDeadError | EngineAsleepError):
         return ApiError(503, str(error))
     logger.error("A request failed unexpectedly.", exc_info=error)
     return ApiError(500, f"Internal error ({type(error).__name__}). The server's log has more.")

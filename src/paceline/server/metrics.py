@@ -1,18 +1,24 @@
 """Prometheus metrics under vLLM's names, so that its dashboards and autoscalers carry over."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
+from typing import Any, TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.exposition import generate_latest
 
 from paceline.api.async_llm import AsyncLLM
 from paceline.api.observer import SequenceReport, StepReport
-from paceline.messages import EngineStats
+from paceline.api.replica import ReplicaStatus
+from paceline.messages import EngineInfo, EngineStats
 from paceline.server.route import Document, Route
 from paceline.server.service import Call
 
 _MEDIA_TYPE = "text/plain; version=0.0.4"
 _FINISH_REASONS = ("stop", "length", "abort", "error")
+_SLEEP_STATES = ("awake", "weights_offloaded", "discard_all")  # vLLM's names for levels 0 to 2
+
+M = TypeVar("M", Counter, Gauge, Histogram)
 
 
 def _ladder(low: float, high: float) -> list[float]:
@@ -22,42 +28,95 @@ def _ladder(low: float, high: float) -> list[float]:
 
 
 class _Series:
-    """Makes series that carry the server's labels."""
+    """Makes series that carry one replica's labels. Replicas share `families`."""
 
-    def __init__(self, model_name: str) -> None:
-        self.registry = CollectorRegistry()
-        self._labels = {"model_name": model_name, "engine": "0"}
+    def __init__(
+        self, registry: CollectorRegistry, families: dict[str, Any], model_name: str, replica: int
+    ) -> None:
+        self._registry = registry
+        self._families = families
+        self._labels = {"model_name": model_name, "engine": str(replica)}
 
     def gauge(self, name: str, help: str, **labels: object) -> Gauge:
-        labels |= self._labels
-        return Gauge(f"vllm:{name}", help, labels, registry=self.registry).labels(**labels)
+        return self._make(Gauge, name, help, labels)
 
-    def counter(self, name: str, help: str) -> Counter:
-        family = Counter(f"vllm:{name}", help, self._labels, registry=self.registry)
-        return family.labels(**self._labels)
+    def counter(self, name: str, help: str, **labels: object) -> Counter:
+        return self._make(Counter, name, help, labels)
 
     def counters(self, name: str, help: str, by: str, values: Sequence[str]) -> dict[str, Counter]:
-        family = Counter(f"vllm:{name}", help, [*self._labels, by], registry=self.registry)
-        return {value: family.labels(**self._labels, **{by: value}) for value in values}
+        return {value: self.counter(name, help, **{by: value}) for value in values}
 
     def histogram(self, name: str, help: str, buckets: Sequence[float]) -> Histogram:
-        labels = self._labels
-        family = Histogram(f"vllm:{name}", help, labels, registry=self.registry, buckets=buckets)
+        return self._make(Histogram, name, help, {}, buckets=buckets)
+
+    def _make(
+        self, kind: type[M], name: str, help: str, labels: dict[str, object], **options: Any
+    ) -> M:
+        labels = labels | self._labels
+        if name not in self._families:
+            self._families[name] = kind(
+                f"vllm:{name}", help, labels, registry=self._registry, **options
+            )
+        family: M = self._families[name]
         return family.labels(**labels)
 
 
 class Metrics:
-    """An observer of one engine, with a registry of its own."""
+    """An observer of one `AsyncLLM`, with a registry of its own."""
 
     def __init__(self, engine: AsyncLLM, model_name: str) -> None:
-        series = _Series(model_name)
-        self._registry = series.registry
-        self._last_stats = EngineStats()
-        ProcessCollector(registry=series.registry)
-        _add_gauges(series, engine)
-        self._add_counters(series)
-        self._add_histograms(series, engine.info.max_model_len)
+        self._engine = engine
+        self._registry = CollectorRegistry()
+        ProcessCollector(registry=self._registry)
+        families: dict[str, Any] = {}
+        self._replicas = [
+            _ReplicaMetrics(_Series(self._registry, families, model_name, index), engine, status)
+            for index, status in enumerate(engine.replicas)
+        ]
         engine.add_observer(self)
+
+    def on_step(self, report: StepReport) -> None:
+        self._replicas[report.replica].on_step(report)
+
+    def on_finish(self, report: SequenceReport) -> None:
+        self._replicas[report.replica].on_finish(report)
+
+    def route(self) -> Route:
+        async def scrape(call: Call) -> Document:
+            for metrics, status in zip(self._replicas, self._engine.replicas, strict=True):
+                metrics.on_scrape(status, self._engine.sleep_level)
+            return Document(generate_latest(self._registry), _MEDIA_TYPE)
+
+        return Route("GET", "/metrics", "Metrics.", scrape, response="text/plain", public=True)
+
+
+class _ReplicaMetrics:
+    def __init__(self, series: _Series, engine: AsyncLLM, status: ReplicaStatus) -> None:
+        self._last_stats = EngineStats()
+        self._last_restarts = 0
+        self._add_gauges(series, status.info, engine.args.enable_prefix_caching)
+        self._add_counters(series)
+        self._drafts = _DraftMetrics(series) if engine.args.speculates else None
+        self._add_histograms(series, engine.info.max_model_len)
+
+    def _add_gauges(self, series: _Series, info: EngineInfo, prefix_caching: bool) -> None:
+        gauge = series.gauge
+        self._running = gauge("num_requests_running", "Sequences in the batch.")
+        self._waiting = gauge("num_requests_waiting", "Sequences in the queue.")
+        self._usage = gauge("kv_cache_usage_perc", "The share of the KV cache in use, from 0 to 1.")
+        self._is_up = gauge("engine_up", "1 while the engine serves.")
+        self._sleep_states = [
+            gauge("engine_sleep_state", "1 for the level of sleep.", sleep_state=state)
+            for state in _SLEEP_STATES
+        ]
+        gauge(
+            "cache_config_info",
+            "The KV cache's settings, as labels.",
+            block_size=info.block_size,
+            num_gpu_blocks=info.num_blocks,
+            kv_cache_memory_bytes=info.kv_cache_bytes,
+            enable_prefix_caching=prefix_caching,
+        ).set(1)
 
     def _add_counters(self, series: _Series) -> None:
         counter = series.counter
@@ -66,6 +125,7 @@ class Metrics:
         self._preemptions = counter("num_preemptions", "Sequences put back for lack of cache.")
         self._cache_queries = counter("prefix_cache_queries", "Tokens looked up in the cache.")
         self._cache_hits = counter("prefix_cache_hits", "Tokens found in the cache.")
+        self._restarts = counter("engine_restarts", "Engine processes started after a failure.")
         self._finished = series.counters(
             "request_success", "Finished sequences.", "finished_reason", _FINISH_REASONS
         )
@@ -97,6 +157,8 @@ class Metrics:
         self._preemptions.inc(stats.num_preemptions - last.num_preemptions)
         self._cache_queries.inc(stats.prefix_cache_queries - last.prefix_cache_queries)
         self._cache_hits.inc(stats.prefix_cache_hits - last.prefix_cache_hits)
+        if self._drafts is not None:
+            self._drafts.on_step(stats, last)
         self._prompt_tokens.inc(report.num_prompt_tokens)
         self._generation_tokens.inc(report.num_generated_tokens)
         if stats.num_step_tokens:
@@ -121,26 +183,34 @@ class Metrics:
             self._n.observe(report.n)
             self._max_tokens.observe(report.max_tokens)
 
-    def route(self) -> Route:
-        async def scrape(call: Call) -> Document:
-            return Document(generate_latest(self._registry), _MEDIA_TYPE)
+    def on_scrape(self, status: ReplicaStatus, sleep_level: int) -> None:
+        self._running.set(status.stats.num_running)
+        self._waiting.set(status.stats.num_waiting)
+        self._usage.set(status.stats.num_used_blocks / status.info.num_blocks)
+        self._is_up.set(status.state == "serving")
+        self._restarts.inc(status.num_restarts - self._last_restarts)
+        self._last_restarts = status.num_restarts
+        for level, gauge in enumerate(self._sleep_states):
+            gauge.set(level == sleep_level)
 
-        return Route("GET", "/metrics", "Metrics.", scrape, response="text/plain", public=True)
 
+class _DraftMetrics:
+    def __init__(self, series: _Series) -> None:
+        self._series = series
+        self._drafts = series.counter("spec_decode_num_drafts", "Runs of draft tokens checked.")
+        self._tokens = series.counter("spec_decode_num_draft_tokens", "Draft tokens checked.")
+        self._accepted = series.counter("spec_decode_num_accepted_tokens", "Draft tokens accepted.")
+        self._length = series.gauge("spec_decode_draft_length", "Tokens in a draft at present.")
+        self._by_position: list[Counter] = []
 
-def _add_gauges(series: _Series, engine: AsyncLLM) -> None:
-    info = engine.info
-    running = series.gauge("num_requests_running", "Sequences in the batch.")
-    running.set_function(lambda: engine.stats.num_running)
-    waiting = series.gauge("num_requests_waiting", "Sequences in the queue.")
-    waiting.set_function(lambda: engine.stats.num_waiting)
-    usage = series.gauge("kv_cache_usage_perc", "The share of the KV cache in use, from 0 to 1.")
-    usage.set_function(lambda: engine.stats.num_used_blocks / info.num_blocks)
-    series.gauge(
-        "cache_config_info",
-        "The KV cache's settings, as labels.",
-        block_size=info.block_size,
-        num_gpu_blocks=info.num_blocks,
-        kv_cache_memory_bytes=info.kv_cache_bytes,
-        enable_prefix_caching=engine.args.enable_prefix_caching,
-    ).set(1)
+    def on_step(self, stats: EngineStats, last: EngineStats) -> None:
+        self._drafts.inc(stats.num_drafts - last.num_drafts)
+        self._tokens.inc(stats.num_draft_tokens - last.num_draft_tokens)
+        self._accepted.inc(stats.num_accepted_tokens - last.num_accepted_tokens)
+        self._length.set(stats.draft_length)
+        counts = zip_longest(stats.accepted_by_position, last.accepted_by_position, fillvalue=0)
+        for position, (count, earlier) in enumerate(counts):
+            if position == len(self._by_position):
+                name, help = "spec_decode_num_accepted_tokens_per_pos", "By place in the draft."
+                self._by_position.append(self._series.counter(name, help, position=position))
+            self._by_position[position].inc(count - earlier)

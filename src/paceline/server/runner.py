@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 
 def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
-    """Block until SIGINT or SIGTERM, or until the engine dies, which raises its error."""
+    """Block until SIGINT or SIGTERM, or until the engine stops for good, which raises its error."""
     _check_certificate(args)
     args.adapter_paths(engine_args)  # a wrong flag fails before the model is loaded
     _raise_file_limit()
@@ -110,7 +110,7 @@ class _Server(uvicorn.Server):
         self.should_exit = True
 
     async def _exit_with_engine(self) -> None:
-        """A supervisor can restart a server that exits, and not one that only answers 503."""
+        """A service manager can restart a server that exits, and not one that only answers 503."""
         try:
             while True:
                 await asyncio.sleep(1)

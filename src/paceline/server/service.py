@@ -7,6 +7,7 @@ import time
 import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
+from urllib.parse import parse_qs
 
 from paceline.api.async_llm import AsyncLLM
 from paceline.exceptions import ValidationError
@@ -106,12 +107,19 @@ class Call:
         service: Service,
         path_params: Mapping[str, str] | None = None,
         request_id: str | None = None,
+        query: bytes = b"",
+        replica: str | None = None,
     ) -> None:
         self.service = service
         self.path_params = path_params or {}
         self.id = (request_id or uuid.uuid4().hex)[: limits.MAX_REQUEST_ID_CHARS]
         self.adapter: LoRARequest | None = None  # what the request's `model` names
+        self._query = query
+        self._replica = replica  # the X-data-parallel-rank header
         self._generation: Generation | None = None
+
+    def query_values(self, name: str) -> list[str]:
+        return parse_qs(self._query.decode("latin-1"), keep_blank_values=True).get(name, [])
 
     @property
     def model_name(self) -> str:
@@ -178,6 +186,7 @@ class Call:
                 params,
                 lora_request=self.adapter,
                 priority=request.priority,
+                data_parallel_rank=as_integer(self._replica),
                 **options,
             )
             generation.streams.append(stream)
@@ -201,6 +210,11 @@ class Call:
         if self._generation is not None:
             self.service.close(self._generation)
             self._generation = None
+
+
+def as_integer(text: str | None) -> Any:
+    """Other text is passed on, for the engine to refuse in its own words."""
+    return int(text) if text and text.isdecimal() and len(text) < 10 else text
 
 
 def _check_prompt_scores(

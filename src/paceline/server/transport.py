@@ -84,7 +84,13 @@ class Endpoint:
                 return await error_response(error, self._route.errors)(scope, receive, send)
             except ClientDisconnect:
                 return None
-            call = Call(self._service, request.path_params, request.headers.get("x-request-id"))
+            call = Call(
+                self._service,
+                request.path_params,
+                request.headers.get("x-request-id"),
+                scope["query_string"],
+                request.headers.get("x-data-parallel-rank"),
+            )
             cleanup.callback(call.close)
             async with asyncio.TaskGroup() as tasks:
                 answering = tasks.create_task(self._answer(call, data, request, send))

@@ -1,10 +1,13 @@
 """Routes that describe the server."""
 
+from typing import Any
+
 from msgspec import Struct
 
+from paceline.exceptions import ConfigError, ModelLoadError
 from paceline.server.errors import ApiError
 from paceline.server.route import Route
-from paceline.server.service import Call
+from paceline.server.service import Call, as_integer
 from paceline.version import __version__
 
 
@@ -29,6 +32,10 @@ class Load(Struct):
     server_load: int
 
 
+class Sleeping(Struct):
+    is_sleeping: bool
+
+
 async def list_models(call: Call) -> ModelList:
     service, engine = call.service, call.service.engine
     created, context = service.start_time, engine.info.max_model_len
@@ -41,7 +48,11 @@ async def list_models(call: Call) -> ModelList:
 
 
 async def health(call: Call) -> None:
-    await call.service.engine.check_health()
+    engine = call.service.engine
+    await engine.check_health()
+    states = [replica.state for replica in engine.replicas]
+    if "serving" not in states and not engine.sleep_level:
+        raise ApiError(503, f"The engine is {' or '.join(dict.fromkeys(states))}.")
 
 
 async def version(call: Call) -> Version:
@@ -57,7 +68,24 @@ async def reset_prefix_cache(call: Call) -> None:
         raise ApiError(503, "The prefix cache cannot be reset while requests are running.")
 
 
-_HEALTH = "200 while the engine can serve."
+async def sleep(call: Call) -> None:
+    level = ["1", *call.query_values("level")][-1]
+    mode: Any = ["abort", *call.query_values("mode")][-1]
+    await call.service.engine.sleep(as_integer(level), mode)
+
+
+async def wake_up(call: Call) -> None:
+    try:
+        await call.service.engine.wake_up(call.query_values("tags"))
+    except (ConfigError, ModelLoadError) as error:
+        raise ApiError(503, f"The engine is still asleep. {error}") from None
+
+
+async def is_sleeping(call: Call) -> Sleeping:
+    return Sleeping(await call.service.engine.is_sleeping())
+
+
+_HEALTH = "200 while an engine can serve, or was put to sleep."
 
 ROUTES = [
     Route("GET", "/v1/models", "The model and its adapters.", list_models, response=ModelList),
@@ -68,4 +96,9 @@ ROUTES = [
     Route("GET", "/load", "How many requests are generating.", load, response=Load),
 ]
 
-DEV_ROUTES = [Route("POST", "/reset_prefix_cache", "Forget cached prefixes.", reset_prefix_cache)]
+DEV_ROUTES = [
+    Route("POST", "/reset_prefix_cache", "Forget cached prefixes.", reset_prefix_cache),
+    Route("POST", "/sleep", "Free the device. The query takes level and mode.", sleep),
+    Route("POST", "/wake_up", "Load the model again. The query takes tags.", wake_up),
+    Route("GET", "/is_sleeping", "Whether the engine is asleep.", is_sleeping, response=Sleeping),
+]

@@ -1,0 +1,338 @@
+"""One supervised engine: its process is replaced when it dies or stalls, and its requests go on."""
+
+import asyncio
+import itertools
+import logging
+import threading
+import time
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol
+
+from paceline.api import wire
+from paceline.api.docket import Docket, RestartBudget
+from paceline.api.engine_process import EXIT_GRACE_S, EngineProcess, Surroundings, as_exception
+from paceline.api.request import Request
+from paceline.api.sleep import ASLEEP, args_for_restart
+from paceline.api.watchdog import Watchdog
+from paceline.config import EngineArgs
+from paceline.config.parallel import num_ranks
+from paceline.exceptions import EngineAsleepError, EngineDeadError
+from paceline.messages import EngineInfo, EngineRequest, EngineStats, RequestUpdate
+
+logger = logging.getLogger(__name__)
+
+State = Literal["serving", "restarting", "asleep", "waking", "stopped"]
+
+_EXIT_POLL_S = 0.02
+_MAX_BACKOFF_S = 15.0
+
+
+class ReplicaStatus(NamedTuple):
+    state: State | Literal["stalled"]  # stalled: half way to being replaced
+    num_restarts: int
+    stats: EngineStats
+    info: EngineInfo
+
+
+class Owner(Protocol):
+    def on_step(self, replica: "Replica", updates: list[RequestUpdate]) -> None: ...
+
+    def on_emptied(self, replica: "Replica", culprit: Request | None) -> None:
+        """Its engine has gone, and the prefix cache with it."""
+
+    def on_stopped(self, replica: "Replica", reason: str) -> None:
+        """It will not be started again."""
+
+    def on_error(self, error: Exception) -> None:
+        """A fault in the front end."""
+
+
+@dataclass
+class _Asked:
+    question: wire.Question
+    answer: asyncio.Future[Any]
+    num_failures: int = 0
+
+
+class Replica:
+    """Driven by callbacks and no task, so that it can pass from one event loop to the next."""
+
+    info: EngineInfo
+
+    def __init__(self, args: EngineArgs, index: int, owner: Owner) -> None:
+        self.index = index
+        self.state: State = "serving"
+        self.stats = self._past_stats = EngineStats()
+        self.num_restarts = 0
+        self.wake_error: Exception | None = None
+        self._args = args
+        self._owner = owner
+        self._budget = RestartBudget(args.max_engine_restarts)
+        self._asked: dict[int, _Asked] = {}
+        self._tickets = itertools.count()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._starting = threading.RLock()  # `hang_up` can come from any thread
+        self._is_closed = False
+        self._leaving: EngineProcess | None = None  # the next waits for it to free its memory
+        self._failure: str | None = None  # why it is leaving, if it said so or was told to
+        self._start_at = self._backoff_s = 0.0
+        self._surroundings = Surroundings.now()
+        self._started = time.monotonic()
+        self._process: EngineProcess | None = EngineProcess(args, index, self._surroundings)
+
+    def wait_until_ready(self) -> None:
+        assert self._process is not None
+        self.info = self._process.wait_until_ready()
+        self._process.find_descendants()
+        self._start_s = time.monotonic() - self._started
+        self._args = args_for_restart(self._args, self.info)
+        self._watchdog = self._new_watchdog()
+        self.docket = Docket(self._add, self.info.max_num_seqs)
+
+    @property
+    def is_healthy(self) -> bool:
+        return self.state == "serving" and not self._watchdog.is_worried
+
+    @property
+    def has_process(self) -> bool:
+        return self._process is not None or self._leaving is not None
+
+    def status(self) -> ReplicaStatus:
+        is_stalled = self.state == "serving" and not self.is_healthy
+        state: State | Literal["stalled"] = "stalled" if is_stalled else self.state
+        return ReplicaStatus(state, self.num_restarts, self.stats, self.info)
+
+    def join_loop(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        if self._process is not None:
+            self._process.join_loop(loop, self._read)
+        self._set_timer()
+
+    def notice_exit(self) -> None:
+        """Without waiting for the loop to see it."""
+        if (process := self._process) is not None and process.has_exited():
+            process.hang_up()
+            while process is self._process and not self._is_closed:
+                self._read()  # up to its last words
+
+    def abort(self, sequence_ids: list[str]) -> None:
+        if sequence_ids:
+            self._send(wire.Abort(sequence_ids))
+
+    async def ask(self, question: wire.Question) -> Any:
+        """During a restart, the next engine answers."""
+        ticket = next(self._tickets)
+        asked = self._asked[ticket] = _Asked(question, asyncio.get_running_loop().create_future())
+        self._send(wire.Ask(ticket, question))
+        return await asked.answer
+
+    def sleep(self) -> None:
+        if self.state != "stopped":
+            self.state = "asleep"
+            self._dismiss(EXIT_GRACE_S)
+            self.docket.pause()
+            self._fail_questions(EngineAsleepError(ASLEEP))
+            self._owner.on_emptied(self, None)
+
+    def wake(self) -> None:
+        """The state is then "waking" until it is "serving", or "asleep" with a `wake_error`."""
+        if self.state == "asleep":
+            self.state, self.wake_error, self._start_at = "waking", None, 0.0
+            self._set_timer()
+
+    def hang_up(self, grace_s: float = EXIT_GRACE_S) -> list[EngineProcess]:
+        """Tell its processes to end, and start no more. Any thread may call this."""
+        with self._starting:
+            self._is_closed = True
+            processes = [p for p in (self._process, self._leaving) if p is not None]
+        for process in processes:
+            process.hang_up(grace_s)
+        return processes
+
+    def close(self, reason: str) -> None:
+        """On the loop's thread, once its processes have ended."""
+        self.state = "stopped"
+        if self._timer is not None:
+            self._timer.cancel()
+        if self._process is not None:
+            self._process.close_socket()
+        self._process = self._leaving = None
+        self._fail_questions(EngineDeadError(reason))
+
+    def _send(self, command: wire.Command) -> None:
+        if self.state == "serving" and self._process is not None:
+            self._process.send(command)
+
+    def _add(self, sequences: list[EngineRequest]) -> None:
+        if sequences:
+            self._send(wire.Add(sequences))
+
+    def _read(self) -> None:
+        process = self._process
+        assert process is not None
+        try:
+            events = process.receive()
+            if self._is_closed:  # from another thread, which has asked this one to `close`
+                return
+            if events is None:
+                self._lose(None, EXIT_GRACE_S)
+            for event in events or ():
+                if process is self._process:
+                    self._handle(event)
+        except Exception as error:  # updates are lost, so streams would otherwise wait forever
+            self._owner.on_error(error)
+
+    def _handle(self, event: wire.Event) -> None:
+        if isinstance(event, wire.Stepped):
+            self._record(event)
+            return
+        self._watchdog.has_progressed = True
+        if isinstance(event, wire.Answer):
+            if not (answer := self._asked.pop(event.ticket).answer).done():
+                if event.error is None:
+                    answer.set_result(event.value)
+                else:
+                    answer.set_exception(as_exception(event.error))
+        elif isinstance(event, wire.Ready):
+            self._resume()
+        elif isinstance(event, wire.Failed):
+            if self.state == "waking":
+                self.wake_error = as_exception(event)
+            self._lose(event.message, EXIT_GRACE_S)
+
+    def _record(self, step: wire.Stepped) -> None:
+        stats = step.stats
+        # An engine whose sequences all wait for masks takes empty steps.
+        if step.updates or stats.num_step_tokens or not stats.num_running + stats.num_waiting:
+            self._watchdog.has_progressed = True
+        if step.updates:
+            self._budget.has_served = True
+        self.stats = self._past_stats + stats
+        self.docket.review(step.updates)
+        self._owner.on_step(self, step.updates)
+        self.docket.proceed()
+
+    def _resume(self) -> None:
+        assert self._process is not None
+        self._process.find_descendants()
+        if self.state == "restarting":
+            self._log(logging.INFO, f"Started again; {len(self.docket.requests)} requests go on.")
+        self.state, self._backoff_s = "serving", 0.0
+        self._budget.note_ready()
+        self._watchdog = self._new_watchdog()
+        for ticket, asked in self._asked.items():
+            self._send(wire.Ask(ticket, asked.question))
+        self.docket.resume()
+
+    def _lose(self, failure: str | None, grace_s: float) -> None:
+        """What happens next is settled when the process has gone, and its status is known."""
+        assert self._process is not None
+        self._process.was_lost, self._failure = True, failure
+        if self.state == "serving":
+            self.state = "restarting"
+            self._blame_questions()
+            culprit = self.docket.blame()
+            self._budget.has_culprit = culprit is not None
+            self._owner.on_emptied(self, culprit)
+        else:  # it did not even start, so whatever is wrong may need time to pass
+            self._backoff_s = min(2 * self._backoff_s or 0.5, _MAX_BACKOFF_S)
+        self._dismiss(grace_s)
+        self._replace()
+
+    def _dismiss(self, grace_s: float) -> None:
+        with self._starting:
+            if (process := self._process) is not None:
+                self._leaving, self._process = process, None
+                process.hang_up(grace_s)
+                process.close_socket()
+        self.stats = self._past_stats = self.stats.without_load()
+        self._set_timer()
+
+    def _replace(self) -> None:
+        """As far as it can go without waiting."""
+        if (leaving := self._leaving) is not None:
+            if not leaving.is_gone():
+                return
+            self._leaving = None
+            if leaving.was_lost:
+                self._settle(self._failure or leaving.describe_exit())
+        if self.state in ("restarting", "waking") and time.monotonic() >= self._start_at:
+            try:
+                self._start()
+            except OSError as error:
+                self._backoff_s = _MAX_BACKOFF_S
+                self._settle(f"No engine process could be started: {error}.")
+
+    def _settle(self, failure: str) -> None:
+        if self.state == "waking":
+            self.state = "asleep"
+            self.wake_error = self.wake_error or EngineDeadError(failure)
+        if self.state != "restarting":
+            return
+        if not self._budget.spend():
+            limit = self._args.max_engine_restarts
+            reason = f"{failure} It is not started again: max_engine_restarts is {limit}."
+            self.close(reason)
+            self._owner.on_stopped(self, reason)
+            return
+        self.num_restarts += 1
+        self._start_at = time.monotonic() + self._backoff_s
+        self._log(logging.ERROR, f"{failure} Starting another.")
+
+    def _start(self) -> None:
+        assert self._loop is not None
+        with self._starting:
+            if not self._is_closed:
+                self._process = EngineProcess(self._args, self.index, self._surroundings)
+                self._process.join_loop(self._loop, self._read)
+                self._watchdog = self._new_watchdog(2 * self._start_s)
+
+    def _set_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        rests = self.state in ("asleep", "stopped") and self._leaving is None
+        if self._loop is not None and not rests:
+            delay = _EXIT_POLL_S if self._process is None else self._watchdog.interval_s
+            self._timer = self._loop.call_later(delay, self._tick)
+
+    def _tick(self) -> None:
+        if self._is_closed:
+            return
+        try:
+            if self._process is None:
+                self._replace()
+            elif stall := self._watchdog.look(self._process):
+                self._lose(stall, grace_s=0)
+            elif not self.docket.requests:
+                self._send(wire.Ping())
+            self._set_timer()
+        except Exception as error:
+            self._owner.on_error(error)
+
+    def _blame_questions(self) -> None:
+        """Grammars compile in other processes. Any other question can be what ends an engine."""
+        for ticket, asked in list(self._asked.items()):
+            asked.num_failures += not isinstance(asked.question, wire.CheckGrammar)
+            may_repeat = not isinstance(asked.question, wire.CallWorkers)
+            if asked.num_failures > may_repeat:
+                error = EngineDeadError("The engine failed during this call, and is restarting.")
+                _fail(self._asked.pop(ticket), error)
+
+    def _new_watchdog(self, allowance_s: float = 0.0) -> Watchdog:
+        if num_ranks(self._args) > 1:  # the executor goes first, since it can name the rank
+            allowance_s += self._args.distributed_timeout_seconds
+        return Watchdog(self._args.engine_stall_timeout, allowance_s)
+
+    def _fail_questions(self, error: Exception) -> None:
+        while self._asked:
+            _fail(self._asked.popitem()[1], error)
+
+    def _log(self, level: int, message: str) -> None:
+        name = f"Replica {self.index}: " if self._args.data_parallel_size > 1 else ""
+        logger.log(level, "%s%s", name, message)
+
+
+def _fail(asked: _Asked, error: Exception) -> None:
+    if not asked.answer.done() and not asked.answer.get_loop().is_closed():
+        asked.answer.set_exception(error)

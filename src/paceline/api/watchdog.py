@@ -1,0 +1,50 @@
+"""Tells an engine that is stuck from one that is slow."""
+
+import time
+
+from paceline.api.engine_process import EngineProcess
+
+_BUSY_FACTOR = 10  # a long step, a compile and an endless loop look alike from outside
+_MIN_CPU_SHARE = 0.01  # heartbeats and polling stay below this
+_CPU_CLOCK_S = 0.01
+
+
+class Watchdog:
+    """Only time that it has watched counts, so a pause of the caller or the machine does not."""
+
+    def __init__(self, timeout_s: float, allowance_s: float = 0.0) -> None:
+        self.interval_s = min(timeout_s / 10, 1.0)
+        self.has_progressed = False  # the caller sets it
+        self._idle_limit_s = timeout_s + allowance_s
+        self._busy_limit_s = _BUSY_FACTOR * timeout_s + allowance_s
+        self._least_cpu_s = max(_MIN_CPU_SHARE * timeout_s, 3 * _CPU_CLOCK_S)
+        self._looked_at = time.monotonic()
+        self._silent_s = self._idle_s = self._cpu_s = 0.0
+
+    @property
+    def is_worried(self) -> bool:
+        return not self.has_progressed and self._share_of_limit() >= 0.5
+
+    def look(self, process: EngineProcess) -> str | None:
+        """Call every `interval_s`. Returns what is wrong, once the engine is to be replaced."""
+        now = time.monotonic()
+        watched_s, self._looked_at = min(now - self._looked_at, 2 * self.interval_s), now
+        if self.has_progressed:
+            self.has_progressed = False
+            self._silent_s = self._idle_s = 0.0
+            return None
+        self._silent_s += watched_s
+        self._idle_s += watched_s
+        cpu_s = process.cpu_seconds()  # it falls when a child exits
+        if abs(cpu_s - self._cpu_s) >= self._least_cpu_s or process.waits_for_machine():
+            self._cpu_s, self._idle_s = cpu_s, 0.0
+        if self._share_of_limit() < 1:
+            return None
+        doing = "was not computing" if self._idle_s >= self._idle_limit_s else "was computing"
+        return (
+            f"The engine made no progress for {self._silent_s:.0f} s, and {doing}. "
+            "If it is only slow, raise engine_stall_timeout."
+        )
+
+    def _share_of_limit(self) -> float:
+        return max(self._idle_s / self._idle_limit_s, self._silent_s / self._busy_limit_s)
