@@ -1,0 +1,155 @@
+"""Weights, caches and tables on an XLA device."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+from paceline.platforms.ops import Fetch, MemoryOps
+from paceline.platforms.tensors import Activation, AttentionSpec, MemoryUsage, Routing
+from paceline.platforms.tpu import graph
+from paceline.platforms.tpu.buckets import padded
+from paceline.platforms.tpu.cells import Cell
+from paceline.platforms.tpu.device import Device
+from paceline.platforms.tpu.programs import tables
+from paceline.platforms.tpu.programs.attention import cache_width
+from paceline.platforms.tpu.programs.experts import Experts
+from paceline.platforms.tpu.programs.layers import Matrix
+from paceline.platforms.weights import Quantized, Weights
+
+_TYPES_THAT_NUMPY_LACKS = {
+    torch.bfloat16: (torch.int16, jnp.bfloat16),
+    torch.float8_e4m3fn: (torch.int8, jnp.float8_e4m3fn),
+}
+
+
+class _Table(Cell):
+    """A cell that later calls will update, and so take its array away."""
+
+    __slots__ = ()
+
+
+class TpuMemoryOps(MemoryOps):
+    load_device = torch.device("cpu")
+    _device: Device
+    _torch_dtype: torch.dtype
+    _dtype: Any
+
+    def pack_linear(
+        self,
+        weight: Weights,
+        bias: torch.Tensor | None = None,
+        activation: Activation | None = None,
+    ) -> Matrix:
+        return self._put(self._host_matrix(weight, bias, activation))
+
+    def repack_linear(self, packed: Matrix, weight: torch.Tensor) -> None:
+        packed.values.array = self.pack_linear(weight).values.array
+
+    def pack_experts(
+        self,
+        router: torch.Tensor,
+        gate_ups: Sequence[Weights],
+        downs: Sequence[Weights],
+        routing: Routing,
+    ) -> Experts:
+        def stacked(weights: Sequence[Weights], activation: Activation | None) -> Matrix:
+            matrices = [self._host_matrix(weight, None, activation) for weight in weights]
+            return self._put(jax.tree.map(lambda *parts: np.stack(parts), *matrices))
+
+        gate_up, down = stacked(gate_ups, "silu_gate"), stacked(downs, None)
+        return Experts(self.pack_linear(router), gate_up, down, routing)
+
+    def pack_vector(self, values: torch.Tensor) -> Cell:
+        array = _to_numpy(values.float())
+        return self._device.put(array) if array.ndim == 1 else self.upload(array)
+
+    def pack_activations(self, values: torch.Tensor) -> Cell:
+        return self.upload(_to_numpy(values.to(self._torch_dtype)))
+
+    def to_torch(self, x: Cell) -> torch.Tensor:
+        return torch.from_numpy(self.fetch(x)()[0])
+
+    def cache_bytes_per_token(self, spec: AttentionSpec) -> int:
+        return cache_width(spec) * self._torch_dtype.itemsize
+
+    def new_cache(self, spec: AttentionSpec, num_blocks: int, block_size: int) -> Cell:
+        return self._device.zeros((num_blocks, block_size, cache_width(spec)), self._dtype)
+
+    def zeros(self, shape: tuple[int, ...], dtype: type[np.int32] | type[np.float32]) -> Cell:
+        return _Table(self._device.zeros(shape, dtype).array)
+
+    def upload(self, values: np.ndarray) -> Cell:
+        return self._device.put(padded(values)).showing(len(values))
+
+    def write(self, table: Cell, indices: np.ndarray, values: np.ndarray) -> None:
+        for places, part in tables.batches(table.array.shape, indices, values):
+            self._device.execute(*self._device.bind(tables.write, table, places, part))
+
+    def fetch(self, *tensors: Cell) -> Fetch:
+        if self._device.rehearsal is not None:
+            return list
+        readers = list(map(_start_reading, tensors))
+        return lambda: [read() for read in readers]
+
+    def memory_usage(self) -> MemoryUsage:
+        return self._device.memory_usage()
+
+    def peak_bytes(self, step: Callable[[], object]) -> int:
+        rehearsal = self._device.rehearse(step)
+        analyses = [each.compiled.memory_analysis() for each in rehearsal.executables]
+        # Results are allocated at launch, and two steps are in flight.
+        return 2 * rehearsal.peak_bytes + max(int(a.temp_size_in_bytes) for a in analyses)
+
+    def capture(self, step: Callable[[], Cell]) -> Callable[[], Cell]:
+        return graph.capture(self._device, step)
+
+    def synchronize(self) -> None:
+        self._device.synchronize()
+
+    def close(self) -> None:
+        self._device.close()
+
+    def _host_matrix(
+        self, weight: Weights, bias: torch.Tensor | None, activation: Activation | None
+    ) -> Matrix:
+        host_bias = None if bias is None else _to_numpy(bias.to(self._torch_dtype))
+        if not isinstance(weight, Quantized):
+            return Matrix(_to_numpy(weight.to(self._torch_dtype)), host_bias, activation)
+        values = weight.values
+        if weight.kind == "int4":
+            low, high = values.chunk(2, dim=1)
+            values = low & 15 | high << 4
+        scales = weight.scales.float() if weight.scales.dtype == torch.float16 else weight.scales
+        zeros = None if weight.zeros is None else _to_numpy(weight.zeros)
+        return Matrix(
+            _to_numpy(values), host_bias, activation, _to_numpy(scales), zeros, weight.kind
+        )
+
+    def _put(self, matrix: Matrix) -> Matrix:
+        on_device: Matrix = jax.tree.map(self._device.put, matrix)
+        return on_device
+
+
+def _to_numpy(values: torch.Tensor) -> np.ndarray:
+    """A copy, bit for bit."""
+    if values.dtype not in _TYPES_THAT_NUMPY_LACKS:
+        return values.detach().numpy().copy()
+    bits, dtype = _TYPES_THAT_NUMPY_LACKS[values.dtype]
+    return _to_numpy(values.view(bits)).view(dtype)
+
+
+def _start_reading(cell: Cell) -> Callable[[], np.ndarray]:
+    if isinstance(cell, _Table):
+        return partial(_unpadded, np.array(cell.array), cell.shape)
+    cell.array.copy_to_host_async()
+    return partial(_unpadded, cell.array, cell.shape)
+
+
+def _unpadded(array: Any, shape: tuple[int, ...]) -> np.ndarray:
+    host = np.asarray(array)[tuple(map(slice, shape))]
+    return host.astype(np.int32 if host.dtype == np.int32 else np.float32)

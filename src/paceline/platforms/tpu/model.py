@@ -1,0 +1,88 @@
+"""The forward pass: each op is one program, which a graph joins to the others."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from paceline.platforms.ops import ModelOps
+from paceline.platforms.tensors import (
+    AttentionLayer,
+    AttentionSpec,
+    Batch,
+    BatchShape,
+    Norm,
+    RowTables,
+)
+from paceline.platforms.tpu.buckets import bucket
+from paceline.platforms.tpu.cells import Cell
+from paceline.platforms.tpu.device import Device
+from paceline.platforms.tpu.programs import attention, layers
+from paceline.platforms.tpu.programs.experts import Experts, mix_experts
+from paceline.platforms.tpu.programs.layers import Matrix
+from paceline.platforms.tpu.programs.tables import gather_inputs
+from paceline.platforms.tpu.programs.work import AttentionPlan
+
+
+class TpuModelOps(ModelOps):
+    _device: Device
+    _dtype: Any
+    _kernel: str
+
+    def gather_inputs(
+        self, tables: RowTables, shape: BatchShape, specs: Sequence[AttentionSpec]
+    ) -> Batch:
+        num_tokens = bucket(shape.num_tokens)
+        token_ids, positions, slots, last_tokens, *plan = self._device.run(
+            gather_inputs,
+            *(tables.computed, tables.schedule, tables.tokens, tables.blocks),
+            num_tokens=num_tokens,
+            # As many as there can be, so that the tokens alone choose a step's program.
+            num_seqs=min(num_tokens, bucket(len(tables.schedule))),
+            block_size=tables.block_size,
+        )
+        for cell in (token_ids, positions, slots):
+            cell.showing(shape.num_tokens)
+        last_tokens.showing(shape.num_seqs)
+        return Batch(shape, tables, token_ids, positions, slots, last_tokens, AttentionPlan(*plan))
+
+    def embed(
+        self, weight: Matrix, token_ids: Cell, *, scale: float = 1.0, residual: Cell | None = None
+    ) -> Cell:
+        [x] = self._device.run(
+            layers.embed, weight, token_ids, residual, scale=scale, dtype=self._dtype
+        )
+        return x.showing(len(token_ids))
+
+    def normalize(
+        self, x: Cell, norm: Norm, *, start: int = 0, residual: Cell | None = None
+    ) -> Cell:
+        return self._device.run(layers.normalize, x, norm, residual, start=start)[0].showing(len(x))
+
+    def linear(
+        self, x: Cell, weight: Matrix, *, norm: Norm | None = None, residual: Cell | None = None
+    ) -> Cell:
+        return self._device.run(layers.linear, x, weight, norm, residual)[0].showing(len(x))
+
+    def mix_experts(self, x: Cell, experts: Experts, *, norm: Norm, residual: Cell) -> Cell:
+        return self._device.run(mix_experts, x, experts, norm, residual)[0].showing(len(x))
+
+    def keep_columns(self, x: Cell, choices: Cell, width: int) -> Cell:
+        return self._device.run(layers.keep_columns, x, choices, width=width)[0].showing(len(x))
+
+    def logits(self, x: Cell, weight: Matrix, *, norm: Norm, softcap: float | None = None) -> Cell:
+        return self._device.run(layers.logits, x, weight, norm, softcap=softcap)[0].showing(len(x))
+
+    def attention(self, qkv: Cell, layer: AttentionLayer, cache: Cell, batch: Batch) -> Cell:
+        [out] = self._device.run(
+            attention.attention,
+            *(cache, qkv, layer.rotary, layer.q_norm, layer.k_norm),
+            *(batch.positions, batch.slots, batch.plan),
+            spec=layer.spec,
+            kernel=self._kernel,
+        )
+        return out.showing(len(qkv))
+
+    def take(self, x: Cell, indices: Cell) -> Cell:
+        return self._device.run(layers.take, x, indices)[0].showing(len(indices))
+
+    def first_rows(self, x: Cell, count: int) -> Cell:
+        return self._device.run(layers.first_rows, x, count=bucket(count))[0].showing(count)

@@ -1,0 +1,31 @@
+"""The TPU platform's `Ops`, put together."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import torch
+
+from paceline.platforms.fixed_shapes import FixedShapeOps
+from paceline.platforms.tpu.buckets import bucket
+from paceline.platforms.tpu.device import Device
+from paceline.platforms.tpu.memory import TpuMemoryOps
+from paceline.platforms.tpu.model import TpuModelOps
+from paceline.platforms.tpu.sampling import TpuSamplingOps
+
+
+class TpuOps(TpuMemoryOps, TpuModelOps, TpuSamplingOps, FixedShapeOps):
+    def __init__(
+        self, device: Device, dtype: torch.dtype, uses_pallas: bool, max_logprobs: int
+    ) -> None:
+        self._device = device
+        self._torch_dtype = dtype
+        self._dtype = jnp.dtype(str(dtype).removeprefix("torch."))
+        self._kernel = "xla" if not uses_pallas else "pallas" if device.is_tpu else "interpreted"
+        self._max_logprobs = max_logprobs
+
+    def padded_rows(self, count: int) -> int:
+        return bucket(count)
+
+    def compile_ahead(self, steps: Callable[[], object]) -> None:
+        self._device.rehearse(steps)
+        self._device.is_warm = True

@@ -1,0 +1,1 @@
+"""Pure JAX functions over padded arrays: what XLA compiles."""
