@@ -87,6 +87,7 @@ class Place(Struct, frozen=True, kw_only=True):
     machine_devices: tuple[int, ...] = (0,)  # of all ranks on its machine
     address: str = "127.0.0.1"  # at which the other ranks reach it
     store: str = ""  # where ranks meet: a file's path, or "tcp://host:port"
+    store_descriptor: int | None = None  # rank 0's socket, bound to that port
 
     @property
     def num_ranks(self) -> int:

@@ -32,7 +32,7 @@ class Executor(Protocol):
         """Give back all memory and threads. Calling it again does nothing."""
 
 
-def create_executor(args: EngineArgs) -> Executor:
+def create_executor(args: EngineArgs, replica: int = 0) -> Executor:
     """One device needs no go-between: its worker runs in this process."""
     from paceline.worker.worker import Worker
 

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from paceline.platforms.ops import ModelOps
 from paceline.platforms.reference.memory import Experts, PlainWeight
+from paceline.platforms.split_ops import Routed, SplitOps
 from paceline.platforms.tensors import (
     AttentionLayer,
     AttentionSpec,
@@ -27,7 +28,7 @@ _FUNCTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 }
 
 
-class ReferenceModelOps(ModelOps):
+class ReferenceModelOps(ModelOps, SplitOps):
     def gather_inputs(
         self, tables: RowTables, shape: BatchShape, specs: Sequence[AttentionSpec]
     ) -> Batch:
@@ -87,13 +88,23 @@ class ReferenceModelOps(ModelOps):
     def mix_experts(
         self, x: torch.Tensor, experts: Experts, *, norm: Norm, residual: torch.Tensor
     ) -> torch.Tensor:
+        routed = self.route(x, experts, norm=norm)
+        return self.apply_experts(routed, experts, range(len(experts.downs)), residual=residual)
+
+    def route(self, x: torch.Tensor, experts: Experts, *, norm: Norm) -> Routed:
         x, top_k = _normalize(x, norm), experts.routing.top_k
         ranked = self.linear(x, experts.router).softmax(1).sort(descending=True, stable=True)
         shares, chosen = ranked.values[:, :top_k], ranked.indices[:, :top_k]
         if experts.routing.renormalize:
             shares = shares / shares.sum(1, keepdim=True)
-        out = residual.clone()
-        for index, (gate_up, down) in enumerate(zip(experts.gate_ups, experts.downs, strict=True)):
+        return Routed(x, chosen.int().contiguous(), shares.contiguous())
+
+    def apply_experts(
+        self, routed: Routed, experts: Experts, held: range, *, residual: torch.Tensor | None
+    ) -> torch.Tensor:
+        x, chosen, shares = routed
+        out = torch.zeros_like(x) if residual is None else residual.clone()
+        for index, gate_up, down in zip(held, experts.gate_ups, experts.downs, strict=True):
             tokens, places = torch.where(chosen == index)
             if len(tokens):
                 y = self.linear(self.linear(x[tokens], gate_up), down)
@@ -104,7 +115,12 @@ class ReferenceModelOps(ModelOps):
         return x.where(torch.arange(x.shape[1]) // width == choices[: len(x), None], 0)
 
     def logits(
-        self, x: torch.Tensor, weight: PlainWeight, *, norm: Norm, softcap: float | None = None
+        self,
+        x: torch.Tensor,
+        weight: PlainWeight,
+        *,
+        norm: Norm | None,
+        softcap: float | None = None,
     ) -> torch.Tensor:
         return _cap(self.linear(x, weight, norm=norm), softcap)
 

@@ -39,6 +39,7 @@ def sort_pairs(
     groups: tl.tensor,
     num_pairs: tl.tensor,
     num_groups: tl.tensor,
+    FIRST: tl.constexpr,
     EXPERTS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -47,14 +48,16 @@ def sort_pairs(
     """A program per expert lists its pairs in `order`, and cuts that run into groups.
 
     A line of `groups` is an expert, a start in `order` and a count, which is 0 if it is spare.
+    The device holds EXPERTS experts from number FIRST on, and other pairs are left out.
     """
     BINS: tl.constexpr = max(triton.next_power_of_2(EXPERTS), 32)
     expert, ids, lanes = tl.program_id(0), tl.arange(0, BINS), tl.arange(0, BLOCK)
     await_inputs(PDL)
     counts = tl.zeros((BINS,), tl.int32)
     for at in range(0, num_pairs, BLOCK):
-        real = at + lanes < num_pairs
-        counts += tl.histogram(tl.load(experts + at + lanes, real, 0), BINS, real)
+        local = tl.load(experts + at + lanes, at + lanes < num_pairs, -1) - FIRST
+        is_held = (local >= 0) & (local < EXPERTS)
+        counts += tl.histogram(tl.where(is_held, local, 0), BINS, is_held)
     start, count = (
         tl.sum(tl.where(ids < expert, counts, 0)),
         tl.sum(tl.where(ids == expert, counts, 0)),
@@ -69,7 +72,8 @@ def sort_pairs(
         tl.store(line + 1, start + skipped, real)
         tl.store(line + 2, tl.minimum(tl.maximum(count - skipped, 0), GROUP_SIZE), real)
     for at in range(0, num_pairs, BLOCK):
-        is_own = (tl.load(experts + at + lanes, at + lanes < num_pairs, -1) == expert).to(tl.int32)
+        chosen = tl.load(experts + at + lanes, at + lanes < num_pairs, -1)
+        is_own = (chosen == FIRST + expert).to(tl.int32)
         tl.store(order + start + tl.cumsum(is_own) - 1, at + lanes, is_own == 1)
         start += tl.sum(is_own)
 
@@ -78,16 +82,28 @@ def sort_pairs(
 def add_answers(
     answers: tl.tensor,
     shares: tl.tensor,
+    experts: tl.tensor,
     residual: tl.tensor,
+    out: tl.tensor,
+    FIRST: tl.constexpr,
+    EXPERTS: tl.constexpr,
     WIDTH: tl.constexpr,
     TOP_K: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """With `experts`, only pairs that `sort_pairs` kept have an answer. `residual` is optional."""
     token, k = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     await_inputs(PDL)
-    total = tl.load(residual + token * WIDTH + k, k < WIDTH).to(tl.float32)
+    if residual is None:
+        total = tl.zeros((BLOCK,), tl.float32)
+    else:
+        total = tl.load(residual + token * WIDTH + k, k < WIDTH).to(tl.float32)
     for place in tl.static_range(TOP_K):
         pair = token * TOP_K + place
-        total += tl.load(shares + pair) * tl.load(answers + pair * WIDTH + k, k < WIDTH)
-    tl.store(residual + token * WIDTH + k, total, k < WIDTH)
+        answer = tl.load(shares + pair) * tl.load(answers + pair * WIDTH + k, k < WIDTH)
+        if experts is not None:
+            local = tl.load(experts + pair) - FIRST
+            answer = tl.where((local >= 0) & (local < EXPERTS), answer, 0.0)
+        total += answer
+    tl.store(out + token * WIDTH + k, total, k < WIDTH)

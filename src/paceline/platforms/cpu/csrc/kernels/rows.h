@@ -56,7 +56,8 @@ KERNEL(round_rows, RoundRows) { /* a task per row */
 /* The end of a mixture of experts. See routing.c. */
 typedef struct {
     float *out;
-    const float *residual, *results; /* which have a row for each choice */
+    const float *residual; /* or NULL */
+    const float *results;  /* a row for each choice */
     int64_t width, top_k;
     const Choice *choices;
 } SumExperts;
@@ -64,9 +65,11 @@ typedef struct {
 KERNEL(sum_experts, SumExperts) { /* a task per token */
     for (int64_t token = begin; token < end; token++) {
         float *out = a->out + token * a->width;
-        memcpy(out, a->residual + token * a->width, a->width * sizeof(float));
+        if (a->residual) memcpy(out, a->residual + token * a->width, a->width * sizeof(float));
+        else memset(out, 0, a->width * sizeof(float));
         for (int64_t rank = 0; rank < a->top_k; rank++) {
             Choice choice = a->choices[token * a->top_k + rank];
+            if (choice.expert < 0) continue;
             add_scaled(out, a->results + choice.row * a->width, a->width, choice.share);
         }
     }

@@ -1,0 +1,182 @@
+"""What ranks do together, on a platform's tensors and in order with its ops."""
+
+import os
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from functools import partial
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from paceline.config.parallel import Place
+from paceline.platforms.ops import Ops
+from paceline.platforms.tensors import Norm, Tensor
+from paceline.platforms.wires import Activity, DeviceWire, HostWire, Wire
+
+# The executor notices a stuck rank, and can name it. One rank may download for long.
+_PATIENCE = timedelta(days=1)
+
+
+class Group:
+    """Ranks that all make the same calls, with the same shapes. A graph can hold each call."""
+
+    def __init__(self, ops: Ops, wire: Wire) -> None:
+        self.ops, self.wire, self.process_group = ops, wire, wire.process_group
+        self.rank, self.size = self.process_group.rank(), self.process_group.size()
+
+    def sum(self, x: Tensor) -> Tensor:
+        """In place. Every rank gets the same bits."""
+        self._in_torch(self.wire.sum, x)
+        return x
+
+    def gather_columns(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        """Side by side, the first `widths[r]` columns of each rank's `x`."""
+
+        def gather(out: torch.Tensor, parts: torch.Tensor, x: torch.Tensor) -> None:
+            self.wire.gather(parts, x)
+            for columns, part in zip(torch.split(out, list(widths), 1), parts, strict=True):
+                columns.copy_(part[:, : columns.shape[1]])
+
+        out = self.ops.empty_like(x, x.shape[0], sum(widths))
+        self._in_torch(gather, out, self.ops.empty_like(x, self.size, *x.shape), x)
+        return out
+
+    def own_rows(self, x: Tensor) -> Tensor:
+        """A copy of this rank's run of rows. Zeros make all ranks' runs equally long."""
+        count = -(-x.shape[0] // self.size)
+
+        def copy(out: torch.Tensor, x: torch.Tensor) -> None:
+            rows = x[self.rank * count : (self.rank + 1) * count]
+            out[: len(rows)].copy_(rows)
+            out[len(rows) :].zero_()
+
+        out = self.ops.empty_like(x, count, x.shape[1])
+        self._in_torch(copy, out, x)
+        return out
+
+    def gather_rows(self, x: Tensor, count: int) -> Tensor:
+        """Undoes `own_rows`, for a matrix of `count` rows."""
+
+        def gather(out: torch.Tensor, x: torch.Tensor) -> None:
+            self.wire.gather(out.view(self.size, *x.shape), x)
+
+        out = self.ops.empty_like(x, self.size * x.shape[0], x.shape[1])
+        self._in_torch(gather, out, x)
+        return self.ops.first_rows(out, count)
+
+    def normalize(self, x: Tensor, norm: Norm, start: int, divisor: int) -> Tensor:
+        """`Ops.normalize`, in place, for an RMS norm whose columns are spread over the ranks.
+
+        The mean square is the sum over ranks of each one's squares over its own `divisor`.
+        """
+
+        def normalize(x: torch.Tensor, gain: torch.Tensor) -> None:
+            columns = x[:, start : start + len(gain)]
+            # In double, the order of additions, which varies with the batch, is lost in rounding.
+            mean = (columns.double().square().sum(1, keepdim=True) / divisor).float()
+            self.wire.sum(mean)
+            columns.copy_(columns * (mean + norm.eps).rsqrt() * gain)
+
+        self._in_torch(normalize, x, norm.weight)
+        return x
+
+    def duplicate(self) -> dist.ProcessGroup:
+        """Another process group of the same ranks, for a kernel that needs one to itself."""
+        ranks = dist.get_process_group_ranks(self.process_group)
+        backend = dist.get_backend(self.process_group)
+        made: dist.ProcessGroup = dist.new_group(
+            ranks, _PATIENCE, backend, use_local_synchronization=True
+        )
+        return made
+
+    def on_host(self, call: Callable[..., None], *tensors: Tensor) -> None:
+        """Call with torch's views of the tensors. It may wait, so a graph is broken around it."""
+        self.ops.outside_graph(partial(_with_views, self.ops, call), *tensors)
+
+    def _in_torch(self, call: Callable[..., None], *tensors: Tensor) -> None:
+        if self.wire.is_recordable:
+            _with_views(self.ops, call, *tensors)
+        else:
+            self.on_host(call, *tensors)
+
+
+def _with_views(ops: Ops, call: Callable[..., None], *tensors: Tensor) -> None:
+    call(*map(ops.view_in_torch, tensors))
+
+
+class Ranks:
+    """All ranks of one engine. It takes over the process's default process group."""
+
+    def __init__(self, place: Place, backend: str, sums_in_order: bool) -> None:
+        self.place, self.activity = place, Activity()
+        self._backend, self._sums_in_order = backend, sums_in_order
+        _choose_interface(place.address, backend)
+        with self.activity.exchanging():
+            store, size = _open_store(place), place.num_ranks
+            dist.init_process_group(
+                "gloo", store=store, rank=place.rank, world_size=size, timeout=_PATIENCE
+            )
+            shards, stages = place.num_shards, range(0, size, place.num_shards)
+            self._shards = self._join([range(first, first + shards) for first in stages])
+            self._stages = self._join([range(first, size, shards) for first in range(shards)])
+
+    def shards(self, ops: Ops) -> Group | None:
+        """The ranks that split this stage's layers, if it has more than one."""
+        return self._shards and Group(ops, self._shards)
+
+    def send_on(self, ops: Ops, x: Tensor) -> None:
+        """To the next stage, outside any graph."""
+        assert self._stages is not None
+        self._stages.send(ops.view_in_torch(x), self.place.stage + 1)
+
+    def receive(self, ops: Ops, into: Tensor) -> None:
+        """From the stage before, outside any graph."""
+        assert self._stages is not None
+        self._stages.receive(ops.view_in_torch(into), self.place.stage - 1)
+
+    def least(self, *values: int) -> list[int]:
+        """Each value's minimum over all ranks."""
+        tensor = torch.tensor(values)
+        with self.activity.exchanging():
+            dist.all_reduce(tensor, dist.ReduceOp.MIN)
+        return tensor.tolist()
+
+    def close(self) -> None:
+        """Graphs that hold collectives must have been dropped."""
+        self._shards = self._stages = None
+        dist.destroy_process_group()
+
+    def _join(self, groups: list[range]) -> Wire | None:
+        """Every rank must make every group."""
+        if len(groups[0]) == 1:
+            return None
+        made = [dist.new_group(list(ranks), _PATIENCE, self._backend) for ranks in groups]
+        [own] = [one for one, ranks in zip(made, groups, strict=True) if self.place.rank in ranks]
+        if self._backend == "gloo":
+            return HostWire(own, self.activity)
+        return DeviceWire(own, self._sums_in_order)
+
+
+def _open_store(place: Place) -> dist.Store:
+    if not place.store.startswith("tcp://"):
+        store = dist.FileStore(place.store, place.num_ranks)
+        store.set_timeout(_PATIENCE)
+        return store
+    host, _, port = place.store.removeprefix("tcp://").rpartition(":")
+    return dist.TCPStore(
+        host,
+        int(port),
+        is_master=place.rank == 0,
+        timeout=_PATIENCE,
+        master_listen_fd=place.store_descriptor,  # on its own, it listens on every interface
+    )
+
+
+def _choose_interface(address: str, backend: str) -> None:
+    """Backends otherwise listen wherever the host's name leads. A cluster's own choice stands."""
+    for name, entries in psutil.net_if_addrs().items():
+        if any(one.address == address for one in entries):
+            for variable in ("GLOO_SOCKET_IFNAME", f"{backend.upper()}_SOCKET_IFNAME"):
+                if address == Place().address or variable not in os.environ:
+                    os.environ[variable] = name
