@@ -1,0 +1,150 @@
+"""The forward pass on an NPU. Activations are torch tensors of the weights' type."""
+
+from collections.abc import Sequence
+
+import torch
+from torch.nn import functional
+
+from paceline.platforms.ascend.attention import Attention, PagedCache, capped, padded_heads
+from paceline.platforms.ascend.device import Npu, kernels
+from paceline.platforms.ascend.experts import Experts, mix, route, swiglu
+from paceline.platforms.ascend.graphs import Recorder
+from paceline.platforms.ascend.inputs import Step
+from paceline.platforms.ascend.memory import Linear
+from paceline.platforms.ops import ModelOps
+from paceline.platforms.tensors import (
+    AttentionLayer,
+    AttentionSpec,
+    Batch,
+    BatchShape,
+    Norm,
+    RowTables,
+)
+
+
+class AscendModelOps(ModelOps):
+    _npu: Npu
+    _recorder: Recorder
+    _attention: Attention
+
+    def gather_inputs(
+        self, tables: RowTables, shape: BatchShape, specs: Sequence[AttentionSpec]
+    ) -> Batch:
+        return Step(self._npu, tables, shape, self._recorder.current).gather()
+
+    def embed(
+        self,
+        weight: Linear,
+        token_ids: torch.Tensor,
+        *,
+        scale: float = 1.0,
+        residual: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        x = weight.matrix.index_select(0, token_ids)
+        return _add(x if scale == 1 else x * scale, residual)
+
+    def normalize(
+        self, x: torch.Tensor, norm: Norm, *, start: int = 0, residual: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        if len(norm.weight) == x.shape[1]:
+            return _add(normalized(x, norm), residual)
+        part = x[:, start : start + len(norm.weight)]
+        part.copy_(normalized(part, norm))
+        return x
+
+    def linear(
+        self,
+        x: torch.Tensor,
+        weight: Linear,
+        *,
+        norm: Norm | None = None,
+        residual: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        y = _add(functional.linear(normalized(x, norm), weight.matrix, weight.bias), residual)
+        match weight.activation:
+            case "silu_gate":
+                return swiglu(self._npu, y)
+            case "gelu_tanh_gate":
+                gate, up = y.chunk(2, dim=-1)
+                return functional.gelu(gate, approximate="tanh") * up
+            case "gelu_tanh":
+                return functional.gelu(y, approximate="tanh")
+            case "gelu":  # some of torch_npu's `gelu` kernels ignore `approximate`
+                wide = y.float()
+                return (wide * 0.5 * (1 + (wide * 0.5**0.5).erf())).to(y.dtype)
+        return y
+
+    def mix_experts(
+        self, x: torch.Tensor, experts: Experts, *, norm: Norm, residual: torch.Tensor
+    ) -> torch.Tensor:
+        x = normalized(x, norm)
+        return residual + mix(self._npu, route(self._npu, x, experts), experts)
+
+    def keep_columns(self, x: torch.Tensor, choices: torch.Tensor, width: int) -> torch.Tensor:
+        return x.masked_fill(self._npu.arange(x.shape[1]) // width != choices[: len(x), None], 0)
+
+    def logits(
+        self, x: torch.Tensor, weight: Linear, *, norm: Norm, softcap: float | None = None
+    ) -> torch.Tensor:
+        return capped(self.linear(x, weight, norm=norm).float(), softcap)
+
+    def attention(
+        self, qkv: torch.Tensor, layer: AttentionLayer, cache: PagedCache, batch: Batch
+    ) -> torch.Tensor:
+        spec, step = layer.spec, batch.plan
+        heads, num_rotated = (
+            qkv.unflatten(1, (-1, spec.head_dim)),
+            spec.num_heads + spec.num_kv_heads,
+        )
+        qk = self._position(heads[:, :num_rotated], layer, step)
+        q, k, v = map(
+            padded_heads, (qk[:, : spec.num_heads], qk[:, spec.num_heads :], heads[:, num_rotated:])
+        )
+        self._attention.store(k, v, cache, step)
+        if recording := self._recorder.current:
+            out = self._attention.record(q, spec, cache, batch, recording)
+        else:
+            out = self._attention.run(q, spec, cache, batch)
+        return out.unflatten(1, (spec.num_heads, -1))[:, :, : spec.head_dim].flatten(1)
+
+    def take(self, x: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+        return x.index_select(0, indices)
+
+    def first_rows(self, x: torch.Tensor, count: int) -> torch.Tensor:
+        return x[:count]
+
+    def _position(self, qk: torch.Tensor, layer: AttentionLayer, step: Step) -> torch.Tensor:
+        """Norm and rotate queries and keys in float32: sharp scores magnify each rounding."""
+        x, split = qk.float().contiguous(), layer.spec.num_heads
+        if layer.q_norm is not None:
+            q, k = normalized(x[:, :split], layer.q_norm), normalized(x[:, split:], layer.k_norm)
+            x = torch.cat([q, k], dim=1)
+        if layer.rotary is None:
+            return x.to(qk.dtype)
+        cos, sin = step.angles(layer.rotary)
+        width = cos.shape[-1]
+        part = x[None, :, :, :width]
+        if self._npu.soc.has_fused_ops and width < 896 and x.shape[1] < 1000:
+            part = kernels.npu_rotary_mul(part.contiguous(), cos, sin)
+        else:
+            first, second = part.chunk(2, dim=-1)
+            part = part * cos + torch.cat([-second, first], dim=-1) * sin
+        x = part[0] if width == x.shape[2] else torch.cat([part[0], x[:, :, width:]], dim=-1)
+        return x.to(qk.dtype)
+
+
+def normalized(x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
+    if norm is None:
+        return x
+    # The kernels take one type throughout.
+    dtype = x.dtype if x.dtype == norm.weight.dtype and norm.bias is None else torch.float32
+    wide, weight = x.to(dtype).contiguous(), norm.weight.to(dtype)
+    if norm.bias is None:
+        out: torch.Tensor = kernels.npu_rms_norm(wide, weight, norm.eps)[0]
+    else:
+        out = functional.layer_norm(wide, weight.shape, weight, norm.bias.to(dtype), norm.eps)
+    return out.to(x.dtype)
+
+
+def _add(y: torch.Tensor, residual: torch.Tensor | None) -> torch.Tensor:
+    return y if residual is None else residual + y
