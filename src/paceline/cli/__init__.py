@@ -27,6 +27,7 @@ _COMMANDS = {
     "chat": ("chat:chat", "Chat with a running server."),
     "complete": ("chat:complete", "Have a running server continue prompts."),
     "run-batch": ("run_batch:run_batch", "Load a model and answer an OpenAI batch file."),
+    "doctor": ("doctor:doctor", "Describe this machine's hardware, and check it."),
     "bench latency": ("bench.offline:latency", "Time one batch of requests, offline."),
     "bench throughput": ("bench.offline:throughput", "Measure tokens a second, offline."),
     "bench serve": ("bench.serve:bench_serve", "Measure a running OpenAI-style server."),

@@ -130,8 +130,8 @@ class Platform(ABC):
                 if problem := backend.why_unavailable():
                     raise self._bad_backend(backend.name, f"cannot be used: {problem}")
                 return backend
-        homes = [name for name, names in BACKEND_HOMES.items() if args.attention_backend in names]
-        problem = f"belongs to platform {' and '.join(map(repr, homes))}" if homes else "is unknown"
+        homes = homes_of(args.attention_backend)
+        problem = f"belongs to platform {homes}" if homes else "is unknown"
         raise self._bad_backend(args.attention_backend, problem)
 
     @abstractmethod
@@ -151,7 +151,11 @@ BACKEND_HOMES = {
     "cpu": ("CPU_ATTN", "SDPA_PREFILL", "TORCH_SDPA"),
     "cuda": ("TRITON_ATTN", "FLASH_ATTN"),
     "rocm": ("TRITON_ATTN", "ROCM_AITER_FA"),
-    "tpu": ("PALLAS",),
+    "tpu": ("PALLAS", "XLA"),
     "ascend": ("ASCEND",),
     "reference": ("REFERENCE",),
 }
+
+
+def homes_of(backend: str) -> str:
+    return " and ".join(repr(name) for name, names in BACKEND_HOMES.items() if backend in names)

@@ -1,0 +1,144 @@
+"""Checks of input gathering and attention."""
+
+import math
+import random
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import torch
+
+from paceline.conformance.rig import Case, Rig, RoundingOracle, spec
+from paceline.models.rotary import Rotary
+from paceline.platforms.base import AttentionBackend, Feature, Platform
+from paceline.platforms.ops import Ops
+from paceline.platforms.tensors import (
+    AttentionLayer,
+    AttentionSpec,
+    BatchShape,
+    Norm,
+    Tensor,
+)
+from paceline.worker.protocol import NewRow, StepPlan
+from paceline.worker.rows import RowWriter
+
+
+class Paged:
+    """One attention layer over scattered blocks, run one step at a time."""
+
+    def __init__(
+        self,
+        rig: Rig,
+        ops: Ops,
+        attention: AttentionSpec,
+        block_size: int,
+        lengths: list[int],
+        qk_norm: bool = False,
+        rotated: int | None = None,
+    ) -> None:
+        self.rig, self.ops, self.seed = rig, ops, 0
+        dim, max_len = attention.head_dim, max(lengths)
+        pairs = torch.arange(0, dim if rotated is None else rotated, 2)
+        table = ops.upload(Rotary(1000.0 ** -(pairs / dim)).table(max_len)) if len(pairs) else None
+        weights = [rig.random(dim, seed=seed, scale=0.3, mean=1.2) for seed in (1, 2) if qk_norm]
+        norms = [Norm(ops.pack_vector(weight), 1e-3) for weight in weights]
+        self.layer = AttentionLayer(attention, table, *norms)
+        needs = [-(-length // block_size) for length in lengths]
+        free = random.Random(0).sample(range(sum(needs)), sum(needs))
+        self.cache = ops.new_cache(attention, len(free), block_size)
+        self.writer = RowWriter(ops, len(lengths) + 3, max_len, block_size)
+        self.rows = [
+            NewRow(row, list(range(row, row + n)), n, 0, [free.pop() for _ in range(need)], spec())
+            for row, (n, need) in enumerate(zip(lengths, needs, strict=True))
+        ]
+        self.restart()
+
+    def poison(self) -> None:
+        """Leave NaN in the cache, as a failed request would."""
+        if isinstance(self.cache, torch.Tensor):
+            self.cache.fill_(math.nan)
+        else:
+            self.step({new.row: len(new.token_ids) for new in self.rows}, scale=math.nan)
+            self.restart()
+            self.seed = 0
+
+    def restart(self) -> None:
+        self.writer.apply(StepPlan(new_rows=self.rows))
+
+    def step(self, counts: dict[int, int], padding: int = 0, scale: float = 1.5) -> Tensor:
+        """`counts` maps rows to their number of tokens."""
+        attention, ops, total = self.layer.spec, self.ops, sum(counts.values())
+        self.writer.apply(StepPlan(list(counts), list(counts.values())))
+        prefills = sum(count > 1 for count in counts.values())
+        shape = BatchShape(total + padding, len(counts) + padding, prefills and prefills + padding)
+        self.batch = ops.gather_inputs(self.writer.tables, shape, [attention])
+        self.seed += 1
+        width = (attention.num_heads + 2 * attention.num_kv_heads) * attention.head_dim
+        qkv = ops.pack_activations(self.rig.random(total + padding, width, seed=self.seed) * scale)
+        return ops.first_rows(ops.attention(qkv, self.layer, self.cache, self.batch), total)
+
+
+def check_steps(
+    rig: Rig,
+    attention: AttentionSpec,
+    block_size: int,
+    qk_norm: bool = False,
+    rotated: int | None = None,
+) -> None:
+    long, chunk, short = rig.prompt_lengths
+    lengths = [long + chunk + 3, short + 2, 4]
+
+    def procedure(ops: Ops) -> Sequence[Tensor]:
+        paged = Paged(rig, ops, attention, block_size, lengths, qk_norm, rotated)
+        paged.poison()
+        return [
+            paged.step({1: short, 0: long}),
+            paged.step({2: 1, 0: 1, 1: 1}),
+            paged.step({1: 1, 0: chunk, 2: 2}, padding=2),
+            paged.step({0: 1}),
+            paged.step({2: 1, 0: 1}, padding=3),
+        ]
+
+    rig.assert_close(procedure, oracle=RoundingOracle if rig.rounds_activations() else None)
+
+
+def check_reading_what_the_same_step_writes(rig: Rig) -> None:
+    def procedure(ops: Ops) -> Sequence[Tensor]:
+        paged = Paged(rig, ops, AttentionSpec(2, 1, 32, 0.2), 16, [40, 33, 37])
+        for row in paged.rows[1:]:
+            row.blocks[:2], row.num_computed = paged.rows[0].blocks[:2], 32
+        paged.restart()
+        return [paged.step({1: 1, 2: 5, 0: 40})]
+
+    rig.assert_close(procedure)
+
+
+def check_gather_inputs(rig: Rig) -> None:
+    def procedure(ops: Ops) -> Sequence[Tensor]:
+        paged = Paged(rig, ops, AttentionSpec(1, 1, 16, 1.0), 16, [40, 20])
+        paged.step({0: 15, 1: 3})
+        paged.step({1: 1, 0: 20}, padding=2)
+        batch = paged.batch
+        computed = batch.tables.computed
+        return batch.token_ids, batch.positions, batch.slots, batch.last_tokens, computed
+
+    rig.assert_equal(procedure)
+
+
+def cases(platform: Platform, backend: AttentionBackend) -> Iterator[Case]:
+    sizes = backend.block_sizes or platform.block_sizes
+    usual = platform.default_block_size if platform.default_block_size in sizes else sizes[0]
+    layers = [
+        (AttentionSpec(4, 2, 128, 128**-0.5), usual, True, None),
+        (AttentionSpec(3, 1, 64, 0.125), min(size for size in sizes if size >= 16), False, None),
+        (AttentionSpec(4, 2, 64, 0.125, window=21), usual, False, 24),
+        (AttentionSpec(4, 2, 96, 0.1, softcap=2.5), usual, False, 0),
+    ]
+    if Feature.POOLING in platform.features - backend.lacks:
+        layers.append((AttentionSpec(4, 2, 32, 0.2, causal=False), usual, False, 0))
+    for attention, block_size, qk_norm, rotated in layers:
+        if backend.why_unfit(attention) is None:
+            settings = {"block_size": block_size, "qk_norm": qk_norm, "rotated": rotated}
+            yield partial(check_steps, attention=attention, **settings)
+    if 16 in sizes:
+        yield partial(check_reading_what_the_same_step_writes)
+        yield partial(check_gather_inputs)

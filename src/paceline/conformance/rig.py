@@ -1,0 +1,115 @@
+"""Runs one procedure on a platform's ops and on the reference's."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+import torch
+
+from paceline.messages import SamplingSpec
+from paceline.platforms.cpu import CpuOps
+from paceline.platforms.ops import Ops
+from paceline.platforms.reference import ReferenceOps
+from paceline.platforms.tensors import RowTables, Tensor
+from paceline.platforms.weights import Quantized, Weights
+from paceline.worker.protocol import NewRow, StepPlan
+from paceline.worker.rows import RowWriter
+
+# Relative error allowed for a result that passes through values of each type.
+_TOLERANCE = {torch.bfloat16: 1.2e-2, torch.float16: 2e-3, torch.float32: 2e-5}
+
+
+Case: TypeAlias = partial[None]  # a check that lacks only its rig
+Procedure: TypeAlias = Callable[[Ops], Sequence[Tensor]]
+WeightForm: TypeAlias = tuple[Literal["int4", "int8", "fp8"], int | None, torch.dtype, bool]
+
+
+class RoundingOracle(ReferenceOps):
+    """Rounds rotated queries and keys: sharp scores magnify that beyond any kernel's own error."""
+
+    def _rotated(self, x: torch.Tensor, angles: torch.Tensor | None) -> torch.Tensor:
+        return super()._rotated(x, angles).to(self._dtype).float()
+
+
+class Rig:
+    prompt_lengths = 1500, 131, 63  # for attention: a long prompt, a further chunk, a short one
+
+    def __init__(self, name: str, ops: Ops, dtype: torch.dtype) -> None:
+        self.name, self.ops, self.dtype = name, ops, dtype
+
+    def both(
+        self, procedure: Procedure, oracle: type[ReferenceOps] | None = None
+    ) -> list[list[np.ndarray]]:
+        """`procedure(ops)` returns tensors; this returns the platform's, then the reference's."""
+        reference = (oracle or ReferenceOps)(self.dtype)
+        return [ops.fetch(*procedure(ops))() for ops in (self.ops, reference)]
+
+    def rounds_activations(self) -> bool:
+        fine = torch.full((1, 16), 1 + 2**-20)
+        return bool(self.ops.fetch(self.ops.pack_activations(fine))()[0][0, 0] == 1)
+
+    def assert_close(
+        self,
+        procedure: Procedure,
+        quantized: bool = False,
+        oracle: type[ReferenceOps] | None = None,
+    ) -> None:
+        """Row by row, so that one wrong token cannot hide among many right ones."""
+        narrowest = self.dtype
+        if isinstance(self.ops, CpuOps) and self.dtype == torch.bfloat16:
+            narrowest = torch.float16  # activations are float32, and the cache is finer than this
+        if isinstance(self.ops, CpuOps) and quantized:
+            narrowest = torch.bfloat16  # integer products may round activations as much
+        for actual, expected in zip(*self.both(procedure, oracle), strict=True):
+            assert actual.shape == expected.shape
+            error = np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+            assert error.max() < _TOLERANCE[narrowest], f"row {error.argmax()}: {error.max()}"
+
+    def assert_equal(self, procedure: Procedure) -> None:
+        for actual, expected in zip(*self.both(procedure), strict=True):
+            np.testing.assert_array_equal(actual, expected)
+
+    def random(self, *shape: int, seed: int, scale: float = 1.0, mean: float = 0.0) -> torch.Tensor:
+        """Values that the platform's type holds exactly."""
+        values = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+        return (values * scale + mean).to(self.dtype)
+
+    def weights(
+        self, ops: Ops, outputs: int, inputs: int, form: WeightForm | None, seed: int
+    ) -> Weights:
+        """A matrix of unit gain. `form` is None, or (kind, group, scales' type, has zeros)."""
+        if form is None:
+            return self.random(outputs, inputs, seed=seed, scale=inputs**-0.5).to(ops.load_device)
+        kind, group, scale_type, has_zeros = form
+        generator, groups = torch.Generator().manual_seed(seed), inputs // (group or inputs)
+        limit = {"int4": 8, "int8": 128, "fp8": 128}[kind]
+        values = torch.randint(-limit, limit, (outputs, inputs), generator=generator).char()
+        if kind == "fp8":  # every bit pattern but NaN
+            values = values.where(values & 127 != 127, 0).view(torch.float8_e4m3fn)
+        scales = (torch.rand(outputs, groups, generator=generator) + 1) / limit * inputs**-0.5
+        scales[::3, ::2] *= -1
+        zeros = torch.randint(-limit // 2, limit // 2, scales.shape, generator=generator).char()
+        parts = values, scales.to(scale_type), *([zeros] if has_zeros else [])
+        return Quantized(kind, *(part.to(ops.load_device) for part in parts))
+
+
+def tables_at_draw(
+    ops: Ops,
+    specs: list[SamplingSpec],
+    histories: list[list[int]] | None = None,
+    prompt_len: int = 3,
+) -> RowTables:
+    """Row tables as a forward pass leaves them, with the rows in reverse order."""
+    histories = histories or [[0] * (4 + seq) for seq in range(len(specs))]
+    writer = RowWriter(ops, len(specs) + 1, max(map(len, histories)), 16)
+    new_rows = [
+        NewRow(len(specs) - seq, tokens, prompt_len, len(tokens), [0], spec)
+        for seq, (spec, tokens) in enumerate(zip(specs, histories, strict=True))
+    ]
+    writer.apply(StepPlan([new.row for new in new_rows], [1] * len(specs), new_rows))
+    return writer.tables
+
+
+def spec(**settings: Any) -> SamplingSpec:
+    return SamplingSpec(**{"seed": 0, "max_tokens": 1, **settings})
