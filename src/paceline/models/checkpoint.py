@@ -2,9 +2,10 @@
 
 import logging
 import math
+import zlib
 from collections import Counter
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 import torch
 
@@ -19,6 +20,8 @@ _FLOAT_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "
 FLOATS = tuple(_FLOAT_TYPES)
 _NEVER_NEEDED = (".inv_freq", ".k_scale", ".v_scale", ".kv_scale")
 
+Window: TypeAlias = tuple[slice, ...]  # a part of a tensor: a slice of each leading axis
+
 
 class Checkpoint(Protocol):
     dtype: str  # of most of the weights that are not quantized
@@ -29,9 +32,14 @@ class Checkpoint(Protocol):
         """None if there is no such tensor."""
 
     def read(
-        self, name: str, shape: tuple[int, ...], device: torch.device, types: Sequence[str] = FLOATS
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        device: torch.device,
+        types: Sequence[str] = FLOATS,
+        window: Window = (),
     ) -> torch.Tensor:
-        """`types` are the ones allowed, by their names in safetensors."""
+        """`types` are the ones allowed, by their names in safetensors. `shape` is the whole's."""
 
     def ignore(self, name: str) -> None:
         """Note that a tensor, if it is there, is left unread on purpose."""
@@ -64,7 +72,12 @@ class StoredCheckpoint:
         return self._tensors[name].shape if name in self._tensors else None
 
     def read(
-        self, name: str, shape: tuple[int, ...], device: torch.device, types: Sequence[str] = FLOATS
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        device: torch.device,
+        types: Sequence[str] = FLOATS,
+        window: Window = (),
     ) -> torch.Tensor:
         if name not in self._tensors:
             raise ModelLoadError(
@@ -79,7 +92,7 @@ class StoredCheckpoint:
                 f"shape {list(shape)}. Check that the config belongs to these weights."
             )
         self.ignore(name)
-        return entry.read().to(device)
+        return entry.read(*window).to(device)
 
     def ignore(self, name: str) -> None:
         self._unread.discard(name)
@@ -99,8 +112,7 @@ class DummyCheckpoint:
 
     def __init__(self, dtype: str, seed: int) -> None:
         self.dtype = dtype if dtype in _FLOAT_TYPES.values() else "float32"
-        self._seed = seed % 2**63
-        self._generator: torch.Generator | None = None
+        self._seed = seed % 2**32
 
     def __contains__(self, name: str) -> bool:
         return True
@@ -109,14 +121,23 @@ class DummyCheckpoint:
         """A tensor has whatever shape is asked for."""
 
     def read(
-        self, name: str, shape: tuple[int, ...], device: torch.device, types: Sequence[str] = FLOATS
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        device: torch.device,
+        types: Sequence[str] = FLOATS,
+        window: Window = (),
     ) -> torch.Tensor:
-        if self._generator is None:
-            self._generator = torch.Generator(device).manual_seed(self._seed)
+        if len(shape) == 3 and window:  # of a stack, only the matrices in the window are made
+            names = [f"{name}.{index}" for index in range(shape[0])[window[0]]]
+            return torch.stack([self.read(n, shape[1:], device, types, window[1:]) for n in names])
+        # Seeded by name, so that ranks, which read different tensors, hold parts of one model.
+        generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode(), self._seed))
         is_gain = len(shape) == 1 and name.endswith(".weight")
         low, high = (0.9, 1.1) if is_gain else (-0.035, 0.035)
         values = torch.empty(shape, dtype=getattr(torch, self.dtype), device=device)
-        return values.uniform_(low, high, generator=self._generator)
+        values.uniform_(low, high, generator=generator)
+        return values[window].clone() if window else values
 
     def ignore(self, name: str) -> None:
         """Nothing is stored, so nothing is left over."""

@@ -14,7 +14,7 @@ import torch
 
 from paceline.config import EngineArgs, ModelConfig
 from paceline.exceptions import ConfigError, ModelLoadError
-from paceline.models.checkpoint import FLOATS, Checkpoint
+from paceline.models.checkpoint import FLOATS, Checkpoint, Window
 from paceline.platforms.weights import QUANTUM, Quantized, Weights
 
 Kind: TypeAlias = Literal["int4", "int8", "fp8"]
@@ -26,39 +26,68 @@ _UNUSED = ("input_scale", "input_zero_point", "weight_shape")
 
 @dataclass(frozen=True)
 class _Module:
-    """One projection's tensors."""
+    """One projection's tensors, of which only some rows and columns may be wanted."""
 
     checkpoint: Checkpoint
     name: str
-    outputs: int
-    inputs: int
+    rows: "_Axis"
+    columns: "_Axis"
     device: torch.device
 
     def shape_of(self, part: str) -> tuple[int, ...] | None:
         return self.checkpoint.shape_of(f"{self.name}.{part}")
 
-    def read(self, part: str, *shape: int, types: tuple[str, ...] = FLOATS) -> torch.Tensor:
-        return self.checkpoint.read(f"{self.name}.{part}", shape, self.device, types)
+    def read(self, part: str, *axes: "_Axis", types: tuple[str, ...] = FLOATS) -> torch.Tensor:
+        shape = tuple(axis.size for axis in axes)
+        window = tuple(slice(axis.start, axis.stop) for axis in axes)
+        return self.checkpoint.read(f"{self.name}.{part}", shape, self.device, types, window)
 
-    def unpack(self, part: str, shape: tuple[int, int], bits: int, axis: int) -> torch.Tensor:
-        """Unsigned fields, which int32 words hold along `axis` with the low bits first."""
-        stored = list(shape)
-        stored[axis] = -(-shape[axis] * bits // 32)
-        words = self.read(part, *stored, types=("I32",)).movedim(axis, -1).contiguous()
-        fields = words.view(torch.uint8)
+    def unpack(
+        self, part: str, *axes: "_Axis", bits: int, along: int, places: list[int] | None = None
+    ) -> torch.Tensor:
+        """Unsigned fields, which int32 words hold with the low bits first, or else at `places`."""
+        packed, per_word = axes[along], 32 // bits
+        stored = [packed.per(per_word) if i == along else axis for i, axis in enumerate(axes)]
+        words = self.read(part, *stored, types=("I32",)).movedim(along, -1)
+        fields = words.clone(memory_format=torch.contiguous_format).view(torch.uint8)
         if bits == 4:
             fields = torch.stack([fields & 15, fields >> 4], dim=-1).flatten(-2)
-        return fields[..., : shape[axis]].movedim(-1, axis)
+        if places is not None:
+            fields = fields.reshape(len(fields), -1, per_word)[..., places].flatten(1)
+        return fields.narrow(1, packed.start % per_word, packed.count).movedim(-1, along)
 
     def assemble(
         self, kind: Kind, values: torch.Tensor, scales: torch.Tensor, zeros: Any, group: int
     ) -> Weights:
         """Groups are made equal; ones that the kernels cannot take are widened to floats."""
-        step = self.inputs if group >= self.inputs else math.gcd(group, self.inputs)
-        columns = torch.arange(0, self.inputs, step, device=self.device) // group
+        wanted = self.columns
+        is_one_group = wanted.per(group).count == 1
+        step = wanted.count if is_one_group else math.gcd(group, wanted.start, wanted.stop)
+        columns = wanted.owners(group, self.device)[::step]
         zeros = None if zeros is None or not zeros.any() else zeros[:, columns]
         matrix = Quantized(kind, values.contiguous(), scales[:, columns], zeros)
         return matrix.dequantize() if step % QUANTUM else matrix
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """Its size, and the run of it that is wanted."""
+
+    size: int
+    start: int
+    stop: int
+
+    @property
+    def count(self) -> int:
+        return self.stop - self.start
+
+    def per(self, run: int) -> "_Axis":
+        """The axis that has an element for each `run` of this one's."""
+        return _Axis(-(-self.size // run), self.start // run, -(-self.stop // run))
+
+    def owners(self, run: int, device: torch.device) -> torch.Tensor:
+        """For each wanted element, which of those wanted from `per(run)` stands for it."""
+        return torch.arange(self.start, self.stop, device=device) // run - self.start // run
 
 
 @dataclass(frozen=True)
@@ -69,14 +98,23 @@ class WeightFormat:
     reader: Callable[[_Module], Weights | None] | None = None  # None: they are stored as floats
 
     def read(
-        self, checkpoint: Checkpoint, name: str, shape: tuple[int, int], device: torch.device
+        self,
+        checkpoint: Checkpoint,
+        name: str,
+        shape: tuple[int, int],
+        device: torch.device,
+        window: Window = (),
     ) -> Weights | None:
         """None if the module is stored as plain floats."""
         if self.reader is None:
             return None
         for part in _UNUSED:
             checkpoint.ignore(f"{name}.{part}")
-        return self.reader(_Module(checkpoint, name, *shape, device))
+        rows, columns = (
+            _Axis(size, *part.indices(size)[:2])
+            for size, part in zip(shape, window or [slice(None)] * 2, strict=True)
+        )
+        return self.reader(_Module(checkpoint, name, rows, columns, device))
 
 
 def choose_format(config: ModelConfig, args: EngineArgs) -> WeightFormat:
@@ -173,29 +211,35 @@ def _read_bytes(kind: Kind, block: tuple[int, int] | None, module: _Module) -> W
     part = "weight_scale" if module.shape_of("weight_scale_inv") is None else "weight_scale_inv"
     if (stored := module.shape_of(part)) is None:
         return None
-    n, k = module.outputs, module.inputs
+    n, k = module.rows, module.columns
     values = module.read("weight", n, k, types=("F8_E4M3" if kind == "fp8" else "I8",))
-    rows, group = block or (n if math.prod(stored) == 1 else 1, k)
-    grid = -(-n // rows), -(-k // group)
-    shape = stored if len(stored) < 2 and math.prod(stored) == math.prod(grid) else grid
-    by_row = torch.arange(n, device=module.device) // rows
-    scales, zeros = module.read(part, *shape).reshape(grid)[by_row], None
-    if kind == "int8" and module.shape_of("weight_zero_point") is not None:
-        zeros = module.read("weight_zero_point", *shape, types=("I8",)).reshape(grid)[by_row]
+    rows, group = block or (n.size if math.prod(stored) == 1 else 1, k.size)
+    down, across = n.per(rows), k.per(group)
+
+    def by_row(part: str, types: tuple[str, ...]) -> torch.Tensor:
+        if len(stored) < 2 and math.prod(stored) == down.size * across.size:  # stored flat
+            flat = module.read(part, *(_Axis(size, 0, size) for size in stored), types=types)
+            grid = flat.reshape(down.size, -1)[down.start : down.stop, across.start : across.stop]
+        else:
+            grid = module.read(part, down, across, types=types)
+        return grid[n.owners(rows, module.device)]
+
+    has_zeros = kind == "int8" and module.shape_of("weight_zero_point") is not None
+    scales = by_row(part, FLOATS)
+    zeros = by_row("weight_zero_point", ("I8",)) if has_zeros else None
     return module.assemble(kind, values, scales, zeros, group)
 
 
 def _read_awq(group: int | None, module: _Module) -> Weights | None:
     if module.shape_of("qweight") is None:
         return None
-    n, k, group = module.outputs, module.inputs, group or module.inputs
+    n, k, group = module.rows, module.columns, group or module.columns.size
 
-    def columns(part: str, rows: int) -> torch.Tensor:
-        fields = module.unpack(part, (rows, n + -n % 8), 4, axis=1).reshape(rows, -1, 8)
-        return _signed(fields[..., _AWQ_PLACES].flatten(1)[:, :n], 4).T
+    def columns(part: str, rows: _Axis) -> torch.Tensor:
+        return _signed(module.unpack(part, rows, n, bits=4, along=1, places=_AWQ_PLACES), 4).T
 
-    scales = module.read("scales", -(-k // group), n).T
-    zeros = columns("qzeros", scales.shape[1])
+    scales = module.read("scales", k.per(group), n).T
+    zeros = columns("qzeros", k.per(group))
     return module.assemble("int4", columns("qweight", k), scales, zeros, group)
 
 
@@ -204,11 +248,11 @@ def _read_gptq(
 ) -> Weights | None:
     if module.shape_of("qweight") is None:
         return None
-    n, k, group = module.outputs, module.inputs, group or module.inputs
+    n, k, group = module.rows, module.columns, group or module.columns.size
     _refuse_reordered(module, "g_idx", group)
-    values = module.unpack("qweight", (k, n), bits, axis=0).T
-    scales = module.read("scales", -(-k // group), n).T
-    zeros = module.unpack("qzeros", (scales.shape[1], n), bits, axis=1).T
+    values = module.unpack("qweight", k, n, bits=bits, along=0).T
+    scales = module.read("scales", k.per(group), n).T
+    zeros = module.unpack("qzeros", k.per(group), n, bits=bits, along=1).T
     zeros = _signed((zeros + zeros_less_one) & (2**bits - 1), bits)
     return module.assemble(_INTEGERS[bits], _signed(values, bits), scales, zeros, group)
 
@@ -216,19 +260,21 @@ def _read_gptq(
 def _read_packed(bits: int, group: int | None, module: _Module) -> Weights | None:
     if module.shape_of("weight_packed") is None:
         return None
-    n, k, group = module.outputs, module.inputs, group or module.inputs
+    n, k, group = module.rows, module.columns, group or module.columns.size
     _refuse_reordered(module, "weight_g_idx", group)
-    values = _signed(module.unpack("weight_packed", (n, k), bits, axis=1), bits)
-    scales, zeros = module.read("weight_scale", n, -(-k // group)), None
+    values = _signed(module.unpack("weight_packed", n, k, bits=bits, along=1), bits)
+    scales, zeros = module.read("weight_scale", n, k.per(group)), None
     if module.shape_of("weight_zero_point") is not None:
-        zeros = _signed(module.unpack("weight_zero_point", (n, scales.shape[1]), bits, 0), bits)
+        fields = module.unpack("weight_zero_point", n, k.per(group), bits=bits, along=0)
+        zeros = _signed(fields, bits)
     return module.assemble(_INTEGERS[bits], values, scales, zeros, group)
 
 
 def _refuse_reordered(module: _Module, part: str, group: int) -> None:
     if module.shape_of(part) is not None:
-        groups = module.read(part, module.inputs, types=("I32", "I64"))
-        if (groups != torch.arange(module.inputs, device=module.device) // group).any():
+        k = module.columns
+        groups = module.read(part, k, types=("I32", "I64"))
+        if (groups != torch.arange(k.start, k.stop, device=module.device) // group).any():
             raise ModelLoadError(
                 f"{module.name}.{part} scatters each group over the inputs (desc_act, or actorder "
                 "'group'), which is not supported. Use a checkpoint quantized without that."

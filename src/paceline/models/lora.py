@@ -10,8 +10,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from paceline.models.decoder import Decoder, Projection
+from paceline.models.decoder import Decoder
+from paceline.models.parts import Projection
 from paceline.models.peft import Adapter, PeftReader
+from paceline.models.shard import as_slice
 from paceline.platforms.ops import Ops
 from paceline.platforms.tensors import Batch, LayerCache, LinearWeight, Norm, Tensor
 
@@ -66,12 +68,7 @@ class AdaptedDecoder:
         self._ops, self._base, self._dtype, self._max_rank = ops, base, dtype, max_rank
         self._slots: list[Adapter] = [{}] * num_slots
         self.attention_specs = base.attention_specs
-        shapes = {
-            module: (outputs, projection.inputs)
-            for projection in base.projections
-            for module, outputs in projection.outputs.items()
-        }
-        self.reader = PeftReader(shapes, base.names, max_rank, dtype)
+        self.reader = PeftReader(base.module_shapes, base.names, max_rank, dtype)
         stacks = {}
         for projection in base.projections:
             a, b = map(ops.pack_linear, self._stacked(projection))
@@ -104,10 +101,11 @@ class AdaptedDecoder:
         b = a.new_zeros(sum(modules.values()), size)
         parts = list(zip(modules, torch.split(b, list(modules.values())), strict=True))
         for slot, adapter in enumerate(self._slots):
-            for index, (module, rows) in enumerate(parts):
+            for index, (module, part) in enumerate(parts):
                 if (pair := adapter.get(module)) is not None:
                     start = (slot * len(modules) + index) * self._max_rank
                     run = slice(start, start + len(pair.a))
                     a[run].copy_(pair.a)
-                    rows[:, run].copy_(pair.b)
-        return a, b
+                    part[:, run].copy_(pair.b)
+        rows, columns = projection.cut.rows, as_slice(projection.cut.columns)
+        return a[:, columns], torch.cat([b[as_slice(run)] for run in rows])

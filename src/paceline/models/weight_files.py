@@ -31,7 +31,7 @@ class TensorEntry(NamedTuple):
     path: Path
     dtype: str  # as safetensors names it
     shape: tuple[int, ...]
-    read: Callable[[], torch.Tensor]
+    read: Callable[..., torch.Tensor]  # given a slice of each leading axis, it reads only those
 
 
 def list_tensors(files: ModelFiles, load_format: str = "auto") -> dict[str, TensorEntry]:
@@ -70,10 +70,10 @@ def _is_inside_folder(name: object) -> bool:
 
 
 def _list_safetensors(path: Path) -> dict[str, TensorEntry]:
-    def read(name: str) -> torch.Tensor:
+    def read(name: str, *window: slice) -> torch.Tensor:
         # Opened anew each time: mapped pages count as our memory until the file is closed.
         with _explained(path), safe_open(path, framework="pt") as file:
-            tensor: torch.Tensor = file.get_tensor(name)
+            tensor: torch.Tensor = file.get_slice(name)[window] if window else file.get_tensor(name)
         return tensor
 
     with safe_open(path, framework="pt") as file:
@@ -90,11 +90,15 @@ def _list_pickle(path: Path) -> dict[str, TensorEntry]:
         raise pickle.UnpicklingError
     return {
         name: TensorEntry(
-            path, _TYPE_NAMES.get(one.dtype, str(one.dtype)), tuple(one.shape), one.detach
+            path, _TYPE_NAMES.get(one.dtype, str(one.dtype)), tuple(one.shape), partial(_part, one)
         )
         for name, one in content.items()
         if isinstance(name, str) and isinstance(one, torch.Tensor)
     }
+
+
+def _part(tensor: torch.Tensor, *window: slice) -> torch.Tensor:
+    return tensor.detach()[window]
 
 
 @contextmanager

@@ -108,8 +108,10 @@ def _with_views(ops: Ops, call: Callable[..., None], *tensors: Tensor) -> None:
 class Ranks:
     """All ranks of one engine. It takes over the process's default process group."""
 
-    def __init__(self, place: Place, backend: str, sums_in_order: bool) -> None:
-        self.place, self.activity = place, Activity()
+    def __init__(self, place: Place, backend: str, activity: Activity, sums_in_order: bool) -> None:
+        self.place, self.activity = place, activity
+        self.waits_on_host = backend == "gloo"  # a call returns only when the others have made it
+        self._ops: Ops | None = None
         self._backend, self._sums_in_order = backend, sums_in_order
         _choose_interface(place.address, backend)
         with self.activity.exchanging():
@@ -121,19 +123,28 @@ class Ranks:
             self._shards = self._join([range(first, first + shards) for first in stages])
             self._stages = self._join([range(first, size, shards) for first in range(shards)])
 
-    def shards(self, ops: Ops) -> Group | None:
-        """The ranks that split this stage's layers, if it has more than one."""
-        return self._shards and Group(ops, self._shards)
+    def attach(self, ops: Ops, most_tokens: int, hidden_size: int) -> None:
+        """Give `ops` what a split model needs. A backend sets up its buffers at first use."""
+        self._ops, probe = ops, ops.pack_activations(torch.zeros(1, hidden_size))
+        if self._shards is not None:
+            ops.shards = Group(ops, self._shards)
+            ops.shards.sum(probe)
+        if self.place.stage > 0:
+            ops.stage_inputs = ops.pack_activations(torch.zeros(most_tokens, hidden_size))
+            self.receive(1)
+        if not self.place.is_last_stage:
+            self.send_on(probe, 1)
 
-    def send_on(self, ops: Ops, x: Tensor) -> None:
-        """To the next stage, outside any graph."""
-        assert self._stages is not None
-        self._stages.send(ops.view_in_torch(x), self.place.stage + 1)
+    def send_on(self, x: Tensor, count: int) -> None:
+        """The first rows go to the next stage. No graph may be recording."""
+        assert self._stages is not None and self._ops is not None
+        self._stages.send(self._ops.view_in_torch(x)[:count], self.place.stage + 1)
 
-    def receive(self, ops: Ops, into: Tensor) -> None:
-        """From the stage before, outside any graph."""
-        assert self._stages is not None
-        self._stages.receive(ops.view_in_torch(into), self.place.stage - 1)
+    def receive(self, count: int) -> None:
+        """Fill the first rows of `stage_inputs`. No graph may be recording."""
+        assert self._stages is not None and self._ops is not None
+        rows = self._ops.view_in_torch(self._ops.stage_inputs)[:count]
+        self._stages.receive(rows, self.place.stage - 1)
 
     def least(self, *values: int) -> list[int]:
         """Each value's minimum over all ranks."""
@@ -144,7 +155,9 @@ class Ranks:
 
     def close(self) -> None:
         """Graphs that hold collectives must have been dropped."""
-        self._shards = self._stages = None
+        if self._ops is not None:
+            self._ops.shards = self._ops.stage_inputs = None
+        self._ops = self._shards = self._stages = None
         dist.destroy_process_group()
 
     def _join(self, groups: list[range]) -> Wire | None:

@@ -5,13 +5,31 @@ import torch
 from paceline.config.parallel import ALL_GATHER, ALL_TO_ALL
 from paceline.platforms.collectives import Group
 from paceline.platforms.ops import Ops
-from paceline.platforms.split_ops import ExpertMethod, ExpertSpread, Routed
+from paceline.platforms.split_ops import ExpertMethod, ExpertSpread, ExpertStep, Routed
 from paceline.platforms.tensors import ExpertWeights, Norm, Tensor
 from paceline.platforms.wires import Wire
 
 
 def expert_methods(ops: Ops) -> dict[str, ExpertMethod]:
     return {ALL_GATHER: by_all_gather, ALL_TO_ALL: by_all_to_all, **ops.expert_methods()}
+
+
+def mix_spread(
+    group: Group,
+    x: Tensor,
+    experts: ExpertWeights,
+    norm: Norm,
+    spread: ExpertSpread,
+    method: str,
+    has_adapters: bool,
+) -> Tensor:
+    """By the named method; for "auto", by the platform's choice for this step."""
+    if len(spread.held[0]) == spread.num_experts:  # each rank has a slice of every expert
+        method = ALL_GATHER
+    elif method == "auto":
+        step = ExpertStep(x.shape[0], group.size, spread.num_experts, spread.top_k, has_adapters)
+        method = group.ops.pick_expert_method(step)
+    return expert_methods(group.ops)[method](group, x, experts, norm, spread)
 
 
 def by_all_gather(

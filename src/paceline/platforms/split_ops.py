@@ -45,6 +45,10 @@ ExpertMethod: TypeAlias = Callable[["Group", Tensor, ExpertWeights, Norm, Expert
 class SplitOps:
     """The defaults suit a platform whose tensors are torch's."""
 
+    # Set by `collectives.Ranks.attach`.
+    shards: "Group | None" = None  # the ranks that split this stage's layers
+    stage_inputs: Tensor = None  # [most tokens, hidden]: where the stage before's results arrive
+
     def view_in_torch(self, x: Tensor) -> torch.Tensor:
         """The tensor's own memory, for torch calls that take effect in order with the ops."""
         view: torch.Tensor = x

@@ -1,0 +1,118 @@
+"""Which layers, heads, columns and experts of a model one rank holds. Sizes need not divide."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+from paceline.config.parallel import Place
+from paceline.exceptions import ConfigError
+from paceline.models.layout import Layout
+from paceline.platforms.tensors import AttentionSpec
+
+# An MLP is cut at multiples of the first of these that leaves the shares nearly equal. The large
+# ones keep quantized groups whole, and rows aligned.
+_CUT_UNITS = (128, 32, 8, 1)
+_MOST_EXCESS = 1.07
+
+
+def even_runs(count: int, parts: int) -> list[range]:
+    """The longer runs come first."""
+    size, spare = divmod(count, parts)
+    return [range(*pair) for pair in pairwise(i * size + min(i, spare) for i in range(parts + 1))]
+
+
+def as_slice(run: range) -> slice:
+    return slice(run.start, run.stop)
+
+
+class Cut(NamedTuple):
+    """The part of a matrix [outputs, inputs] that a rank holds."""
+
+    rows: tuple[range, ...]  # ascending
+    columns: range
+
+    @classmethod
+    def whole(cls, outputs: int, inputs: int) -> "Cut":
+        return cls((range(outputs),), range(inputs))
+
+    def by_module(self, outputs: Mapping[str, int]) -> Iterator[tuple[str, range]]:
+        """Its rows, for a matrix that stacks modules with so many outputs each."""
+        start = 0
+        for name, size in outputs.items():
+            for rows in self.rows:
+                if own := range(max(rows.start - start, 0), min(rows.stop - start, size)):
+                    yield name, own
+            start += size
+
+
+class Heads(NamedTuple):
+    queries: range
+    keys: range  # and values
+    copies: int  # ranks that hold these same keys
+
+
+@dataclass(frozen=True)
+class Shard:
+    place: Place
+    spreads_experts: bool = False  # whole experts to each rank, in place of a slice of each
+    expert_method: str = "auto"
+
+    def check(self, layout: Layout, model: str) -> None:
+        def require(option: str, parts: int, count: int, things: str) -> None:
+            if parts > count:
+                raise ConfigError(
+                    f"{option} is {parts}, but {model} has only {count} {things}. "
+                    f"Lower it to {count} or less."
+                )
+
+        require("pipeline_parallel_size", self.place.num_stages, len(layout.layers), "layers")
+        for layer in layout.layers:
+            sizes = {"attention heads": layer.attention.num_heads}
+            if layer.mixture is None:
+                sizes["MLP columns"] = layout.intermediate_size
+            elif self.spreads_experts:
+                sizes["experts"] = layer.mixture.num_experts
+            else:
+                sizes["columns in an expert"] = layer.mixture.intermediate_size
+            for things, count in sizes.items():
+                require("tensor_parallel_size", self.place.num_shards, count, things)
+
+    def layers(self, count: int) -> range:
+        """Spare layers go to the stages before the last, and from there towards the first."""
+        stages = self.place.num_stages
+        size, spare = divmod(count, stages)
+        sizes = [size + (stages - 1 - spare <= stage < stages - 1) for stage in range(stages)]
+        start = sum(sizes[: self.place.stage])
+        return range(start, start + sizes[self.place.stage])
+
+    def heads(self, spec: AttentionSpec) -> Heads:
+        """A rank has whole groups of queries; or, with too few groups, a part of one."""
+        rank, ranks = self.place.shard, self.place.num_shards
+        group = spec.num_heads // spec.num_kv_heads
+        if ranks <= spec.num_kv_heads:
+            keys = even_runs(spec.num_kv_heads, ranks)[rank]
+            return Heads(range(keys.start * group, keys.stop * group), keys, 1)
+        teams = even_runs(ranks, spec.num_kv_heads)
+        key, team = next(pair for pair in enumerate(teams) if rank in pair[1])
+        own = even_runs(group, len(team))[rank - team.start]
+        first = key * group
+        return Heads(range(first + own.start, first + own.stop), range(key, key + 1), len(team))
+
+    def inner(self, size: int) -> range:
+        """An MLP's columns. The longer runs go to the last ranks, as the first have more heads."""
+        ranks = self.place.num_shards
+        for unit in _CUT_UNITS:
+            runs = even_runs(size // unit, ranks)
+            if not size % unit and runs[-1] and len(runs[0]) * unit * ranks <= _MOST_EXCESS * size:
+                break
+        mirrored = runs[ranks - 1 - self.place.shard]
+        return range(size - mirrored.stop * unit, size - mirrored.start * unit)
+
+    def experts(self, count: int) -> tuple[range, ...]:
+        """By rank."""
+        ranks = self.place.num_shards
+        return tuple(even_runs(count, ranks)) if self.spreads_experts else (range(count),) * ranks
+
+
+WHOLE = Shard(Place())
