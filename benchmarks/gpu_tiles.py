@@ -78,8 +78,8 @@ def decode_step(folder, quantization, batch, layers):
 
 def quantized_candidates(batch, bits):
     if batch == 1:  # a thread takes 16 bytes of each row
-        shapes = itertools.product((4, 8, 16), (1, 2, 4), (1, 2))
-        return [LinearTile(1, n, 4096 * warps // bits, warps, early) for n, warps, early in shapes]
+        shapes = itertools.product((4, 8, 16), (1, 2, 4, 8))
+        return [LinearTile(1, n, 4096 * warps // bits, warps, 4) for n, warps in shapes]
     sizes = [(32, 256, 2), (32, 256, 4), (64, 256, 4), (64, 128, 4), (128, 128, 8), (128, 64, 8)]
     sizes += [(16, 256, 1), (16, 512, 2)] if batch <= 32 else [(64, 64, 4)]
     heights = {min(max(batch, 16), most) for most in (64, 128, 256)}
@@ -140,14 +140,14 @@ def candidates(folder, quantization, batch):
 
 
 def following(choices):
-    def for_linear(chip, rows, n, k, *others, default=tiles.for_linear):
-        return choices.get((n, k), default(chip, rows, n, k, *others))
-
-    def for_one_row(chip, n, k, bits, default=tiles.for_one_row):
-        return choices.get((n, k), default(chip, n, k, bits))
+    def overriding(default):  # in every rule for a weight, its shape follows the chip or the rows
+        at = 2 if default is tiles.for_linear else 1
+        return lambda *args: choices.get(args[at : at + 2], default(*args))
 
     rules = {name: lambda *_, v=v: v for name, v in choices.items() if isinstance(name, str)}
-    return mock.patch.multiple(tiles, for_linear=for_linear, for_one_row=for_one_row, **rules)
+    for name in ("for_linear", "for_one_row", "for_one_integer_row"):
+        rules[name] = overriding(getattr(tiles, name))
+    return mock.patch.multiple(tiles, **rules)
 
 
 def compile_case(case):

@@ -55,7 +55,8 @@ def test_fp8_activations(gpu, rows, fusion):
     gpu.assert_close(procedure)
 
 
-@pytest.mark.parametrize(("dim", "block_size"), [(128, 64), (48, 16)])
+@pytest.mark.parametrize("dim", [48, 128])
+@pytest.mark.parametrize("block_size", [16, 64])
 def test_an_fp8_cache(gpu, monkeypatch, dim, block_size):
     """Keys and values are ones that the cache holds exactly."""
     gpu.ops._cache_dtype = FP8

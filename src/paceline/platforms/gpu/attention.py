@@ -87,6 +87,27 @@ def plan(launcher: Launcher, batch: Batch, spec: AttentionSpec, itemsize: int) -
     )
 
 
+def store(
+    launcher: Launcher,
+    qkv: torch.Tensor,
+    queries: torch.Tensor,
+    layer: AttentionLayer,
+    cache: torch.Tensor,
+    batch: Batch,
+) -> None:
+    """Norm and rotate: queries go to `queries`, and keys and values to the cache."""
+    spec, gains = layer.spec, [norm and norm.weight for norm in (layer.q_norm, layer.k_norm)]
+    launcher.chain(
+        rotate_and_store,
+        (len(qkv),),
+        *(qkv, queries, cache, batch.positions, batch.slots, layer.rotary, *gains),
+        layer.q_norm.eps if layer.q_norm else 0.0,
+        *(spec.num_heads, spec.num_kv_heads, spec.head_dim, cache.shape[-1], cache.shape[-2]),
+        ROTATED=0 if layer.rotary is None else layer.rotary.shape[1],
+        BLOCK_HEADS=8,
+    )
+
+
 def attention(
     launcher: Launcher, qkv: torch.Tensor, layer: AttentionLayer, cache: torch.Tensor, batch: Batch
 ) -> torch.Tensor:
@@ -101,13 +122,7 @@ def attention(
     view = spec.window, spec.softcap and spec.softcap / spec.scale
 
     if len(work.prefill_items):  # first, because any sequence may read what a prefill stores
-        launcher.chain(
-            rotate_and_store,
-            (len(qkv),),
-            *(qkv, out, cache, batch.positions, batch.slots, layer.rotary, *gains, eps, *sizes),
-            ROTATED=rotated,
-            BLOCK_HEADS=8,
-        )
+        store(launcher, qkv, out, layer, cache, batch)
     if len(work.decode_items):
         tile = work.decode_tile
         launcher.chain(

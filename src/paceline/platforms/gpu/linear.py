@@ -60,16 +60,21 @@ def matvec(
 ) -> torch.Tensor:
     """`experts` says which one makes each row of `out`."""
     n, k = weight.rows, weight.inputs
-    tile = tiles.for_one_row(launcher.chip, n * len(out), k, weight.bits)
+    if weight.matrix.is_floating_point():
+        tile = tiles.for_one_row(launcher.chip, n * len(out), k, weight.bits)
+        kernel, settings = kernels.matvec, {"EARLY": tile.stages}
+    else:
+        tile = tiles.for_one_integer_row(launcher.chip, n * len(out), k, weight.bits)
+        kernel, settings = integer_matvec, {}
     gain, eps = (None, 0.0) if norm is None else (norm.weight, norm.eps)
     launcher.chain(
-        kernels.matvec if weight.matrix.is_floating_point() else integer_matvec,
+        kernel,
         (-(-n // tile.n), len(out)),
         *(x, *weight.tensors, weight.bias, residual, out, gain, eps, experts, len(out) // len(x)),
         **weight.layout,
         **weight.epilogue(softcap),
         **tile_settings(tile),
-        EARLY=tile.stages,
+        **settings,
     )
     return out
 

@@ -52,13 +52,20 @@ def for_linear(
 
 def for_one_row(chip: Chip, n: int, k: int, bits: int) -> LinearTile:
     if bits < 16:
-        return LinearTile(1, 8, min(triton.next_power_of_2(k), 8192 // bits), 2, 2)
+        return LinearTile(1, 4, min(triton.next_power_of_2(k), 1024), 2, 4)
     outputs = 8 if n >= 4096 else 4 if n >= 2048 else 2
     warps = 4 if k > 2048 else 2
     columns = min(triton.next_power_of_2(k), 256 * warps)
     # A single wave of large programs leaves the next kernel no registers to start in.
     crowds = outputs * k > 16384 and n // outputs <= 4 * chip.num_processors
     return LinearTile(1, outputs, columns, warps, 1 if crowds else 4)
+
+
+def for_one_integer_row(chip: Chip, n: int, k: int, bits: int) -> LinearTile:
+    """A thread takes 16 bytes of each row."""
+    warp_columns = 4096 // bits
+    warps = min(triton.next_power_of_2(-(-k // warp_columns)), 4)
+    return LinearTile(1, 8 if n >= 16 * chip.num_processors else 4, warps * warp_columns, warps, 1)
 
 
 def _for_few_rows(chip: Chip, rows: int, n: int) -> LinearTile:

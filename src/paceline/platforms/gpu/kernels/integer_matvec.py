@@ -10,7 +10,7 @@ of a row, which lie in one group. Runs are the first axis, which Triton spreads 
 import triton
 import triton.language as tl
 
-from paceline.platforms.gpu.kernels.common import await_inputs, prefetch
+from paceline.platforms.gpu.kernels.common import await_inputs
 from paceline.platforms.gpu.kernels.epilogue import load_addends, store_activated
 
 # Inputs are multiplied by 2^_LIFT, which leaves room for them and for their products.
@@ -99,9 +99,9 @@ def integer_matvec(
     GATED: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    EARLY: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """Each BLOCK_K columns are loaded a turn ahead, the first before the last kernel has ended."""
     RUN: tl.constexpr = 32 if weight.dtype.element_ty == tl.uint8 else 16
     tile, row = tl.program_id(0), tl.zeros((1, 1), tl.int64)
     features = tile * BLOCK_N + tl.arange(0, BLOCK_N)
@@ -116,10 +116,6 @@ def integer_matvec(
     runs = tl.arange(0, RUNS)[:, None, None]
     loaded = _load_runs(weight, scales, zeros, lines, runs, K, GROUP, RUN)
     if experts is None:
-        if PDL and EARLY > 1 and K > BLOCK_K:
-            ROW_BYTES: tl.constexpr = K // RUN * 16
-            count = tl.minimum(N - tile * BLOCK_N, BLOCK_N)
-            prefetch(weight + tile.to(tl.int64) * (BLOCK_N * ROW_BYTES), count * ROW_BYTES)
         await_inputs(PDL)
 
     addends = load_addends(bias, residual, row, True, features[None, :], N, GATED)

@@ -47,29 +47,26 @@ def attend(
     DIM: tl.constexpr = q.shape[1]
     lanes, dims = tl.arange(0, TILE), tl.arange(0, DIM)
     IS_FP8: tl.constexpr = cache.dtype.element_ty.primitive_bitwidth == 8
-    if IS_FP8:
-        if q.dtype == tl.bfloat16:  # FP8 widens to float16 in one step, and to bfloat16 in three
-            q = q.to(tl.float16)
+    if IS_FP8 and q.dtype == tl.bfloat16:  # FP8 widens to float16 in one step, and to this in three
+        q = q.to(tl.float16)
+    # For few queries, values are transposed on their way to registers, which is fast only for
+    # 16-bit elements. So FP8 values travel in pairs, and even and odd dimensions are mixed apart.
+    IN_PAIRS: tl.constexpr = IS_FP8 and q.shape[0] < 64
+    if IN_PAIRS:
         mixed, mixed_odd = tl.split(tl.reshape(mixed, (q.shape[0], DIM // 2, 2)))
     # Looked up a turn ahead, so that every pipeline stage goes to keys and values.
-    next_block = tl.load(blocks + begin // PAGE, begin < end, 0)
+    ahead = 0 if TILE <= PAGE else lanes[:, None]
+    pages = tl.load(blocks + (begin + ahead) // PAGE, begin + ahead < end, 0)
+    slots = lanes[:, None] % PAGE
     for at in range(begin, end, TILE):
         positions = at + lanes
-        if TILE <= PAGE:
-            page = cache_offset(next_block, kv_head, KV_HEADS, PAGE, DIM)
-            next_block = tl.load(blocks + (at + TILE) // PAGE, at + TILE < end, 0)
-            starts = (page + at % PAGE * DIM + lanes * DIM)[:, None]
-        else:
-            pages = tl.load(blocks + positions // PAGE, positions < end, 0)
-            starts = (cache_offset(pages, kv_head, KV_HEADS, PAGE, DIM) + lanes % PAGE * DIM)[
-                :, None
-            ]
-        keys = cache + starts + dims[None, :]
-        if IS_FP8:  # as pairs, because shared memory can transpose 16-bit elements and not bytes
-            values = (cache + starts + PAGE * DIM).to(tl.pointer_type(tl.int16))
-            values += tl.arange(0, DIM // 2)[None, :]
-        else:
-            values = keys + PAGE * DIM
+        starts = cache + cache_offset(pages, kv_head, KV_HEADS, PAGE, DIM) + at % PAGE * DIM
+        pages = tl.load(blocks + (at + TILE + ahead) // PAGE, at + TILE + ahead < end, 0)
+        keys = starts + (slots * DIM + dims[None, :])
+        values = keys + PAGE * DIM
+        if IN_PAIRS:
+            pairs = (starts + PAGE * DIM).to(tl.pointer_type(tl.int16))
+            values = pairs + (slots * (DIM // 2) + tl.arange(0, DIM // 2)[None, :])
         if own is None:
             k, v = tl.load(keys), tl.load(values)
         else:
@@ -87,12 +84,12 @@ def attend(
         decay = tl.exp2(peak - new_peak)
         mass = mass * decay + tl.sum(weights, 1)
         weights = weights.to(q.dtype)
-        if IS_FP8:
+        if IN_PAIRS:
             odd = (v >> 8).to(tl.int8).to(cache.dtype.element_ty, bitcast=True).to(q.dtype)
             mixed_odd = tl.dot(weights, odd, mixed_odd * decay[:, None], input_precision="ieee")
-            v = v.to(tl.int8).to(cache.dtype.element_ty, bitcast=True).to(q.dtype)
-        mixed = tl.dot(weights, v, mixed * decay[:, None], input_precision="ieee")
+            v = v.to(tl.int8).to(cache.dtype.element_ty, bitcast=True)
+        mixed = tl.dot(weights, v.to(q.dtype), mixed * decay[:, None], input_precision="ieee")
         peak = new_peak
-    if IS_FP8:
+    if IN_PAIRS:
         mixed = tl.interleave(mixed, mixed_odd)
     return peak, mass, mixed
