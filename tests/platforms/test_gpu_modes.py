@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
+from paceline.conformance.attention import Paged, check_steps
+from paceline.conformance.model import FORMATS, check_linear, make_norm, mixture, routed_tokens
 from paceline.platforms.tensors import AttentionSpec, Norm, Routing
-from tests.platforms.test_attention_ops import Paged, check_steps
-from tests.platforms.test_model_ops import FORMATS, check_linear, make_norm, mixture, routed_tokens
 
 FP8 = torch.float8_e4m3fn
 
@@ -66,7 +66,7 @@ def test_an_fp8_cache(gpu, monkeypatch, dim, block_size):
         return (random(*shape, seed=seed) * 2).round().clamp(-5, 5) / 2
 
     monkeypatch.setattr(gpu, "random", exact)
-    check_steps(gpu, monkeypatch, AttentionSpec(4, 2, dim, dim**-0.5), block_size, False, 0)
+    check_steps(gpu, AttentionSpec(4, 2, dim, dim**-0.5), block_size, False, 0)
 
 
 @pytest.mark.parametrize("rows", [1, 300])
@@ -77,9 +77,9 @@ def test_deterministic_products_are_right(gpu, rows, weight_format):
 
 
 @pytest.mark.parametrize("window", [None, 21])
-def test_deterministic_attention_is_right(gpu, monkeypatch, window):
+def test_deterministic_attention_is_right(gpu, window):
     switch_on(gpu, "deterministic")
-    check_steps(gpu, monkeypatch, AttentionSpec(6, 2, 64, 0.125, window), 16, True)
+    check_steps(gpu, AttentionSpec(6, 2, 64, 0.125, window), 16, True)
 
 
 def assert_rows_ignore_their_batch(rig, x, compute):

@@ -1,52 +1,10 @@
 """Conformance of the forward pass's ops, but for attention."""
 
-import math
-
-import numpy as np
 import pytest
-import torch
 
-from paceline.platforms.tensors import Norm, Routing
-
-FUSIONS = ["", "norm", "residual", "norm silu_gate", "norm silu_gate bias", "bias residual"]
-FUSIONS += ["logits norm"]
-RARE_FUSIONS = ["layer_norm gelu_tanh bias", "gelu bias", "norm gelu_tanh_gate"]
-RARE_FUSIONS += ["norm silu_gate residual", "gelu residual", "logits layer_norm softcap"]
-
-# The kind, the group (None: a whole row), the scales' type, and whether there are zero points.
-FORMATS = {
-    "int4": ("int4", 32, torch.float16, False),
-    "int4 with zeros": ("int4", 128, torch.float16, True),
-    "int4 by row": ("int4", None, torch.bfloat16, False),
-    "int8": ("int8", None, torch.float32, False),
-    "int8 with zeros": ("int8", 64, torch.bfloat16, True),
-    "fp8": ("fp8", None, torch.float32, False),
-    "fp8 in blocks": ("fp8", 128, torch.float32, False),
-}
-
-
-def make_norm(rig, ops, width, centred=False):
-    weight = ops.pack_vector(rig.random(width, seed=4, scale=0.2, mean=1))
-    return Norm(weight, 0.5, ops.pack_vector(rig.random(width, seed=6)) if centred else None)
-
-
-def check_linear(rig, rows, fusion, outputs, inputs, weight_format=None):
-    stages = fusion.split()
-    activation = next((stage for stage in stages if "lu" in stage), None)
-
-    def procedure(ops):
-        matrix = rig.weights(ops, outputs, inputs, FORMATS.get(weight_format), seed=1)
-        bias = rig.random(outputs, seed=2).to(ops.load_device) if "bias" in stages else None
-        weight = ops.pack_linear(matrix, bias, activation)
-        x = ops.pack_activations(rig.random(rows, inputs, seed=3, scale=3, mean=0.5))
-        fused = {"softcap": 1.5} if "softcap" in stages else {}
-        if "norm" in fusion:
-            fused["norm"] = make_norm(rig, ops, inputs, centred="layer_norm" in stages)
-        if "residual" in stages:
-            fused["residual"] = ops.pack_activations(rig.random(rows, outputs, seed=5))
-        return [(ops.logits if "logits" in stages else ops.linear)(x, weight, **fused)]
-
-    rig.assert_close(procedure, quantized=weight_format is not None)
+from paceline.conformance import model
+from paceline.conformance.model import FORMATS, FUSIONS, RARE_FUSIONS, check_linear
+from paceline.platforms.tensors import Routing
 
 
 @pytest.mark.parametrize("rows", [1, 5, 40, 150, 600])
@@ -75,72 +33,20 @@ def test_quantized_linear(rig, rows, fusion, weight_format):
 
 @pytest.mark.parametrize("weight_format", [None, *FORMATS])
 def test_scaled_embeddings_add_up(rig, weight_format):
-    def procedure(ops):
-        weight = ops.pack_linear(rig.weights(ops, 37, 384, FORMATS.get(weight_format), seed=1))
-        ids = np.array([36, 0, 17, 17, 16], np.int32)
-        x = ops.embed(weight, ops.upload(ids), scale=3.5)
-        return [ops.embed(weight, ops.upload(ids[::-1].copy()), residual=x)]
-
-    rig.assert_close(procedure)
+    model.check_scaled_embeddings_add_up(rig, weight_format)
 
 
 def test_embed_take_and_first_rows(rig):
-    def procedure(ops):
-        weight = ops.pack_linear(rig.random(37, 50, seed=1).to(ops.load_device))
-        ids = ops.upload(np.array([36, 0, 17, 17, 16], np.int32))
-        x = ops.embed(weight, ids)
-        picks = ops.upload(np.array([4, 0], np.int32))
-        return x, ops.take(x, picks), ops.take(ids, picks), ops.first_rows(x, 3)
-
-    rig.assert_equal(procedure)
+    model.check_embed_take_and_first_rows(rig)
 
 
 @pytest.mark.parametrize("centred", [False, True])
 def test_normalize(rig, centred):
-    def procedure(ops):
-        x, y, z = (ops.pack_activations(rig.random(3, 90, seed=s, mean=2)) for s in range(3))
-        return (
-            ops.normalize(x, make_norm(rig, ops, 90, centred), residual=y),
-            ops.normalize(z, make_norm(rig, ops, 40, centred), start=24),
-        )
-
-    rig.assert_close(procedure)
+    model.check_normalize(rig, centred)
 
 
 def test_repack_keep_columns_and_to_torch(rig):
-    def procedure(ops):
-        weight = ops.pack_linear(torch.zeros(36, 50, device=ops.load_device))
-        ids = ops.upload(np.arange(4, dtype=np.int32))
-        before = ops.embed(weight, ids)
-        ops.repack_linear(weight, rig.random(36, 50, seed=1).to(ops.load_device))
-        choices = ops.upload(np.array([4, -1, 0, 2, 1], np.int32))
-        kept = ops.keep_columns(ops.embed(weight, ids), choices, 10)
-        return before, ops.pack_activations(ops.to_torch(kept) * ops.to_torch(ids)[:, None].sign())
-
-    rig.assert_equal(procedure)
-
-
-def mixture(rig, ops, x, num_experts, routing, weight_format=None):
-    """The router reads one column for each expert, so `x` can keep clear of near-ties."""
-    hidden, inner, form = x.shape[1], 128 if weight_format else 56, FORMATS.get(weight_format)
-    experts = ops.pack_experts(
-        torch.eye(num_experts, hidden, device=ops.load_device) * 4,
-        [rig.weights(ops, 2 * inner, hidden, form, seed=2 * e) for e in range(num_experts)],
-        [rig.weights(ops, hidden, inner, form, seed=2 * e + 1) for e in range(num_experts)],
-        routing,
-    )
-    gain = rig.random(hidden, seed=1, scale=0.2, mean=1)
-    gain[:num_experts] = 1
-    norm, residual = Norm(ops.pack_vector(gain), 0.5), ops.pack_activations(x / 4)
-    return ops.mix_experts(residual, experts, norm=norm, residual=residual)
-
-
-def routed_tokens(rig, rows, hidden, num_experts):
-    x = rig.random(rows, hidden, seed=0, scale=2)
-    # Low experts are favoured, so that some get many tiles of tokens and some get none.
-    liking = rig.random(rows, num_experts, seed=1).float() - torch.arange(num_experts) / 3
-    x[:, :num_experts] = liking.argsort(1).argsort(1) * 2.0 ** -(num_experts // 16 + 1)
-    return x
+    model.check_repack_keep_columns_and_to_torch(rig)
 
 
 @pytest.mark.parametrize("rows", [1, 3, 150])
@@ -148,27 +54,15 @@ def routed_tokens(rig, rows, hidden, num_experts):
     ("num_experts", "routing"), [(5, Routing(2, True)), (40, Routing(3, False))]
 )
 def test_mix_experts(rig, rows, num_experts, routing):
-    x = routed_tokens(rig, rows, 72, num_experts)
-    rig.assert_close(lambda ops: [mixture(rig, ops, x, num_experts, routing)])
+    model.check_mix_experts(rig, rows, num_experts, routing)
 
 
 @pytest.mark.parametrize("rows", [1, 40])
 @pytest.mark.parametrize("weight_format", ["int4", "int4 with zeros", "int8", "fp8 in blocks"])
 def test_quantized_experts(rig, rows, weight_format):
-    x = routed_tokens(rig, rows, 256, 4)
-    rig.assert_close(
-        lambda ops: [mixture(rig, ops, x, 4, Routing(2, True), weight_format)], quantized=True
-    )
+    model.check_quantized_experts(rig, rows, weight_format)
 
 
 @pytest.mark.parametrize("rows", [2, 40])
 def test_a_token_of_nan_harms_no_other_in_a_mixture(rig, rows):
-    x = routed_tokens(rig, rows, 72, 5)
-    x[-1] = math.nan
-
-    def procedure(ops):
-        mixed = mixture(rig, ops, x, 5, Routing(2, True))
-        assert np.isnan(ops.fetch(mixed)()[0][-1]).all()
-        return [ops.first_rows(mixed, rows - 1)]
-
-    rig.assert_close(procedure)
+    model.check_nan_among_experts(rig, rows)
