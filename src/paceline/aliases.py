@@ -9,6 +9,7 @@ _PROCESSORS = ("AdapterLogitsProcessor", "BatchUpdate", "LogitsProcessor", "Move
 
 # vLLM's module: (ours, the names it offers). Both are relative to the package.
 ALIASES: dict[str, tuple[str, tuple[str, ...]]] = {
+    "config.compilation": ("config.graphs", ("CompilationConfig", "CUDAGraphMode")),
     "config.reasoning": ("config.structured", ("ReasoningConfig",)),
     "config.structured_outputs": ("config.structured", ("StructuredOutputsConfig",)),
     "engine.arg_utils": ("config.args", ("AsyncEngineArgs", "EngineArgs")),

@@ -1,11 +1,14 @@
 """Options and model descriptions: plain data, with no torch."""
 
 from paceline.config.args import EngineArgs
+from paceline.config.graphs import CompilationConfig, CUDAGraphMode
 from paceline.config.model import ModelConfig
 from paceline.config.pooler import PoolerConfig
 from paceline.config.structured import ReasoningConfig, StructuredOutputsConfig
 
 __all__ = [
+    "CUDAGraphMode",
+    "CompilationConfig",
     "EngineArgs",
     "ModelConfig",
     "PoolerConfig",

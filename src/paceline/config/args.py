@@ -199,7 +199,7 @@ class EngineArgs(metaclass=_TakesVllmOptions):
     )
     all2all_backend: str = _option(
         "auto",
-        "How tokens reach experts: 'allgather_reducescatter', 'all_to_all' or 'mc2'. "
+        "How tokens reach experts: 'allgather_reducescatter' or 'all_to_all'. "
         "'auto' leaves it to the platform.",
         parallel.read_expert_method,
     )

@@ -102,7 +102,7 @@ def combine(
 
 def _mode(name: str, value: Any) -> CUDAGraphMode:
     for mode in CUDAGraphMode:
-        if mode.value == (tuple(value) if isinstance(value, list) else value):
+        if value is not True and mode.value == (tuple(value) if type(value) is list else value):
             return mode
     spelled = getattr(value, "name", value)
     spelled = spelled.upper() if isinstance(spelled, str) else spelled

@@ -12,6 +12,7 @@ from paceline.models.families import FAMILIES, Family
 from paceline.models.formats import WeightFormat
 from paceline.models.interface import Model
 from paceline.models.loader import Loader
+from paceline.models.shard import WHOLE, Shard
 from paceline.platforms.ops import Ops
 
 # Loads the model onto a device, given the weights' type and the most positions in a sequence.
@@ -21,13 +22,15 @@ _RECURRENT_FIELDS = ("mamba_d_state", "state_size", "ssm_state_size", "lru_width
 _RECURRENT_LAYERS = ("mamba", "linear_attention", "recurrent", "conv")
 
 
-def find_model(config: ModelConfig, args: EngineArgs, weight_format: WeightFormat) -> ModelBuilder:
+def find_model(
+    config: ModelConfig, args: EngineArgs, weight_format: WeightFormat, shard: Shard = WHOLE
+) -> ModelBuilder:
     """Reads no weights, so that a refusal comes before they are fetched."""
     _refuse_unsupported_layers(config)
     if family := find_family(config, args):
         layout = family.read_layout(config)
         return lambda ops, checkpoint, dtype, max_len: Decoder(
-            layout, Loader(ops, checkpoint, weight_format), max_len
+            layout, Loader(ops, checkpoint, weight_format, shard), max_len
         )
     if args.model_impl == "paceline":
         names = ", ".join(family.architecture for family in FAMILIES.values())

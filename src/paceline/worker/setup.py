@@ -25,7 +25,9 @@ class Setup:
     def warm_up_sizes(self) -> GraphSizes:
         """Steps of these sizes need, between them, the kernels of graphs and of eager steps."""
         ours, usual = self.graph_sizes, self.platform.graph_sizes
-        decode, mixed = {*ours.decode, *usual.decode}, {*ours.mixed, *usual.mixed}
+        budget = self.limits.max_num_batched_tokens  # which only a graph's padding passes
+        decode = {*ours.decode, *(min(size, budget) for size in usual.decode)}
+        mixed = {*ours.mixed, *(min(size, budget) for size in usual.mixed)}
         return replace(usual, decode=tuple(sorted(decode)), mixed=tuple(sorted(mixed)))
 
     def resolve_dtype(self, args: EngineArgs, stored: str, pooling: Pooling | None) -> str:
@@ -144,12 +146,8 @@ def _require_feature(feature: Feature, platform: Platform, backend: AttentionBac
             f"generation it supports: {has or 'nothing'}. Do without, or use another platform."
         )
     if feature in backend.lacks:
+        able = [other.name for other in platform.list_backends() if feature not in other.lacks]
         raise ConfigError(
             f"attention_backend {backend.name} does not support {feature.value}. "
-            f"{_other_backends(platform, backend)}"
+            f"Choose from: {', '.join(able)}."
         )
-
-
-def _other_backends(platform: Platform, backend: AttentionBackend) -> str:
-    names = [other.name for other in platform.list_backends() if other.name != backend.name]
-    return f"Choose from: {', '.join(names)}." if names else "Use another platform."
