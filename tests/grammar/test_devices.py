@@ -4,12 +4,12 @@ import json
 import re
 
 import pytest
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from paceline import LLM, SamplingParams
 from paceline.engine import masks
 from paceline.engine.scheduler import Scheduler
 from tests.support.models import write_tiny_model
+from tests.support.tokenizers import write_tiny_tokenizer
 
 RECORD = {
     "type": "object",
@@ -26,20 +26,7 @@ PATTERN = r"[a-z]{20,40}-[0-9]{3}"
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """The model has 1,003 ids, and its tokenizer a few hundred."""
-    folder = write_tiny_model(tmp_path_factory.mktemp("model"), "qwen3")
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    trainer = trainers.BpeTrainer(
-        special_tokens=["<pad>", "<s>", "</s>"],
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
-    tokenizer.train_from_iterator(['{"ok": true, "n": 12} the false answer is done'], trainer)
-    tokenizer.add_tokens(["<think>", "</think>"])
-    tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "</s>"}))
-    return folder
+    return write_tiny_tokenizer(write_tiny_model(tmp_path_factory.mktemp("model"), "qwen3"))
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

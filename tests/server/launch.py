@@ -143,7 +143,7 @@ class Server:
 
 
 @contextmanager
-def serving(folder, *flags, env=None, key=None):
+def serving(folder, *flags, env=None, key=None, may_log_errors=False):
     log_path = folder / "server.log"
     with log_path.open("w") as log:
         process = start("serve", *flags, "--port", "0", env=env, stdout=log, stderr=log)
@@ -151,7 +151,7 @@ def serving(folder, *flags, env=None, key=None):
         server = Server(process, log_path, key)
         with server.http:
             yield server
-        assert "Traceback" not in server.log(), server.log()
+        assert may_log_errors or "Traceback" not in server.log(), server.log()
     finally:
         process.terminate()
         try:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from paceline.config import EngineArgs
+from paceline.config.drafter import read_speculation
 from paceline.engine.masks import Masks
 from paceline.engine.scheduler import Scheduler, Step
 from paceline.exceptions import ModelLoadError
@@ -19,6 +20,7 @@ class Engine:
     """Runs admitted requests on the calling thread. One thread at a time may use it."""
 
     def __init__(self, args: EngineArgs, replica: int = 0) -> None:
+        speculation = read_speculation(args)
         self._executor = create_executor(args, replica)
         self.info: EngineInfo = self._executor.info
         self._scheduler = Scheduler(
@@ -26,6 +28,7 @@ class Engine:
             prefix_caching=args.enable_prefix_caching,
             by_priority=args.scheduling_policy == "priority",
             fill_slot=self._executor.load_adapter,
+            speculation=speculation,
         )
         self.grammars = GrammarService(args)
         self._masks = Masks(self.grammars, self._scheduler)
