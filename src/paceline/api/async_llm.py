@@ -27,6 +27,7 @@ from paceline.pooling_params import PoolingParams
 from paceline.sampling_params import SamplingParams
 from paceline.text.reply.reasoning import ReasoningMarkers
 from paceline.text.tokenizer import LONG_TEXT_CHARS, Tokenizer
+from paceline.worker.rpc import portable_name
 
 T = TypeVar("T")
 _FEW_MESSAGES = 8
@@ -237,7 +238,7 @@ class AsyncLLM:
         kwargs: Mapping[str, Any] | None = None,
     ) -> list[Any]:
         """As `LLM.collective_rpc`, replica by replica. Arguments and results are plain data."""
-        name = method if isinstance(method, str) else f"{method.__module__}:{method.__qualname__}"
+        name = portable_name(method)
         call = wire.checked(wire.CallWorkers(name, timeout, list(args), dict(kwargs or {})))
         return [result for results in await self._fleet.ask_all(call) for result in results]
 

@@ -1,7 +1,6 @@
 """The engine process: `python -m paceline.api.engine_main SOCKET_FD PARENT_PID`."""
 
 import gc
-import json
 import logging
 import os
 import select
@@ -14,7 +13,7 @@ from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
 from paceline.api import wire
-from paceline.config import EngineArgs
+from paceline.children import decode_options
 from paceline.exceptions import EngineDeadError, PacelineError
 from paceline.framing import READ_SIZE, Inbox, frame
 
@@ -113,7 +112,7 @@ def _serve(parent: _Parent, cleanup: ExitStack) -> None:
     logging.getLogger("paceline").setLevel(start.log_level)
     from paceline.engine.core import Engine
 
-    engine = Engine(EngineArgs(**json.loads(start.options)), start.replica)
+    engine = Engine(decode_options(start.options), start.replica)
     cleanup.callback(engine.shutdown)
     gc.freeze()  # a full collection would walk all of torch between two steps
     parent.send(wire.Ready(engine.info))

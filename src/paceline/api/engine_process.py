@@ -2,7 +2,6 @@
 
 import asyncio
 import builtins
-import json
 import logging
 import math
 import os
@@ -12,16 +11,15 @@ import subprocess
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import fields
 from typing import NamedTuple, Self
 
 import psutil
 
 from paceline import exceptions
 from paceline.api import wire
-from paceline.children import child_environment, module_command
+from paceline.children import child_environment, encode_options, module_command
 from paceline.config import EngineArgs
-from paceline.exceptions import ConfigError, EngineDeadError
+from paceline.exceptions import EngineDeadError
 from paceline.framing import READ_SIZE, Inbox, frame
 from paceline.messages import EngineInfo
 
@@ -45,7 +43,7 @@ class EngineProcess:
 
     def __init__(self, args: EngineArgs, replica: int, surroundings: Surroundings) -> None:
         log_level = logging.getLogger("paceline").getEffectiveLevel()
-        start = wire.Start(_options(args), log_level, replica)
+        start = wire.Start(encode_options(args), log_level, replica)
         self._socket, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
@@ -204,19 +202,3 @@ def as_exception(failed: wire.Failed) -> Exception:
         return kind(failed.message)
     except TypeError:  # a few built-in ones take more than a message
         return EngineDeadError(failed.message)
-
-
-def _options(args: EngineArgs) -> str:
-    options = {option.name: getattr(args, option.name) for option in fields(args)}
-    options["logits_processors"] = [_class_name(c) for c in args.logits_processors or ()]
-    return json.dumps(options)
-
-
-def _class_name(entry: str | type) -> str:
-    name = entry if isinstance(entry, str) else f"{entry.__module__}:{entry.__qualname__}"
-    if name.startswith("__main__:") or "<locals>" in name:
-        raise ConfigError(
-            f"The engine runs in its own process, which cannot import the logits processor {name}. "
-            "Define it at the top level of a module other than the main script."
-        )
-    return name
