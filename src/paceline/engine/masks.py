@@ -12,6 +12,7 @@ from paceline.engine.sequence import Sequence
 from paceline.grammar.protocol import TokenRules
 from paceline.grammar.service import GrammarService, MaskStream
 from paceline.messages import RequestUpdate, TokenMask
+from paceline.speculation import padded
 
 # A step waits for its masks this long, plus a share of the time that steps are taking.
 _BASE_WAIT_S = 0.002
@@ -44,26 +45,32 @@ class Masks:
                 sequence.is_held = False
 
     def collect(self, step: Step, updates: list[RequestUpdate]) -> dict[int, TokenMask]:
-        """The masks by index in the step. A sequence whose grammar fails is added to `updates`."""
+        """The masks by line of logits. A sequence whose grammar fails is added to `updates`."""
         if not self.cursors:
             self._grammars.pump()  # a cached host may have been killed
         sequences = {index: step.sequences[index] for index in step.constrained}
-        streams = {index: self._ask(seq) for index, seq in sequences.items() if not seq.closed}
-        self._wait_for(list(streams.values()), has_others=sum(step.draws) > len(sequences))
+        drafts = step.plan.drafts or [0] * len(step.sequences)
+        streams = {i: self._ask(seq, drafts[i]) for i, seq in sequences.items() if not seq.closed}
+        num_masks = sum(1 + drafts[index] for index in streams)
+        self._wait_for(list(streams.values()), num_masks, sum(step.draws) > len(sequences))
         masks = {}
         for index, stream in streams.items():
             if (answer := stream.answer) is None:
                 self._scheduler.withdraw(step, index)
             elif answer.error is not None:
                 updates.append(self._scheduler.fail(sequences[index], answer.error))
-            elif answer.bitmask is not None:
-                masks[index] = TokenMask(answer.bitmask, answer.is_forced)
+            else:
+                found = [(answer.bitmask, answer.is_forced), *answer.after_drafts[: drafts[index]]]
+                for line, (bitmask, is_forced) in enumerate(found, step.line_of(index)):
+                    if bitmask is not None:
+                        masks[line] = TokenMask(bitmask, is_forced)
         return masks
 
-    def _ask(self, sequence: Sequence) -> MaskStream:
+    def _ask(self, sequence: Sequence, num_drafts: int) -> MaskStream:
         cursor = self.cursors.get(sequence) or self._open(sequence)
         if not cursor.has_asked or cursor.num_told < len(sequence.token_ids):
-            self._grammars.ask(cursor.stream, sequence.token_ids[cursor.num_told :])
+            drafts = padded(sequence.drafts, num_drafts)
+            self._grammars.ask(cursor.stream, sequence.token_ids[cursor.num_told :], drafts)
             cursor.num_told, cursor.has_asked = len(sequence.token_ids), True
         return cursor.stream
 
@@ -80,11 +87,11 @@ class Masks:
         self.cursors[sequence] = cursor = _Cursor(stream, len(request.prompt_token_ids))
         return cursor
 
-    def _wait_for(self, streams: list[MaskStream], has_others: bool) -> None:
+    def _wait_for(self, streams: list[MaskStream], num_masks: int, has_others: bool) -> None:
         """A host that is known to be slow is waited for only if nobody else could go on."""
         started = time.monotonic()
         step_share = min(_WAIT_SHARE * (started - self._last_collected), _MAX_WAIT_S)
-        patience = _BASE_WAIT_S + _WAIT_PER_MASK_S * len(streams) + step_share
+        patience = _BASE_WAIT_S + _WAIT_PER_MASK_S * num_masks + step_share
         self._grammars.pump()
         while late := [stream.host for stream in streams if stream.answer is None]:
             limit = patience if has_others or len(late) < len(streams) else _MAX_WAIT_S

@@ -3,6 +3,9 @@
 Step N+1 is scheduled before step N's tokens are read, so a sequence that ends may already be
 in the next step. That is safe: the device runs steps in order, so whoever gets its row and
 blocks writes them later, and its extra token is dropped in `record`.
+
+With speculation, a sequence is scheduled as if all of its drafts in flight will hold, and
+`record` takes back the ones that did not.
 """
 
 import copy
@@ -14,8 +17,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import attrgetter
 
+from paceline.config.drafter import Speculation
 from paceline.engine.adapter_slots import AdapterSlots
 from paceline.engine.block_pool import BlockPool
+from paceline.engine.drafts import Drafts
 from paceline.engine.sequence import Sequence
 from paceline.exceptions import ModelLoadError
 from paceline.messages import (
@@ -37,6 +42,12 @@ class Step:
     sequences: list[Sequence] = field(default_factory=list)
     draws: list[bool] = field(default_factory=list)  # False for a chunk that is not the last
     constrained: list[int] = field(default_factory=list)  # indices of draws that need a mask
+    # Only with speculation.
+    lines: list[int] = field(default_factory=list)  # each sequence's first line of logits
+    start_time: float = 0.0
+
+    def line_of(self, index: int) -> int:
+        return self.lines[index] if self.lines else index
 
 
 class Scheduler:
@@ -47,6 +58,7 @@ class Scheduler:
         prefix_caching: bool,
         by_priority: bool,
         fill_slot: Callable[[int, AdapterSpec], None] = lambda *_: None,
+        speculation: Speculation | None = None,
     ) -> None:
         self._fill_slot = fill_slot
         self._info = info
@@ -55,6 +67,9 @@ class Scheduler:
         self._by_priority = by_priority
         self._arrivals = itertools.count()
         self._counters = EngineStats()
+        budget = info.max_num_batched_tokens
+        self._drafts = speculation and Drafts(speculation, budget, self._counters)
+        self._lookahead = int(speculation is not None and speculation.reads_ahead)
         self.clear()
 
     def clear(self) -> None:
@@ -68,7 +83,7 @@ class Scheduler:
 
     def add(self, request: EngineRequest) -> None:
         rank = request.priority if self._by_priority else 0, next(self._arrivals)
-        self._open[request.request_id] = sequence = Sequence(request, rank)
+        self._open[request.request_id] = sequence = Sequence(request, rank, self._lookahead)
         insort(self._waiting, sequence, key=_rank)
 
     def abort(self, request_id: str) -> None:
@@ -80,6 +95,7 @@ class Scheduler:
 
     def stats(self) -> EngineStats:
         stats = copy.copy(self._counters)
+        stats.accepted_by_position = stats.accepted_by_position.copy()
         stats.num_running, stats.num_waiting = len(self._running), len(self._waiting)
         stats.num_used_blocks = self._pool.num_blocks - self._pool.num_free
         return stats
@@ -93,6 +109,8 @@ class Scheduler:
     def schedule(self) -> Step | None:
         step, budget = Step(), self._info.max_num_batched_tokens
         preemptions = self._counters.num_preemptions
+        if self._drafts:
+            self._drafts.begin_step(step, len(self._running))
         for sequence in self._running:  # preemption shortens the list from its far end
             budget -= self._advance(step, sequence, budget)
             if budget == 0:
@@ -108,34 +126,42 @@ class Scheduler:
             first = step.sequences[index].first
             assert first is not None and first.prompt_scores is not None
             first.prompt_scores += scores
-        updates = []
+        updates, lines = [], step.lines
         for index, sequence in enumerate(step.sequences):
             if sequence.closed:
                 continue
-            if index in result.errors:
+            line = lines[index] if lines else index
+            if line in result.errors:
                 request_id = sequence.request.request_id
-                update = RequestUpdate(request_id, [], "error", result.errors[index])
+                update = RequestUpdate(request_id, [], "error", result.errors[line])
             elif step.draws[index]:
                 sequence.num_in_flight -= 1
-                if len(sequence.token_ids) % self._block_size == 0 and sequence.row is not None:
-                    self._publish(sequence, len(sequence.token_ids))
-                update = sequence.append(result.token_ids[index])
-                if index in result.scores:
-                    update.scores = [result.scores[index]]
+                update = sequence.append(result.token_ids[line])
+                if line in result.scores:
+                    update.scores = [result.scores[line]]
+                if self._drafts:
+                    self._drafts.settle(step, index, result, update)
+                num_cached = len(sequence.token_ids) - 1  # all but the last token are computed
+                if num_cached % self._block_size < len(update.token_ids):
+                    self._publish(sequence, num_cached)
             else:
                 continue
             updates.append(update)
             if update.finish_reason is not None:
                 update.pooled = result.pooled.get(index)
                 self._close(sequence)
+        if self._drafts:
+            self._drafts.end_step(step, result)
         return updates
 
     def withdraw(self, step: Step, index: int) -> None:
         """Disown a draw that is about to be launched. The sequence is held, and then redraws."""
         sequence = step.sequences[index]
         step.draws[index] = False
-        sequence.num_in_flight -= 1
-        sequence.num_computed -= 1
+        count = 1 + (step.plan.drafts[index] if self._drafts else 0)
+        sequence.num_in_flight -= count
+        sequence.num_computed -= count
+        sequence.num_proposed = 0
         sequence.is_withdrawn = sequence.is_held = True
 
     def fail(self, sequence: Sequence, reason: str) -> RequestUpdate:
@@ -150,7 +176,7 @@ class Scheduler:
             sequence.is_withdrawn = False
             step.plan.new_rows.append(_new_row(sequence))
         length = len(sequence.token_ids) + sequence.num_in_flight
-        if length == sequence.final_len:  # its last token is on its way
+        if length == sequence.final_len:  # its last token may be on its way
             return 0
         if length > len(sequence.blocks) * self._block_size and not self._grow(step, sequence):
             return 0
@@ -164,20 +190,42 @@ class Scheduler:
         step.sequences.append(sequence)
         step.draws.append(draws)
         step.plan.rows.append(sequence.row)
-        step.plan.counts.append(count)
         if count > 1:  # `Ops.attention` lets others read a prefill's blocks in the same step
             self._publish(sequence, sequence.num_computed)
+        if self._drafts:
+            count += self._speculate(self._drafts, step, sequence, budget - count)
+        step.plan.counts.append(count)
+        return count
+
+    def _speculate(self, drafts: Drafts, step: Step, sequence: Sequence, budget: int) -> int:
+        """Add a sequence's drafts to the step, and make room for its next. Returns how many."""
+        plan, count = step.plan, min(drafts.to_check(sequence), budget)
+        sequence.num_computed += count
+        sequence.num_in_flight += count
+        wanted = drafts.to_propose(sequence) if step.draws[-1] else 0
+        while (room := len(sequence.blocks) * self._block_size - sequence.num_computed) <= wanted:
+            if not wanted or not self._add_block(step, sequence):  # drafts preempt nobody
+                break
+        sequence.num_proposed = max(min(wanted, room - 1), 0)
+        step.lines.append(step.lines[-1] + 1 + plan.drafts[-1] if step.lines else 0)
+        plan.drafts.append(count)
+        plan.proposals.append(sequence.num_proposed)
         return count
 
     def _grow(self, step: Step, sequence: Sequence) -> bool:
         """Find one more block, preempting from the worst rank up, at last the sequence itself."""
-        while (blocks := self._pool.acquire(1)) is None:
+        while not self._add_block(step, sequence):
             victim = self._running[-1]
             self._stop_running(victim)
             insort(self._waiting, victim, key=_rank)
             self._counters.num_preemptions += 1
             if victim is sequence:
                 return False
+        return True
+
+    def _add_block(self, step: Step, sequence: Sequence) -> bool:
+        if (blocks := self._pool.acquire(1)) is None:
+            return False
         assert sequence.row is not None
         step.plan.new_blocks.append((sequence.row, len(sequence.blocks), blocks[0]))
         sequence.blocks += blocks
@@ -246,8 +294,8 @@ class Scheduler:
         return self._pool.cached_prefix(itertools.islice(hashes, count))
 
     def _publish(self, sequence: Sequence, num_tokens: int) -> None:
-        count = num_tokens // self._block_size
-        if self._prefix_caching and count > sequence.num_published:
+        count = sequence.num_named_blocks(num_tokens, self._block_size)
+        if self._prefix_caching and count > sequence.num_published and sequence.row is not None:
             hashes = sequence.hashes(count, self._block_size)
             for index in range(sequence.num_published, count):
                 self._pool.publish(sequence.blocks[index], hashes[index])
@@ -260,7 +308,7 @@ class Scheduler:
         self._free_rows.append(sequence.row)
         if sequence.adapter_slot != NO_ADAPTER:
             self._slots.release(sequence.adapter_slot)
-        sequence.row, sequence.blocks = None, []
+        sequence.row, sequence.blocks, sequence.num_proposed = None, [], 0
         sequence.is_withdrawn = sequence.is_held = False
 
     def _close(self, sequence: Sequence) -> None:

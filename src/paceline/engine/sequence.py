@@ -8,16 +8,18 @@ from paceline.worker.protocol import NO_ADAPTER
 class Sequence:
     """There is no prefill or decode phase: a sequence has tokens computed and tokens owed."""
 
-    def __init__(self, request: EngineRequest, rank: tuple[int, int]) -> None:
+    def __init__(self, request: EngineRequest, rank: tuple[int, int], lookahead: int = 0) -> None:
+        """`lookahead` is how many tokens past a block its contents depend on."""
         self.request = request
         self.rank = rank  # lower is served first and preempted last
         self.token_ids = [*request.prompt_token_ids, *request.output_token_ids]
         self.final_len = len(request.prompt_token_ids) + request.sampling.max_tokens
-        self.num_in_flight = 0  # tokens drawn on the device that the host has not read yet
+        self.num_in_flight = 0  # tokens drawn on the device and not yet read, if all drafts hold
         self.first: FirstTokenInfo | None = None  # filled in until the first token is out
         self.closed = False
         self.is_constrained = request.grammar is not None or request.reasoning is not None
         self.yields_until: int | None = None  # short of a slot, it lets earlier arrivals pass
+        self._lookahead = lookahead
         self._hashes: list[bytes] = []
 
         # Valid only while running.
@@ -28,6 +30,9 @@ class Sequence:
         self.num_published = 0  # leading blocks offered to the prefix cache
         self.is_withdrawn = False  # its row holds a draw that does not count, and must be reset
         self.is_held = False  # withdrawn, and not to run before its mask has come
+        self.num_proposed = 0  # drafts that its last step leaves in its row
+        self.drafts: list[int] = []  # those of the last step that was read
+        self.guessed_right = False  # whether that step drew the first draft of the one before
 
     @property
     def has_output(self) -> bool:
@@ -37,20 +42,29 @@ class Sequence:
     def needs_prompt_scores(self) -> bool:
         return self.request.sampling.prompt_logprobs is not None and not self.has_output
 
+    def num_named_blocks(self, num_tokens: int, block_size: int) -> int:
+        """How many of the full blocks in the first `num_tokens` can be hashed."""
+        return min(num_tokens, len(self.token_ids) - self._lookahead) // block_size
+
     def hashes(self, num_blocks: int, block_size: int) -> list[bytes]:
         """The chained hashes of at least the first `num_blocks` blocks."""
         request = self.request
         for index in range(len(self._hashes), num_blocks):
             parent = self._hashes[-1] if index else root_hash(request.cache_salt, request.adapter)
-            tokens = self.token_ids[index * block_size : (index + 1) * block_size]
+            tokens = self.token_ids[index * block_size : (index + 1) * block_size + self._lookahead]
             self._hashes.append(block_hash(parent, tokens))
         return self._hashes
 
     def append(self, token_id: int) -> RequestUpdate:
         """Take a drawn token, and say whether it ends the sequence."""
-        self.token_ids.append(token_id)
-        update = RequestUpdate(self.request.request_id, [token_id], first=self.first)
+        update = RequestUpdate(self.request.request_id, [], first=self.first)
         self.first = None
+        self.extend(update, token_id)
+        return update
+
+    def extend(self, update: RequestUpdate, token_id: int) -> None:
+        self.token_ids.append(token_id)
+        update.token_ids.append(token_id)
         sampling = self.request.sampling
         if token_id in sampling.eos_token_ids:
             update.finish_reason = "stop"
@@ -58,4 +72,3 @@ class Sequence:
             update.finish_reason, update.stop_reason = "stop", token_id
         elif len(self.token_ids) == self.final_len:
             update.finish_reason = "length"
-        return update

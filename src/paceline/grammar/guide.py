@@ -89,6 +89,25 @@ class Guide:
             allowed |= reasoning.opening(thought)
         return self._narrowed(allowed | endings, endings)
 
+    def masks_after(self, drafts: Iterable[int], mask: Mask | None) -> list[Mask | None]:
+        """The mask after each draft, for as long as they could be drawn. `mask` is the current one.
+
+        Where the grammar fails, nothing is allowed. The error is raised if the sequence gets there.
+        """
+        masks: list[Mask | None] = []
+        length = len(self._token_ids)
+        try:
+            for token_id in drafts:
+                if self._stops >> token_id & 1 or (mask and not mask.allowed >> token_id & 1):
+                    break
+                self.extend([token_id])
+                masks.append(mask := self.mask())
+        except GrammarError:
+            masks.append(Mask(0))
+        if len(self._token_ids) > length:
+            self.rollback(len(self._token_ids) - length)
+        return masks
+
     def _narrowed(self, allowed: TokenSet, endings: TokenSet) -> Mask:
         """A grammar that can only end does so, whatever min_tokens and the allowed ids say."""
         narrowed = allowed & self._permitted

@@ -19,7 +19,7 @@ from paceline.grammar import protocol
 from paceline.grammar.backends import fallbacks
 from paceline.grammar.backends.base import Backend, MatcherFactory
 from paceline.grammar.errors import GrammarError, Unsupported
-from paceline.grammar.guide import Guide
+from paceline.grammar.guide import Guide, Mask
 from paceline.grammar.markers import SpecialMarkers, spellings_of_specials
 from paceline.grammar.reasoning import Reasoning
 from paceline.grammar.vocabulary import Vocabulary
@@ -112,12 +112,15 @@ class Host:
             guide = self._guides[ask.stream]
             guide.extend(ask.token_ids)
             mask = guide.mask()
+            later = guide.masks_after(ask.drafts, mask)
         except BaseException as error:
             return protocol.Answer(ask.stream, error=_reason(error))
+        return protocol.Answer(ask.stream, *self._pack(mask), None, [*map(self._pack, later)])
+
+    def _pack(self, mask: Mask | None) -> tuple[bytes | None, bool]:
         if mask is None:
-            return protocol.Answer(ask.stream)
-        bitmask = mask.allowed.to_bytes(self._vocabulary.mask_bytes, "little")
-        return protocol.Answer(ask.stream, bitmask, mask.is_forced)
+            return None, False
+        return mask.allowed.to_bytes(self._vocabulary.mask_bytes, "little"), mask.is_forced
 
     def _new_guide(self, rules: protocol.TokenRules) -> Guide:
         reasoning = None

@@ -27,11 +27,12 @@ class TokenRules(Struct):
 
 
 class Ask(Struct, array_like=True):
-    """Asks for the mask that follows a sequence's new tokens."""
+    """Asks for the mask that follows a sequence's new tokens, and for one after each draft."""
 
     stream: int
     token_ids: list[int]
     rules: TokenRules | None = None  # with a stream's first ask
+    drafts: list[int] = []
 
 
 class Answer(Struct, array_like=True):
@@ -39,6 +40,8 @@ class Answer(Struct, array_like=True):
     bitmask: bytes | None = None  # None: any token
     is_forced: bool = False
     error: str | None = None
+    # The first two fields again, after each draft up to one that the masks before it rule out.
+    after_drafts: list[tuple[bytes | None, bool]] = []
 
 
 class _Message(Struct, tag=True, array_like=True):

@@ -5,6 +5,7 @@ import os
 import select
 import time
 from collections import OrderedDict, deque
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
@@ -95,13 +96,14 @@ class GrammarService:
         host.streams[stream.number] = stream
         return stream
 
-    def ask(self, stream: MaskStream, new_token_ids: list[int]) -> None:
+    def ask(self, stream: MaskStream, new_token_ids: list[int], drafts: Iterable[int] = ()) -> None:
         """The last ask must have been answered. This one leaves with the next `pump`."""
         host, stream.answer = stream.host, None
         if host.error is not None:
             stream.answer = protocol.Answer(stream.number, error=host.error)
             return
-        host.unsent.asks.append(protocol.Ask(stream.number, new_token_ids, stream.unsent_rules))
+        ask = protocol.Ask(stream.number, new_token_ids, stream.unsent_rules, list(drafts))
+        host.unsent.asks.append(ask)
         stream.unsent_rules = None
         self._with_unsent.add(host)
 

@@ -13,6 +13,8 @@ from typing import TypeAlias
 import numpy as np
 import torch
 
+from paceline.platforms.speculation_ops import SpeculationOps
+from paceline.platforms.split_ops import SplitOps
 from paceline.platforms.tensors import (
     Activation,
     AttentionLayer,
@@ -207,7 +209,7 @@ class ModelOps(ABC):
 
     @abstractmethod
     def logits(
-        self, x: Tensor, weight: LinearWeight, *, norm: Norm, softcap: float | None = None
+        self, x: Tensor, weight: LinearWeight, *, norm: Norm | None, softcap: float | None = None
     ) -> Tensor:
         """`linear` for a weight with no bias or activation, with a float32 result.
 
@@ -237,7 +239,8 @@ class ModelOps(ABC):
 class SamplingOps(ABC):
     """From float32 logits [S, V] to tokens. Row i belongs to line i of `tables.schedule`.
 
-    A row's position is its `computed`. Arguments named `seqs` are distinct int32 row numbers.
+    A row's position is its `computed`, plus its offset if `tables` has any. Arguments named
+    `seqs` are distinct int32 row numbers.
     """
 
     @abstractmethod
@@ -292,5 +295,5 @@ class SamplingOps(ABC):
         """Let a user's function see and replace the logits, as a torch tensor."""
 
 
-class Ops(MemoryOps, ModelOps, SamplingOps):
+class Ops(MemoryOps, ModelOps, SamplingOps, SplitOps, SpeculationOps):
     """One engine's handle on one device."""

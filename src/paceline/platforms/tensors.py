@@ -96,6 +96,8 @@ class RowTables:
     ints: Tensor  # int32 [rows, IntColumn]
     floats: Tensor  # float32 [rows, FloatColumn]
     block_size: int
+    # Only with speculation, where several lines of `schedule` may draw for one row.
+    offsets: Tensor | None = None  # int32 [lines]: from the row's `computed` to a line's position
 
 
 class BatchShape(NamedTuple):

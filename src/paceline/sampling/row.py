@@ -18,6 +18,10 @@ def is_plain(spec: SamplingSpec) -> bool:
     )
 
 
+def truncates(spec: SamplingSpec) -> bool:
+    return spec.temperature > 0 and (spec.top_k, spec.top_p, spec.min_p) != (0, 1, 0)
+
+
 class SamplingRow:
     def __init__(
         self,
@@ -30,11 +34,11 @@ class SamplingRow:
         self.spec = spec
         self.prompt = token_ids[:prompt_len]
         self.output = token_ids[prompt_len:]
-        self.position = position  # tokens computed once the current step is done
+        self.position = position  # tokens computed once the current step is done, at most
         self.error: str | None = None
         self.scores_prompt = spec.prompt_logprobs is not None and not self.output
         self.scores_output = spec.logprobs is not None or bool(spec.logprob_token_ids)
-        self.truncates = spec.temperature > 0 and (spec.top_k, spec.top_p, spec.min_p) != (0, 1, 0)
+        self.truncates = truncates(spec)
         penalties = spec.presence_penalty, spec.frequency_penalty, spec.repetition_penalty
         self.penalizes = penalties != (0, 0, 1)
         self.allowed = _bitmask(spec.allowed_token_ids, vocab_size)
@@ -48,14 +52,14 @@ class SamplingRow:
         """Whether the current step reaches the last known token."""
         return self.position >= self._known_len
 
-    def biases(self, mask: TokenMask | None) -> dict[int, float]:
-        """What to add to the next token's logits, given the output so far."""
+    def biases(self, mask: TokenMask | None, drafts: list[int]) -> dict[int, float]:
+        """What to add to the logits of the token after the output so far and `drafts`."""
         if mask is not None and mask.is_forced:
             return {}
-        may_end = mask is not None or len(self.output) >= self.spec.min_tokens
+        may_end = mask is not None or len(self.output) + len(drafts) >= self.spec.min_tokens
         banned = [] if may_end else list(self._enders)
         for *lead, last in self.spec.bad_words:
-            if not lead or self.output[-len(lead) :] == lead:
+            if not lead or (self.output[-len(lead) :] + drafts)[-len(lead) :] == lead:
                 banned.append(last)
         return (self.spec.logit_bias or {}) | dict.fromkeys(banned, -math.inf)
 

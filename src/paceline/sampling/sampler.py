@@ -7,7 +7,7 @@ import numpy as np
 
 from paceline.config import EngineArgs
 from paceline.messages import SamplingSpec, TokenMask, TokenScores
-from paceline.platforms.ops import Ops
+from paceline.platforms.ops import Fetch, Ops
 from paceline.platforms.tensors import RowTables, Tensor
 from paceline.sampling.custom import LogitsProcessor
 from paceline.sampling.custom_runner import ProcessorRunner
@@ -19,7 +19,7 @@ _NO_TOKEN = (
     "or the model produced NaN (if its dtype is float16, try bfloat16)."
 )
 
-_Rows = list[tuple[int, SamplingRow]]  # with each one's index in the step
+_Rows = list[tuple[int, SamplingRow]]  # with each one's index in the step, or its line of logits
 
 
 class Drawn(NamedTuple):
@@ -27,6 +27,25 @@ class Drawn(NamedTuple):
     scores: dict[int, TokenScores]
     prompt_scores: dict[int, list[TokenScores]]
     errors: dict[int, str]
+    last_lines: list[int]
+
+
+class Trial(NamedTuple):
+    """A draw in which a sequence's line of logits is followed by one for each of its drafts."""
+
+    tables: RowTables  # with a line of the schedule for each
+    first_lines: list[int]  # by index in the step, as is the next
+    drafts: list[list[int]]
+    accept: Callable[[Tensor], Fetch]  # from the drawn tokens to each sequence's last good line
+
+    def spread(self, rows: _Rows) -> tuple[_Rows, dict[int, list[int]]]:
+        """The rows by line, and the drafts that each line takes for granted."""
+        lines, assumed = [], {}
+        for seq, row in rows:
+            for count in range(1 + len(self.drafts[seq])):
+                lines.append((self.first_lines[seq] + count, row))
+                assumed[self.first_lines[seq] + count] = self.drafts[seq][:count]
+        return lines, assumed
 
 
 class Sampler:
@@ -77,19 +96,21 @@ class Sampler:
         )
 
     def sample(
-        self, logits: Tensor, masks: dict[int, TokenMask] | None = None
+        self, logits: Tensor, masks: dict[int, TokenMask] | None = None, trial: Trial | None = None
     ) -> Callable[[], Drawn]:
         """Launch the draw. The result must be read before the next one is launched."""
-        ops = self._ops
+        ops, tables = self._ops, trial.tables if trial else self._tables
         drawing = [(seq, row) for seq, row in self._step if row.draws]
+        drawing, assumed = trial.spread(drawing) if trial else (drawing, {})
         scoring = [(seq, row) for seq, row in drawing if row.scores_output]
         scored_seqs = ops.upload(_seqs(scoring)) if scoring else None
         if masks:  # even raw scores are among the tokens that a grammar allows
             logits = self._mask(logits, {s: m.bitmask for s, m in masks.items() if not m.is_forced})
         raw = ops.take(logits, scored_seqs) if scoring and self._scores_are_raw else None
         if drawing or masks:
-            logits = self._process(logits, drawing, masks or {})
-        tokens = ops.draw(logits, self._tables)
+            logits = self._process(logits, drawing, masks or {}, tables, assumed)
+        tokens = ops.draw(logits, tables)
+        verdict = (trial.first_lines, trial.accept(tokens)) if trial else None
 
         scores = None
         if scoring:
@@ -99,9 +120,16 @@ class Sampler:
             scores = PendingScores(ops, scored, chosen, wanted, self._normalize)
         fetch = ops.fetch(tokens)
         prompt_scores, self._prompt_scores = self._prompt_scores, []
-        return lambda: _read(fetch()[0].tolist(), drawing, scores, prompt_scores)
+        return lambda: _read(fetch()[0].tolist(), drawing, scores, prompt_scores, verdict)
 
-    def _process(self, logits: Tensor, rows: _Rows, masks: dict[int, TokenMask]) -> Tensor:
+    def _process(
+        self,
+        logits: Tensor,
+        rows: _Rows,
+        masks: dict[int, TokenMask],
+        tables: RowTables,
+        assumed: dict[int, list[int]],
+    ) -> Tensor:
         """Bans commute with the penalties, so all of them go in with the biases."""
         ops = self._ops
         allowed = {seq: row.allowed for seq, row in rows if row.allowed and seq not in masks}
@@ -110,18 +138,18 @@ class Sampler:
         biases = {
             seq * self._vocab_size + token_id: bias
             for seq, row in rows
-            for token_id, bias in row.biases(masks.get(seq)).items()
+            for token_id, bias in row.biases(masks.get(seq), assumed.get(seq, [])).items()
         }
         if biases:
             indices = np.fromiter(biases, np.int64)
             logits = ops.bias_logits(logits, indices, np.fromiter(biases.values(), np.float32))
         if penalized := [(seq, row) for seq, row in rows if row.penalizes]:
-            logits = ops.penalize(logits, _seqs(penalized), self._tables)
+            logits = ops.penalize(logits, _seqs(penalized), tables)
         if custom := self._custom:
             batch = [row for _, row in self._step]
             logits = ops.edit_in_torch(logits, lambda values: custom.apply(batch, values))
         if any(row.truncates for _, row in rows):
-            logits = ops.truncate(logits, self._tables)
+            logits = ops.truncate(logits, tables)
         return logits
 
     def _mask(self, logits: Tensor, bitmasks: dict[int, bytes]) -> Tensor:
@@ -153,8 +181,14 @@ def _read(
     drawing: _Rows,
     scores: PendingScores | None,
     prompt_scores: list[PendingScores],
+    verdict: tuple[list[int], Fetch] | None,
 ) -> Drawn:
-    drawn = Drawn(token_ids, dict(scores.read()) if scores else {}, {}, {})
+    last_lines = verdict[1]()[0].tolist() if verdict else []
+    drawn = Drawn(token_ids, dict(scores.read()) if scores else {}, {}, {}, last_lines)
+    if verdict and drawing:
+        runs = zip(verdict[0], last_lines, strict=True)
+        good = {line for first, last in runs for line in range(first, last + 1)}
+        drawing = [(line, row) for line, row in drawing if line in good]
     for part in prompt_scores:
         for seq, token_scores in part.read():
             drawn.prompt_scores.setdefault(seq, []).append(token_scores)

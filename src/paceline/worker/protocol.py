@@ -30,16 +30,26 @@ class StepPlan(Struct):
     counts: list[int] = []  # tokens to compute for each of `rows`
     new_rows: list[NewRow] = []
     new_blocks: list[tuple[int, int, int]] = []  # (row, index in the row, block)
+    # Only with speculation, for each of `rows`.
+    drafts: list[int] = []  # how many of its tokens, the last ones, are drafts
+    proposals: list[int] = []  # drafts to make after the draw, for its next step
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether every sequence checks drafts, and as many as the others."""
+        return all(self.drafts) and len(set(self.drafts)) == 1
 
 
 class StepResult(Struct):
-    """Indexed like the plan's rows. A chunk that is not the last has a token to ignore."""
+    """Indexed like the plan's rows, or by line: a row has one, then one for each of its drafts."""
 
-    token_ids: list[int]
-    scores: dict[int, TokenScores] = {}
+    token_ids: list[int]  # by line; a chunk that is not the last has a token to ignore
+    scores: dict[int, TokenScores] = {}  # by line
     prompt_scores: dict[int, list[TokenScores]] = {}
-    errors: dict[int, str] = {}
+    errors: dict[int, str] = {}  # by line
     pooled: dict[int, bytes] = {}
+    last_lines: list[int] = []  # the last that counts, if the step had drafts
+    drafts: dict[int, list[int]] = {}  # for the next step; see `speculation.padded`
 
 
 # Waits for a step's result. It is called once, before the next step is sampled.

@@ -7,19 +7,26 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from paceline.config import EngineArgs, ModelConfig
+from paceline.config.drafter import read_speculation
 from paceline.config.pooling import Pooling
-from paceline.models import find_model
+from paceline.exceptions import ConfigError
+from paceline.models import find_family, find_model
 from paceline.models.checkpoint import Checkpoint
 from paceline.models.formats import WeightFormat
 from paceline.models.interface import Model
 from paceline.models.loader import Loader
 from paceline.models.pooling import find_pooling_model
+from paceline.models.shard import WHOLE, Shard
 from paceline.platforms.base import GraphSizes
 from paceline.platforms.ops import Ops
-from paceline.platforms.tensors import AttentionSpec
+from paceline.platforms.tensors import AttentionSpec, BatchShape, Tensor
 from paceline.sampling.custom import load_processor_classes
 from paceline.sampling.sampler import Sampler
+from paceline.speculation.loading import Drafter, Target, find_drafter
+from paceline.speculation.proposer import Context, Pass
+from paceline.speculation.speculator import Speculator
 from paceline.worker.adapters import Adapters
+from paceline.worker.graphs import GraphDispatcher
 from paceline.worker.memory import Limits
 from paceline.worker.pooling import PoolingRunner
 from paceline.worker.rows import RowWriter
@@ -35,10 +42,20 @@ class LoadedModel:
 
 
 class GeneratingRole:
-    def __init__(self, config: ModelConfig, args: EngineArgs, weight_format: WeightFormat) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        args: EngineArgs,
+        weight_format: WeightFormat,
+        shard: Shard = WHOLE,
+    ) -> None:
         self._args, self._vocab_size = args, config.vocab_size
-        self._build = find_model(config, args, weight_format)
+        self._build = find_model(config, args, weight_format, shard)
         self._processors = load_processor_classes(args.logits_processors or [])
+        self._load_drafter = None
+        if (speculation := read_speculation(args)) is not None:
+            is_native = find_family(config, args) is not None
+            self._load_drafter = find_drafter(speculation, config, is_native)
 
     def load(
         self, ops: Ops, checkpoint: Checkpoint, dtype: str, limits: Limits, sizes: GraphSizes
@@ -50,30 +67,62 @@ class GeneratingRole:
         adapters = Adapters(ops, model, args, limits, sizes, dtype) if args.enable_lora else None
         adapted = adapters.model if adapters else None
         graph_sizes = GraphSizes() if args.enforce_eager or not model.is_recordable else sizes
+        drafter = None
+        if self._load_drafter is not None:
+            budget = limits.max_num_batched_tokens
+            padded = max([budget + limits.max_num_seqs, *sizes.decode, *sizes.mixed])
+            target = Target(ops, model, dtype, limits.max_model_len, budget, padded)
+            drafter = self._load_drafter(target)
+
+        def make_runner(num_blocks: int) -> Runner:
+            speculator = drafter and _speculator(ops, drafter, rows, num_blocks, graph_sizes)
+            return Runner(ops, model, sampler, rows, num_blocks, graph_sizes, adapted, speculator)
 
         def for_rehearsal(variant: Model) -> Runner:
             plain = Sampler(ops, rows.tables, self._vocab_size, args, [])
-            return Runner(ops, variant, plain, rows, 1, GraphSizes())
+            speculator = drafter and _speculator(ops, drafter, rows, 1, GraphSizes())
+            return Runner(ops, variant, plain, rows, 1, GraphSizes(), None, speculator)
 
         return LoadedModel(
-            model.attention_specs,
+            [*model.attention_specs, *(drafter.attention_specs if drafter else ())],
             [for_rehearsal(variant) for variant in (model, adapted) if variant is not None],
-            lambda num_blocks: Runner(ops, model, sampler, rows, num_blocks, graph_sizes, adapted),
+            make_runner,
             adapters,
         )
 
 
+def _speculator(
+    ops: Ops, drafter: Drafter, rows: RowWriter, num_blocks: int, sizes: GraphSizes
+) -> Speculator:
+    def record(run: Callable[[BatchShape], Tensor]) -> Pass:
+        return GraphDispatcher(ops, sizes, rows.num_rows, run).run
+
+    context = Context(ops, rows.tables, rows.num_rows, num_blocks, record)
+    return Speculator(context, drafter.make_proposer(context))
+
+
 class PoolingRole:
     def __init__(
-        self, config: ModelConfig, args: EngineArgs, weight_format: WeightFormat, pooling: Pooling
+        self,
+        config: ModelConfig,
+        args: EngineArgs,
+        weight_format: WeightFormat,
+        pooling: Pooling,
+        shard: Shard = WHOLE,
     ) -> None:
-        self._weight_format, self._pooling = weight_format, pooling
+        if args.speculates:
+            raise ConfigError(
+                f"{args.model} gives embeddings or scores, so it has no tokens to speculate on. "
+                "Leave out speculative_config."
+            )
+        self._weight_format, self._pooling, self._shard = weight_format, pooling, shard
         self._build = find_pooling_model(config, args, pooling)
 
     def load(
         self, ops: Ops, checkpoint: Checkpoint, dtype: str, limits: Limits, sizes: GraphSizes
     ) -> LoadedModel:
-        model = self._build(Loader(ops, checkpoint, self._weight_format), limits.max_model_len)
+        loader = Loader(ops, checkpoint, self._weight_format, self._shard)
+        model = self._build(loader, limits.max_model_len)
         rows = RowWriter(ops, limits.max_num_seqs, limits.max_model_len, limits.block_size)
 
         def make_runner(num_blocks: int) -> PoolingRunner:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from paceline.platforms.ops import Ops
-from paceline.platforms.tensors import FloatColumn, IntColumn, RowTables, ScheduleColumn, Tensor
+from paceline.platforms.schedule import Schedule
+from paceline.platforms.tensors import FloatColumn, IntColumn, RowTables, Tensor
 from paceline.worker.protocol import NewRow, StepPlan
 
 
@@ -14,8 +15,9 @@ class RowWriter:
         self._ops = ops
         self._token_width = max_model_len + 1
         self._block_width = -(-max_model_len // block_size)
+        self._schedule = Schedule(ops, num_rows)
         self.tables = RowTables(
-            schedule=ops.zeros((num_rows, len(ScheduleColumn)), np.int32),
+            schedule=self._schedule.table,
             tokens=ops.zeros((num_rows, self._token_width), np.int32),
             blocks=ops.zeros((num_rows, self._block_width), np.int32),
             computed=ops.zeros((num_rows,), np.int32),
@@ -24,7 +26,6 @@ class RowWriter:
             block_size=block_size,
         )
         self.num_rows = num_rows
-        self._scheduled: tuple[list[int], list[int]] = [], []
 
     def apply(self, plan: StepPlan) -> None:
         """A steady step, with the same rows as the last and no new block, writes nothing."""
@@ -34,22 +35,11 @@ class RowWriter:
             rows, indices, blocks = np.array(plan.new_blocks, np.int64).T
             flat = rows * self._block_width + indices
             self._ops.write(self.tables.blocks, flat, blocks.astype(np.int32))
-        if (plan.rows, plan.counts) != self._scheduled:
-            num_lines = max(len(plan.rows), len(self._scheduled[0]))
-            self._write_schedule(plan.rows, plan.counts, num_lines)
+        self._schedule.set(plan.rows, plan.counts)
 
     def clear(self) -> None:
         """Make every line of the schedule padding."""
-        self._write_schedule([], [], self.num_rows)
-
-    def _write_schedule(self, rows: list[int], counts: list[int], num_lines: int) -> None:
-        lines = np.zeros((num_lines, len(ScheduleColumn)), np.int32)
-        used = lines[: len(rows)]
-        used[:, ScheduleColumn.ROW] = rows
-        used[:, ScheduleColumn.COUNT] = counts
-        used[1:, ScheduleColumn.START] = used[:-1, ScheduleColumn.COUNT].cumsum()
-        self._ops.write(self.tables.schedule, np.arange(lines.size), lines.reshape(-1))
-        self._scheduled = rows, counts
+        self._schedule.clear()
 
     def _write_new_rows(self, new_rows: list[NewRow]) -> None:
         tables, rows = self.tables, [new.row for new in new_rows]

@@ -6,13 +6,19 @@ import numpy as np
 import torch
 
 from paceline.platforms.cpu.device import Device
-from paceline.platforms.cpu.layouts import row_tables_fields, table_fields, workspace_fields
+from paceline.platforms.cpu.layouts import (
+    address_of,
+    row_tables_fields,
+    table_fields,
+    workspace_fields,
+)
 from paceline.platforms.cpu.memory import Array
+from paceline.platforms.cpu.speculation_ops import CpuSpeculationOps
 from paceline.platforms.ops import SamplingOps
 from paceline.platforms.tensors import RowTables, Scores
 
 
-class CpuSamplingOps(SamplingOps):
+class CpuSamplingOps(SamplingOps, CpuSpeculationOps):
     _device: Device
 
     def mask_logits(self, logits: Array, seqs: np.ndarray, bitmasks: np.ndarray) -> Array:
@@ -37,6 +43,7 @@ class CpuSamplingOps(SamplingOps):
             which.address,
             *row_tables_fields(tables),
             *workspace_fields(tallies),
+            address_of(tables.offsets),
         )
         return logits
 
@@ -56,9 +63,8 @@ class CpuSamplingOps(SamplingOps):
     def draw(self, logits: Array, tables: RowTables) -> Array:
         seqs = logits.shape[0]
         out = self._device.empty(seqs, dtype=np.int32)
-        self._device.launch(
-            "draw", seqs, out.address, *table_fields(logits), *row_tables_fields(tables)
-        )
+        args = *table_fields(logits), *row_tables_fields(tables), address_of(tables.offsets)
+        self._device.launch("draw", seqs, out.address, *args)
         return out
 
     def score(

@@ -8,6 +8,7 @@ import torch
 from paceline.platforms.gpu.kernels import draw, truncate
 from paceline.platforms.gpu.kernels import logits as kernels
 from paceline.platforms.gpu.launcher import Launcher
+from paceline.platforms.gpu.speculation import GpuSpeculationOps
 from paceline.platforms.ops import MemoryOps, SamplingOps
 from paceline.platforms.tensors import RowTables, Scores
 
@@ -16,7 +17,7 @@ _ROW_BLOCK = 4096  # logits a step, where one program walks a whole row
 _ROWS_AT_ONCE = 128  # where each row needs its own size in scratch, at the KV cache's cost
 
 
-class GpuSamplingOps(MemoryOps, SamplingOps):
+class GpuSamplingOps(MemoryOps, SamplingOps, GpuSpeculationOps):
     _launcher: Launcher
 
     def mask_logits(
@@ -41,8 +42,8 @@ class GpuSamplingOps(MemoryOps, SamplingOps):
                 kernels.penalize,
                 (len(part),),
                 *(logits, part, tables.computed.new_zeros((len(part), vocab))),
-                *(tables.schedule, tables.computed, tables.tokens, tables.ints, tables.floats),
-                *(tables.tokens.shape[1], vocab, 1024),
+                *(tables.schedule, tables.computed, tables.offsets, tables.tokens, tables.ints),
+                *(tables.floats, tables.tokens.shape[1], vocab, 1024),
                 num_warps=8,
             )
         return logits
@@ -61,7 +62,7 @@ class GpuSamplingOps(MemoryOps, SamplingOps):
         chunks = -(-vocab // _CHUNK)
         best = logits.new_empty(num_seqs * chunks), tables.computed.new_empty(num_seqs * chunks)
         drawn: torch.Tensor = tables.computed.new_empty(num_seqs)
-        rows = tables.schedule, tables.computed, tables.ints
+        rows = tables.schedule, tables.computed, tables.offsets, tables.ints
         self._launcher.chain(
             draw.best_in_chunks,
             (num_seqs, chunks),

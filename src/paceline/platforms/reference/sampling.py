@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from paceline.platforms.ops import SamplingOps
+from paceline.platforms.reference.speculation import ReferenceSpeculationOps, offset_of
 from paceline.platforms.tensors import FloatColumn, IntColumn, RowTables, ScheduleColumn, Scores
 
 _LARGEST = torch.finfo(torch.float32).max
@@ -30,7 +31,7 @@ def _mix(x: np.ndarray) -> np.ndarray:
     return np.asarray(x ^ (x >> 16))
 
 
-class ReferenceSamplingOps(SamplingOps):
+class ReferenceSamplingOps(SamplingOps, ReferenceSpeculationOps):
     def mask_logits(
         self, logits: torch.Tensor, seqs: np.ndarray, bitmasks: np.ndarray
     ) -> torch.Tensor:
@@ -48,7 +49,7 @@ class ReferenceSamplingOps(SamplingOps):
     def penalize(self, logits: torch.Tensor, seqs: np.ndarray, tables: RowTables) -> torch.Tensor:
         for seq in seqs:
             row, x = tables.schedule[seq, ScheduleColumn.ROW], logits[seq]
-            history = tables.tokens[row, : tables.computed[row]]
+            history = tables.tokens[row, : tables.computed[row] + offset_of(tables, seq)]
             outputs = history[tables.ints[row, IntColumn.PROMPT_LEN] :]
             counts = outputs.bincount(minlength=len(x))
             settings = tables.floats[row]
@@ -83,8 +84,9 @@ class ReferenceSamplingOps(SamplingOps):
 
     def draw(self, logits: torch.Tensor, tables: RowTables) -> torch.Tensor:
         tokens = []
-        for x, row in zip(logits, _scheduled_rows(tables, len(logits)), strict=True):
-            position, ints = int(tables.computed[row]), tables.ints[row].tolist()
+        for seq, row in enumerate(_scheduled_rows(tables, len(logits))):
+            x, ints = logits[seq], tables.ints[row].tolist()
+            position = int(tables.computed[row]) + offset_of(tables, seq)
             temperature = tables.floats[row, FloatColumn.TEMPERATURE]
             if temperature > 0:
                 seed = ints[IntColumn.SEED_LOW], ints[IntColumn.SEED_HIGH]

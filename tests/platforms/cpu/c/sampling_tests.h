@@ -41,7 +41,7 @@ static void test_draw(int vocab, float temperature) {
                .ints = {.seed_low = rand(), .seed_high = rand()},
                .floats = {.temperature = temperature}};
     int32_t drawn, expected = -1;
-    Draw args = {&drawn, {x, vocab}, tables_of(&row)};
+    Draw args = {&drawn, {x, vocab}, tables_of(&row), NULL};
     RUN(draw, 1, args);
 
     uvec zero = {0}, low = zero + row.ints.seed_low;
@@ -106,7 +106,7 @@ static void test_mask_and_penalties(int vocab) {
                .ints = {.prompt_len = 1},
                .floats = {1, 1, 0, 0.5f, 0.25f, 2}};
     Penalize penalize = {
-        {copy_of(x, vocab), vocab}, &seq, tables_of(&row), new_workspace(4 * vocab)};
+        {copy_of(x, vocab), vocab}, &seq, tables_of(&row), new_workspace(4 * vocab), NULL};
     RUN_PLAIN(penalize, 1, penalize);
     x[last] = (x[last] > 0 ? x[last] / 2 : x[last] * 2) - 2 * 0.25f - 0.5f;
 

@@ -36,7 +36,8 @@ typedef struct {
     Logits logits;
     const int32_t *seqs;
     Tables tables;
-    Workspace tallies; /* int32 [vocab] */
+    Workspace tallies;      /* int32 [vocab] */
+    const int32_t *offsets; /* which may be NULL */
 } Penalize;
 
 static float penalized(float x, int32_t outputs, const FloatSettings *settings) {
@@ -53,6 +54,7 @@ PLAIN_KERNEL(penalize, Penalize) { /* a task per listed sequence */
     for (int64_t i = begin; i < end; i++) {
         float *x = logits_row(a->logits, a->seqs[i]);
         int32_t row = a->tables.schedule[a->seqs[i]].row, length = a->tables.computed[row];
+        if (a->offsets) length += a->offsets[a->seqs[i]];
         const int32_t *history = table_row(a->tables.tokens, row);
         for (int32_t at = 0; at < length; at++) outputs[history[at]] = 0;
         for (int32_t at = a->tables.ints[row].prompt_len; at < length; at++) outputs[history[at]]++;

@@ -67,6 +67,17 @@ def prefetch(address: tl.tensor, num_bytes: tl.tensor) -> None:
 
 
 @triton.jit
+def position_of(
+    computed: tl.tensor, offsets: tl.tensor, row: tl.tensor, seq: tl.tensor
+) -> tl.tensor:
+    """Where line `seq` of the schedule draws. `offsets` may be None."""
+    position = tl.load(computed + row)
+    if offsets is not None:
+        position += tl.load(offsets + seq)
+    return position
+
+
+@triton.jit
 def soft_cap(x: tl.tensor, cap: tl.tensor) -> tl.tensor:
     """cap * tanh(x / cap)"""
     return cap * (2 * tl.sigmoid(x * (2 / cap)) - 1)

@@ -14,6 +14,7 @@ from paceline.platforms.gpu.kernels.common import (
     SEED_LOW,
     TEMPERATURE,
     await_inputs,
+    position_of,
 )
 
 
@@ -41,6 +42,7 @@ def best_in_chunks(
     logits: tl.tensor,
     schedule: tl.tensor,
     computed: tl.tensor,
+    offsets: tl.tensor,
     ints: tl.tensor,
     floats: tl.tensor,
     best_values: tl.tensor,
@@ -57,7 +59,8 @@ def best_in_chunks(
     x = tl.load(logits + seq.to(tl.int64) * VOCAB + ids, ids < VOCAB, MINUS_INF)
     temperature = tl.load(floats + row * FLOATS_WIDTH + TEMPERATURE)
     if temperature > 0:
-        x = x / temperature + _gumbel_noise(ints + row * INTS_WIDTH, tl.load(computed + row), ids)
+        position = position_of(computed, offsets, row, seq)
+        x = x / temperature + _gumbel_noise(ints + row * INTS_WIDTH, position, ids)
     is_nan = x != x
     x = tl.where(is_nan, -MINUS_INF, x)
     best = tl.max(x)
@@ -72,6 +75,7 @@ def pick_best(
     best_ids: tl.tensor,
     schedule: tl.tensor,
     computed: tl.tensor,
+    offsets: tl.tensor,
     ints: tl.tensor,
     tokens: tl.tensor,
     drawn: tl.tensor,
@@ -88,6 +92,6 @@ def pick_best(
     best = tl.max(values)
     token = tl.where(best > MINUS_INF, tl.min(tl.where(values == best, ids, 2**31 - 1)), -1)
     tl.store(drawn + seq, token)
-    position = tl.load(computed + row)
+    position = position_of(computed, offsets, row, seq)
     is_new = position >= tl.load(ints + row * INTS_WIDTH + KNOWN_LEN)
     tl.store(tokens + row.to(tl.int64) * token_width + position, tl.maximum(token, 0), is_new)

@@ -14,6 +14,7 @@ from paceline.platforms.gpu.kernels.common import (
     ROW,
     SCHEDULE_WIDTH,
     ordered_bits,
+    position_of,
 )
 
 _LARGEST = tl.constexpr(3.4028234663852886e38)
@@ -41,6 +42,7 @@ def penalize(
     tallies: tl.tensor,
     schedule: tl.tensor,
     computed: tl.tensor,
+    offsets: tl.tensor,
     tokens: tl.tensor,
     ints: tl.tensor,
     floats: tl.tensor,
@@ -51,7 +53,8 @@ def penalize(
     """A program per sequence. `tallies` starts as zeros: bit 0 is "seen", the rest a count."""
     seq = tl.load(seqs + tl.program_id(0))
     row = tl.load(schedule + seq * SCHEDULE_WIDTH + ROW)
-    length, prompt_len = tl.load(computed + row), tl.load(ints + row * INTS_WIDTH + PROMPT_LEN)
+    length = position_of(computed, offsets, row, seq)
+    prompt_len = tl.load(ints + row * INTS_WIDTH + PROMPT_LEN)
     logits += seq.to(tl.int64) * VOCAB
     tallies += tl.program_id(0).to(tl.int64) * VOCAB
     tokens += row.to(tl.int64) * token_width

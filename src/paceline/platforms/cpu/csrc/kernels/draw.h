@@ -8,6 +8,7 @@ typedef struct {
     int32_t *out;
     Logits logits;
     Tables tables;
+    const int32_t *offsets; /* which may be NULL */
 } Draw;
 
 INLINE uvec mix(uvec x) {
@@ -61,6 +62,7 @@ INLINE int32_t pick_token(const float *x, int64_t vocab, bool is_greedy, float t
 KERNEL(draw, Draw) { /* a task per sequence */
     for (int64_t seq = begin; seq < end; seq++) {
         int32_t row = a->tables.schedule[seq].row, position = a->tables.computed[row];
+        if (a->offsets) position += a->offsets[seq];
         const IntSettings *settings = &a->tables.ints[row];
         const float *x = logits_row(a->logits, seq);
         float temperature = a->tables.floats[row].temperature;

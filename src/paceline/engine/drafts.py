@@ -1,0 +1,84 @@
+"""The engine's side of speculation: how many drafts each sequence checks, and what came of them."""
+
+import time
+from typing import TYPE_CHECKING
+
+from paceline.config.drafter import MAX_STEP_DRAFTS, Speculation
+from paceline.engine.sequence import Sequence
+from paceline.messages import EngineStats, RequestUpdate
+from paceline.speculation.pacing import Pacer
+from paceline.worker.protocol import StepResult
+
+if TYPE_CHECKING:
+    from paceline.engine.scheduler import Step
+
+
+class Drafts:
+    def __init__(self, speculation: Speculation, max_tokens: int, counters: EngineStats) -> None:
+        self._speculation = speculation
+        self._max_tokens = max_tokens
+        self._counters = counters
+        counters.accepted_by_position = [0] * speculation.max_length
+        self._pacer = Pacer(speculation.max_length) if speculation.is_adaptive else None
+        self._looks_up = speculation.method == "ngram"
+        self._last_read = 0.0
+        self._length = 0
+
+    def begin_step(self, step: "Step", num_running: int) -> None:
+        """Settle the draft length. Drafts never take the place of a running sequence."""
+        step.start_time = time.monotonic()
+        length = self._pacer.length(num_running) if self._pacer else self._speculation.max_length
+        spare = min(self._max_tokens - num_running, MAX_STEP_DRAFTS)
+        self._counters.draft_length = self._length = min(length, spare // max(num_running, 1))
+
+    def to_check(self, sequence: Sequence) -> int:
+        """This step's drafts are still on the device, so a lookup is judged by the one before."""
+        if self._looks_up and not (sequence.drafts and (sequence.guessed_right or not self._pacer)):
+            return 0
+        return min(sequence.num_proposed, self._length)
+
+    def to_propose(self, sequence: Sequence) -> int:
+        """As many as could be checked, even if all that are on their way hold."""
+        end = min(sequence.final_len - 1, self._speculation.max_context)
+        return max(min(self._length, end - sequence.num_computed - 1), 0)
+
+    def settle(self, step: "Step", index: int, result: StepResult, update: RequestUpdate) -> None:
+        """Add the tokens that follow accepted drafts to an update, which has the first."""
+        sequence, num_drafts = step.sequences[index], step.plan.drafts[index]
+        sequence.guessed_right = sequence.drafts[:1] == update.token_ids
+        sequence.drafts = result.drafts.get(index, [])
+        if not num_drafts:
+            return
+        first, last = step.lines[index], result.last_lines[index]
+        sequence.num_in_flight -= num_drafts
+        sequence.num_computed -= num_drafts - (last - first)
+        for position, line in enumerate(range(first + 1, last + 1)):
+            if update.finish_reason is not None:
+                break
+            sequence.extend(update, result.token_ids[line])
+            if update.scores is not None:
+                update.scores.append(result.scores[line])
+            self._counters.accepted_by_position[position] += 1
+        self._counters.num_drafts += 1
+        self._counters.num_draft_tokens += num_drafts
+        self._counters.num_accepted_tokens += len(update.token_ids) - 1
+
+    def end_step(self, step: "Step", result: StepResult) -> None:
+        now, plan = time.monotonic(), step.plan
+        seconds, self._last_read = now - max(self._last_read, step.start_time), now
+        if self._pacer is None:
+            return
+        length, num_seqs = max(plan.drafts), len(plan.rows)
+        if length:
+            runs = [
+                (last - first, num_drafts)
+                for first, last, num_drafts, draws in zip(
+                    step.lines, result.last_lines, plan.drafts, step.draws, strict=True
+                )
+                if draws
+            ]
+            self._pacer.note_drafts(sum(run for run, _ in runs), sum(run < n for run, n in runs))
+        # A step's time includes making the next drafts, which only a lookup does for free.
+        is_steady = self._looks_up or max(plan.proposals) == length
+        if is_steady and sum(plan.counts) == num_seqs + sum(plan.drafts):
+            self._pacer.note_time(num_seqs, length, 1 - plan.drafts.count(0) / num_seqs, seconds)

@@ -1,0 +1,112 @@
+"""Finds the proposer for `speculative_config`, and refuses one that does not fit the target."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple, TypeAlias
+
+from paceline.config import ModelConfig
+from paceline.config.drafter import Speculation
+from paceline.exceptions import ConfigError
+from paceline.models import eagle, find_model
+from paceline.models.checkpoint import open_checkpoint
+from paceline.models.decoder import Decoder
+from paceline.models.eagle_parts import EagleParts
+from paceline.models.formats import WeightFormat, choose_format
+from paceline.models.interface import Model
+from paceline.models.loader import Loader
+from paceline.platforms.ops import Ops
+from paceline.platforms.tensors import AttentionSpec, Tensor
+from paceline.speculation.draft_model import DraftModelProposer
+from paceline.speculation.eagle import EagleProposer
+from paceline.speculation.ngram import NgramProposer
+from paceline.speculation.proposer import Context, Proposer
+
+
+class Target(NamedTuple):
+    ops: Ops
+    model: Model
+    dtype: str
+    max_len: int
+    max_step_tokens: int  # as scheduled
+    max_padded_tokens: int
+
+
+@dataclass(frozen=True)
+class Drafter:
+    """A proposer's weights, on the device."""
+
+    make_proposer: Callable[[Context], Proposer]
+    attention_specs: Sequence[AttentionSpec] = ()
+
+
+DrafterLoader: TypeAlias = Callable[[Target], Drafter]
+
+
+def find_drafter(speculation: Speculation, target: ModelConfig, is_native: bool) -> DrafterLoader:
+    """Reads no weights. `is_native` says that the target is of a built-in family."""
+    args, config = speculation.args, speculation.config
+    if args is None or config is None:
+        return lambda _: Drafter(partial(NgramProposer, speculation=speculation))
+    if (size := config.size("vocab_size", target.vocab_size)) != target.vocab_size:
+        raise ConfigError(
+            f"The drafter {args.model} has a vocabulary of {size} tokens, but "
+            f"{target.files.model} has {target.vocab_size}. Use a drafter with the same one."
+        )
+    weight_format = choose_format(config, args)
+    if speculation.method == "draft_model":
+        return _find_draft_model(speculation, weight_format)
+    if not is_native:
+        raise ConfigError(
+            f"{target.files.model} runs through transformers, whose states an EAGLE head cannot "
+            "read. Use the method ngram or draft_model."
+        )
+    if config.get("quantization_config"):
+        raise ConfigError(
+            f"{args.model} is a quantized EAGLE head, which is not supported. Use its original "
+            "weights, and set speculative_config.quantization to shrink them as they load."
+        )
+    eagle.check_fit(speculation.method, config, target)
+    return partial(_load_eagle, speculation, weight_format, target)
+
+
+def _find_draft_model(speculation: Speculation, weight_format: WeightFormat) -> DrafterLoader:
+    args, config = speculation.args, speculation.config
+    assert args is not None and config is not None
+    build = find_model(config, args, weight_format)
+
+    def load(target: Target) -> Drafter:
+        max_len = min(target.max_len, speculation.max_context)
+        model = build(target.ops, open_checkpoint(config, args), target.dtype, max_len)
+        settings = model, speculation.shares_noise, target.max_step_tokens
+        return Drafter(lambda lent: DraftModelProposer(lent, *settings), model.attention_specs)
+
+    return load
+
+
+def _load_eagle(
+    speculation: Speculation,
+    weight_format: WeightFormat,
+    target_config: ModelConfig,
+    target: Target,
+) -> Drafter:
+    args, config, ops, model = speculation.args, speculation.config, target.ops, target.model
+    assert args is not None and config is not None and isinstance(model, Decoder)
+    loader = Loader(ops, open_checkpoint(config, args), weight_format)
+    parts = EagleParts(config, target_config, loader, target.max_len)
+    head: eagle.EagleHead
+    if speculation.method == "eagle3":
+        head = eagle.Eagle3(parts, model, eagle.tapped_layers(config, target_config))
+    else:
+        head = eagle.Eagle(parts, model)
+    inbox = head.new_inbox(target.max_padded_tokens)
+    for number in set(head.tapped_layers):
+        places = [index for index, other in enumerate(head.tapped_layers) if other == number]
+        model.taps[number] = partial(_post, ops, inbox, [head.target_width * i for i in places])
+    settings = head, speculation.shares_noise, inbox
+    return Drafter(lambda lent: EagleProposer(lent, *settings), head.attention_specs)
+
+
+def _post(ops: Ops, inbox: Tensor, starts: list[int], stream: Tensor) -> None:
+    for start in starts:
+        ops.copy_columns(inbox, stream, start)
