@@ -14,6 +14,7 @@ logger = logging.getLogger(__name__)
 _NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _LISTING_TIMEOUT_S = 15
+_WEIGHT_SUFFIXES = (".safetensors", ".bin")
 
 
 class HubRepo:
@@ -80,6 +81,8 @@ class HubRepo:
     def _download(self, name: str) -> Path:
         from huggingface_hub import hf_hub_download
 
+        if name.endswith(_WEIGHT_SUFFIXES):  # the client's own bar shows only at a terminal
+            logger.info("Downloading %s of %s into %s.", name, self._name, self._cache_dir)
         try:
             path = hf_hub_download(
                 self._name, name, revision=self._commit, cache_dir=self._cache_dir
