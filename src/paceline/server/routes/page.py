@@ -1,0 +1,153 @@
+"""The page at `/`: its files, and two routes that only it uses. None of them is part of the API."""
+
+import base64
+import hashlib
+import logging
+import re
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from msgspec import Struct
+from starlette import routing
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from paceline.api.async_llm import AsyncLLM
+from paceline.api.observer import SequenceReport, StepReport
+from paceline.server.route import Route
+from paceline.server.service import Call, Service
+from paceline.server.transport import BodyReader, Endpoint
+
+_FOLDER = Path(__file__).parents[1] / "page"
+_MEDIA_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_POLICY = (
+    "default-src 'none'; script-src 'self' {}; style-src 'self'; img-src 'self'; "
+    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'; trusted-types 'none'"  # so no text can become markup
+)
+_NUM_ALTERNATIVES = 5
+
+
+class ServedModel(Struct):
+    names: list[str]  # the model's, then its adapters'
+    mode: Literal["chat", "pooling", "no-template", "no-tokenizer"]
+    embeds: bool
+    device: str
+    max_model_len: int
+    sampling_defaults: dict[str, Any]
+    reasons: bool
+    chooses_tools: bool
+    top_logprobs: int | None  # None if the server reports logits, which are not probabilities
+
+
+class Load(Struct):
+    """Summed over the replicas. Prompt and output tokens count up."""
+
+    time: float
+    prompt_tokens: int
+    output_tokens: int
+    running: int
+    waiting: int
+    cache_used: int  # tokens
+    cache_size: int
+
+
+def routes(service: Service, bodies: BodyReader, api_keys: Sequence[str]) -> list[routing.Route]:
+    """The files need no key, since a browser cannot send one for them."""
+    logging.getLogger("uvicorn.access").addFilter(_is_worth_logging)
+    keyed = [
+        Route("GET", "/page/model", "What the model can do.", _describe_model),
+        Route("GET", "/page/load", "The load at present.", _LoadMeter(service.engine).read),
+    ]
+    files = {f"/page/{path.name}": path for path in _FOLDER.iterdir()}
+    files["/"] = files.pop("/page/index.html")
+    handlers: dict[str, Endpoint | _File] = {
+        **{route.path: Endpoint(route, service, bodies, api_keys) for route in keyed},
+        **{url: _File(path) for url, path in files.items() if path.suffix in _MEDIA_TYPES},
+    }
+    return [routing.Route(url, handler, methods=["GET"]) for url, handler in handlers.items()]
+
+
+class _File:
+    def __init__(self, path: Path) -> None:
+        self._content = path.read_bytes()
+        self._media_type = _MEDIA_TYPES[path.suffix]
+        inline_scripts = re.findall(rb"<script>(.*?)</script>", self._content)
+        self._headers = {
+            "content-security-policy": _POLICY.format(" ".join(map(_hash_source, inline_scripts))),
+            "x-content-type-options": "nosniff",
+            "referrer-policy": "no-referrer",
+            "cache-control": "no-cache",
+        }
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await Response(self._content, 200, self._headers, self._media_type)(scope, receive, send)
+
+
+def _hash_source(script: bytes) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(script).digest()).decode()}'"
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """An open page would put a line in the log for each of its files, and then one a second."""
+    return not re.search(r'"GET \S*/page/[\w.]+ HTTP/[\d.]+" 200$', record.getMessage())
+
+
+async def _describe_model(call: Call) -> ServedModel:
+    service, engine = call.service, call.service.engine
+    most = engine.args.max_logprobs
+    top_logprobs = _NUM_ALTERNATIVES if most == -1 else min(most, _NUM_ALTERNATIVES)
+    return ServedModel(
+        names=[service.model_name, *service.adapters.by_name],
+        mode=_mode(engine),
+        embeds="embed" in engine.supported_tasks,
+        device=engine.info.device,
+        max_model_len=engine.info.max_model_len,
+        sampling_defaults=engine.default_sampling_params,
+        reasons=service.reply_format.reasoning is not None,
+        chooses_tools=bool(service.reply_format.tool_parser)
+        and service.args.enable_auto_tool_choice,
+        top_logprobs=top_logprobs if engine.args.logprobs_mode.endswith("logprobs") else None,
+    )
+
+
+def _mode(engine: AsyncLLM) -> Literal["chat", "pooling", "no-template", "no-tokenizer"]:
+    if engine.tokenizer is None:
+        return "no-tokenizer"
+    if "generate" not in engine.supported_tasks:
+        return "pooling"
+    return "chat" if engine.tokenizer.chat_markup() else "no-template"
+
+
+class _LoadMeter:
+    def __init__(self, engine: AsyncLLM) -> None:
+        self._engine = engine
+        self._prompt_tokens = self._output_tokens = 0
+        engine.add_observer(self)
+
+    def on_step(self, report: StepReport) -> None:
+        self._prompt_tokens += report.num_prompt_tokens
+        self._output_tokens += report.num_generated_tokens
+
+    def on_finish(self, report: SequenceReport) -> None:
+        """Its tokens have been counted."""
+
+    async def read(self, call: Call) -> Load:
+        stats, block_size = self._engine.stats, self._engine.info.block_size
+        num_blocks = sum(replica.info.num_blocks for replica in self._engine.replicas)
+        return Load(
+            time=time.monotonic(),
+            prompt_tokens=self._prompt_tokens,
+            output_tokens=self._output_tokens,
+            running=stats.num_running,
+            waiting=stats.num_waiting,
+            cache_used=stats.num_used_blocks * block_size,
+            cache_size=num_blocks * block_size,
+        )
