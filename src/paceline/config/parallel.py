@@ -30,7 +30,7 @@ def read_expert_method(name: str, value: Any) -> str:
     if isinstance(value, str):
         is_library = value.startswith(_ALL_TO_ALL_LIBRARIES)
         value = ALL_TO_ALL if is_library else _EXPERT_METHODS.get(value, value)
-    return values.choice(name, value, ("auto", ALL_GATHER, ALL_TO_ALL, "mc2"))
+    return values.choice(name, value, ("auto", ALL_GATHER, ALL_TO_ALL))
 
 
 def read_executor(name: str, value: Any) -> str:
@@ -84,7 +84,8 @@ class Place(Struct, frozen=True, kw_only=True):
     num_shards: int = 1  # tensor-parallel ranks in each stage
     num_stages: int = 1
     device: int | None = None  # among its machine's; None is the current one
-    machine_devices: tuple[int, ...] = (0,)  # of all ranks on its machine
+    machine_devices: tuple[int, ...] = (0,)  # of all ranks on its machine, other replicas' too
+    shares_devices: bool = False  # whether any two ranks of its replica have the same one
     address: str = "127.0.0.1"  # at which the other ranks reach it
     store: str = ""  # where ranks meet: a file's path, or "tcp://host:port"
     store_descriptor: int | None = None  # rank 0's socket, bound to that port
@@ -104,3 +105,26 @@ class Place(Struct, frozen=True, kw_only=True):
     @property
     def is_last_stage(self) -> bool:
         return self.stage == self.num_stages - 1
+
+
+ALONE = Place()
+
+
+def local_places(args: "EngineArgs", replica: int) -> list[Place]:
+    """Of one replica's ranks, when all replicas are on this machine."""
+    count = num_ranks(args)
+    devices = tuple(args.device_ids or range(count * args.data_parallel_size))
+    if args.device_ids is None and len(devices) == 1:
+        return [ALONE]
+    own = devices[replica * count : (replica + 1) * count]
+    return [
+        Place(
+            rank=rank,
+            num_shards=args.tensor_parallel_size,
+            num_stages=args.pipeline_parallel_size,
+            device=device,
+            machine_devices=devices,
+            shares_devices=len(set(own)) < count,
+        )
+        for rank, device in enumerate(own)
+    ]

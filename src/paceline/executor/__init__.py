@@ -1,13 +1,20 @@
 """Where workers run. The engine sees one `Executor`, however many devices stand behind it."""
 
-from typing import Protocol
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, Protocol
 
+from paceline.children import can_encode_options
 from paceline.config import EngineArgs
+from paceline.config.parallel import local_places
 from paceline.messages import AdapterSpec, EngineInfo, TokenMask
+from paceline.worker import rpc
 from paceline.worker.protocol import PendingResult, StepPlan
 
 
 class Executor(Protocol):
+    """Once a rank has died or got stuck, any call raises EngineDeadError, which names it."""
+
     info: EngineInfo
 
     def forward(self, plan: StepPlan) -> None:
@@ -25,15 +32,38 @@ class Executor(Protocol):
         A bad adapter raises ModelLoadError, and changes nothing.
         """
 
+    def collective_rpc(
+        self,
+        method: rpc.Method,
+        timeout: float | None = None,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> list[Any]:
+        """Each rank's result, in order. `timeout` bounds the wait for other processes."""
+
+    def check_health(self) -> None:
+        """For when no step is running. It does not wait, so call it every so often."""
+
     def clear(self) -> None:
         """Forget every row, and any step that was left half done."""
 
     def shutdown(self) -> None:
-        """Give back all memory and threads. Calling it again does nothing."""
+        """Give back all memory, threads and processes. Calling it again does nothing."""
 
 
 def create_executor(args: EngineArgs, replica: int = 0) -> Executor:
-    """One device needs no go-between: its worker runs in this process."""
+    """One device needs no go-between: its worker is the executor, in this process."""
+    backend, places = args.distributed_executor_backend, local_places(args, replica)
+    if backend == "ray":
+        from paceline.executor.ray_actors import RayActors
+        from paceline.executor.remote import RemoteExecutor
+
+        return RemoteExecutor(args, partial(RayActors, args))
+    if len(places) > 1 or (backend == "mp" and can_encode_options(args)):
+        from paceline.executor.processes import LocalProcesses
+        from paceline.executor.remote import RemoteExecutor
+
+        return RemoteExecutor(args, partial(LocalProcesses, places))
     from paceline.worker.worker import Worker
 
-    return Worker(args)
+    return rpc.extended(Worker, args.worker_extension_cls)(args, places[0])

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
-from paceline.config.parallel import Place
+from paceline.config.parallel import ALONE, Place
 from paceline.exceptions import ConfigError
 from paceline.models.layout import Layout
 from paceline.platforms.tensors import AttentionSpec
@@ -115,4 +115,4 @@ class Shard:
         return tuple(even_runs(count, ranks)) if self.spreads_experts else (range(count),) * ranks
 
 
-WHOLE = Shard(Place())
+WHOLE = Shard(ALONE)

@@ -9,7 +9,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from paceline.config.parallel import Place
+from paceline.config.parallel import ALONE, Place
 from paceline.platforms.ops import Ops
 from paceline.platforms.tensors import Norm, Tensor
 from paceline.platforms.wires import Activity, DeviceWire, HostWire, Wire
@@ -108,8 +108,8 @@ def _with_views(ops: Ops, call: Callable[..., None], *tensors: Tensor) -> None:
 class Ranks:
     """All ranks of one engine. It takes over the process's default process group."""
 
-    def __init__(self, place: Place, backend: str, activity: Activity, sums_in_order: bool) -> None:
-        self.place, self.activity = place, activity
+    def __init__(self, place: Place, backend: str, sums_in_order: bool) -> None:
+        self.place, self.activity = place, Activity()
         self.waits_on_host = backend == "gloo"  # a call returns only when the others have made it
         self._ops: Ops | None = None
         self._backend, self._sums_in_order = backend, sums_in_order
@@ -156,7 +156,7 @@ class Ranks:
     def close(self) -> None:
         """Graphs that hold collectives must have been dropped."""
         if self._ops is not None:
-            self._ops.shards = self._ops.stage_inputs = None
+            self._ops.shards = None
         self._ops = self._shards = self._stages = None
         dist.destroy_process_group()
 
@@ -191,5 +191,5 @@ def _choose_interface(address: str, backend: str) -> None:
     for name, entries in psutil.net_if_addrs().items():
         if any(one.address == address for one in entries):
             for variable in ("GLOO_SOCKET_IFNAME", f"{backend.upper()}_SOCKET_IFNAME"):
-                if address == Place().address or variable not in os.environ:
+                if address == ALONE.address or variable not in os.environ:
                     os.environ[variable] = name

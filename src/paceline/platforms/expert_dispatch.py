@@ -27,7 +27,8 @@ def mix_spread(
     if len(spread.held[0]) == spread.num_experts:  # each rank has a slice of every expert
         method = ALL_GATHER
     elif method == "auto":
-        step = ExpertStep(x.shape[0], group.size, spread.num_experts, spread.top_k, has_adapters)
+        (tokens, hidden), (count, top_k, _) = x.shape, spread
+        step = ExpertStep(tokens, group.size, count, top_k, hidden, has_adapters)
         method = group.ops.pick_expert_method(step)
     return expert_methods(group.ops)[method](group, x, experts, norm, spread)
 

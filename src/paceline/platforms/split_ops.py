@@ -35,6 +35,7 @@ class ExpertStep(NamedTuple):
     num_ranks: int
     num_experts: int
     top_k: int
+    hidden_size: int
     has_adapters: bool
 
 

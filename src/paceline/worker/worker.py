@@ -1,85 +1,117 @@
-"""Starts a model on one device, and gives the device back."""
+"""Starts a model, or one rank's shard of it, on one device, and gives the device back."""
 
 import logging
 import time
+import traceback
+from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 
 from paceline.config import EngineArgs, ModelConfig
-from paceline.config.pooling import read_pooling
+from paceline.config.parallel import ALONE, Place
+from paceline.config.pooling import Pooling, read_pooling
 from paceline.exceptions import ConfigError, EngineDeadError
 from paceline.messages import AdapterSpec, EngineInfo, TokenMask
 from paceline.models.checkpoint import open_checkpoint
-from paceline.models.formats import choose_format
-from paceline.platforms import select_platform
+from paceline.models.formats import WeightFormat, choose_format
+from paceline.platforms.collectives import Ranks
 from paceline.platforms.ops import Ops
+from paceline.platforms.tensors import Tensor
+from paceline.worker import placement, rpc
 from paceline.worker.adapters import Adapters
+from paceline.worker.buckets import compile_buckets
+from paceline.worker.feedback import Feedback
+from paceline.worker.footprint import Footprint
+from paceline.worker.graphs import drop_graphs
 from paceline.worker.memory import format_bytes, plan_cache
-from paceline.worker.pooling import PoolingRunner
 from paceline.worker.protocol import PendingResult, StepPlan
 from paceline.worker.rehearsal import Rehearsal
-from paceline.worker.roles import GeneratingRole, PoolingRole
-from paceline.worker.runner import Runner
-from paceline.worker.setup import resolve_setup
+from paceline.worker.roles import GeneratingRole, LoadedModel, PoolingRole
+from paceline.worker.setup import Setup, resolve_setup
+from paceline.worker.stage import StageRole, StageRunner
+from paceline.worker.step_runner import StepRunner
 
 logger = logging.getLogger(__name__)
 
 
 class Worker:
-    info: EngineInfo
+    """Alone, it is also the executor. `collective_rpc` can call its public methods."""
 
-    def __init__(self, args: EngineArgs) -> None:
+    info: EngineInfo
+    uses_host: bool  # whether its device is the host's own processor
+
+    def __init__(self, args: EngineArgs, place: Place = ALONE) -> None:
         started = time.monotonic()
+        self.place = place
+        self.ranks: Ranks | None = None
         self._ops: Ops | None = None
-        self._runner: Runner | PoolingRunner | None = None
+        self._runner: StepRunner | None = None
         self._adapters: Adapters | None = None
+        self._footprint: Footprint | None = None
         try:
             self._start(args)
-        except torch.OutOfMemoryError as error:
-            reason = str(error).split(" If reserved")[0]
-        except BaseException:
-            self.shutdown()
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # they hold the weights
+            self._release_device()  # not the ranks: that could wait for those that carry on
+            if isinstance(error, torch.OutOfMemoryError) and self._footprint is not None:
+                raise ConfigError(self._footprint.explain(error)) from None
             raise
-        else:
-            _log_start(args.model, self.info, time.monotonic() - started)
-            return
-        self.shutdown()  # outside the handler, whose traceback holds the weights
-        raise ConfigError(
-            f"{args.model} does not fit in the device's memory. Free some, lower "
-            f"gpu_memory_utilization or max_num_batched_tokens, or use a smaller model. {reason}"
-        )
+        _log_start(args.model, self.info, place, time.monotonic() - started)
 
     def _start(self, args: EngineArgs) -> None:
         # Everything that can be refused is refused before the weights are fetched.
-        config = ModelConfig.load(args)
+        config, place = ModelConfig.load(args), self.place
         weight_format = choose_format(config, args)
         pooling = read_pooling(args, config)
-        role = (
-            GeneratingRole(config, args, weight_format)
-            if pooling is None
-            else PoolingRole(config, args, weight_format, pooling)
-        )
-        platform = select_platform(args.platform)
+        role = self._choose_role(args, config, weight_format, pooling)
+        platform = placement.open_platform(args, place)
+        args = placement.share_machine(args, platform, place)
         setup = resolve_setup(args, config, weight_format, pooling, platform)
-        limits = setup.limits
+        if place.num_ranks > 1:
+            self.ranks = placement.join_ranks(args, setup, place)
         checkpoint = open_checkpoint(config, args)
         dtype = setup.resolve_dtype(args, checkpoint.dtype, pooling)
 
         self._ops = ops = platform.create_ops(getattr(torch, dtype), args)
-        loaded = role.load(ops, checkpoint, dtype, limits, setup.graph_sizes)
+        self.uses_host = platform.device_count() is None
+        self._footprint = Footprint(args, config, weight_format, dtype, ops)
+        self._footprint.require_room()
+        if self.ranks is not None:
+            self.ranks.attach(ops, placement.largest_step(args, setup), config.size("hidden_size"))
+        before = ops.memory_usage().used
+        loaded = role.load(ops, checkpoint, dtype, setup.limits, setup.graph_sizes)
+        self._weight_bytes = ops.memory_usage().used - before
+        setup.backend.require_fit(loaded.attention_specs)
         self._adapters = loaded.adapters
+        self._start_runner(ops, args, setup, loaded, config.vocab_size, dtype)
+
+    def _choose_role(
+        self, args: EngineArgs, config: ModelConfig, form: WeightFormat, pooling: Pooling | None
+    ) -> GeneratingRole | PoolingRole | StageRole:
+        shard = placement.choose_shard(args, config, pooling, self.place)
+        if pooling is not None:
+            return PoolingRole(config, args, form, pooling, shard)
+        if self.place.is_last_stage:
+            return GeneratingRole(config, args, form, shard)
+        return StageRole(config, args, form, shard, self._send_on)
+
+    def _start_runner(
+        self, ops: Ops, args: EngineArgs, setup: Setup, loaded: LoadedModel, vocab: int, dtype: str
+    ) -> None:
+        limits = setup.limits
         for runner in loaded.rehearsal_runners:
-            rehearsal = Rehearsal(runner, limits, args, config.vocab_size)
+            rehearsal = Rehearsal(runner, limits, args, vocab)
             ops.warm_up(partial(rehearsal.run_every_size, setup.warm_up_sizes))
         token_bytes = sum(map(ops.cache_bytes_per_token, loaded.attention_specs))
-        num_blocks, max_model_len = plan_cache(
-            args, limits, ops, token_bytes, rehearsal.run_largest
-        )
+        sizes: Sequence[int] = plan_cache(args, limits, ops, token_bytes, rehearsal.run_largest)
+        num_blocks, max_model_len = self.ranks.least(*sizes) if self.ranks else sizes
         self._runner = loaded.make_runner(num_blocks)
+        compile_buckets(ops, self._runner, limits, args, vocab)
         self.info = EngineInfo(
-            platform=platform.name,
-            device=platform.describe(),
+            platform=setup.platform.name,
+            device=setup.platform.describe(),
             dtype=dtype,
             max_model_len=max_model_len,
             max_num_seqs=limits.max_num_seqs,
@@ -89,10 +121,19 @@ class Worker:
             kv_cache_bytes=num_blocks * limits.block_size * token_bytes,
             num_adapter_slots=args.max_loras if args.enable_lora else 0,
             whole_prompts=limits.whole_prompts,
+            attention_backend=setup.backend.name,
+            cudagraph_mode=setup.graph_mode.name,
         )
 
     def forward(self, plan: StepPlan) -> None:
-        self._open_runner().forward(plan)
+        runner = self._open_runner()
+        if self.ranks is not None and self.place.stage > 0:
+            self.ranks.receive(sum(plan.counts))
+        runner.forward(plan)
+
+    def feed_back(self, feedback: list[Feedback]) -> None:
+        if feedback and isinstance(self._runner, StageRunner):
+            self._runner.feed_back(feedback)
 
     def sample(self, masks: dict[int, TokenMask] | None = None) -> PendingResult:
         return self._open_runner().sample(masks)
@@ -101,32 +142,73 @@ class Worker:
         assert self._adapters is not None
         self._adapters.load(adapter, slot)
 
+    def report(self) -> dict[str, int]:
+        """Its place, and the memory that its weights were seen to take and its cache may take."""
+        return {
+            "rank": self.place.rank,
+            "stage": self.place.stage,
+            "shard": self.place.shard,
+            "weight_bytes": self._weight_bytes,
+            "kv_cache_bytes": self.info.kv_cache_bytes,
+        }
+
+    def collective_rpc(
+        self,
+        method: rpc.Method,
+        timeout: float | None = None,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> list[Any]:
+        self._open_runner()
+        return [rpc.bind(self, method)(*args, **(kwargs or {}))]
+
+    def check_health(self) -> None:
+        self._open_runner()
+
     def clear(self) -> None:
         self._open_runner().clear()
 
     def shutdown(self) -> None:
+        ranks, self.ranks = self.ranks, None
+        try:
+            self._release_device()
+        finally:
+            if ranks is not None:
+                ranks.close()
+
+    def _release_device(self) -> None:
         ops, self._ops = self._ops, None
         if ops is not None:
             try:
                 ops.synchronize()
             finally:
-                self._runner = self._adapters = None  # graphs, caches and weights
+                drop_graphs(ops)
+                self._runner = self._adapters = ops.stage_inputs = None  # caches and weights
                 ops.close()
 
-    def _open_runner(self) -> Runner | PoolingRunner:
+    def _send_on(self, hidden: Tensor, count: int) -> None:
+        assert self.ranks is not None
+        self.ranks.send_on(hidden, count)
+
+    def _open_runner(self) -> StepRunner:
         if self._runner is None:
             raise EngineDeadError("The engine has been shut down. Start a new one.")
         return self._runner
 
 
-def _log_start(model: str, info: EngineInfo, seconds: float) -> None:
+def _log_start(model: str, info: EngineInfo, place: Place, seconds: float) -> None:
+    split = f" Pipeline stages: {place.num_stages}. Ranks in each: {place.num_shards}."
     logger.info(
-        "Loaded %s (%s) on %s in %.1f s. Context: %d tokens. KV cache: %d tokens, up to %s.",
+        "Loaded %s (%s) on %s in %.1f s. Context: %d tokens. KV cache: %d tokens, up to %s. "
+        "Attention: %s. Graphs: %s.%s",
         model,
         info.dtype,
         info.device,
         seconds,
         info.max_model_len,
         info.num_blocks * info.block_size,
-        format_bytes(info.kv_cache_bytes),
+        format_bytes(info.kv_cache_bytes) + (" a rank" if place.num_ranks > 1 else ""),
+        info.attention_backend,
+        info.cudagraph_mode,
+        split if place.num_ranks > 1 else "",
     )

@@ -131,8 +131,8 @@ class ReferenceModelOps(ModelOps, SplitOps):
         heads = qkv.reshape(len(qkv), -1, spec.head_dim)
         q, k, v = heads.tensor_split([spec.num_heads, spec.num_heads + spec.num_kv_heads], dim=1)
         angles = None if layer.rotary is None else layer.rotary[batch.positions, None]
-        q = _rotate(_normalize(q, layer.q_norm), angles)
-        k = _rotate(_normalize(k, layer.k_norm), angles)
+        q = self._rotated(_normalize(q, layer.q_norm), angles)
+        k = self._rotated(_normalize(k, layer.k_norm), angles)
         real = batch.slots >= 0
         cache[batch.slots[real]] = torch.stack([k, v], dim=1)[real]
 
@@ -146,6 +146,9 @@ class ReferenceModelOps(ModelOps, SplitOps):
 
     def first_rows(self, x: torch.Tensor, count: int) -> torch.Tensor:
         return x[:count]
+
+    def _rotated(self, x: torch.Tensor, angles: torch.Tensor | None) -> torch.Tensor:
+        return _rotate(x, angles)
 
 
 def _add(y: torch.Tensor, residual: torch.Tensor | None) -> torch.Tensor:

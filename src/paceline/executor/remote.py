@@ -1,0 +1,181 @@
+"""The executor for ranks in other processes, on this machine or across a cluster."""
+
+import dataclasses
+import itertools
+import logging
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from paceline.children import encode_options
+from paceline.config import EngineArgs
+from paceline.config.parallel import Place
+from paceline.exceptions import ValidationError
+from paceline.executor import wire
+from paceline.executor.micro_batches import Cutter, MicroBatch, merge
+from paceline.executor.team import Launch, Team
+from paceline.messages import AdapterSpec, EngineInfo, TokenMask
+from paceline.worker import rpc
+from paceline.worker.protocol import PendingResult, StepPlan, StepResult
+
+
+class RemoteExecutor:
+    """Ranks get the same commands in the same order, and each last-stage rank makes every draw."""
+
+    info: EngineInfo
+
+    def __init__(self, args: EngineArgs, launch: Callable[[], Launch]) -> None:
+        self._args, self._launch = args, launch
+        self._tickets = itertools.count()
+        self._start(args)
+
+    def _start(self, args: EngineArgs) -> None:
+        options, self._is_torn = encode_options(args), False
+        self._cutter = Cutter(args.pipeline_parallel_size)
+        self._step: list[MicroBatch] = []  # from `forward` until `sample`
+        # Each micro-batch passes through all of these, in order.
+        self._unlaunched: deque[MicroBatch] = deque()
+        self._unsampled: deque[MicroBatch] = deque()  # the last stage has only the first of them
+        self._unread: deque[MicroBatch] = deque()
+        self._owes_read = False
+        self._answers: dict[int, wire.Answer | wire.Ready] = {}  # by rank
+        self._ticket = next(self._tickets)
+        self._team = team = Team(self._launch(), args.distributed_timeout_seconds, self._on_event)
+        self._early = [link for link in team.links if not link.place.is_last_stage]
+        self._last = [link for link in team.links if link.place.is_last_stage]
+        try:
+            for link in team.links:
+                team.send([link], wire.Start(options, link.place, _log_level(link.place)))
+            team.wait(lambda: len(self._answers) == len(team.links))
+        except BaseException:
+            team.close(gently=False)
+            raise
+        team.has_started = True
+        reports = [r for _, r in sorted(self._answers.items()) if isinstance(r, wire.Ready)]
+        # Unless the next step can be launched first at no cost, a result is read at once.
+        self._reads_at_once = bool(self._early) or reports[-1].forward_waits
+        total = sum(report.info.kv_cache_bytes for report in reports)
+        self.info = msgspec.structs.replace(reports[-1].info, kv_cache_bytes=total)
+
+    def forward(self, plan: StepPlan) -> None:
+        with self._in_one_piece():
+            self._step = self._cutter.cut(plan)
+            self._unlaunched += self._step
+            self._advance()
+
+    def sample(self, masks: dict[int, TokenMask] | None = None) -> PendingResult:
+        with self._in_one_piece():
+            batches, self._step = self._step, []
+            for batch in batches:
+                batch.take_masks(masks or {})
+            self._advance()
+        return partial(self._read, batches)
+
+    def load_adapter(self, slot: int | None, adapter: AdapterSpec) -> None:
+        self._ask(partial(wire.LoadAdapter, slot=slot, adapter=adapter))
+
+    def collective_rpc(
+        self,
+        method: rpc.Method,
+        timeout: float | None = None,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> list[Any]:
+        call = wire.Call(0, rpc.portable_name(method), list(args), dict(kwargs or {}))
+        try:  # a rank could not go on from a message that it cannot decode
+            msgspec.msgpack.decode(msgspec.msgpack.encode(call), type=wire.Call)
+        except (TypeError, OverflowError, msgspec.MsgspecError) as error:
+            raise ValidationError(f"collective_rpc takes plain data only: {error}") from None
+        return self._ask(lambda ticket: msgspec.structs.replace(call, ticket=ticket), timeout)
+
+    def check_health(self) -> None:
+        with self._in_one_piece():
+            self._team.pump(0)
+
+    def clear(self) -> None:
+        self._team.require_alive()
+        if self._is_torn:
+            self._team.close(gently=False)
+            blocks = self.info.num_blocks
+            self._start(dataclasses.replace(self._args, num_gpu_blocks_override=blocks))
+            return
+        self._read([*self._unread][-1:])
+        self.sample()  # the ranks stay in step by finishing what was begun
+        self._read([*self._unread, *self._unsampled, *self._unlaunched][-1:])
+        self._cutter = Cutter(self._args.pipeline_parallel_size)
+        self.collective_rpc("clear")
+
+    def shutdown(self) -> None:
+        self._team.close()
+
+    @contextmanager
+    def _in_one_piece(self) -> Iterator[None]:
+        """An interrupt, unless it lands in a wait, may have told one rank and not another."""
+        try:
+            yield
+        except BaseException:
+            self._is_torn |= not self._team.is_polling
+            self._team.is_polling = False
+            raise
+
+    def _advance(self) -> None:
+        send, unlaunched, unsampled = self._team.send, self._unlaunched, self._unsampled
+        while unlaunched and unlaunched[0].is_ready:
+            batch = unlaunched.popleft()
+            if self._early:
+                send(self._early, wire.Forward(batch.plan, batch.take_feedback()))
+            if not unsampled:
+                send(self._last, wire.Forward(batch.plan, []))
+            unsampled.append(batch)
+        while unsampled and (masks := unsampled[0].masks) is not None:
+            self._unread.append(unsampled.popleft())
+            sample = wire.Sample(masks)
+            following = [wire.Forward(unsampled[0].plan, [])] if unsampled else []
+            send(self._last[:1], sample, *[wire.Read()] * self._reads_at_once, *following)
+            send(self._last[1:], sample, *following)
+            self._owes_read = not self._reads_at_once
+
+    def _read(self, batches: list[MicroBatch]) -> StepResult:
+        with self._in_one_piece():
+            if self._owes_read:
+                self._owes_read = False
+                self._team.send(self._last[:1], wire.Read())
+            self._team.wait(lambda: not batches or batches[-1].result is not None, is_step=True)
+        return merge(batches)
+
+    def _ask(
+        self, question: Callable[[int], wire.Command], timeout: float | None = None
+    ) -> list[Any]:
+        links = self._team.links
+        with self._in_one_piece():
+            self._ticket, self._answers = next(self._tickets), {}
+            self._team.send(links, question(self._ticket))
+            self._team.wait(lambda: len(self._answers) == len(links), limit_s=timeout)
+        if late := [link.name for link in links if link.place.rank not in self._answers]:
+            raise TimeoutError(f"{' and '.join(late)} did not answer within {timeout:g} s.")
+        answers = [a for _, a in sorted(self._answers.items()) if isinstance(a, wire.Answer)]
+        for answer in answers:
+            if answer.error is not None:
+                raise answer.error.as_error()
+        return [answer.value for answer in answers]
+
+    def _on_event(self, rank: int, event: wire.Event) -> None:
+        if isinstance(event, wire.Stepped):
+            self._unread.popleft().result = event.result
+            self._advance()
+        elif isinstance(event, wire.Ready) or (
+            isinstance(event, wire.Answer) and event.ticket == self._ticket
+        ):
+            self._answers[rank] = event
+
+
+def _log_level(place: Place) -> int:
+    """One rank speaks for all, and one of each other stage warns of what only it can know."""
+    level = logging.getLogger("paceline").getEffectiveLevel()
+    if place.shard > 0:
+        return max(level, logging.ERROR)
+    return level if place.is_last_stage else max(level, logging.WARNING)

@@ -1,0 +1,96 @@
+"""What an executor and its ranks say to each other: MessagePack, so never code."""
+
+import builtins
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from paceline import exceptions
+from paceline.config.parallel import Place
+from paceline.messages import AdapterSpec, EngineInfo, TokenMask
+from paceline.worker.feedback import Feedback
+from paceline.worker.protocol import StepPlan, StepResult
+
+
+class _Message(Struct, tag=True, array_like=True):
+    pass
+
+
+class Start(_Message):
+    options: str  # from `encode_options`
+    place: Place
+    log_level: int
+
+
+class Forward(_Message):
+    plan: StepPlan
+    feedback: list[Feedback]  # for the stages before the last
+
+
+class Sample(_Message):
+    masks: dict[int, TokenMask]
+
+
+class Read(_Message):
+    """Wait for the last draw, and send its result. One rank of the last stage is asked."""
+
+
+class LoadAdapter(_Message):
+    ticket: int
+    slot: int | None
+    adapter: AdapterSpec
+
+
+class Call(_Message):
+    ticket: int
+    method: str
+    args: list[Any]
+    kwargs: dict[str, Any]
+
+
+Command = Start | Forward | Sample | Read | LoadAdapter | Call
+
+
+class Ready(_Message):
+    info: EngineInfo
+    forward_waits: bool  # whether launching a step takes about as long as running it
+
+
+class Stepped(_Message):
+    result: StepResult
+
+
+class Failed(_Message):
+    kind: str  # the name of a built-in exception, or of one of ours
+    message: str
+    blames_peer: bool = False
+
+    @classmethod
+    def from_error(cls, error: Exception, blames_peer: bool = False) -> "Failed":
+        homes = "builtins", exceptions.__name__
+        kind = next(kind for kind in type(error).__mro__ if kind.__module__ in homes)
+        return cls(kind.__name__, str(error).encode(errors="replace").decode(), blames_peer)
+
+    def as_error(self) -> Exception:
+        kind = getattr(exceptions, self.kind, None) or getattr(builtins, self.kind, None)
+        is_plain = isinstance(kind, type) and not issubclass(kind, UnicodeError | ExceptionGroup)
+        if is_plain and isinstance(kind, type) and issubclass(kind, Exception):
+            return kind(self.message)
+        return RuntimeError(self.message)
+
+
+class Answer(_Message):
+    ticket: int
+    value: Any = None
+    error: Failed | None = None
+
+
+Event = Ready | Stepped | Answer | Failed
+
+
+class Pong(_Message):
+    """A thread of the rank sends one for each byte that arrives on the watch socket."""
+
+    progress: int  # grows with each command and each exchange
+    state: Literal["idle", "waiting", "working"]  # waiting is for another rank
+    is_computing: bool  # the host is its device, and has been busy since the last of these

@@ -1,0 +1,104 @@
+"""Settles a worker's place among the ranks: its device, its shard and its share of the machine."""
+
+import logging
+import os
+from dataclasses import replace
+
+import torch
+
+from paceline.config import EngineArgs, ModelConfig
+from paceline.config.drafter import read_speculation
+from paceline.config.parallel import Place
+from paceline.config.pooling import Pooling
+from paceline.exceptions import ConfigError
+from paceline.models import find_family
+from paceline.models.shard import Shard
+from paceline.platforms import Platform, select_platform
+from paceline.platforms.collectives import Ranks
+from paceline.platforms.host import usable_cores
+from paceline.worker.setup import Setup
+
+logger = logging.getLogger(__name__)
+
+
+def choose_shard(
+    args: EngineArgs, config: ModelConfig, pooling: Pooling | None, place: Place
+) -> Shard:
+    """Refuses what cannot be split in this way."""
+    shard = Shard(place, args.enable_expert_parallel, args.all2all_backend)
+    family = None if pooling and pooling.is_encoder else find_family(config, args)
+    if place.num_ranks > 1 and family is None:
+        raise ConfigError(
+            f"{args.model} cannot be split: that needs a decoder of a built-in family, not an "
+            "encoder or a model run through transformers. Use data_parallel_size for more devices."
+        )
+    if place.num_stages > 1 and pooling is not None:
+        raise ConfigError(
+            "A pooling model cannot be pipelined. Use tensor_parallel_size or data_parallel_size."
+        )
+    if place.num_stages > 1 and (spec := read_speculation(args)) and spec.reads_ahead:
+        raise ConfigError(
+            f"Speculation by {spec.method} reads layers on other pipeline stages. "
+            "Use tensor_parallel_size, or the method ngram or draft_model."
+        )
+    layout = family.read_layout(config) if family else None
+    if layout is not None:
+        shard.check(layout, args.model)
+    if args.enable_expert_parallel:
+        if layout is None or not any(layer.mixture for layer in layout.layers):
+            logger.warning("enable_expert_parallel has no effect: %s has no experts.", args.model)
+        elif args.data_parallel_size > 1:
+            logger.warning("Each replica holds all experts, over its own tensor-parallel ranks.")
+    return shard
+
+
+def open_platform(args: EngineArgs, place: Place) -> Platform:
+    platform = select_platform(args.platform)
+    count, needed = platform.device_count(), max(place.machine_devices) + 1
+    if count is not None and place.device is not None:
+        if needed > count:
+            asker = "device_ids asks" if args.device_ids else "The parallel sizes ask"
+            raise ConfigError(
+                f"{asker} for {needed} devices, but platform {platform.name!r} sees {count} "
+                "here. Ask for fewer, or span machines with distributed_executor_backend 'ray'."
+            )
+        platform.use_device(place.device)
+    return platform
+
+
+def share_machine(args: EngineArgs, platform: Platform, place: Place) -> EngineArgs:
+    """Ranks on one device divide its memory, and ranks on the host its cores too."""
+    is_host = platform.device_count() is None
+    sharers = sum(is_host or device == place.device for device in place.machine_devices)
+    if sharers <= 1:
+        return args
+    share = (args.gpu_memory_utilization or platform.default_memory_utilization) / sharers
+    threads = args.cpu_threads
+    if is_host and threads is None and "OMP_NUM_THREADS" not in os.environ:
+        threads = max(usable_cores() // sharers, 1)
+        torch.set_num_threads(threads)
+    return replace(args, gpu_memory_utilization=share, cpu_threads=threads)
+
+
+def join_ranks(args: EngineArgs, setup: Setup, place: Place) -> Ranks:
+    """NCCL and its kin need a device for each rank. gloo goes through the host's memory."""
+    platform, limits = setup.platform, setup.limits
+    backend = "gloo" if place.shares_devices else platform.distributed_backend
+    if backend is None:
+        raise ConfigError(f"Platform {platform.name!r} has no collectives. Use one rank.")
+    ranks = Ranks(place, backend, sums_in_order=args.deterministic)
+    ours = limits.max_num_seqs, limits.max_num_batched_tokens, limits.block_size
+    if list(ours) != ranks.least(*ours):  # they would pad their steps differently
+        raise ConfigError(
+            "The ranks' devices have different defaults. "
+            "Set max_num_seqs, max_num_batched_tokens and block_size."
+        )
+    return ranks
+
+
+def largest_step(args: EngineArgs, setup: Setup) -> int:
+    """In tokens. A rehearsal rounds each sequence's share of the budget up, and a graph pads."""
+    limits, sizes, speculation = setup.limits, setup.warm_up_sizes, read_speculation(args)
+    width = 1 + (speculation.max_length if speculation else 0)
+    uniform = [min(size, limits.max_num_seqs) * width for size in sizes.decode]
+    return max([limits.max_num_batched_tokens + limits.max_num_seqs, *sizes.mixed, *uniform])
