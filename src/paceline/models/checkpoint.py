@@ -44,6 +44,9 @@ class Checkpoint(Protocol):
     def ignore(self, name: str) -> None:
         """Note that a tensor, if it is there, is left unread on purpose."""
 
+    def share_read(self) -> float:
+        """From 0 to 1, for a progress bar. Another thread may ask."""
+
     def finish(self, foreign: Sequence[str] = ()) -> None:
         """Note that the model has read all it wants. `foreign` are parts of names to pass over."""
 
@@ -64,6 +67,7 @@ class StoredCheckpoint:
                 elements[_FLOAT_TYPES[entry.dtype]] += math.prod(entry.shape)
         self.dtype = max(elements, key=elements.__getitem__, default="float32")
         self._unread = {name for name in self._tensors if not name.endswith(_NEVER_NEEDED)}
+        self._size = self._size_unread = sum(map(self._size_of, self._unread))
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -95,7 +99,12 @@ class StoredCheckpoint:
         return entry.read(*window).to(device)
 
     def ignore(self, name: str) -> None:
-        self._unread.discard(name)
+        if name in self._unread:
+            self._unread.remove(name)
+            self._size_unread -= self._size_of(name)
+
+    def share_read(self) -> float:
+        return 1 - self._size_unread / max(self._size, 1)
 
     def finish(self, foreign: Sequence[str] = ()) -> None:
         if spare := [name for name in self._unread if not any(part in name for part in foreign)]:
@@ -105,6 +114,9 @@ class StoredCheckpoint:
                 len(spare),
                 min(spare),
             )
+
+    def _size_of(self, name: str) -> int:
+        return math.prod(self._tensors[name].shape)
 
 
 class DummyCheckpoint:
@@ -141,6 +153,9 @@ class DummyCheckpoint:
 
     def ignore(self, name: str) -> None:
         """Nothing is stored, so nothing is left over."""
+
+    def share_read(self) -> float:
+        return 0.0  # there is no telling how much will be asked for
 
     def finish(self, foreign: Sequence[str] = ()) -> None:
         """Nothing is stored, so nothing is left over."""

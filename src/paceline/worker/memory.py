@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from paceline.config import EngineArgs
 from paceline.exceptions import ConfigError
 from paceline.platforms.ops import Ops
+from paceline.units import format_bytes as format_bytes
 
 # A cache is capped at what its sequences can hold, but keeps this much room for prefixes.
 _PREFIX_ROOM_TOKENS = 2**20
@@ -74,10 +75,3 @@ def _spare_bytes(ops: Ops, limits: Limits, largest_step: Callable[[], object]) -
             "max_num_batched_tokens or max_num_seqs, or use a smaller model."
         )
     return spare
-
-
-def format_bytes(count: int) -> str:
-    for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
-        if count >= size:
-            return f"{count / size:.1f} {unit}"
-    return f"{count} bytes"
