@@ -66,13 +66,10 @@ class _Steps:
                 self._step([(num_tokens - num_seqs + 1, _PLAIN), *_decodes(num_seqs - 1)], slot)
 
     def _run_prompt_scores(self, slot: int) -> None:
-        for num_tokens, top_n in product(self._token_counts, self._top_counts):
-            scoring = replace(_PLAIN, prompt_logprobs=top_n)
-            for num_seqs in (n for n in self._seq_counts if n <= num_tokens):
-                self._step([(num_tokens - num_seqs + 1, scoring), *_decodes(num_seqs - 1)], slot)
-            if self._seq_counts[-1] > 1:
-                for scored in (n for n in self._token_counts if n < num_tokens):
-                    self._step([(scored, scoring), (num_tokens - scored, _PLAIN)], slot)
+        for num_tokens, scored, top_n in product(*[self._token_counts] * 2, self._top_counts):
+            if scored <= num_tokens:
+                scoring = replace(_PLAIN, prompt_logprobs=top_n)
+                self._step([(num_tokens, scoring)], slot, prompt_len=scored + 1)
 
     def _run_sampling(self) -> None:
         for num_seqs, scored, top_n in product(*[self._seq_counts] * 2, self._top_counts):
@@ -80,21 +77,21 @@ class _Steps:
                 scoring = replace(_EVERY_STAGE, logprobs=top_n)
                 self._step([(1, scoring)] * scored + _decodes(num_seqs - scored), NO_ADAPTER)
 
-    def _step(self, seqs: list[tuple[int, SamplingSpec]], slot: int) -> None:
-        """Each sequence has its number of tokens. A scored prompt has one more to come."""
-        new_rows = []
-        for row, (count, spec) in enumerate(seqs):
-            length = count + (spec.prompt_logprobs is not None)
-            new_rows.append(NewRow(row, [0] * length, length, 0, [0], spec, adapter_slot=slot))
+    def _step(self, seqs: list[tuple[int, SamplingSpec]], slot: int, prompt_len: int = 1) -> None:
+        """Each sequence comes with its number of tokens."""
+        new_rows = [
+            NewRow(row, [0] * prompt_len, prompt_len, 0, [0], spec, adapter_slot=slot)
+            for row, (_, spec) in enumerate(seqs)
+        ]
         self._runner.forward(StepPlan(list(range(len(seqs))), [n for n, _ in seqs], new_rows))
         self._runner.sample()
         self._runner.clear()
 
 
 def _bucket_ends(ops: FixedShapeOps, limit: int) -> list[int]:
-    """Both ends of each bucket, since a graph's size may lie between them."""
+    """Both ends of each bucket, since a graph's size may lie between, and the least prefill."""
     buckets = [list(counts) for _, counts in groupby(range(1, limit + 1), ops.padded_rows)]
-    return sorted({end for counts in buckets for end in (counts[0], counts[-1])})
+    return sorted({min(2, limit), *(end for counts in buckets for end in (counts[0], counts[-1]))})
 
 
 def _decodes(count: int) -> list[tuple[int, SamplingSpec]]:

@@ -68,7 +68,9 @@ class TpuModelOps(ModelOps):
     def keep_columns(self, x: Cell, choices: Cell, width: int) -> Cell:
         return self._device.run(layers.keep_columns, x, choices, width=width)[0].showing(len(x))
 
-    def logits(self, x: Cell, weight: Matrix, *, norm: Norm, softcap: float | None = None) -> Cell:
+    def logits(
+        self, x: Cell, weight: Matrix, *, norm: Norm | None, softcap: float | None = None
+    ) -> Cell:
         return self._device.run(layers.logits, x, weight, norm, softcap=softcap)[0].showing(len(x))
 
     def attention(self, qkv: Cell, layer: AttentionLayer, cache: Cell, batch: Batch) -> Cell:

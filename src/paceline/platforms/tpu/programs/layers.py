@@ -107,7 +107,7 @@ def linear(x: Array, weight: Matrix, norm: Norm | None, residual: Array | None) 
 
 
 @program()
-def logits(x: Array, weight: Matrix, norm: Norm, *, softcap: float | None) -> tuple[Array]:
+def logits(x: Array, weight: Matrix, norm: Norm | None, *, softcap: float | None) -> tuple[Array]:
     return (capped(project(normalized(x, norm).astype(x.dtype), weight), softcap),)
 
 

@@ -1,0 +1,88 @@
+"""Tests with libtpu at hand. It asks the network as it loads, so they run where there is none."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from huggingface_hub import snapshot_download
+
+from tests.support.models import write_tiny_model
+
+pytest.importorskip("jax")
+
+LIBTPU = Path(sys.prefix, "libtpu")  # unpacked by the Makefile
+ENVIRONMENT = {
+    "JAX_PLATFORMS": "cpu",
+    "HF_HUB_OFFLINE": "1",
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "TPU_LOG_DIR": "disabled",
+}
+
+
+@pytest.fixture(scope="module")
+def python():
+    """Runs Python with libtpu importable and only loopback, and returns its last line as JSON."""
+    if not LIBTPU.is_dir():
+        pytest.skip("libtpu, which is for x86 Linux, is not unpacked: run `make test`")
+    unshare = ["unshare", "--net", *(["--user", "--map-root-user"] if os.geteuid() else [])]
+    isolated = [*unshare, "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    if not shutil.which("unshare") or subprocess.run([*isolated, "true"], check=False).returncode:
+        pytest.skip("a network namespace cannot be made here, with unshare and ip")
+
+    def run(*arguments, **variables):
+        path = os.pathsep.join([str(LIBTPU), *sys.path])
+        env = os.environ | ENVIRONMENT | {"PYTHONPATH": path} | variables
+        command = [*isolated, sys.executable, *map(str, arguments)]
+        done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+        assert done.returncode == 0, done.stderr[-4000:]
+        return json.loads(done.stdout.splitlines()[-1])
+
+    return run
+
+
+def test_every_program_compiles_for_v5e(python, smollm, tmp_path):
+    limits = {"max_num_seqs": 8, "max_num_batched_tokens": 8, "num_gpu_blocks_override": 4096}
+    real = {"model": snapshot_download(smollm, allow_patterns="config.json")}
+    real |= {"load_format": "dummy"}
+    experts = {"num_local_experts": 4, "intermediate_size": 96, "sliding_window": 24}
+    other = {"model": str(write_tiny_model(tmp_path, "mixtral", **experts))}
+    other |= {"quantization": "int4", "dtype": "float32", "enable_lora": True}
+    engines = json.dumps([limits | real, limits | other])
+
+    reports = python(Path(__file__).with_name("compile_for_chip.py"), "v5e:2x2", engines)
+    for engine, num_layers in zip(reports, (30, 2), strict=True):
+        assert engine["chip"] == "TPU v5 lite"
+        names = {program["name"] for program in engine["programs"]}
+        assert names >= {"step", "logits", "mask", "bias", "penalize", "truncate", "draw", "score"}
+        for step in (program for program in engine["programs"] if program["name"] == "step"):
+            assert step["kernels"] == num_layers
+            # The cache is written in place: it is donated, and no layer's is copied.
+            assert step["donated_bytes"] >= engine["cache_bytes"]
+            assert step["scratch_bytes"] < engine["cache_bytes"] / num_layers / 4
+
+
+LOADED = """
+import json, sys
+from paceline import LLM
+from paceline.exceptions import ConfigError
+options = {"load_format": "dummy", "max_num_batched_tokens": 1, "kv_cache_memory_bytes": "1M"}
+try:
+    LLM(sys.argv[1], platform=sys.argv[2], skip_tokenizer_init=True, **options).shutdown()
+    error = None
+except ConfigError as refusal:
+    error = str(refusal)
+print(json.dumps([error, "jax" in sys.modules, "libtpu.so" in open("/proc/self/maps").read()]))
+"""
+
+
+def test_libtpu_stays_unloaded_without_a_chip(python, tiny_llama):
+    assert python("-c", LOADED, tiny_llama, "auto", JAX_PLATFORMS="") == [None, False, False]
+    assert python("-c", LOADED, tiny_llama, "tpu") == [None, True, False]
+    error, _, is_loaded = python("-c", LOADED, tiny_llama, "tpu", JAX_PLATFORMS="")
+    assert "has no TPU. Set JAX_PLATFORMS=cpu" in error and not is_loaded
