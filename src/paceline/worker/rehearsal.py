@@ -5,16 +5,15 @@ from paceline.config.drafter import MAX_STEP_DRAFTS, read_speculation
 from paceline.messages import SamplingSpec
 from paceline.platforms.base import GraphSizes
 from paceline.worker.memory import Limits
-from paceline.worker.pooling import PoolingRunner
 from paceline.worker.protocol import NewRow, StepPlan
-from paceline.worker.runner import Runner
+from paceline.worker.step_runner import StepRunner
 
 _PLAIN = SamplingSpec(seed=0, max_tokens=1)
 
 
 class Rehearsal:
     def __init__(
-        self, runner: Runner | PoolingRunner, limits: Limits, args: EngineArgs, vocab_size: int
+        self, runner: StepRunner, limits: Limits, args: EngineArgs, vocab_size: int
     ) -> None:
         self._runner = runner
         self._limits = limits

@@ -31,13 +31,14 @@ from paceline.worker.memory import Limits
 from paceline.worker.pooling import PoolingRunner
 from paceline.worker.rows import RowWriter
 from paceline.worker.runner import Runner
+from paceline.worker.step_runner import StepRunner
 
 
 @dataclass(frozen=True)
 class LoadedModel:
     attention_specs: list[AttentionSpec]
-    rehearsal_runners: Sequence[Runner | PoolingRunner]  # the last takes the most memory
-    make_runner: Callable[[int], Runner | PoolingRunner]  # given the cache's number of blocks
+    rehearsal_runners: Sequence[StepRunner]  # the last takes the most memory
+    make_runner: Callable[[int], StepRunner]  # given the cache's number of blocks
     adapters: Adapters | None = None
 
 

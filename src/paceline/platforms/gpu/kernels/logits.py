@@ -73,7 +73,7 @@ def penalize(
         real = positions < length
         ids = tl.load(tokens + positions, real, 0)
         # Of a token's occurrences, the one that takes its tally applies the penalties.
-        tally = tl.atomic_xchg(tallies + ids, tl.zeros_like(ids), real, sem="relaxed")
+        tally = tl.atomic_and(tallies + ids, tl.zeros_like(ids), real, sem="relaxed")
         owner, count = real & (tally != 0), tally >> 1
         x = tl.load(logits + ids, owner, 0.0)
         y = tl.where(x > 0, tl.div_rn(x, repetition), x * repetition)
