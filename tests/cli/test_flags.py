@@ -170,3 +170,22 @@ def test_variables_stand_in_for_missing_flags(monkeypatch, caplog):
     assert (server.api_key, server.enable_dev_routes) == (["[1, 2]"], False)
     assert server.http_timeout_keep_alive == 60
     assert read("m", "--api-key", "a", "b")[0].api_key == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("line", "mode", "sizes"),
+    [
+        ("--cudagraph-capture-sizes 4 1 2 m -O1", "PIECEWISE", (1, 2, 4)),
+        ("m -cc.cudagraph_mode=full -cc.cudagraph_capture_sizes=[8]", "FULL", (8,)),
+        ('m --compilation-config {"cudagraph_mode":"NONE"} -O3', "NONE", None),
+        ('m -O {"cudagraph_mode":"FULL_DECODE_ONLY","level":3}', "FULL_DECODE_ONLY", None),
+        ("m --cudagraph-capture-sizes=1,2 --optimization-level 0", "NONE", (1, 2)),
+    ],
+)
+def test_graph_flags(line, mode, sizes):
+    args = read(*line.split())[1]
+    assert (args.model, args.graph_options.mode.name, args.graph_options.sizes) == (
+        "m",
+        mode,
+        sizes,
+    )

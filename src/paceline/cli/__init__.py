@@ -10,6 +10,7 @@ from types import FrameType
 from typing import NamedTuple
 
 from paceline.exceptions import PacelineError
+from paceline.loading_bar import end_line
 from paceline.version import __version__
 
 
@@ -47,6 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         run = getattr(import_module(f"paceline.cli.{module}"), function)
         run(Invocation(f"paceline {name}", summary, words[name_length:]))
     except KeyboardInterrupt:
+        end_line()
         return 128 + stop.signal
     except BrokenPipeError:  # as in `paceline generate ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

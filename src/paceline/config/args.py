@@ -27,6 +27,7 @@ class _TakesVllmOptions(type):
     def __call__(cls: Any, /, *args: Any, **options: Any) -> Any:
         ours = cls.__dataclass_fields__
         structured.move_guided_options(options)
+        graphs.move_old_config(options)
         hardware.move_attention_config(options)
         for name in [name for name in options if name not in ours]:
             settle_option(name, options.pop(name), ours)
@@ -188,7 +189,7 @@ class EngineArgs(metaclass=_TakesVllmOptions):
         None, "The step sizes that get graphs. Default: the platform's.", graphs.capture_sizes
     )
     max_cudagraph_capture_size: int | None = _option(
-        None, "The largest step size that gets a graph.", values.integer(0)
+        None, "The largest step size that gets a graph.", graphs.largest_size
     )
 
     tensor_parallel_size: int = _option(1, "Devices that each layer is split over.", _ranks)

@@ -1,6 +1,7 @@
 """The options that choose graphs: `compilation_config` and its shortcuts."""
 
 import logging
+import re
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -56,7 +57,7 @@ def read_compilation_config(name: str, value: Any) -> dict[str, Any]:
         elif key == "cudagraph_capture_sizes":
             kept[key] = capture_sizes(key, setting)
         elif key == "max_cudagraph_capture_size":
-            kept[key] = values.integer(0)(key, setting)
+            kept[key] = largest_size(key, setting)
         elif key == "splitting_ops" and setting == []:
             kept[key] = []
         else:
@@ -69,11 +70,22 @@ def read_compilation_config(name: str, value: Any) -> dict[str, Any]:
 
 def capture_sizes(name: str, value: Any) -> list[int]:
     """From a list, or from a flag's words."""
-    words = value.split(",") if isinstance(value, str) else value
+    words = re.findall(r"[^][,\s]+", value) if isinstance(value, str) else value
     sizes = words if isinstance(words, list | tuple | range) else [words]
     if len(sizes) > _MAX_SIZES:
         raise ConfigError(f"{name} must be at most {_MAX_SIZES} sizes, but got {len(sizes)}.")
     return sorted({values.size(name, size) for size in sizes})
+
+
+def largest_size(name: str, value: Any) -> int:
+    return 0 if value in (0, "0") else values.size(name, value)
+
+
+def move_old_config(options: dict[str, Any]) -> None:
+    """`-O` was once short for `compilation_config`."""
+    config = options.get("compilation_config") or {}
+    if isinstance(options.get("optimization_level"), dict) and isinstance(config, dict):
+        options["compilation_config"] = options.pop("optimization_level") | config
 
 
 def optimization_level(name: str, value: Any) -> int:
