@@ -5,6 +5,7 @@ import torch
 
 from tests.support.models import SMOLLM, write_tiny_model
 
+os.environ.setdefault("JAX_PLATFORMS", "cpu")  # JAX reads it on first import
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 

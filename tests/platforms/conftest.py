@@ -12,6 +12,7 @@ TARGETS = [
     "cpu-float16",
     "cpu-float32",
     "interpreter-float16",
+    "tpu-float32",
     pytest.param("cuda-bfloat16", marks=pytest.mark.gpu),
     pytest.param("cuda-float16", marks=pytest.mark.gpu),
     pytest.param("cuda-float32", marks=pytest.mark.gpu),
@@ -22,6 +23,8 @@ TARGETS = [
 def rig(request):
     name, dtype_name = request.param.split("-")
     dtype = getattr(torch, dtype_name)
+    if name == "tpu":
+        pytest.importorskip("jax")
     if name == "interpreter":
         if torch.cuda.is_available():
             pytest.skip("the kernels run on the device itself")

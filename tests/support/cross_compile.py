@@ -1,15 +1,18 @@
-"""Compiles every kernel of a step for an H100, with no GPU, and prints what each one takes.
+"""Compiles kernels for a GPU that is not here, and prints what each one takes.
 
 A program of its own, because a process that interprets kernels cannot also compile them.
 Usage: python -m tests.support.cross_compile FOLDER_WITH_A_CONFIG [QUANTIZATION]
+           [--target sm_90|gfx942] [--all]
+It compiles the kernels of the model's steps and of sampling, and with --all every other kernel.
 """
 
+import argparse
 import json
 import re
 import subprocess
-import sys
 import tempfile
 import time
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -17,18 +20,26 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from paceline.config import EngineArgs, ModelConfig
+from paceline.conformance import model as checks
+from paceline.conformance.rig import Rig
 from paceline.models import find_model
 from paceline.models.checkpoint import DummyCheckpoint
 from paceline.models.formats import choose_format
 from paceline.platforms.gpu.launcher import Chip, Launcher
-from paceline.platforms.tensors import BatchShape
+from paceline.platforms.gpu.rocm import AmdLauncher, fp8_type
+from paceline.platforms.tensors import AttentionLayer, BatchShape, Routing
 from paceline.worker.rows import RowWriter
-from tests.support.interpreter import InterpretedOps
+from tests.support.interpreter import InterpretedFnuzOps, InterpretedOps
 
 H100 = Chip(num_processors=132, shared_memory=227 * 1024, dependent_launch=True)
+MI300X = Chip(num_processors=304, shared_memory=64 * 1024, dependent_launch=False)
+TARGETS = {"sm_90": GPUTarget("cuda", 90, 32), "gfx942": GPUTarget("hip", "gfx942", 64)}
 
 
 class AbsentDriver:
+    def __init__(self, target="sm_90"):
+        self.target = TARGETS[target]
+
     def get_current_device(self):
         return 0
 
@@ -36,12 +47,12 @@ class AbsentDriver:
         return 0
 
     def get_current_target(self):
-        return GPUTarget("cuda", 90, 32)
+        return self.target
 
 
 class Compiler(Launcher):
-    def __init__(self):
-        super().__init__(H100)
+    def __init__(self, chip=H100):
+        super().__init__(chip)
         self.seen = set()
 
     def run(self, kernel, grid, *args, **settings):
@@ -54,7 +65,17 @@ class Compiler(Launcher):
             print(json.dumps({"kernel": compiled.name, **facts}), flush=True)
 
 
+class AmdCompiler(AmdLauncher, Compiler):
+    pass
+
+
 def resources(compiled):
+    if "amdgcn" in compiled.asm:
+        fields = "vgpr_count", "private_segment_fixed_size"
+        registers, spilled = (
+            re.search(rf"\.{f}: +(\d+)", compiled.asm["amdgcn"])[1] for f in fields
+        )
+        return {"registers": int(registers), "spilled": int(spilled)}
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
         file.flush()
@@ -64,15 +85,8 @@ def resources(compiled):
     return {"registers": int(registers), "spilled": int(spilled)}
 
 
-def main(folder, quantization=None):
-    triton.runtime.driver.set_active(AbsentDriver())
-    args = EngineArgs(folder, hf_overrides={"num_hidden_layers": 1}, quantization=quantization)
-    config, ops = ModelConfig.load(args), InterpretedOps(torch.bfloat16, Compiler())
-    if quantization == "fp8":
-        ops._cache_dtype = torch.float8_e4m3fn
-    build = find_model(config, args, choose_format(config, args))
-    model = build(ops, DummyCheckpoint("bfloat16", 0), "bfloat16", 128)
-    tables, specs = RowWriter(ops, 1024, 128, 64).tables, model.attention_specs
+def run_steps(ops, model, tables):
+    specs = model.attention_specs
     caches = [ops.new_cache(specs[0], 1, 64)]
     for shape in (BatchShape(1, 1, 0), BatchShape(16, 16, 0), BatchShape(130, 2, 2)):
         hidden = model.forward(ops.gather_inputs(tables, shape, specs), caches, None)
@@ -84,5 +98,60 @@ def main(folder, quantization=None):
     ops.score(logits, chosen, no_ids, np.ones(2, np.float32), top_n=1, normalize=True)
 
 
+def run_other_products(ops):
+    rig, chip = Rig("compiler", ops, torch.bfloat16), ops._launcher.chip
+    for name, rows in (("int4", 1), ("int8", 1), ("fp8", 1), ("int4", 16), ("fp8", 16)):
+        weight = ops.pack_linear(rig.weights(ops, 256, 1024, checks.FORMATS[name], seed=0))
+        ops.linear(rig.random(rows, 1024, seed=0), weight)
+    if chip.dependent_launch:
+        ops._launcher.chip = replace(chip, rounds_activations=True)
+        ops.linear(rig.random(16, 1024, seed=0), weight)
+        ops._launcher.chip = chip
+    gated = ops.pack_linear(rig.random(64, 4096, seed=0), None, "gelu_tanh_gate")
+    ops.linear(rig.random(600, 4096, seed=0), gated)
+    checks.mixture(rig, ops, rig.random(40, 256, seed=0), 8, Routing(2, True))
+
+
+def run_other_ops(ops, spec, tables, fp8):
+    x, ids = torch.zeros(2, 1024, dtype=torch.bfloat16), ops.upload(np.zeros(2, np.int32))
+    ops.keep_columns(ops.take(x, ids), ids, 16)
+    ops.following_tokens(tables, BatchShape(2, 2, 0))
+    ops.copy_columns(x, x)
+    ops.spread_logits(x.float(), ids)
+    ops.seek(tables, ids, 2)
+    ops.accept_drafts(ids, ids, tables, 2)
+    ops.look_up(tables, 2, 1, 4, 3)
+
+    qkv = x.new_zeros(130, (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim)
+    for library, cache_dtype in ((None, fp8), (lambda q, *_: q, x.dtype)):
+        ops._library, ops._cache_dtype = library, cache_dtype
+        batch = ops.gather_inputs(tables, BatchShape(130, 2, 2), [spec])
+        ops.attention(qkv, AttentionLayer(spec, None), ops.new_cache(spec, 1, 64), batch)
+
+
+def main(folder, quantization=None, target="sm_90", all=False):
+    triton.runtime.driver.set_active(AbsentDriver(target))
+    if target == "sm_90":
+        ops = InterpretedOps(torch.bfloat16, Compiler())
+    else:
+        ops = InterpretedFnuzOps(torch.bfloat16, AmdCompiler(MI300X, target))
+    if quantization == "fp8":
+        ops._cache_dtype = fp8_type(target)
+    args = EngineArgs(folder, hf_overrides={"num_hidden_layers": 1}, quantization=quantization)
+    config = ModelConfig.load(args)
+    build = find_model(config, args, choose_format(config, args))
+    model = build(ops, DummyCheckpoint("bfloat16", 0), "bfloat16", 128)
+    tables = RowWriter(ops, 1024, 128, 64).tables
+    run_steps(ops, model, tables)
+    if all:
+        run_other_products(ops)
+        run_other_ops(ops, model.attention_specs[0], tables, fp8_type(target))
+
+
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    parser = argparse.ArgumentParser()
+    parser.add_argument("folder")
+    parser.add_argument("quantization", nargs="?")
+    parser.add_argument("--target", choices=TARGETS, default="sm_90")
+    parser.add_argument("--all", action="store_true")
+    main(**vars(parser.parse_args()))

@@ -5,6 +5,7 @@ import torch
 from paceline.platforms.gpu.launcher import Chip, Launcher
 from paceline.platforms.gpu.memory import GpuLayoutOps
 from paceline.platforms.gpu.model import GpuModelOps
+from paceline.platforms.gpu.rocm import FnuzLayoutOps
 from paceline.platforms.gpu.sampling import GpuSamplingOps
 from paceline.platforms.ops import Ops
 from paceline.platforms.reference.memory import ReferenceMemoryOps
@@ -22,6 +23,12 @@ class InterpretedOps(GpuLayoutOps, ReferenceMemoryOps, GpuModelOps, GpuSamplingO
         return super().fetch(*(t.float() if t.is_floating_point() else t for t in tensors))
 
     def logits(self, x, weight, **fused):
-        if len(x) > 16:  # only CUDA's matmul widens its result
-            return torch.cat([self.logits(part, weight, **fused) for part in x.split(16)])
+        # Only a GPU's BLAS widens its result, so keep to as many rows as our own kernels take.
+        most = 16 if self._launcher.chip.shared_memory >= SMALL_CHIP.shared_memory else 1
+        if len(x) > most:
+            return torch.cat([self.logits(part, weight, **fused) for part in x.split(most)])
         return super().logits(x, weight, **fused)
+
+
+class InterpretedFnuzOps(FnuzLayoutOps, InterpretedOps):
+    pass

@@ -54,7 +54,7 @@ class AttentionBackend:
         for problem in filter(None, map(self.why_unfit, specs)):
             raise ConfigError(
                 f"attention_backend {self.name} cannot run this model: {problem}. "
-                "Choose another, or leave it out."
+                "`paceline doctor` lists the other backends."
             )
 
 

@@ -8,14 +8,14 @@ import torch
 import triton
 
 from paceline.config import EngineArgs
-from paceline.platforms.base import Feature
+from paceline.platforms.base import AttentionBackend, Feature
 from paceline.platforms.gpu import aiter
 from paceline.platforms.gpu.base import TRITON_ATTN, GpuOps, GpuPlatform
 from paceline.platforms.gpu.launcher import Chip, Launcher
 from paceline.platforms.gpu.memory import GpuLayoutOps
 from paceline.platforms.gpu.weights import GpuExperts, GpuWeight
 from paceline.platforms.ops import Ops
-from paceline.platforms.tensors import Activation, Routing
+from paceline.platforms.tensors import Activation, AttentionSpec, Routing
 from paceline.platforms.weights import Quantized, Weights
 
 
@@ -72,6 +72,12 @@ class _FnuzOps(FnuzLayoutOps, GpuOps):
     pass
 
 
+def _why_unfit_in_float32(spec: AttentionSpec) -> str | None:
+    if spec.head_dim <= 128:
+        return None
+    return f"heads of {spec.head_dim} overflow shared memory in float32, unlike in bfloat16"
+
+
 class RocmPlatform(GpuPlatform):
     name = "rocm"
     cache_dtypes = ("auto", "fp8")
@@ -86,6 +92,12 @@ class RocmPlatform(GpuPlatform):
             **super().facts(),
             "HIP": f"{torch.version.hip}",
         }
+
+    def attention_backend(self, args: EngineArgs) -> AttentionBackend:
+        backend = super().attention_backend(args)
+        if backend is TRITON_ATTN and args.dtype == "float32":
+            return replace(backend, why_unfit=_why_unfit_in_float32)
+        return backend
 
     def create_ops(self, dtype: torch.dtype, args: EngineArgs) -> Ops:
         processors, library = self._device.multi_processor_count, None

@@ -1,0 +1,1 @@
+"""An example of a paceline plugin. pyproject.toml has its two entry points."""
