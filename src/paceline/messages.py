@@ -182,5 +182,6 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     kv_cache_bytes: int
     num_adapter_slots: int = 0
     whole_prompts: bool = False  # a prompt is computed in one step, with nothing from the cache
+    weight_bytes: int = 0  # the device memory that loading took
     attention_backend: str = ""
     cudagraph_mode: str = "NONE"  # after any downgrade

@@ -96,7 +96,7 @@ class Engine:
 
     def check_health(self) -> None:
         """Raises EngineDeadError if a rank has failed. A step finds that out by itself."""
-        getattr(self._executor, "check_health", int)()
+        self._executor.check_health()
 
     def collective_rpc(
         self,

@@ -21,6 +21,7 @@ from paceline.server.routes import (
     completions,
     lora,
     messages,
+    page,
     pooling,
     responses,
     status,
@@ -74,15 +75,16 @@ def build_app(service: Service, args: ServerArgs) -> Starlette:
         allow_credentials=args.allow_credentials,
     )
     bodies = BodyReader()
+    served = [
+        routing.Route(
+            route.path, Endpoint(route, service, bodies, args.api_key), methods=[route.method]
+        )
+        for route in routes
+    ]
+    if not args.disable_page:
+        served += page.routes(service, bodies, args.api_key)
     return Starlette(
-        routes=[
-            routing.Route(
-                route.path, Endpoint(route, service, bodies, args.api_key), methods=[route.method]
-            )
-            for route in routes
-        ],
-        middleware=[cors],
-        exception_handlers={HTTPException: _no_such_route},
+        routes=served, middleware=[cors], exception_handlers={HTTPException: _no_such_route}
     )
 
 

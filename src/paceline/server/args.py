@@ -111,6 +111,7 @@ class ServerArgs(ServiceArgs):
         "Serve /reset_prefix_cache, /sleep, /wake_up and /is_sleeping.",
         env=("VLLM_SERVER_DEV_MODE",),
     )
+    disable_page: bool = option(False, "Do not serve the page at /.")
     disable_fastapi_docs: bool = option(False, "Do not serve /openapi.json.")
     disable_uvicorn_access_log: bool = option(False, "Do not log a line for each HTTP request.")
     uvicorn_log_level: Literal["critical", "error", "warning", "info", "debug"] = option(

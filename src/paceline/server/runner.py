@@ -20,6 +20,7 @@ from paceline.server.app import build_app
 from paceline.server.args import ServerArgs
 from paceline.server.listener import bound_socket, url_of
 from paceline.server.service import Service
+from paceline.server.summary import summarize
 
 logger = logging.getLogger(__name__)
 
@@ -93,13 +94,7 @@ class _Server(uvicorn.Server):
         self._url = url
 
     async def main_loop(self) -> None:
-        service = self._service
-        if markers := service.reply_format.reasoning:
-            logger.info("Reasoning is read between %r and %r.", markers.start, markers.end)
-        if parser := service.reply_format.tool_parser:
-            logger.info("Tool calls are read in the format %s.", parser)
-        key = "an API key is required" if self._args.api_key else "no API key"
-        logger.info("Serving %s at %s (%s).", service.model_name, self._url, key)
+        logger.info("%s", summarize(self._service, self._args, self._url))
         watching = asyncio.create_task(self._exit_with_engine())
         await super().main_loop()
         watching.cancel()
