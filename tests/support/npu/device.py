@@ -143,7 +143,8 @@ def _check(op, tensors, args):
 @functools.cache
 def _has_kernel(op):
     is_composite = op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeExplicitAutograd)
-    return is_composite or op._opname in wheel.ATEN_KERNELS
+    names = op._opname, op._opname.removesuffix("_")  # an op in place may use the other's kernel
+    return is_composite or not wheel.ATEN_KERNELS.isdisjoint(names)
 
 
 def _transfer(destination, source, non_blocking=False):

@@ -13,6 +13,7 @@ from tests.support.npu.device import queue
 
 _MAX_GRAPHS = 2048  # each takes a stream
 _UPDATABLE = "npu_fused_infer_attention_score"
+_graphs = weakref.WeakSet()
 
 
 def is_available():
@@ -100,8 +101,6 @@ def graph_pool_handle():
 
 
 class NPUGraph:
-    live = weakref.WeakSet()
-
     def __init__(self):
         self.auto_dispatch_capture = False
         self._calls, self._inputs, self._last_replay, self._is_updated = [], [], 0, False
@@ -109,8 +108,8 @@ class NPUGraph:
     def capture_begin(self, pool=None, capture_error_mode="global"):
         require(current_stream() is not _streams[0], "the default stream cannot be captured")
         require(queue.capture is None, "captures cannot nest")
-        self.live.add(self)
-        require(len(self.live) <= _MAX_GRAPHS, "the device has run out of streams")
+        _graphs.add(self)
+        require(len(_graphs) <= _MAX_GRAPHS, "the device has run out of streams")
         queue.capture = current_stream().capture = self._calls
         queue.captured_inputs = self._inputs
 

@@ -23,6 +23,10 @@ class AscendOps(AscendMemoryOps, AscendModelOps, AscendSamplingOps, AscendSplitO
         self._largest_decode = largest_decode
         self._attention = Attention(npu)
 
+    def close(self) -> None:
+        vars(self).pop("_attention", None)  # its mask is on the device
+        super().close()
+
 
 class AscendPlatform(Platform):
     name = "ascend"
@@ -45,6 +49,7 @@ class AscendPlatform(Platform):
     )
     has_piecewise_graphs = True
     distributed_backend = "hccl"
+    visibility_variable = "ASCEND_RT_VISIBLE_DEVICES"
 
     default_block_size = 128
     default_max_num_seqs = 256

@@ -84,7 +84,7 @@ class AscendModelOps(ModelOps):
         return x.masked_fill(self._npu.arange(x.shape[1]) // width != choices[: len(x), None], 0)
 
     def logits(
-        self, x: torch.Tensor, weight: Linear, *, norm: Norm, softcap: float | None = None
+        self, x: torch.Tensor, weight: Linear, *, norm: Norm | None, softcap: float | None = None
     ) -> torch.Tensor:
         return capped(self.linear(x, weight, norm=norm).float(), softcap)
 
