@@ -14,7 +14,7 @@ import msgspec
 from paceline.children import encode_options
 from paceline.config import EngineArgs
 from paceline.config.parallel import Place
-from paceline.exceptions import ValidationError
+from paceline.exceptions import EngineDeadError, ValidationError
 from paceline.executor import wire
 from paceline.executor.micro_batches import Cutter, MicroBatch, merge
 from paceline.executor.team import Launch, Team
@@ -58,8 +58,11 @@ class RemoteExecutor:
         reports = [r for _, r in sorted(self._answers.items()) if isinstance(r, wire.Ready)]
         # Unless the next step can be launched first at no cost, a result is read at once.
         self._reads_at_once = bool(self._early) or reports[-1].forward_waits
-        total = sum(report.info.kv_cache_bytes for report in reports)
-        self.info = msgspec.structs.replace(reports[-1].info, kv_cache_bytes=total)
+        self.info = msgspec.structs.replace(
+            reports[-1].info,
+            kv_cache_bytes=sum(report.info.kv_cache_bytes for report in reports),
+            weight_bytes=sum(report.info.weight_bytes for report in reports),
+        )
 
     def forward(self, plan: StepPlan) -> None:
         with self._in_one_piece():
@@ -97,7 +100,6 @@ class RemoteExecutor:
             self._team.pump(0)
 
     def clear(self) -> None:
-        self._team.require_alive()
         if self._is_torn:
             self._team.close(gently=False)
             blocks = self.info.num_blocks
@@ -110,13 +112,16 @@ class RemoteExecutor:
         self.collective_rpc("clear")
 
     def shutdown(self) -> None:
+        self._is_torn = False
         self._team.close()
 
     @contextmanager
     def _in_one_piece(self) -> Iterator[None]:
-        """An interrupt, unless it lands in a wait, may have told one rank and not another."""
+        """After a rank's exception, or an interrupt outside a wait, `clear` starts new ranks."""
         try:
             yield
+        except EngineDeadError:
+            raise
         except BaseException:
             self._is_torn |= not self._team.is_polling
             self._team.is_polling = False

@@ -24,6 +24,10 @@ _COMPUTING_FACTOR = 15  # a long prompt on a CPU shows no progress, and yet is n
 _EXIT_GRACE_S = 5.0
 
 
+class StepFailed(RuntimeError):
+    """A rank raised an exception, so the ranks were out of step and have been stopped."""
+
+
 class Link:
     """One rank's two sockets: for commands and events, and for pings."""
 
@@ -172,6 +176,9 @@ class Team:
         elif not self.has_started and hasattr(exceptions, failed.kind):  # a refusal
             self.close(gently=False, reason=message)
             raise failed.as_error()
+        elif self.has_started:
+            self.close(gently=False, reason=message)
+            raise StepFailed(message)
         else:
             self._fail(message)
 

@@ -13,6 +13,7 @@ from paceline.config import EngineArgs, ModelConfig
 from paceline.config.parallel import ALONE, Place
 from paceline.config.pooling import Pooling, read_pooling
 from paceline.exceptions import ConfigError, EngineDeadError
+from paceline.loading_bar import loading_bar
 from paceline.messages import AdapterSpec, EngineInfo, TokenMask
 from paceline.models.checkpoint import open_checkpoint
 from paceline.models.formats import WeightFormat, choose_format
@@ -81,11 +82,13 @@ class Worker:
         if self.ranks is not None:
             self.ranks.attach(ops, placement.largest_step(args, setup), config.size("hidden_size"))
         before = ops.memory_usage().used
-        loaded = role.load(ops, checkpoint, dtype, setup.limits, setup.graph_sizes)
+        with loading_bar("Loading the weights", checkpoint.share_read, shown=place.rank == 0):
+            loaded = role.load(ops, checkpoint, dtype, setup.limits, setup.graph_sizes)
         self._weight_bytes = ops.memory_usage().used - before
         setup.backend.require_fit(loaded.attention_specs)
         self._adapters = loaded.adapters
-        self._start_runner(ops, args, setup, loaded, config.vocab_size, dtype)
+        with loading_bar("Warming up", shown=place.rank == 0):
+            self._start_runner(ops, args, setup, loaded, config.vocab_size, dtype)
 
     def _choose_role(
         self, args: EngineArgs, config: ModelConfig, form: WeightFormat, pooling: Pooling | None
@@ -121,6 +124,7 @@ class Worker:
             kv_cache_bytes=num_blocks * limits.block_size * token_bytes,
             num_adapter_slots=args.max_loras if args.enable_lora else 0,
             whole_prompts=limits.whole_prompts,
+            weight_bytes=self._weight_bytes,
             attention_backend=setup.backend.name,
             cudagraph_mode=setup.graph_mode.name,
         )
