@@ -9,7 +9,7 @@ TORCH_NPU := torch_npu==2.13.0  # for its op schemas: see tests/support/npu
 LIBTPU := libtpu==0.0.42.1  # to compile for a TPU: see tests/platforms/tpu/test_v5e.py
 KERNELS := $(shell find src/paceline/platforms/cpu/csrc -name '*.[ch]')
 
-.PHONY: serve test lint
+.PHONY: serve test lint check-install
 
 serve: $(VENV)/installed
 	$(BIN)/paceline serve "$(MODEL)" $(ARGS)
@@ -22,6 +22,9 @@ lint: $(VENV)/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+check-install: $(VENV)/installed-dev
+	$(BIN)/python scripts/check_install.py --torch $(TORCH)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
