@@ -1,0 +1,124 @@
+"""Serves a model over two Ray nodes, kills one, and brings in another. Prints what it saw as JSON.
+
+Run it only as `NAMESPACES + [python, -m, this, MODEL, FOLDER]`: Ray asks outside addresses at
+start-up. No namespace here has a route beyond its veth pairs, and each ends with its first process.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import psutil
+
+NAMESPACES = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+HEAD, URL = "10.77.0.1", "http://127.0.0.1:8000"
+PROMPT, NUM_TOKENS = "The lighthouse keeper climbed the stairs, and", 120
+ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "JAX_PLATFORMS": "cpu",
+    "TPU_SKIP_MDS_QUERY": "1",
+    "HF_HUB_OFFLINE": "1",
+    "RAY_ADDRESS": f"{HEAD}:6379",
+    "RAY_health_check_period_ms": "1000",  # so that Ray, too, soon gives a lost node up
+}
+RAY_START = [sys.executable, "-m", "ray.scripts.scripts", "start", "--num-cpus=1"]
+RAY_START += ["--object-store-memory=80000000"]
+
+
+def run(*command):
+    subprocess.run(command, check=True, stdout=sys.stderr)
+
+
+def wait_for(condition, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, condition
+        time.sleep(0.1)
+
+
+def start_node(number):
+    """Killing the process that this returns ends the node's every process, and its link."""
+    link, address = f"node{number}", f"10.77.0.{number}"
+    script = (
+        f"echo; read _; ip link set lo up; ip address add {address}/24 dev {link}; "
+        f'ip link set {link} up; exec "$@" --node-ip-address={address} >&2'
+    )
+    joining = [*RAY_START, f"--address={HEAD}:6379", "--block"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    node = subprocess.Popen([*NAMESPACES, "sh", "-ec", script, "sh", *joining], **pipes)
+    node.stdout.readline()
+    run("ip", "link", "add", f"to{link}", "type", "veth", "peer", link, "netns", str(node.pid))
+    run("ip", "link", "set", f"to{link}", "master", "switch", "up")
+    node.stdin.write(b"\n")
+    node.stdin.flush()
+    return node
+
+
+def is_healthy():
+    with suppress(httpx.TransportError):
+        return httpx.get(f"{URL}/health", trust_env=False).status_code == 200
+    return False
+
+
+def rank_processes():
+    return [
+        p
+        for p in psutil.process_iter(["cmdline"])
+        if "_RankActor" in " ".join(p.info["cmdline"] or ())
+    ]
+
+
+def main(model, folder):
+    assert os.getpid() == 1 and not [
+        line for line in Path("/proc/net/route").read_text().splitlines()[1:] if line
+    ], "this must have namespaces of its own"
+    os.environ.update(ENVIRONMENT)
+    run("ip", "link", "set", "lo", "up")
+    run("ip", "link", "add", "switch", "address", "02:00:00:00:00:01", "type", "bridge")
+    run("ip", "address", "add", f"{HEAD}/24", "dev", "switch")
+    run("ip", "link", "set", "switch", "up")
+    head = (
+        "--head",
+        f"--node-ip-address={HEAD}",
+        "--include-dashboard=false",
+        f"--temp-dir={folder}",
+    )
+    run(*RAY_START, *head)
+    node = start_node(2)
+
+    log = Path(folder, "server.log")
+    flags = "-pp 2 --distributed-executor-backend ray --max-model-len 256 --host 127.0.0.1"
+    command = [sys.executable, "-m", "paceline", "serve", model, *flags.split()]
+    with log.open("w") as output:
+        server = subprocess.Popen(command, stdout=output, stderr=output)
+    try:
+        wait_for(lambda: is_healthy() or server.poll() is not None)
+        seen = {"text": "", "ranks": len(rank_processes())}
+        body = {"prompt": PROMPT, "max_tokens": NUM_TOKENS, "temperature": 0, "stream": True}
+        options = {"json": body | {"ignore_eos": True}, "timeout": 300, "trust_env": False}
+        with httpx.stream("POST", f"{URL}/v1/completions", **options) as response:
+            for line in response.iter_lines():
+                if line.startswith("data: {"):
+                    seen["text"] += json.loads(line[6:])["choices"][0]["text"]
+                if seen["text"] and "seconds_to_notice" not in seen:
+                    node.kill()
+                    killed = time.monotonic()
+                    wait_for(lambda: not is_healthy())
+                    seen["seconds_to_notice"] = time.monotonic() - killed
+                    node = start_node(3)
+        server.terminate()
+        server.wait(60)
+        wait_for(lambda: not rank_processes(), 60)
+        print(json.dumps(seen | {"log": log.read_text()}))
+    finally:
+        print(log.read_text(), file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
