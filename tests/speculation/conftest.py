@@ -1,0 +1,65 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from tests.speculation import heads
+from tests.support.models import write_tiny_model
+
+
+@pytest.fixture(scope="session")
+def target(tmp_path_factory):
+    """A random Llama with enough layers for EAGLE-3, and a tokenizer of a few hundred ids."""
+    folder = write_tiny_model(
+        tmp_path_factory.mktemp("target"),
+        "llama",
+        dtype=torch.float32,
+        hidden_size=heads.HIDDEN,
+        intermediate_size=heads.INNER,
+        num_hidden_layers=heads.LAYERS,
+        num_attention_heads=heads.HEADS,
+    )
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        special_tokens=["<pad>", "<s>", "</s>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(['{"ok": true, "n": 12} the false answer is done'], trainer)
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "</s>"}))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def sibling(target, tmp_path_factory):
+    """The target with noise on its weights: as a drafter it is often right, and often wrong."""
+    folder = shutil.copytree(target, tmp_path_factory.mktemp("drafts") / "sibling")
+    generator, path = torch.Generator().manual_seed(0), folder / "model.safetensors"
+    tensors = {
+        name: tensor * (1 + 0.03 * torch.randn(tensor.shape, generator=generator))
+        for name, tensor in load_file(path).items()
+    }
+    save_file(tensors, path, {"format": "pt"})
+    return folder
+
+
+@pytest.fixture(scope="session")
+def speculations(sibling, tmp_path_factory):
+    """A `speculative_config` for each method, with a fixed length so that drafts are certain."""
+    folder = tmp_path_factory.mktemp("heads")
+    third = heads.RandomHead("eagle3", draft_vocab_size=heads.DRAFT_VOCAB)
+    drafters = {
+        "ngram": {"prompt_lookup_min": 1, "prompt_lookup_max": 3},
+        "draft_model": {"model": str(sibling)},
+        "eagle": {"model": heads.RandomHead("eagle").write(folder / "first")},
+        "eagle3": {"model": third.write(folder / "third")},
+    }
+    fixed = {"num_speculative_tokens": 3, "adaptive": False}
+    return {method: {"method": method, **keys, **fixed} for method, keys in drafters.items()}

@@ -1,0 +1,43 @@
+import random
+
+import pytest
+
+from paceline import LLM
+
+METHODS = ["ngram", "draft_model", "eagle", "eagle3"]
+PLATFORMS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+_OPTIONS = {
+    "block_size": 16,
+    "max_model_len": 128,
+    "max_num_seqs": 8,
+    "max_num_batched_tokens": 128,
+    "num_gpu_blocks_override": 96,
+    "cpu_threads": 1,
+    "dtype": "float32",
+}
+
+
+def start(model, speculation=None, **options):
+    return LLM(str(model), speculative_config=speculation, **_OPTIONS | options)
+
+
+def prompts():
+    """They share two blocks, after which two go on alike for a token, and the third does not."""
+    rng = random.Random(0)
+    shared = [rng.randrange(3, 300) for _ in range(32)]
+    tails = [7, *range(40, 70)], [7, 9], [8, 9, 10]
+    return [*(shared + tail for tail in tails), [5]]
+
+
+def generate(llm, params, token_ids=None, **options):
+    requests = [{"prompt_token_ids": ids} for ids in token_ids or prompts()]
+    return llm.generate(requests, params, use_tqdm=False, **options)
+
+
+def samples(results):
+    return [output for result in results for output in result.outputs]
+
+
+def num_accepted(llm):
+    return llm.llm_engine.stats.num_accepted_tokens
