@@ -54,7 +54,8 @@ class Job:
 
 
 def make_job(rng: random.Random) -> Job:
-    kinds = {"plain": 30, "chat": 15, "grammar": 15, "bad": 15, "abort": 15, "slow reader": 10}
+    kinds = {"plain": 30, "chat": 15, "grammar": 15, "bad": 15, "slow reader": 10}
+    kinds |= {"early abort": 7, "late abort": 8}
     [kind] = rng.choices(list(kinds), list(kinds.values()))
     text = " ".join(rng.choices(WORDS, k=rng.choice([2, 5, 20])))
     body = {"prompt": text, "max_tokens": rng.randint(1, 16), "stream": rng.random() < 0.5}
@@ -70,7 +71,9 @@ def make_job(rng: random.Random) -> Job:
         body |= {"structured_outputs": constraint, "max_tokens": 24}
     elif kind == "bad":
         body |= rng.choice(BAD_FIELDS)
-    elif kind == "abort":
+    elif kind == "late abort":
+        body |= {"max_tokens": 200, "ignore_eos": True, "stream": True}
+    elif kind == "early abort":  # while it is being read, admitted or queued
         body |= {"max_tokens": 200, "ignore_eos": True}
         job.leaves_after_s = rng.choice([0, 0.01, 1, 10]) * rng.random()
     else:
@@ -107,6 +110,8 @@ async def attempt(http: httpx.AsyncClient, job: Job) -> str:
         data = b""
         async for piece in reply.aiter_raw(2048):
             data += piece
+            if job.kind == "late abort" and reply.status_code == 200:
+                return "hung up"
             if job.kind == "slow reader":
                 await asyncio.sleep(0.2)
     status = reply.status_code
@@ -147,7 +152,7 @@ async def client(url: str, jobs: Iterator[Job], tally: Tally, patience_s: float)
                 tally.outcomes[f"{job.kind}: {outcome}"] += 1
             except Exception as error:
                 if leaves and isinstance(error, TimeoutError):
-                    tally.outcomes["abort: hung up"] += 1
+                    tally.outcomes["early abort: hung up"] += 1
                 else:
                     tally.faults.append(f"{error!r} for {job.content[:200]!r}")
             tally.num_done += 1
@@ -203,7 +208,7 @@ def main() -> None:
     batch = args.max_num_seqs
     # The cache is small enough to preempt, and the queue to overflow.
     sizes = [f"--max-num-seqs={batch}", f"--max-num-queued-reqs={9 * batch}", "--block-size=16"]
-    sizes += [f"--num-gpu-blocks-override={max(2 * batch, 24)}", "--max-model-len=384"]
+    sizes += [f"--num-gpu-blocks-override={max(batch, 24)}", "--max-model-len=384"]
     with serving(args.model, *sizes, *flags) as url:
         started = time.monotonic()
         tally, peaks = asyncio.run(soak(url, args))

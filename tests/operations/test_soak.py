@@ -17,5 +17,6 @@ def test_a_server_comes_through_a_flood_of_mixed_requests(model):
         [sys.executable, SCRIPT, *options], capture_output=True, text=True, env=child_environment()
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    for outcome in ("plain: 200", "grammar: 200", "slow reader: 200", "bad: 400", "abort: hung up"):
+    served = "plain: 200", "grammar: 200", "slow reader: 200"
+    for outcome in (*served, "bad: 400", "early abort: hung up", "late abort: hung up"):
         assert int(re.search(rf"(\d+) {outcome}", done.stdout)[1]) > 10

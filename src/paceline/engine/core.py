@@ -5,6 +5,7 @@ from typing import Any
 
 from paceline.config import EngineArgs
 from paceline.config.drafter import read_speculation
+from paceline.engine.heap import trim_heap
 from paceline.engine.masks import Masks
 from paceline.engine.scheduler import Scheduler, Step
 from paceline.exceptions import ModelLoadError
@@ -21,7 +22,10 @@ class Engine:
 
     def __init__(self, args: EngineArgs, replica: int = 0) -> None:
         speculation = read_speculation(args)
-        self._executor = create_executor(args, replica)
+        try:
+            self._executor = create_executor(args, replica)
+        finally:
+            trim_heap()
         self.info: EngineInfo = self._executor.info
         self._scheduler = Scheduler(
             self.info,
@@ -113,3 +117,4 @@ class Engine:
             self.grammars.close()
         finally:
             self._executor.shutdown()
+            trim_heap()
