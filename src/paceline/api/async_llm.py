@@ -299,7 +299,8 @@ class AsyncLLM:
         with ExitStack() as cleanup:
             streams = [cleanup.enter_context(closing(s)) for s in self._submit(job.requests)]
             for stream in streams:
-                await anext(stream)
+                if (await anext(stream)).outputs[0].finish_reason == "abort":
+                    self._fleet.require_awake()
         return await _run(len(streams) > _FEW_OUTPUTS, job.outputs)
 
     async def _adapter(self, request: LoRARequest, afresh: bool = False) -> AdapterSpec:

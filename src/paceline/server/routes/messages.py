@@ -101,7 +101,7 @@ def _ending(output: CompletionOutput, transcript: Transcript) -> dict[str, str |
     if isinstance(output.stop_reason, str):
         return {"stop_reason": "stop_sequence", "stop_sequence": output.stop_reason}
     reason = "tool_use" if transcript.asks_for_calls() else "end_turn"
-    is_cut = output.finish_reason == "length"
+    is_cut = output.finish_reason in ("length", "abort")
     return {"stop_reason": "max_tokens" if is_cut else reason, "stop_sequence": None}
 
 

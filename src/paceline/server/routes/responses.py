@@ -167,7 +167,7 @@ class _Run:
         async for piece in self._generation:
             for event in self._output.add(piece.output):
                 yield event
-        self._finish(was_cut=piece.output.finish_reason == "length")
+        self._finish(was_cut=piece.output.finish_reason in ("length", "abort"))
 
     def _finish(self, *, was_cut: bool) -> None:
         response, generation = self.response, self._generation

@@ -48,7 +48,7 @@ class Output:
             elif step.action == "grow":
                 yield self._grow(step.part, step.text)
             else:
-                was_cut = output.finish_reason == "length" and step is steps[-1]
+                was_cut = output.finish_reason in ("length", "abort") and step is steps[-1]
                 yield from self._close(step.part, was_cut=was_cut)
 
     def count_reasoning_tokens(self) -> int:
