@@ -44,7 +44,7 @@ def test_check_passes(capsys, platform):
     status, report, _ = doctor(capsys, "--check", "--platform", platform)
     print(report)
     assert status == 0 and int(re.search(r"All (\d+) checks passed", report)[1]) > 70
-    assert re.search(r"tiny models, \w+: 2 of 2 passed", report)
+    assert re.search(r"tiny models, \w+: 3 of 3 passed", report)
 
 
 def test_check_finds_a_wrong_kernel(capsys, monkeypatch):
@@ -58,7 +58,7 @@ def test_check_finds_a_wrong_kernel(capsys, monkeypatch):
         capsys, "--check", "--platform=cpu", "--attention-backend=CPU_ATTN"
     )
     assert status == 1 and re.search(r"\d+ of \d+ checks failed", complaint)
-    assert "FAILED steps(attention=" in report and "tiny models, CPU_ATTN: 0 of 2" in report
+    assert "FAILED steps(attention=" in report and "tiny models, CPU_ATTN: 0 of 3" in report
     assert re.search(r"model ops: (\d+) of \1 passed", report)
 
 

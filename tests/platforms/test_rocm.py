@@ -115,7 +115,7 @@ def test_the_platform_generates_on_an_nvidia_gpu(monkeypatch):
     monkeypatch.setitem(registry._BUILT_IN, "rocm", entry)
     install(monkeypatch, LIBRARIES["new AITER"])
     args = EngineArgs("unused", platform="rocm", dtype="float16", attention_backend="ROCM_AITER_FA")
-    engine.check_tiny_model("llama", args)
+    engine.check_tiny_model("dense", args)
 
 
 def test_logits_and_tables_are_written_by_kernels_or_flat_indices(small):

@@ -208,7 +208,7 @@ def test_steps_that_check_drafts(
     mode, tokens, watch = run(
         platform,
         attention_backend=backend,
-        speculative_config=drafts,
+        speculative_config=drafts | {"adaptive": False},
         compilation_config={"cudagraph_mode": "FULL_AND_PIECEWISE"},
     )
     assert (mode, watch.ways["uniform"]) == (expected, {way})
@@ -241,4 +241,5 @@ def test_pieces_share_their_activations(tiny_llama):
             llm.generate({"prompt_token_ids": PROMPTS[0]}, PARAMS[0], use_tqdm=False)
             return torch.cuda.memory_allocated() - before
 
+    graph_bytes(2)  # so that nothing below is allocated for the first time
     assert graph_bytes(30) < graph_bytes(2) + 2**16

@@ -102,10 +102,11 @@ def combine(
     for key, value in shortcuts.items():
         if value is not None and settings.setdefault(key, value) != value:
             raise ConfigError(f"{key} differs from the one in compilation_config. Set one.")
-    name = settings.get("cudagraph_mode") or {0: "NONE", 1: "PIECEWISE", None: None}.get(level)
+    by_level: dict[int | None, str] = {0: "NONE", 1: "PIECEWISE"}
+    name = "NONE" if enforce_eager else settings.get("cudagraph_mode", by_level.get(level))
     sizes = settings.get("cudagraph_capture_sizes")
     return GraphOptions(
-        mode=CUDAGraphMode.NONE if enforce_eager else name and CUDAGraphMode[name],
+        mode=None if name is None else CUDAGraphMode[name],
         sizes=None if sizes is None else tuple(sizes),
         max_size=settings.get("max_cudagraph_capture_size"),
         splits_attention="splitting_ops" not in settings,

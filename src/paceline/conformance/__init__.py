@@ -1,10 +1,12 @@
 """Checks that a platform computes what the reference does. `paceline doctor --check` runs them."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from paceline.config import EngineArgs
@@ -40,9 +42,9 @@ def list_checks(platform: Platform, args: EngineArgs) -> Iterator[Check]:
             chosen = replace(args, attention_backend=backend.name)
             group = f"attention, {backend.name}"
             yield from _on_ops(group, attention.cases(platform, backend), platform, chosen)
-            for family in engine.families(platform, with_experts=backend.name == named.name):
-                run = partial(engine.check_tiny_model, family, chosen)
-                yield Check(f"tiny models, {backend.name}", family, run)
+            for kind in engine.kinds(platform) if backend.name == named.name else ["dense"]:
+                run = partial(engine.check_tiny_model, kind, chosen)
+                yield Check(f"tiny models, {backend.name}", f"tiny model ({kind})", run)
 
 
 def _on_ops(
@@ -51,10 +53,19 @@ def _on_ops(
     """The checks share a device, which stays open until the last has been asked for."""
     dtype = getattr(torch, args.dtype)
     ops = platform.create_ops(dtype, args)
+    rig, listed = Rig(platform.name, ops, dtype), list(cases)
+
+    def rehearse() -> None:
+        for case in listed:
+            with suppress(AssertionError), np.errstate(all="ignore"):  # results are undefined
+                case(rig)
+
     try:
-        for case in cases:
+        with suppress(Exception):  # the check that meets the same error will report it
+            ops.warm_up(rehearse)
+        for case in listed:
             settings = ", ".join(f"{key}={value!r}" for key, value in case.keywords.items())
             name = f"{case.func.__name__.removeprefix('check_')}({settings})"
-            yield Check(group, name, partial(case, Rig(platform.name, ops, dtype)))
+            yield Check(group, name, partial(case, rig))
     finally:
         ops.close()

@@ -137,8 +137,13 @@ def cases(platform: Platform, backend: AttentionBackend) -> Iterator[Case]:
         layers.append((AttentionSpec(4, 2, 32, 0.2, causal=False), usual, False, 0))
     for attention, block_size, qk_norm, rotated in layers:
         if backend.why_unfit(attention) is None:
-            settings = {"block_size": block_size, "qk_norm": qk_norm, "rotated": rotated}
-            yield partial(check_steps, attention=attention, **settings)
+            yield partial(
+                check_steps,
+                attention=attention,
+                block_size=block_size,
+                qk_norm=qk_norm,
+                rotated=rotated,
+            )
     if 16 in sizes:
         yield partial(check_reading_what_the_same_step_writes)
         yield partial(check_gather_inputs)

@@ -23,17 +23,23 @@ _PROMPTS = [[(7 * at + length) % _VOCAB for at in range(length)] for length in (
 _TOLERANCE = {"bfloat16": 0.15, "float16": 0.03, "float32": 0.002}
 
 
-def families(platform: Platform, with_experts: bool) -> list[str]:
-    return ["llama", *["mixtral"] * (with_experts and Feature.EXPERTS in platform.features)]
+def kinds(platform: Platform) -> list[str]:
+    needs = {"experts": Feature.EXPERTS, "speculation": Feature.SPECULATION}
+    return ["dense", *(kind for kind, feature in needs.items() if feature in platform.features)]
 
 
-def check_tiny_model(family: str, args: EngineArgs) -> None:
+def check_tiny_model(kind: str, args: EngineArgs) -> None:
     """Prompts go in by chunks, beside decoding; the reference then scores what was generated."""
     with tempfile.TemporaryDirectory(prefix="paceline-check-") as folder:
-        _write_model(Path(folder), family)
-        settings = {"platform": args.platform, "attention_backend": args.attention_backend}
+        _write_model(Path(folder), "mixtral" if kind == "experts" else "llama")
+        settings: dict[str, Any] = {"attention_backend": args.attention_backend}
+        if kind == "speculation":  # the model drafts for itself
+            drafts = {"model": folder, "num_speculative_tokens": 2, "adaptive": False}
+            settings["speculative_config"] = {"method": "draft_model", **drafts}
         params = SamplingParams(max_tokens=_NEW_TOKENS, seed=1, ignore_eos=True, logprobs=0)
-        results = _generate(folder, _PROMPTS, params, dtype=args.dtype, **settings)
+        results = _generate(
+            folder, _PROMPTS, params, dtype=args.dtype, platform=args.platform, **settings
+        )
         wholes = [[*p, *r.outputs[0].token_ids] for p, r in zip(_PROMPTS, results, strict=True)]
         params = SamplingParams(max_tokens=1, prompt_logprobs=0)
         truths = _generate(folder, wholes, params, dtype=args.dtype, platform="reference")

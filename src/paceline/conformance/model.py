@@ -174,7 +174,7 @@ def cases(platform: Platform) -> Iterator[Case]:
     formats = [name for name, form in FORMATS.items() if form[0] in platform.weight_kinds]
     for name in formats:
         for rows in (1, 5):
-            sizes = {"rows": rows, "outputs": 74, "inputs": 640}
+            sizes: dict[str, Any] = {"rows": rows, "outputs": 74, "inputs": 640}
             yield partial(check_linear, **sizes, fusion="norm silu_gate bias", weight_format=name)
     for name in [None, *formats]:
         yield partial(check_scaled_embeddings_add_up, weight_format=name)

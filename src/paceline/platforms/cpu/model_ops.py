@@ -111,7 +111,7 @@ class CpuModelOps(MemoryOps, ModelOps, CpuSplitOps):
         return out
 
     def logits(
-        self, x: Array, weight: PackedWeight, *, norm: Norm, softcap: float | None = None
+        self, x: Array, weight: PackedWeight, *, norm: Norm | None, softcap: float | None = None
     ) -> Array:
         x = self._products.prepare(x, weight.matrix, norm)
         return self._products.multiply(x, weight, softcap=softcap)

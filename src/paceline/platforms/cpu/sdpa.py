@@ -30,7 +30,7 @@ TORCH_SDPA, SDPA_PREFILL = (
 def attend(out: Array, qkv: Array, spec: AttentionSpec, cache: Cache, batch: Batch) -> None:
     """The device is idle, the queries are rotated, and the step's keys and values are stored."""
     tables, size = batch.tables, cache.block_size
-    queries, results = (_view(x).unflatten(1, (-1, spec.head_dim)) for x in (qkv, out))
+    queries, results = (_view(x).view(x.shape[0], -1, spec.head_dim) for x in (qkv, out))
     results.zero_()
     for row, start, count in _view(tables.schedule)[: batch.shape.num_seqs].tolist():
         if count == 0:
@@ -57,9 +57,9 @@ def _read(cache: Cache, blocks: torch.Tensor, length: int) -> tuple[torch.Tensor
     words = size * dim // per_word
     shape = int(blocks.max()) + 1, cache.kv_heads, 2 * (words + size)
     pages = _at(cache.address, shape, torch.float32)[blocks].transpose(0, 1).contiguous()
-    keys, values, key_scales, value_scales = pages.split([words, words, size, size], dim=-1)
-    keys = keys.view(dtype).unflatten(2, (-1, size, per_word)).transpose(2, 3)
-    values = values.view(dtype).unflatten(2, (-1, dim, per_word)).transpose(3, 4)
+    keys, values, key_scales, value_scales = torch.split(pages, [words, words, size, size], -1)
+    keys = torch.unflatten(keys.view(dtype), 2, (-1, size, per_word)).transpose(2, 3)
+    values = torch.unflatten(values.view(dtype), 2, (-1, dim, per_word)).transpose(3, 4)
 
     def scaled(stored: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
         rows = stored.reshape(cache.kv_heads, -1, dim) * scales.reshape(cache.kv_heads, -1, 1)

@@ -67,5 +67,5 @@ def attend(
     args = cache, step.blocks, step.query_starts, step.lengths, step.blocks.shape[1]
     launcher.run(clear_page_tails, (len(step.lengths), kv_heads), *args, kv_heads, page, dim)
     keys, values = cache[..., : spec.head_dim].permute(2, 0, 3, 1, 4)
-    heads = queries.unflatten(1, (spec.num_heads, spec.head_dim))
+    heads = queries.view(len(qkv), spec.num_heads, spec.head_dim)
     return kernel(heads, keys, values, step, spec).flatten(1).contiguous()

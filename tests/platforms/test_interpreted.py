@@ -1,0 +1,59 @@
+"""No kernel escapes the comparison with the reference. Other files try many more cases."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from paceline.conformance import attention, model, sampling
+from paceline.platforms.tensors import AttentionSpec, Routing
+from tests.platforms import test_speculation_ops as speculation
+from tests.support.attention_libraries import LIBRARIES, install
+from tests.support.kernels import HOPPER_ONLY, kernel_names
+from tests.support.rig import Rig
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels run on the device itself")
+def test_every_portable_kernel_agrees_with_the_reference_in_the_interpreter(monkeypatch):
+    pytest.importorskip("triton")
+    from paceline.platforms.gpu import flash
+    from paceline.platforms.gpu.launcher import Launcher
+    from tests.support.interpreter import SMALL_CHIP, InterpretedOps
+
+    launched = set()
+
+    class Noting(Launcher):
+        def run(self, kernel, *args, **settings):
+            launched.add(kernel.fn.__name__)
+            super().run(kernel, *args, **settings)
+
+    rig = Rig("interpreter", InterpretedOps(torch.float16, Noting(SMALL_CHIP)), torch.float16)
+    rig.prompt_lengths = 5, 3, 2
+    for rows, weight_format in ((1, None), (1, "int4")):
+        model.check_linear(rig, rows, "silu_gate", 16, 128, weight_format)
+    model.check_linear(rig, 5, "silu_gate", 16, 128)
+    rig.ops._launcher.chip = replace(SMALL_CHIP, shared_memory=2**16)  # which leaves it to BLAS
+    model.check_linear(rig, 5, "silu_gate", 16, 128)
+    model.check_normalize(rig, centred=False)
+    model.check_embed_take_and_first_rows(rig)
+    model.check_repack_keep_columns_and_to_torch(rig)
+    model.check_mix_experts(rig, 6, 5, Routing(2, True))
+
+    for check in (sampling.check_mask_and_bias, sampling.check_penalties):
+        check(rig, vocab=100)
+    sampling.check_rows_with_nan_or_nothing_allowed_draw_no_token(rig, vocab=100)
+    sampling.check_scores(rig, vocab=100, normalize=True, num_extra=3, top_n=5)
+
+    speculation.test_following_tokens(rig)
+    speculation.test_copy_columns(rig)
+    speculation.test_spread_logits(rig)
+    speculation.test_seek(rig, None, [20, 30])
+    speculation.test_accept_drafts(rig)
+    speculation.test_look_up_by_example(rig)
+
+    layer = AttentionSpec(2, 1, 16, 0.25)
+    attention.check_steps(rig, layer, 16)
+    install(monkeypatch, LIBRARIES["FlashAttention 3"])
+    rig.ops._library = flash.find_library(9).load()
+    attention.check_steps(rig, layer, 16)
+    assert launched == kernel_names() - HOPPER_ONLY
