@@ -35,6 +35,10 @@ export class CallCard {
     this.view.append(this.#form);
   }
 
+  markCut() {
+    this.view.append(element("p", { className: "hint" }, "Cut short, and left out of the conversation."));
+  }
+
   focus() {
     this.#input.focus();
   }

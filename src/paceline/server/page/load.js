@@ -2,13 +2,12 @@
 
 import { getJson } from "./api.js";
 import { byId } from "./dom.js";
-import { Plot } from "./plot.js";
+import { compact, Plot } from "./plot.js";
 
 const INTERVAL_MS = 1000;
 const plots = ["Output", "Prompts", "Queue", "KV cache"].map((title) => new Plot(title));
 const [output, prompts, queue, cache] = plots;
 const whole = (value) => Math.round(value).toLocaleString("en");
-const compact = new Intl.NumberFormat("en", { notation: "compact" });
 
 byId("plots").append(...plots.map((plot) => plot.view));
 
@@ -32,5 +31,5 @@ function show(load, last) {
   output.add(time, rate("output_tokens"));
   prompts.add(time, rate("prompt_tokens"));
   queue.add(time, [running, `${whole(running)} running`], [waiting, `${whole(waiting)} waiting`]);
-  cache.add(time, [used, `${((100 * used) / size).toFixed(1)}% of ${compact.format(size)} tok`]);
+  cache.add(time, [used, `${compact(used)} of ${compact(size)} tok`]);
 }

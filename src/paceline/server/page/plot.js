@@ -3,7 +3,8 @@
 import { element, svgElement } from "./dom.js";
 
 const SPAN_S = 60;
-const compact = new Intl.NumberFormat("en", { notation: "compact" });
+
+export const compact = new Intl.NumberFormat("en", { notation: "compact" }).format;
 
 export class Plot {
   #peak = element("span");
@@ -25,7 +26,7 @@ export class Plot {
     this.#points = this.#points.filter((point) => point.time < time && point.time >= time - SPAN_S);
     this.#points.push({ time, values: series.map(([value]) => value) });
     const peak = Math.max(...this.#points.flatMap((point) => point.values));
-    this.#peak.textContent = peak ? `peak ${compact.format(Math.ceil(peak))}` : "";
+    this.#peak.textContent = peak ? `peak ${compact(Math.ceil(peak))}` : "";
     this.#reading.replaceChildren(
       ...series.flatMap(([, words], index) => [element("span", { className: `series-${index}` }, words), " "]),
     );

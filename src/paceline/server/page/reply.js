@@ -47,6 +47,7 @@ export class Reply {
   finish() {
     this.#footer.textContent = this.#account().join(" · ");
     const calls = this.#wholeCalls();
+    for (const card of this.#calls.filter((one) => !one.isWhole)) card.markCut();
     for (const card of calls) {
       card.askForResult(() => {
         const unanswered = calls.find((other) => !other.hasResult);

@@ -71,7 +71,11 @@ export function chatRequest(history) {
     request.response_format = { type: "json_schema", json_schema: { name: "reply", schema } };
   }
   const tools = readJson(fields.tools);
-  if (tools !== undefined) Object.assign(request, { tools, tool_choice: toolChoice(history) });
+  if (tools !== undefined) {
+    request.tools = tools;
+    request.tool_choice = toolChoice(history);
+    request.parallel_tool_calls = fields.parallel_tool_calls.checked;
+  }
   return request;
 }
 
