@@ -32,7 +32,7 @@ class StatsLog:
             stats = sum(latest.values(), EngineStats())
             logger.info(
                 "%.0f prompt tok/s, %.0f output tok/s; %d running, %d waiting, %d finished; "
-                "KV cache %.0f%% in use%s",
+                "KV cache %.1f%% in use%s",
                 self._prompt_tokens / elapsed,
                 self._generated_tokens / elapsed,
                 stats.num_running,
