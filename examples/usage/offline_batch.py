@@ -8,8 +8,8 @@ import sys
 from paceline import LLM, SamplingParams
 
 model = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
-prompts = [f"The capital of {country} is" for country in ("France", "Japan", "Italy")]
-questions = ["What is the largest planet?", "Who wrote Hamlet?"]
+prompts = [f"The capital of {country} is" for country in ("France", "Japan")]
+questions = ["What is the capital of Spain?", "Who wrote Hamlet?"]
 
 with LLM(model) as llm:
     # Give all the prompts in one call: they run together, and come back in order.
