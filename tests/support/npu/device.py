@@ -168,7 +168,7 @@ def _capture(op, args, kwargs, tensors):
             queue.captured_inputs.append(weakref.ref(tensor.block))
     if op.namespace == "c10d":
         queue.capture.append((op, args, kwargs, ()))
-        return exchange.captured_collective(op, args)
+        return exchange.finished(op, args)
     if op._schema.is_mutable:
         queue.capture.append((op, args, kwargs, ()))
         return kwargs.get("out", args[0])

@@ -31,10 +31,11 @@ def collective(op, args, kwargs):
     require(not is_named, "MC2's communicator may carry nothing else")
     results = op(*args, **kwargs)
     dist.Work.unbox(results[-1] if isinstance(results, tuple) else results).wait()
-    return results
+    return finished(op, args)
 
 
-def captured_collective(op, args):
+def finished(op, args):
+    """What the op returns, with work that is done: gloo's own can be waited for only once."""
     done = torch.futures.Future()
     done.set_result(None)
     work = torch._C._distributed_c10d._create_work_from_future(done).boxed()
