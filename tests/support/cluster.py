@@ -6,6 +6,7 @@ start-up. No namespace here has a route beyond its veth pairs, and each ends wit
 
 import json
 import os
+import secrets
 import subprocess
 import sys
 import time
@@ -78,7 +79,7 @@ def main(model, folder):
     assert os.getpid() == 1 and not [
         line for line in Path("/proc/net/route").read_text().splitlines()[1:] if line
     ], "this must have namespaces of its own"
-    os.environ.update(ENVIRONMENT)
+    os.environ.update(ENVIRONMENT, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex())
     run("ip", "link", "set", "lo", "up")
     run("ip", "link", "add", "switch", "address", "02:00:00:00:00:01", "type", "bridge")
     run("ip", "address", "add", f"{HEAD}/24", "dev", "switch")
