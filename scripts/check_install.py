@@ -38,7 +38,8 @@ def main() -> None:
         project = tomllib.loads((clone / "pyproject.toml").read_text())["project"]
         count = len(project["dependencies"])
         require(count <= MAX_DEPENDENCIES, f"There are {count} required dependencies.")
-        files = user.run("git", "-C", clone / "src", "ls-files", "paceline").splitlines()
+        tracked = user.run("git", "-C", clone / "src", "ls-files", "paceline").splitlines()
+        files = [name for name in tracked if "/." not in name]  # all but tools' settings
 
         user.run(sys.executable, "-m", "build", "--outdir", dist, clone)  # the sdist, then from it
         [sdist], [wheel] = dist.glob("*.tar.gz"), dist.glob("*.whl")
