@@ -1,6 +1,7 @@
 """Records the current stream's work as a run of CUDA or HIP graphs that share their memory."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -25,7 +26,9 @@ class Recorder:
     def end_piece(self) -> None:
         graph, self._open = self._open, None
         if graph is not None:
-            graph.capture_end()
+            with warnings.catch_warnings():  # a piece between two adjacent breaks has no work
+                warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+                graph.capture_end()
             self.parts.append(graph.replay)
 
     def _begin_piece(self) -> None:
