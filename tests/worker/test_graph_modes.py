@@ -146,7 +146,8 @@ def test_each_mode_replays_its_graphs_and_gives_eager_tokens(run, monkeypatch, c
 )
 def test_the_default_mode_is_chosen_without_a_warning(run, caplog, platform, backend, expected):
     mode, _, watch = run(platform, attention_backend=backend)
-    assert (mode, watch.ways["decode"]) == (expected, {RUNS_AS[expected][0]})
+    decode, mixed = RUNS_AS[expected]
+    assert (mode, watch.ways) == (expected, {"decode": {decode}, "mixed": {mixed}})
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
 

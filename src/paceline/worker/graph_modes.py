@@ -36,7 +36,7 @@ def resolve_graphs(
             f"cudagraph_mode FULL needs attention inside graphs, which attention_backend "
             f"{backend.name} never allows. Choose PIECEWISE or NONE, or another backend."
         )
-    mode = options.mode or (Mode.FULL if sizes.mixed else Mode.FULL_DECODE_ONLY)
+    mode = options.mode or (Mode.FULL if platform.graph_sizes.mixed else Mode.FULL_DECODE_ONLY)
     while (lower := _downgrade(mode, options, platform, backend, sizes, steps)) is not None:
         log = logger.warning if options.mode else logger.info
         if options.mode or has_graphs:
@@ -87,13 +87,9 @@ def _downgrade(
 
 
 def _sizes(options: GraphOptions, defaults: GraphSizes, limits: Limits) -> GraphSizes:
-    decode, mixed = defaults.decode, defaults.mixed
+    decode, mixed = defaults.decode, defaults.mixed or defaults.decode
     if options.sizes is not None:
-        decode, mixed = options.sizes, options.sizes
-        if options.mode is None and not defaults.mixed:
-            mixed = ()
-    elif options.mode is not None and not mixed:  # the platform would not record such steps unasked
-        mixed = tuple(size for size in decode if size > 1)
+        decode = mixed = options.sizes
     if options.max_size is not None:
         top = options.max_size
         decode, mixed = (_up_to(top, sizes, options.sizes is None) for sizes in (decode, mixed))
