@@ -14,7 +14,7 @@ from paceline.platforms.ops import Ops
 from paceline.worker.memory import Limits
 from paceline.worker.pooling import PoolingRunner
 from paceline.worker.protocol import NO_ADAPTER, NewRow, StepPlan
-from paceline.worker.runner import Runner
+from paceline.worker.step_runner import StepRunner
 
 _PLAIN = SamplingSpec(seed=0, max_tokens=1)
 _EVERY_STAGE = replace(
@@ -28,7 +28,7 @@ _EVERY_STAGE = replace(
 
 
 def compile_buckets(
-    ops: Ops, runner: Runner | PoolingRunner, limits: Limits, args: EngineArgs, vocab_size: int
+    ops: Ops, runner: StepRunner, limits: Limits, args: EngineArgs, vocab_size: int
 ) -> None:
     if isinstance(ops, FixedShapeOps):
         ops.compile_ahead(_Steps(ops, runner, limits, args, vocab_size).run)
@@ -38,7 +38,7 @@ class _Steps:
     def __init__(
         self,
         ops: FixedShapeOps,
-        runner: Runner | PoolingRunner,
+        runner: StepRunner,
         limits: Limits,
         args: EngineArgs,
         vocab_size: int,
@@ -53,9 +53,9 @@ class _Steps:
     def run(self) -> None:
         for slot in self._slots:
             self._run_forward_passes(slot)
-            if isinstance(self._runner, Runner):
+        if not isinstance(self._runner, PoolingRunner):
+            for slot in self._slots:
                 self._run_prompt_scores(slot)
-        if isinstance(self._runner, Runner):
             self._run_sampling()
 
     def _run_forward_passes(self, slot: int) -> None:

@@ -12,9 +12,9 @@ from paceline.exceptions import ConfigError
 from paceline.lora.request import LoRARequest
 from paceline.sampling_params import StructuredOutputsParams
 from tests.api.processors import Scripted, forcing
-from tests.models.test_families import write
 from tests.models.test_pooling import embeddings, network, pooled, write_encoder, write_modules
 from tests.support.adapters import write_adapter
+from tests.support.models import write_tiny_model
 from tests.support.parity import NUM_OUTPUTS, check, random_prompts, real_prompts
 
 jax = pytest.importorskip("jax")
@@ -120,12 +120,17 @@ def test_any_mix_of_requests_draws_what_the_reference_does(started, tiny_llama):
         assert ours.cumulative_logprob == pytest.approx(theirs.cumulative_logprob, abs=1e-3)
 
 
-@pytest.mark.parametrize("case", ["gemma2", "qwen3_moe"])
-def test_windows_caps_and_experts(started, tmp_path, case):
-    model = write(tmp_path, case)
-    with started(model, **ONE_BUCKET) as llm:
+def test_experts_and_a_window_in_bfloat16_leave_no_array_behind(started, tmp_path):
+    # A token takes every expert, so rounding cannot change its route.
+    experts = {"num_local_experts": 3, "num_experts_per_tok": 3, "intermediate_size": 72}
+    model = write_tiny_model(tmp_path, "mixtral", sliding_window=24, **experts)
+    before = len(jax.live_arrays())
+    options = ONE_BUCKET | {"dtype": "auto", "num_gpu_blocks_override": None}
+    with started(model, gpu_memory_utilization=0.9, **options) as llm:
         results = generate(llm, random_prompts(), SamplingParams(**SCORED))
-    check(model, results)
+        assert llm.llm_engine.info.dtype == "bfloat16"
+    check(model, results, bfloat16_on="cpu")
+    assert len(jax.live_arrays()) <= before
 
 
 def test_adapters_take_turns_in_a_slot_beside_a_custom_processor(started, tiny_llama, tmp_path):
@@ -140,6 +145,24 @@ def test_adapters_take_turns_in_a_slot_beside_a_custom_processor(started, tiny_l
     for folder, result in zip(models.values(), results, strict=True):
         check(folder, [result])
     assert list(forced.outputs[0].token_ids) == [9, 8, 7]
+
+
+def test_an_engine_outlives_ctrl_c_just_after_its_cache_is_donated(tiny_llama, monkeypatch):
+    launch, params = jax.stages.Compiled.__call__, SamplingParams(temperature=0, max_tokens=4)
+
+    def interrupted(compiled, *arguments):
+        results = launch(compiled, *arguments)
+        if len(arguments) > 15:  # only a whole step has so many
+            raise KeyboardInterrupt
+        return results
+
+    with LLM(tiny_llama, platform="tpu", **SMALL | ONE_BUCKET) as llm:
+        [before] = generate(llm, [[5, 6, 7]], params)
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(jax.stages.Compiled, "__call__", interrupted)
+            generate(llm, [[8, 9]], params)
+        [after] = generate(llm, [[5, 6, 7]], params)
+    assert after.outputs[0].token_ids == before.outputs[0].token_ids
 
 
 def test_an_encoder_embeds(started, tmp_path):

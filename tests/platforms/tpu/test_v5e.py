@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import snapshot_download
 
+from tests.api.processors import SMALL
 from tests.support.models import write_tiny_model
 
 pytest.importorskip("jax")
@@ -35,8 +36,8 @@ def python():
     if not shutil.which("unshare") or subprocess.run([*isolated, "true"], check=False).returncode:
         pytest.skip("a network namespace cannot be made here, with unshare and ip")
 
-    def run(*arguments, **variables):
-        path = os.pathsep.join([str(LIBTPU), *sys.path])
+    def run(*arguments, first=(), **variables):
+        path = os.pathsep.join(map(str, [*first, LIBTPU, *sys.path]))
         env = os.environ | ENVIRONMENT | {"PYTHONPATH": path} | variables
         command = [*isolated, sys.executable, *map(str, arguments)]
         done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
@@ -46,13 +47,20 @@ def python():
     return run
 
 
-def test_every_program_compiles_for_v5e(python, smollm, tmp_path):
-    limits = {"max_num_seqs": 8, "max_num_batched_tokens": 8, "num_gpu_blocks_override": 4096}
-    real = {"model": snapshot_download(smollm, allow_patterns="config.json")}
-    real |= {"load_format": "dummy"}
-    experts = {"num_local_experts": 4, "intermediate_size": 96, "sliding_window": 24}
-    other = {"model": str(write_tiny_model(tmp_path, "mixtral", **experts))}
-    other |= {"quantization": "int4", "dtype": "float32", "enable_lora": True}
+@pytest.fixture(scope="module")
+def model(smollm):
+    """A folder with the real model's config and tokenizer."""
+    return snapshot_download(smollm, allow_patterns=["*config.json", "tokenizer.json"])
+
+
+def test_every_program_compiles_for_v5e(python, model, tmp_path):
+    limits = {"max_num_seqs": 8, "max_num_batched_tokens": 8, "max_model_len": 512}
+    limits |= {"load_format": "dummy", "num_gpu_blocks_override": 4096}
+    real = {"model": model}
+    # With the same vocabulary, the two share their programs for sampling.
+    fields = {"vocab_size": 49152, "num_local_experts": 4, "intermediate_size": 96}
+    other = {"model": str(write_tiny_model(tmp_path, "mixtral", sliding_window=24, **fields))}
+    other |= {"quantization": "int4", "dtype": "float32"}
     engines = json.dumps([limits | real, limits | other])
 
     reports = python(Path(__file__).with_name("compile_for_chip.py"), "v5e:2x2", engines)
@@ -67,22 +75,30 @@ def test_every_program_compiles_for_v5e(python, smollm, tmp_path):
             assert step["scratch_bytes"] < engine["cache_bytes"] / num_layers / 4
 
 
-LOADED = """
+START = """
 import json, sys
-from paceline import LLM
+from paceline import LLM, SamplingParams
 from paceline.exceptions import ConfigError
-options = {"load_format": "dummy", "max_num_batched_tokens": 1, "kv_cache_memory_bytes": "1M"}
+from paceline.sampling_params import StructuredOutputsParams
 try:
-    LLM(sys.argv[1], platform=sys.argv[2], skip_tokenizer_init=True, **options).shutdown()
-    error = None
-except ConfigError as refusal:
-    error = str(refusal)
-print(json.dumps([error, "jax" in sys.modules, "libtpu.so" in open("/proc/self/maps").read()]))
+    with LLM(**json.loads(sys.argv[1])) as llm:
+        params = SamplingParams(structured_outputs=StructuredOutputsParams(choice=["only this"]))
+        outcome = llm.generate("Hi", params)[0].outputs[0].text
+except ConfigError as error:
+    outcome = str(error)
+print(json.dumps([outcome, "jax" in sys.modules, "libtpu.so" in open("/proc/self/maps").read()]))
 """
 
 
-def test_libtpu_stays_unloaded_without_a_chip(python, tiny_llama):
-    assert python("-c", LOADED, tiny_llama, "auto", JAX_PLATFORMS="") == [None, False, False]
-    assert python("-c", LOADED, tiny_llama, "tpu") == [None, True, False]
-    error, _, is_loaded = python("-c", LOADED, tiny_llama, "tpu", JAX_PLATFORMS="")
+def test_without_a_chip_libtpu_stays_unloaded_and_grammars_need_no_triton(python, model, tmp_path):
+    (tmp_path / "triton.py").write_text("raise ImportError('there is none on a TPU host')")
+    options = SMALL | {"model": model, "max_num_batched_tokens": 1, "max_num_seqs": 1}
+
+    def start(platform, jax_platforms):
+        settings = json.dumps(options | {"platform": platform})
+        return python("-c", START, settings, first=[tmp_path], JAX_PLATFORMS=jax_platforms)
+
+    assert start("auto", "") == ["only this", False, False]
+    assert start("tpu", "cpu") == ["only this", True, False]
+    error, _, is_loaded = start("tpu", "")
     assert "has no TPU. Set JAX_PLATFORMS=cpu" in error and not is_loaded

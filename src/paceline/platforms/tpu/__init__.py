@@ -40,7 +40,7 @@ class TpuPlatform(Platform):
     def __init__(self) -> None:
         import jax
 
-        allowed = (jax.config.jax_platforms or "").split(",")
+        allowed = (jax.config.values["jax_platforms"] or "").split(",")
         self._on_cpu = allowed == ["cpu"]
         if self._on_cpu:  # where a Pallas kernel can only be interpreted
             self.attention_backends = (_XLA, _PALLAS)

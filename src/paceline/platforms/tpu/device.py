@@ -110,13 +110,17 @@ class Device:
         program, structure, *_ = executable.signature
         if executable.compiled is None and self.is_warm:
             logger.warning("A step waits while XLA compiles %s for a new shape.", program.name)
-        with _memory_errors():
-            executable.compile()
-            results = executable.compiled(*structure.unflatten(map(array_of, leaves)))
-        for cell, array in zip(leaves, results[: program.updates], strict=False):
-            cell.array = array
+        updated, results = leaves[: program.updates], ()
+        try:
+            with _memory_errors():
+                executable.compile()
+                results = executable.compiled(*structure.unflatten(map(array_of, leaves)))
+            self._refill(updated, results)
+        except BaseException:
+            self._refill(updated, results)
+            raise
         cells = list(map(Cell, results[program.updates :]))
-        self._latest = [*leaves[: program.updates], *cells][0]
+        self._latest = [*updated, *cells][0]
         return cells
 
     def rehearse(self, steps: Callable[[], object]) -> Rehearsal:
@@ -147,6 +151,17 @@ class Device:
     def close(self) -> None:
         self._executables.clear()
         self._latest = None
+
+    def _refill(self, cells: Sequence[Cell], results: Sequence[Any]) -> None:
+        """Ctrl-C can lose a launch's results once its arguments are donated.
+
+        Zeros then take their place: after an interrupted step, the engine forgets every request.
+        """
+        for index, cell in enumerate(cells):
+            if results:
+                cell.array = results[index]
+            elif cell.array.is_deleted():
+                cell.array = self.zeros(cell.array.shape, cell.array.dtype).array
 
     def _chip_memory(self) -> tuple[int, int]:
         stats = self.target.memory_stats()

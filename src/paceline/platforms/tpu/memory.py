@@ -37,7 +37,7 @@ class TpuMemoryOps(MemoryOps):
     load_device = torch.device("cpu")
     _device: Device
     _torch_dtype: torch.dtype
-    _dtype: Any
+    _cache_dtype: Any
 
     def pack_linear(
         self,
@@ -78,7 +78,7 @@ class TpuMemoryOps(MemoryOps):
         return cache_width(spec) * self._torch_dtype.itemsize
 
     def new_cache(self, spec: AttentionSpec, num_blocks: int, block_size: int) -> Cell:
-        return self._device.zeros((num_blocks, block_size, cache_width(spec)), self._dtype)
+        return self._device.zeros((num_blocks, block_size, cache_width(spec)), self._cache_dtype)
 
     def zeros(self, shape: tuple[int, ...], dtype: type[np.int32] | type[np.float32]) -> Cell:
         return _Table(self._device.zeros(shape, dtype).array)
@@ -151,5 +151,5 @@ def _start_reading(cell: Cell) -> Callable[[], np.ndarray]:
 
 
 def _unpadded(array: Any, shape: tuple[int, ...]) -> np.ndarray:
-    host = np.asarray(array)[tuple(map(slice, shape))]
+    host: np.ndarray = np.asarray(array)[tuple(map(slice, shape))]
     return host.astype(np.int32 if host.dtype == np.int32 else np.float32)

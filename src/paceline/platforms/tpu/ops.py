@@ -21,6 +21,9 @@ class TpuOps(TpuMemoryOps, TpuModelOps, TpuSamplingOps, FixedShapeOps):
         self._torch_dtype = dtype
         self._dtype = jnp.dtype(str(dtype).removeprefix("torch."))
         self._kernel = "xla" if not uses_pallas else "pallas" if device.is_tpu else "interpreted"
+        # XLA's CPU device would widen all of a bfloat16 cache to write one line, so it gets bits.
+        holds_bits = dtype == torch.bfloat16 and not uses_pallas and not device.is_tpu
+        self._cache_dtype = jnp.uint16 if holds_bits else self._dtype
         self._max_logprobs = max_logprobs
 
     def padded_rows(self, count: int) -> int:

@@ -66,7 +66,7 @@ def _store(cache: Array, lines: Array, slots: Array) -> Array:
     num_blocks, block_size, width = cache.shape
     lines = jnp.pad(lines, ((0, 0), (0, width - lines.shape[1])))
     blocks = jnp.where(slots < 0, num_blocks, slots // block_size)  # padding is out of bounds
-    return cache.at[blocks, slots % block_size].set(lines, mode="drop")
+    return cache.at[blocks, slots % block_size].set(lines.view(cache.dtype), mode="drop")
 
 
 def _attend(q: Array, cache: Array, plan: AttentionPlan, spec: AttentionSpec, tile: int) -> Array:
@@ -84,7 +84,7 @@ def _attend(q: Array, cache: Array, plan: AttentionPlan, spec: AttentionSpec, ti
         def run_chunk(number: Array, sums: Sums) -> Sums:
             pages = number * (chunk // block_size) + jnp.arange(chunk // block_size)
             lines = cache[plan.blocks[seq, 0, pages]][..., : 2 * kv_heads * spec.head_dim]
-            k, v = jnp.split(lines.reshape(chunk, 2 * kv_heads, -1), 2, axis=1)
+            k, v = jnp.split(lines.view(q.dtype).reshape(chunk, 2 * kv_heads, -1), 2, axis=1)
             return absorb(sums, q[place], k, v, number * chunk)
 
         sums = lax.fori_loop(begin // chunk, -(-end // chunk), run_chunk, Sums.empty(q.shape[1:]))

@@ -44,7 +44,7 @@ def _gumbel_noise(seed_low: Array, seed_high: Array, positions: Array, vocab_siz
 def _mix(x: Array) -> Array:
     x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
-    return x ^ (x >> 16)
+    return jnp.bitwise_xor(x, x >> 16)
 
 
 @program()

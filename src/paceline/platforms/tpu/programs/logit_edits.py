@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from paceline.platforms.tensors import FloatColumn, IntColumn, ScheduleColumn
@@ -10,7 +11,7 @@ from paceline.platforms.tpu.cells import program
 from paceline.platforms.tpu.programs.tables import scheduled
 
 _HISTORY_CHUNK = 256
-_LARGEST = float(jnp.finfo(jnp.float32).max)
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 @program(updates=1)

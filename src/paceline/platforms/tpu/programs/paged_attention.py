@@ -18,7 +18,8 @@ from paceline.platforms.tensors import AttentionSpec
 from paceline.platforms.tpu.programs.softmax import Item, Sums
 from paceline.platforms.tpu.programs.work import AttentionPlan
 
-_BUFFER_BYTES = 2**20  # for each of the two, of the 16 MiB of vector memory that a kernel gets
+_USUAL_VECTOR_BYTES = 2**24  # what a kernel gets unless it asks, and all that a v4 has
+_BUFFER_BYTES = 2**20  # for each of the two, if a chunk of 128 tokens fits
 
 
 def attend_with_pallas(
@@ -53,11 +54,20 @@ def attend_with_pallas(
         jax.ShapeDtypeStruct(q.shape, q.dtype),
         grid_spec=grid,
         # In order: a tile's items come one after another, and each adds its rows to the last's.
-        compiler_params=pltpu.CompilerParams(dimension_semantics=("arbitrary",)),
+        compiler_params=pltpu.CompilerParams(
+            dimension_semantics=("arbitrary",), vmem_limit_bytes=_vector_bytes(q, cache, chunk)
+        ),
         interpret=pltpu.InterpretParams() if interpret else False,
         name="paged_attention",
     )(*scalars, plan.blocks, q, cache)
     return out
+
+
+def _vector_bytes(q: Array, cache: Array, chunk: int) -> int:
+    """The buffers, and 12 tiles in float32: four of queries and results, three sums, and spills."""
+    _, heads, rows, dim = q.shape
+    tiles = 12 * heads * rows * max(dim, 128) * 4
+    return max(2 * chunk * cache.shape[2] * cache.dtype.itemsize + tiles, _USUAL_VECTOR_BYTES)
 
 
 def _kernel(*refs: Any, spec: AttentionSpec, tile: int) -> None:

@@ -35,12 +35,14 @@ class Item(NamedTuple):
     spec: AttentionSpec
     tile: int  # a power of two
     first_token: Array  # the sequence's, counted from the tile's start; may be negative
-    count: Array
+    num_tokens: Array
     length: Array
 
     def span(self) -> tuple[Array, Array]:
         """The first position that any of its queries sees, and the end of those."""
-        origin = self.length - self.count - self.first_token  # the position of the tile's start
+        origin = (
+            self.length - self.num_tokens - self.first_token
+        )  # the position of the tile's start
         end = jnp.minimum(origin + self.tile, self.length) if self.spec.causal else self.length
         if self.spec.window is None:
             return jnp.zeros_like(end), end
@@ -50,14 +52,14 @@ class Item(NamedTuple):
     def owns(self, shape: tuple[int, ...]) -> Array:
         """Whether each row of [..., rows, columns] is one of the sequence's."""
         index = self._index_in_sequence(shape)
-        return (index >= 0) & (index < self.count)
+        return (index >= 0) & (index < self.num_tokens)
 
     def absorb(self, sums: Sums, q: Array, k: Array, v: Array, at: Array) -> Sums:
         """Add one head's keys and values [chunk, head_dim], which start at position `at`."""
         spec, (begin, end) = self.spec, self.span()
         scores = capped(matmul(q, k, 1) * spec.scale, spec.softcap)
         keys = at + lax.broadcasted_iota(jnp.int32, scores.shape, 1)
-        queries = self.length - self.count + self._index_in_sequence(scores.shape)
+        queries = self.length - self.num_tokens + self._index_in_sequence(scores.shape)
         is_seen = keys <= queries if spec.causal else keys < end
         if spec.window is not None:
             is_seen &= keys > queries - spec.window
