@@ -4,10 +4,12 @@ import random
 from contextlib import contextmanager
 
 import pytest
+import torch
 
 from paceline import LLM, SamplingParams
 from paceline.lora.request import LoRARequest
 from paceline.sampling_params import StructuredOutputsParams
+from tests.speculation import heads
 from tests.support import ranks
 from tests.support.adapters import write_adapter
 from tests.support.models import write_tiny_model
@@ -85,12 +87,13 @@ def test_stages_work_on_different_batches_at_once(pipeline):
 @pytest.mark.parametrize(
     ("split", "drafter"),
     [
-        (TP, None),
+        ({"distributed_executor_backend": "mp"}, "ngram"),
+        (TP | {"compilation_config": {"cudagraph_mode": "PIECEWISE"}}, None),
         (TP, "draft_model"),
         (TP | PP, "ngram"),
         ({"pipeline_parallel_size": 3}, "draft_model"),
     ],
-    ids=["tp", "tp with a drafter", "tp and pp with ngram", "pp with a drafter"],
+    ids=["one child", "tp", "tp with a drafter", "tp and pp with ngram", "pp with a drafter"],
 )
 def test_a_split_engine_matches(uneven_llama, adapters, alone, split, drafter):
     speculation = drafter and {"method": drafter, "num_speculative_tokens": 3, "adaptive": False}
@@ -103,10 +106,25 @@ def test_a_split_engine_matches(uneven_llama, adapters, alone, split, drafter):
         stats = llm.llm_engine.stats
         if drafter:
             assert 0 < sum(stats.accepted_by_position) < stats.num_draft_tokens
-        else:  # now from the prefix cache, and so in other batches
+        else:  # from the prefix cache, so in other batches, and overlapping steps as with NCCL
+            llm.llm_engine._local.core._executor._reads_at_once = False
             assert run(llm, adapters) == (tokens, values)
     assert tokens == alone[0]
     assert values == pytest.approx(alone[1], abs=1e-3)
+
+
+def test_an_eagle_head_drafts_alike_for_a_split_target(tmp_path):
+    sizes = {"hidden_size": heads.HIDDEN, "intermediate_size": heads.INNER}
+    sizes |= {"num_hidden_layers": heads.LAYERS, "num_attention_heads": heads.HEADS}
+    model, seen = write_tiny_model(tmp_path / "target", "llama", dtype=torch.float32, **sizes), []
+    head = heads.RandomHead("eagle3").write(tmp_path / "head")
+    config = {"method": "eagle3", "model": head, "num_speculative_tokens": 2, "adaptive": False}
+    params = SamplingParams(seed=0, temperature=2, max_tokens=40, ignore_eos=True)
+    for split in ({}, TP):
+        with LLM(str(model), skip_tokenizer_init=True, speculative_config=config, **split) as llm:
+            [result] = llm.generate({"prompt_token_ids": [3, 4, 5]}, params, use_tqdm=False)
+            seen.append((result.outputs[0].token_ids, llm.llm_engine.stats.accepted_by_position))
+    assert seen[0] == seen[1] and all(seen[0][1])
 
 
 def test_logits_processors_see_every_token(tiny_llama):

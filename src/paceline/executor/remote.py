@@ -79,7 +79,7 @@ class RemoteExecutor:
         return partial(self._read, batches)
 
     def load_adapter(self, slot: int | None, adapter: AdapterSpec) -> None:
-        self._ask(partial(wire.LoadAdapter, slot=slot, adapter=adapter))
+        self._ask(partial(wire.LoadAdapter, slot=slot, adapter=adapter), is_step=slot is not None)
 
     def collective_rpc(
         self,
@@ -153,13 +153,18 @@ class RemoteExecutor:
         return merge(batches)
 
     def _ask(
-        self, question: Callable[[int], wire.Command], timeout: float | None = None
+        self,
+        question: Callable[[int], wire.Command],
+        timeout: float | None = None,
+        is_step: bool = False,
     ) -> list[Any]:
         links = self._team.links
         with self._in_one_piece():
             self._ticket, self._answers = next(self._tickets), {}
             self._team.send(links, question(self._ticket))
-            self._team.wait(lambda: len(self._answers) == len(links), limit_s=timeout)
+            self._team.wait(
+                lambda: len(self._answers) == len(links), is_step=is_step, limit_s=timeout
+            )
         if late := [link.name for link in links if link.place.rank not in self._answers]:
             raise TimeoutError(f"{' and '.join(late)} did not answer within {timeout:g} s.")
         answers = [a for _, a in sorted(self._answers.items()) if isinstance(a, wire.Answer)]

@@ -7,6 +7,8 @@ what each would add to the residual stream.
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+import numpy as np
+
 from paceline.models.layout import Layout
 from paceline.models.loader import Loader
 from paceline.models.parts import Experts, Mlp, Parts, ProjectionNorm
@@ -38,6 +40,9 @@ class Decoder:
         self._layout = layout
         parts = Parts(layout, loader, max_len)
         self._embedding, self._head = parts.embedding_and_head()
+        if self._embedding is None:
+            count = self._ops.stage_inputs.shape[0]
+            self._input_rows = self._ops.upload(np.arange(count, dtype=np.int32))
         self._positions = parts.positions()
         self._numbers = self._shard.layers(len(layout.layers))
         self._layers = [parts.layer(number, layout.layers[number]) for number in self._numbers]
@@ -96,8 +101,10 @@ class Decoder:
 
     def _inputs(self, batch: Batch) -> Tensor:
         ops = self._ops
-        if self._embedding is None:  # the stage before has sent them
-            return ops.first_rows(ops.stage_inputs, batch.shape.num_tokens)
+        if self._embedding is None:
+            # From the stage before. Like `embed`, `take` lets no later op overtake `gather_inputs`.
+            rows = ops.first_rows(self._input_rows, batch.shape.num_tokens)
+            return ops.take(ops.stage_inputs, rows)
         x = self.embed(batch.token_ids)
         if self._positions is not None:
             x = ops.embed(self._positions, batch.positions, residual=x)

@@ -1,7 +1,8 @@
 """What ranks do together, on a platform's tensors and in order with its ops."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 
@@ -114,7 +115,7 @@ class Ranks:
         self._ops: Ops | None = None
         self._backend, self._sums_in_order = backend, sums_in_order
         _choose_interface(place.address, backend)
-        with self.activity.exchanging():
+        with self.activity.exchanging(), _starting_patient_threads(backend):
             store, size = _open_store(place), place.num_ranks
             dist.init_process_group(
                 "gloo", store=store, rank=place.rank, world_size=size, timeout=_PATIENCE
@@ -169,6 +170,18 @@ class Ranks:
         if self._backend == "gloo":
             return HostWire(own, self.activity)
         return DeviceWire(own, self._sums_in_order)
+
+
+@contextmanager
+def _starting_patient_threads(backend: str) -> Iterator[None]:
+    """gloo's thread spins on a lock that a sender holds, so it must not preempt the sender."""
+    is_usual = hasattr(os, "SCHED_BATCH") and os.sched_getscheduler(0) == os.SCHED_OTHER
+    with ExitStack() as stack:
+        if backend == "gloo" and is_usual:
+            with suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _open_store(place: Place) -> dist.Store:
