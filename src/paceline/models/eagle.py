@@ -141,9 +141,8 @@ class Eagle3(EagleHead):
         self._state_norm = parts.norm(at + "hidden_norm")
         self._norms_residual = bool(config.get("norm_before_residual"))
         norm = parts.norm(parts.name("norm"))
-        self._output_norm, self._final_norm = (
-            (norm, None) if config.get("norm_output") else (None, norm)
-        )
+        self._output_norm = norm if config.get("norm_output") else None  # the next pass sees it
+        self._final_norm = None if self._output_norm else norm
         parts.finish()
 
     def fuse(self, states: Tensor) -> Tensor:

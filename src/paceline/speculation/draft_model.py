@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 class _Chunk(NamedTuple):
     row: int
     offset: int  # of its first token, from the target's `computed`
-    count: int
+    size: int
 
 
 class DraftModelProposer(ChainProposer):

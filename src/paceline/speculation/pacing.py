@@ -22,10 +22,10 @@ class _Load:
         self.samples: dict[int, deque[tuple[float, float]]] = defaultdict(
             lambda: deque(maxlen=_MAX_SAMPLES)
         )
-        self.length = 0
+        self.costs: dict[int, float] = {}
         self.period = self.steps_left = _FIRST_PERIOD
 
-    def costs(self) -> dict[int, float]:
+    def measure_costs(self) -> dict[int, float]:
         """By length, of a step in which all sequences draft, as a multiple of a plain one's."""
         known = {k: samples for k, samples in self.samples.items() if len(samples) >= _MIN_SAMPLES}
         if 0 not in known:
@@ -42,7 +42,7 @@ class Pacer:
         self._held = self._failed = 0.0
 
     def length(self, num_seqs: int) -> int:
-        return self._load(num_seqs).length
+        return self._best_length(self._load(num_seqs).costs)
 
     def note_drafts(self, held: int, failed: int) -> None:
         """Of one step. A draft after one that failed is neither."""
@@ -56,14 +56,15 @@ class Pacer:
         load.steps_left -= 1
         if load.steps_left == 0:
             self._forget(load)
-        load.length = self._best_length(load.costs())
+        load.costs = load.measure_costs()
 
     def _forget(self, load: _Load) -> None:
         """Doubt all that the current length does not keep measuring."""
         load.period = load.steps_left = min(2 * load.period, _LAST_PERIOD)
-        for length in [length for length in load.samples if length != load.length]:
+        current = self._best_length(load.costs)
+        for length in [length for length in load.samples if length != current]:
             del load.samples[length]
-        if load.length == 0:
+        if current == 0:
             self._held = self._failed = 0.0
 
     def _best_length(self, costs: dict[int, float]) -> int:

@@ -76,12 +76,12 @@ class GeneratingRole:
             drafter = self._load_drafter(target)
 
         def make_runner(num_blocks: int) -> Runner:
-            speculator = drafter and _speculator(ops, drafter, rows, num_blocks, graph_sizes)
+            speculator = _speculator(ops, drafter, rows, num_blocks, graph_sizes)
             return Runner(ops, model, sampler, rows, num_blocks, graph_sizes, adapted, speculator)
 
         def for_rehearsal(variant: Model) -> Runner:
             plain = Sampler(ops, rows.tables, self._vocab_size, args, [])
-            speculator = drafter and _speculator(ops, drafter, rows, 1, GraphSizes())
+            speculator = _speculator(ops, drafter, rows, 1, GraphSizes())
             return Runner(ops, variant, plain, rows, 1, GraphSizes(), None, speculator)
 
         return LoadedModel(
@@ -93,8 +93,11 @@ class GeneratingRole:
 
 
 def _speculator(
-    ops: Ops, drafter: Drafter, rows: RowWriter, num_blocks: int, sizes: GraphSizes
-) -> Speculator:
+    ops: Ops, drafter: Drafter | None, rows: RowWriter, num_blocks: int, sizes: GraphSizes
+) -> Speculator | None:
+    if drafter is None:
+        return None
+
     def record(run: Callable[[BatchShape], Tensor]) -> Pass:
         return GraphDispatcher(ops, sizes, rows.num_rows, run).run
 
