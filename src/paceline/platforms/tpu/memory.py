@@ -140,7 +140,8 @@ def _to_numpy(values: torch.Tensor) -> np.ndarray:
     if values.dtype not in _TYPES_THAT_NUMPY_LACKS:
         return values.detach().numpy().copy()
     bits, dtype = _TYPES_THAT_NUMPY_LACKS[values.dtype]
-    return _to_numpy(values.view(bits)).view(dtype)
+    same_bits: np.ndarray = _to_numpy(values.view(bits)).view(dtype)
+    return same_bits
 
 
 def _start_reading(cell: Cell) -> Callable[[], np.ndarray]:
