@@ -9,7 +9,6 @@ import argparse
 import asyncio
 import itertools
 import random
-import time
 from collections import Counter
 from collections.abc import Iterator
 from types import SimpleNamespace
@@ -46,17 +45,16 @@ async def measure(engine: AsyncLLM, args: argparse.Namespace) -> None:
         "round-robin": itertools.cycle(range(args.replicas)),
         "by prefix": itertools.repeat(None),
     }
-    print("| Routing | Cache hits | Prompt tokens computed | Load | Seconds |")
+    print("| Routing | Cache hits | Prompt tokens computed | Load |")
     for name, ranks in policies.items():
         assert await engine.reset_prefix_cache()
         served.clear()
-        before, started = engine.stats, time.monotonic()
+        before = engine.stats
         await asyncio.gather(*(chat(engine, number, ranks, args) for number in range(args.chats)))
-        seconds = time.monotonic() - started
         asked = engine.stats.prefix_cache_queries - before.prefix_cache_queries
         hits = engine.stats.prefix_cache_hits - before.prefix_cache_hits
         load = max(served.values()) / served.total()
-        print(f"| {name} | {hits / asked:.1%} | {asked - hits:,} | {load:.0%} | {seconds:.1f} |")
+        print(f"| {name} | {hits / asked:.1%} | {asked - hits:,} | {load:.0%} |")
 
 
 def main() -> None:
