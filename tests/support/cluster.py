@@ -1,7 +1,8 @@
-"""Serves a model over two Ray nodes, kills one, and brings in another. Prints what it saw as JSON.
+"""Serves a model on Ray, and loses a rank in mid-stream. Prints what it saw as JSON.
 
-Run it only as `NAMESPACES + [python, -m, this, MODEL, FOLDER]`: Ray asks outside addresses at
-start-up. No namespace here has a route beyond its veth pairs, and each ends with its first process.
+With two nodes, the second is killed and a third is brought in. With one, just the rank is killed.
+Run it only as `NAMESPACES + [python, -m, this, MODEL, FOLDER, NODES]`: Ray asks outside addresses
+at start-up. No namespace has a route beyond its veth pairs, and each ends with its first process.
 """
 
 import json
@@ -28,7 +29,7 @@ ENVIRONMENT = {
     "RAY_ADDRESS": f"{HEAD}:6379",
     "RAY_health_check_period_ms": "1000",  # so that Ray, too, soon gives a lost node up
 }
-RAY_START = [sys.executable, "-m", "ray.scripts.scripts", "start", "--num-cpus=1"]
+RAY_START = [sys.executable, "-m", "ray.scripts.scripts", "start"]
 RAY_START += ["--object-store-memory=80000000"]
 
 
@@ -50,7 +51,7 @@ def start_node(number):
         f"echo; read _; ip link set lo up; ip address add {address}/24 dev {link}; "
         f'ip link set {link} up; exec "$@" --node-ip-address={address} >&2'
     )
-    joining = [*RAY_START, f"--address={HEAD}:6379", "--block"]
+    joining = [*RAY_START, f"--address={HEAD}:6379", "--num-cpus=1", "--block"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     node = subprocess.Popen([*NAMESPACES, "sh", "-ec", script, "sh", *joining], **pipes)
     node.stdout.readline()
@@ -75,7 +76,7 @@ def rank_processes():
     ]
 
 
-def main(model, folder):
+def main(model, folder, num_nodes):
     assert os.getpid() == 1 and not [
         line for line in Path("/proc/net/route").read_text().splitlines()[1:] if line
     ], "this must have namespaces of its own"
@@ -90,11 +91,14 @@ def main(model, folder):
         "--include-dashboard=false",
         f"--temp-dir={folder}",
     )
-    run(*RAY_START, *head)
-    node = start_node(2)
+    node, has_two = None, num_nodes == "2"
+    run(*RAY_START, *head, f"--num-cpus={1 if has_two else 2}")
+    if has_two:
+        node = start_node(2)
 
     log = Path(folder, "server.log")
     flags = "-pp 2 --distributed-executor-backend ray --max-model-len 256 --host 127.0.0.1"
+    flags += " --distributed-timeout-seconds 60"  # a new node may be slow to start
     command = [sys.executable, "-m", "paceline", "serve", model, *flags.split()]
     with log.open("w") as output:
         server = subprocess.Popen(command, stdout=output, stderr=output)
@@ -108,11 +112,11 @@ def main(model, folder):
                 if line.startswith("data: {"):
                     seen["text"] += json.loads(line[6:])["choices"][0]["text"]
                 if seen["text"] and "seconds_to_notice" not in seen:
-                    node.kill()
+                    (node or rank_processes()[-1]).kill()
                     killed = time.monotonic()
                     wait_for(lambda: not is_healthy())
                     seen["seconds_to_notice"] = time.monotonic() - killed
-                    node = start_node(3)
+                    node = node and start_node(3)
         server.terminate()
         server.wait(60)
         wait_for(lambda: not rank_processes(), 60)

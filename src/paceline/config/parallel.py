@@ -46,6 +46,7 @@ def read_device_ids(name: str, value: Any) -> list[int]:
     """A list of numbers, or text such as "0,1"."""
     items = value if isinstance(value, list | tuple) else [value]
     words = [word for item in items for word in (item.split(",") if type(item) is str else [item])]
+    ids: list[Any]
     ids = [int(w) if type(w) is str and w.strip().isdecimal() and len(w) < 9 else w for w in words]
     if not ids or not all(is_integer(one) and 0 <= one < MAX_RANKS for one in ids):
         raise ConfigError(f"{name} must be device numbers, such as 0,1, but got {shown(value)}.")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from functools import partial
+from typing import Any
 
 import psutil
 import torch
@@ -184,13 +185,13 @@ def _starting_patient_threads(backend: str) -> Iterator[None]:
         yield
 
 
-def _open_store(place: Place) -> dist.Store:
+def _open_store(place: Place) -> Any:
     if not place.store.startswith("tcp://"):
-        store = dist.FileStore(place.store, place.num_ranks)
+        store = dist.FileStore(place.store, place.num_ranks)  # type: ignore[attr-defined]
         store.set_timeout(_PATIENCE)
         return store
     host, _, port = place.store.removeprefix("tcp://").rpartition(":")
-    return dist.TCPStore(
+    return dist.TCPStore(  # type: ignore[attr-defined]
         host,
         int(port),
         is_master=place.rank == 0,

@@ -36,7 +36,7 @@ def bind(worker: object, method: Method) -> Callable[..., Any]:
             "or pass a function that takes the worker.",
             parameter="method",
         )
-    return found  # type: ignore[no-any-return]
+    return found
 
 
 def portable_name(method: Method) -> str:

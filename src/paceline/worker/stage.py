@@ -32,7 +32,9 @@ class StageRunner:
 
     def feed_back(self, feedback: list[Feedback]) -> None:
         """Do to the tables what the draw did to the last stage's."""
-        tables, indices, tokens = self._rows.tables, [], []
+        tables = self._rows.tables
+        indices: list[int] = []
+        tokens: list[int] = []
         for row, num_rejected, token_ids in feedback:
             self._computed[row] -= num_rejected
             start = row * tables.tokens.shape[1] + self._computed[row]
