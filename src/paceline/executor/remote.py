@@ -58,10 +58,10 @@ class RemoteExecutor:
         reports = [r for _, r in sorted(self._answers.items()) if isinstance(r, wire.Ready)]
         # Unless the next step can be launched first at no cost, a result is read at once.
         self._reads_at_once = bool(self._early) or reports[-1].forward_waits
-        self.info = msgspec.structs.replace(
+        self.info = msgspec.structs.replace(  # sizes are the fullest rank's
             reports[-1].info,
-            kv_cache_bytes=sum(report.info.kv_cache_bytes for report in reports),
-            weight_bytes=sum(report.info.weight_bytes for report in reports),
+            kv_cache_bytes=max(report.info.kv_cache_bytes for report in reports),
+            weight_bytes=max(report.info.weight_bytes for report in reports),
         )
 
     def forward(self, plan: StepPlan) -> None:

@@ -22,6 +22,7 @@ _SILENT_SHARE = 0.25  # of the timeout, for a rank that does not even answer a p
 _SILENT_AT_START_S = 120.0  # loading a large library holds the GIL
 _COMPUTING_FACTOR = 15  # a long prompt on a CPU shows no progress, and yet is no fault
 _EXIT_GRACE_S = 5.0
+_SHUT_DOWN = "The engine has been shut down. Start a new one."
 
 
 class StepFailed(RuntimeError):
@@ -127,10 +128,10 @@ class Team:
         if self._ending is not None:
             raise EngineDeadError(self._ending)
 
-    def close(self, *, gently: bool = True, reason: str = "The engine has been shut down.") -> None:
+    def close(self, *, gently: bool = True, reason: str = _SHUT_DOWN) -> None:
         if self._ending is not None or os.getpid() != self._owner_pid:  # or a forked copy
             return
-        self._ending = f"{reason} Start a new engine."
+        self._ending = reason
         try:
             for link in self.links:
                 with suppress(OSError):
