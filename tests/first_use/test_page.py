@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from tests.first_use.browser import chromium, tab
-from tests.server.launch import HELLO, wait_for
+from tests.server.launch import HELLO, TOY_FLAGS, serving, wait_for
 
 expect = pytest.importorskip("playwright.sync_api").expect
 
@@ -130,6 +130,8 @@ def test_a_tool_call_takes_a_result_and_the_model_goes_on(page):
     assert card.locator(".name").text_content() == "get_weather"
     arguments = card.locator("pre").text_content()
     assert json.loads(arguments).keys() == {"city"}
+    explained = "".join(card.locator(".token").all_text_contents())
+    assert explained.replace(" ", "") == arguments.replace(" ", "")
 
     fill(page, max_tokens=4)
     card.get_by_label("Result").fill(MARKUP)
@@ -236,6 +238,18 @@ def test_a_pooling_model_ranks_in_place_of_chatting(browser, pooling_server):
         expect(page.get_by_role("status")).to_have_text("The server does not answer.")
         page.context.set_offline(False)
         expect(page.locator("#status")).to_be_hidden()
+
+
+def test_a_server_with_no_tokenizer_says_so(browser, smollm, tmp_path):
+    with (
+        serving(tmp_path, smollm, *TOY_FLAGS, "--skip-tokenizer-init") as server,
+        tab(browser, server.url) as page,
+    ):
+        page.goto(server.url)
+        expect(page.get_by_role("heading", name="no tokenizer")).to_be_visible()
+        expect(page.get_by_label("Message")).to_be_hidden()
+        path, body = re.search(r"curl \S+?:\d+(\S+) .* -d '(.*)'", server.log()).groups()
+        assert server.post(path, **json.loads(body))["choices"][0]["token_ids"]
 
 
 def test_only_the_files_are_served_without_the_key(server):

@@ -23,11 +23,16 @@ export class Alignment {
 
   /** Cuts the next text of a part into [{text, tokens}]. Text that no token wrote has none. */
   split(text, part) {
-    const start = this.#find(text, part === this.#lastPart);
+    const goesOn = part === this.#lastPart;
     this.#lastPart = part;
-    if (start < 0) return [{ text, tokens: [] }];
-    this.#take(start);
-    return this.#take(text.length);
+    for (const written of [text, text.trimEnd()]) {
+      const start = written ? this.#find(written, goesOn) : -1;
+      if (start < 0) continue;
+      this.#take(start);
+      const added = text.slice(written.length); // the server respaces a call's JSON
+      return [...this.#take(written.length), ...(added ? [{ text: added, tokens: [] }] : [])];
+    }
+    return [{ text, tokens: [] }];
   }
 
   /** A part goes on where it left off. A new one follows markup, which could hold its text too. */
