@@ -23,7 +23,7 @@ SETTINGS = [
 ]
 SCENARIOS = {
     "plain": {},
-    "chunks": {"max_num_batched_tokens": 11},
+    "chunks": {"max_num_batched_tokens": 17},
     "preemption": {"num_gpu_blocks_override": 9},
     "eager, with no prefix cache": {"enforce_eager": True, "enable_prefix_caching": False},
 }
