@@ -28,7 +28,7 @@ INPUTS = {
 
 def test_the_key_guards_every_route_but_three(tight):
     paths = tight.http.get("/openapi.json").json()["paths"]
-    assert len(paths) == 18
+    assert len(paths) == 21
     with httpx.Client(base_url=tight.url, trust_env=False) as stranger:
         for path, operations in paths.items():
             for method, operation in operations.items():
@@ -208,7 +208,7 @@ def test_a_full_queue_says_when_to_retry(tight):
 
 
 def test_a_slow_reader_gets_merged_chunks_and_every_token(toy):
-    body = {"prompt": "Hi", "n": 48, "max_tokens": 90, "ignore_eos": True, "stream": True}
+    body = {"prompt": "Hi", "n": 96, "max_tokens": 90, "ignore_eos": True, "stream": True}
     body |= {"logprobs": 20, "return_token_ids": True, "return_tokens_as_token_ids": True}
     body |= {"request_id": "x" * 256}
     small_buffer = [(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)]
@@ -219,11 +219,11 @@ def test_a_slow_reader_gets_merged_chunks_and_every_token(toy):
         slow.stream("POST", toy.url + COMPLETIONS, json=body) as reply,
     ):
         wait_for(
-            lambda: toy.metric("request_success_total", finished_reason="length") == finished + 48
+            lambda: toy.metric("request_success_total", finished_reason="length") == finished + 96
         )
         events = [json.loads(line[6:]) for line in reply.iter_lines() if line.startswith("data: {")]
     sizes = [len(event["choices"][0]["token_ids"]) for event in events]
-    assert sum(sizes) == 48 * 90 and max(sizes) > 10
+    assert sum(sizes) == 96 * 90 and max(sizes) > 10
 
 
 def test_logged_requests_stay_on_one_line(tight):
