@@ -46,10 +46,7 @@ def test_each_rank_takes_its_share_of_memory(smollm, alone, option, share):
     assert sizes == pytest.approx([share] * 2, rel=0.2)  # resident memory, so with the allocator's
 
 
-NO_SECOND_NODE = pytest.mark.skip(reason="RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 lets no node join")
-
-
-@pytest.mark.parametrize("nodes", ["1", pytest.param("2", marks=NO_SECOND_NODE)])
+@pytest.mark.parametrize("nodes", ["1", "2"])
 def test_a_stream_on_ray_outlives_a_rank_or_its_node(smollm, alone, nodes):
     namespaces = cluster.NAMESPACES + ["--map-root-user"] * (os.geteuid() != 0)
     if not find_spec("ray"):

@@ -52,8 +52,10 @@ def start_node(number):
         f'ip link set {link} up; exec "$@" --node-ip-address={address} >&2'
     )
     joining = [*RAY_START, f"--address={HEAD}:6379", "--num-cpus=1", "--block"]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    node = subprocess.Popen([*NAMESPACES, "sh", "-ec", script, "sh", *joining], **pipes)
+    # At 0, Ray refuses to join a cluster. It is given both addresses, so it has none to look up.
+    environment = os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
+    settings = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": environment}
+    node = subprocess.Popen([*NAMESPACES, "sh", "-ec", script, "sh", *joining], **settings)
     node.stdout.readline()
     run("ip", "link", "add", f"to{link}", "type", "veth", "peer", link, "netns", str(node.pid))
     run("ip", "link", "set", f"to{link}", "master", "switch", "up")
