@@ -87,10 +87,23 @@ def quantized_candidates(batch, bits):
     return [None, *(t for t in tried if t.m * t.k <= 16384 and t.m * t.n <= 4096 * t.warps)]
 
 
+def expert_candidates(mean_rows):
+    sizes = [(64, 128, 3), (64, 128, 4), (64, 64, 4), (64, 256, 3), (128, 64, 4), (128, 128, 3)]
+    sizes += [(32, 128, 4), (256, 64, 3)]
+    heights = (16, 32, 64) if mean_rows <= 32 else (64, 128)
+    return [
+        LinearTile(m, n, k, 8 if m * n > 8192 else 4, stages)
+        for m, (n, k, stages) in itertools.product(heights, sizes)
+    ]
+
+
 def candidates(folder, quantization, batch):
     """Tiles to try, for the attention rules and for each (outputs, inputs) of a weight."""
     layout, product = read_layout(folder, 1), itertools.product
     spec, hidden, inner = layout.layers[0].attention, layout.hidden_size, layout.intermediate_size
+    if (mixture := layout.layers[0].mixture) and batch > 1:
+        mean_rows = batch * mixture.routing.top_k // mixture.num_experts
+        return {"for_experts": expert_candidates(mean_rows)}
     if batch == 1:
         runs = [(512, 2), (1024, 4), (256, 1), (1024, 8)]
         linear = [
