@@ -1,6 +1,7 @@
 """Data parallelism: several engines behind one `AsyncLLM` or server."""
 
 import asyncio
+import json
 from dataclasses import replace
 
 import psutil
@@ -11,6 +12,9 @@ from paceline.api.router import Router
 from paceline.exceptions import ConfigError, EngineDeadError
 from paceline.messages import EngineInfo, EngineRequest, SamplingSpec
 from paceline.sampling_params import StructuredOutputsParams
+from paceline.server.args import ServiceArgs
+from paceline.server.batch import run_batch
+from paceline.server.service import Service
 from tests.operations import faults
 from tests.operations.support import SMALL, descendants, hear_all, random_prompt, start, until
 from tests.server.launch import serving
@@ -71,6 +75,22 @@ def test_a_server_keeps_each_chat_with_its_cache(model, tmp_path):
         psutil.Process(server.process.pid).children()[0].kill()
         assert server.http.get("/health").status_code == 200
         assert all(server.complete(chat, max_tokens=1)["finish_reason"] for chat in chats)
+
+
+def test_a_batch_file_keeps_every_replica_full(model):
+    request = {"custom_id": "a", "url": "/v1/completions", "body": {"prompt": [5], "max_tokens": 2}}
+    lines = enumerate([json.dumps(request).encode()] * 20)
+    statuses, open_requests = [], []
+
+    def write(result):
+        statuses.append(result.response.status_code)
+        open_requests.append(len(service.open_generations) + 1)
+
+    with start(model, data_parallel_size=2, max_num_seqs=2) as engine:
+        service = Service(engine, ServiceArgs())
+        asyncio.run(run_batch(service, lines, write))
+    assert statuses == [200] * 20
+    assert max(open_requests) == 8  # each replica's batch, and as many waiting
 
 
 def test_the_offline_engine_refuses_replicas(model):

@@ -51,8 +51,9 @@ async def run_batch(
             write(await _answer(service, routes, number, line))
             await service.engine.check_health()
 
-    # Twice the engine's batch keeps it full while results are written and new lines rendered.
-    workers = [asyncio.create_task(work()) for _ in range(2 * service.engine.info.max_num_seqs)]
+    # Twice the replicas' batches keeps them full while results are written and lines rendered.
+    num_workers = 2 * sum(replica.info.max_num_seqs for replica in service.engine.replicas)
+    workers = [asyncio.create_task(work()) for _ in range(num_workers)]
     try:
         await asyncio.gather(*workers)
     finally:
