@@ -78,6 +78,11 @@ def test_spellings(line, name, value):
     assert (vars(server) | vars(engine))[name] == value
 
 
+@pytest.mark.parametrize("nothing", ["", "null", "[]", "{}"])
+def test_an_empty_json_flag_asks_for_nothing(nothing):
+    assert not read("m", "--speculative-config", nothing)[1].speculates
+
+
 @pytest.mark.parametrize("words", [["-5 plus 3 is"], ["--", "--port"], ["a=b"], [""]])
 def test_a_prompt_is_never_taken_for_a_flag(words):
     options, _ = read("m", "--seed", 3, *words, options=GenerateOptions)

@@ -63,6 +63,8 @@ def _as_text(item: Any) -> str:
 
 def _json_object(text: str) -> dict[str, Any]:
     value = json_or_text(text)
+    if value in ("", None, []):  # as from a launch script's unset variable
+        return {}
     if not isinstance(value, dict):
         raise argparse.ArgumentTypeError(f"""{text!r} is not a JSON object like '{{"key": 1}}'""")
     return value

@@ -29,7 +29,7 @@ _SERVER_LACKING = (
         },
     ),
     Lacking(
-        "paceline runs one HTTP process and one engine process",
+        "paceline runs one HTTP process, which starts its own engines",
         {"api_server_count": (1,), "headless": OFF, "disable_frontend_multiprocessing": HARMLESS},
     ),
     Lacking("use --skip-tokenizer-init to serve tokens alone", {"tokens_only": OFF}),
