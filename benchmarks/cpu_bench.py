@@ -14,7 +14,7 @@ from huggingface_hub import snapshot_download
 from paceline import LLM, SamplingParams
 
 HERE = Path(__file__).parent
-PEER_FORMATS = {"bf16": "f16", "int8": "q8_0", "int4": "q4_0", "fp8": "q8_0"}
+PEER_FORMATS = {"bf16": "f16", "bf16dot": "f16", "int8": "q8_0", "int4": "q4_0", "fp8": "q8_0"}
 
 
 class Bench(ExitStack):
@@ -29,7 +29,9 @@ class Bench(ExitStack):
             self.folder = Path(snapshot_download(args.model, allow_patterns=patterns))
         self.config = json.loads((self.folder / "config.json").read_text())
         self.options = {"cpu_threads": args.threads, "platform": "cpu"}
-        if weights != "bf16":
+        if weights == "bf16dot":
+            self.options["cpu_bfloat16_dot"] = True
+        elif weights != "bf16":
             self.options["quantization"] = weights
 
     @cached_property
@@ -64,4 +66,4 @@ class Bench(ExitStack):
         return json.loads(result.stdout)
 
     def report(self, name, text):
-        print(f"{self.weights:<6}{name:<24}{text}", flush=True)
+        print(f"{self.weights:<8}{name:<24}{text}", flush=True)

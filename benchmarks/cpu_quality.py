@@ -65,7 +65,7 @@ def our_weight_bytes(bench):
         with safe_open(path, "pt") as file:
             for name in file.keys():  # noqa: SIM118
                 weight = file.get_tensor(name)
-                if bench.weights != "bf16" and weight.dim() == 2:
+                if "quantization" in bench.options and weight.dim() == 2:
                     is_vocabulary = len(weight) == bench.config["vocab_size"]
                     weight = quantize(weight, bench.weights, is_vocabulary=is_vocabulary)
                 if isinstance(weight, Quantized):

@@ -175,6 +175,9 @@ class EngineArgs(metaclass=_TakesVllmOptions):
     cpu_threads: int | None = _option(
         None, "Threads for CPU kernels. Default: usable cores.", values.integer(1, 1024)
     )
+    cpu_bfloat16_dot: bool = _option(
+        False, "On a CPU with AVX-512 BF16, round activations to bfloat16, for a faster prefill."
+    )
     enforce_eager: bool = _option(False, "Do not record and replay steps as graphs.")
     compilation_config: dict[str, Any] | None = _option(
         None,

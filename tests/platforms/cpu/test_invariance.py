@@ -5,6 +5,7 @@ import random
 import pytest
 
 from paceline import LLM, SamplingParams
+from paceline.platforms.cpu.kernels import Kernels
 from tests.support.models import write_tiny_model
 
 RNG = random.Random(0)
@@ -16,14 +17,16 @@ PARAMS = SamplingParams(
 
 EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 3, "intermediate_size": 96}
 CAPPED = {"head_dim": 64, "sliding_window": 9, "attn_logit_softcapping": 2.0}
-# The family, the quantization, and the config's values.
+ROUNDED = {"cpu_bfloat16_dot": True}
+# The family, the engine's options, and the config's values.
 MODELS = {
-    "llama": ("llama", None, {}),
-    "qwen3 in int8": ("qwen3", "int8", {"intermediate_size": 320}),
-    "gemma2 in fp8": ("gemma2", "fp8", CAPPED),
-    "gpt2": ("gpt2", None, {}),
-    "experts": ("granitemoe", None, EXPERTS),
-    "experts in int4": ("mixtral", "int4", EXPERTS),
+    "llama": ("llama", {}, {}),
+    "qwen3 in int8": ("qwen3", {"quantization": "int8"}, {"intermediate_size": 320}),
+    "gemma2 in fp8": ("gemma2", {"quantization": "fp8"}, CAPPED),
+    "gpt2": ("gpt2", {}, {}),
+    "experts": ("granitemoe", {}, EXPERTS),
+    "experts by the bfloat16 dot": ("granitemoe", ROUNDED, EXPERTS),
+    "experts in int4": ("mixtral", {"quantization": "int4"}, EXPERTS),
 }
 
 
@@ -41,9 +44,11 @@ def run(model, prompts, **options):
 @pytest.fixture(scope="module", params=MODELS)
 def model(request, tmp_path_factory):
     """The options that load it."""
-    family, quantization, fields = MODELS[request.param]
+    family, options, fields = MODELS[request.param]
+    if options is ROUNDED and not Kernels().has_bfloat16_dot:
+        pytest.skip("needs AVX-512 BF16")
     folder = write_tiny_model(tmp_path_factory.mktemp(family), family, **fields)
-    return {"model": folder, "quantization": quantization}
+    return {"model": folder, **options}
 
 
 @pytest.fixture(scope="module")

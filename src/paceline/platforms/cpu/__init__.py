@@ -5,6 +5,7 @@ import os
 import torch
 
 from paceline.config import EngineArgs
+from paceline.exceptions import ConfigError
 from paceline.platforms.base import AttentionBackend, Feature, GraphSizes, GraphSupport, Platform
 from paceline.platforms.cpu.build import KernelsUnavailable
 from paceline.platforms.cpu.device import Device
@@ -27,8 +28,9 @@ class CpuOps(CpuMemoryOps, CpuModelOps, CpuSamplingOps, Ops):
         dtype: torch.dtype,
         activation_bytes: int = 2,
         backend: AttentionBackend | None = None,
+        bfloat16_dot: bool = False,
     ) -> None:
-        super().__init__(device, dtype)
+        super().__init__(device, dtype, bfloat16_dot)
         self._products = Products(device, activation_bytes)
         self._backend = backend
 
@@ -64,10 +66,19 @@ class CpuPlatform(Platform):
 
     def create_ops(self, dtype: torch.dtype, args: EngineArgs) -> Ops:
         backend = self.attention_backend(args)
+        if args.cpu_bfloat16_dot and not (
+            self._kernels.has_bfloat16_dot and dtype == torch.bfloat16
+        ):
+            has = "has it" if self._kernels.has_bfloat16_dot else "lacks it"
+            raise ConfigError(
+                f"cpu_bfloat16_dot needs bfloat16 weights and AVX-512 BF16, but the weights are "
+                f"{str(dtype).removeprefix('torch.')} and this processor {has}. Leave it out."
+            )
         device = Device(self._kernels, args.cpu_threads or _default_threads())
         # Whoever asks for integer weights trades accuracy for speed. A checkpoint that came with
         # them is computed as closely as any other.
-        return CpuOps(device, dtype, 1 if args.quantization in ("int8", "int4") else 2, backend)
+        activation_bytes = 1 if args.quantization in ("int8", "int4") else 2
+        return CpuOps(device, dtype, activation_bytes, backend, args.cpu_bfloat16_dot)
 
 
 def _default_threads() -> int:

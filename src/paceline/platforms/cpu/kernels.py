@@ -29,13 +29,16 @@ class Kernels:
             raise KernelsUnavailable(
                 f"the CPU kernels did not load ({error}). Delete that file, and start again."
             ) from error
-        self.usable_instruction_sets = [name for name in INSTRUCTION_SETS if self._can_run(name)]
+        self.usable_instruction_sets = [
+            name for name in INSTRUCTION_SETS if self._asks(f"{name}_is_usable")
+        ]
         self.instruction_set = instruction_set or self.usable_instruction_sets[0]
         if self.instruction_set not in self.usable_instruction_sets:
             raise KernelsUnavailable(
                 f"this processor cannot run the {instruction_set!r} kernels. "
                 f"Use one of {self.usable_instruction_sets}."
             )
+        self.has_bfloat16_dot = self._asks(f"{self.instruction_set}_has_bfloat16_dot")
         self._addresses: dict[str, int] = {}
         self.panel_width = self._constant(f"{self.instruction_set}_panel_width")
         self.chunk_keys = self._constant(f"{self.instruction_set}_chunk_keys")
@@ -54,8 +57,8 @@ class Kernels:
         self._addresses[name] = ctypes.c_size_t.from_buffer(kernel).value
         return self._addresses[name]
 
-    def _can_run(self, instruction_set: str) -> bool:
-        check = getattr(self._library, f"paceline_{instruction_set}_is_usable", None)
+    def _asks(self, question: str) -> bool:
+        check = getattr(self._library, f"paceline_{question}", None)
         if check is None:
             return False
         check.restype = ctypes.c_bool

@@ -23,10 +23,11 @@ class Format(IntEnum):
     FLOAT8 = 4
     INT8 = 5
     INT4 = 6
+    BFLOAT16_TWINS = 7  # multiplied by activations in bfloat16
 
     @property
     def bits(self) -> int:
-        return (32, 16, 16, 16, 8, 8, 4)[self]
+        return (32, 16, 16, 16, 8, 8, 4, 16)[self]
 
     @property
     def is_integer(self) -> bool:

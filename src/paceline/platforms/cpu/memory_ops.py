@@ -22,9 +22,10 @@ class CpuMemoryOps(MemoryOps):
     load_device = torch.device("cpu")
     _splits_attention = False
 
-    def __init__(self, device: Device, dtype: torch.dtype) -> None:
+    def __init__(self, device: Device, dtype: torch.dtype, in_twins: bool = False) -> None:
         self._device = device
-        self._packer = Packer(device, dtype)
+        self._packer = Packer(device, dtype, in_twins)
+        self._router_packer = Packer(device, dtype)  # rounding would tip near-ties
         self._cache_format = Format.FLOAT32 if dtype == torch.float32 else Format.INT16
         self._graph_pool = ScratchPool(device.arena)
         self._memory = HostMemory()
@@ -48,9 +49,8 @@ class CpuMemoryOps(MemoryOps):
         routing: Routing,
     ) -> PackedExperts:
         pack = self._packer.pack
-        return PackedExperts(
-            pack([router]), pack(gate_ups, None, "silu_gate"), pack(downs), routing
-        )
+        packed_router = self._router_packer.pack([router])
+        return PackedExperts(packed_router, pack(gate_ups, None, "silu_gate"), pack(downs), routing)
 
     def pack_vector(self, values: torch.Tensor) -> Array:
         return self.pack_activations(values)

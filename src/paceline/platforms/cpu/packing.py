@@ -19,8 +19,9 @@ _QUANTIZED_FORMATS = {"fp8": Format.FLOAT8, "int8": Format.INT8, "int4": Format.
 
 
 class Packer:
-    def __init__(self, device: Device, dtype: torch.dtype) -> None:
+    def __init__(self, device: Device, dtype: torch.dtype, in_twins: bool = False) -> None:
         self._device = device
+        self._in_twins = in_twins
         self._dtype = dtype
         self._sources: list[torch.Tensor] = []  # outlive a wait that is interrupted
 
@@ -46,6 +47,8 @@ class Packer:
         self, stack: Sequence[Weights], dtype: torch.dtype, panels: int, gated: bool
     ) -> Matrix:
         matrix = _describe(stack[0], dtype, gated)
+        if self._in_twins and matrix.format is Format.BFLOAT16 and matrix.inputs % 2 == 0:
+            matrix = matrix._replace(format=Format.BFLOAT16_TWINS)
         size = panels * self._device.kernels.panel_width * matrix.row_bytes
         start = self._device.arena.dense(len(stack) * size)
         for index, weights in enumerate(stack):
@@ -58,7 +61,7 @@ class Packer:
             zeros = None if weights.zeros is None else weights.zeros.bfloat16()
             parts = [weights.values, weights.scales, zeros]
         else:
-            dtype = next(key for key, value in _FLOAT_FORMATS.items() if value is matrix.format)
+            dtype = torch.float32 if matrix.format is Format.FLOAT32 else self._dtype
             parts = [weights.to(dtype), None, None]
         addresses = [NULL if part is None else self._hold(part) for part in parts]
         self._device.launch("pack", panels, *matrix, *addresses)

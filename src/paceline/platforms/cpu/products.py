@@ -9,6 +9,7 @@ from paceline.platforms.cpu.kernels import double_bits
 from paceline.platforms.cpu.layouts import (
     CHOICE_WORDS,
     ROW_RUN_WORDS,
+    Format,
     Matrix,
     PackedExperts,
     PackedWeight,
@@ -32,11 +33,12 @@ class Products:
 
     def prepare(self, x: Array, matrix: Matrix, norm: Norm | None = None) -> Array:
         """norm(x), in the form that `matrix` multiplies."""
-        if not matrix.format.is_integer:
+        if not matrix.format.is_integer and matrix.format is not Format.BFLOAT16_TWINS:
             return x if norm is None else normalize(self._device, x, norm)
         device, (rows, width) = self._device, x.shape
         blocks = width // device.kernels.block_inputs * self._terms
-        out = device.empty(rows, blocks * device.kernels.block_words, dtype=np.int32)
+        words = blocks * device.kernels.block_words if matrix.format.is_integer else width // 2
+        out = device.empty(rows, words, dtype=np.int32)
         workspace = device.workspace(4 * width)
         device.launch(
             "round_rows",

@@ -51,8 +51,9 @@ static Weight random_weight(Matrix m) {
     if (!m.group_size) m.group_size = m.inputs;
     m.panels = zeros(panel_count(&m) * panel_size(&m));
     float *plain = random_floats(count);
+    Format source = m.format == BFLOAT16_TWINS ? BFLOAT16 : m.format;
     Pack args = is_quantized(m.format) ? random_quantized(m, count, plain)
-                                       : (Pack){m, encode(plain, m.format, count), NULL, NULL};
+                                       : (Pack){m, encode(plain, source, count), NULL, NULL};
     RUN(pack, panel_count(&m), args);
     return (Weight){m, plain};
 }
@@ -60,6 +61,7 @@ static Weight random_weight(Matrix m) {
 /* Any shape and format of header that `format` allows. */
 static Matrix odd_matrix(Format format, int outputs, bool gated) {
     Matrix m = {.format = format, .inputs = 1 + rand() % 40, .outputs = outputs, .gated = gated};
+    if (format == BFLOAT16_TWINS) m.inputs *= 2;
     if (!is_quantized(format)) return m;
     m.group_size = BLOCK_INPUTS * (int[]){1, 1, 2, 5}[rand() % 4];
     m.inputs = m.group_size * (1 + rand() % 3);
@@ -76,8 +78,13 @@ static double dot(const float *a, const float *b, int count) {
 
 /* Rounds `x` for an integer matrix, and overwrites it with what the blocks hold. */
 static const char *prepare(float *x, int rows, const Matrix *m, int terms) {
-    if (!is_integer(m->format)) return (char *)x;
     int count = rows * m->inputs;
+    if (m->format == BFLOAT16_TWINS) { /* which holds these values exactly */
+        RoundRows args = {garbage(2 * count), x, m->inputs, m->format, 1, {0}, new_workspace(8)};
+        RUN(round_rows, rows, args);
+        return args.out;
+    }
+    if (!is_integer(m->format)) return (char *)x;
     RoundRows args = {garbage(count / BLOCK_INPUTS * terms * sizeof(Block)),
                       x,
                       m->inputs,
@@ -89,7 +96,7 @@ static const char *prepare(float *x, int rows, const Matrix *m, int terms) {
     for (int i = 0; i < count; i++) {
         double held = 0;
         for (int term = 0; term < terms; term++) {
-            const Block *block = args.out + i / BLOCK_INPUTS * terms + term;
+            const Block *block = (Block *)args.out + i / BLOCK_INPUTS * terms + term;
             held += (double)block->scale * ((int8_t *)block->words)[i % BLOCK_INPUTS];
         }
         CHECK(fabs(held - x[i]) <= 2.01 / pow(254, terms));

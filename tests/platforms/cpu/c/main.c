@@ -16,9 +16,14 @@ int main(void) {
     test_functions();
     test_rounding_keeps_zero_and_nan();
     test_shorts_hold_any_finite_range_and_their_products_fit();
+    test_rounding_to_bfloat16();
 
-    const Format formats[] = {FLOAT32, FLOAT16, BFLOAT16, FLOAT8, INT8, INT4};
-    for (int i = 0; i < COUNT(formats); i++) {
+    const Format formats[] = {FLOAT32, FLOAT16, BFLOAT16, FLOAT8, INT8, INT4, BFLOAT16_TWINS};
+    int num_formats = COUNT(formats);
+#if defined(NATIVE_BFLOAT16_DOT) && !defined(SIMDE_NO_NATIVE)
+    num_formats -= !paceline_avx512_has_bfloat16_dot();
+#endif
+    for (int i = 0; i < num_formats; i++) {
         for (int rows = 1; rows <= 45; rows += rows < 14 ? 1 : 15)
             for (int gated = 0; gated <= 1; gated++)
                 test_linear(formats[i], rows, 1 + rand() % (rows < 7 ? 500 : 70), gated);

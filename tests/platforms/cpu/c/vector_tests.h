@@ -57,3 +57,17 @@ static void test_shorts_hold_any_finite_range_and_their_products_fit(void) {
     CHECK(isnan(scale_for_products((float[]){NAN, 1}, 2)));
     CHECK(isnan(scale_for_products((float[]){1, -INFINITY}, 2)));
 }
+
+static void test_rounding_to_bfloat16(void) {
+    const uint32_t cases[][2] = {
+        {0x3F808000, 0x3F80}, {0x3F818000, 0x3F82}, {0xBF808001, 0xBF81},
+        {0x7F7FFFFF, 0x7F80}, {0xFF800000, 0xFF80}, {0x7FFFFFFF, 0x7FC0},
+    };
+    for (int i = 0; i < COUNT(cases); i++) {
+        float x;
+        uint16_t rounded;
+        memcpy(&x, cases[i], sizeof x);
+        round_to_bfloat16(&rounded, &x, 1);
+        CHECK(rounded == cases[i][1]);
+    }
+}

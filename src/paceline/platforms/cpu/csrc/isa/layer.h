@@ -4,6 +4,7 @@
  *   LANES        floats in a vector, at most 16
  *   TILE_ROWS    rows of two vectors that fit in registers as accumulators, at most 12
  *   BYTE_OFFSET  128 if `dot_bytes` takes unsigned weights, and 0 if signed
+ *   NATIVE_BFLOAT16_DOT  only if it has a `dot_bfloat16s` of its own
  *
  * includes this file, defines the functions declared below, and includes kernels/all.h.
  * All other arithmetic is the compiler's vector extension. */
@@ -30,3 +31,13 @@ INLINE ivec dot_nibbles(ivec sums, ivec weights, ivec x);
 
 /* Likewise for two signed 16-bit halves, with one `x` for all lanes. Sums wrap around. */
 INLINE ivec dot_shorts(ivec sums, ivec weights, int32_t x);
+
+/* Likewise for two bfloat16 halves. */
+#ifdef NATIVE_BFLOAT16_DOT
+INLINE vec dot_bfloat16s(vec sums, uvec weights, uvec x);
+#else
+INLINE vec dot_bfloat16s(vec sums, uvec weights, uvec x) {
+    sums = multiply_add((vec)(weights & 0xFFFF0000), (vec)(x & 0xFFFF0000), sums);
+    return multiply_add((vec)(weights << 16), (vec)(x << 16), sums);
+}
+#endif

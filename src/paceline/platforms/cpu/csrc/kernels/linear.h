@@ -7,7 +7,7 @@
 
 typedef struct {
     float *out;
-    const char *x; /* floats, or for an integer format the blocks of rounding.h */
+    const char *x; /* floats, or what rounding.h makes of them for the format */
     int64_t terms; /* of those blocks */
     int64_t rows;
     int64_t num_runs; /* of rows: a tile or more, and few enough to stay in the cache */
@@ -58,7 +58,7 @@ NOINLINE void finish_tile(const Linear *a, int64_t row, int rows, int64_t panel,
 }
 
 INLINE int64_t row_size(const Linear *a) {
-    if (!is_integer(a->matrix.format)) return a->matrix.inputs * sizeof(float);
+    if (!is_integer(a->matrix.format)) return 4 * step_count(&a->matrix, 1);
     return a->matrix.inputs / BLOCK_INPUTS * a->terms * sizeof(Block);
 }
 

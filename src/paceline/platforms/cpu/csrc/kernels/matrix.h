@@ -4,10 +4,11 @@
  * with a lane for each row. In a gated matrix the first vector is LANES gate rows and the second
  * their up rows. Rows past the end are zeros. A bias is a float32 matrix with one input.
  *
- * A float format has a pair for each input. An integer format has a 32-bit word in each lane:
+ * Most float formats have a pair for each input. The others have a 32-bit word in each lane:
  *
  *   INT8  four inputs, each plus BYTE_OFFSET
  *   INT4  eight inputs, each plus NIBBLE_OFFSET: four in the low nibbles, then four in the high
+ *   BFLOAT16_TWINS  two inputs, for activations that are rounded to bfloat16 too
  *
  * In a quantized panel, each group of inputs begins with a header: a pair of scales and then,
  * if there are zero points, a bfloat16 pair of those. */
@@ -32,7 +33,10 @@ INLINE int64_t integer_offset(Format format) {
     return format == INT4 ? NIBBLE_OFFSET : BYTE_OFFSET;
 }
 
-INLINE int64_t pair_inputs(Format format) { return format == INT4 ? 8 : format == INT8 ? 4 : 1; }
+INLINE int64_t pair_inputs(Format format) {
+    return format == INT4 ? 8 : format == INT8 ? 4 : format == BFLOAT16_TWINS ? 2 : 1;
+}
+
 INLINE int64_t pair_size(Format format) { return PANEL * element_size(format); }
 
 INLINE int64_t header_size(const Matrix *m) {

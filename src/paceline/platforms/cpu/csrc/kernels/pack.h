@@ -40,7 +40,7 @@ INLINE void pack_run(const Pack *a, Format format, char *panel, int64_t column, 
     int64_t group = start / m->group_size, within = start % m->group_size;
     char *header = panel + group * group_stride(m);
     char *pairs = header + header_size(m) + within / pair_inputs(format) * pair_size(format);
-    int64_t source_size = is_integer(format) ? 1 : element_size(format);
+    int64_t source_size = is_integer(format) ? 1 : element_size(format) / pair_inputs(format);
     const char *source = a->values + (row * m->inputs + start) * source_size;
     pack_column(format, pairs, column, source, count / pair_inputs(format));
     if (!is_quantized(format) || within) return;
@@ -89,6 +89,9 @@ INLINE float column_of(Pair pair, int64_t column) {
 INLINE float stored_value(Format format, const char *pairs, int64_t input, int64_t column) {
     const char *pair = pairs + input / pair_inputs(format) * pair_size(format);
     if (format == FLOAT8) return column_of(load_shrunken_f8(pair), column) * FLOAT8_SHRINKAGE;
+    if (format == BFLOAT16_TWINS) /* read as plain bfloat16, the halves are the two inputs */
+        return column_of(load_pair(BFLOAT16, pair + column / LANES * sizeof(vec)),
+                         input % 2 * LANES + column % LANES);
     if (!is_integer(format)) return column_of(load_pair(format, pair), column);
     uint8_t byte = pair[4 * column + input % 4];
     if (format == INT8) return (int8_t)(byte ^ BYTE_OFFSET);

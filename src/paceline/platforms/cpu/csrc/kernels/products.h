@@ -9,7 +9,7 @@
 
 typedef struct {
     const Matrix *matrix;
-    const void *x; /* the first row: floats, or blocks for an integer format */
+    const void *x; /* the first row: floats, twins, or blocks for an integer format */
     int64_t terms; /* of those blocks */
     const char *panel;
     int64_t gap; /* bytes from each of the tile's panels to the next */
@@ -19,7 +19,8 @@ typedef struct {
 
 /* How many steps a product takes through a panel. */
 INLINE int64_t step_count(const Matrix *m, int64_t terms) {
-    return is_integer(m->format) ? terms * m->inputs / BLOCK_INPUTS : m->inputs;
+    if (is_integer(m->format)) return terms * m->inputs / BLOCK_INPUTS;
+    return m->inputs / pair_inputs(m->format);
 }
 
 /* sums[s * rows + r] is row r times the tile's panel s, of `streams`. */
@@ -46,6 +47,27 @@ INLINE void multiply_floats(Pair *sums, const Tile *tile, Format format, int row
             ahead += step;
         }
     } while (format == FLOAT8 && x < end);
+}
+
+INLINE void multiply_twins(Pair *sums, const Tile *tile, int rows, int streams) {
+    const char *pair = tile->panel;
+    int64_t words = tile->matrix->inputs / 2, gap = tile->gap, ahead = tile->ahead;
+    UNROLL_BY(2) for (const uint32_t *x = tile->x, *end = x + words; x < end; x++) {
+        UNROLLED for (int s = 0; s < streams; s++) {
+            prefetch(tile->panel, ahead + s * gap);
+            prefetch(tile->panel, ahead + s * gap + tile->step / 2);
+            uvec first = (uvec)load(pair + s * gap);
+            uvec second = (uvec)load(pair + s * gap + sizeof(vec));
+            UNROLLED for (int r = 0; r < rows; r++) {
+                Pair *own = sums + s * rows + r;
+                uvec twins = (uvec){0} + x[r * words];
+                own->first = dot_bfloat16s(own->first, first, twins);
+                own->second = dot_bfloat16s(own->second, second, twins);
+            }
+        }
+        pair += pair_size(BFLOAT16_TWINS);
+        ahead += tile->step;
+    }
 }
 
 INLINE ivec dot_in_format(Format format, ivec sums, ivec weights, ivec x) {
@@ -125,6 +147,7 @@ INLINE void multiply_integers(Pair *sums, const Tile *tile, Format format, int r
 INLINE void multiply_tile(float *out, Tile tile, Format format, int rows, int streams) {
     Pair sums[TILE_ROWS] = {0};
     if (is_integer(format)) multiply_integers(sums, &tile, format, rows, streams);
+    else if (format == BFLOAT16_TWINS) multiply_twins(sums, &tile, rows, streams);
     else multiply_floats(sums, &tile, format, rows, streams);
     UNROLLED for (int i = 0; i < rows * streams; i++) store_pair(out + i * PANEL, sums[i]);
 }

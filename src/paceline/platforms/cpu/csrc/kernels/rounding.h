@@ -1,6 +1,6 @@
-/* Activations as bytes, for products with integer weights.
+/* Activations as bytes, for products with integer weights, or as bfloat16.
  *
- * A row is a run of blocks. With two terms, each block is followed by another that holds what
+ * A row of bytes is a run of blocks. With two terms, each is followed by another that holds what
  * the first lost, so that together they have 16 bits. */
 #pragma once
 
@@ -39,5 +39,17 @@ static void round_row(Block *blocks, const float *x, float *scratch, int64_t wid
         block = blocks + term;
         for (int64_t at = 0; at < width; at += BLOCK_INPUTS, block += terms)
             round_block(block, x + at, term + 1 < terms ? scratch + at : NULL, weight_offset);
+    }
+}
+
+/* To the nearest, and ties to even. */
+static void round_to_bfloat16(uint16_t *out, const float *x, int64_t width) {
+    typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
+    for (int64_t i = 0; i < width; i += LANES) {
+        vec value = load_up_to(x + i, width - i, 0);
+        uvec bits = (uvec)blend(value == value, value, splat(NAN)); /* other NaNs could carry */
+        Halves halves = __builtin_convertvector((bits + 0x7FFF + (bits >> 16 & 1)) >> 16, Halves);
+        if (width - i >= LANES) memcpy(out + i, &halves, sizeof halves);
+        else memcpy(out + i, &halves, 2 * (width - i));
     }
 }

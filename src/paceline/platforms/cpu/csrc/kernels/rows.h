@@ -31,9 +31,9 @@ KERNEL(normalize_rows, NormalizeRows) { /* a task per row */
     }
 }
 
-/* Makes the input of `linear` for a matrix of an integer format. */
+/* Makes the input of `linear` for a matrix that does not multiply floats. */
 typedef struct {
-    Block *out;
+    void *out;
     const float *x;
     int64_t width, format, terms;
     Norm norm;           /* the weight may be NULL */
@@ -48,7 +48,11 @@ KERNEL(round_rows, RoundRows) { /* a task per row */
             normalize(scratch, x, a->width, a->norm);
             x = scratch;
         }
-        Block *blocks = a->out + row * (a->width / BLOCK_INPUTS) * a->terms;
+        if (a->format == BFLOAT16_TWINS) {
+            round_to_bfloat16((uint16_t *)a->out + row * a->width, x, a->width);
+            continue;
+        }
+        Block *blocks = (Block *)a->out + row * (a->width / BLOCK_INPUTS) * a->terms;
         round_row(blocks, x, scratch, a->width, a->terms, integer_offset(a->format));
     }
 }
