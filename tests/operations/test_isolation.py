@@ -9,7 +9,11 @@ from safetensors.torch import load_file, save_file
 
 from paceline import LLM, SamplingParams
 from paceline.api.sample import Sample
+from paceline.engine.core import Engine
+from paceline.exceptions import PacelineError
+from paceline.server.errors import as_api_error
 from paceline.worker.worker import Worker
+from tests.operations import faults
 from tests.operations.support import PLATFORMS, SMALL, random_prompt
 from tests.support.models import write_tiny_model
 
@@ -118,3 +122,12 @@ def test_an_exception_in_making_one_output_fails_that_request(llm, monkeypatch):
     failed, *others = run(llm, [cursed(0, 5), *PROMPTS])
     assert others == expected and failed.finish_reason == "error"
     assert llm.llm_engine.stats.num_used_blocks == 0
+
+
+def test_a_prompt_to_embed_that_keeps_failing_the_engine_is_not_worth_a_retry(model, monkeypatch):
+    with LLM(model, platform="cpu", convert="embed", **SMALL) as llm:
+        with monkeypatch.context() as patch, pytest.raises(PacelineError, match="each time") as got:
+            patch.setattr(Engine, "step", faults.fail)
+            llm.embed("Hi", use_tqdm=False)
+        assert as_api_error(got.value).status == 400
+        assert llm.embed("Ho", use_tqdm=False)[0].outputs.embedding
