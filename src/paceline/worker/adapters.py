@@ -30,15 +30,13 @@ class Adapters:
                 f"{args.model} runs through transformers, where enable_lora is not supported. "
                 "Merge the adapter into the model with PEFT's merge_and_unload."
             )
-        # A rehearsal rounds each sequence's share of the budget up, and a graph pads.
-        largest_step = limits.max_num_batched_tokens + limits.max_num_seqs
         self.model = AdaptedDecoder(
             ops,
             base,
             getattr(torch, dtype),
             num_slots=args.max_loras,
             max_rank=args.max_lora_rank,
-            max_tokens=max([largest_step, *sizes.decode, *sizes.mixed]),
+            max_tokens=limits.largest_step(sizes),
         )
         self._read = lru_cache(args.max_cpu_loras or args.max_loras)(self.model.reader.read)
 

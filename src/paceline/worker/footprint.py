@@ -9,7 +9,7 @@ from paceline.models import find_family
 from paceline.models.formats import WeightFormat
 from paceline.models.layout import LayerLayout, Layout
 from paceline.platforms.ops import Ops
-from paceline.worker.memory import format_bytes
+from paceline.units import format_bytes
 
 _QUANTIZED_BITS = {"int4": 4, "int8": 8, "fp8": 8}
 

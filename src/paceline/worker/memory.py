@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from paceline.config import EngineArgs
 from paceline.exceptions import ConfigError
+from paceline.platforms.base import GraphSizes
 from paceline.platforms.ops import Ops
-from paceline.units import format_bytes as format_bytes
+from paceline.units import format_bytes
 
 # A cache is capped at what its sequences can hold, but keeps this much room for prefixes.
 _PREFIX_ROOM_TOKENS = 2**20
@@ -22,6 +23,10 @@ class Limits:
     block_size: int
     memory_utilization: float
     whole_prompts: bool = False
+
+    def largest_step(self, sizes: GraphSizes) -> int:
+        """In tokens. A rehearsal rounds each sequence's share of the budget up; a graph pads."""
+        return max([self.max_num_batched_tokens + self.max_num_seqs, *sizes.decode, *sizes.mixed])
 
 
 def plan_cache(

@@ -6,15 +6,10 @@ from paceline.models.interface import Model
 from paceline.models.lora import AdaptedDecoder
 from paceline.platforms.base import GraphSizes
 from paceline.platforms.ops import Ops
-from paceline.platforms.schedule import shape_of
 from paceline.platforms.tensors import BatchShape, LayerCache, Tensor
 from paceline.worker.graphs import GraphDispatcher
 from paceline.worker.protocol import NO_ADAPTER, StepPlan
 from paceline.worker.rows import RowWriter
-
-
-def plan_shape(plan: StepPlan) -> BatchShape:
-    return shape_of(plan.counts)
 
 
 class Passes:

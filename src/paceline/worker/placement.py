@@ -94,11 +94,3 @@ def join_ranks(args: EngineArgs, setup: Setup, place: Place) -> Ranks:
             "Set max_num_seqs, max_num_batched_tokens and block_size."
         )
     return ranks
-
-
-def largest_step(args: EngineArgs, setup: Setup) -> int:
-    """In tokens. A rehearsal rounds each sequence's share of the budget up, and a graph pads."""
-    limits, sizes, speculation = setup.limits, setup.warm_up_sizes, read_speculation(args)
-    width = 1 + (speculation.max_length if speculation else 0)
-    uniform = [min(size, limits.max_num_seqs) * width for size in sizes.decode]
-    return max([limits.max_num_batched_tokens + limits.max_num_seqs, *sizes.mixed, *uniform])

@@ -9,7 +9,7 @@ from paceline.config.pooling import Pooling
 from paceline.messages import PoolingSpec, TokenMask
 from paceline.models.interface import PoolingModel
 from paceline.platforms.ops import Fetch, Ops
-from paceline.platforms.tensors import BatchShape
+from paceline.platforms.schedule import shape_of
 from paceline.worker.protocol import PendingResult, StepPlan, StepResult
 from paceline.worker.rows import RowWriter
 
@@ -30,7 +30,7 @@ class PoolingRunner:
         self._pending: PendingResult | None = None
 
     def forward(self, plan: StepPlan) -> None:
-        ops, num_seqs = self._ops, len(plan.rows)
+        ops = self._ops
         self._rows.apply(plan)
         for new in plan.new_rows:
             self._row_specs[new.row] = new.pooling or _PLAIN
@@ -39,8 +39,7 @@ class PoolingRunner:
         token_types = np.zeros(sum(plan.counts), np.int32)
         for start, spec in zip(starts, specs, strict=True):
             token_types[start : start + len(spec.token_types)] = spec.token_types
-        shape = BatchShape(len(token_types), num_seqs, num_seqs - plan.counts.count(1))
-        batch = ops.gather_inputs(self._rows.tables, shape, self._attention_specs)
+        batch = ops.gather_inputs(self._rows.tables, shape_of(plan.counts), self._attention_specs)
         keep = None
         if self._method not in _REDUCTIONS:
             keep = ops.upload(starts) if self._method == "CLS" else batch.last_tokens

@@ -70,8 +70,7 @@ class GeneratingRole:
         graph_sizes = GraphSizes() if args.enforce_eager or not model.is_recordable else sizes
         drafter = None
         if self._load_drafter is not None:
-            budget = limits.max_num_batched_tokens
-            padded = max([budget + limits.max_num_seqs, *sizes.decode, *sizes.mixed])
+            budget, padded = limits.max_num_batched_tokens, limits.largest_step(sizes)
             target = Target(ops, model, dtype, limits.max_model_len, budget, padded)
             drafter = self._load_drafter(target)
 

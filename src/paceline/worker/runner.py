@@ -5,10 +5,11 @@ from paceline.models.interface import Model
 from paceline.models.lora import AdaptedDecoder
 from paceline.platforms.base import GraphSizes
 from paceline.platforms.ops import Ops
+from paceline.platforms.schedule import shape_of
 from paceline.platforms.tensors import Tensor
 from paceline.sampling.sampler import Drawn, Sampler
 from paceline.speculation.speculator import Speculator
-from paceline.worker.passes import PassPicker, plan_shape
+from paceline.worker.passes import PassPicker
 from paceline.worker.protocol import PendingResult, StepPlan, StepResult
 from paceline.worker.rows import RowWriter
 
@@ -41,7 +42,7 @@ class Runner:
                 new.row, new.sampling, new.token_ids, new.prompt_len, new.num_computed
             )
         self._sampler.begin_step(plan.rows, plan.counts)
-        passes, shape = self._passes.pick(plan), plan_shape(plan)
+        passes, shape = self._passes.pick(plan), shape_of(plan.counts)
         if self._speculator and self._speculator.begin_step(plan):
             all_hidden = passes.all_hidden(shape, is_uniform=plan.is_uniform)
             hidden = self._speculator.states_to_draw(all_hidden)

@@ -13,11 +13,12 @@ from paceline.models.interface import Model
 from paceline.models.shard import Shard
 from paceline.platforms.base import GraphSizes
 from paceline.platforms.ops import Ops
+from paceline.platforms.schedule import shape_of
 from paceline.platforms.tensors import Tensor
 from paceline.worker.adapters import Adapters
 from paceline.worker.feedback import Feedback
 from paceline.worker.memory import Limits
-from paceline.worker.passes import PassPicker, plan_shape
+from paceline.worker.passes import PassPicker
 from paceline.worker.protocol import PendingResult, StepPlan, StepResult
 from paceline.worker.roles import LoadedModel
 from paceline.worker.rows import RowWriter
@@ -51,7 +52,7 @@ class StageRunner:
             self._computed[new.row] = new.num_computed
         for row, count in zip(plan.rows, plan.counts, strict=True):
             self._computed[row] += count
-        passes, shape = self._passes.pick(plan), plan_shape(plan)
+        passes, shape = self._passes.pick(plan), shape_of(plan.counts)
         hidden = passes.all_hidden(shape, is_uniform=plan.is_uniform)
         if self._send is not None:
             self._send(hidden, shape.num_tokens)

@@ -20,13 +20,14 @@ from paceline.models.formats import WeightFormat, choose_format
 from paceline.platforms.collectives import Ranks
 from paceline.platforms.ops import Ops
 from paceline.platforms.tensors import Tensor
+from paceline.units import format_bytes
 from paceline.worker import placement, rpc
 from paceline.worker.adapters import Adapters
 from paceline.worker.buckets import compile_buckets
 from paceline.worker.feedback import Feedback
 from paceline.worker.footprint import Footprint
 from paceline.worker.graphs import drop_graphs
-from paceline.worker.memory import format_bytes, plan_cache
+from paceline.worker.memory import plan_cache
 from paceline.worker.protocol import PendingResult, StepPlan
 from paceline.worker.rehearsal import Rehearsal
 from paceline.worker.roles import GeneratingRole, LoadedModel, PoolingRole
@@ -80,7 +81,8 @@ class Worker:
         self._footprint = Footprint(args, config, weight_format, dtype, ops)
         self._footprint.require_room()
         if self.ranks is not None:
-            self.ranks.attach(ops, placement.largest_step(args, setup), config.size("hidden_size"))
+            most_tokens = setup.limits.largest_step(setup.warm_up_sizes)
+            self.ranks.attach(ops, most_tokens, config.size("hidden_size"))
         before = ops.memory_usage().used
         with loading_bar("Loading the weights", checkpoint.share_read, shown=place.rank == 0):
             loaded = role.load(ops, checkpoint, dtype, setup.limits, setup.graph_sizes)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
+import torch
 
 WordType: TypeAlias = type[np.int32] | type[np.float32]
 
@@ -30,6 +31,16 @@ class Array:
     @property
     def nbytes(self) -> int:
         return 4 * math.prod(self.shape)
+
+
+def view_of(array: Array) -> torch.Tensor:
+    """The array's own memory, which is safe to touch only while the queue is idle."""
+    return tensor_at(array.address, array.shape, getattr(torch, array.dtype.__name__))
+
+
+def tensor_at(address: int, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
+    return torch.frombuffer(memory, dtype=dtype).view(shape)
 
 
 def round_up(value: int, multiple: int) -> int:

@@ -3,14 +3,12 @@
 It reads the step's lengths on the host, so it waits for the queue and cannot be recorded.
 """
 
-import ctypes
-
 import torch
 from torch.nn import functional
 
 from paceline.platforms.base import AttentionBackend, Feature, GraphSupport
 from paceline.platforms.cpu.layouts import Cache, Format
-from paceline.platforms.cpu.memory import Array
+from paceline.platforms.cpu.memory import Array, tensor_at, view_of
 from paceline.platforms.tensors import AttentionSpec, Batch
 
 
@@ -30,13 +28,13 @@ TORCH_SDPA, SDPA_PREFILL = (
 def attend(out: Array, qkv: Array, spec: AttentionSpec, cache: Cache, batch: Batch) -> None:
     """The device is idle, the queries are rotated, and the step's keys and values are stored."""
     tables, size = batch.tables, cache.block_size
-    queries, results = (_view(x).view(x.shape[0], -1, spec.head_dim) for x in (qkv, out))
+    queries, results = (view_of(x).view(x.shape[0], -1, spec.head_dim) for x in (qkv, out))
     results.zero_()
-    for row, start, count in _view(tables.schedule)[: batch.shape.num_seqs].tolist():
+    for row, start, count in view_of(tables.schedule)[: batch.shape.num_seqs].tolist():
         if count == 0:
             continue
-        length = int(_view(tables.computed)[row])
-        keys, values = _read(cache, _view(tables.blocks)[row, : -(-length // size)], length)
+        length = int(view_of(tables.computed)[row])
+        keys, values = _read(cache, view_of(tables.blocks)[row, : -(-length // size)], length)
         distances = torch.arange(length - count, length)[:, None] - torch.arange(length)
         visible = (distances >= 0) & (distances < (spec.window or length))
         mixed = functional.scaled_dot_product_attention(
@@ -56,7 +54,7 @@ def _read(cache: Cache, blocks: torch.Tensor, length: int) -> tuple[torch.Tensor
     size, dim, per_word = cache.block_size, cache.head_dim, 4 // dtype.itemsize
     words = size * dim // per_word
     shape = int(blocks.max()) + 1, cache.kv_heads, 2 * (words + size)
-    pages = _at(cache.address, shape, torch.float32)[blocks].transpose(0, 1).contiguous()
+    pages = tensor_at(cache.address, shape, torch.float32)[blocks].transpose(0, 1).contiguous()
     keys, values, key_scales, value_scales = torch.split(pages, [words, words, size, size], -1)
     keys = torch.unflatten(keys.view(dtype), 2, (-1, size, per_word)).transpose(2, 3)
     values = torch.unflatten(values.view(dtype), 2, (-1, dim, per_word)).transpose(3, 4)
@@ -66,12 +64,3 @@ def _read(cache: Cache, blocks: torch.Tensor, length: int) -> tuple[torch.Tensor
         return rows[:, :length]
 
     return scaled(keys, key_scales), scaled(values, value_scales)
-
-
-def _view(array: Array) -> torch.Tensor:
-    return _at(array.address, array.shape, getattr(torch, array.dtype.__name__))
-
-
-def _at(address: int, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    memory = (ctypes.c_char * (torch.Size(shape).numel() * dtype.itemsize)).from_address(address)
-    return torch.frombuffer(memory, dtype=dtype).view(shape)

@@ -1,13 +1,10 @@
 """What a split model needs of the CPU."""
 
-import ctypes
-
-import numpy as np
 import torch
 
 from paceline.platforms.cpu.device import Device
 from paceline.platforms.cpu.layouts import PackedExperts
-from paceline.platforms.cpu.memory import Array
+from paceline.platforms.cpu.memory import Array, view_of
 from paceline.platforms.cpu.products import Products
 from paceline.platforms.split_ops import Routed, SplitOps
 from paceline.platforms.tensors import Norm
@@ -19,8 +16,7 @@ class CpuSplitOps(SplitOps):
 
     def view_in_torch(self, x: Array) -> torch.Tensor:
         self._device.synchronize()
-        memory = (ctypes.c_char * x.nbytes).from_address(x.address)
-        return torch.from_numpy(np.ndarray(x.shape, x.dtype, memory))  # type: ignore[arg-type]
+        return view_of(x)
 
     def empty_like(self, x: Array, *shape: int) -> Array:
         return self._device.empty(*shape, dtype=x.dtype)

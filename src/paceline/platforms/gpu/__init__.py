@@ -1,1 +1,1 @@
-"""NVIDIA GPUs: Triton kernels, cuBLAS for large products, and CUDA graphs."""
+"""NVIDIA and AMD GPUs: Triton kernels, the vendor's BLAS for large products, and graphs."""
