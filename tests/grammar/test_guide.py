@@ -8,7 +8,7 @@ from paceline.config.structured import BACKENDS
 from paceline.grammar.errors import GrammarError
 from paceline.grammar.guide import Guide
 from paceline.grammar.protocol import TokenRules
-from paceline.grammar.reasoning import Reasoning
+from paceline.grammar.reasoning import Reasoning, Thought
 from paceline.messages import ReasoningSpec
 from tests.grammar.support import compiled
 
@@ -58,6 +58,14 @@ def test_a_grammar_may_begin_like_the_start_marker(guides, next_texts):
     assert next_texts(after("<")) == {b"think", b"1"}
     assert next_texts(after("<", "1")) == {b"<|im_end|>"}
     assert next_texts(after("<think>", "</think>")) == {b"<"}
+
+
+def test_a_start_marker_that_begins_with_whitespace_may_follow_more(vocabulary):
+    rules = Reasoning(vocabulary, ReasoningSpec("\n<t>", "</t>", "</t>", "before", 0, None, False))
+    thought = Thought("before")
+    for character in " \n\n<t>":
+        thought = rules.advance(thought, *vocabulary.spell(character.encode()), may_reopen=False)
+    assert thought.phase == "inside"
 
 
 def test_reasoning_neither_ends_the_reply_nor_runs_into_it(guides, next_texts):

@@ -244,6 +244,21 @@ def test_reasoning_between_any_strings_streams():
     assert parser.finish() == []
 
 
+@pytest.mark.parametrize(
+    ("start", "end", "prompt", "text", "reasoning", "content"),
+    [
+        ("\n<t>", "</t>", "", "\n\n<t>Hm.</t>Hi", "Hm.", "Hi"),
+        ("<t>", "\n</t>", "", "<t>\n</t>Hi", "", "Hi"),
+        ("<t>", " </t>", "<t>", " </t>Hi", "", "Hi"),
+        ("<t>", "</t>", "", "\xa0<t>Hm.</t>", "", "\xa0<t>Hm.</t>"),  # no space to a grammar
+    ],
+)
+def test_whitespace_before_a_marker_may_be_its_own(start, end, prompt, text, reasoning, content):
+    config = {"reasoning_start_str": start, "reasoning_end_str": end}
+    plan = ReplyPlan(ReplyFormat.choose(None, reasoning_config=config))
+    assert plan.parser(prompt).parse(text) == Reply(reasoning, content, [])
+
+
 @each_format
 def test_a_call_inside_reasoning_is_reasoning(name):
     call = write_calls(name, [("ping", {})])

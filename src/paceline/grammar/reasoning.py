@@ -34,7 +34,9 @@ class Reasoning:
                 return Thought("inside", text.partition(self._start)[2])
             return Thought("after", text[-self._tail_size :])
         if thought.phase == "before":
-            for lead in text, text.lstrip():
+            # The marker may itself begin with whitespace.
+            for skipped in range(len(text) - len(text.lstrip()) + 1):
+                lead = text[skipped:]
                 if lead.startswith(self._start):
                     return Thought("inside", lead.removeprefix(self._start))
                 if self._start.startswith(lead):

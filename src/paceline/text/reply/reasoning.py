@@ -1,6 +1,7 @@
 """The markers around a model's reasoning, and where a prompt leaves it."""
 
 import re
+import string
 from collections.abc import Iterable
 from enum import Enum, auto
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from paceline.text.reply.cursor import Cursor, Reading
 from paceline.text.reply.writer import Writer
 
 _NEWLINES = re.compile(r"\n*")
+_SPACES = tuple(string.whitespace)  # those that a grammar, which reads bytes, passes over too
 
 
 class ReasoningMarkers(NamedTuple):
@@ -58,9 +60,10 @@ def read_reasoning(
     if state is ReasoningState.CLOSED:
         return
     if state is not ReasoningState.UNDER_WAY:
-        yield from cursor.run(_NEWLINES)
-        if (yield from cursor.take(markers.start)) or (yield from cursor.token(markers.start)):
-            yield from cursor.run(_NEWLINES)
+        awaited = markers[:1] if state is ReasoningState.MAY_OPEN else markers
+        if (yield from _skip_to(cursor, _SPACES, *awaited)) == markers.start:
+            yield from cursor.take(markers.start)
+            yield from _skip_to(cursor, ("\n",), markers.end)
         elif state is ReasoningState.MAY_OPEN:
             return
         else:
@@ -69,3 +72,10 @@ def read_reasoning(
     yield from cursor.take(markers.end)
     yield from cursor.run(_NEWLINES)
     writer.end_reasoning()
+
+
+def _skip_to(cursor: Cursor, spaces: tuple[str, ...], *markers: str) -> Reading[str]:
+    """The marker that follows the spaces, unread, or "". It may itself begin with some."""
+    while not (marker := (yield from cursor.sees(*markers))) and (yield from cursor.take(*spaces)):
+        pass
+    return marker
