@@ -138,6 +138,35 @@ def test_whitespace_is_bounded(fits, name):
         assert fits(PERSON, spaced(60), name, whitespace=" {0,60}")
 
 
+@pytest.mark.parametrize("name", BACKENDS)
+@pytest.mark.parametrize("number", [2**53 + 1, 2**63 - 1, 2**63, 10**21 + 1])
+def test_a_long_integer_is_written_exactly_or_refused(fits, name, number):
+    is_rounded = number >= 2**63 or (name, number) == ("guidance", 2**53 + 1)
+    if is_rounded and name != "lm-format-enforcer":
+        with pytest.raises(Unsupported, match="too many digits"):
+            fits({"enum": [{"id": number}]}, "0", name)
+    else:
+        assert fits({"const": number}, number, name)
+
+
+@pytest.mark.parametrize(
+    "bound, inside, outside",
+    [
+        ({"minimum": 2**53 + 1}, 2**53 + 2, 2**53),
+        ({"exclusiveMinimum": 2**53}, 2**53 + 4, 2**53),
+        ({"maximum": 10**18 - 1}, 10**18 - 1000, 10**18),
+        ({"maximum": 2**63 - 1}, 2**63 - 1, 2**63),
+    ],
+)
+def test_a_long_bound_is_never_rounded_outward(fits, bound, inside, outside):
+    assert fits(INTEGER | bound, inside) and not fits(INTEGER | bound, outside)
+
+
+def test_a_range_beyond_64_bits_is_refused(fits):
+    with pytest.raises(Unsupported, match="minimum"):
+        fits(INTEGER | {"minimum": 2**63, "maximum": 2**64}, "0")
+
+
 def test_dates_exist(fits):
     days = {"2024-02-29": True, "2000-02-29": True, "1900-02-29": False, "2023-04-31": False}
     assert {day: fits(ENFORCEABLE["date"], f'"{day}"') for day in days} == days

@@ -38,6 +38,7 @@ _RULES = schema.Rules(
     keywords=schema.BASIC_KEYWORDS - {"prefixItems", "pattern", "format"},
     formats=frozenset(),
     needs_simple=True,
+    keeps_integer=lambda number: True,
     adapt=_adapt,
 )
 

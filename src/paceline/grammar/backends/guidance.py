@@ -1,6 +1,7 @@
 """llguidance: every form, compiled in milliseconds."""
 
 import json
+import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ from paceline.grammar.backends.base import MAX_WHITESPACE, Backend, Matcher, Mat
 from paceline.grammar.backends.lark import LarkWriter, gbnf_to_lark, literal, regex_terminal
 from paceline.grammar.errors import GrammarError, Unsupported
 from paceline.grammar.schema.formats import FORMAT_PATTERNS
+from paceline.grammar.schema.keywords import fits_int64
 from paceline.grammar.vocabulary import TokenSet, Vocabulary
 from paceline.messages import GrammarSpec
 
@@ -23,6 +25,23 @@ def _adapt(part: dict[str, Any]) -> str | None:
     is_open = part.get("additionalProperties") is not False or "patternProperties" in part
     if is_open and part.get("minProperties", 0) > len({*part.get("required", ())}) + 1:
         return "a minProperties that one property, written again and again, would seem to meet"
+    return _round_bounds_inward(part)
+
+
+def _keeps_integer(number: float) -> bool:
+    """The library reads a number as a float, and casts that to 64 bits."""
+    return fits_int64(number) and min(int(float(number)), 2**63 - 1) == number
+
+
+def _round_bounds_inward(part: dict[str, Any]) -> str | None:
+    """Where floats skip integers, the nearest one may be on the wrong side of a bound."""
+    for keyword in sorted(schema.BOUNDS & part.keys()):
+        bound, inward = part[keyword], math.inf if keyword.endswith("inimum") else -math.inf
+        is_exact = abs(bound) < 2**53 or (keyword.startswith("m") and _keeps_integer(bound))
+        if fits_int64(bound) and not is_exact:
+            part[keyword] = bound = int(math.nextafter(bound, inward))
+        if not fits_int64(bound) and (bound > 0) == (inward > 0):
+            return f"a {keyword} that leaves no 64-bit integer"
     return None
 
 
@@ -32,6 +51,7 @@ _RULES = schema.Rules(
     | schema.BOUNDS
     | {"allOf", "multipleOf", "patternProperties", "minProperties", "maxProperties"},
     formats=schema.FORMATS,
+    keeps_integer=_keeps_integer,
     adapt=_adapt,
 )
 

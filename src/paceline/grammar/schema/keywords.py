@@ -55,6 +55,10 @@ FORMATS = frozenset(
 )
 
 
+def fits_int64(number: float) -> bool:
+    return -(2**63) <= number < 2**63
+
+
 @dataclass(frozen=True)
 class Rules:
     """What one backend enforces."""
@@ -63,6 +67,7 @@ class Rules:
     keywords: frozenset[str]
     formats: frozenset[str]
     needs_simple: bool = False  # see simple.py
+    keeps_integer: Callable[[int], bool] = fits_int64  # whether one in an enum is written exactly
     # Changes one object of a schema to suit the library, or names what it would get wrong.
     adapt: Callable[[dict[str, Any]], str | None] = lambda schema: None
 

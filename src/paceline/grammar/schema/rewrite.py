@@ -1,5 +1,6 @@
 """From a user's schema to one that a backend enforces in full, or to a refusal."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from paceline.grammar.errors import Unsupported
@@ -40,4 +41,15 @@ def _lacking(schema: dict[str, Any], rules: Rules, definitions: dict[str, Any]) 
     if "format" in schema and schema["format"] not in rules.formats:
         lacking = [name for name in lacking if name != "format"]
         lacking.append(f"the format {schema['format']!r}")
+    for keyword in "const", "enum":
+        if not all(map(rules.keeps_integer, _integers(schema.get(keyword)))):
+            lacking.append("an integer of too many digits in const or enum")
     return " and ".join(lacking) or obstacle or rules.adapt(schema)
+
+
+def _integers(value: Any) -> Iterator[int]:
+    if isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _integers(inner)
+    elif isinstance(value, int):
+        yield value
