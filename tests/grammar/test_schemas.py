@@ -167,6 +167,14 @@ def test_a_range_beyond_64_bits_is_refused(fits):
         fits(INTEGER | {"minimum": 2**63, "maximum": 2**64}, "0")
 
 
+def test_dependencies_of_two_drafts_both_hold(fits):
+    schema = {"properties": dict.fromkeys("abc", NULL), "dependencies": {"a": ["b"]}}
+    both = schema | {"dependentRequired": {"a": ["c"]}}
+    assert [n for n in ("ab", "ac", "abc") if fits(both, dict.fromkeys(n))] == ["abc"]
+    with pytest.raises(GrammarError, match="dependentRequired"):
+        fits(schema | {"dependentRequired": 1}, "0")
+
+
 def test_dates_exist(fits):
     days = {"2024-02-29": True, "2000-02-29": True, "1900-02-29": False, "2023-04-31": False}
     assert {day: fits(ENFORCEABLE["date"], f'"{day}"') for day in days} == days

@@ -226,6 +226,14 @@ def test_qwen3_coder_holds_bare_strings(llm, schema, right, wrong):
     assert allowed(llm, constraint, texts) == texts[: len(right)]
 
 
+def test_a_property_named_like_an_annotation_keeps_its_dependency(llm):
+    book = {"properties": {"title": {}, "year": {}}, "dependentRequired": {"title": ["year"]}}
+    books = [{"title": 1, "year": 2}, {"title": 1}]
+    texts = [write_calls("pythonic", [("f", {"book": value})]) for value in books]
+    plan = plan_for("pythonic", [tool("f", {"properties": {"book": book}})], "required")
+    assert allowed(llm, plan.constraint(), texts) == texts[:1]
+
+
 def test_a_blank_line_may_follow_reasoning(llm):
     call = write_calls("hermes", [("ping", {})])
     constraint = plan_for("hermes", WEATHER, "required", "qwen3").constraint()

@@ -131,7 +131,13 @@ def _modernized(given: dict[str, Any], path: str) -> dict[str, Any]:
         raise GrammarError(f"In the JSON schema, {path}/dependencies must be an object.")
     for name, needs in dependencies.items():
         keyword = "dependentRequired" if isinstance(needs, list) else "dependentSchemas"
-        schema[keyword] = {**schema.get(keyword, {}), name: needs}
+        newer = schema.get(keyword, {})
+        if not isinstance(newer, dict):
+            raise GrammarError(f"In the JSON schema, {path}/{keyword} must be an object.")
+        if name in newer:  # both hold
+            is_names = isinstance(needs, list) and isinstance(newer[name], list)
+            needs = needs + newer[name] if is_names else {"allOf": [needs, newer[name]]}
+        schema[keyword] = newer | {name: needs}
     return schema
 
 

@@ -20,7 +20,7 @@ TYPES = frozenset(("string", "number", "integer", "boolean", "null", "array", "o
 _MAX_BRANCHES = 256
 _MAX_KEYWORDS = 64
 _CHARS_PER_NODE = 16
-_DATA = ("const", "enum")
+_DATA = ("const", "enum", "dependentRequired")
 _BY_NAME = ("properties", "patternProperties", "dependentSchemas", "dependencies")
 _ROOT_ONLY = ("$defs", "definitions", "$id", "$schema")
 # Keywords that bear on an object as a whole, which no list of parameters can express.
