@@ -69,6 +69,11 @@ TAGS = {
         ["<((x))>"],
         ["<(x>"],
     ),
+    "gbnf before its like": (
+        tag("<", {"type": "grammar", "grammar": 'root ::= part\npart ::= "a]"+'}, "ab"),
+        ["<a]ab", "<a]a]ab"],
+        ["<ab", "<a]"],
+    ),
     "lark": (
         tag("<", {"type": "grammar", "grammar": 'start: "(" start ")" | "x"'}, ">"),
         ["<((x))>"],
@@ -85,6 +90,10 @@ GBNF = {
     'root ::= start Start\nstart ::= "a"\nStart ::= "b"': (["ab"], ["aa"]),
     r'root ::= "\u00e9\x41" [\u00e0-\u00e9] [^a]': (["éAà\n"], ["éAàa"]),
     'root ::= ("a" | "b"){2,3}': (["ab", "bbb"], ["a", "aaaa"]),
+    'root ::= (("a"){2})? ("b"+)*': (["", "aa", "aabb"], ["a", "aaaa"]),
+    'root ::= "a"{0} "b"': (["b"], ["ab"]),
+    'root ::= "a\x7f"': (["a\x7f"], ["a"]),
+    "root ::= [a&&b] [a~~b] [+--]": (["&~,", "ab-"], ["ab."]),
 }
 
 
@@ -113,6 +122,19 @@ def test_structural_tags(verdicts, case):
 def test_gbnf(verdicts, source):
     good, bad = GBNF[source]
     assert verdicts("gbnf", source, good + bad) == [True] * len(good) + [False] * len(bad)
+
+
+def test_a_repeat_that_swallows_what_follows_still_gives_masks(load_backend, vocabulary):
+    form = sequence(*({"type": "regex", "pattern": pattern} for pattern in ("(ax)+", "ab")))
+    matcher = compiled(load_backend("guidance"), vocabulary, "structural_tag", {"format": form})()
+    (letter,) = vocabulary.spell(b"a")
+    assert matcher.allowed() >> letter & 1
+
+
+@pytest.mark.parametrize("body", ['"a"{²}', r'"\U00110000"', r'"\UFFFFFFFF"'])
+def test_a_bad_number_in_gbnf_is_called_malformed(load_backend, vocabulary, body):
+    with pytest.raises(GrammarError, match="malformed"):
+        compiled(load_backend("guidance"), vocabulary, "gbnf", f"root ::= {body}")
 
 
 @pytest.mark.parametrize(

@@ -77,6 +77,7 @@ class Guidance(Backend):
             return "%json " + json.dumps(prepared | {"x-guidance": _json_options(grammar)})
 
         nested: dict[str, str] = {}
+        may_force = not grammar.any_spelling
         if grammar.form == "json":
             lark = f"start: {json_rule(json.loads(source))}"
         elif grammar.form == "regex":
@@ -86,11 +87,12 @@ class Guidance(Backend):
         elif grammar.form == "structural_tag":
             writer = LarkWriter(json_rule)
             lark, nested = writer.write(tags.parse(json.loads(source))), writer.nested
+            may_force &= not writer.has_open_lexeme  # or the search for forced bytes may never end
         else:
             lark = gbnf_to_lark(source) if grammar.form == "gbnf" else source
         if any(map(_SETS_TEMPERATURE.search, [lark, *nested.values()])):
             raise GrammarError("A Lark rule cannot set a temperature. Set the request's.")
-        if grammar.any_spelling:
+        if not may_force:
             lark += '\n%llguidance {"no_forcing": true}\n'
         parts = [{"name": name, "lark_grammar": text} for name, text in nested.items()]
         return json.dumps({"grammars": [{"lark_grammar": lark}, *parts]})

@@ -14,6 +14,8 @@ from paceline.grammar import tags
 from paceline.grammar.errors import GrammarError, Unsupported
 
 _ANY_TEXT = "/(?s:.*)/"
+_OPEN_REPEAT = re.compile(r"[*+]|,\s*\}")
+_CLASS_ITEM = re.compile(r"(\\u\w{4}|\\.|.)(?:-(\\u\w{4}|\\.|.))?")  # a character, or a range
 
 
 def literal(text: str) -> str:
@@ -27,6 +29,10 @@ def regex_terminal(pattern: str) -> str:
 
 
 def gbnf_to_lark(source: str) -> str:
+    return "\n".join(map(str, _gbnf_rules(source, "rule").values()))
+
+
+def _gbnf_rules(source: str, stem: str) -> dict[str, Any]:
     """llguidance's converter, with a regular grammar as one lexeme and any rule name allowed."""
     from llguidance import gbnf_to_lark as converter
 
@@ -34,8 +40,9 @@ def gbnf_to_lark(source: str) -> str:
         parsed = _gbnf_parser(converter).parse(source)
         if "root" not in parsed:
             raise GrammarError("A GBNF grammar starts at the rule named root. Add one.")
-        names = {name: f"rule{number}" for number, name in enumerate(parsed)}
+        names = {name: f"{stem}{number}" for number, name in enumerate(parsed)}
         pending = [rule.alternatives for rule in parsed.values()]
+        repeats = []
         while pending:
             pending += (node := pending.pop()).children()
             if isinstance(node, converter.RuleRefNode):
@@ -44,13 +51,20 @@ def gbnf_to_lark(source: str) -> str:
                 node.name = names[node.name]
             elif isinstance(node, converter.RegexNode) and node.rx == ".":
                 node.rx = "(?s:.)"
+            elif isinstance(node, converter.RepetitionNode):
+                repeats.append(node)
         bodies = {names[name]: rule.alternatives for name, rule in parsed.items()}
         bodies["root"] = converter.RuleRefNode(names["root"])
         rules = {name: converter.RuleNode(name, body, "") for name, body in bodies.items()}
         converter.resolve(rules)
-    except (converter.GbnfToLarkError, IndexError) as error:
+    except (converter.GbnfToLarkError, IndexError, OverflowError, ValueError) as error:
         raise GrammarError(f"The GBNF grammar is malformed: {error}") from None
-    return "\n".join(map(str, rules.values()))
+    for node in repeats:  # Lark has neither x{0} nor x+?, so that one gets its parentheses back
+        if node.min_times == node.max_times == 0:
+            node.node, node.max_times = converter.LiteralNode(""), 1
+        elif isinstance(node.node, converter.RepetitionNode):
+            node.node = converter.SequenceNode([node.node])
+    return rules
 
 
 def _gbnf_parser(converter: Any) -> Any:
@@ -59,12 +73,23 @@ def _gbnf_parser(converter: Any) -> Any:
             """The library writes escapes that its own Lark then refuses."""
             text, end = super()._parse_char(start)
             written = start.text[start.pos : end.pos]
-            if re.fullmatch(r"\\[xuU]\w+|\\[\[\]]|\t", written):
+            if re.fullmatch(r"\\[xuU]\w+|\\[\[\]]|[\x00-\x1f\x7f]", written):
                 code = int(written[2:], 16) if len(written) > 2 else ord(written[-1])
                 text = chr(code) if code > 0xFFFF else f"\\u{code:04x}"
             return text, end
 
+        def _parse_char_class(self, start: Any) -> tuple[Any, Any]:
+            """Unescaped, --, && and ~~ would be operations on sets."""
+            node, end = super()._parse_char_class(start)
+            opener = "[^" if node.rx.startswith("[^") else "["
+            node.rx = f"{opener}{_CLASS_ITEM.sub(_class_item, node.rx[len(opener) : -1])}]"
+            return node, end
+
     return Parser()
+
+
+def _class_item(item: re.Match[str]) -> str:
+    return "-".join(f"\\{end}" if end in "-&~" else end for end in item.groups() if end)
 
 
 class _Way(NamedTuple):
@@ -85,7 +110,9 @@ class LarkWriter:
         self._lines: list[str] = []
         self._names: dict[tuple[str, str], str] = {}
         self._embedded: dict[int, str] = {}
+        self._terminals: dict[int, str | None] = {}
         self._num_loops = 0
+        self.has_open_lexeme = False  # one that could swallow what follows it again and again
         self.nested: dict[str, str] = {}  # whole grammars, by the names that rules call them
 
     def write(self, node: tags.Node) -> str:
@@ -112,8 +139,7 @@ class LarkWriter:
                 return ways
             case tags.FreeText():
                 return self._free_text(node, after)
-            case tags.Embedded("regex", pattern):
-                terminal = self._define("REGEX", regex_terminal(pattern))
+            case tags.Embedded() if terminal := self._terminal(node):
                 joined = [self._define("REGEX", f"{terminal} {literal(w.text)}") for w in after]
                 return [_Way("", f"{name} {w.rest}") for name, w in zip(joined, after, strict=True)]
             case _:
@@ -151,6 +177,20 @@ class LarkWriter:
                 )
         self._lines.append(f"{loop}: {' | '.join(options)}")
         return [_Way("", loop)]
+
+    def _terminal(self, node: tags.Embedded) -> str | None:
+        """The name of one lexeme for the whole node, if it is regular."""
+        if node.form != "json" and _OPEN_REPEAT.search(node.source):
+            self.has_open_lexeme = True
+        if node.form == "regex":
+            return self._define("REGEX", regex_terminal(node.source))
+        if node.form == "gbnf" and id(node) not in self._terminals:
+            rules = _gbnf_rules(node.source, f"gbnf{len(self._terminals)}_")
+            root = rules["start"].alternatives
+            self._terminals[id(node)] = str(root) if root.is_terminal() else None
+            if root.is_terminal():
+                self._lines += [str(rule) for rule in rules.values() if rule.rule_is_terminal]
+        return self._terminals.get(id(node))
 
     def _embed(self, node: tags.Embedded) -> str:
         if id(node) not in self._embedded:
