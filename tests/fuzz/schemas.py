@@ -1,0 +1,153 @@
+"""JSON schemas: refused with a GrammarError, or rewritten to allow nothing that they forbid."""
+
+import json
+import traceback
+
+import jsonschema
+from referencing import Registry
+from referencing.exceptions import Unresolvable
+
+from paceline.grammar.schema import keywords
+from paceline.messages import GrammarSpec
+from tests.fuzz.matching import compiled, translations, walk
+
+NAMES = "a", "b", "ab", "", 'q"', "é", "$ref", "type", "enum", "default", "title", "a/b"
+_TYPES = sorted(keywords.TYPES)
+_PATTERNS = "^a", "^ab?$", "^b", "a|b", "^[ab]+$", "^a*$", "b$", "^(a|b){2}$", "[", ""
+_REFERENCES = "#/$defs/a", "#/$defs/b", "#", "#/properties/a", "#/anyOf/0", "#/$defs/a~1b", "#x", ""
+_KEYWORDS = sorted(keywords.KEYWORDS | {"$defs", "$anchor", "dependencies", "title", "default"})
+_COMMON = ("type", "type", "properties", "required", "anyOf", "oneOf", "enum", "const", "$ref")
+_COMMON += ("items", "additionalProperties", "allOf")
+
+
+def make_schema(choices, depth=3):
+    """Now and then a keyword has a value of the wrong kind."""
+    if depth < 3 and choices.one_in(12):
+        return choices.one_in(2)
+    schema = {}
+    for _ in range(1 + choices.below(3)):
+        keyword = choices.pick(_KEYWORDS if choices.one_in(3) else _COMMON)
+        is_wrong = choices.one_in(24)
+        schema[keyword] = choices.value(NAMES) if is_wrong else _entry(choices, keyword, depth)
+    if depth == 3 and "#/$defs" in json.dumps(schema):
+        schema["$defs"] = {name: make_schema(choices, 1) for name in ("a", "b", "a/b")}
+    return schema
+
+
+def _entry(choices, keyword, depth):
+    def inner():
+        return make_schema(choices, depth - 1) if depth else {"type": choices.pick(_TYPES)}
+
+    def names():
+        return list(dict.fromkeys(choices.some(lambda: _name(choices), 2)))
+
+    if keyword in keywords.HOLD_ONE:
+        return inner()
+    if keyword in keywords.HOLD_LIST:
+        return choices.some(inner, 3, least=1)
+    if keyword == "patternProperties":
+        return {choices.pick(_PATTERNS): inner()}
+    if keyword in (*keywords.HOLD_MAP, "$defs"):
+        return {name: inner() for name in names()}
+    if keyword in keywords.COUNTS:
+        return choices.below(4)
+    if keyword in keywords.NUMBERS:
+        return choices.number()
+    makers = {
+        "type": lambda: choices.pick(_TYPES) if choices.below(4) else _TYPES[choices.below(7) :: 3],
+        "enum": lambda: choices.some(lambda: choices.value(NAMES, 1), 3, least=1),
+        "required": names,
+        "dependentRequired": lambda: {_name(choices): names()},
+        "dependencies": lambda: {_name(choices): choices.pick((names, inner))()},
+        "pattern": lambda: choices.pick(_PATTERNS),
+        "format": lambda: choices.pick(sorted(keywords.FORMATS)),
+        "uniqueItems": lambda: choices.one_in(2),
+        "$ref": lambda: choices.pick(_REFERENCES),
+        "$anchor": lambda: "x",
+    }
+    return makers.get(keyword, lambda: choices.value(NAMES))()
+
+
+def _name(choices):
+    return choices.pick(NAMES if choices.one_in(2) else NAMES[:2])
+
+
+def _follow(validator, reference, value, schema):
+    """Stops a circle early: at Python's own limit, a library of jsonschema's would panic."""
+    if sum(1 for _ in traceback.walk_stack(None)) > 400:
+        raise RecursionError
+    return _STANDARD.VALIDATORS["$ref"](validator, reference, value, schema)
+
+
+_STANDARD = jsonschema.Draft202012Validator
+_Validator = jsonschema.validators.extend(_STANDARD, {"$ref": _follow})
+
+
+def fits(value, schema):
+    """None where the standard has no answer: a malformed schema, or a circle of references."""
+    try:
+        is_valid = _Validator(schema, registry=Registry()).is_valid(value)  # it fetches nothing
+    except (RecursionError, Unresolvable, OverflowError):
+        return None
+    except Exception:
+        if _is_well_formed(schema):
+            raise
+        return None
+    return is_valid
+
+
+def is_forbidden(value, schema):
+    return fits(value, schema) is False and _is_well_formed(schema)
+
+
+def _is_well_formed(schema):
+    """Slow, so it is asked last."""
+    try:
+        _STANDARD.check_schema(schema)
+    except jsonschema.SchemaError:
+        return False
+    return True
+
+
+def check(choices):
+    schema = make_schema(choices)
+    grammar = GrammarSpec("json", json.dumps(schema), closed_objects=choices.one_in(4))
+    found = translations(grammar)
+    if not found:
+        return "refused"
+    new_matcher = compiled(grammar)
+    if "guidance" in found:
+        lark = json.loads(found["guidance"])["grammars"][0]["lark_grammar"]
+        found["guidance"] = lark.removeprefix("start: %json ")
+    values = choices.some(lambda: choices.value(NAMES), 6, least=2)
+    for name, text in found.items():
+        rewritten = json.loads(text)
+        # These two anchor patterns and leave unnamed properties out, without being told.
+        if name == "guidance" or (name != "outlines" and "pattern" not in text):
+            for value in values:
+                is_let_in = fits(value, rewritten) and is_forbidden(value, schema)
+                assert not is_let_in, (name, schema, rewritten, value)
+    text = new_matcher and walk(new_matcher(), choices.generator(), [n.encode() for n in NAMES])
+    if text is None:
+        return "rewritten"
+    value = loads_unless_repeated(text)
+    assert value is NotImplemented or not is_forbidden(value, schema), (schema, text)
+    return "written"
+
+
+def loads_unless_repeated(text):
+    """NotImplemented if an object names a property twice, or a number loses digits as a float."""
+    is_exact = True
+
+    def as_object(pairs):
+        nonlocal is_exact
+        is_exact &= len(dict(pairs)) == len(pairs)
+        return dict(pairs)
+
+    def as_float(digits):
+        nonlocal is_exact
+        is_exact &= len(digits) < 15 and "e" not in digits.lower()
+        return float(digits)
+
+    value = json.loads(text, object_pairs_hook=as_object, parse_float=as_float)
+    return value if is_exact else NotImplemented
