@@ -121,11 +121,9 @@ class CudaMemoryOps(GpuLayoutOps):
         return MemoryUsage(total, free, used)
 
     def peak_bytes(self, step: Callable[[], object]) -> int:
-        """Of live tensors. The allocator keeps more, but gives that up when memory runs short."""
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
+        before = self._reserved_bytes()
         step()
-        return torch.cuda.max_memory_allocated() - before + _HEADROOM_BYTES
+        return torch.cuda.memory_reserved() - before + _HEADROOM_BYTES
 
     def capture(self, step: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
         with torch.cuda.stream(self._capture_stream):
