@@ -8,6 +8,7 @@ import pytest
 from pydantic import BaseModel, ConfigDict, Field
 
 from paceline import LLM, SamplingParams
+from paceline.exceptions import ValidationError
 from paceline.text.reply import ReplyFormat, ReplyPlan
 from tests.api.processors import SMALL
 from tests.text.replies import FORMATS, TOOLS, calls_of, named, plan_for, tool, write_calls
@@ -232,6 +233,15 @@ def test_a_property_named_like_an_annotation_keeps_its_dependency(llm):
     texts = [write_calls("pythonic", [("f", {"book": value})]) for value in books]
     plan = plan_for("pythonic", [tool("f", {"properties": {"book": book}})], "required")
     assert allowed(llm, plan.constraint(), texts) == texts[:1]
+
+
+@pytest.mark.parametrize("root", ["#", ""])
+def test_holding_arguments_to_an_object_does_not_narrow_references_to_them(llm, root):
+    """With no type the root takes any integer too, so the branches overlap."""
+    schema = {"properties": {"a": {"oneOf": [{"type": "integer"}, {"$ref": root}]}}}
+    constraint = plan_for("hermes", [tool("f", schema)], "required").constraint()
+    with pytest.raises(ValidationError, match="oneOf"):
+        allowed(llm, constraint, [write_calls("hermes", [("f", {"a": 1})])])
 
 
 def test_a_blank_line_may_follow_reasoning(llm):

@@ -133,7 +133,7 @@ def _can_merge(one: Schema, other: Schema) -> bool:
 
 def _follow(pointer: str, root: Schema) -> Any:
     """None if the pointer leads nowhere in this schema."""
-    if pointer != "#" and not pointer.startswith("#/"):
+    if pointer not in ("", "#") and not pointer.startswith("#/"):
         return None
     node: Any = root
     for step in unquote(pointer).split("/")[1:]:

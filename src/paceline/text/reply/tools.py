@@ -2,19 +2,23 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from paceline import checks
 from paceline.config.values import did_you_mean
 from paceline.exceptions import ValidationError
-from paceline.text.reply.schemas import Schema, check_depth
+from paceline.text.reply.schemas import Copier, Schema, Unenforceable, check_depth
 
 MAX_TOOLS = 1024
 MAX_NAME_CHARS = 128
 NAME = re.compile(r"[\w.:/@-]*")
 
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+# In a schema's repr: a reference to the root or to one of its options, and a keyword that negates.
+_SELF_REFERENCE = re.compile(r"'\$ref': '(#(/anyOf/\d+)*)?'")
+_NEGATION = re.compile(r"'(oneOf|not|if)': ")
 
 Mode = Literal["none", "auto", "required", "named"]
 
@@ -82,11 +86,20 @@ def _read_tool(where: str, given: Any) -> Tool:
         expected = "the JSON schema of an object"
         raise checks.wrong("tools", expected, schema, f"The parameters of {name!r}")
     check_depth(name, schema)
-    return Tool(name, _objects_only(schema), function.get("strict") is True)
+    return Tool(name, _objects_only(_unshared(schema)), function.get("strict") is True)
 
 
 def is_name(text: str) -> bool:
     return 0 < len(text) <= MAX_NAME_CHARS and NAME.fullmatch(text) is not None
+
+
+def _unshared(schema: Schema) -> Schema:
+    """With references to a copy of the root: narrowing what is negated would let more in."""
+    text = repr(schema)
+    if _SELF_REFERENCE.search(text) and _NEGATION.search(text):
+        with suppress(Unenforceable):
+            return Copier().standalone(schema, schema)
+    return schema
 
 
 def _objects_only(schema: Schema) -> Schema:
