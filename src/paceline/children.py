@@ -1,11 +1,15 @@
 """What a child process needs in order to see paceline as its parent does."""
 
+import builtins
 import json
 import os
+import signal
 import sys
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 
+from paceline import exceptions
 from paceline.config import EngineArgs
 from paceline.exceptions import ConfigError
 
@@ -46,3 +50,27 @@ def _class_name(entry: str | type) -> str:
 
 def _is_local(name: str) -> bool:
     return name.startswith("__main__:") or "<locals>" in name
+
+
+def describe_status(status: int) -> str:
+    """How a child ended, as in "was killed"."""
+    if status == -signal.SIGKILL:
+        return "was killed, perhaps for lack of memory (see gpu_memory_utilization)"
+    if status < 0:
+        return f"was ended by a signal ({signal.strsignal(-status)})"
+    return f"exited with status {status}"
+
+
+def encode_error(error: Exception, message: str | None = None) -> tuple[str, str]:
+    """The name of its nearest class that is ours or built in, and a message that can be sent."""
+    homes = "builtins", exceptions.__name__
+    kind = next(kind for kind in type(error).__mro__ if kind.__module__ in homes)
+    return kind.__name__, (message or str(error)).encode(errors="replace").decode()
+
+
+def decode_error(name: str, message: str) -> Exception:
+    kind = getattr(exceptions, name, None) or getattr(builtins, name, None)
+    if isinstance(kind, type) and issubclass(kind, Exception):
+        with suppress(TypeError):  # a few built-in ones take more than a message
+            return kind(message)
+    return RuntimeError(message)

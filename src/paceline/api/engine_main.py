@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
 from paceline.api import wire
-from paceline.children import decode_options
+from paceline.children import decode_options, encode_error
 from paceline.exceptions import EngineDeadError, PacelineError
 from paceline.framing import READ_SIZE, Inbox, frame
 
@@ -103,7 +103,7 @@ class _Session:
             except (EngineDeadError, _ParentGone):
                 raise
             except Exception as error:
-                send(wire.Answer(ticket, error=_described(error, str(error))))
+                send(wire.Answer(ticket, error=wire.Failed(*encode_error(error))))
 
 
 def _serve(parent: _Parent, cleanup: ExitStack) -> None:
@@ -133,13 +133,7 @@ def _failure(error: Exception) -> wire.Failed:
     if not isinstance(error, PacelineError):
         logger.error("The engine failed.", exc_info=error)
         message = f"The engine failed with {type(error).__name__}: {error}"
-    return _described(error, message)
-
-
-def _described(error: Exception, message: str) -> wire.Failed:
-    homes = ("builtins", PacelineError.__module__)
-    kind = next(kind for kind in type(error).__mro__ if kind.__module__ in homes)
-    return wire.Failed(kind.__name__, message.encode(errors="replace").decode())
+    return wire.Failed(*encode_error(error, message))
 
 
 def main() -> None:

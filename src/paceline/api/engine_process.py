@@ -1,11 +1,9 @@
 """The parent's handle on an engine process, over a socket pair that only the two of them hold."""
 
 import asyncio
-import builtins
 import logging
 import math
 import os
-import signal
 import socket
 import subprocess
 import time
@@ -15,12 +13,11 @@ from typing import NamedTuple, Self
 
 import psutil
 
-from paceline import exceptions
 from paceline.api import wire
-from paceline.children import child_environment, encode_options, module_command
+from paceline.children import child_environment, describe_status, encode_options, module_command
 from paceline.config import EngineArgs
 from paceline.exceptions import EngineDeadError
-from paceline.framing import READ_SIZE, Inbox, frame
+from paceline.framing import Inbox, flush, frame
 from paceline.messages import EngineInfo
 
 EXIT_GRACE_S = 3.0
@@ -73,7 +70,7 @@ class EngineProcess:
             raise EngineDeadError(self.describe_exit())
         if isinstance(events[0], wire.Failed):
             self.hang_up()
-            raise as_exception(events[0])
+            raise events[0].as_error()
         assert isinstance(events[0], wire.Ready)
         return events[0].info
 
@@ -94,13 +91,7 @@ class EngineProcess:
 
     def receive(self) -> list[wire.Event] | None:
         """What has arrived, or None once the process has ended."""
-        try:
-            data = self._socket.recv(READ_SIZE)
-        except BlockingIOError:
-            return []
-        except ConnectionError:
-            return None
-        return self._inbox.feed(data) if data else None
+        return self._inbox.receive(self._socket)
 
     def cpu_seconds(self) -> float:
         """With that of its descendants."""
@@ -128,13 +119,7 @@ class EngineProcess:
         status = self._process.returncode
         if status is None:
             return "The engine process has stopped answering, and cannot be killed."
-        if status == -signal.SIGKILL:
-            how = "was killed, perhaps for lack of memory (see gpu_memory_utilization)"
-        elif status < 0:
-            how = f"was ended by a signal ({signal.strsignal(-status)})"
-        else:
-            how = f"exited with status {status}"
-        return f"The engine process {how}."
+        return f"The engine process {describe_status(status)}."
 
     def hang_up(self, grace_s: float = EXIT_GRACE_S) -> None:
         """Give it this long to release its device and exit. Any thread may call this."""
@@ -165,12 +150,7 @@ class EngineProcess:
         self._socket.close()
 
     def _flush(self) -> None:
-        try:
-            del self._outbox[: self._socket.send(self._outbox)]
-        except BlockingIOError:
-            pass
-        except OSError:  # the process has gone, which `receive` reports
-            self._outbox.clear()
+        flush(self._socket, self._outbox)
         if self._loop is None or self._loop.is_closed():
             return
         if self._outbox:
@@ -194,11 +174,3 @@ def _status(process: psutil.Process) -> str:
 
 def _is_alive(process: psutil.Process) -> bool:
     return _status(process) not in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE)
-
-
-def as_exception(failed: wire.Failed) -> Exception:
-    kind: type[Exception] = getattr(exceptions, failed.kind, None) or getattr(builtins, failed.kind)
-    try:
-        return kind(failed.message)
-    except TypeError:  # a few built-in ones take more than a message
-        return EngineDeadError(failed.message)

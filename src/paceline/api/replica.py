@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from paceline.api import wire
 from paceline.api.docket import Docket, RestartBudget
-from paceline.api.engine_process import EXIT_GRACE_S, EngineProcess, Surroundings, as_exception
+from paceline.api.engine_process import EXIT_GRACE_S, EngineProcess, Surroundings
 from paceline.api.request import Request
 from paceline.api.sleep import ASLEEP, args_for_restart
 from paceline.api.watchdog import Watchdog
@@ -193,12 +193,12 @@ class Replica:
                 if event.error is None:
                     answer.set_result(event.value)
                 else:
-                    answer.set_exception(as_exception(event.error))
+                    answer.set_exception(event.error.as_error())
         elif isinstance(event, wire.Ready):
             self._resume()
         elif isinstance(event, wire.Failed):
             if self.state == "waking":
-                self.wake_error = as_exception(event)
+                self.wake_error = event.as_error()
             self._lose(event.message, EXIT_GRACE_S)
 
     def _record(self, step: wire.Stepped) -> None:

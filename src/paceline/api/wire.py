@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from paceline.children import decode_error
 from paceline.exceptions import ValidationError
 from paceline.messages import (
     AdapterSpec,
@@ -97,6 +98,9 @@ class Failed(_Message):
 
     kind: str  # the nearest exception class that is paceline's or built in
     message: str
+
+    def as_error(self) -> Exception:
+        return decode_error(self.kind, self.message)
 
 
 class Answer(_Message):

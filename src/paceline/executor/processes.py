@@ -1,7 +1,6 @@
 """Starts ranks as children of this process. Their sockets have no address."""
 
 import os
-import signal
 import socket
 import subprocess
 import tempfile
@@ -10,7 +9,7 @@ from contextlib import ExitStack, suppress
 
 from msgspec.structs import replace
 
-from paceline.children import child_environment, module_command
+from paceline.children import child_environment, describe_status, module_command
 from paceline.config.parallel import Place
 from paceline.executor.team import Link
 
@@ -30,14 +29,9 @@ class LocalProcesses:
 
     def describe_exit(self, rank: int) -> str:
         try:
-            status = self._processes[rank].wait(1)
+            return describe_status(self._processes[rank].wait(1))
         except subprocess.TimeoutExpired:
             return "closed its socket"
-        if status == -signal.SIGKILL:
-            return "was killed, perhaps for lack of memory (see gpu_memory_utilization)"
-        if status < 0:
-            return f"was ended by a signal ({signal.strsignal(-status)})"
-        return f"exited with status {status}"
 
     def stop(self, grace_s: float) -> None:
         deadline = time.monotonic() + grace_s

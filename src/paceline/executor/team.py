@@ -13,7 +13,7 @@ from paceline import exceptions
 from paceline.config.parallel import Place
 from paceline.exceptions import EngineDeadError
 from paceline.executor import wire
-from paceline.framing import READ_SIZE, Inbox, frame
+from paceline.framing import Inbox, flush, frame
 
 # Time is counted in ticks of the executor's own, so that a pause of the whole machine, or of the
 # executor's caller, is not held against a rank.
@@ -142,32 +142,20 @@ class Team:
                 connection.close()
 
     def _flush(self, link: Link) -> None:
-        try:
-            del link.outbox[: link.commands.send(link.outbox)]
-        except BlockingIOError:
-            pass
-        except OSError:  # the rank has gone, which `_receive` reports
-            link.outbox.clear()
+        flush(link.commands, link.outbox)
         self._poll.modify(link.commands, select.POLLIN | (select.POLLOUT if link.outbox else 0))
 
     def _receive(self, link: Link, connection: socket.socket) -> None:
-        try:
-            data = connection.recv(READ_SIZE)
-        except BlockingIOError:
-            return
-        except OSError:
-            data = b""
-        if not data:
+        messages = (link.pongs if connection is link.pings else link.events).receive(connection)
+        if messages is None:
             self._fail(f"{link.name} {self._launch.describe_exit(link.place.rank)}.")
-        if connection is link.pings:
-            for pong in link.pongs.feed(data):
-                link.pong, link.silent_ticks = pong, 0
-            return
-        for event in link.events.feed(data):
-            if isinstance(event, wire.Failed):
-                self._note_failure(link, event)
+        for message in messages:
+            if isinstance(message, wire.Pong):
+                link.pong, link.silent_ticks = message, 0
+            elif isinstance(message, wire.Failed):
+                self._note_failure(link, message)
             else:
-                self._on_event(link.place.rank, event)
+                self._on_event(link.place.rank, message)
 
     def _note_failure(self, link: Link, failed: wire.Failed) -> None:
         message = f"{link.name} failed with {failed.kind}: {failed.message.rstrip('.')}."

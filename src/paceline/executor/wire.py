@@ -1,11 +1,10 @@
 """What an executor and its ranks say to each other: MessagePack, so never code."""
 
-import builtins
 from typing import Any, Literal
 
 from msgspec import Struct
 
-from paceline import exceptions
+from paceline.children import decode_error, encode_error
 from paceline.config.parallel import Place
 from paceline.messages import AdapterSpec, EngineInfo, TokenMask
 from paceline.worker.feedback import Feedback
@@ -67,16 +66,10 @@ class Failed(_Message):
 
     @classmethod
     def from_error(cls, error: Exception, blames_peer: bool = False) -> "Failed":
-        homes = "builtins", exceptions.__name__
-        kind = next(kind for kind in type(error).__mro__ if kind.__module__ in homes)
-        return cls(kind.__name__, str(error).encode(errors="replace").decode(), blames_peer)
+        return cls(*encode_error(error), blames_peer)
 
     def as_error(self) -> Exception:
-        kind = getattr(exceptions, self.kind, None) or getattr(builtins, self.kind, None)
-        is_plain = isinstance(kind, type) and not issubclass(kind, UnicodeError | ExceptionGroup)
-        if is_plain and isinstance(kind, type) and issubclass(kind, Exception):
-            return kind(self.message)
-        return RuntimeError(self.message)
+        return decode_error(self.kind, self.message)
 
 
 class Answer(_Message):

@@ -9,7 +9,7 @@ from contextlib import suppress
 import msgspec
 
 from paceline.children import child_environment, module_command
-from paceline.framing import Inbox, frame
+from paceline.framing import Inbox, flush, frame
 from paceline.grammar import protocol
 
 _READ_SIZE = 2**18
@@ -35,22 +35,11 @@ class Link:
         self.flush()
 
     def flush(self) -> None:
-        try:
-            del self.outbox[: self.socket.send(self.outbox, getattr(socket, "MSG_NOSIGNAL", 0))]
-        except BlockingIOError:
-            pass
-        except OSError:  # the host has gone, which `receive` reports
-            self.outbox.clear()
+        flush(self.socket, self.outbox)
 
     def receive(self) -> list[protocol.Event] | None:
         """What has arrived, or None once the host has gone."""
-        try:
-            data = self.socket.recv(_READ_SIZE)
-        except BlockingIOError:
-            return []
-        except OSError:
-            return None
-        return self._inbox.feed(data) if data else None
+        return self._inbox.receive(self.socket, _READ_SIZE)
 
 
 class Launcher:
