@@ -139,7 +139,7 @@ class Attention:
         lengths: np.ndarray,
     ) -> torch.Tensor:
         table, before_window = step.pages(spec.window)
-        paged = {
+        paged: dict[str, object] = {
             "atten_mask": None if before_window is None else before_window[run],
             "block_table": table[run],
             "block_size": cache.keys.shape[1],
@@ -196,7 +196,7 @@ class Attention:
         heads, dim, length = spec.num_kv_heads, aligned(spec.head_dim), len(k)
         k, v = (x.float().view(length, heads, dim).transpose(0, 1) for x in (k, v))
         results, position, keys = [], length - len(q), self._npu.arange(length)
-        for part in q.split(max(_PLAIN_SCORES // (length * spec.num_heads), 1)):
+        for part in torch.split(q, max(_PLAIN_SCORES // (length * spec.num_heads), 1)):
             count = len(part)
             groups = (part.float() * spec.scale).view(count, heads, -1, dim).transpose(0, 1)
             scores = torch.bmm(groups.reshape(heads, -1, dim), k.transpose(1, 2))
@@ -219,9 +219,10 @@ def _fused(
     options: dict[str, object],
 ) -> torch.Tensor:
     heads = {"num_heads": spec.num_heads, "num_key_value_heads": spec.num_kv_heads}
-    out: torch.Tensor
-    out, _ = kernels.npu_fused_infer_attention_score(q, k, v, scale=spec.scale, **heads, **options)
-    return out
+    results: tuple[torch.Tensor, torch.Tensor] = kernels.npu_fused_infer_attention_score(
+        q, k, v, scale=spec.scale, **heads, **options
+    )
+    return results[0]
 
 
 def _has_kernel(spec: AttentionSpec) -> bool:

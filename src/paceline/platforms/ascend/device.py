@@ -22,7 +22,7 @@ class Npu:
         self.dtype = dtype
         self.device = torch.device("npu", runtime().current_device())
         # Attention takes its lengths from the host, which must know them without asking.
-        self._mirrors = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._mirrors = WeakIdKeyDictionary()
 
     def new_table(self, zeros: np.ndarray) -> torch.Tensor:
         table = torch.zeros(zeros.shape, dtype=torch.from_numpy(zeros).dtype, device=self.device)
@@ -43,7 +43,7 @@ class Npu:
 
 def pinned(values: np.ndarray) -> torch.Tensor:
     """A copy that the device can read later, so that the host need not wait."""
-    return torch.from_numpy(np.require(values, requirements="CW")).pin_memory()
+    return torch.from_numpy(np.require(values, requirements=["C", "W"])).pin_memory()
 
 
 def aligned(size: int) -> int:

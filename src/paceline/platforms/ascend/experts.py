@@ -30,7 +30,7 @@ def stack_experts(
     gate_ups = torch.zeros(len(pairs), hidden, 2, wide, dtype=npu.dtype, device=npu.device)
     downs = torch.zeros(len(pairs), wide, aligned(hidden), dtype=npu.dtype, device=npu.device)
     for index, (gate_up, down) in enumerate(pairs):
-        gate_ups[index, :, :, :inner] = gate_up.to(npu.dtype).T.unflatten(1, (2, inner))
+        gate_ups[index, :, :, :inner] = torch.unflatten(gate_up.to(npu.dtype).T, 1, (2, inner))
         downs[index, :inner, :hidden] = down.to(npu.dtype).T
     return Experts(router.to(npu.dtype).float().to(npu.device), gate_ups.flatten(2), downs, routing)
 
@@ -62,8 +62,8 @@ def mix(npu: Npu, routed: Routed, experts: Experts, held: range | None = None) -
     if npu.soc.has_fused_ops:
         out: torch.Tensor = kernels.npu_moe_token_unpermute(results, places, shares)
         return out
-    results = results.index_select(0, places).unflatten(0, chosen.shape)
-    return (results.float() * shares[:, :, None]).sum(1).to(results.dtype)
+    results = torch.unflatten(results.index_select(0, places), 0, chosen.shape)
+    return torch.sum(results.float() * shares[:, :, None], 1).to(results.dtype)
 
 
 def _sort(

@@ -46,7 +46,7 @@ class Recording:
         self.conditions: dict[object, Callable[[], bool]] = {}  # for a step to be replayed
         self.segments: list[_Segment] = []
         self.result: Tensor = None
-        self._parts: list[Callable[[], None]] = []
+        self._parts: list[Callable[[], object]] = []
         self._pool = pool
         self._main_stream = runtime().current_stream()
         self._buffers: dict[object, torch.Tensor] = {}
@@ -62,7 +62,7 @@ class Recording:
             call()
         return self.result
 
-    def split(self, call: Callable[[], None]) -> None:
+    def split(self, call: Callable[[], object]) -> None:
         self._capturing.close()
         self._parts.append(call)
         self._begin()

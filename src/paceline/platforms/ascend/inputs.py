@@ -46,7 +46,7 @@ class Step:
             recording.loaders.append(self._load)
         else:
             self._load()
-        self._parts = self._packed.split(self._sizes)
+        self._parts = torch.split(self._packed, self._sizes)
         self.decode_tokens, self._decode_rows, self._decode_ends = self._parts[4:7]
         self._pages: dict[int | None, Pages] = {}
         self._angles: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}

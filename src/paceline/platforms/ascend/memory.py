@@ -121,7 +121,7 @@ class AscendMemoryOps(MemoryOps):
     def capture_pieces(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         return self._recorder.capture(step, holds_attention=False)
 
-    def outside_graph(self, call: Callable[..., None], *tensors: Tensor) -> None:
+    def outside_graph(self, call: Callable[..., object], *tensors: Tensor) -> None:
         if recording := self._recorder.current:
             recording.split(partial(call, *tensors))
         else:

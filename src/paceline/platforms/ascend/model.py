@@ -1,5 +1,6 @@
 """The forward pass on an NPU. Activations are torch tensors of the weights' type."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -71,7 +72,7 @@ class AscendModelOps(ModelOps):
                 return functional.gelu(y, approximate="tanh")
             case "gelu":  # some of torch_npu's `gelu` kernels ignore `approximate`
                 wide = y.float()
-                return (wide * 0.5 * (1 + (wide * 0.5**0.5).erf())).to(y.dtype)
+                return (wide * 0.5 * (1 + (wide * math.sqrt(0.5)).erf())).to(y.dtype)
         return y
 
     def mix_experts(
@@ -92,10 +93,8 @@ class AscendModelOps(ModelOps):
         self, qkv: torch.Tensor, layer: AttentionLayer, cache: PagedCache, batch: Batch
     ) -> torch.Tensor:
         spec, step = layer.spec, batch.plan
-        heads, num_rotated = (
-            qkv.unflatten(1, (-1, spec.head_dim)),
-            spec.num_heads + spec.num_kv_heads,
-        )
+        heads = torch.unflatten(qkv, 1, (-1, spec.head_dim))
+        num_rotated = spec.num_heads + spec.num_kv_heads
         qk = self._position(heads[:, :num_rotated], layer, step)
         q, k, v = map(
             padded_heads, (qk[:, : spec.num_heads], qk[:, spec.num_heads :], heads[:, num_rotated:])
@@ -105,7 +104,7 @@ class AscendModelOps(ModelOps):
             out = self._attention.record(q, spec, cache, batch, recording)
         else:
             out = self._attention.run(q, spec, cache, batch)
-        return out.unflatten(1, (spec.num_heads, -1))[:, :, : spec.head_dim].flatten(1)
+        return torch.unflatten(out, 1, (spec.num_heads, -1))[:, :, : spec.head_dim].flatten(1)
 
     def take(self, x: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
         return x.index_select(0, indices)

@@ -108,7 +108,7 @@ class AscendSamplingOps(SamplingOps):
         normalize: bool,
     ) -> Scores:
         ids = torch.cat([chosen.clamp(min=0)[:, None], self._npu.upload(extra_ids)], dim=1).long()
-        ranks = [(logits > own).sum(1) + 1 for own in logits.gather(1, ids).split(1, dim=1)]
+        ranks = [(logits > own).sum(1) + 1 for own in torch.split(logits.gather(1, ids), 1, 1)]
         # `topk` leaves the order of equals open.
         top_ids = (logits.sort(descending=True, stable=True).indices if top_n else ids)[:, :top_n]
         values = logits - logits.amax(1, keepdim=True) if normalize else logits  # cannot overflow
