@@ -92,27 +92,25 @@ class _Server(uvicorn.Server):
         self._service = service
         self._args = args
         self._url = url
+        self._loop, self._signalled = asyncio.get_running_loop(), asyncio.Event()
 
     async def main_loop(self) -> None:
+        """uvicorn's own wakes ten times a second, which is most of an idle server's CPU time."""
         logger.info("%s", summarize(self._service, self._args, self._url))
-        watching = asyncio.create_task(self._exit_with_engine())
-        await super().main_loop()
-        watching.cancel()
+        try:
+            while not await self.on_tick(0):  # which renews the Date header
+                await self._service.engine.check_health()
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._signalled.wait(), 1)
+        except EngineDeadError as error:
+            # A service manager can restart a server that exits, and not one that only answers 503.
+            self.failure, self.should_exit = error, True
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Unlike uvicorn's, does not raise the signal again: a requested stop is a success."""
         self.force_exit = self.should_exit
         self.should_exit = True
-
-    async def _exit_with_engine(self) -> None:
-        """A service manager can restart a server that exits, and not one that only answers 503."""
-        try:
-            while True:
-                await asyncio.sleep(1)
-                await self._service.engine.check_health()
-        except EngineDeadError as error:
-            self.failure = error
-            self.should_exit = True
+        self._loop.call_soon_threadsafe(self._signalled.set)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         draining = asyncio.create_task(super().shutdown(sockets))
