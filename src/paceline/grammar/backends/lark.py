@@ -7,7 +7,7 @@ follows it is joined with that text into one lexeme.
 import json
 import re
 from collections.abc import Callable
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 from paceline.grammar import tags
@@ -84,6 +84,23 @@ def _gbnf_parser(converter: Any) -> Any:
             opener = "[^" if node.rx.startswith("[^") else "["
             node.rx = f"{opener}{_CLASS_ITEM.sub(_class_item, node.rx[len(opener) : -1])}]"
             return node, end
+
+        def _parse_sequence(self, start: Any, is_nested: bool) -> tuple[Any, Any]:
+            """Literals are joined: the library panics on one text that is cut in two ways."""
+            sequence, end = super()._parse_sequence(start, is_nested)
+            parts, sequence.nodes = [node.simplify() for node in sequence.nodes], []
+            for kind, run in groupby(parts, type):
+                nodes = list(run)
+                if kind is converter.LiteralNode:
+                    nodes = [kind("".join(node.value for node in nodes))]
+                sequence.nodes += nodes
+            return sequence, end
+
+        def _parse_alternatives(self, start: Any, is_nested: bool) -> tuple[Any, Any]:
+            """Without twins, so that a choice of one text is joined too."""
+            choice, end = super()._parse_alternatives(start, is_nested)
+            choice.alternatives = list({repr(way): way for way in choice.alternatives}.values())
+            return choice, end
 
     return Parser()
 
