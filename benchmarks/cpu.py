@@ -50,7 +50,7 @@ def main():
         choices=kernels.INSTRUCTION_SETS,
         help="for paceline in this process; default: the fastest",
     )
-    parser.add_argument("--output", type=Path, help="append the peer suite's rates, for cpu_plot")
+    parser.add_argument("--output", type=Path, help="append the peer suite's rates, for plot.py")
     args = parser.parse_args()
     if args.instruction_set:
         kernels.INSTRUCTION_SETS = (args.instruction_set,)

@@ -1,6 +1,5 @@
 """The suites of cpu.py that time generation."""
 
-import json
 import math
 import random
 import statistics
@@ -10,6 +9,7 @@ import tempfile
 import time
 
 from cpu_bench import HERE
+from plot import save_rates
 from safetensors import safe_open
 
 from paceline import SamplingParams
@@ -38,9 +38,8 @@ def peer_workloads(bench):
         lambda: bench.ask_peer("workloads", names=bench.workloads),
     )
     if bench.args.output:
-        line = {"weights": bench.weights, "peer_weights": bench.peer_weights, "rates": best}
-        with bench.args.output.open("a") as file:
-            print(json.dumps(line), file=file)
+        label = f"{bench.weights}\n{bench.peer_weights.upper()}"
+        save_rates(bench.args.output, label, "llama.cpp", best)
 
 
 def workloads_alone(bench):

@@ -15,6 +15,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from plot import save_rates
+
 
 def load_peer(pack):
     spec = importlib.util.spec_from_file_location("bench_vllm", pack / "bench_vllm.py")
@@ -90,6 +92,7 @@ def main():
         help='engine options to time against the defaults, such as {"quantization": "int4"}',
     )
     parser.add_argument("--in-process", metavar="JSON", help="time these options alone, here")
+    parser.add_argument("--output", type=Path, help="append the rates against vLLM, for plot.py")
     args = parser.parse_args()
     if args.in_process:
         measure_paceline(args.pack, args.shape, args.workloads, json.loads(args.in_process))
@@ -105,6 +108,9 @@ def main():
     peer = [args.pack / "run", args.shape, *workloads]
     runs = [figures(peer, VLLM_USE_V2_MODEL_RUNNER=str(int(n) - 1)) for n in args.vllm_runners]
     compare(args.shape, ours, "vLLM", runs)
+    if args.output and runs:
+        rates = {name: (ours[name], max(run[name] for run in runs)) for name in args.workloads}
+        save_rates(args.output, args.shape.replace("-", "\n", 1), "vLLM", rates)
     for options in args.variants:
         compare(options, figures([*ourselves, options, *workloads]), "default", [ours])
 
