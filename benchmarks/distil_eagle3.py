@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 import torch
-from distil_head import Head
+from distil_head import Head, Muon
 from distil_prompts import HELD_OUT, training_prompts
 from torch.nn import functional
 
@@ -52,7 +52,7 @@ def write_states(path, target, replies):
         )
         states = target.model(ids, output_hidden_states=True, use_cache=False).hidden_states
         streams = torch.cat([states[layer] for layer in (2, count // 2, count - 3)], -1)
-        batches.append((ids, is_reply, streams, states[-1]))
+        batches.append((ids, is_reply, streams.bfloat16(), states[-1].bfloat16()))
     torch.save(batches, path)
 
 
@@ -60,14 +60,14 @@ def loss_of(head, batch, scales, embedding, output):
     """Position i has the streams at i and token i + 1, and learns the target's output at i + 1."""
     ids, is_reply, streams, final = batch
     counted = is_reply[:, 2:]
-    wanted = final[:, 1:-1][counted]
+    wanted = final[:, 1:-1][counted].float()
     shares = (wanted @ output.T).softmax(-1)
     loss, hits = 0, []
     for depth, normed in enumerate(head(streams[:, :-2] / scales, embedding[ids[:, 1:-1]], DEPTH)):
         state = normed[counted]
         logits = state @ output.T
         # The state itself is a far richer lesson than a token, which matters with so little text.
-        distance = functional.smooth_l1_loss(state, wanted.float())
+        distance = functional.smooth_l1_loss(state, wanted)
         loss = loss + 0.6**depth * (functional.cross_entropy(logits, shares) + distance)
         hits.append((logits.argmax(-1) == shares.argmax(-1)).float().mean())
     return loss, torch.stack(hits)
@@ -75,19 +75,19 @@ def loss_of(head, batch, scales, embedding, output):
 
 def train(folder, target, batches, epochs):
     torch.manual_seed(0)
-    head, embedding = Head(target.config), target.model.embed_tokens.weight.detach().float()
+    head, embedding = Head(target.config), target.model.embed_tokens.weight.detach()
     head.norm.weight.data.copy_(target.model.norm.weight)
     counts = torch.cat([ids[is_reply] for ids, is_reply, *_ in batches]).bincount(
         minlength=len(embedding)
     )
     vocabulary = counts.argsort(descending=True, stable=True)[:DRAFT_VOCABULARY].sort().values
-    output = embedding[vocabulary].bfloat16()  # the target's own rows, which stay as they are
+    output = embedding[vocabulary]  # the target's own rows, which stay as they are
     sample = torch.cat([streams[is_reply] for _, is_reply, streams, _ in batches[::8]])
     scales = sample.float().square().mean(0).sqrt()
 
     matrices, gains = ([p for p in head.parameters() if p.ndim == rank] for rank in (2, 1))
     optimizers = [
-        torch.optim.Muon(matrices, 2e-3, weight_decay=0.2, adjust_lr_fn="match_rms_adamw"),
+        Muon(matrices, {"lr": 2e-3, "weight_decay": 0.2}),
         torch.optim.AdamW(gains, 3e-3, weight_decay=0),
     ]
     steps = epochs * len(batches)
@@ -99,8 +99,7 @@ def train(folder, target, batches, epochs):
         random.Random(epoch).shuffle(batches)
         agreement = torch.zeros(DEPTH)
         for batch in batches:
-            with torch.autocast("cpu", torch.bfloat16):
-                loss, hits = loss_of(head, batch, scales, embedding, output)
+            loss, hits = loss_of(head, batch, scales, embedding, output)
             loss.backward()
             for optimizer, schedule in zip(optimizers, schedules, strict=True):
                 optimizer.step()
@@ -132,8 +131,8 @@ def evaluate(folder, length):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--prompts", type=int, default=1200)
-    parser.add_argument("--epochs", type=int, default=4)
+    parser.add_argument("--prompts", type=int, default=800)
+    parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--draft-length", type=int, default=4)
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
@@ -143,7 +142,7 @@ def main():
 
         if not replies.exists():
             write_replies(replies, options.prompts)
-        target = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
+        target = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
         if not states.exists():
             write_states(states, target, json.loads(replies.read_text()))
         train(head, target, torch.load(states), options.epochs)

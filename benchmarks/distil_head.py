@@ -1,4 +1,4 @@
-"""An EAGLE-3 head in plain PyTorch, for distil_eagle3.py to train."""
+"""An EAGLE-3 head in plain PyTorch, and an optimizer, for distil_eagle3.py to train it with."""
 
 import json
 from pathlib import Path
@@ -34,7 +34,7 @@ class Layer(nn.Module):
 
     def forward(self, embedded, state, earlier):
         """`earlier` has the keys and values of each pass before this one, and gains this one's."""
-        attention, mlp, state = self.self_attn, self.mlp, state.float()
+        attention, mlp = self.self_attn, self.mlp
         joined = torch.cat([self.input_layernorm(embedded), self.hidden_norm(state)], -1)
         q, k, v = (
             attention[name](joined).unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
@@ -53,11 +53,7 @@ class Layer(nn.Module):
     def _rotate(self, x):
         speeds = self.theta ** -(torch.arange(0, self.head_dim, 2) / self.head_dim)
         angles = torch.arange(x.shape[2])[:, None] * speeds
-        cos, sin, (first, second) = (
-            angles.cos().to(x.dtype),
-            angles.sin().to(x.dtype),
-            x.chunk(2, -1),
-        )
+        cos, sin, (first, second) = angles.cos(), angles.sin(), x.chunk(2, -1)
         return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
 
 
@@ -100,3 +96,27 @@ class Head(nn.Module):
             "tie_word_embeddings": False,
         }
         (folder / "config.json").write_text(json.dumps(self.config.to_dict() | fields, indent=2))
+
+
+class Muon(torch.optim.Optimizer):
+    """In float32. PyTorch's own multiplies in bfloat16, which crawls on most processors."""
+
+    @torch.no_grad()
+    def step(self):
+        [group] = self.param_groups
+        for matrix in group["params"]:
+            momentum = self.state[matrix].setdefault("momentum", torch.zeros_like(matrix))
+            update = _orthogonalized(matrix.grad.lerp(momentum.lerp_(matrix.grad, 0.05), 0.95))
+            matrix *= 1 - group["lr"] * group["weight_decay"]
+            matrix -= group["lr"] * 0.2 * max(matrix.shape) ** 0.5 * update  # as large as AdamW's
+
+
+def _orthogonalized(x):
+    """Five Newton-Schulz steps, which bring every singular value near 1."""
+    if x.shape[0] > x.shape[1]:
+        return _orthogonalized(x.T).T
+    x = x / x.norm().clamp(min=1e-7)
+    for _ in range(5):
+        gram = x @ x.T
+        x = 3.4445 * x + (2.0315 * gram @ gram - 4.775 * gram) @ x
+    return x
