@@ -138,6 +138,12 @@ def test_a_bad_number_in_gbnf_is_called_malformed(load_backend, vocabulary, body
         compiled(load_backend("guidance"), vocabulary, "gbnf", f"root ::= {body}")
 
 
+def test_deep_gbnf_is_refused_plainly(load_backend, vocabulary):
+    source = "root ::= " + "(" * 500 + '"a"' + ")" * 500
+    with pytest.raises(GrammarError, match="deeply nested"):
+        compiled(load_backend("guidance"), vocabulary, "gbnf", source)
+
+
 @pytest.mark.parametrize(
     "form, word",
     [

@@ -59,6 +59,8 @@ def _gbnf_rules(source: str, stem: str) -> dict[str, Any]:
         converter.resolve(rules)
     except (converter.GbnfToLarkError, IndexError, OverflowError, ValueError) as error:
         raise GrammarError(f"The GBNF grammar is malformed: {error}") from None
+    except RecursionError:
+        raise GrammarError("The GBNF grammar is too deeply nested. Simplify it.") from None
     for node in repeats:  # Lark has neither x{0} nor x+?, so that one gets its parentheses back
         if node.min_times == node.max_times == 0:
             node.node, node.max_times = converter.LiteralNode(""), 1
