@@ -4,6 +4,7 @@
  *   LANES        floats in a vector, at most 16
  *   TILE_ROWS    rows of two vectors that fit in registers as accumulators, at most 12
  *   BYTE_OFFSET  128 if `dot_bytes` takes unsigned weights, and 0 if signed
+ *   NARROW_NIBBLE_SUMS   1, only if its `dot_nibbles` sums in 16 bits
  *   NATIVE_BFLOAT16_DOT  only if it has a `dot_bfloat16s` of its own
  *
  * includes this file, defines the functions declared below, and includes kernels/all.h.
@@ -28,6 +29,14 @@ INLINE void store_low_bytes(int8_t *target, ivec x);
  * bytes of `x` are signed, and never -128. For `dot_nibbles`, the weights are from 0 to 15. */
 INLINE ivec dot_bytes(ivec sums, ivec weights, ivec x);
 INLINE ivec dot_nibbles(ivec sums, ivec weights, ivec x);
+
+/* Narrow sums are two halves in each lane, with room for eight calls. This makes them whole. */
+#ifdef NARROW_NIBBLE_SUMS
+INLINE ivec widen_sums(ivec sums);
+#else
+#define NARROW_NIBBLE_SUMS 0
+INLINE ivec widen_sums(ivec sums) { return sums; }
+#endif
 
 /* Likewise for two signed 16-bit halves, with one `x` for all lanes. Sums wrap around. */
 INLINE ivec dot_shorts(ivec sums, ivec weights, int32_t x);

@@ -88,12 +88,19 @@ INLINE IntPair nibbles(IntPair w, int shift) {
     return (IntPair){w.first >> shift & 0x0F0F0F0F, w.second >> shift & 0x0F0F0F0F};
 }
 
+#if NARROW_NIBBLE_SUMS
+#define UNROLL_WORDS UNROLLED
+#else
+#define UNROLL_WORDS UNROLL_BY(2)
+#endif
+
 /* One block of each row, times the pairs of its inputs. The sums are exact. */
 INLINE void dot_block(IntPair *dots, const Tile *tile, Format format, int rows, int streams,
                       const Block *x, int64_t stride, const char *pair) {
+    bool is_narrow = NARROW_NIBBLE_SUMS && format == INT4; /* then the start comes last */
     UNROLLED for (int i = 0; i < rows * streams; i++) dots[i].first = dots[i].second =
-        (ivec){0} + x[i % rows * stride].start;
-    UNROLL_BY(2) for (int word = 0; word < BLOCK_INPUTS / 4; word += pair_inputs(format) / 4) {
+        (ivec){0} + (is_narrow || !integer_offset(format) ? 0 : x[i % rows * stride].start);
+    UNROLL_WORDS for (int word = 0; word < BLOCK_INPUTS / 4; word += pair_inputs(format) / 4) {
         UNROLLED for (int s = 0; s < streams; s++) {
             const char *words = pair + s * tile->gap;
             IntPair w = {load_ints(words), load_ints(words + sizeof(vec))}, *own = dots + s * rows;
@@ -102,6 +109,11 @@ INLINE void dot_block(IntPair *dots, const Tile *tile, Format format, int rows, 
                 accumulate_word(own, format, rows, x, stride, word + 1, nibbles(w, 4));
         }
         pair += pair_size(format);
+    }
+    if (!is_narrow) return;
+    UNROLLED for (int i = 0; i < rows * streams; i++) {
+        dots[i].first = widen_sums(dots[i].first) + x[i % rows * stride].start;
+        dots[i].second = widen_sums(dots[i].second) + x[i % rows * stride].start;
     }
 }
 
