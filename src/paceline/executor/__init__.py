@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from paceline.children import can_encode_options
 from paceline.config import EngineArgs
 from paceline.config.parallel import local_places
+from paceline.heap import collector_paused
 from paceline.messages import AdapterSpec, EngineInfo, TokenMask
 from paceline.worker import rpc
 from paceline.worker.protocol import PendingResult, StepPlan
@@ -64,6 +65,7 @@ def create_executor(args: EngineArgs, replica: int = 0) -> Executor:
         from paceline.executor.remote import RemoteExecutor
 
         return RemoteExecutor(args, partial(LocalProcesses, places))
-    from paceline.worker.worker import Worker
+    with collector_paused():
+        from paceline.worker.worker import Worker
 
     return rpc.extended(Worker, args.worker_extension_cls)(args, places[0])

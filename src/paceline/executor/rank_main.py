@@ -19,6 +19,7 @@ from paceline.children import decode_options
 from paceline.exceptions import PacelineError, ValidationError
 from paceline.executor import wire
 from paceline.framing import READ_SIZE, Inbox, frame
+from paceline.heap import collector_paused
 from paceline.worker import rpc
 from paceline.worker.protocol import PendingResult
 
@@ -112,7 +113,8 @@ class Rank:
 
     def _start(self, start: wire.Start) -> None:
         logging.getLogger("paceline").setLevel(start.log_level)
-        from paceline.worker.worker import Worker
+        with collector_paused():
+            from paceline.worker.worker import Worker
 
         args = decode_options(start.options)
         self._worker = worker = rpc.extended(Worker, args.worker_extension_cls)(args, start.place)

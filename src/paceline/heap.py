@@ -1,0 +1,24 @@
+"""The process's own memory, around a start and an end."""
+
+import ctypes
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For importing torch, which makes no garbage but sets off several full collections."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def trim_heap() -> None:
+    """glibc holds on to freed buffers of up to 32 MiB, and loading weights makes many."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
