@@ -1,6 +1,7 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 VENV ?= .venv
+WORKERS ?= 2
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 PACKERS := autoawq==0.2.9 auto-gptq==0.7.1  # see tests/support/packers.py
@@ -14,8 +15,10 @@ KERNELS := $(shell find src/paceline/platforms/cpu/csrc -name '*.[ch]')
 serve: $(VENV)/installed
 	$(BIN)/paceline serve "$(MODEL)" $(ARGS)
 
+# Many tests start processes, which would each compile the source where Python may not cache it.
 test: $(VENV)/installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/python -m compileall -q src
+	$(BIN)/pytest -n $(WORKERS) --dist loadfile $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

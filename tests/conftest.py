@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -5,9 +6,19 @@ import torch
 
 from tests.support.models import SMOLLM, write_tiny_model
 
-os.environ.setdefault("JAX_PLATFORMS", "cpu")  # JAX reads it on first import
+# JAX reads these on first import. Optimizing tiny programs takes longer than running them.
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:  # each has one core, unless a test asks for more threads
+    torch.set_num_threads(int(os.environ.setdefault("OMP_NUM_THREADS", "1")))
+
+gc.set_threshold(50_000)  # a full collection walks all of torch, transformers and JAX
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(items):

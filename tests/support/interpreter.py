@@ -1,6 +1,9 @@
 """The GPU platform's kernels on host memory, for Triton's interpreter and its cross-compiler."""
 
+from dataclasses import replace
+
 import torch
+from triton.runtime import interpreter
 
 from paceline.platforms.gpu.launcher import Chip, Launcher
 from paceline.platforms.gpu.memory import GpuLayoutOps
@@ -11,6 +14,36 @@ from paceline.platforms.ops import Ops
 from paceline.platforms.reference.memory import ReferenceMemoryOps
 
 SMALL_CHIP = Chip(num_processors=4, shared_memory=227 * 1024, dependent_launch=False)
+
+
+def _spare_idle_work():
+    """Most of the interpreter's time goes to two things that change no result.
+
+    It patches Triton's language again at every call of a helper, and it works out overflow checks
+    that only its debug mode looks at.
+    """
+    builder, launch, patched = (
+        interpreter.interpreter_builder,
+        interpreter.GridExecutor.__call__,
+        set(),
+    )
+    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
+
+    def launch_afresh(executor, *args, **kwargs):
+        patched.clear()
+        return launch(executor, *args, **kwargs)
+
+    def call_helper(helper, *args, **kwargs):
+        if helper.fn.__module__ not in patched:
+            patched.add(helper.fn.__module__)
+            interpreter._patch_lang(helper.fn)
+        return helper.rewrite()(*args, **kwargs)
+
+    interpreter.GridExecutor.__call__ = launch_afresh
+    interpreter.InterpretedFunction.__call__ = call_helper
+
+
+_spare_idle_work()
 
 
 class InterpretedOps(GpuLayoutOps, ReferenceMemoryOps, GpuModelOps, GpuSamplingOps, Ops):

@@ -18,6 +18,7 @@ pytest.importorskip("jax")
 LIBTPU = Path(sys.prefix, "libtpu")  # unpacked by the Makefile
 ENVIRONMENT = {
     "JAX_PLATFORMS": "cpu",
+    "XLA_FLAGS": "",
     "HF_HUB_OFFLINE": "1",
     "TPU_SKIP_MDS_QUERY": "1",
     "TPU_ACCELERATOR_TYPE": "v5litepod-4",
