@@ -139,8 +139,7 @@ def check_answer(job: Job, answer: str) -> None:
 
 async def client(url: str, jobs: Iterator[Job], tally: Tally, patience_s: float) -> None:
     small_buffer = [(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)]
-    limits = httpx.Limits(keepalive_expiry=1)  # well before the server closes an idle connection
-    transport = httpx.AsyncHTTPTransport(verify=False, limits=limits, socket_options=small_buffer)
+    transport = httpx.AsyncHTTPTransport(verify=False, socket_options=small_buffer)
     async with httpx.AsyncClient(base_url=url, transport=transport, timeout=None) as http:
         for job in jobs:
             leaves = job.leaves_after_s is not None
@@ -209,6 +208,8 @@ def main() -> None:
     # The cache is small enough to preempt, and the queue to overflow.
     sizes = [f"--max-num-seqs={batch}", f"--max-num-queued-reqs={9 * batch}", "--block-size=16"]
     sizes += [f"--num-gpu-blocks-override={max(batch, 24)}", "--max-model-len=384"]
+    # On a busy machine these clients lag by seconds, and would reuse connections as they close.
+    sizes += [f"--http-timeout-keep-alive={args.patience:.0f}"]
     with serving(args.model, *sizes, *flags) as url:
         started = time.monotonic()
         tally, peaks = asyncio.run(soak(url, args))
