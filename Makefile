@@ -16,9 +16,10 @@ serve: $(VENV)/installed
 	$(BIN)/paceline serve "$(MODEL)" $(ARGS)
 
 # Many tests start processes, which would each compile the source where Python may not cache it.
+# Files keep their order, so that those that share a server follow each other.
 test: $(VENV)/installed-dev
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest -n $(WORKERS) --dist loadfile $(ARGS)
+	$(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

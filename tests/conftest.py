@@ -8,7 +8,9 @@ from tests.support.models import SMOLLM, write_tiny_model
 
 # JAX reads these on first import. Optimizing tiny programs takes longer than running them.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+)
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:  # each has one core, unless a test asks for more threads

@@ -3,6 +3,8 @@
 from dataclasses import replace
 
 import torch
+import triton
+from triton.language import core
 from triton.runtime import interpreter
 
 from paceline.platforms.gpu.launcher import Chip, Launcher
@@ -17,7 +19,7 @@ SMALL_CHIP = Chip(num_processors=4, shared_memory=227 * 1024, dependent_launch=F
 
 
 def _spare_idle_work():
-    """Most of the interpreter's time goes to two things that change no result.
+    """Much of the interpreter's time goes to two things that change no result.
 
     It patches Triton's language again at every call of a helper, and it works out overflow checks
     that only its debug mode looks at.
@@ -43,7 +45,28 @@ def _spare_idle_work():
     interpreter.InterpretedFunction.__call__ = call_helper
 
 
-_spare_idle_work()
+def _defer_tuple_types():
+    """Each tensor's shape is a tuple, whose type is spelled out at once and seldom read."""
+    set_up, get_field = core.tuple.__init__, core.tuple.__getattr__
+
+    def set_up_lazily(self, args, type=None):
+        if type is None:
+            self.values = list(args)
+        else:
+            set_up(self, args, type)
+
+    def get_type_or_field(self, name):
+        if name != "type":
+            return get_field(self, name)
+        self.type = core._type_for_tuple_values(self.values)
+        return self.type
+
+    core.tuple.__init__, core.tuple.__getattr__ = set_up_lazily, get_type_or_field
+
+
+if triton.knobs.runtime.interpret:
+    _spare_idle_work()
+    _defer_tuple_types()
 
 
 class InterpretedOps(GpuLayoutOps, ReferenceMemoryOps, GpuModelOps, GpuSamplingOps, Ops):

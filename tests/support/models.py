@@ -68,8 +68,13 @@ def write_tiny_model(folder, family, *, dtype=torch.bfloat16, **overrides):
     return folder
 
 
-@torch.no_grad()
 def logits_of(model, token_ids, dtype=torch.float32, device="cpu"):
+    return _logits(model, tuple(token_ids), dtype, device).clone()
+
+
+@functools.lru_cache(8)  # most scenarios write the same tokens
+@torch.no_grad()
+def _logits(model, token_ids, dtype, device):
     network = _network(model, dtype, device)
     return network(torch.tensor([token_ids], device=device)).logits[0].float().cpu()
 
