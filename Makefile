@@ -46,6 +46,7 @@ ifeq ($(shell uname),Linux)
 	$(BIN)/pip install --no-deps --upgrade --target $(VENV)/torch-npu $(TORCH_NPU)
 endif
 ifeq ($(shell uname -sm),Linux x86_64)
-	$(BIN)/pip install --no-deps --upgrade --target $(VENV)/libtpu $(LIBTPU)
+	$(BIN)/pip install --no-deps --upgrade --target $(VENV)/libtpu $(LIBTPU) \
+		|| echo "WARNING: libtpu could not be installed, so the tests that compile for a TPU will skip."
 endif
 	touch $@

@@ -31,7 +31,7 @@ ENVIRONMENT = {
 def python():
     """Runs Python with libtpu importable and only loopback, and returns its last line as JSON."""
     if not LIBTPU.is_dir():
-        pytest.skip("libtpu, which is for x86 Linux, is not unpacked: run `make test`")
+        pytest.skip("no libtpu: `make test` unpacks it on x86 Linux, if the package index has it")
     unshare = ["unshare", "--net", *(["--user", "--map-root-user"] if os.geteuid() else [])]
     isolated = [*unshare, "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     if not shutil.which("unshare") or subprocess.run([*isolated, "true"], check=False).returncode:
