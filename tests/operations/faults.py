@@ -13,17 +13,25 @@ import numpy as np
 from paceline.platforms.ops import Ops
 from paceline.v1.sample.logits_processor import AdapterLogitsProcessor
 
+_LEAD_UP_S = 0.6
+
 
 def pid(worker):
     return os.getpid()
 
 
 def arm(worker, sender, victim, number, step):
-    """For `collective_rpc`: process `sender` signals `victim` as it launches its `step`th step."""
+    """For `collective_rpc`: process `sender` signals `victim` as it launches its `step`th step.
+
+    The steps up to it are slowed. A tiny model takes them in a few milliseconds, which on a busy
+    machine is before the other requests have arrived, or their first masks.
+    """
     forward, steps = worker.forward, itertools.count(1)
 
     def faulty(plan):
-        if next(steps) == step:
+        if (count := next(steps)) < step:
+            time.sleep(_LEAD_UP_S / step)
+        elif count == step:
             os.kill(victim, number)
         forward(plan)
 
