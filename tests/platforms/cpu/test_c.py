@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from paceline.platforms.cpu.build import LINK_FLAGS, SOURCE_FOLDER, compile_flags
-from paceline.platforms.cpu.kernels import Kernels
+from paceline.platforms.cpu.kernels import INSTRUCTION_SETS, Kernels
 
 TESTS = Path(__file__).parent / "c"
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
@@ -23,7 +23,7 @@ def check(folder, instruction_set, flags, compiler="cc", emulator=()):
     assert subprocess.check_output([*emulator, program], text=True) == "passed\n"
 
 
-@pytest.mark.parametrize("instruction_set", ["portable", "avx2", "avx512", "neon"])
+@pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
 def test_under_sanitizers(tmp_path, instruction_set):
     if instruction_set not in Kernels().usable_instruction_sets:
         pytest.skip(f"this processor has no {instruction_set}")
@@ -31,10 +31,14 @@ def test_under_sanitizers(tmp_path, instruction_set):
     check(tmp_path, instruction_set, ["-O0", *SANITIZERS, *features])
 
 
-def test_avx512_through_simde(tmp_path):
+@pytest.mark.parametrize("instruction_set", ["avx512", "avx512bw"])
+def test_avx512_through_simde(tmp_path, instruction_set):
+    if instruction_set in Kernels().usable_instruction_sets:
+        pytest.skip("it is tested natively")
     if platform.machine() != "x86_64" or not Path("/usr/include/simde").exists():
         pytest.skip("needs x86-64 and libsimde-dev")
-    check(tmp_path, "avx512", ["-O0", *SANITIZERS, "-Wno-psabi", f"-I{TESTS / 'simde_shim'}"])
+    flags = ["-O0", *SANITIZERS, "-Wno-psabi", f"-I{TESTS / 'simde_shim'}"]
+    check(tmp_path, instruction_set, flags)
 
 
 def test_neon_under_qemu(tmp_path):

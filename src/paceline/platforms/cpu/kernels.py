@@ -6,7 +6,7 @@ from pathlib import Path
 
 from paceline.platforms.cpu.build import KernelsUnavailable, find_library
 
-INSTRUCTION_SETS = ("avx512", "avx2", "neon", "portable")  # fastest first
+INSTRUCTION_SETS = ("avx512", "avx512bw", "avx2", "neon", "portable")  # fastest first
 
 _MAX_ARGS = 29
 _LAYOUTS = [struct.Struct(f"{3 + n}q{8 * (_MAX_ARGS - n)}x") for n in range(_MAX_ARGS + 1)]

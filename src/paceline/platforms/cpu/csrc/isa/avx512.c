@@ -17,27 +17,8 @@ BEGIN_TARGET("avx512f,avx512dq,avx512bw,avx512vnni,avx512bf16,fma")
 BEGIN_TARGET("avx512f,avx512dq,avx512bw,avx512vnni,fma")
 #endif
 #define ISA avx512
-#define LANES 16
-#define TILE_ROWS 8 /* more would fit the vector registers, but not their rows' addresses */
 #define BYTE_OFFSET 128
-#include "layer.h"
-
-INLINE vec splat(float x) { return _mm512_set1_ps(x); }
-INLINE vec multiply_add(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
-INLINE vec maximum(vec a, vec b) { return _mm512_max_ps(a, b); }
-INLINE bool any(ivec mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask); }
-
-INLINE vec load_f16(const uint16_t *source) {
-    return _mm512_cvtph_ps(_mm256_loadu_si256((const void *)source));
-}
-
-INLINE ivec load_i8(const int8_t *source) {
-    return (ivec)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const void *)source));
-}
-
-INLINE void store_low_bytes(int8_t *target, ivec x) {
-    _mm_storeu_si128((void *)target, _mm512_cvtepi32_epi8((__m512i)x));
-}
+#include "avx512.h"
 
 INLINE ivec dot_bytes(ivec sums, ivec weights, ivec x) {
     return (ivec)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)weights, (__m512i)x);
