@@ -36,31 +36,10 @@ INLINE void store_low_bytes(int8_t *target, ivec x) {
     memcpy(target, (int32_t[]){packed[0], packed[4]}, LANES);
 }
 
-/* Keeps a sum in its place in the order: GCC would do all the products first, and spill them. */
-INLINE ivec in_order(__m256i sum) {
-    __asm__ volatile("" : "+x"(sum));
-    return (ivec)sum;
-}
-
-INLINE ivec dot_nibbles(ivec sums, ivec weights, ivec x) {
-    __m256i pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)x);
-    return in_order(_mm256_add_epi16((__m256i)sums, pairs));
-}
-
-INLINE ivec widen_sums(ivec sums) {
-    return (ivec)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1));
-}
-
-/* Sums of two products must fit in 16 bits, as they do for weights of up to 128. */
-INLINE ivec dot_bytes(ivec sums, ivec weights, ivec x) {
-    __m256i w = (__m256i)weights;
-    __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8((__m256i)x, w));
-    return in_order((__m256i)(sums + widen_sums((ivec)pairs)));
-}
-
-INLINE ivec dot_shorts(ivec sums, ivec weights, int32_t x) {
-    return (ivec)((uvec)sums + (uvec)_mm256_madd_epi16((__m256i)weights, _mm256_set1_epi32(x)));
-}
+typedef __m256i Register;
+#define MM(name) _mm256_##name
+INLINE Register with_signs(Register x, Register w) { return _mm256_sign_epi8(x, w); }
+#include "without_vnni.h"
 
 #include "../kernels/all.h"
 END_TARGET
