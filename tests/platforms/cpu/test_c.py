@@ -33,8 +33,6 @@ def test_under_sanitizers(tmp_path, instruction_set):
 
 @pytest.mark.parametrize("instruction_set", ["avx512", "avx512bw"])
 def test_avx512_through_simde(tmp_path, instruction_set):
-    if instruction_set in Kernels().usable_instruction_sets:
-        pytest.skip("it is tested natively")
     if platform.machine() != "x86_64" or not Path("/usr/include/simde").exists():
         pytest.skip("needs x86-64 and libsimde-dev")
     flags = ["-O0", *SANITIZERS, "-Wno-psabi", f"-I{TESTS / 'simde_shim'}"]
