@@ -39,12 +39,10 @@ def time_requests(llm, temperature, requests, detokenize=False):
     return seconds
 
 
-def measure_paceline(pack, shape, workloads, options):
-    """Follows the peer's method: the same options, warm-up, runs and median."""
-    peer = load_peer(pack)
+def start_paceline(peer, pack, shape, options):
     from paceline import LLM
 
-    llm = LLM(
+    return LLM(
         str(pack / "models" / shape),
         dtype="bfloat16",
         load_format="dummy",
@@ -53,6 +51,12 @@ def measure_paceline(pack, shape, workloads, options):
         max_model_len=peer.MAX_MODEL_LEN,
         **options,
     )
+
+
+def measure_paceline(pack, shape, workloads, options):
+    """Follows the peer's method: the same options, warm-up, runs and median."""
+    peer = load_peer(pack)
+    llm = start_paceline(peer, pack, shape, options)
     time_requests(llm, 0.0, [(list(range(128)), 1)])
     print(json.dumps({"figure": "startup", "value": peer.process_age()}), flush=True)
     for name in workloads:
