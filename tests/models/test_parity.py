@@ -57,15 +57,16 @@ def test_biases_other_types_and_shards(tmp_path, platform, dtype):
 @pytest.mark.parametrize(
     ("family", "hidden", "inner", "heads"), [("qwen3", 1024, 3072, 16), ("llama", 4096, 14336, 32)]
 )
+@pytest.mark.parametrize("num_short", [70, 200])
 def test_full_width_layers_and_long_prompts_with_default_options(
-    tmp_path, family, hidden, inner, heads
+    tmp_path, family, hidden, inner, heads, num_short
 ):
     """The widths that the benchmark times, so that the same kernels and tiles run."""
     sizes = {"hidden_size": hidden, "intermediate_size": inner, "num_attention_heads": heads}
     sizes |= {"num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 4096}
     write_tiny_model(tmp_path, family, **sizes)
     rng = random.Random(0)
-    lengths = [1500, *(rng.randrange(1, 40) for _ in range(70))]
+    lengths = [1500, *(rng.randrange(1, 40) for _ in range(num_short))]
     prompts = [{"prompt_token_ids": [rng.randrange(1000) for _ in range(n)]} for n in lengths]
     params = SamplingParams(seed=1, max_tokens=NUM_OUTPUTS, ignore_eos=True, logprobs=5)
     options = {"kv_cache_memory_bytes": 2**28, "enable_prefix_caching": False}

@@ -29,11 +29,11 @@ def need_a_device(rig):
         pytest.skip("NumPy adds up in an order of its own")
 
 
-@pytest.mark.parametrize("rows", [5, 100, 300])
+@pytest.mark.parametrize("rows", [5, 100, 200, 300])
 @pytest.mark.parametrize("fusion", ["", "norm silu_gate bias", "residual"])
 def test_fp8_activations(gpu, rows, fusion):
     """The inputs are ones that rounding keeps, so the reference computes the same thing."""
-    if gpu.name == "interpreter" and rows > 128:
+    if gpu.name == "interpreter" and rows > 256:
         pytest.skip("left to cuBLAS")
     switch_on(gpu, "rounds_activations")
     outputs, inputs = 80, 640

@@ -18,6 +18,12 @@ def test_linear(rig, rows, fusion, outputs, inputs):
     check_linear(rig, rows, fusion, outputs, inputs)
 
 
+@pytest.mark.parametrize("rows", [63, 64, 65, 129])
+@pytest.mark.parametrize("inputs", [200, 204])
+def test_a_residual_is_added_once_where_tiles_overlap_or_rows_are_unaligned(rig, rows, inputs):
+    check_linear(rig, rows, "residual", 74, inputs)
+
+
 @pytest.mark.parametrize("rows", [1, 5, 300])
 @pytest.mark.parametrize("fusion", RARE_FUSIONS)
 def test_linear_with_other_norms_and_activations(rig, rows, fusion):

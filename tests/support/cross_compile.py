@@ -31,7 +31,7 @@ from paceline.platforms.tensors import AttentionLayer, BatchShape, Routing
 from paceline.worker.rows import RowWriter
 from tests.support.interpreter import InterpretedFnuzOps, InterpretedOps
 
-H100 = Chip(num_processors=132, shared_memory=227 * 1024, dependent_launch=True)
+H100 = Chip(num_processors=132, shared_memory=227 * 1024, dependent_launch=True, copies_tiles=True)
 MI300X = Chip(num_processors=304, shared_memory=64 * 1024, dependent_launch=False)
 TARGETS = {"sm_90": GPUTarget("cuda", 90, 32), "gfx942": GPUTarget("hip", "gfx942", 64)}
 

@@ -15,7 +15,9 @@ from paceline.platforms.gpu.sampling import GpuSamplingOps
 from paceline.platforms.ops import Ops
 from paceline.platforms.reference.memory import ReferenceMemoryOps
 
-SMALL_CHIP = Chip(num_processors=4, shared_memory=227 * 1024, dependent_launch=False)
+SMALL_CHIP = Chip(
+    num_processors=4, shared_memory=227 * 1024, dependent_launch=False, copies_tiles=True
+)
 
 
 def _spare_idle_work():

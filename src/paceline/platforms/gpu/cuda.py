@@ -36,6 +36,7 @@ class CudaPlatform(GpuPlatform):
             num_processors=self._device.multi_processor_count,
             shared_memory=self._device.shared_memory_per_block_optin,  # type: ignore[attr-defined]
             dependent_launch=major >= 9,
+            copies_tiles=major >= 9,
             rounds_activations=major >= 9 and has_fp8_cache,
             deterministic=args.deterministic,
         )

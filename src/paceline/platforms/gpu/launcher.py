@@ -19,6 +19,7 @@ class Chip:
     num_processors: int
     shared_memory: int  # bytes that one program may use
     dependent_launch: bool  # programmatic dependent launch and bulk prefetch: Hopper and later
+    copies_tiles: bool = False  # into shared memory, from a descriptor (TMA): Hopper and later
     rounds_activations: bool = False  # to FP8, for FP8 weights
     deterministic: bool = False  # a row's results must not depend on the rest of its batch
 

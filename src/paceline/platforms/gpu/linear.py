@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 import triton
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from paceline.platforms.gpu import tiles
 from paceline.platforms.gpu.kernels import epilogue, rowwise
@@ -92,6 +93,7 @@ def matmul(
     launcher.chain(
         kernels.matmul,
         (-(-weight.rows // tile.n) * -(-len(x) // tile.m),),
+        *_describe_tiles(launcher, x, weight.matrix, tile),
         *(x, x_scales, *weight.tensors, weight.bias, residual, out, len(x)),
         **weight.layout,
         **weight.epilogue(softcap),
@@ -99,6 +101,18 @@ def matmul(
         BLOCK_M=tile.m,
     )
     return out
+
+
+def _describe_tiles(
+    launcher: Launcher, x: torch.Tensor, matrix: torch.Tensor, tile: tiles.LinearTile
+) -> tuple[TensorDescriptor, TensorDescriptor] | tuple[None, None]:
+    """For the copy engine, which needs rows that start on 16 bytes, and a whole tile of them."""
+    goes_as_stored = x.dtype == matrix.dtype and x.element_size() <= 2
+    is_aligned = x.data_ptr() % 16 == 0 and x.shape[1] * x.element_size() % 16 == 0
+    if not (launcher.chip.copies_tiles and goes_as_stored and is_aligned and len(x) >= tile.m):
+        return None, None
+    describe = TensorDescriptor.from_tensor
+    return describe(x, [tile.m, tile.k]), describe(matrix, [tile.n, tile.k])
 
 
 def tile_settings(tile: tiles.LinearTile) -> dict[str, Any]:

@@ -26,7 +26,7 @@ class AttentionTile(NamedTuple):
 
 
 _SMALL = LinearTile(32, 64, 32, 4, 3)
-_LARGE = LinearTile(128, 256, 64, 8, 3)
+_LARGE = LinearTile(128, 256, 64, 8, 4)
 
 
 def for_linear(
@@ -47,7 +47,8 @@ def for_linear(
         return _for_few_rows(chip, rows, n)
     if has_function and rows >= 1024 and k <= 2048:  # short, so a second pass would show
         return _LARGE
-    return _for_many_rows(chip, rows, n) if chip.deterministic else None
+    saves_a_pass = has_function and rows <= 256 and -rows % 128 <= 32  # with nearly full tiles
+    return _for_many_rows(chip, rows, n) if chip.deterministic or saves_a_pass else None
 
 
 def for_one_row(chip: Chip, n: int, k: int, bits: int) -> LinearTile:
@@ -71,13 +72,15 @@ def for_one_integer_row(chip: Chip, n: int, k: int, bits: int) -> LinearTile:
 def _for_few_rows(chip: Chip, rows: int, n: int) -> LinearTile:
     """The narrowest tile that fits in one wave; failing that, several programs a processor."""
     width = -(-rows // 64) * n / chip.num_processors
+    if width <= 16:
+        return LinearTile(64, 16, 256, 4, 5 if rows > 64 else 4)
     if width <= 32:
-        return LinearTile(64, 16 if width <= 16 else 32, 256, 4, 4)
+        return LinearTile(64, 32, 256, 4, 4)
     if width <= 64:
         return LinearTile(64, 64, 128, 4, 4)
-    if width <= 128 or rows <= 64:
+    if rows <= 64:
         return LinearTile(64, 64, 128, 4, 3)
-    return LinearTile(64, 64, 64, 4, 4)
+    return LinearTile(64, 128, 128, 4, 4) if width <= 128 else LinearTile(64, 64, 64, 4, 4)
 
 
 def _for_many_rows(chip: Chip, rows: int, n: int) -> LinearTile:
@@ -90,7 +93,7 @@ def _for_many_rows(chip: Chip, rows: int, n: int) -> LinearTile:
 
 def _for_fp8(chip: Chip, rows: int, n: int) -> LinearTile | None:
     """Both operands are FP8, so twice the columns fit."""
-    if rows > 128 and n % 16 == 0 and not chip.deterministic:
+    if rows > 256 and n % 16 == 0 and not chip.deterministic:
         return None
     tile = _for_few_rows(chip, rows, n) if rows <= 64 else _for_many_rows(chip, rows, n)
     return tile._replace(k=2 * tile.k)
@@ -127,9 +130,11 @@ def for_decode(
     waves = num_seqs * num_kv_heads / chip.num_processors
     if num_seqs == 1 or key_bytes > 512:
         return AttentionTile(queries, positions, warps, 2, 512 if num_seqs == 1 else 0)
-    if 1 < waves <= 4 and chip.shared_memory >= _HOPPER_SHARED_MEMORY:
-        return AttentionTile(queries, positions, 4, 4, 128)
-    return AttentionTile(queries, positions, warps, 3, 128 if waves <= 4 else 0)
+    if waves <= 1 or chip.shared_memory < _HOPPER_SHARED_MEMORY:
+        return AttentionTile(queries, positions, warps, 3, 128)
+    if waves <= 7:
+        return AttentionTile(queries, positions, 4, 4, 64)
+    return AttentionTile(queries, positions, warps, 2, 64)  # programs hide each other's waits
 
 
 def for_prefill(chip: Chip, mean_tokens: int, group: int, key_bytes: int) -> AttentionTile:

@@ -26,7 +26,20 @@ def _mix(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _gumbel_noise(settings: tl.tensor, position: tl.tensor, ids: tl.tensor) -> tl.tensor:
+def _log(x: tl.tensor, HAS_PTX: tl.constexpr) -> tl.tensor:
+    """The hardware's logarithm is one instruction, and is off by about 2^-22 near 1."""
+    if HAS_PTX:
+        code: tl.constexpr = "lg2.approx.ftz.f32 $0, $1;"
+        y = 0.6931471805599453 * tl.inline_asm_elementwise(code, "=r,r", [x], tl.float32, True, 1)
+    else:
+        y = tl.log(x)
+    return y
+
+
+@triton.jit
+def _gumbel_noise(
+    settings: tl.tensor, position: tl.tensor, ids: tl.tensor, HAS_PTX: tl.constexpr
+) -> tl.tensor:
     low = tl.load(settings + SEED_LOW).to(tl.uint32, bitcast=True)
     high = tl.load(settings + SEED_HIGH).to(tl.uint32, bitcast=True)
     first_key = _mix(_mix(position.to(tl.uint32) + 0x9E3779B9) + low)
@@ -34,7 +47,7 @@ def _gumbel_noise(settings: tl.tensor, position: tl.tensor, ids: tl.tensor) -> t
     bits = _mix(_mix(ids.to(tl.uint32) + first_key) ^ second_key)
     u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
     series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4))))  # 1 - u would round small u away
-    return -tl.log(tl.where(u < 2.0**-5, series, -tl.log(1 - u)))
+    return -_log(tl.where(u < 2.0**-5, series, -_log(1 - u, HAS_PTX)), HAS_PTX)
 
 
 @triton.jit
@@ -60,7 +73,7 @@ def best_in_chunks(
     temperature = tl.load(floats + row * FLOATS_WIDTH + TEMPERATURE)
     if temperature > 0:
         position = position_of(computed, offsets, row, seq)
-        x = x / temperature + _gumbel_noise(ints + row * INTS_WIDTH, position, ids)
+        x = x / temperature + _gumbel_noise(ints + row * INTS_WIDTH, position, ids, PDL)
     is_nan = x != x
     x = tl.where(is_nan, -MINUS_INF, x)
     best = tl.max(x)

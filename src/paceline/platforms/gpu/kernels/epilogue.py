@@ -11,6 +11,19 @@ from paceline.platforms.gpu.kernels.common import await_inputs, soft_cap
 
 
 @triton.jit
+def load_residual(
+    residual: tl.tensor,
+    rows: tl.tensor,
+    real: tl.tensor,
+    features: tl.tensor,
+    N: tl.constexpr,
+    GATED: tl.constexpr,
+) -> tl.tensor:
+    columns = features // 2 + features % 2 * (N // 2) if GATED else features
+    return tl.load(residual + rows * N + columns, real & (features < N), 0.0)
+
+
+@triton.jit
 def load_addends(
     bias: tl.tensor,
     residual: tl.tensor,
@@ -24,8 +37,7 @@ def load_addends(
     if bias is not None:
         total += tl.load(bias + features, features < N, 0.0).to(tl.float32)
     if residual is not None:
-        columns = features // 2 + features % 2 * (N // 2) if GATED else features
-        total += tl.load(residual + rows * N + columns, real & (features < N), 0.0).to(tl.float32)
+        total += load_residual(residual, rows, real, features, N, GATED).to(tl.float32)
     return total
 
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from paceline.platforms.gpu.kernels.common import await_inputs
-from paceline.platforms.gpu.kernels.epilogue import load_addends, store_activated
+from paceline.platforms.gpu.kernels.epilogue import load_addends, load_residual, store_activated
 from paceline.platforms.gpu.kernels.weights import load_stored, row_scales, split_runs, widen
 
 
@@ -121,6 +121,8 @@ def _multiply(
 
 @triton.jit(do_not_specialize=["num_rows"])
 def matmul(
+    x_tiles: tl.tensor_descriptor,
+    weight_tiles: tl.tensor_descriptor,
     x: tl.tensor,
     x_scales: tl.tensor,
     weight: tl.tensor,
@@ -140,20 +142,39 @@ def matmul(
     BLOCK_K: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """`x_tiles` and `weight_tiles` describe `x` and `weight` to the copy engine, or are None."""
     # Programs that run together share a band of row tiles and a few weight tiles, which L2 holds.
     BAND: tl.constexpr = 8
     NUM_TILES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     band, within = tl.program_id(0) // (BAND * NUM_TILES), tl.program_id(0) % (BAND * NUM_TILES)
     height = tl.minimum(tl.cdiv(num_rows, BLOCK_M) - band * BAND, BAND)
     row_tile, tile = band * BAND + within % height, within // height
-    rows = (row_tile * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)[:, None]
-    features, real = tile * BLOCK_N + tl.arange(0, BLOCK_N), rows < num_rows
+    first_row = row_tile * BLOCK_M
+    if x_tiles is not None:  # rows past the end are slow to copy, so the last tile steps back
+        first_row = tl.minimum(first_row, num_rows - BLOCK_M)
+    rows = (first_row + tl.arange(0, BLOCK_M)).to(tl.int64)[:, None]
+    real = (rows >= row_tile * BLOCK_M) & (rows < num_rows)
+    features = tile * BLOCK_N + tl.arange(0, BLOCK_N)
     lines = tl.minimum(features, N - 1).to(tl.int64)
     await_inputs(PDL)
-    y = _multiply(x + rows * K, real, weight, scales, zeros, lines, K, GROUP, BLOCK_K)
+    # A small tile has the registers to load its residual while it multiplies.
+    HOLDS_RESIDUAL: tl.constexpr = residual is not None and BLOCK_M * BLOCK_N <= 4096
+    if HOLDS_RESIDUAL:
+        held = load_residual(residual, rows, real, features[None, :], N, GATED)
+    if x_tiles is None:
+        y = _multiply(x + rows * K, real, weight, scales, zeros, lines, K, GROUP, BLOCK_K)
+    else:
+        y = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        for at in range(0, K, BLOCK_K):  # past an edge, the copies give zeros
+            w = weight_tiles.load([tile * BLOCK_N, at])
+            y = tl.dot(x_tiles.load([first_row, at]), tl.trans(w), y)
+        y *= row_scales(scales, lines[None, :], K, GROUP)
     if x_scales is not None:
         y *= tl.load(x_scales + rows, real, 0.0)
-    y += load_addends(bias, residual, rows, real, features[None, :], N, GATED)
+    if HOLDS_RESIDUAL:
+        y += load_addends(bias, None, rows, real, features[None, :], N, GATED) + held.to(tl.float32)
+    else:
+        y += load_addends(bias, residual, rows, real, features[None, :], N, GATED)
     store_activated(y, out, rows, real, tile, N, FUNCTION, GATED)
 
 
