@@ -81,8 +81,8 @@ def test_an_idle_executor_notices_too(tiny_llama):
     )
     [pid] = executor.collective_rpc(ranks.pid)
     executor.check_health()
-    os.kill(pid, signal.SIGHUP)
-    with pytest.raises(EngineDeadError, match=r"Rank 0 .* was ended by a signal \(Hangup\)"):
+    os.kill(pid, signal.SIGALRM)
+    with pytest.raises(EngineDeadError, match=r"Rank 0 .* was ended by a signal \(Alarm clock\)"):
         for _ in range(300):
             executor.check_health()
             time.sleep(0.1)
