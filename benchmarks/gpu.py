@@ -72,6 +72,7 @@ def figures(command, **environment):
     output = subprocess.run(
         command, env=os.environ | environment, stdout=subprocess.PIPE, text=True, check=True
     ).stdout
+    print(output, end="", file=sys.stderr, flush=True)  # kept even if a later engine is stopped
     lines = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
     return {line["figure"]: line["value"] for line in lines}
 
