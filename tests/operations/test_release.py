@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from paceline import LLM, SamplingParams
 from paceline.children import child_environment
 from paceline.exceptions import ConfigError, EngineAsleepError, ModelLoadError, ValidationError
+from paceline.heap import collector_paused
 from tests.operations.support import (
     PLATFORMS,
     SMALL,
@@ -128,7 +129,8 @@ def test_an_async_engines_sleep_modes_and_its_release_on_del(model, tmp_path):
         del engine
         assert descendants() == before
 
-    asyncio.run(main())
+    with collector_paused():  # so that a cycle through the engine always shows
+        asyncio.run(main())
 
 
 @pytest.mark.parametrize("platform", PLATFORMS)

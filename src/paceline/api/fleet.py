@@ -1,12 +1,13 @@
 """The replicas behind one `AsyncLLM`, and the open requests that they share out."""
 
 import asyncio
+import copy
 import logging
 import os
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
@@ -27,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 _SHUT_DOWN = "The engine has been shut down. Make a new one."
 _POLL_S = 0.01
+_Result = TypeVar("_Result")
 
 
 class Fleet:
@@ -42,7 +44,7 @@ class Fleet:
         self._owner_pid = os.getpid()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._failure: str | None = None
-        self._last_change: asyncio.Task[None] | None = None
+        self._last_change: asyncio.Task[Any] | None = None
 
     def launch(self) -> None:
         for index in range(self._args.data_parallel_size):
@@ -124,18 +126,21 @@ class Fleet:
         await self._in_turn(change)
 
     async def wake_up(self, tags: Sequence[str] | None) -> None:
-        async def change() -> None:
+        async def change() -> Exception | None:
             if not self.sleep.is_ended_by(tags):
-                return
+                return None
             for replica in self.replicas:
                 replica.wake()
             await self._until(lambda: all(r.state != "waking" for r in self.replicas))
             if errors := [r.wake_error for r in self.replicas if r.wake_error is not None]:
                 await self._release_devices()
-                raise errors[0]
+                return errors[0]
             self.sleep.end()
+            return None
 
-        await self._in_turn(change)
+        if error := await self._in_turn(change):
+            # The original is kept here, and with a traceback it would keep the `AsyncLLM` alive.
+            raise copy.copy(error)
 
     def shutdown(self, grace_s: float = EXIT_GRACE_S, *, is_finalizer: bool = False) -> None:
         """Any thread may call this. A finalizer can run in the middle of the loop's own work."""
@@ -216,19 +221,19 @@ class Fleet:
             await asyncio.sleep(_POLL_S)
         self.connect()
 
-    async def _in_turn(self, change: Callable[[], Awaitable[None]]) -> None:
+    async def _in_turn(self, change: Callable[[], Awaitable[_Result]]) -> _Result:
         """After the changes before it, and to its end even if the caller goes away."""
         self.connect()
         earlier = self._last_change
 
-        async def run() -> None:
+        async def run() -> _Result:
             if earlier is not None and not earlier.done():
                 await asyncio.wait([earlier])
             self.connect()
-            await change()
+            return await change()
 
-        self._last_change = asyncio.create_task(run())
-        await asyncio.shield(self._last_change)
+        self._last_change = task = asyncio.create_task(run())
+        return await asyncio.shield(task)
 
     def _fail(self, message: str) -> None:
         if self._failure is None:
