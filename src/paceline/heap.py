@@ -14,6 +14,10 @@ def collector_paused() -> Iterator[None]:
     try:
         yield
     finally:
+        if not gc.get_freeze_count():  # what the program itself froze must stay so
+            # This ages the new objects. Left young, they would all be walked at once, twice.
+            gc.freeze()
+            gc.unfreeze()
         if was_enabled:
             gc.enable()
 
