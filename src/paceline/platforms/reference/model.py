@@ -21,6 +21,7 @@ from paceline.platforms.tensors import (
 )
 from paceline.platforms.weights import as_floats
 
+_QUERIES_AT_ONCE = 64  # bounds the memory that attention scores take
 _FUNCTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
@@ -138,7 +139,11 @@ class ReferenceModelOps(ModelOps, SplitOps):
 
         out = torch.zeros_like(q)  # [T, heads, head_dim]
         for span, context_slots in batch.plan:
-            out[span] = _attend(q[span], cache[context_slots], batch.positions[span], spec)
+            context = cache[context_slots]
+            parts = (x[span].split(_QUERIES_AT_ONCE) for x in (out, q, batch.positions))
+            for result, queries, positions in zip(*parts, strict=True):
+                visible = context[: int(positions.max()) + 1] if spec.causal else context
+                result.copy_(_attend(queries, visible, positions, spec))
         return out.flatten(1)
 
     def take(self, x: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
