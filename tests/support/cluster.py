@@ -20,6 +20,7 @@ import psutil
 NAMESPACES = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
 HEAD, URL = "10.77.0.1", "http://127.0.0.1:8000"
 PROMPT, NUM_TOKENS = "The lighthouse keeper climbed the stairs, and", 120
+CLIENT = httpx.Client(trust_env=False, headers={"connection": "close"})
 ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -66,7 +67,7 @@ def start_node(number):
 
 def is_healthy():
     with suppress(httpx.TransportError):
-        return httpx.get(f"{URL}/health", trust_env=False).status_code == 200
+        return CLIENT.get(f"{URL}/health").status_code == 200
     return False
 
 

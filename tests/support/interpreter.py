@@ -66,9 +66,23 @@ def _defer_tuple_types():
     core.tuple.__init__, core.tuple.__getattr__ = set_up_lazily, get_type_or_field
 
 
+def _remember_numpy_types():
+    """The interpreter builds a table of all types for each one that it looks up."""
+    look_up, known = interpreter._get_np_dtype, {}
+
+    def look_up_once(dtype):
+        name = dtype.scalar.name
+        if name not in known:
+            known[name] = look_up(dtype)
+        return known[name]
+
+    interpreter._get_np_dtype = look_up_once
+
+
 if triton.knobs.runtime.interpret:
     _spare_idle_work()
     _defer_tuple_types()
+    _remember_numpy_types()
 
 
 class InterpretedOps(GpuLayoutOps, ReferenceMemoryOps, GpuModelOps, GpuSamplingOps, Ops):
