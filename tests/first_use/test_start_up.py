@@ -14,6 +14,7 @@ import termios
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import psutil
 import pytest
@@ -26,12 +27,15 @@ needs_curl = pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
 
 
 class Hub(BaseHTTPRequestHandler):
-    """org/open and org/gated hold a folder's files. org/slow never finishes sending its weights."""
+    """org/open and org/gated hold a folder's files. org/slow never finishes sending its weights.
+
+    org/mirrored is open, but its files are listed only by branch.
+    """
 
     def do_GET(self):
         name, *rest = self.path.partition("?")[0].partition("/org/")[2].split("/")
         files = {path.name: path for path in self.server.folder.iterdir()}
-        if not name:
+        if not name or (name == "mirrored" and rest == ["revision", COMMIT]):
             return self.answer(404, b"{}")
         if self.path.startswith("/api/"):
             siblings = [{"rfilename": file} for file in files]
@@ -159,3 +163,17 @@ def test_the_curl_line_suits_the_model(server, pooling_server):
     assert (
         reply["model"] == '<b>it\'s</b> $(exit) "é"' and len(reply["data"][0]["embedding"]) == 384
     )
+
+
+def test_a_download_is_finished_from_a_mirror_that_lists_only_branches(hub):
+    def generate():
+        words = "generate", "org/mirrored", "Hi", "--max-tokens=1"
+        with start(*words, env=hub, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+            _, errors = process.communicate()
+        assert process.returncode == 0, errors
+
+    generate()
+    [weights] = Path(hub["HF_HUB_CACHE"]).glob("*/snapshots/*/model.safetensors")
+    weights.unlink()
+    generate()
+    assert weights.is_file()

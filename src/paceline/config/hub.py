@@ -3,11 +3,16 @@
 import logging
 import re
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from huggingface_hub import constants
 
 from paceline.exceptions import ModelLoadError
+
+if TYPE_CHECKING:
+    from huggingface_hub import ModelInfo
 
 logger = logging.getLogger(__name__)
 
@@ -62,12 +67,8 @@ class HubRepo:
         return commit if is_cached else None
 
     def _list_files(self) -> set[str]:
-        from huggingface_hub import HfApi
-
         try:
-            info = HfApi().model_info(
-                self._name, revision=self._commit or self._revision, timeout=_LISTING_TIMEOUT_S
-            )
+            info = self._describe()
         except Exception as error:  # the client's errors share no base class across versions
             if self._commit is None:
                 raise self._explain(error) from None
@@ -77,6 +78,20 @@ class HubRepo:
             return set()
         self._commit = self._commit or str(info.sha)
         return {file.rfilename for file in info.siblings or ()}
+
+    def _describe(self) -> "ModelInfo":
+        from huggingface_hub import HfApi, errors
+
+        ask = partial(HfApi().model_info, self._name, timeout=_LISTING_TIMEOUT_S)
+        try:
+            return ask(revision=self._commit or self._revision)
+        except errors.HfHubHTTPError as error:
+            if self._commit is None or error.response.status_code != 404:
+                raise
+            # Some mirrors list only branches. That will do while the branch is at our commit.
+            if (info := ask(revision=self._revision)).sha != self._commit:
+                raise
+            return info
 
     def _download(self, name: str) -> Path:
         from huggingface_hub import hf_hub_download
