@@ -127,4 +127,5 @@ def test_with_a_split_executor(model, split, mishaps, caplog):
             heard = asyncio.run(disturbed(engine, DECODE, number, 30, rank=1, victim=victim))
             assert all(map(was_midway, heard))
     assert re.search(r"[Rr]ank 1\b.*Starting another", caplog.text)
+    assert "was computing" not in caplog.text  # ranks that only poll must not earn it more time
     assert descendants() == before

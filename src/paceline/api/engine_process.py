@@ -93,18 +93,19 @@ class EngineProcess:
         """What has arrived, or None once the process has ended."""
         return self._inbox.receive(self._socket)
 
-    def cpu_seconds(self) -> float:
-        """With that of its descendants."""
+    def cpu_seconds(self) -> dict[int, float]:
+        """By process id: its own, and that of each descendant."""
         self.find_descendants()
-        total = 0.0
+        used = {}
         for process in (self._watched, *self._descendants):
             with suppress(psutil.Error):
-                total += sum(process.cpu_times()[:2])
-        return total
+                used[process.pid] = sum(process.cpu_times()[:2])
+        return used
 
     def waits_for_machine(self) -> bool:
-        """Whether it would be working if it got a core, or if its disk were quicker."""
-        return _status(self._watched) in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+        """Whether it or a descendant would be working, given a core or a quicker disk."""
+        waiting = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+        return any(_status(process) in waiting for process in (self._watched, *self._descendants))
 
     def find_descendants(self) -> None:
         """Once the process has died, nothing else tells whose they were."""

@@ -5,7 +5,7 @@ import time
 from paceline.api.engine_process import EngineProcess
 
 _BUSY_FACTOR = 10  # a long step, a compile and an endless loop look alike from outside
-_MIN_CPU_SHARE = 0.01  # heartbeats and polling stay below this
+_MIN_CPU_SHARE = 0.05  # for one process; in an idle rank, gloo's polling can take over 1%
 _CPU_CLOCK_S = 0.01
 
 
@@ -17,9 +17,10 @@ class Watchdog:
         self.has_progressed = False  # the caller sets it
         self._idle_limit_s = timeout_s + allowance_s
         self._busy_limit_s = _BUSY_FACTOR * timeout_s + allowance_s
-        self._least_cpu_s = max(_MIN_CPU_SHARE * timeout_s, 3 * _CPU_CLOCK_S)
+        self._least_cpu_s = max(_MIN_CPU_SHARE * self._idle_limit_s, 3 * _CPU_CLOCK_S)
         self._looked_at = time.monotonic()
-        self._silent_s = self._idle_s = self._cpu_s = 0.0
+        self._silent_s = self._idle_s = 0.0
+        self._cpu_s: dict[int, float] = {}  # by process, when the engine last seemed busy
 
     @property
     def is_worried(self) -> bool:
@@ -35,8 +36,9 @@ class Watchdog:
             return None
         self._silent_s += watched_s
         self._idle_s += watched_s
-        cpu_s = process.cpu_seconds()  # it falls when a child exits
-        if abs(cpu_s - self._cpu_s) >= self._least_cpu_s or process.waits_for_machine():
+        cpu_s = process.cpu_seconds()
+        most_s = max((used - self._cpu_s.get(pid, 0) for pid, used in cpu_s.items()), default=0)
+        if most_s >= self._least_cpu_s or process.waits_for_machine():
             self._cpu_s, self._idle_s = cpu_s, 0.0
         if self._share_of_limit() < 1:
             return None
