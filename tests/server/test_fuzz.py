@@ -3,6 +3,7 @@
 from collections import Counter
 
 import pytest
+import requests
 import schemathesis
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from schemathesis import GenerationMode
@@ -47,10 +48,11 @@ def fuzz(server, valid, words=("",)):
     schema = schemathesis.openapi.from_dict(server.http.get("/openapi.json").json())
     schema.validate()
     headers = {"authorization": f"Bearer {server.key}"}
-    served = Counter()
+    served, session = Counter(), requests.Session()
+    session.trust_env = False
 
     def send(case):
-        reply = case.call(base_url=server.url, headers=headers, timeout=120)
+        reply = case.call(base_url=server.url, headers=headers, session=session, timeout=120)
         case.validate_response(reply, checks=CHECKS)
         assert b'"InternalServerError"' not in reply.content  # late in a stream
         served[case.path] += reply.status_code == 200
@@ -62,6 +64,7 @@ def fuzz(server, valid, words=("",)):
             continue
         for mode, count in NUM_CASES.items() if operation.body else [(GenerationMode.POSITIVE, 5)]:
             run_cases(operation.as_strategy(generation_mode=mode), count, send)
+        session.close()
         wait_for(server.is_idle)
 
     assert served.keys() == {p for p in schema.raw_schema["paths"] if any(w in p for w in words)}

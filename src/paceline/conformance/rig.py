@@ -1,7 +1,7 @@
 """Runs one procedure on a platform's ops and on the reference's."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -72,8 +72,7 @@ class Rig:
 
     def random(self, *shape: int, seed: int, scale: float = 1.0, mean: float = 0.0) -> torch.Tensor:
         """Values that the platform's type holds exactly."""
-        values = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
-        return (values * scale + mean).to(self.dtype)
+        return _normal(shape, seed, scale, mean, self.dtype).clone()
 
     def weights(
         self, ops: Ops, outputs: int, inputs: int, form: WeightForm | None, seed: int
@@ -92,6 +91,14 @@ class Rig:
         zeros = torch.randint(-limit // 2, limit // 2, scales.shape, generator=generator).char()
         parts = values, scales.to(scale_type), *([zeros] if has_zeros else [])
         return Quantized(kind, *(part.to(ops.load_device) for part in parts))
+
+
+@lru_cache(maxsize=32)  # each procedure runs twice, and neighbouring cases share their inputs
+def _normal(
+    shape: tuple[int, ...], seed: int, scale: float, mean: float, dtype: torch.dtype
+) -> torch.Tensor:
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+    return values.mul_(scale).add_(mean).to(dtype)
 
 
 def tables_at_draw(

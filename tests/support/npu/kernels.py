@@ -180,7 +180,7 @@ def _attend(query, key, value, hidden, heads, scale):
     """As on the device, a masked NaN among the values spoils the result."""
     q = query.float().unflatten(1, (heads[1], heads[0] // heads[1], -1)).permute(1, 2, 0, 3)
     k, v = (x.float().unflatten(1, (heads[1], 1, -1)).permute(1, 2, 0, 3) for x in (key, value))
-    weights = (q @ k.mT * scale).masked_fill(hidden, -math.inf).softmax(-1)
+    weights = (q @ k.mT).mul_(scale).masked_fill_(hidden, -math.inf).softmax(-1)
     return (weights @ v).permute(2, 0, 1, 3).flatten(1).to(query.dtype)
 
 
