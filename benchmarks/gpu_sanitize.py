@@ -1,9 +1,12 @@
 """Launch the kernels that `gpu.py` times, on one layer of a shape, for compute-sanitizer.
 
-Usage: PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer python benchmarks/gpu_sanitize.py FOLDER
-[OPTIONS_AS_JSON]. Without that variable, an access past a tensor lands in PyTorch's pool unseen.
+Usage: PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --target-processes application-only
+python benchmarks/gpu_sanitize.py FOLDER [OPTIONS_AS_JSON]. Without that variable, an access past a
+tensor lands in PyTorch's pool unseen. The flag keeps the tool out of the compilers that Triton
+starts. A stage that stalls ends the run, with the stack of every thread.
 """
 
+import faulthandler
 import json
 import sys
 
@@ -11,8 +14,16 @@ from gpu import time_requests
 
 from paceline import LLM
 
+STALL_S = 120
+
+
+def begin(stage):
+    print(stage, flush=True)
+    faulthandler.dump_traceback_later(STALL_S, exit=True)
+
 
 def main(folder, options="{}"):
+    begin("Loading")
     llm = LLM(
         folder,
         dtype="bfloat16",
@@ -25,10 +36,12 @@ def main(folder, options="{}"):
         hf_overrides={"num_hidden_layers": 1},
         **json.loads(options),
     )
+    begin("A long prompt")
     time_requests(llm, 0.0, [(list(range(4095)), 3)])
     for count in (1, 3, 13, 61, 99, 255):
+        begin(f"A batch of {count}")
         time_requests(llm, 0.6, [(list(range(2 + 31 * i % 67)), 3) for i in range(count)])
-    print("Every step has run.")
+    begin("Every step has run.")
 
 
 if __name__ == "__main__":
