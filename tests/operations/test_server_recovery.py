@@ -2,12 +2,10 @@
 
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import psutil
 import pytest
 
-import paceline
 from tests.operations.faults import cue
 from tests.operations.support import PLATFORMS, SMALL
 from tests.server.launch import is_gone, serving, strict_json, wait_for
@@ -24,9 +22,8 @@ def server(request, model, tmp_path_factory):
     flags = [f"--{name}={value}" for name, value in SMALL.items() if value is not True]
     flags += [f"--platform={request.param}", "--deterministic", "--enable-dev-routes"]
     flags += ["--logits-processors=tests.operations.faults:Saboteur"]
-    env = {"PYTHONPATH": f"{Path(paceline.__file__).parents[1]}:{Path(__file__).parents[2]}"}
     folder = tmp_path_factory.mktemp("server")
-    with serving(folder, model, *flags, env=env, may_log_errors=True) as server:
+    with serving(folder, model, *flags, may_log_errors=True) as server:
         server.platform = request.param
         yield server
 

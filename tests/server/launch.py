@@ -1,20 +1,18 @@
 """Real `paceline` processes for tests. Servers listen on a free loopback port."""
 
 import json
-import os
 import re
 import socket
 import subprocess
 import sys
 import time
 from contextlib import contextmanager
-from pathlib import Path
 
 import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-import paceline
+from paceline.children import child_environment
 
 # SmolLM2's tokenizer in front of one small random layer, where only speed matters.
 TOY_FLAGS = [
@@ -30,8 +28,7 @@ HELLO = [{"role": "user", "content": "What is the capital of France?"}]
 
 def start(*words, env=None, **settings):
     ours = ("VLLM_", "PACELINE_", "OPENAI_")
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
-    inherited["PYTHONPATH"] = str(Path(paceline.__file__).parents[1])
+    inherited = {k: v for k, v in child_environment().items() if not k.startswith(ours)}
     command = [sys.executable, "-m", "paceline", *map(str, words)]
     return subprocess.Popen(command, env=inherited | (env or {}), text=True, **settings)
 
