@@ -17,9 +17,10 @@ serve: $(VENV)/installed
 
 # Many tests start processes, which would each compile the source where Python may not cache it.
 # Files keep their order, so that those that share a server follow each other.
+# OpenBLAS's idle threads spin, on cores that other workers need.
 test: $(VENV)/installed-dev
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
