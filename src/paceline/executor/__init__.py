@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from paceline.children import can_encode_options
 from paceline.config import EngineArgs
 from paceline.config.parallel import local_places
-from paceline.executor.worker_class import import_worker
+from paceline.executor.local_worker import start_worker
 from paceline.messages import AdapterSpec, EngineInfo, TokenMask
 from paceline.worker import rpc
 from paceline.worker.protocol import PendingResult, StepPlan
@@ -65,4 +65,4 @@ def create_executor(args: EngineArgs, replica: int = 0) -> Executor:
         from paceline.executor.remote import RemoteExecutor
 
         return RemoteExecutor(args, partial(LocalProcesses, places))
-    return rpc.extended(import_worker(), args.worker_extension_cls)(args, places[0])
+    return start_worker(args, places[0])

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 from paceline.children import decode_options
 from paceline.exceptions import PacelineError, ValidationError
 from paceline.executor import wire
-from paceline.executor.worker_class import import_worker
+from paceline.executor.local_worker import start_worker
 from paceline.framing import READ_SIZE, Inbox, frame
 from paceline.worker import rpc
 from paceline.worker.protocol import PendingResult
@@ -113,9 +113,7 @@ class Rank:
 
     def _start(self, start: wire.Start) -> None:
         logging.getLogger("paceline").setLevel(start.log_level)
-        args = decode_options(start.options)
-        worker_class = rpc.extended(import_worker(), args.worker_extension_cls)
-        self._worker = worker = worker_class(args, start.place)
+        self._worker = worker = start_worker(decode_options(start.options), start.place)
         gc.freeze()  # a full collection would walk all of torch between two steps
         forward_waits = worker.ranks is not None and worker.ranks.waits_on_host
         self._socket.sendall(frame(wire.Ready(worker.info, forward_waits)))
