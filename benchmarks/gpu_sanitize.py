@@ -1,9 +1,10 @@
 """Launch the kernels that `gpu.py` times, on one layer of a shape, for compute-sanitizer.
 
-Usage: PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --target-processes application-only
+Usage: PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --launch-timeout 120
 python benchmarks/gpu_sanitize.py FOLDER [OPTIONS_AS_JSON]. Without that variable, an access past a
-tensor lands in PyTorch's pool unseen. The flag keeps the tool out of the compilers that Triton
-starts. A stage that stalls ends the run, with the stack of every thread.
+tensor lands in PyTorch's pool unseen. Without the flag, a slow import of PyTorch outlasts the
+tool's wait, and the first CUDA call never returns. A stage that stalls ends the run, with the stack
+of every thread.
 """
 
 import faulthandler
