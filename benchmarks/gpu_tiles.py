@@ -79,7 +79,7 @@ def decode_step(folder, quantization, batch, layers):
 def quantized_candidates(batch, bits):
     if batch == 1:  # a thread takes 16 bytes of each row
         shapes = itertools.product((4, 8, 16), (1, 2, 4, 8))
-        return [LinearTile(1, n, 4096 * warps // bits, warps, 4) for n, warps in shapes]
+        return [LinearTile(1, n, 4096 * warps // bits, warps, 2) for n, warps in shapes]
     sizes = [(32, 256, 2), (32, 256, 4), (64, 256, 4), (64, 128, 4), (128, 128, 8), (128, 64, 8)]
     sizes += [(16, 256, 1), (16, 512, 2)] if batch <= 32 else [(64, 64, 4)]
     heights = {min(max(batch, 16), most) for most in (64, 128, 256)}
@@ -105,11 +105,9 @@ def candidates(folder, quantization, batch):
         mean_rows = batch * mixture.routing.top_k // mixture.num_experts
         return {"for_experts": expert_candidates(mean_rows)}
     if batch == 1:
-        runs = [(512, 2), (1024, 4), (256, 1), (1024, 8)]
         linear = [
-            LinearTile(1, n, k, warps, early // k)
-            for n, (k, warps), early in product((2, 4, 8), runs, (1024, 4096))
-            if k > 256 or hidden <= 1024
+            LinearTile(1, n, 256 * warps, warps, early)
+            for n, warps, early in product((2, 4), (2, 4, 8, 16), (1, 2, 4))
         ]
         shapes = [(32, 2, 2), (64, 2, 2), (64, 4, 2), (64, 4, 3), (128, 4, 2), (128, 8, 2)]
         attention = [AttentionTile(16, *shape, 512) for shape in shapes]

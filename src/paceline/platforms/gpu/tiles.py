@@ -52,14 +52,18 @@ def for_linear(
 
 
 def for_one_row(chip: Chip, n: int, k: int, bits: int) -> LinearTile:
+    """Programs are small, so that the next kernel has registers in which to start loading."""
     if bits < 16:
-        return LinearTile(1, 4, min(triton.next_power_of_2(k), 1024), 2, 4)
-    outputs = 8 if n >= 4096 else 4 if n >= 2048 else 2
-    warps = 4 if k > 2048 else 2
+        return LinearTile(1, 4, min(triton.next_power_of_2(k), 1024), 2, 2)
+    if k > n:  # few long rows, so each is spread over many threads
+        outputs, warps, early = 4 if n >= 4096 else 2, 8, 2
+    else:
+        outputs, warps = 4, 2 if k <= 2048 else 4 if k % 2048 else 8
+        early = 2 if k <= 4096 else 4
+        if k == n or (k <= 1024 and n > 32 * chip.num_processors):
+            early //= 2
     columns = min(triton.next_power_of_2(k), 256 * warps)
-    # A single wave of large programs leaves the next kernel no registers to start in.
-    crowds = outputs * k > 16384 and n // outputs <= 4 * chip.num_processors
-    return LinearTile(1, outputs, columns, warps, 1 if crowds else 4)
+    return LinearTile(1, outputs, columns, max(columns // 256, 1), early)
 
 
 def for_one_integer_row(chip: Chip, n: int, k: int, bits: int) -> LinearTile:
