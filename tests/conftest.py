@@ -9,7 +9,9 @@ from tests.support.models import SMOLLM, write_tiny_model
 # JAX reads these on first import. Optimizing tiny programs takes longer than running them.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault(
-    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_use_fusion_emitters=false",
 )
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
