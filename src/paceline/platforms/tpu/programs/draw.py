@@ -67,7 +67,9 @@ def score(
         return ranks.at[:, column].set(1 + (logits > named[:, column, None]).sum(1))
 
     ranks = lax.fori_loop(0, 1 + num_extra, rank, jnp.zeros_like(ids))
-    peak, temperatures = jnp.where(normalize, best[:, :1], 0), temperatures[:, None]
+    # Not the first of `best`: given a slice of it, XLA sorts the whole vocabulary.
+    peak = jnp.where(normalize, logits.max(1, keepdims=True), 0)
+    temperatures = temperatures[:, None]
     total = jnp.exp((logits - peak) / temperatures).sum(1, keepdims=True)
     shift = jnp.where(normalize, jnp.log(total), 0)
     values, best = ((x - peak) / temperatures - shift for x in (named, best))
