@@ -1,5 +1,6 @@
 import json
 import logging
+import math
 import shutil
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from paceline import LLM, SamplingParams
 from paceline.exceptions import ModelLoadError
+from paceline.models.weight_files import list_file
 
 WEIGHTS, UP = "model.safetensors", "model.layers.1.mlp.up_proj.weight"
 PICKLE = "pytorch_model.bin"
@@ -107,6 +109,42 @@ def test_a_folder_of_links_under_a_name_with_spaces_and_accents(folder):
     for path in folder.iterdir():
         (links / path.name).symlink_to(path)
     assert top_logprobs(links) == top_logprobs(folder)
+
+
+def test_tensors_at_odd_offsets_load(folder):
+    """Early writers did not pad the header."""
+
+    def lengthen_header(data):
+        size = int.from_bytes(data[:8], "little")
+        return (size + 1).to_bytes(8, "little") + data[8 : 8 + size] + b" " + data[8 + size :]
+
+    expected = top_logprobs(folder)
+    with_weights_file(lengthen_header)(folder)
+    assert top_logprobs(folder) == expected
+
+
+def test_tensors_of_every_type_and_shape_read_as_they_were_saved(tmp_path):
+    floats = (torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.float8_e4m3fn)
+    saved = {
+        f"{dtype} {shape}": torch.arange(1, math.prod(shape) + 1).reshape(shape).to(dtype)
+        for dtype in (*floats, torch.int8, torch.int32, torch.int64)
+        for shape in [(), (0, 3), (7,), (5, 3), (3, 4, 5)]
+    }
+    save_file(saved, tmp_path / WEIGHTS, metadata={"format": "pt"})
+    entries = list_file(tmp_path / WEIGHTS)
+    assert entries.keys() == saved.keys()
+    for name, whole in saved.items():
+        entries[name].read().fill_(0)  # must not reach the file
+        for window in [(), (slice(1, 3), slice(2, 4))[: whole.ndim]]:
+            part = entries[name].read(*window)
+            assert part.dtype == whole.dtype and part.double().equal(whole[window].double())
+
+
+def test_a_file_cut_short_while_it_loads_is_explained(folder):
+    entries = list_file(folder / WEIGHTS)
+    with_weights_file(lambda data: data[:100])(folder)
+    with pytest.raises(ModelLoadError, match="safetensors is truncated"):
+        entries[UP].read()
 
 
 @pytest.mark.parametrize("is_zip", [True, False])

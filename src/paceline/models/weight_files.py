@@ -1,5 +1,6 @@
 """Lists the tensors in the files that transformers would load. Stray files are left alone."""
 
+import json
 import pickle
 import zipfile
 from collections.abc import Callable, Iterator
@@ -25,6 +26,7 @@ _TYPE_NAMES = {
     torch.int32: "I32",
     torch.int64: "I64",
 }
+_TYPES = {name: dtype for dtype, name in _TYPE_NAMES.items()}
 
 
 class TensorEntry(NamedTuple):
@@ -70,18 +72,28 @@ def _is_inside_folder(name: object) -> bool:
 
 
 def _list_safetensors(path: Path) -> dict[str, TensorEntry]:
-    def read(name: str, *window: slice) -> torch.Tensor:
-        # Opened anew each time: mapped pages count as our memory until the file is closed.
-        with _explained(path), safe_open(path, framework="pt") as file:
-            tensor: torch.Tensor = file.get_slice(name)[window] if window else file.get_tensor(name)
-        return tensor
+    # The library checks the header, but does not say where a tensor lies. To read through it
+    # would keep every page mapped, or else parse the whole header again for each tensor.
+    with safe_open(path, framework="pt") as checked, path.open("rb") as file:
+        names = checked.keys()
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        data_start = file.tell()
 
-    with safe_open(path, framework="pt") as file:
-        headers = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-        return {
-            name: TensorEntry(path, one.get_dtype(), tuple(one.get_shape()), partial(read, name))
-            for name, one in headers.items()
-        }
+    def entry(name: str) -> TensorEntry:
+        dtype, shape = header[name]["dtype"], tuple(header[name]["shape"])
+        span = slice(*(data_start + offset for offset in header[name]["data_offsets"]))
+        return TensorEntry(path, dtype, shape, partial(_map_tensor, path, span, dtype, shape))
+
+    return {name: entry(name) for name in names}
+
+
+def _map_tensor(
+    path: Path, span: slice, dtype: str, shape: tuple[int, ...], *window: slice
+) -> torch.Tensor:
+    """Each tensor has its own mapping, whose pages count as our memory only while it lives."""
+    with _explained(path):
+        storage = torch.UntypedStorage.from_file(str(path), shared=False, nbytes=span.stop)
+    return torch.empty(0, dtype=_TYPES[dtype], device="cpu").set_(storage[span]).view(shape)[window]
 
 
 def _list_pickle(path: Path) -> dict[str, TensorEntry]:
