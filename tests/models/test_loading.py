@@ -49,6 +49,14 @@ def with_weights_file(rewrite):
     return lambda folder: (folder / WEIGHTS).write_bytes(rewrite((folder / WEIGHTS).read_bytes()))
 
 
+def header_of_lists(data):
+    end = 8 + int.from_bytes(data[:8], "little")
+    header = json.loads(data[8:end])
+    header[UP] = [header[UP][field] for field in ("dtype", "shape", "data_offsets")]
+    text = json.dumps(header).encode()
+    return len(text).to_bytes(8, "little") + text + data[end:]
+
+
 def with_index(shard):
     def edit(folder):
         (folder / WEIGHTS).rename(folder.parent / WEIGHTS)
@@ -62,6 +70,7 @@ FAULTS = {
     r"BF16 \[3, 3\].*shape \[328, 192\]": with_tensors({UP: torch.ones(3, 3).bfloat16()}),
     "is I8": with_tensors({UP: torch.ones(328, 192, dtype=torch.int8)}),
     "safetensors is truncated": with_weights_file(lambda data: data[:-100]),
+    f"does not name the fields of {UP}": with_weights_file(header_of_lists),
     "git lfs pull": with_weights_file(lambda _: b"version https://git-lfs.github.com/spec/v1\n"),
     "no weights: no model.safetensors": lambda folder: (folder / WEIGHTS).unlink(),
     "model.bin is.* damaged": lambda folder: (folder / WEIGHTS).rename(folder / PICKLE),

@@ -80,6 +80,8 @@ def _list_safetensors(path: Path) -> dict[str, TensorEntry]:
         data_start = file.tell()
 
     def entry(name: str) -> TensorEntry:
+        if not isinstance(header[name], dict):  # the library lets a list of the fields through
+            raise ValueError(f"its header does not name the fields of {name}")
         dtype, shape = header[name]["dtype"], tuple(header[name]["shape"])
         span = slice(*(data_start + offset for offset in header[name]["data_offsets"]))
         return TensorEntry(path, dtype, shape, partial(_map_tensor, path, span, dtype, shape))
