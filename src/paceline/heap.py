@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """For importing torch, which makes no garbage but sets off several full collections."""
+    """For loading a large library, which makes no garbage but sets off full collections."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

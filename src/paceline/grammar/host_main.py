@@ -20,6 +20,7 @@ from paceline.grammar.backends.base import Backend
 from paceline.grammar.host import Host, time_limit
 from paceline.grammar.protocol import NO_BACKEND, Setup
 from paceline.grammar.vocabulary import Vocabulary
+from paceline.heap import collector_paused
 from paceline.text.tokenizer import load_tokenizer
 
 _LOAD_LIMIT_S = 60
@@ -52,7 +53,7 @@ def _launch_hosts(engine: socket.socket, setup: Setup) -> None:
     backend: Backend | str | None = None
     while descriptors := socket.recv_fds(engine, 1, 1)[1]:
         if setup.backend != NO_BACKEND and not isinstance(backend, Backend):
-            with time_limit(_LOAD_LIMIT_S):
+            with time_limit(_LOAD_LIMIT_S), collector_paused():
                 backend = _load_backend(setup.backend, vocabulary)
             gc.freeze()  # a collection in a host would copy every page that it walks
         with socket.socket(fileno=descriptors[0]) as connection:
