@@ -13,7 +13,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
-from tests.server.launch import HELLO
+from tests.server.launch import HELLO, together
 
 CHAT = "/v1/chat/completions"
 
@@ -55,13 +55,16 @@ def chat(client, **fields):
     """The choice and its calls, which must be the same whole, streamed and accumulated."""
     request = {"model": "agent", "messages": conversation(), "tools": TOOLS, "max_tokens": 120}
     request |= fields
-    whole = client.chat.completions.create(**request)
+
+    def accumulate():
+        with client.chat.completions.stream(**request) as stream:
+            for event in stream:
+                if event.type == "chunk":
+                    ChatCompletionChunk.model_validate(event.chunk.to_dict())
+            return stream.current_completion_snapshot
+
+    whole, streamed = together(lambda: client.chat.completions.create(**request), accumulate)
     ChatCompletion.model_validate(whole.to_dict())
-    with client.chat.completions.stream(**request) as stream:
-        for event in stream:
-            if event.type == "chunk":
-                ChatCompletionChunk.model_validate(event.chunk.to_dict())
-        streamed = stream.current_completion_snapshot
 
     def summary(choice):
         calls = [(c.function.name, c.function.arguments) for c in choice.message.tool_calls or ()]
@@ -218,12 +221,17 @@ CLOCK = {"type": "function", "name": "clock"}
 )
 def test_responses(agent_openai, fields, calls):
     request = {"model": "agent", "input": conversation(), "tools": FLAT_TOOLS, **fields}
-    whole = agent_openai.responses.create(**request)
+    create = agent_openai.responses.create
+
+    def accumulate():
+        with agent_openai.responses.stream(**request) as stream:
+            return stream.get_final_response()
+
+    whole, events, accumulated = together(
+        lambda: create(**request), lambda: list(create(**request, stream=True)), accumulate
+    )
     Response.model_validate(whole.to_dict())
-    events = list(agent_openai.responses.create(**request, stream=True))
     TypeAdapter(list[ResponseStreamEvent]).validate_python([event.to_dict() for event in events])
-    with agent_openai.responses.stream(**request) as stream:
-        accumulated = stream.get_final_response()
     for response in (whole, accumulated):
         assert [(item.name, json.loads(item.arguments)) for item in response.output] == calls
         assert {response.status, *(item.status for item in response.output)} == {"completed"}
@@ -259,10 +267,13 @@ MESSAGES = {
 )
 def test_messages(agent_anthropic, choice, calls):
     request = MESSAGES | {"messages": conversation(), "tool_choice": choice}
-    whole = agent_anthropic.messages.create(**request)
+
+    def accumulate():
+        with agent_anthropic.messages.stream(**request) as stream:
+            return stream.get_final_message()
+
+    whole, streamed = together(lambda: agent_anthropic.messages.create(**request), accumulate)
     Message.model_validate(whole.to_dict())
-    with agent_anthropic.messages.stream(**request) as stream:
-        streamed = stream.get_final_message()
     for message in (whole, streamed):
         assert [(block.name, block.input) for block in message.content] == calls
         assert message.stop_reason == "tool_use"

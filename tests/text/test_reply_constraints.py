@@ -67,13 +67,15 @@ def llm(llms, request):
     return llms[getattr(request, "param", "guidance")]
 
 
-def sample(llm, plan, messages, count=2, **fields):
-    params = SamplingParams(
-        n=count, seed=0, max_tokens=250, structured_outputs=plan.constraint(), **fields
-    )
-    (result,) = llm.chat(messages, params, use_tqdm=False)
-    assert [output.finish_reason for output in result.outputs] == ["stop"] * count
-    return [plan.parser("").parse(output.text) for output in result.outputs]
+def sample(llm, plans, conversations, count=2, **fields):
+    """The replies under each plan, from one batch."""
+    fields |= {"n": count, "seed": 0, "max_tokens": 250}
+    params = [SamplingParams(structured_outputs=plan.constraint(), **fields) for plan in plans]
+    replies = []
+    for plan, result in zip(plans, llm.chat(conversations, params, use_tqdm=False), strict=True):
+        assert [output.finish_reason for output in result.outputs] == ["stop"] * count
+        replies.append([plan.parser("").parse(output.text) for output in result.outputs])
+    return replies
 
 
 def check_calls(reply, tools):
@@ -94,12 +96,12 @@ def test_a_real_model_makes_valid_calls(real_llm, name):
         {"role": "assistant", "content": write_calls(shown, [("say", {"text": "hello"})])},
         {"role": "user", "content": "Say goodbye."},
     ]
-    for choice in "required", named("forecast"), "auto":
-        if choice == "auto" and name == "none":
-            continue
-        plan = plan_for(name, tools, choice, parallel=False)
-        messages = [*history[:2] * 2, history[0]] if choice == "auto" else history
-        for reply in sample(real_llm, plan, messages, temperature=0.3):
+    choices = ["required", named("forecast")] + ["auto"] * (name != "none")
+    plans = [plan_for(name, tools, choice, parallel=False) for choice in choices]
+    conversations = [[*history[:2] * 2, history[0]] if c == "auto" else history for c in choices]
+    sampled = sample(real_llm, plans, conversations, temperature=0.3)
+    for choice, replies in zip(choices, sampled, strict=True):
+        for reply in replies:
             check_calls(reply, tools)
             assert choice == "auto" or not reply.content
             assert choice != named("forecast") or reply.calls[0].name == "forecast"
@@ -108,7 +110,8 @@ def test_a_real_model_makes_valid_calls(real_llm, name):
 @each_format
 def test_random_weights_make_valid_calls(llm, name):
     plan = plan_for(name, WEATHER, named("forecast"))
-    for reply in sample(llm, plan, [{"role": "user", "content": "Hi"}], count=4):
+    (replies,) = sample(llm, [plan], [[{"role": "user", "content": "Hi"}]], count=4)
+    for reply in replies:
         check_calls(reply, WEATHER)
         assert (len(reply.calls), reply.content) == (1, "")
 
@@ -260,5 +263,6 @@ def test_backends_without_tags_get_plain_json(smollm, backend):
     with LLM(smollm, **SMALL, max_model_len=512, structured_outputs_config=config) as llm:
         for choice in "required", named("go"):
             plan = ReplyPlan(chosen, place, choice, parallel=False, structural_tags=False)
-            for reply in sample(llm, plan, [{"role": "user", "content": "Hi"}], count=2):
+            (replies,) = sample(llm, [plan], [[{"role": "user", "content": "Hi"}]])
+            for reply in replies:
                 check_calls(reply, place)

@@ -25,7 +25,10 @@ FUSED = "npu_fused_infer_attention_score"
 
 @pytest.fixture(scope="module")
 def models(tiny_qwen3, tmp_path_factory):
-    return {"dense": tiny_qwen3, "moe": write(tmp_path_factory.mktemp("moe"), "qwen3_moe")}
+    folders = {"dense": tiny_qwen3, "moe": write(tmp_path_factory.mktemp("moe"), "qwen3_moe")}
+    gc.collect()
+    gc.freeze()  # each engine collects as it closes, and would walk all of transformers
+    return folders
 
 
 def start(model, mode=None, sizes=(2, 4, 64), **options):
