@@ -49,12 +49,19 @@ def with_weights_file(rewrite):
     return lambda folder: (folder / WEIGHTS).write_bytes(rewrite((folder / WEIGHTS).read_bytes()))
 
 
-def header_of_lists(data):
-    end = 8 + int.from_bytes(data[:8], "little")
-    header = json.loads(data[8:end])
+def with_header(rewrite):
+    def edit(data):
+        end = 8 + int.from_bytes(data[:8], "little")
+        text = rewrite(data[8:end])
+        return len(text).to_bytes(8, "little") + text + data[end:]
+
+    return with_weights_file(edit)
+
+
+def header_of_lists(text):
+    header = json.loads(text)
     header[UP] = [header[UP][field] for field in ("dtype", "shape", "data_offsets")]
-    text = json.dumps(header).encode()
-    return len(text).to_bytes(8, "little") + text + data[end:]
+    return json.dumps(header).encode()
 
 
 def with_index(shard):
@@ -70,7 +77,7 @@ FAULTS = {
     r"BF16 \[3, 3\].*shape \[328, 192\]": with_tensors({UP: torch.ones(3, 3).bfloat16()}),
     "is I8": with_tensors({UP: torch.ones(328, 192, dtype=torch.int8)}),
     "safetensors is truncated": with_weights_file(lambda data: data[:-100]),
-    f"does not name the fields of {UP}": with_weights_file(header_of_lists),
+    f"does not name the fields of {UP}": with_header(header_of_lists),
     "git lfs pull": with_weights_file(lambda _: b"version https://git-lfs.github.com/spec/v1\n"),
     "no weights: no model.safetensors": lambda folder: (folder / WEIGHTS).unlink(),
     "model.bin is.* damaged": lambda folder: (folder / WEIGHTS).rename(folder / PICKLE),
@@ -122,13 +129,8 @@ def test_a_folder_of_links_under_a_name_with_spaces_and_accents(folder):
 
 def test_tensors_at_odd_offsets_load(folder):
     """Early writers did not pad the header."""
-
-    def lengthen_header(data):
-        size = int.from_bytes(data[:8], "little")
-        return (size + 1).to_bytes(8, "little") + data[8 : 8 + size] + b" " + data[8 + size :]
-
     expected = top_logprobs(folder)
-    with_weights_file(lengthen_header)(folder)
+    with_header(lambda text: text + b" ")(folder)
     assert top_logprobs(folder) == expected
 
 
