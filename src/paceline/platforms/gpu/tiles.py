@@ -1,4 +1,4 @@
-"""Tile sizes, as rules over shapes. `benchmarks/gpu_tiles.py` chose them on an H100."""
+"""Tile sizes, as rules over shapes. `benchmarks/gpu/tiles.py` chose them on an H100."""
 
 from typing import NamedTuple
 

@@ -14,7 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from http_server import MODEL, serving
+from benchmarks.http_server import MODEL, serving
 
 TOLERANCE = 0.02
 CAPITALS = {

@@ -8,8 +8,7 @@ import argparse
 import json
 import time
 
-from distil_prompts import HELD_OUT
-
+from benchmarks.speculation.distil_prompts import HELD_OUT
 from paceline import LLM, SamplingParams
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 8}

@@ -13,8 +13,7 @@ from collections import Counter
 from collections.abc import Iterator
 from types import SimpleNamespace
 
-from http_server import MODEL
-
+from benchmarks.http_server import MODEL
 from paceline import AsyncLLM, EngineArgs, SamplingParams
 
 

@@ -1,4 +1,4 @@
-"""The suite of cpu.py that measures what a format loses: KL divergence from float32."""
+"""The suite that measures what a format loses: KL divergence from float32."""
 
 import functools
 import math
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from safetensors import safe_open
 
+from benchmarks.compare.engines import Contender, Engine
 from paceline import LLM, SamplingParams
 from paceline.models.quantize import quantize
 from paceline.platforms.weights import Quantized
@@ -80,10 +81,14 @@ def divergence(bench):
     torch.set_num_threads(1)  # its pool would fight the engine's at every token
     texts, exact = reference(bench.folder)
     ours = mean_divergence(exact, our_logits(bench, texts))
-    with tempfile.TemporaryDirectory() as folder:
-        their_bytes = bench.ask_peer("logits", texts=texts, target=f"{folder}/logits.npy")
+    bench.report("KL from float32", f"{ours:.2g} nats, in {our_weight_bytes(bench) / 1e6:.0f} MB")
+    if not bench.args.llama_cpp:
+        return
+    contender = Contender("llama.cpp", "llama_cpp", bench.args.llama_cpp)
+    options = {"model": str(bench.folder), **bench.options}
+    with Engine(contender, options) as peer, tempfile.TemporaryDirectory() as folder:
+        peer.wait_until_ready()
+        size = peer.call("save_logits", texts, f"{folder}/logits.npy")
         theirs = mean_divergence(exact, torch.from_numpy(np.load(f"{folder}/logits.npy")))
-    peer = f"llama.cpp {bench.peer_weights.upper()}"
-    bench.report("KL from float32", f"{ours:.2g} nats, {peer} {theirs:.2g}: {ours / theirs:.2f}x")
-    sizes = our_weight_bytes(bench) / 1e6, their_bytes / 1e6
-    bench.report("weights", f"{sizes[0]:.0f} MB, {peer} {sizes[1]:.0f}")
+    figures = f"{theirs:.2g} nats, in {size / 1e6:.0f} MB. Ours is {ours / theirs:.2f}x of that."
+    bench.report(f"llama.cpp {peer.facts['version']}", figures)

@@ -14,8 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from http_server import MODEL, PACELINE, serving
-
+from benchmarks.http_server import MODEL, PACELINE, serving
 from paceline import LLM, SamplingParams
 
 

@@ -1,4 +1,4 @@
-"""The suites of cpu.py that watch a whole process: start-up time, idle CPU and peak memory."""
+"""The suites that watch a whole process: start-up time, idle CPU and peak memory."""
 
 import contextlib
 import json
@@ -10,7 +10,10 @@ import time
 import urllib.request
 
 import psutil
-from cpu_quality import our_weight_bytes
+
+from benchmarks.compare.engines import ROOT
+from benchmarks.compare.workloads import WORKLOADS
+from benchmarks.cpu.quality import our_weight_bytes
 
 IDLE_SECONDS = 10
 COMMAND = sys.executable, "-m", "paceline"
@@ -18,12 +21,13 @@ COMMAND = sys.executable, "-m", "paceline"
 # Prints the process's own peak in kB. ru_maxrss would count the parent that it was forked from.
 RUN_WORKLOADS = """
 import json, sys
+from benchmarks.compare.runner import time_batch
+from benchmarks.compare.workloads import WORKLOADS
 from paceline import LLM, SamplingParams
-options, workloads = json.load(sys.stdin)
+options, names, vocab_size = json.load(sys.stdin)
 with LLM(enable_prefix_caching=False, **options) as llm:
-    for prompts, length, _ in workloads:
-        params = SamplingParams(temperature=0, max_tokens=length, ignore_eos=True)
-        llm.generate([{"prompt_token_ids": p} for p in prompts], params, use_tqdm=False)
+    for name in names:
+        WORKLOADS[name].rate(lambda b: time_batch(llm, SamplingParams, *b[:3]), vocab_size, 0)
 print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 """
 
@@ -81,12 +85,11 @@ def idle_server(bench):
 
 
 def peak_memory(bench):
-    workloads, config = [bench.peer["workload"](name) for name in bench.workloads], bench.config
-    job = json.dumps([{"model": str(bench.folder), **bench.options}, workloads])
-    peak = 1024 * int(
-        subprocess.check_output([sys.executable, "-c", RUN_WORKLOADS], input=job.encode())
-    )
-    tokens = max(len(prompts) * (len(prompts[0]) + length) for prompts, length, _ in workloads)
+    names, config = bench.args.workloads, bench.config
+    job = json.dumps([{"model": str(bench.folder), **bench.options}, names, config["vocab_size"]])
+    command = sys.executable, "-c", RUN_WORKLOADS
+    peak = 1024 * int(subprocess.check_output(command, input=job.encode(), cwd=ROOT))
+    tokens = max(WORKLOADS[name].requests * WORKLOADS[name].longest for name in names)
     head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     cache = tokens * config["num_hidden_layers"] * config["num_key_value_heads"] * head_dim * 4
     rest = peak - our_weight_bytes(bench) - cache

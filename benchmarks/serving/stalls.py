@@ -17,7 +17,7 @@ from contextlib import closing
 from itertools import pairwise
 from urllib.parse import urlsplit
 
-from http_server import MODEL, serving
+from benchmarks.http_server import MODEL, serving
 
 REPEATS = 5
 

@@ -1,6 +1,6 @@
 """Distils a small EAGLE-3 head for SmolLM2-135M on a CPU, and measures it on held-out prompts.
 
-Usage: python benchmarks/distil_eagle3.py FOLDER
+Usage: python -m benchmarks.speculation.distil_eagle3 FOLDER
 The head is written to FOLDER/head. A stage whose result is in FOLDER is not run again.
 """
 
@@ -11,10 +11,10 @@ import time
 from pathlib import Path
 
 import torch
-from distil_head import Head, Muon
-from distil_prompts import HELD_OUT, training_prompts
 from torch.nn import functional
 
+from benchmarks.speculation.distil_head import Head, Muon
+from benchmarks.speculation.distil_prompts import HELD_OUT, training_prompts
 from paceline import LLM, SamplingParams
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

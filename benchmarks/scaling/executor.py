@@ -1,7 +1,7 @@
 """Measure what an executor adds to each step, and what splitting a model gives.
 
-    python benchmarks/executor.py overhead [--ray]
-    python benchmarks/executor.py split [--model NAME]
+    python -m benchmarks.scaling.executor overhead [--ray]
+    python -m benchmarks.scaling.executor split [--model NAME]
 
 `overhead` runs a model so small that a step is nearly all bookkeeping. `--ray` needs a cluster.
 Engines take turns, and each figure is the median of the rounds.

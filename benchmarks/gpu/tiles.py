@@ -1,7 +1,7 @@
-"""Time whole decode steps under other tile sizes, to choose the rules in `gpu/tiles.py`.
+"""Times whole decode steps under other tile sizes, to choose those of `platforms/gpu/tiles.py`.
 
-Usage: python benchmarks/gpu_tiles.py FOLDER:BATCH[,BATCH...][:QUANTIZATION] ...
-Each folder has a config.json. With fp8, the cache is FP8 too.
+Usage: python -m benchmarks.gpu.tiles SHAPE:BATCH[,BATCH...][:QUANTIZATION] ...
+A shape may also be a folder with a config.json. With fp8, the cache is FP8 too.
 Chained kernels overlap, so a tile is only judged in place: one kernel's tile varies at a time,
 and the best is kept. Prints a JSON line per kernel, with microseconds a layer for each tile.
 """
@@ -14,12 +14,15 @@ import multiprocessing
 import random
 import statistics
 import sys
+import tempfile
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import torch
 from triton import OutOfResources
 
+from benchmarks.compare.models import find_model
 from paceline.config import EngineArgs, ModelConfig
 from paceline.messages import SamplingSpec
 from paceline.models.checkpoint import DummyCheckpoint
@@ -194,10 +197,10 @@ def tune(*run):
             print(json.dumps({"run": run, "sweep": sweep, "knob": knob, "us": timed}), flush=True)
 
 
-def main(arguments):
+def main(arguments, scratch):
     runs = [
-        (folder, quantization[0] if quantization else None, int(batch))
-        for folder, batches, *quantization in (argument.split(":") for argument in arguments)
+        (str(find_model(shape, scratch).folder), next(iter(quantization), None), int(batch))
+        for shape, batches, *quantization in (argument.split(":") for argument in arguments)
         for batch in batches.split(",")
     ]
     cases = {
@@ -215,4 +218,5 @@ def main(arguments):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    with tempfile.TemporaryDirectory() as scratch:
+        main(sys.argv[1:], Path(scratch))
