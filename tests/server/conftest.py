@@ -23,6 +23,7 @@ enable-prompt-tokens-details: true
 enable-log-requests: true
 trust-request-chat-template: true
 allowed-origins: ["https://app.example"]
+api-key: [s3cret, other]
 """
 
 
@@ -41,12 +42,11 @@ def client(server):
 
 @pytest.fixture(scope="package")
 def tight(smollm, tmp_path_factory):
-    """The same weights in another folder layout, with a key, 512 tokens of cache and tiny steps."""
+    """The same weights in another layout, with two keys, 512 tokens of cache and tiny steps."""
     folder = tmp_path_factory.mktemp("tight")
     _write_other_layout(smollm, folder)
     (folder / "flags.yaml").write_text(TIGHT_CONFIG)
     env = {
-        "VLLM_API_KEY": "s3cret",
         "VLLM_ENABLE_RESPONSES_API_STORE": "1",
         "VLLM_SERVER_DEV_MODE": "1",
     }
@@ -59,10 +59,11 @@ def tight(smollm, tmp_path_factory):
 @pytest.fixture(scope="package")
 def toy(smollm, tmp_path_factory):
     flags = [*TOY_FLAGS, "--max-model-len=96", "--logprobs-mode=processed_logits"]
-    flags += ["--override-generation-config", '{"max_new_tokens": 3}', "--api-key", "toy"]
+    flags += ["--override-generation-config", '{"max_new_tokens": 3}']
     flags += ["--enable-responses-store", "--enable-dev-routes", "--scheduling-policy=priority"]
     flags += ["--tool-call-parser=hermes", "--reasoning-parser=qwen3", "--enable-auto-tool-choice"]
-    with serving(tmp_path_factory.mktemp("toy"), smollm, *flags, key="toy") as server:
+    env = {"VLLM_API_KEY": "toy"}
+    with serving(tmp_path_factory.mktemp("toy"), smollm, *flags, env=env, key="toy") as server:
         yield server
 
 

@@ -41,14 +41,6 @@ def test_the_key_guards_every_route_but_three(tight):
     assert tight.key not in tight.log()
 
 
-def test_browsers_may_call_only_from_allowed_origins(tight):
-    def preflight(origin):
-        headers = {"origin": origin, "access-control-request-method": "POST"}
-        return httpx.options(tight.url + CHAT, headers=headers, trust_env=False).status_code
-
-    assert (preflight("https://app.example"), preflight("https://other.example")) == (200, 400)
-
-
 def test_only_loopback_is_bound_and_torch_is_never_loaded(server):
     process = psutil.Process(server.process.pid)
     listening = [c for each in (process, *server.children) for c in each.net_connections()]
@@ -119,9 +111,7 @@ def test_unknown_routes_and_methods(server):
 
 def test_a_large_body_is_refused_before_it_is_sent(server):
     with server.connect() as sock:
-        sock.sendall(
-            f"POST {CHAT} HTTP/1.1\r\nhost: x\r\ncontent-length: {2**24 + 1}\r\n\r\n".encode()
-        )
+        sock.sendall(f"POST {CHAT} HTTP/1.1\r\ncontent-length: {2**24 + 1}\r\n\r\n".encode())
         assert sock.recv(12) == b"HTTP/1.1 413"
 
 
@@ -132,7 +122,7 @@ def test_endless_headers(server):
 
 
 def test_large_bodies_together_are_bounded_and_small_ones_still_served(server):
-    head = f"POST {CHAT} HTTP/1.1\r\nhost: x\r\ncontent-length: {2**24}\r\n\r\n".encode()
+    head = f"POST {CHAT} HTTP/1.1\r\ncontent-length: {2**24}\r\n\r\n".encode()
     large = {"prompt": "Hi", "padding": " " * 2**21}
     with ExitStack() as stack:
         uploads = [stack.enter_context(server.connect()) for _ in range(33)]

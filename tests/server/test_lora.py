@@ -21,7 +21,8 @@ def paths(tiny_llama, tmp_path_factory):
 def adapted(tiny_llama, paths, tmp_path_factory):
     modules = ["--lora-modules", f"one={paths[0]}", json.dumps({"name": "two", "path": paths[1]})]
     env = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "True"}
-    with serving(tmp_path_factory.mktemp("adapted"), tiny_llama, *FLAGS, *modules, env=env) as s:
+    flags = [*FLAGS, *modules, "--api-key", "mine", "other"]
+    with serving(tmp_path_factory.mktemp("adapted"), tiny_llama, *flags, env=env, key="mine") as s:
         yield s
 
 
@@ -53,6 +54,16 @@ def test_loading_replacing_and_unloading(adapted, paths, tmp_path):
     assert adapted.http.post(UNLOAD, json={"lora_name": "new"}).status_code == 200
     adapted.refusal("/v1/completions", 404, model="new", prompt=[5])
     adapted.refusal(UNLOAD, 404, lora_name="new")
+
+
+def test_another_key_cannot_replace_or_unload_an_adapter(adapted, paths):
+    body, other = {"lora_name": "own", "lora_path": paths[0]}, {"authorization": "Bearer other"}
+    assert adapted.http.post(LOAD, json=body).status_code == 200
+    swap = body | {"lora_path": paths[1], "load_inplace": True}
+    assert adapted.http.post(LOAD, json=swap, headers=other).status_code == 403
+    assert adapted.http.post(UNLOAD, json=body, headers=other).status_code == 403
+    assert tokens(adapted, "own") == tokens(adapted, "one")
+    assert adapted.http.post(UNLOAD, json=body).status_code == 200
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,6 @@ from msgspec.json import encode
 from starlette import routing
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.middleware import Middleware
-from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -67,13 +65,6 @@ def build_app(service: Service, args: ServerArgs) -> Starlette:
     ]
     if not args.disable_fastapi_docs:
         routes += [Route("GET", "/openapi.json", "This document.", describe, response=_JSON)]
-    cors = Middleware(
-        CORSMiddleware,
-        allow_origins=args.allowed_origins,
-        allow_methods=args.allowed_methods,
-        allow_headers=args.allowed_headers,
-        allow_credentials=args.allow_credentials,
-    )
     bodies = BodyReader()
     served = [
         routing.Route(
@@ -83,9 +74,7 @@ def build_app(service: Service, args: ServerArgs) -> Starlette:
     ]
     if not args.disable_page:
         served += page.routes(service, bodies, args.api_key)
-    return Starlette(
-        routes=served, middleware=[cors], exception_handlers={HTTPException: _no_such_route}
-    )
+    return Starlette(routes=served, exception_handlers={HTTPException: _no_such_route})
 
 
 async def _no_such_route(request: Request, error: Exception) -> Response:

@@ -78,7 +78,9 @@ class ServerArgs(ServiceArgs):
     port: int = option(8000, "The port to listen on. 0 picks a free one.")
     uds: str | None = option(None, "Listen on this Unix socket, in place of a host and port.")
     api_key: Sequence[str] = option(
-        (), "Keys that clients must present.", env=("PACELINE_API_KEY", "VLLM_API_KEY")
+        (),
+        "Keys that clients must present. Each has its own stored responses and cached prefixes.",
+        env=("PACELINE_API_KEY", "VLLM_API_KEY"),
     )
     max_num_queued_reqs: int = option(
         8192, "Answer 503 while this many sequences are running or waiting."
@@ -88,7 +90,11 @@ class ServerArgs(ServiceArgs):
     ssl_keyfile: str | None = option(None, "The certificate's private key (PEM).")
     ssl_ca_certs: str | None = option(None, "The authorities that sign clients' certificates.")
     ssl_cert_reqs: Literal[0, 1, 2] = option(0, "Client certificates: none, optional or required.")
-    allowed_origins: Sequence[str] = option(("*",), "Origins that browsers may call from (CORS).")
+    allowed_origins: Sequence[str] = option(
+        (),
+        "Origins that browsers may call from, or *. Default: on a loopback address with no key, "
+        "only this machine's origins and hosts, to which these are added; elsewhere, any origin.",
+    )
     allowed_methods: Sequence[str] = option(("*",), "Methods that browsers may use (CORS).")
     allowed_headers: Sequence[str] = option(("*",), "Headers that browsers may send (CORS).")
     allow_credentials: bool = option(False, "Let browsers send cookies (CORS).")

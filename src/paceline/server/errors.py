@@ -14,6 +14,7 @@ logger = logging.getLogger(__name__)
 _MAX_MESSAGE_CHARS = 2000  # messages can quote the request
 _OPENAI_TYPES = {
     400: "BadRequestError",
+    403: "PermissionDeniedError",
     404: "NotFoundError",
     405: "MethodNotAllowedError",
     408: "RequestTimeoutError",

@@ -10,6 +10,7 @@ from paceline.api.front_end import wrong_task
 from paceline.exceptions import ValidationError
 from paceline.server.body import parse
 from paceline.server.errors import OPENAI_ERRORS, ErrorStyle
+from paceline.server.keys import tenant_salt
 from paceline.server.service import Call, Service
 from paceline.server.sse import Events
 from paceline.server.unsupported import Refusals
@@ -53,6 +54,8 @@ class Route:
         request = parse(body, self.request, self.refusals)
         call.adapter = call.service.find_model(getattr(request, "model", None))
         try:
+            if call.tenant is not None and hasattr(request, "cache_salt"):
+                request.cache_salt = tenant_salt(call.tenant, request.cache_salt)
             return await self.handler(call, request)
         except ValidationError as error:
             error.parameter = self.our_names.get(error.parameter or "", error.parameter)

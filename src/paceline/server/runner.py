@@ -19,6 +19,7 @@ from paceline.server import limits
 from paceline.server.app import build_app
 from paceline.server.args import ServerArgs
 from paceline.server.listener import bound_socket, url_of
+from paceline.server.origins import OriginPolicy
 from paceline.server.service import Service
 from paceline.server.summary import summarize
 
@@ -41,7 +42,7 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
 async def _serve(service: Service, args: ServerArgs, sock: socket.socket) -> None:
     await service.load_adapters()
     config = uvicorn.Config(
-        build_app(service, args),
+        OriginPolicy(build_app(service, args), args, None if args.uds else sock.getsockname()[0]),
         http=_HttpProtocol,
         lifespan="off",
         ws="none",

@@ -109,8 +109,11 @@ class Call:
         request_id: str | None = None,
         query: bytes = b"",
         replica: str | None = None,
+        *,
+        tenant: str | None = None,
     ) -> None:
         self.service = service
+        self.tenant = tenant  # names the API key, if the server has any
         self.path_params = path_params or {}
         self.id = (request_id or uuid.uuid4().hex)[: limits.MAX_REQUEST_ID_CHARS]
         self.adapter: LoRARequest | None = None  # what the request's `model` names
@@ -201,7 +204,7 @@ class Call:
 
     def detach(self) -> "Call":
         """Hand what was started to a new call, which outlives this one."""
-        heir = Call(self.service, request_id=self.id)
+        heir = Call(self.service, request_id=self.id, tenant=self.tenant)
         heir.adapter = self.adapter
         heir._generation, self._generation = self._generation, None
         return heir

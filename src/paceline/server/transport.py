@@ -1,7 +1,6 @@
 """Runs a route over ASGI: the key, the body, the reply, and a client that goes away."""
 
 import asyncio
-import hmac
 from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, aclosing
 
@@ -14,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 from paceline.server import limits
 from paceline.server.body import check_size, decode_object
 from paceline.server.errors import ApiError, ErrorStyle, as_api_error
+from paceline.server.keys import find_tenant
 from paceline.server.route import Document, Route
 from paceline.server.service import Call, Service
 from paceline.server.sse import Events
@@ -70,11 +70,12 @@ class Endpoint:
         self._route = route
         self._service = service
         self._bodies = bodies
-        self._keys = [] if route.public else [key.strip().encode() for key in api_keys]
+        self._keys = () if route.public else api_keys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        if self._keys and not self._has_key(request):
+        tenant = find_tenant(request.headers, self._keys) if self._keys else None
+        if self._keys and tenant is None:
             refusal = _json(Unauthorized("Unauthorized"), 401, {"www-authenticate": "Bearer"})
             return await refusal(scope, receive, send)
         with ExitStack() as cleanup:
@@ -90,6 +91,7 @@ class Endpoint:
                 request.headers.get("x-request-id"),
                 scope["query_string"],
                 request.headers.get("x-data-parallel-rank"),
+                tenant=tenant,
             )
             cleanup.callback(call.close)
             async with asyncio.TaskGroup() as tasks:
@@ -97,18 +99,6 @@ class Endpoint:
                 await receive()  # returns once the reply is complete or the client has gone
                 answering.cancel()
         return None
-
-    def _has_key(self, request: Request) -> bool:
-        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
-        offers = [
-            request.headers.get("x-api-key", ""),
-            bearer if scheme.lower() == "bearer" else "",
-        ]
-        return any(
-            hmac.compare_digest(offer.strip().encode("latin-1"), key)
-            for offer in offers
-            for key in self._keys
-        )
 
     async def _answer(self, call: Call, data: bytearray, request: Request, send: Send) -> None:
         route = self._route

@@ -19,13 +19,13 @@ class UnloadAdapterRequest(Struct):
 
 
 async def load_adapter(call: Call, request: LoadAdapterRequest) -> Document:
-    name = request.lora_name
-    await call.service.adapters.load(name, request.lora_path, replace=request.load_inplace)
+    name, path = request.lora_name, request.lora_path
+    await call.service.adapters.load(name, path, replace=request.load_inplace, tenant=call.tenant)
     return Document(f"Success: the adapter {name!r} is loaded.".encode(), _TEXT)
 
 
 async def unload_adapter(call: Call, request: UnloadAdapterRequest) -> Document:
-    await call.service.adapters.unload(request.lora_name)
+    await call.service.adapters.unload(request.lora_name, call.tenant)
     return Document(f"Success: the adapter {request.lora_name!r} is unloaded.".encode(), _TEXT)
 
 

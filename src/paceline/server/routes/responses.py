@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import time
 import uuid
+from collections import defaultdict
 from collections.abc import AsyncIterator
 
 from paceline.server import unsupported
@@ -26,7 +27,7 @@ from paceline.server.turn import Message, StartedTurn, start_turn
 
 
 def routes(*, enable_store: bool) -> list[Route]:
-    api = _ResponsesApi(ResponseStore() if enable_store else None)
+    api = _ResponsesApi(enable_store)
     one = "/v1/responses/{response_id}"
     return [
         Route(
@@ -53,15 +54,16 @@ def routes(*, enable_store: bool) -> list[Route]:
 
 
 class _ResponsesApi:
-    def __init__(self, store: ResponseStore | None) -> None:
-        self._store = store
+    def __init__(self, enable_store: bool) -> None:
+        self._has_stores = enable_store
+        self._stores = defaultdict[str | None, ResponseStore](ResponseStore)  # by tenant
 
     async def create(self, call: Call, request: ResponsesRequest) -> Response | Events:
-        store = self._store_for(request)
+        store = self._store_for(call, request)
         history = request.messages()
         if earlier := request.previous_response_id:
             field = "previous_response_id"
-            history = self._need_store(field).get(earlier, field).conversation() + history
+            history = self._need_store(call, field).get(earlier, field).conversation() + history
         turn = await start_turn(call, request, request.turn(history), request.sampling())
         run = _Run(call, request, turn, history, store)
         if request.stream:
@@ -83,22 +85,22 @@ class _ResponsesApi:
             stored.response.status = "cancelled"
         return stored.response
 
-    def _store_for(self, request: ResponsesRequest) -> ResponseStore | None:
+    def _store_for(self, call: Call, request: ResponsesRequest) -> ResponseStore | None:
         if request.background and (request.stream or request.store is False):
             raise ApiError(400, "A `background` response is stored, not streamed.", "background")
         if request.background or request.store:
-            return self._need_store("background" if request.background else "store")
-        return self._store if request.store is None else None
+            return self._need_store(call, "background" if request.background else "store")
+        return self._stores[call.tenant] if self._has_stores and request.store is None else None
 
     def _named_in_path(self, call: Call) -> Stored:
-        store = self._need_store("response_id", status=404)
+        store = self._need_store(call, "response_id", status=404)
         return store.get(call.path_params["response_id"], "response_id")
 
-    def _need_store(self, field: str, status: int = 400) -> ResponseStore:
-        if self._store is None:
+    def _need_store(self, call: Call, field: str, status: int = 400) -> ResponseStore:
+        if not self._has_stores:
             message = f"`{field}` needs a server started with --enable-responses-store."
             raise ApiError(status, message, field)
-        return self._store
+        return self._stores[call.tenant]
 
 
 class _Run:

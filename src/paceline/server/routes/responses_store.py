@@ -1,4 +1,4 @@
-"""Responses kept in memory. The oldest make way for new ones."""
+"""One tenant's responses, kept in memory. The oldest make way for new ones."""
 
 import asyncio
 from dataclasses import dataclass
@@ -37,12 +37,15 @@ class ResponseStore:
     def put(self, stored: Stored) -> None:
         """Add a response, or measure it again now that it has grown."""
         if stored.response.id in self._entries:
-            self._num_bytes -= self._entries.pop(stored.response.id)[1]
+            self._remove(stored.response.id, stored)
         size = len(encode((stored.response, stored.history)))
         while self._entries and self._num_bytes + size > limits.MAX_STORED_RESPONSE_BYTES:
-            oldest, oldest_size = self._entries.pop(next(iter(self._entries)))
-            self._num_bytes -= oldest_size
-            if oldest.task is not None:
-                oldest.task.cancel()  # no one could fetch its result
+            self._remove(next(iter(self._entries)), stored)
         self._entries[stored.response.id] = (stored, size)
         self._num_bytes += size
+
+    def _remove(self, response_id: str, newcomer: Stored) -> None:
+        removed, size = self._entries.pop(response_id)
+        self._num_bytes -= size
+        if removed.task is not None and removed is not newcomer:
+            removed.task.cancel()  # no one could fetch its result
