@@ -68,7 +68,8 @@ def _flatten(config: ModelConfig) -> ModelConfig:
         return config
     layer = config.section("transformer_layer_config").fields
     stated = {name: value for name, value in config.fields.items() if value is not None}
-    return replace(config, fields={"norm_before_residual": True} | stated | layer)
+    del stated["rope_parameters"]  # the layer's own may be in the older spelling
+    return replace(config, fields={"norm_before_residual": True} | stated | layer).canonical({})
 
 
 def _settle_method(asked: str | None, config: ModelConfig) -> str:

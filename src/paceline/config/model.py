@@ -1,46 +1,45 @@
 """`ModelConfig`: a model's config.json, checked."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from paceline.config import overrides, rope
 from paceline.config.args import EngineArgs
 from paceline.config.files import ModelFiles
-from paceline.exceptions import ModelLoadError
+from paceline.exceptions import ConfigError, ModelLoadError
 
-_OTHER_NAMES = {
-    "n_embd": "hidden_size",
-    "n_head": "num_attention_heads",
-    "n_layer": "num_hidden_layers",
-    "n_positions": "max_position_embeddings",
-    "max_seq_len": "max_position_embeddings",
-}
 # Published configs leave out what equals transformers' defaults, even these two.
 _UNSTATED = {"gemma3": {"vocab_size": 262208, "max_position_embeddings": 131072}}
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """Families read their own fields; the few that all of paceline needs have names here."""
+    """Families read their own fields; the few that all of paceline needs have names here.
+
+    After `load`, the fields include `hf_overrides` and have one spelling, that of transformers 5.
+    Those of a multimodal model's text tower are at the top. All rotary settings are in
+    `rope_parameters`, which `rope` reads.
+    """
 
     files: ModelFiles
     fields: dict[str, Any]
 
     @classmethod
     def load(cls, args: EngineArgs) -> Self:
-        """The fields of a multimodal model's text tower are brought to the top."""
-        files, overrides = (
-            ModelFiles(args.model, args.revision, args.download_dir),
-            args.hf_overrides,
-        )
+        files = ModelFiles(args.model, args.revision, args.download_dir)
         files.require("config.json")
-        stored = cls(files, files.read_json("config.json"))
-        text = stored.section("text_config").fields.items()
-        outer = "model_type", "architectures"
-        inner = {name: value for name, value in text if value is not None and name not in outer}
-        config = cls(files, stored.fields | inner | (overrides or {}))
-        renamed = {new: config.get(old) for old, new in _OTHER_NAMES.items() if config.get(old)}
-        return config.with_defaults(**renamed | _UNSTATED.get(config.model_type, {}))
+        return cls(files, files.read_json("config.json")).canonical(args.hf_overrides or {})
+
+    def canonical(self, changes: dict[str, Any]) -> Self:
+        """Turns fields as a file has them into those that model code reads."""
+        for name, value in _malformed_sections(self.fields):
+            raise self.bad_field(name, value, "an object")
+        for name, value in _malformed_sections(changes):
+            raise ConfigError(f"In hf_overrides, {name} must be an object, but is {value!r}.")
+        config = replace(self, fields=overrides.canonical(self.fields, changes))
+        return config.with_defaults(**_UNSTATED.get(config.model_type, {}))
 
     @property
     def model_type(self) -> str:
@@ -76,23 +75,22 @@ class ModelConfig:
 
     @property
     def rope(self) -> Self:
-        """With the rotary settings at the top: transformers 4 and 5 keep them in other places."""
-        newer, older = self.section("rope_parameters"), self.section("rope_scaling")
-        scaling = older if older.fields else newer
-        kind = str(scaling.get("rope_type") or scaling.get("type") or "default")
-        if self.model_type == "phi3" and kind in ("su", "yarn"):
-            kind = "longrope"
-        fields = self.fields | newer.fields | older.fields | {"rope_type": kind}
-        if original := self.get("original_max_position_embeddings"):
-            fields["original_max_position_embeddings"] = original
-        return replace(self, fields=fields)
+        """With the rotary settings at the top. If layer types differ, those of full attention."""
+        return self.rope_of(rope.FULL)
+
+    def rope_of(self, layer_type: str) -> Self:
+        """With the rotary settings of that type of layer at the top."""
+        parameters = self.section("rope_parameters")
+        if rope.is_layered(parameters.fields):
+            parameters = parameters.section(layer_type)
+        return self.with_fields(**{"rope_type": "default"} | parameters.fields)
 
     @property
     def dtype(self) -> str:
         """The weights' type as config.json claims it."""
-        return str(self.fields.get("dtype") or self.fields.get("torch_dtype") or "float32")
+        return str(self.get("dtype", "float32"))
 
-    def with_fields(self, **fields: Any) -> Self:
+    def with_fields(self, /, **fields: Any) -> Self:
         return replace(self, fields=self.fields | fields)
 
     def with_defaults(self, **fields: Any) -> Self:
@@ -140,3 +138,12 @@ class ModelConfig:
             f"{self.files.model} has an unsupported architecture: {named} "
             f"(model_type {self.model_type!r}). {advice}"
         )
+
+
+def _malformed_sections(fields: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The names and values of the sections that the merge opens, and that are not objects."""
+    for name in ("text_config", *rope.SECTIONS):
+        if not isinstance(fields.get(name), dict | None):
+            yield name, fields[name]
+    if isinstance(text := fields.get("text_config"), dict):
+        yield from _malformed_sections(text)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from paceline.config import EngineArgs, ModelConfig
+from paceline.config import EngineArgs, ModelConfig, overrides, rope
 from paceline.exceptions import ModelLoadError
 from paceline.models.checkpoint import Checkpoint
 from paceline.platforms.ops import Ops
@@ -62,16 +62,34 @@ def _read_settings(transformers: Any, config: ModelConfig, args: EngineArgs) -> 
         )
     try:
         if has_code and args.trust_remote_code:
-            options = _hub_options(args) | (args.hf_overrides or {})
-            return transformers.AutoConfig.from_pretrained(config.files.location, **options)
+            location, options = config.files.location, _hub_options(args)
+            kind = type(transformers.AutoConfig.from_pretrained(location, **options))
+        else:
+            kind = transformers.CONFIG_MAPPING[config.model_type]
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            settings = transformers.CONFIG_MAPPING[config.model_type].from_dict(dict(config.fields))
+            settings = _with_overrides(kind, config, args.hf_overrides or {})
     except Exception as error:
         raise ModelLoadError(f"transformers cannot read {args.model}'s config: {error}") from error
     causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(settings), None)
     named = config.architectures
     if causal is None or (named and causal.__name__ not in named):
         raise config.unsupported("Choose a causal language model.")
+    return settings
+
+
+def _with_overrides(kind: Any, config: ModelConfig, changes: dict[str, Any]) -> Any:
+    """The rotary overrides come last, since only a family's own class knows its old spellings."""
+    settings = kind.from_dict(overrides.merge(config.files.read_json("config.json"), changes))
+    text, changes = settings.get_text_config(), overrides.for_text(changes)
+    if changes.keys().isdisjoint(rope.KEYS):
+        return settings
+    parameters = rope.override(getattr(text, "rope_parameters", None) or {}, vars(text), changes)
+    # Some classes keep a copy of a parameter at the top, and prefer it.
+    for name in vars(text).keys() & (changes | parameters).keys() - set(rope.SECTIONS):
+        if name in rope.KEYS:
+            setattr(text, name, (changes | parameters)[name])
+    text.rope_parameters = parameters
+    text.standardize_rope_params()
     return settings
 
 
