@@ -1,5 +1,6 @@
 import gc
 import os
+from importlib import metadata
 
 import pytest
 import torch
@@ -8,11 +9,10 @@ from tests.support.models import SMOLLM, write_tiny_model
 
 # JAX reads these on first import. Optimizing tiny programs takes longer than running them.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
-os.environ.setdefault(
-    "XLA_FLAGS",
-    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
-    "--xla_cpu_use_fusion_emitters=false",
-)
+_XLA_FLAGS = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+if any(jaxlib.version.startswith("0.10.") for jaxlib in metadata.distributions(name="jaxlib")):
+    _XLA_FLAGS += " --xla_cpu_use_fusion_emitters=false"  # 0.11 aborts on this flag
+os.environ.setdefault("XLA_FLAGS", _XLA_FLAGS)
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:  # each has one core, unless a test asks for more threads

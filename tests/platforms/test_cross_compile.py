@@ -19,28 +19,36 @@ CONFIG = {
 }
 
 
+@pytest.fixture
+def compiler(tmp_path, pytestconfig):
+    """Runs a module of tests/support in a process that does not interpret, and reads its lines."""
+    pytest.importorskip("triton")
+    environment = {name: text for name, text in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["TRITON_CACHE_DIR"] = str(tmp_path / "cache")
+
+    def run(module, *arguments):
+        command = [sys.executable, "-m", f"tests.support.{module}", *arguments]
+        output = subprocess.check_output(command, env=environment, cwd=pytestconfig.rootpath)
+        return [json.loads(line) for line in output.splitlines()]
+
+    return run
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_100", "sm_120"])
+def test_the_largest_tiles_fit(compiler, target):
+    """sm_86 and sm_89 have the limit of sm_120, and some of its tiles."""
+    tiles = compiler("tile_sweep", target, "--worst")
+    assert len({tile["kernel"] for tile in tiles}) == 4
+    assert [tile for tile in tiles if not tile["fits"]] == []
+
+
 @pytest.mark.parametrize(
     ("target", "shared_memory", "left_out"),
     [("sm_90", 227 * 1024, set()), ("gfx942", 64 * 1024, HOPPER_ONLY)],
     ids=["sm_90", "gfx942"],
 )
-def test_every_kernel_compiles_and_fits(tmp_path, pytestconfig, target, shared_memory, left_out):
-    pytest.importorskip("triton")
+def test_every_kernel_compiles_and_fits(compiler, tmp_path, target, shared_memory, left_out):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
-    environment = {name: text for name, text in os.environ.items() if name != "TRITON_INTERPRET"}
-    output = subprocess.check_output(
-        [
-            sys.executable,
-            "-m",
-            "tests.support.cross_compile",
-            tmp_path,
-            "--all",
-            "--target",
-            target,
-        ],
-        env=environment | {"TRITON_CACHE_DIR": str(tmp_path / "cache")},
-        cwd=pytestconfig.rootpath,
-    )
-    kernels = [json.loads(line) for line in output.splitlines()]
+    kernels = compiler("cross_compile", tmp_path, "--all", "--target", target)
     assert {kernel["kernel"] for kernel in kernels} == kernel_names() - left_out
     assert [k for k in kernels if k["spilled"] or k["shared"] > shared_memory] == []

@@ -41,10 +41,8 @@ class Launcher:
             compiler.wait()
 
     def run(self, kernel: Any, grid: tuple[int, ...], *args: Any, **settings: Any) -> None:
-        if self._compiler is None:
-            kernel.run(*args, grid=grid, warmup=False, **settings)
-        else:
-            self._compiler.submit(kernel, args, settings)
+        # Triton's default for fusing a multiplication with an addition differs between versions.
+        self._launch(kernel, grid, args, settings | {"enable_fp_fusion": True})
 
     def chain(self, kernel: Any, grid: tuple[int, ...], *args: Any, **settings: Any) -> None:
         """Launch a kernel that calls `await_inputs`, so that it may start before the last ends."""
@@ -52,6 +50,14 @@ class Launcher:
             self.run(kernel, grid, *args, PDL=True, launch_pdl=True, **settings)
         else:
             self.run(kernel, grid, *args, PDL=False, **settings)
+
+    def _launch(
+        self, kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], settings: dict[str, Any]
+    ) -> None:
+        if self._compiler is None:
+            kernel.run(*args, grid=grid, warmup=False, **settings)
+        else:
+            self._compiler.submit(kernel, args, settings)
 
 
 class _Compiler:

@@ -1,4 +1,8 @@
-"""Tile sizes, as rules over shapes. `benchmarks/gpu/tiles.py` chose them on an H100."""
+"""Tile sizes, as rules over shapes. `benchmarks/gpu/tiles.py` chose them on an H100.
+
+Where a chip has less shared memory, a tile is cut down until it fits. `tests/support/tile_sweep.py`
+compiles every choice for each kind of NVIDIA GPU, and checks it against that GPU's limit.
+"""
 
 from typing import NamedTuple
 
@@ -7,6 +11,7 @@ import triton
 from paceline.platforms.gpu.launcher import Chip
 
 _HOPPER_SHARED_MEMORY = 200 * 1024
+_SCRATCH_BYTES = 512  # shared memory that a kernel needs beside its tiles, for barriers and sums
 
 
 class LinearTile(NamedTuple):
@@ -100,7 +105,10 @@ def _for_fp8(chip: Chip, rows: int, n: int) -> LinearTile | None:
     if rows > 256 and n % 16 == 0 and not chip.deterministic:
         return None
     tile = _for_few_rows(chip, rows, n) if rows <= 64 else _for_many_rows(chip, rows, n)
-    return tile._replace(k=2 * tile.k)
+    # Shared memory holds both operands' tiles for every stage but the one in registers.
+    stage_bytes = (tile.m + tile.n) * 2 * tile.k
+    most_stages = 1 + (chip.shared_memory - _SCRATCH_BYTES) // stage_bytes
+    return tile._replace(k=2 * tile.k, stages=min(tile.stages, most_stages))
 
 
 def _for_quantized(chip: Chip, rows: int) -> LinearTile | None:
@@ -133,12 +141,14 @@ def for_decode(
     positions, warps = 64 if key_bytes <= 256 else 32, min(queries // 8, 4)
     waves = num_seqs * num_kv_heads / chip.num_processors
     if num_seqs == 1 or key_bytes > 512:
-        return AttentionTile(queries, positions, warps, 2, 512 if num_seqs == 1 else 0)
-    if waves <= 1 or chip.shared_memory < _HOPPER_SHARED_MEMORY:
-        return AttentionTile(queries, positions, warps, 3, 128)
-    if waves <= 7:
-        return AttentionTile(queries, positions, 4, 4, 64)
-    return AttentionTile(queries, positions, warps, 2, 64)  # programs hide each other's waits
+        tile = AttentionTile(queries, positions, warps, 2, 512 if num_seqs == 1 else 0)
+    elif waves <= 1 or chip.shared_memory < _HOPPER_SHARED_MEMORY:
+        tile = AttentionTile(queries, positions, warps, 3, 128)
+    elif waves <= 7:
+        tile = AttentionTile(queries, positions, 4, 4, 64)
+    else:  # programs hide each other's waits
+        tile = AttentionTile(queries, positions, warps, 2, 64)
+    return _fit_attention(chip, tile, group, key_bytes)
 
 
 def for_prefill(chip: Chip, mean_tokens: int, group: int, key_bytes: int) -> AttentionTile:
@@ -147,7 +157,28 @@ def for_prefill(chip: Chip, mean_tokens: int, group: int, key_bytes: int) -> Att
     if key_bytes <= 256 and chip.shared_memory >= 160 * 1024:
         is_short = chip.deterministic or mean_tokens * group <= 64
         tile = AttentionTile(64, 64, 4, 3) if is_short else AttentionTile(128, 64, 8, 3)
-    return tile._replace(queries=max(tile.queries, triton.next_power_of_2(group)))
+    tile = tile._replace(queries=max(tile.queries, triton.next_power_of_2(group)))
+    return _fit_attention(chip, tile, group, key_bytes)
+
+
+def _fit_attention(chip: Chip, tile: AttentionTile, group: int, key_bytes: int) -> AttentionTile:
+    """Gives up pipeline stages, then positions, then queries, until the tile fits.
+
+    Shared memory holds the queries, their scores, and keys and values for all stages but one.
+    """
+    while True:
+        rows = tile.queries + 2 * tile.positions * (tile.stages - 1)
+        needed = rows * key_bytes + 4 * tile.queries * tile.positions + _SCRATCH_BYTES
+        if needed <= chip.shared_memory:
+            return tile
+        if tile.stages > 2:
+            tile = tile._replace(stages=tile.stages - 1)
+        elif tile.positions > 16:
+            tile = tile._replace(positions=tile.positions // 2)
+        elif tile.queries >= 2 * max(group, 16):
+            tile = tile._replace(queries=tile.queries // 2)
+        else:
+            return tile  # the smallest that the kernels take: Triton refuses it if it is too large
 
 
 def decode_spans(chip: Chip, num_seqs: int, num_kv_heads: int) -> tuple[int, int]:

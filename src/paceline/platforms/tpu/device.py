@@ -68,7 +68,8 @@ class Device:
         self._executables: dict[Signature, Executable] = {}
         self._latest: Any = None
         self._host = HostMemory()
-        self._used_at_start = self._chip_memory()[1] if self.is_tpu else 0
+        self._is_host: bool = target.platform == "cpu"
+        self._used_at_start = 0 if self._is_host else self._chip_memory()[1]
 
     def put(self, values: np.ndarray) -> Cell:
         """`values` must never change: the transfer may be late, or share their memory."""
@@ -139,7 +140,7 @@ class Device:
         return rehearsal
 
     def memory_usage(self) -> MemoryUsage:
-        if not self.is_tpu:
+        if self._is_host:
             return self._host.usage()
         total, used = self._chip_memory()
         return MemoryUsage(total, total - used, max(used - self._used_at_start, 0))
