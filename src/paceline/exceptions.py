@@ -13,6 +13,10 @@ class ModelLoadError(PacelineError, ValueError):
     """The model is missing, damaged or of an unsupported kind."""
 
 
+class ModelChangedError(ModelLoadError):
+    """After a restart or a sleep, the model would not be the one that was running."""
+
+
 class ValidationError(PacelineError, ValueError):
     """A request was refused at admission. `parameter` names the field at fault."""
 

@@ -79,7 +79,8 @@ class AdapterSpec(Struct, frozen=True, array_like=True):
     name: str
     config_path: str
     weights_path: str
-    version: str  # changes when either file does
+    version: str  # a digest of both files' content
+    stamp: str  # from `stat`: while this is unchanged, the digest need not be computed again
 
 
 class PoolingSpec(Struct, frozen=True, omit_defaults=True):

@@ -1,6 +1,7 @@
 """LoRA adapters against `peft`, several in a batch beside the base model."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -151,6 +152,33 @@ def test_files_that_change_under_a_waiting_request_fail_it_alone(llm, adapters, 
         ends |= {output.request_id: output.outputs[0] for output in engine.step()}
     assert ends["fine"].finish_reason == "length"
     assert "have changed" in ends["doomed"].stop_reason
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_an_adapter_that_is_read_again_is_known_by_its_content(
+    llm, adapters, tmp_path, is_replaced
+):
+    engine, (first, second, _) = llm.llm_engine, adapters
+    mine = LoRARequest("mine", 9, shutil.copytree(first.path, tmp_path / "mine"))
+    _, expected = run(llm, mine)
+    engine.add_request("kept", PROMPT, GREEDY, lora_request=mine)
+    while not engine.step():
+        pass
+    llm.sleep(mode="keep")
+    if is_replaced:
+        shutil.copytree(second.path, mine.path, dirs_exist_ok=True)
+    weights = tmp_path / "mine" / WEIGHTS
+    weights.chmod(0o400)
+    weights.touch()
+    os.link(weights, tmp_path / "link")
+    llm.wake_up()
+    while engine.has_unfinished_requests():
+        outputs = engine.step()
+    [end] = outputs[0].outputs
+    if is_replaced:
+        assert end.finish_reason == "error" and "have changed" in end.stop_reason
+    else:
+        assert (end.finish_reason, round(end.cumulative_logprob, 3)) == ("length", expected)
 
 
 @pytest.mark.parametrize(

@@ -64,11 +64,13 @@ async def disturbed(engine, requests, number, step, rank=0, victim="rank"):
     assert {sample.ending[0] for sample in expected} <= {"stop", "length"}
     await until_empty(engine)
     assert await engine.reset_prefix_cache()
-    sender = psutil.Process((await engine.collective_rpc(faults.pid))[rank])
+    sender = psutil.Process((await engine.collective_rpc(faults.pid, read_only=True))[rank])
     head = next(p for p in (sender, *sender.parents()) if p.ppid() == os.getpid())
     family = {head, *head.children(recursive=True)}
     target = head if victim == "engine" else sender
-    await engine.collective_rpc(faults.arm, args=(sender.pid, target.pid, int(number), step))
+    await engine.collective_rpc(
+        faults.arm, args=(sender.pid, target.pid, int(number), step), read_only=True
+    )
     restarts = engine.replicas[0].num_restarts
 
     heard = await hear_all(engine, requests)

@@ -38,8 +38,8 @@ def test_two_replicas_match_one_process_also_while_one_fails(model):
         await check(engine)
         assert all(replica.stats.prefix_cache_queries > 150 for replica in engine.replicas)
         for outcome in (("serving", 1), ("stopped", 1)):  # restarted, then given up
-            victim = (await engine.collective_rpc(faults.pid))[1]
-            await engine.collective_rpc(faults.arm, args=(victim, victim, 9, 25))
+            victim = (await engine.collective_rpc(faults.pid, read_only=True))[1]
+            await engine.collective_rpc(faults.arm, args=(victim, victim, 9, 25), read_only=True)
             await check(engine)
             await until(lambda outcome=outcome: engine.replicas[1][:2] == outcome)
         assert engine.replicas[0][:2] == ("serving", 0)

@@ -68,7 +68,7 @@ def test_an_idle_engine_that_freezes_is_replaced_and_calls_wait_for_the_next(eng
     shaped = replace(PLAIN, structured_outputs=StructuredOutputsParams(choice=["yes"]))
 
     async def main():
-        psutil.Process((await engine.collective_rpc(faults.pid))[0]).suspend()
+        psutil.Process((await engine.collective_rpc(faults.pid, read_only=True))[0]).suspend()
         for state in ("stalled", "restarting"):
             await until(lambda state=state: engine.replicas[0].state == state)
         await engine.check_health()
@@ -81,11 +81,11 @@ def test_an_idle_engine_that_freezes_is_replaced_and_calls_wait_for_the_next(eng
 def test_a_call_that_fails_is_reported_and_one_that_kills_is_not_repeated(engine):
     async def main():
         with pytest.raises(KeyError, match="on cue"):
-            await engine.collective_rpc(faults.fail)
+            await engine.collective_rpc(faults.fail, read_only=True)
         with pytest.raises(ValidationError, match="plain data"):
             await engine.collective_rpc(faults.pid, args=[object()])
         with pytest.raises(EngineDeadError, match="during this call"):
-            await engine.collective_rpc(faults.die)
+            await engine.collective_rpc(faults.die, read_only=True)
         await hear_all(engine, [("Hi", PLAIN)])
         await until_empty(engine)
 

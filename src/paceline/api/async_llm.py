@@ -8,13 +8,13 @@ from typing import Any, Literal, Self, TypeVar
 
 from paceline import checks
 from paceline.api import wire
-from paceline.api.fleet import Fleet
 from paceline.api.front_end import FrontEnd, ModelText, settled_args
 from paceline.api.grammar_checks import GrammarChecks
 from paceline.api.observer import Observer
 from paceline.api.pooling import PoolingJob, PoolingOptions
 from paceline.api.prompts import ChatOptions
 from paceline.api.replica import ReplicaStatus
+from paceline.api.replica_set import ReplicaSet
 from paceline.api.request import Request
 from paceline.api.sleep import check_sleep, check_tags
 from paceline.api.stream import OutputStream
@@ -40,22 +40,22 @@ class AsyncLLM:
     def __init__(self, engine_args: EngineArgs) -> None:
         """Blocks until the engine is ready. It needs no running loop."""
         self.args = settled_args(engine_args)
-        self._fleet = fleet = Fleet(self.args)
+        self._replica_set = replica_set = ReplicaSet(self.args)
         try:
-            fleet.launch()
-            model = ModelText.load(self.args)  # while the children import torch
-            self.info = fleet.wait_until_ready()
+            replica_set.launch()
+            self._text = model = ModelText.load(self.args)  # while the children import torch
+            self.info = replica_set.wait_until_ready()
             self._front = FrontEnd(self.args, model, self.info)
         except BaseException:
-            fleet.shutdown(grace_s=0)
+            replica_set.shutdown(grace_s=0)
             raise
-        weakref.finalize(self, fleet.shutdown, is_finalizer=True)
-        fleet.tracker = self._front.tracker
+        weakref.finalize(self, replica_set.shutdown, is_finalizer=True)
+        replica_set.tracker = self._front.tracker
         self.vocab_size = model.vocab_size
         self.tokenizer = model.tokenizer
         self.default_sampling_params = model.generation.sampling_defaults
         self.supported_tasks = self._front.tasks
-        self._grammar_checks = GrammarChecks(fleet.ask)
+        self._grammar_checks = GrammarChecks(replica_set.ask)
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> Self:
@@ -103,8 +103,8 @@ class AsyncLLM:
         `reasoning` has this request's markers, in place of those in the engine's options.
         `data_parallel_rank` names a replica, in place of the router's choice.
         """
-        self._fleet.require_awake()
-        front, rank, last = self._front, data_parallel_rank, len(self._fleet.replicas) - 1
+        self._replica_set.require_awake()
+        front, rank, last = self._front, data_parallel_rank, len(self._replica_set.replicas) - 1
         if rank is not None and not (checks.is_integer(rank) and 0 <= rank <= last):
             raise checks.wrong("data_parallel_rank", f"an integer from 0 to {last}", rank)
         front.require("generate")
@@ -204,28 +204,28 @@ class AsyncLLM:
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Each stream ends with the finish reason "abort". Unknown ids are ignored."""
-        self._fleet.abort(self._front.tracker.find(request_id))
+        self._replica_set.abort(self._front.tracker.find(request_id))
 
     async def check_health(self) -> None:
         """Raises EngineDeadError if the engine has stopped for good. See also `replicas`."""
-        self._fleet.connect()
-        for replica in self._fleet.replicas:
+        self._replica_set.connect()
+        for replica in self._replica_set.replicas:
             replica.notice_exit()
-        self._fleet.connect()
+        self._replica_set.connect()
 
     async def reset_prefix_cache(self) -> bool:
         """Returns False, and keeps the cache, while requests are running."""
-        return await self._fleet.reset_prefix_cache()
+        return await self._replica_set.reset_prefix_cache()
 
     async def sleep(self, level: int = 1, mode: Literal["abort", "wait", "keep"] = "abort") -> None:
         """Free all device memory. Open requests are aborted, finished first, or kept to go on."""
         check_sleep(level, mode, ("abort", "wait", "keep"))
-        await self._fleet.fall_asleep(level, mode)
+        await self._replica_set.fall_asleep(level, mode)
 
     async def wake_up(self, tags: Sequence[str] | None = None) -> None:
         """Load the model again, once both tags have been named. If that fails, it stays asleep."""
         check_tags(tags)
-        await self._fleet.wake_up(tags)
+        await self._replica_set.wake_up(tags, self._text)
 
     async def is_sleeping(self) -> bool:
         return bool(self.sleep_level)
@@ -236,11 +236,13 @@ class AsyncLLM:
         timeout: float | None = None,
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
+        *,
+        read_only: bool = False,
     ) -> list[Any]:
         """As `LLM.collective_rpc`, replica by replica. Arguments and results are plain data."""
         name = portable_name(method)
         call = wire.checked(wire.CallWorkers(name, timeout, list(args), dict(kwargs or {})))
-        return [result for results in await self._fleet.ask_all(call) for result in results]
+        return await self._replica_set.call_workers(call, read_only)
 
     async def add_lora(self, lora_request: LoRARequest) -> bool:
         """Read and check an adapter now. Until it is removed, its files are not looked at again."""
@@ -258,28 +260,28 @@ class AsyncLLM:
 
     @property
     def num_open_requests(self) -> int:
-        return len(self._fleet.wakers)
+        return len(self._replica_set.wakers)
 
     @property
     def stats(self) -> EngineStats:
         """The sum over the replicas. Counters go on across restarts."""
-        return sum((replica.stats for replica in self._fleet.replicas), EngineStats())
+        return sum((replica.stats for replica in self._replica_set.replicas), EngineStats())
 
     @property
     def replicas(self) -> list[ReplicaStatus]:
-        return [replica.status() for replica in self._fleet.replicas]
+        return [replica.status() for replica in self._replica_set.replicas]
 
     @property
     def sleep_level(self) -> int:
         """0 while awake."""
-        return self._fleet.sleep.level
+        return self._replica_set.sleep.level
 
     def add_observer(self, observer: Observer) -> None:
         self._front.tracker.observers.append(observer)
 
     def shutdown(self) -> None:
         """End the engine processes. Open streams raise EngineDeadError."""
-        self._fleet.shutdown()
+        self._replica_set.shutdown()
 
     def __enter__(self) -> Self:
         return self
@@ -288,19 +290,19 @@ class AsyncLLM:
         self.shutdown()
 
     def _submit(self, requests: Sequence[Request], rank: int | None = None) -> list[OutputStream]:
-        wakers = self._fleet.submit(requests, rank)
+        wakers = self._replica_set.submit(requests, rank)
         return [OutputStream(*pair, self._abort) for pair in zip(requests, wakers, strict=True)]
 
     def _abort(self, request: Request) -> None:
         """A stream holds this method, and so keeps the engine alive."""
-        self._fleet.abort([request])
+        self._replica_set.abort([request])
 
     async def _pool(self, job: PoolingJob[T]) -> list[T]:
         with ExitStack() as cleanup:
             streams = [cleanup.enter_context(closing(s)) for s in self._submit(job.requests)]
             for stream in streams:
                 if (await anext(stream)).outputs[0].finish_reason == "abort":
-                    self._fleet.require_awake()
+                    self._replica_set.require_awake()
         return await _run(len(streams) > _FEW_OUTPUTS, job.outputs)
 
     async def _adapter(self, request: LoRARequest, afresh: bool = False) -> AdapterSpec:
@@ -309,8 +311,8 @@ class AsyncLLM:
             return finder.pinned[request]
         adapter = await asyncio.to_thread(finder.find, request)
         if adapter not in finder.accepted:
-            finder.settle(adapter, await self._fleet.ask(wire.CheckAdapter(adapter)))
-        self._fleet.connect()
+            finder.settle(adapter, await self._replica_set.ask(wire.CheckAdapter(adapter)))
+        self._replica_set.connect()
         return adapter
 
 

@@ -13,6 +13,7 @@ from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
 from paceline.api import wire
+from paceline.api.model_version import start_engine
 from paceline.children import decode_options, encode_error
 from paceline.exceptions import EngineDeadError, PacelineError
 from paceline.framing import READ_SIZE, Inbox, frame
@@ -110,12 +111,10 @@ def _serve(parent: _Parent, cleanup: ExitStack) -> None:
     [start] = parent.receive(wait=True)
     assert isinstance(start, wire.Start)
     logging.getLogger("paceline").setLevel(start.log_level)
-    from paceline.engine.core import Engine
-
-    engine = Engine(decode_options(start.options), start.replica)
+    engine, files = start_engine(decode_options(start.options), start.replica, start.files)
     cleanup.callback(engine.shutdown)
     gc.freeze()  # a full collection would walk all of torch between two steps
-    parent.send(wire.Ready(engine.info))
+    parent.send(wire.Ready(engine.info, files))
     session = _Session(engine, parent)
     while True:
         session.turn()

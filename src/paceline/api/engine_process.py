@@ -16,16 +16,16 @@ import psutil
 from paceline.api import wire
 from paceline.children import child_environment, describe_status, encode_options, module_command
 from paceline.config import EngineArgs
+from paceline.config.checkpoint_files import Fingerprint
 from paceline.exceptions import EngineDeadError
 from paceline.framing import Inbox, flush, frame
-from paceline.messages import EngineInfo
 
 EXIT_GRACE_S = 3.0
 _KILL_WAIT_S = 30.0  # a process that is stuck in a driver outlives SIGKILL
 
 
-class Surroundings(NamedTuple):
-    """An engine is started again as it first was, whatever the caller has changed since."""
+class ProcessContext(NamedTuple):
+    """The folder and environment of the first start. Restarts use them too."""
 
     folder: str
     environment: dict[str, str]
@@ -38,17 +38,19 @@ class Surroundings(NamedTuple):
 class EngineProcess:
     """Starts at once. Only the methods that say "wait" block."""
 
-    def __init__(self, args: EngineArgs, replica: int, surroundings: Surroundings) -> None:
+    def __init__(
+        self, args: EngineArgs, replica: int, context: ProcessContext, files: Fingerprint | None
+    ) -> None:
         log_level = logging.getLogger("paceline").getEffectiveLevel()
-        start = wire.Start(encode_options(args), log_level, replica)
+        start = wire.Start(encode_options(args), log_level, replica, files)
         self._socket, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
                 module_command("paceline.api.engine_main", theirs.fileno(), os.getpid()),
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
-                cwd=surroundings.folder if os.path.isdir(surroundings.folder) else None,
-                env=surroundings.environment,
+                cwd=context.folder if os.path.isdir(context.folder) else None,
+                env=context.environment,
                 start_new_session=True,  # the terminal's Ctrl-C is the parent's to handle
             )
         self.was_lost = False  # and not dismissed; the caller sets it
@@ -61,7 +63,7 @@ class EngineProcess:
         with suppress(ConnectionError):  # then its exit says why
             self._socket.sendall(frame(start))
 
-    def wait_until_ready(self) -> EngineInfo:
+    def wait_until_ready(self) -> wire.Ready:
         while (events := self.receive()) == []:
             pass
         if events is None:
@@ -72,7 +74,7 @@ class EngineProcess:
             self.hang_up()
             raise events[0].as_error()
         assert isinstance(events[0], wire.Ready)
-        return events[0].info
+        return events[0]
 
     def join_loop(self, loop: asyncio.AbstractEventLoop, on_readable: Callable[[], None]) -> None:
         """Use this loop from now on. It may follow another that has stopped."""

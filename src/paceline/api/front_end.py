@@ -59,6 +59,21 @@ class ModelText:
         own = self.tokenizer.eos_token_id if self.tokenizer else None
         return self.generation.ending_ids(own, self.vocab_size)
 
+    def difference(self, other: Self) -> str | None:
+        """Names the first part that differs, if any does."""
+        ours, theirs = self._parts(), other._parts()
+        return next((name for name in ours if ours[name] != theirs[name]), None)
+
+    def _parts(self) -> dict[str, object]:
+        tokenizer = self.tokenizer
+        return {
+            "vocabulary": (self.vocab_size, tokenizer and tokenizer.get_vocab()),
+            "chat template": tokenizer and tokenizer.chat_template,
+            "end-of-sequence tokens": set(self.eos_token_ids),
+            "sampling defaults": self.generation.sampling_defaults,
+            "pooling": self.pooling,
+        }
+
 
 class FrontEnd:
     def __init__(self, args: EngineArgs, model: ModelText, info: EngineInfo) -> None:

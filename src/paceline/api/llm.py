@@ -145,7 +145,7 @@ class LLM:
         return self.llm_engine.reset_prefix_cache()
 
     def sleep(self, level: int = 1, mode: Literal["abort", "keep"] = "abort") -> None:
-        """Free the weights and the cache until `wake_up`. Both levels do the same."""
+        """Free the weights and the cache until `wake_up`. Both levels free everything."""
         self.llm_engine.sleep(level, mode)
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:
@@ -161,9 +161,14 @@ class LLM:
         timeout: float | None = None,
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
+        *,
+        read_only: bool = False,
     ) -> list[Any]:
-        """Call a worker's method, or a function that takes a worker. Each rank gives a result."""
-        return self.llm_engine.collective_rpc(method, timeout, args, kwargs)
+        """Call a worker's method, or a function that takes a worker. Each rank gives a result.
+
+        Unless it is `read_only`, the call is taken to change the model, which sleep undoes.
+        """
+        return self.llm_engine.collective_rpc(method, timeout, args, kwargs, read_only=read_only)
 
     def shutdown(self) -> None:
         """Free the model and its cache. Dropping the last reference does the same."""

@@ -41,7 +41,7 @@ class LLMEngine:
     def __init__(self, engine_args: EngineArgs) -> None:
         self.args = settled_args(engine_args)
         require_one_replica(self.args)
-        model = ModelText.load(self.args)  # a wrong name fails here, before torch is imported
+        self._text = model = ModelText.load(self.args)  # a wrong name fails before torch loads
         self._local = LocalEngine(self.args)
         self._release = weakref.finalize(self, self._local.release)
         self.info = self._local.info
@@ -135,8 +135,11 @@ class LLMEngine:
         with self._lock:
             self._recover()
             if self._sleep.is_ended_by(tags):
-                self._local.restore()
+                self._ready |= self._local.restore(self._text, self._sleep.level)
                 self._sleep.end()
+                # At exit the newest finalizers run first, and ours needs the new device's open.
+                self._release.detach()
+                self._release = weakref.finalize(self, self._local.release)
 
     def is_sleeping(self) -> bool:
         return bool(self._sleep.level)
@@ -147,11 +150,17 @@ class LLMEngine:
         timeout: float | None = None,
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
+        *,
+        read_only: bool = False,
     ) -> list[Any]:
         """Call a worker's method, or a function that takes a worker, on every rank."""
         with self._lock:
             engine = self._usable_engine()
-            return engine.collective_rpc(method, timeout, tuple(args), dict(kwargs or {}))
+            may_change = self._local.version.note_call(method, read_only)
+            results = engine.collective_rpc(method, timeout, tuple(args), dict(kwargs or {}))
+            if may_change:
+                engine.reset_prefix_cache()
+            return results
 
     def shutdown(self) -> None:
         """Free the model and its cache. Dropping the last reference does the same."""
@@ -272,6 +281,7 @@ class LLMEngine:
 
     def _submit(self, request: Request) -> None:
         with self._lock:
+            self._local.version.require_intact()
             self._front.tracker.check_id_is_free(request.request_id)
             with self._changing(needs_engine=True):
                 self._local.add(request)

@@ -7,9 +7,10 @@ from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from paceline.api.docket import CULPRIT, Docket, RestartBudget
+from paceline.api.front_end import ModelText
+from paceline.api.in_flight import POISON_REQUEST, InFlight, RestartBudget
+from paceline.api.model_version import ModelVersion, args_for_restart, start_engine
 from paceline.api.request import Request
-from paceline.api.sleep import args_for_restart
 from paceline.api.tracker import Tracker
 from paceline.config import EngineArgs
 from paceline.exceptions import ConfigError, EngineDeadError
@@ -25,28 +26,30 @@ class LocalEngine:
     tracker: Tracker  # the caller sets it
 
     def __init__(self, args: EngineArgs) -> None:
-        self.core: Engine | None = _start(args)  # None while asleep
+        core, files = start_engine(args, 0, None)
+        self.core: Engine | None = core  # None while asleep
+        self.version = ModelVersion(files)
         self.info = self.core.info
         self._args = args_for_restart(args, self.info)
         self._past_stats = EngineStats()
         self._budget = RestartBudget(args.max_engine_restarts)
-        self._docket = Docket(partial(_add, self.core), self.info.max_num_seqs)
+        self._in_flight = InFlight(partial(_add, self.core), self.info.max_num_seqs)
 
     def stats(self) -> EngineStats:
         return self._past_stats if self.core is None else self._past_stats + self.core.stats()
 
     def add(self, request: Request) -> None:
         self.tracker.open(request)
-        self._docket.add([request])
+        self._in_flight.add([request])
 
     def abort(self, requests: Iterable[Request]) -> None:
         requests = list(dict.fromkeys(requests))
         sequence_ids = self.tracker.cut_short(requests)
         for request in requests:
-            self._docket.remove(request)
+            self._in_flight.remove(request)
         if self.core is not None:
             self.core.abort(sequence_ids)
-            self._docket.proceed()
+            self._in_flight.after_updates()
 
     def step(self) -> dict[Request, None]:
         """Returns the requests that have an output."""
@@ -59,19 +62,19 @@ class LocalEngine:
         except Exception as error:
             return self._contain(core, error)
         self._budget.has_served |= bool(updates)
-        self._docket.review(updates)
+        self._in_flight.before_updates(updates)
         ready, stopped = tracker.record(updates, self.stats() if tracker.observers else None)
         if stopped:
             core.abort(stopped)
         for request in ready:
             if request.finished:
-                self._docket.remove(request)
-        self._docket.proceed()
+                self._in_flight.remove(request)
+        self._in_flight.after_updates()
         return ready
 
     def clear(self) -> None:
         """Drop every request, in whatever state an interruption left things."""
-        self._docket = Docket(self._docket.send, self.info.max_num_seqs)
+        self._in_flight = InFlight(self._in_flight.send, self.info.max_num_seqs)
         self._budget.used = 0
         if self.core is not None:
             self.core.recover()
@@ -80,30 +83,41 @@ class LocalEngine:
         """Give the device back. Open requests go on after `restore`."""
         self._past_stats = self.stats().without_load()
         core, self.core = self.core, None
-        self._docket.pause()
+        self._in_flight.pause()
         if core is not None:
             core.shutdown()
 
-    def restore(self) -> None:
-        self.core = self.core or _start(self._args)
-        self._docket.send = partial(_add, self.core)
-        self._docket.resume()
+    def restore(self, text: ModelText, level: int) -> dict[Request, None]:
+        """Returns the kept requests that have failed because the model has changed."""
+        wake = self.version.plan_wake(self._args, text)
+        self.core = self.core or start_engine(self._args, 0, wake.files)[0]
+        self.version.note_wake(wake, level)
+        failed = {} if wake.failure is None else self._fail(self._in_flight.requests, wake.failure)
+        self._in_flight.send = partial(_add, self.core)
+        self._in_flight.resume()
+        return failed
+
+    def _fail(self, requests: Iterable[Request], cause: str) -> dict[Request, None]:
+        failed = dict.fromkeys(requests)
+        self.tracker.cut_short(failed, "error", cause)
+        for request in failed:
+            self._in_flight.remove(request)
+        return failed
 
     def _contain(self, core: "Engine", error: Exception) -> dict[Request, None]:
         if isinstance(error, EngineDeadError) or _comes_from_a_signal(error):
             raise error
-        culprit = self._docket.blame()
-        self._budget.has_culprit = culprit is not None
+        poison = self._in_flight.note_failure()
+        self._budget.found_poison = poison is not None
         if not self._budget.spend():
             raise error
         logger.error("A step failed. Its requests are run again.", exc_info=error)
         core.recover()
         self._budget.note_ready()
-        if culprit is not None:
-            self.tracker.cut_short([culprit], "error", f"{CULPRIT} The error was {error!r}.")
-            self._docket.remove(culprit)
-        self._docket.resume()
-        return {} if culprit is None else {culprit: None}
+        cause = f"{POISON_REQUEST} The error was {error!r}."
+        failed = self._fail([] if poison is None else [poison], cause)
+        self._in_flight.resume()
+        return failed
 
 
 def require_one_replica(args: EngineArgs) -> None:
@@ -115,18 +129,12 @@ def require_one_replica(args: EngineArgs) -> None:
         )
 
 
-def _start(args: EngineArgs) -> "Engine":
-    from paceline.engine.core import Engine
-
-    return Engine(args)
-
-
 def _add(core: "Engine", sequences: list[EngineRequest]) -> None:
     for sequence in sequences:
         core.add(sequence)
 
 
 def _comes_from_a_signal(error: Exception) -> bool:
-    """A caller's time limit, say, which must reach the caller."""
+    """Whether a signal handler raised it, as a caller's time limit does. That is no fault."""
     handlers = {getattr(signal.getsignal(n), "__code__", None) for n in signal.valid_signals()}
     return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))

@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 
 from paceline import checks
 from paceline.api.admission import check_priority
-from paceline.api.docket import CULPRIT
+from paceline.api.in_flight import POISON_REQUEST
 from paceline.api.prompts import Prompt, PromptReader, check_salt, empty_prompt, for_each
 from paceline.api.request import Request, random_uuid
 from paceline.api.sample import Sample
@@ -48,8 +48,8 @@ class PoolingRequest(Request):
     def values(self) -> list[float]:
         if self._pooled is None:
             reason = str(self.samples[0].stop_reason or "The request was aborted.")
-            # A culprit is the caller's fault: sent again, it would cost more restarts.
-            kind = ValidationError if reason.startswith(CULPRIT) else PacelineError
+            # A poison is the caller's fault: sent again, it would cost more restarts.
+            kind = ValidationError if reason.startswith(POISON_REQUEST) else PacelineError
             raise kind(f"Pooling failed. {reason}")
         return array("f", self._pooled).tolist()
 

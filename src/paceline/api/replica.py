@@ -9,14 +9,16 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
 from paceline.api import wire
-from paceline.api.docket import Docket, RestartBudget
-from paceline.api.engine_process import EXIT_GRACE_S, EngineProcess, Surroundings
+from paceline.api.engine_process import EXIT_GRACE_S, EngineProcess, ProcessContext
+from paceline.api.in_flight import InFlight, RestartBudget
+from paceline.api.model_version import args_for_restart
 from paceline.api.request import Request
-from paceline.api.sleep import ASLEEP, args_for_restart
+from paceline.api.sleep import ASLEEP
 from paceline.api.watchdog import Watchdog
 from paceline.config import EngineArgs
+from paceline.config.checkpoint_files import Fingerprint
 from paceline.config.parallel import num_ranks
-from paceline.exceptions import EngineAsleepError, EngineDeadError
+from paceline.exceptions import EngineAsleepError, EngineDeadError, ModelChangedError
 from paceline.messages import EngineInfo, EngineRequest, EngineStats, RequestUpdate
 
 logger = logging.getLogger(__name__)
@@ -37,7 +39,13 @@ class ReplicaStatus(NamedTuple):
 class Owner(Protocol):
     def on_step(self, replica: "Replica", updates: list[RequestUpdate]) -> None: ...
 
-    def on_emptied(self, replica: "Replica", culprit: Request | None) -> None:
+    def on_ready(self, replica: "Replica") -> None:
+        """A new engine has started, and is about to be given the open requests."""
+
+    def why_not_restart(self) -> str | None:
+        """What a new engine would lack, if anything."""
+
+    def on_emptied(self, replica: "Replica", poison: Request | None) -> None:
         """Its engine has gone, and the prefix cache with it."""
 
     def on_stopped(self, replica: "Replica", reason: str) -> None:
@@ -55,9 +63,10 @@ class _Asked:
 
 
 class Replica:
-    """Driven by callbacks and no task, so that it can pass from one event loop to the next."""
+    """Runs on the event loop's callbacks. A task would tie it to one loop for life."""
 
     info: EngineInfo
+    files: Fingerprint  # what its engine has loaded, or is to load
 
     def __init__(self, args: EngineArgs, index: int, owner: Owner) -> None:
         self.index = index
@@ -65,7 +74,7 @@ class Replica:
         self.stats = self._past_stats = EngineStats()
         self.num_restarts = 0
         self.wake_error: Exception | None = None
-        self._args = args
+        self.args = args
         self._owner = owner
         self._budget = RestartBudget(args.max_engine_restarts)
         self._asked: dict[int, _Asked] = {}
@@ -74,21 +83,23 @@ class Replica:
         self._timer: asyncio.TimerHandle | None = None
         self._starting = threading.RLock()  # `hang_up` can come from any thread
         self._is_closed = False
-        self._leaving: EngineProcess | None = None  # the next waits for it to free its memory
+        self._leaving: EngineProcess | None = None  # must exit before the next one starts
         self._failure: str | None = None  # why it is leaving, if it said so or was told to
+        self._files_differ = False  # whether the last start found other files
         self._start_at = self._backoff_s = 0.0
-        self._surroundings = Surroundings.now()
+        self._context = ProcessContext.now()
         self._started = time.monotonic()
-        self._process: EngineProcess | None = EngineProcess(args, index, self._surroundings)
+        self._process: EngineProcess | None = EngineProcess(args, index, self._context, None)
 
     def wait_until_ready(self) -> None:
         assert self._process is not None
-        self.info = self._process.wait_until_ready()
+        ready = self._process.wait_until_ready()
+        self.info, self.files = ready.info, ready.files
         self._process.find_descendants()
         self._start_s = time.monotonic() - self._started
-        self._args = args_for_restart(self._args, self.info)
+        self.args = args_for_restart(self.args, self.info)
         self._watchdog = self._new_watchdog()
-        self.docket = Docket(self._add, self.info.max_num_seqs)
+        self.in_flight = InFlight(self._add, self.info.max_num_seqs)
 
     @property
     def is_healthy(self) -> bool:
@@ -110,11 +121,11 @@ class Replica:
         self._set_timer()
 
     def notice_exit(self) -> None:
-        """Without waiting for the loop to see it."""
+        """If the process has exited, handle that now and not when the loop next polls."""
         if (process := self._process) is not None and process.has_exited():
             process.hang_up()
             while process is self._process and not self._is_closed:
-                self._read()  # up to its last words
+                self._read()  # read everything that it sent before it exited
 
     def abort(self, sequence_ids: list[str]) -> None:
         if sequence_ids:
@@ -131,14 +142,15 @@ class Replica:
         if self.state != "stopped":
             self.state = "asleep"
             self._dismiss(EXIT_GRACE_S)
-            self.docket.pause()
+            self.in_flight.pause()
             self._fail_questions(EngineAsleepError(ASLEEP))
             self._owner.on_emptied(self, None)
 
-    def wake(self) -> None:
+    def wake(self, files: Fingerprint) -> None:
         """The state is then "waking" until it is "serving", or "asleep" with a `wake_error`."""
         if self.state == "asleep":
             self.state, self.wake_error, self._start_at = "waking", None, 0.0
+            self.files = files
             self._set_timer()
 
     def hang_up(self, grace_s: float = EXIT_GRACE_S) -> list[EngineProcess]:
@@ -197,8 +209,10 @@ class Replica:
         elif isinstance(event, wire.Ready):
             self._resume()
         elif isinstance(event, wire.Failed):
+            error = event.as_error()
             if self.state == "waking":
-                self.wake_error = event.as_error()
+                self.wake_error = error
+            self._files_differ = isinstance(error, ModelChangedError)
             self._lose(event.message, EXIT_GRACE_S)
 
     def _record(self, step: wire.Stepped) -> None:
@@ -209,21 +223,24 @@ class Replica:
         if step.updates:
             self._budget.has_served = True
         self.stats = self._past_stats + stats
-        self.docket.review(step.updates)
+        self.in_flight.before_updates(step.updates)
         self._owner.on_step(self, step.updates)
-        self.docket.proceed()
+        self.in_flight.after_updates()
 
     def _resume(self) -> None:
         assert self._process is not None
         self._process.find_descendants()
         if self.state == "restarting":
-            self._log(logging.INFO, f"Started again; {len(self.docket.requests)} requests go on.")
-        self.state, self._backoff_s = "serving", 0.0
+            self._log(
+                logging.INFO, f"Started again; {len(self.in_flight.requests)} requests go on."
+            )
+        self.state, self._backoff_s, self._files_differ = "serving", 0.0, False
         self._budget.note_ready()
         self._watchdog = self._new_watchdog()
         for ticket, asked in self._asked.items():
             self._send(wire.Ask(ticket, asked.question))
-        self.docket.resume()
+        self._owner.on_ready(self)
+        self.in_flight.resume()
 
     def _lose(self, failure: str | None, grace_s: float) -> None:
         """What happens next is settled when the process has gone, and its status is known."""
@@ -231,10 +248,10 @@ class Replica:
         self._process.was_lost, self._failure = True, failure
         if self.state == "serving":
             self.state = "restarting"
-            self._blame_questions()
-            culprit = self.docket.blame()
-            self._budget.has_culprit = culprit is not None
-            self._owner.on_emptied(self, culprit)
+            self._fail_suspect_questions()
+            poison = self.in_flight.note_failure()
+            self._budget.found_poison = poison is not None
+            self._owner.on_emptied(self, poison)
         else:  # it did not even start, so whatever is wrong may need time to pass
             self._backoff_s = min(2 * self._backoff_s or 0.5, _MAX_BACKOFF_S)
         self._dismiss(grace_s)
@@ -250,29 +267,28 @@ class Replica:
         self._set_timer()
 
     def _replace(self) -> None:
-        """As far as it can go without waiting."""
+        """Start the next process, once the old one has gone and the back-off has passed."""
         if (leaving := self._leaving) is not None:
             if not leaving.is_gone():
                 return
             self._leaving = None
             if leaving.was_lost:
-                self._settle(self._failure or leaving.describe_exit())
+                self._after_failure(self._failure or leaving.describe_exit())
         if self.state in ("restarting", "waking") and time.monotonic() >= self._start_at:
             try:
                 self._start()
             except OSError as error:
                 self._backoff_s = _MAX_BACKOFF_S
-                self._settle(f"No engine process could be started: {error}.")
+                self._after_failure(f"No engine process could be started: {error}.")
 
-    def _settle(self, failure: str) -> None:
+    def _after_failure(self, failure: str) -> None:
         if self.state == "waking":
             self.state = "asleep"
             self.wake_error = self.wake_error or EngineDeadError(failure)
         if self.state != "restarting":
             return
-        if not self._budget.spend():
-            limit = self._args.max_engine_restarts
-            reason = f"{failure} It is not started again: max_engine_restarts is {limit}."
+        if refusal := self._why_not_restart():
+            reason = f"{failure} It is not started again: {refusal}"
             self.close(reason)
             self._owner.on_stopped(self, reason)
             return
@@ -280,11 +296,21 @@ class Replica:
         self._start_at = time.monotonic() + self._backoff_s
         self._log(logging.ERROR, f"{failure} Starting another.")
 
+    def _why_not_restart(self) -> str | None:
+        """If there is no reason, one restart is taken from the budget."""
+        if self._files_differ:
+            return "open requests would go on with another model. Start anew to load these files."
+        if refusal := self._owner.why_not_restart():
+            return refusal
+        if not self._budget.spend():
+            return f"max_engine_restarts is {self.args.max_engine_restarts}."
+        return None
+
     def _start(self) -> None:
         assert self._loop is not None
         with self._starting:
             if not self._is_closed:
-                self._process = EngineProcess(self._args, self.index, self._surroundings)
+                self._process = EngineProcess(self.args, self.index, self._context, self.files)
                 self._process.join_loop(self._loop, self._read)
                 self._watchdog = self._new_watchdog(2 * self._start_s)
 
@@ -304,14 +330,18 @@ class Replica:
                 self._replace()
             elif stall := self._watchdog.look(self._process):
                 self._lose(stall, grace_s=0)
-            elif not self.docket.requests:
+            elif not self.in_flight.requests:
                 self._send(wire.Ping())
             self._set_timer()
         except Exception as error:
             self._owner.on_error(error)
 
-    def _blame_questions(self) -> None:
-        """Grammars compile in other processes. Any other question can be what ends an engine."""
+    def _fail_suspect_questions(self) -> None:
+        """Fail the pending questions that may have crashed the engine. The others are asked again.
+
+        A worker call is never repeated, as it may have side effects. A grammar check always is,
+        as it runs in another process. Anything else gets one more try.
+        """
         for ticket, asked in list(self._asked.items()):
             asked.num_failures += not isinstance(asked.question, wire.CheckGrammar)
             may_repeat = not isinstance(asked.question, wire.CallWorkers)
@@ -320,16 +350,16 @@ class Replica:
                 _fail(self._asked.pop(ticket), error)
 
     def _new_watchdog(self, allowance_s: float = 0.0) -> Watchdog:
-        if num_ranks(self._args) > 1:  # the executor goes first, since it can name the rank
-            allowance_s += self._args.distributed_timeout_seconds
-        return Watchdog(self._args.engine_stall_timeout, allowance_s)
+        if num_ranks(self.args) > 1:  # let the executor time out first: it can name the rank
+            allowance_s += self.args.distributed_timeout_seconds
+        return Watchdog(self.args.engine_stall_timeout, allowance_s)
 
     def _fail_questions(self, error: Exception) -> None:
         while self._asked:
             _fail(self._asked.popitem()[1], error)
 
     def _log(self, level: int, message: str) -> None:
-        name = f"Replica {self.index}: " if self._args.data_parallel_size > 1 else ""
+        name = f"Replica {self.index}: " if self.args.data_parallel_size > 1 else ""
         logger.log(level, "%s%s", name, message)
 
 

@@ -1,14 +1,10 @@
-"""What `sleep` and `wake_up` take, and the options that start an engine again as it was."""
+"""What `sleep` and `wake_up` take, and whether an engine is asleep."""
 
-import dataclasses
-import os
 from collections.abc import Sequence
 from typing import Any
 
 from paceline import checks
-from paceline.config import EngineArgs
 from paceline.exceptions import EngineAsleepError
-from paceline.messages import EngineInfo
 
 ASLEEP = "The engine is asleep. Wake it with wake_up first."
 _TAGS = frozenset({"weights", "kv_cache"})
@@ -47,13 +43,3 @@ def check_tags(tags: Any) -> None:
     is_list = isinstance(tags, list | tuple)
     if tags is not None and not (is_list and all(tag in tuple(_TAGS) for tag in tags)):
         raise checks.wrong("tags", "a list of 'weights' and 'kv_cache'", tags)
-
-
-def args_for_restart(args: EngineArgs, info: EngineInfo) -> EngineArgs:
-    """Whatever memory is free by then, the requests that were admitted must still fit."""
-    return dataclasses.replace(
-        args,
-        model=os.path.abspath(args.model) if os.path.isdir(args.model) else args.model,
-        max_model_len=info.max_model_len,
-        num_gpu_blocks_override=info.num_blocks,
-    )

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from paceline.children import decode_error
+from paceline.config.checkpoint_files import Fingerprint
 from paceline.exceptions import ValidationError
 from paceline.messages import (
     AdapterSpec,
@@ -25,6 +26,7 @@ class Start(_Message):
     options: str  # EngineArgs' fields, as JSON
     log_level: int
     replica: int
+    files: Fingerprint | None  # those that it must load, if an earlier engine has settled that
 
 
 class Add(_Message):
@@ -82,6 +84,7 @@ class Ask(_Message):
 
 class Ready(_Message):
     info: EngineInfo
+    files: Fingerprint
 
 
 class Stepped(_Message):

@@ -1,8 +1,11 @@
 """Finds an adapter's files, and tells one version of them from another."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from paceline.config.checkpoint_files import content_digest, file_stamp
 from paceline.config.files import ModelFiles
 from paceline.exceptions import ModelLoadError
 from paceline.messages import AdapterSpec
@@ -21,19 +24,32 @@ def locate(name: str, path: str, download_dir: str | None) -> AdapterSpec:
     if (weights := next(filter(None, map(files.find, _WEIGHT_FILES)), None)) is None:
         raise files.missing(" or ".join(_WEIGHT_FILES), _CURE)
     paths = str(config.absolute()), str(weights.absolute())
-    return AdapterSpec(name, *paths, _version(*paths))
+    with _explained():
+        stamp = _stamp(paths)  # first, so that a write during the digest shows
+        return AdapterSpec(name, *paths, _digest(paths), stamp)
 
 
 def check_unchanged(adapter: AdapterSpec) -> None:
-    """Other weights under the same spec would meet prefixes that the old ones cached."""
-    if _version(adapter.config_path, adapter.weights_path) != adapter.version:
+    """Other weights under the same spec would reuse the prefixes that the old ones cached."""
+    paths = adapter.config_path, adapter.weights_path
+    with _explained():
+        is_same = _stamp(paths) == adapter.stamp or _digest(paths) == adapter.version
+    if not is_same:
         folder = Path(adapter.config_path).parent
         raise ModelLoadError(f"Its files in {folder} have changed. Load it again.")
 
 
-def _version(*paths: str) -> str:
+def _stamp(paths: tuple[str, str]) -> str:
+    return str([file_stamp(path) for path in paths])
+
+
+def _digest(paths: tuple[str, str]) -> str:
+    return " ".join(map(content_digest, paths))
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
     try:
-        stats = [os.stat(path) for path in paths]
+        yield
     except OSError as error:
         raise ModelLoadError(f"Cannot read {error.filename}: {error.strerror}.") from None
-    return str([(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats])

@@ -6,16 +6,16 @@ import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 
+from paceline.config.checkpoint_files import WEIGHT_FILES, find_weight_files
 from paceline.config.files import ModelFiles, refuse_lfs_pointer
 from paceline.exceptions import ModelLoadError
 
-_FILE_NAMES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
 _TYPE_NAMES = {
     torch.bfloat16: "BF16",
     torch.float16: "F16",
@@ -37,10 +37,9 @@ class TensorEntry(NamedTuple):
 
 
 def list_tensors(files: ModelFiles, load_format: str = "auto") -> dict[str, TensorEntry]:
-    wanted = [name for kind, name in _FILE_NAMES.items() if load_format in ("auto", kind)]
-    for name in wanted:
-        if paths := _find_shards(files, name):
-            return {key: entry for path in paths for key, entry in list_file(path).items()}
+    if paths := find_weight_files(files, load_format):
+        return {key: entry for path in paths for key, entry in list_file(path).items()}
+    wanted = [name for kind, name in WEIGHT_FILES.items() if load_format in ("auto", kind)]
     raise files.missing(
         f"weights: no {' or '.join(wanted)}, whole or in shards",
         "Download the model again, or pass load_format 'dummy' for random weights.",
@@ -50,25 +49,6 @@ def list_tensors(files: ModelFiles, load_format: str = "auto") -> dict[str, Tens
 def list_file(path: Path) -> dict[str, TensorEntry]:
     with _explained(path):
         return _list_safetensors(path) if path.suffix == ".safetensors" else _list_pickle(path)
-
-
-def _find_shards(files: ModelFiles, name: str) -> list[Path]:
-    if whole := files.find(name):
-        return [whole]
-    index = f"{name}.index.json"
-    if files.find(index) is None:
-        return []
-    shards = files.read_json(index).get("weight_map")
-    if not isinstance(shards, dict) or not all(map(_is_inside_folder, shards.values())):
-        raise ModelLoadError(
-            f"{files.model}'s {index} needs a weight_map from tensor names to files "
-            "in the model's folder. Download the model again."
-        )
-    return [files.require(shard) for shard in sorted(set(shards.values()))]
-
-
-def _is_inside_folder(name: object) -> bool:
-    return isinstance(name, str) and not {"/", ".."} & set(PurePosixPath(name).parts)
 
 
 def _list_safetensors(path: Path) -> dict[str, TensorEntry]:

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from paceline.api.docket import CULPRIT
+from paceline.api.in_flight import POISON_REQUEST
 from paceline.api.stream import OutputStream
 from paceline.outputs import CompletionOutput, RequestOutput
 from paceline.sampling_params import SamplingParams
@@ -53,7 +53,7 @@ class Generation:
                 self.cached_tokens += request.num_cached_tokens
             for output in request.outputs:
                 if output.finish_reason == "error":
-                    status = 400 if output.stop_reason == CULPRIT else self._failure_status
+                    status = 400 if output.stop_reason == POISON_REQUEST else self._failure_status
                     raise ApiError(status, f"Generation failed: {output.stop_reason}")
                 index = offset + output.index
                 self.completion_tokens += len(output.token_ids)

@@ -12,8 +12,10 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from paceline.api import wire
-from paceline.api.docket import CULPRIT
 from paceline.api.engine_process import EXIT_GRACE_S
+from paceline.api.front_end import ModelText
+from paceline.api.in_flight import POISON_REQUEST
+from paceline.api.model_version import ModelVersion, require_same_files
 from paceline.api.replica import Replica
 from paceline.api.request import Request
 from paceline.api.router import Router
@@ -21,7 +23,7 @@ from paceline.api.sleep import Sleep
 from paceline.api.stream import Waker
 from paceline.api.tracker import Tracker
 from paceline.config import EngineArgs
-from paceline.exceptions import EngineDeadError
+from paceline.exceptions import EngineDeadError, PacelineError
 from paceline.messages import EngineInfo, RequestUpdate
 
 logger = logging.getLogger(__name__)
@@ -31,8 +33,8 @@ _POLL_S = 0.01
 _Result = TypeVar("_Result")
 
 
-class Fleet:
-    """The event loop holds this and not the `AsyncLLM`, so that dropping that one can end it."""
+class ReplicaSet:
+    """The loop's callbacks refer to this and not to the `AsyncLLM`, so `del` can free that one."""
 
     tracker: Tracker  # the caller sets it, once the engines are ready
 
@@ -44,6 +46,7 @@ class Fleet:
         self._owner_pid = os.getpid()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._failure: str | None = None
+        self._wake_failure: str | None = None  # during a wake: why kept requests cannot go on
         self._last_change: asyncio.Task[Any] | None = None
 
     def launch(self) -> None:
@@ -51,9 +54,13 @@ class Fleet:
             self.replicas.append(Replica(self._args, index, self))
 
     def wait_until_ready(self) -> EngineInfo:
-        """What every replica can do."""
+        """Returns the limits that hold on every replica."""
         for replica in self.replicas:
             replica.wait_until_ready()
+            require_same_files(
+                self.replicas[0].files, replica.files, "between two replicas' starts"
+            )
+        self.version = ModelVersion(self.replicas[0].files)
         infos = [replica.info for replica in self.replicas]
         self._router = Router(infos, self._args.enable_prefix_caching)
         return replace(infos[0], max_model_len=min(info.max_model_len for info in infos))
@@ -77,6 +84,7 @@ class Fleet:
     def submit(self, requests: Sequence[Request], rank: int | None = None) -> list[Waker]:
         """`rank` names a replica, in place of the router's choice."""
         self.require_awake()
+        self.version.require_intact()
         if rank is not None and self.replicas[rank].state == "stopped":
             raise EngineDeadError(f"Replica {rank} has stopped. Leave out data_parallel_rank.")
         for request in requests:
@@ -96,13 +104,21 @@ class Fleet:
                 self._close(request)
 
     async def ask(self, question: wire.Question) -> Any:
-        """Of any one replica."""
+        """Ask the replica with the least load."""
         self.require_awake()
-        return await min(self._usable(), key=lambda r: r.docket.num_sequences).ask(question)
+        return await min(self._usable(), key=lambda r: r.in_flight.num_sequences).ask(question)
 
     async def ask_all(self, question: wire.Question) -> list[Any]:
         self.require_awake()
         return await asyncio.gather(*(r.ask(question) for r in self._remaining()))
+
+    async def call_workers(self, call: wire.CallWorkers, read_only: bool) -> list[Any]:
+        self.require_awake()
+        may_change = self.version.note_call(call.method, read_only)
+        answers = await self.ask_all(call)
+        if may_change:
+            await self.reset_prefix_cache()
+        return [result for results in answers for result in results]
 
     async def reset_prefix_cache(self) -> bool:
         self.connect()
@@ -125,16 +141,23 @@ class Fleet:
 
         await self._in_turn(change)
 
-    async def wake_up(self, tags: Sequence[str] | None) -> None:
+    async def wake_up(self, tags: Sequence[str] | None, text: ModelText) -> None:
         async def change() -> Exception | None:
             if not self.sleep.is_ended_by(tags):
                 return None
+            try:
+                wake = await asyncio.to_thread(self.version.plan_wake, self.replicas[0].args, text)
+            except PacelineError as error:
+                return copy.copy(error)
+            self._wake_failure = wake.failure
             for replica in self.replicas:
-                replica.wake()
+                replica.wake(wake.files)
             await self._until(lambda: all(r.state != "waking" for r in self.replicas))
+            self._wake_failure = None
             if errors := [r.wake_error for r in self.replicas if r.wake_error is not None]:
                 await self._release_devices()
                 return errors[0]
+            self.version.note_wake(wake, self.sleep.level)
             self.sleep.end()
             return None
 
@@ -165,21 +188,27 @@ class Fleet:
             else:
                 self.wakers[request].wake()
 
-    def on_emptied(self, replica: Replica, culprit: Request | None) -> None:
+    def on_ready(self, replica: Replica) -> None:
+        if self._wake_failure is not None:
+            self._fail_requests(list(replica.in_flight.requests), self._wake_failure)
+
+    def why_not_restart(self) -> str | None:
+        return self.version.why_not_restart()
+
+    def on_emptied(self, replica: Replica, poison: Request | None) -> None:
         self._router.forget(replica.index)
-        if culprit is not None:
-            logger.error("Request %r is failed. %s", culprit.request_id, CULPRIT)
-            self.tracker.cut_short([culprit], "error", CULPRIT)
-            self._close(culprit)
+        if poison is not None:
+            logger.error("Request %r is failed. %s", poison.request_id, POISON_REQUEST)
+            self._fail_requests([poison], POISON_REQUEST)
 
     def on_stopped(self, replica: Replica, reason: str) -> None:
         if not self._remaining():
             self._fail(reason)
             return
         logger.error("Replica %d: %s The others take its requests.", replica.index, reason)
-        requests = list(replica.docket.requests)
+        requests = list(replica.in_flight.requests)
         for request in requests:
-            replica.docket.remove(request)
+            replica.in_flight.remove(request)
         self._assign(requests, None)
 
     def on_error(self, error: Exception) -> None:
@@ -188,17 +217,17 @@ class Fleet:
 
     def _assign(self, requests: Sequence[Request], rank: int | None) -> None:
         if len(self.replicas) == 1:
-            self.replicas[0].docket.add(requests)
+            self.replicas[0].in_flight.add(requests)
             return
         usable = self._usable() if rank is None else [self.replicas[rank]]
-        loads = {replica.index: replica.docket.num_sequences for replica in usable}
+        loads = {replica.index: replica.in_flight.num_sequences for replica in usable}
         groups = defaultdict[int, list[Request]](list)
         for request in requests:
             request.replica = self._router.choose(request.sequences[0], loads)
             loads[request.replica] += len(request.sequences)
             groups[request.replica].append(request)
         for index, group in groups.items():
-            self.replicas[index].docket.add(group)
+            self.replicas[index].in_flight.add(group)
 
     def _remaining(self) -> list[Replica]:
         return [replica for replica in self.replicas if replica.state != "stopped"]
@@ -207,8 +236,14 @@ class Fleet:
         """If none can serve now, requests wait for one that is restarting."""
         return [replica for replica in self.replicas if replica.is_healthy] or self._remaining()
 
+    def _fail_requests(self, requests: list[Request], cause: str) -> None:
+        """For requests that no engine holds."""
+        self.tracker.cut_short(requests, "error", cause)
+        for request in requests:
+            self._close(request)
+
     def _close(self, request: Request) -> None:
-        self.replicas[request.replica].docket.remove(request)
+        self.replicas[request.replica].in_flight.remove(request)
         self.wakers.pop(request).wake()
 
     async def _release_devices(self) -> None:
@@ -222,7 +257,7 @@ class Fleet:
         self.connect()
 
     async def _in_turn(self, change: Callable[[], Awaitable[_Result]]) -> _Result:
-        """After the changes before it, and to its end even if the caller goes away."""
+        """Run a sleep or a wake after those before it. Cancelling the caller does not stop it."""
         self.connect()
         earlier = self._last_change
 

@@ -1,0 +1,134 @@
+"""Which files make up a model, and a fingerprint that tells one version of them from another."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path, PurePosixPath
+from typing import TypeAlias
+
+from paceline.config import speculation
+from paceline.config.args import EngineArgs
+from paceline.config.files import ModelFiles
+from paceline.exceptions import ModelLoadError
+
+Fingerprint: TypeAlias = dict[str, str]  # a digest by file, named as in "the drafter's config.json"
+
+WEIGHT_FILES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
+# A model's folder can also hold logs, results and other checkpoints, which may change freely.
+_TOKENIZER_FILES = (
+    "tokenizer*.json",
+    "tokenizer.model*",
+    "tekken.json",
+    "vocab.*",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+    "additional_chat_templates/*",
+)
+_CONFIG_FILES = (
+    "config.json",
+    "generation_config.json",
+    "modules.json",
+    "config_sentence_transformers.json",
+    "sentence_*_config.json",
+    "[0-9]*_*/config.json",
+)
+_NUM_SAMPLES = 8
+_SAMPLE_BYTES = 4096
+
+
+def find_weight_files(files: ModelFiles, load_format: str) -> list[Path]:
+    """The files that transformers would load, or none if the model has no weights."""
+    for kind, name in WEIGHT_FILES.items():
+        if load_format in ("auto", kind) and (paths := _find_shards(files, name)):
+            return paths
+    return []
+
+
+def take_fingerprint(args: EngineArgs) -> Fingerprint:
+    """Covers the model, its tokenizer and its drafter. It downloads and reads no checkpoint.
+
+    A hub model is known by its commit. In a folder, small files are known by their content,
+    and weight files by their size, their modification time and a few samples.
+    """
+    configs = (*_CONFIG_FILES, "*.py") if args.trust_remote_code else _CONFIG_FILES
+    model = ModelFiles(args.model, args.revision, args.download_dir)
+    parts = {"model": _digests(model, configs, args.load_format)}
+    name = args.tokenizer or args.model
+    if not args.skip_tokenizer_init and os.path.isdir(os.path.expanduser(name)):
+        parts["tokenizer"] = _digests(ModelFiles(name), _TOKENIZER_FILES, "dummy")
+    if "model" in (keys := speculation.combine(args)):
+        drafter = ModelFiles(keys["model"], keys.get("revision"), args.download_dir)
+        load_format = "dummy" if args.load_format == "dummy" else "auto"
+        parts["drafter"] = _digests(drafter, configs, load_format)
+    return {f"the {part}'s {file}": digest for part in parts for file, digest in parts[part]}
+
+
+def changed_files(old: Fingerprint, new: Fingerprint) -> list[str]:
+    return [name for name in old | new if old.get(name) != new.get(name)]
+
+
+def file_stamp(path: str | Path) -> tuple[int, ...]:
+    """Any write changes this. So do chmod, touch and link, which leave the content alone."""
+    status = os.stat(path)
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def content_digest(path: str | Path) -> str:
+    """Reads the whole file, unless its stamp is the same as when it was last read."""
+    return _content_digest(path, file_stamp(path))
+
+
+@lru_cache(4096)
+def _content_digest(path: str | Path, stamp: tuple[int, ...]) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _sampled_digest(path: Path) -> str:
+    """The time shows an edit anywhere. The samples show other weights that were given its time."""
+    with path.open("rb", buffering=0) as file:
+        status = os.fstat(file.fileno())
+        digest = hashlib.sha256(f"{status.st_size} {status.st_mtime_ns}".encode())
+        for index in range(_NUM_SAMPLES):
+            file.seek(status.st_size * index // _NUM_SAMPLES)
+            digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
+
+
+def _digests(
+    files: ModelFiles, patterns: tuple[str, ...], load_format: str
+) -> Iterator[tuple[str, str]]:
+    if (folder := files.folder) is None:
+        yield "commit", files.require("config.json").parent.name
+        return
+    try:
+        for path in sorted(path for pattern in patterns for path in folder.glob(pattern)):
+            if path.is_file():
+                yield str(path.relative_to(folder)), content_digest(path)
+        for path in find_weight_files(files, load_format):
+            yield str(path.relative_to(folder)), _sampled_digest(path)
+    except OSError as error:
+        cure = " Check its permissions." if isinstance(error, PermissionError) else ""
+        raise ModelLoadError(f"Cannot read {error.filename}: {error.strerror}.{cure}") from None
+
+
+def _find_shards(files: ModelFiles, name: str) -> list[Path]:
+    if whole := files.find(name):
+        return [whole]
+    index = f"{name}.index.json"
+    if files.find(index) is None:
+        return []
+    shards = files.read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not all(map(_is_inside_folder, shards.values())):
+        raise ModelLoadError(
+            f"{files.model}'s {index} needs a weight_map from tensor names to files "
+            "in the model's folder. Download the model again."
+        )
+    return [files.require(shard) for shard in sorted(set(shards.values()))]
+
+
+def _is_inside_folder(name: object) -> bool:
+    return isinstance(name, str) and not {"/", ".."} & set(PurePosixPath(name).parts)
