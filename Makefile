@@ -10,17 +10,21 @@ TORCH_NPU := torch_npu==2.13.0  # for its op schemas: see tests/support/npu
 LIBTPU := libtpu==0.0.42.1  # to compile for a TPU: see tests/platforms/tpu/test_v5e.py
 KERNELS := $(shell find src/paceline/platforms/cpu/csrc -name '*.[ch]')
 
-.PHONY: serve test lint check-install
+.PHONY: serve test test-all lint check-install
 
 serve: $(VENV)/installed
 	$(BIN)/paceline serve "$(MODEL)" $(ARGS)
 
+# `test` leaves out the tests marked slow: emulators, interpreters, cross-compiles and Ray.
+test: MARKED := not slow
+
 # Many tests start processes, which would each compile the source where Python may not cache it.
 # Files keep their order, so that those that share a server follow each other.
 # OpenBLAS's idle threads spin, on cores that other workers need.
-test: $(VENV)/installed-dev
+test test-all: $(VENV)/installed-dev
 	$(BIN)/python -m compileall -q src
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder \
+		-m "$(MARKED)" $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -46,6 +46,7 @@ def test_each_rank_takes_its_share_of_memory(smollm, alone, option, share):
     assert sizes == pytest.approx([share] * 2, rel=0.2)  # resident memory, so with the allocator's
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nodes", ["1", "2"])
 def test_a_stream_on_ray_outlives_a_rank_or_its_node(smollm, alone, nodes):
     namespaces = cluster.NAMESPACES + ["--map-root-user"] * (os.geteuid() != 0)

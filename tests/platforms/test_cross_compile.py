@@ -34,7 +34,10 @@ def compiler(tmp_path, pytestconfig):
     return run
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_100", "sm_120"])
+@pytest.mark.parametrize(
+    "target",
+    ["sm_120", *(pytest.param(name, marks=pytest.mark.slow) for name in ("sm_80", "sm_100"))],
+)
 def test_the_largest_tiles_fit(compiler, target):
     """sm_86 and sm_89 have the limit of sm_120, and some of its tiles."""
     tiles = compiler("tile_sweep", target, "--worst")
@@ -42,6 +45,7 @@ def test_the_largest_tiles_fit(compiler, target):
     assert [tile for tile in tiles if not tile["fits"]] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "shared_memory", "left_out"),
     [("sm_90", 227 * 1024, set()), ("gfx942", 64 * 1024, HOPPER_ONLY)],

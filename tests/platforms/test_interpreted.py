@@ -13,6 +13,7 @@ from tests.support.kernels import HOPPER_ONLY, kernel_names
 from tests.support.rig import Rig
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels run on the device itself")
 def test_every_portable_kernel_agrees_with_the_reference_in_the_interpreter(monkeypatch):
     pytest.importorskip("triton")

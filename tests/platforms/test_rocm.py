@@ -74,7 +74,7 @@ def test_wide_heads_in_float32_are_refused(amd):
         platform.attention_backend(EngineArgs("m", dtype="float32")).require_fit(wide)
 
 
-@pytest.fixture
+@pytest.fixture(params=[pytest.param("interpreter", marks=pytest.mark.slow)])
 def small():
     """The tiles that 64 KiB of shared memory gets."""
     if torch.cuda.is_available():

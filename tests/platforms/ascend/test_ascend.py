@@ -23,6 +23,7 @@ def no_overrides(monkeypatch):
     monkeypatch.delenv("HCCL_BUFFSIZE", raising=False)
 
 
+@pytest.mark.slow
 @needs_wheel
 @pytest.mark.timeout(1800)
 def test_on_the_emulator():

@@ -31,6 +31,7 @@ def test_under_sanitizers(tmp_path, instruction_set):
     check(tmp_path, instruction_set, ["-O0", *SANITIZERS, *features])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("instruction_set", ["avx512", "avx512bw"])
 def test_avx512_through_simde(tmp_path, instruction_set):
     if platform.machine() != "x86_64" or not Path("/usr/include/simde").exists():
@@ -39,6 +40,7 @@ def test_avx512_through_simde(tmp_path, instruction_set):
     check(tmp_path, instruction_set, flags)
 
 
+@pytest.mark.slow
 def test_neon_under_qemu(tmp_path):
     compiler, emulator = "aarch64-linux-gnu-gcc", "qemu-aarch64"
     if not (shutil.which(compiler) and shutil.which(emulator)):

@@ -1,4 +1,7 @@
-"""Whole engines through the TPU platform on XLA's CPU device. None may compile once started."""
+"""Whole engines through the TPU platform on XLA's CPU device. None may compile once started.
+
+With JAX_PLATFORMS=cuda, they run on its GPU device.
+"""
 
 import json
 import random
@@ -18,6 +21,7 @@ from tests.support.models import write_tiny_model
 from tests.support.parity import NUM_OUTPUTS, check, random_prompts, real_prompts
 
 jax = pytest.importorskip("jax")
+pytestmark = pytest.mark.slow
 
 SMALL = {"block_size": 16, "max_model_len": 176, "num_gpu_blocks_override": 64, "dtype": "float32"}
 ONE_BUCKET = {"max_num_seqs": 4, "max_num_batched_tokens": 8, "skip_tokenizer_init": True}
@@ -71,7 +75,7 @@ def test_smollm_matches_transformers_and_follows_a_schema(started, smollm):
     prompts = real_prompts()
     # Prompt scores take a path of their own, so one batch goes without them.
     with started(smollm, max_num_seqs=8, max_num_batched_tokens=32) as llm:
-        assert llm.llm_engine.info.device == "XLA's CPU device"
+        assert llm.llm_engine.info.device.startswith("XLA's")
         *results, reply = generate(
             llm, [*prompts, "Paris as JSON:"], [SamplingParams(**SCORED)] * 4 + [constrained]
         )

@@ -14,6 +14,7 @@ from tests.api.processors import SMALL
 from tests.support.models import write_tiny_model
 
 pytest.importorskip("jax")
+pytestmark = pytest.mark.slow
 
 LIBTPU = Path(sys.prefix, "libtpu")  # unpacked by the Makefile
 ENVIRONMENT = {
