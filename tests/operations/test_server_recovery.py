@@ -41,6 +41,7 @@ def test_streams_outlive_a_fault_in_a_kernel(server, tmp_path):
         with ThreadPoolExecutor() as pool:
             streams = [pool.submit(streamed_ids, server, vllm_xargs=script) for _ in range(3)]
             wait_for(lambda: server.http.get("/health").status_code == 503)
+            assert server.http.get("/live").status_code == 200
             assert server.metric("engine_up") == 0
             assert [stream.result() for stream in streams] == [expected] * 3
         assert symptom in server.log()
@@ -57,12 +58,14 @@ def test_sleep_and_wake_up(server):
     assert http.post("/sleep?level=2").status_code == 200
     assert psutil.Process(server.process.pid).children(recursive=True) == []
     assert "asleep" in server.refusal("/v1/completions", 503, **BODY)["message"]
-    assert http.get("/health").status_code == 200
+    probes = [http.get(path).status_code for path in ("/health", "/ready", "/ping", "/live")]
+    assert probes == [503, 503, 503, 200]
     assert server.metric("engine_sleep_state", sleep_state="discard_all") == 1
     for tag in ("weights", "kv_cache"):
         assert http.get("/is_sleeping").json() == {"is_sleeping": True}
         assert http.post(f"/wake_up?tags={tag}").status_code == 200
     assert http.get("/is_sleeping").json() == {"is_sleeping": False}
+    assert http.get("/health").status_code == 200
     assert streamed_ids(server) == expected
 
 

@@ -1,4 +1,6 @@
 import json
+import shutil
+import subprocess
 from pathlib import Path
 
 import anthropic
@@ -88,6 +90,19 @@ def agent_openai(agent):
 def agent_anthropic(agent):
     with anthropic.Anthropic(base_url=agent.url, api_key="unused", max_retries=0) as client:
         yield client
+
+
+@pytest.fixture(scope="package")
+def certificate(tmp_path_factory):
+    """The paths of a self-signed certificate for 127.0.0.1, and of its key."""
+    if not shutil.which("openssl"):
+        pytest.skip("needs openssl to make a certificate")
+    folder = tmp_path_factory.mktemp("certificate")
+    cert, key = str(folder / "cert.pem"), str(folder / "key.pem")
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test"
+    command += " -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*command.split(), "-out", cert, "-keyout", key], check=True)
+    return cert, key
 
 
 def _write_other_layout(model, folder):

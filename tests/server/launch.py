@@ -147,10 +147,10 @@ class Server:
 
 
 @contextmanager
-def serving(folder, *flags, env=None, key=None, may_log_errors=False):
+def serving(folder, *flags, env=None, key=None, may_log_errors=False, **settings):
     log_path = folder / "server.log"
     with log_path.open("w") as log:
-        process = start("serve", *flags, "--port", "0", env=env, stdout=log, stderr=log)
+        process = start("serve", *flags, "--port", "0", env=env, stdout=log, stderr=log, **settings)
     try:
         server = Server(process, log_path, key)
         with server.http:

@@ -1,6 +1,5 @@
 """The API key, the limits, and fields that are refused."""
 
-import asyncio
 import json
 import select
 import socket
@@ -9,11 +8,7 @@ from contextlib import ExitStack
 import httpx
 import psutil
 import pytest
-from starlette.requests import Request
 
-from paceline.server import limits
-from paceline.server.errors import ApiError
-from paceline.server.transport import BodyReader
 from tests.server.launch import HELLO, wait_for
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -26,13 +21,13 @@ INPUTS = {
 }
 
 
-def test_the_key_guards_every_route_but_three(tight):
+def test_the_key_guards_every_route_but_probes_and_metrics(tight):
     paths = tight.http.get("/openapi.json").json()["paths"]
-    assert len(paths) == 21
+    assert len(paths) == 23
     with httpx.Client(base_url=tight.url, trust_env=False) as stranger:
         for path, operations in paths.items():
             for method, operation in operations.items():
-                is_public = path in ("/health", "/ping", "/metrics")
+                is_public = path in ("/health", "/ready", "/live", "/ping", "/metrics")
                 assert ("security" in operation) != is_public
                 for headers in ({}, {"authorization": "Bearer s3cre"}, {"x-api-key": b"\xff"}):
                     reply = stranger.request(method, path, headers=headers)
@@ -132,19 +127,6 @@ def test_large_bodies_together_are_bounded_and_small_ones_still_served(server):
         assert refused.recv(12) == b"HTTP/1.1 503"
         server.post("/tokenize", prompt="Hi")
     wait_for(lambda: server.http.post("/tokenize", json=large).status_code == 200)
-
-
-def test_a_body_that_stops_coming_is_given_up(monkeypatch):
-    async def read_half_a_body():
-        messages = asyncio.Queue()
-        messages.put_nowait({"type": "http.request", "body": b"{", "more_body": True})
-        with ExitStack() as cleanup:
-            await BodyReader().read(Request({"type": "http", "headers": []}, messages.get), cleanup)
-
-    monkeypatch.setattr(limits, "MAX_BODY_PAUSE_SECONDS", 0.01)
-    with pytest.raises(ApiError) as caught:
-        asyncio.run(read_half_a_body())
-    assert caught.value.status == 408
 
 
 def test_a_large_body_of_unstated_length(server):

@@ -3,7 +3,9 @@
 import signal
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import psutil
 import pytest
 
@@ -65,6 +67,28 @@ def test_a_signal_while_loading_leaves_nothing(smollm, stop):
         process.send_signal(stop)
         assert (process.communicate(timeout=60)[1], process.returncode) == ("", 128 + stop)
     assert is_gone(engine)
+
+
+def test_while_loading_probes_are_answered_and_other_requests_wait(tiny_llama):
+    flags = ["--port=0", "--skip-tokenizer-init", "--root-path=llm/"]
+    with start("serve", tiny_llama, *flags) as process, ThreadPoolExecutor() as pool:
+        server = psutil.Process(process.pid)
+        try:
+            (engine,) = wait_for(server.children)
+            engine.suspend()
+            url = f"http://127.0.0.1:{server.net_connections()[0].laddr.port}"
+            with httpx.Client(base_url=url, trust_env=False, timeout=120) as http:
+                early = pool.submit(http.get, "/llm/v1/models")
+                for prefix in "", "/llm":
+                    assert http.get(f"{prefix}/live").status_code == 200
+                    for path in "/health", "/ready", "/ping", "/metrics":
+                        reply = http.get(prefix + path)
+                        assert reply.status_code == 503 and "loading" in reply.text
+                assert not early.done()
+                engine.resume()
+                assert early.result().status_code == http.get("/health").status_code == 200
+        finally:
+            process.terminate()
 
 
 def test_a_busy_port_is_found_before_the_model(tmp_path):

@@ -1,9 +1,7 @@
 """Flags that need a server of their own. The weights are random, so constraints do the writing."""
 
 import json
-import shutil
 import ssl
-import subprocess
 
 import httpx
 import pytest
@@ -64,12 +62,8 @@ def test_a_batch_file_may_call_tools(smollm, tmp_path):
     the_call(json.loads(results.read_text())["response"]["body"])
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
-def test_https_with_client_certificates(smollm, tmp_path):
-    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
-    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test"
-    command += " -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([*command.split(), "-out", cert, "-keyout", key], check=True)
+def test_https_with_client_certificates(smollm, certificate, tmp_path):
+    cert, key = certificate
     flags = ["--ssl-certfile", cert, "--ssl-keyfile", key, "--ssl-ca-certs", cert]
     with serving(tmp_path, smollm, *TOY_FLAGS, *flags, "--ssl-cert-reqs=2") as server:
         context = ssl.create_default_context(cafile=cert)

@@ -85,7 +85,9 @@ class ServerArgs(ServiceArgs):
     max_num_queued_reqs: int = option(
         8192, "Answer 503 while this many sequences are running or waiting."
     )
-    root_path: str = option("", "The path prefix under which a proxy publishes the server.")
+    root_path: str = option(
+        "", "The path prefix under which a proxy publishes the server. Requests may keep it."
+    )
     ssl_certfile: str | None = option(None, "Serve HTTPS with this certificate (PEM).")
     ssl_keyfile: str | None = option(None, "The certificate's private key (PEM).")
     ssl_ca_certs: str | None = option(None, "The authorities that sign clients' certificates.")
@@ -100,6 +102,9 @@ class ServerArgs(ServiceArgs):
     allow_credentials: bool = option(False, "Let browsers send cookies (CORS).")
     http_timeout_keep_alive: int = option(
         5, "Seconds that an idle connection stays open.", env=("VLLM_HTTP_TIMEOUT_KEEP_ALIVE",)
+    )
+    http_timeout_client: float = option(
+        60.0, "Seconds that a client may stop sending its request or reading its reply."
     )
     shutdown_timeout: int = option(25, "Seconds that open requests get to finish on shutdown.")
     enable_responses_store: bool = option(
@@ -134,5 +139,8 @@ class ServerArgs(ServiceArgs):
             raise ConfigError("--max-num-queued-reqs must be at least 1.")
         if (self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs) and not self.ssl_certfile:
             raise ConfigError("The other --ssl flags need --ssl-certfile.")
+        if not self.http_timeout_client > 0:
+            raise ConfigError("--http-timeout-client must be more than 0.")
+        self.root_path = f"/{self.root_path.strip('/')}".rstrip("/")
         if min(self.shutdown_timeout, self.http_timeout_keep_alive) < 0:
             raise ConfigError("--shutdown-timeout and --http-timeout-keep-alive must be 0 or more.")

@@ -1,10 +1,13 @@
 """What one request may hold. docs/serving.md states each figure."""
 
 MAX_HEAD_BYTES = 64 * 2**10  # the request line and the headers
+MAX_HEADERS = 256  # parsed, each takes over a hundred bytes
+MAX_HEAD_SECONDS = 20
+MAX_PIPELINED_REQUESTS = 64  # sent on one connection ahead of their replies
+MIN_BODY_PROGRESS_BYTES = 2**10  # a body that brings less within the time-out has stopped
 MAX_BODY_BYTES = 16 * 2**20
 MAX_OPEN_BODY_BYTES = 512 * 2**20  # of all open requests; past it, large bodies get a 503
 LARGE_BODY_BYTES = 2**20
-MAX_BODY_PAUSE_SECONDS = 60  # or a vanished client would hold its share of those for good
 MAX_JSON_DEPTH = 200
 # Parsing holds the event loop, and these cost far more parsed than as text.
 MAX_JSON_PARTS = 200_000  # strings, keys, arrays and objects

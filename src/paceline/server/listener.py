@@ -11,6 +11,8 @@ from pathlib import Path
 from paceline.exceptions import ConfigError
 from paceline.server.args import ServerArgs
 
+_BACKLOG = 4096  # clients that may wait in the kernel to be accepted
+
 
 @contextmanager
 def bound_socket(args: ServerArgs) -> Iterator[socket.socket]:
@@ -26,8 +28,7 @@ def bound_socket(args: ServerArgs) -> Iterator[socket.socket]:
                 sock = cleanup.enter_context(socket.socket(family))
                 sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
                 sock.bind((args.host, args.port))
-            # Only listening reserves the port. Early clients wait here until the model is ready.
-            sock.listen()
+            sock.listen(_BACKLOG)  # only listening reserves the port
         except OSError as error:
             place, flag = (
                 (args.uds, "--uds") if args.uds else (f"{args.host}:{args.port}", "--port")

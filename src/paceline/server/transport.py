@@ -1,7 +1,7 @@
 """Runs a route over ASGI: the key, the body, the reply, and a client that goes away."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, aclosing
 
 from msgspec import Struct
@@ -39,8 +39,7 @@ class BodyReader:
         check_size(int(request.headers.get("content-length", 0)))
         data = bytearray()
         until.callback(self._release, data)
-        chunks = request.stream()
-        while (chunk := await _next_chunk(chunks)) is not None:
+        async for chunk in request.stream():
             data += chunk
             self._bytes_held += len(chunk)
             check_size(len(data))
@@ -53,14 +52,6 @@ class BodyReader:
 
     def _release(self, data: bytearray) -> None:
         self._bytes_held -= len(data)
-
-
-async def _next_chunk(chunks: AsyncIterator[bytes]) -> bytes | None:
-    try:
-        async with asyncio.timeout(seconds := limits.MAX_BODY_PAUSE_SECONDS):
-            return await anext(chunks, None)
-    except TimeoutError:
-        raise ApiError(408, f"No more of the request's body came in {seconds} seconds.") from None
 
 
 class Endpoint:

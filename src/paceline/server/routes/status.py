@@ -10,6 +10,11 @@ from paceline.server.route import Route
 from paceline.server.service import Call, as_integer
 from paceline.version import __version__
 
+LIVENESS_PATH = "/live"
+_READINESS_PATHS = ("/health", "/ready", "/ping")
+# These get an answer at once, even while the model loads or the server is full.
+MONITORING_PATHS = (*_READINESS_PATHS, LIVENESS_PATH, "/metrics")
+
 
 class ModelCard(Struct, tag_field="object", tag="model"):
     id: str
@@ -47,11 +52,17 @@ async def list_models(call: Call) -> ModelList:
     return ModelList(cards)
 
 
-async def health(call: Call) -> None:
+async def live(call: Call) -> None:
+    await call.service.engine.check_health()
+
+
+async def ready(call: Call) -> None:
     engine = call.service.engine
     await engine.check_health()
+    if engine.sleep_level:  # a replica may still be finishing its requests, but takes no new ones
+        raise ApiError(503, "The engine is asleep.")
     states = [replica.state for replica in engine.replicas]
-    if "serving" not in states and not engine.sleep_level:
+    if "serving" not in states:
         raise ApiError(503, f"The engine is {' or '.join(dict.fromkeys(states))}.")
 
 
@@ -85,13 +96,14 @@ async def is_sleeping(call: Call) -> Sleeping:
     return Sleeping(await call.service.engine.is_sleeping())
 
 
-_HEALTH = "200 while an engine can serve, or was put to sleep."
+_READY = "Readiness: 200 while an engine takes requests."
+_LIVE = "Liveness: 200 unless the engine has stopped for good."
 
 ROUTES = [
     Route("GET", "/v1/models", "The model and its adapters.", list_models, response=ModelList),
-    Route("GET", "/health", _HEALTH, health, public=True),
-    Route("GET", "/ping", _HEALTH, health, public=True),
-    Route("POST", "/ping", _HEALTH, health, public=True),
+    *(Route("GET", path, _READY, ready, public=True) for path in _READINESS_PATHS),
+    Route("POST", "/ping", _READY, ready, public=True),
+    Route("GET", LIVENESS_PATH, _LIVE, live, public=True),
     Route("GET", "/version", "paceline's version.", version, response=Version),
     Route("GET", "/load", "How many requests are generating.", load, response=Load),
 ]
