@@ -92,7 +92,6 @@ def test_run_batch_fails_bad_lines_alone(smollm, tmp_path):
     ]
     requests, results = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     requests.write_text("\r\n".join(lines), "utf-8-sig")
-    results.write_text("an earlier run\n")
     assert "input file" in run("run-batch", smollm, "-i", requests, "-o", requests).stderr
     done = run("run-batch", "--model", smollm, "-i", requests, "-o", results)
     assert done.returncode == 0 and "Wrote 7 results" in done.stderr and "5 failed" in done.stderr
@@ -145,6 +144,15 @@ def test_bench_latency(smollm, tmp_path):
     )
     assert len(figures["latencies"]) == 3
     assert figures["percentiles"]["50"] == sorted(figures["latencies"])[1]
+
+
+def test_bench_replaces_earlier_figures_and_no_other_file(tmp_path):
+    path = tmp_path / "file.json"
+    words = "bench", "latency", "./no/model", "--output-json", path
+    path.write_text('{"avg_latency": 1}')
+    assert "no/model" in run(*words).stderr
+    path.write_text('[{"conversations": []}]')
+    assert "Name another file" in run(*words).stderr
 
 
 def test_bench_throughput(smollm, tmp_path):

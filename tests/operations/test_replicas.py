@@ -13,7 +13,7 @@ from paceline.exceptions import ConfigError, EngineDeadError
 from paceline.messages import EngineInfo, EngineRequest, SamplingSpec
 from paceline.sampling_params import StructuredOutputsParams
 from paceline.server.args import ServiceArgs
-from paceline.server.batch import run_batch
+from paceline.server.batch import BatchLine, run_batch
 from paceline.server.service import Service
 from tests.operations import faults
 from tests.operations.support import SMALL, descendants, hear_all, random_prompt, start, until
@@ -79,7 +79,7 @@ def test_a_server_keeps_each_chat_with_its_cache(model, tmp_path):
 
 def test_a_batch_file_keeps_every_replica_full(model):
     request = {"custom_id": "a", "url": "/v1/completions", "body": {"prompt": [5], "max_tokens": 2}}
-    lines = enumerate([json.dumps(request).encode()] * 20)
+    lines = [BatchLine(number, json.dumps(request).encode(), "id") for number in range(20)]
     statuses, open_requests = [], []
 
     def write(result):

@@ -159,7 +159,7 @@ def test_a_call_that_may_change_the_model_empties_the_prefix_cache(model):
             assert llm.generate([5] * 40, PARAMS, use_tqdm=False)[0].num_cached_tokens == cached
 
 
-@pytest.mark.parametrize("model_impl", ["paceline"])
+@pytest.mark.parametrize("model_impl", ["paceline", "transformers"])
 def test_overwriting_the_file_does_not_reach_a_running_model(folder, model_impl):
     with load(folder, model_impl=model_impl, enable_prefix_caching=False) as llm:
         expected, size = answer(llm), (folder / WEIGHTS).stat().st_size

@@ -38,6 +38,9 @@ def find_in_transformers(config: ModelConfig, args: EngineArgs) -> "ModelBuilder
 
     def build(ops: Ops, checkpoint: Checkpoint, dtype: str, max_len: int) -> TransformersModel:
         network = _load(transformers, settings, config, args, getattr(torch, dtype))
+        for tensor in (*network.parameters(), *network.buffers()):
+            # Copied on the CPU too: a tensor that is mapped from a file changes when the file does.
+            tensor.data = tensor.data.to(ops.load_device, copy=True)
         return TransformersModel(ops, network.to(ops.load_device).eval(), config, max_len)
 
     return build

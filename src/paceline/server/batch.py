@@ -1,21 +1,39 @@
 """OpenAI batch files: a request on each line in, a result on each line out."""
 
 import asyncio
-import uuid
+import json
+import re
 from collections.abc import Callable, Iterable
 from contextlib import closing
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
 from paceline.server.app import model_routes
 from paceline.server.body import decode_object, parse
-from paceline.server.errors import OPENAI_ERRORS, ApiError, ErrorInfo, as_api_error, openai_error
+from paceline.server.errors import (
+    OPENAI_ERRORS,
+    ApiError,
+    ErrorInfo,
+    SchemaError,
+    as_api_error,
+    openai_error,
+)
 from paceline.server.route import Route
 from paceline.server.service import Call, Service
-from paceline.server.unsupported import Unsupported
+from paceline.server.unsupported import Unsupported, refuse_unsupported
 
-_NO_STREAMS = {"body.stream": Unsupported("streaming into a batch file", (False,))}
+_NOT_IN_BATCHES = {
+    "body.stream": Unsupported("streaming into a batch file", (False,)),
+    "body.background": Unsupported("a background response in a batch file", (False,)),
+    "body.previous_response_id": Unsupported("a stored response in a batch file", ()),
+}
+
+
+class BatchLine(NamedTuple):
+    number: int
+    data: bytes
+    result_id: str
 
 
 class BatchRequest(Struct):
@@ -39,16 +57,15 @@ class BatchResult(Struct):
 
 
 async def run_batch(
-    service: Service, lines: Iterable[tuple[int, bytes]], write: Callable[[BatchResult], None]
+    service: Service, lines: Iterable[BatchLine], write: Callable[[BatchResult], None]
 ) -> None:
-    """Answer numbered lines, and `write` each result as soon as it is ready."""
-    await service.load_adapters()
+    """Answer the lines, and `write` each result as soon as it is ready."""
     routes = {route.path: route for route in model_routes() if route.request}
     pending = iter(lines)
 
     async def work() -> None:
-        for number, line in pending:
-            write(await _answer(service, routes, number, line))
+        for line in pending:
+            write(await _answer(service, routes, line))
             await service.engine.check_health()
 
     # Twice the replicas' batches keeps them full while results are written and lines rendered.
@@ -61,15 +78,18 @@ async def run_batch(
             worker.cancel()
 
 
-async def _answer(
-    service: Service, routes: dict[str, Route], number: int, line: bytes
-) -> BatchResult:
+async def _answer(service: Service, routes: dict[str, Route], line: BatchLine) -> BatchResult:
     custom_id, style, failure = None, OPENAI_ERRORS, None
     with closing(Call(service)) as call:
         try:
-            fields = decode_object(line)
+            try:
+                fields = decode_object(line.data)
+            except SchemaError as malformed:
+                custom_id, fault = _examine(line.data)
+                raise SchemaError(fault or malformed.message) from None
             custom_id = fields.get("custom_id")
-            request = parse(fields, BatchRequest, _NO_STREAMS)
+            request = parse(fields, BatchRequest, {})
+            refuse_unsupported(fields, _NOT_IN_BATCHES)
             route = routes.get(request.url)
             if route is None:
                 raise ApiError(404, f"`url` must be one of {', '.join(routes)}.", "url")
@@ -77,7 +97,28 @@ async def _answer(
             response = BatchResponse(200, call.id, await route.answer(call, request.body))
         except Exception as cause:
             error = as_api_error(cause)
-            error.message = f"Line {number}: {error.message}"
+            error.message = f"Line {line.number}: {error.message}"
             failure = openai_error(error).error
             response = BatchResponse(error.status, call.id, style.body(error))
-    return BatchResult(f"batch_req_{uuid.uuid4().hex}", custom_id, response, failure)
+    return BatchResult(line.result_id, custom_id, response, failure)
+
+
+def _examine(data: bytes) -> tuple[str | None, str | None]:
+    """The `custom_id` and the fault of a line that is nearly JSON, as far as they can be told.
+
+    Python's `json` writes NaN and lone surrogates, so batch files often have them. The strict
+    parser reports those as a truncated line or as an invalid character.
+    """
+    constants: list[str] = []
+    try:
+        text = data.decode("utf-8-sig", "replace")
+        fields = json.loads(text, parse_constant=constants.append, strict=False)
+        custom_id, spelled = fields.get("custom_id"), json.dumps(fields, ensure_ascii=False)
+    except (ValueError, RecursionError, AttributeError):
+        return None, None
+    fault = None
+    if constants:
+        fault = f"The request holds {constants[0]}, which is not JSON. Give a number, or null."
+    elif lone := re.search("[\ud800-\udfff]", spelled):
+        fault = f"The request holds \\u{ord(lone[0]):x}, which is half of a character. Remove it."
+    return custom_id.encode(errors="replace").decode() if type(custom_id) is str else None, fault
