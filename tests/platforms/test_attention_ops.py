@@ -4,6 +4,7 @@ import pytest
 
 from paceline.conformance import attention as attention_checks
 from paceline.conformance.attention import check_steps
+from paceline.conformance.block_tables import check_shared_memory_and_freed_blocks
 from paceline.platforms.tensors import AttentionSpec
 
 
@@ -36,6 +37,10 @@ def test_windows_caps_partial_rotation_and_no_mask(rig, dim, block_size, setting
 
 def test_a_sequence_reads_blocks_that_a_prefill_of_the_same_step_writes(rig):
     attention_checks.check_reading_what_the_same_step_writes(rig)
+
+
+def test_block_tables_share_memory_and_freed_blocks_are_not_read(rig):
+    check_shared_memory_and_freed_blocks(rig, 16)
 
 
 def test_gather_inputs(rig):

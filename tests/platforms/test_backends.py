@@ -7,6 +7,7 @@ import torch
 
 from paceline import EngineArgs
 from paceline.conformance import attention as checks
+from paceline.conformance.block_tables import check_shared_memory_and_freed_blocks
 from paceline.exceptions import ConfigError
 from paceline.platforms import GraphSupport, select_platform
 from paceline.platforms.tensors import AttentionSpec
@@ -35,6 +36,8 @@ def test_sdpa_reads_the_cache_of_the_c_kernels(layer, dtype):
     rig.prompt_lengths = 150, 31, 17
     attention, *settings = LAYERS[layer]
     checks.check_steps(rig, attention, 32, *settings)
+    if attention.window:
+        check_shared_memory_and_freed_blocks(rig, 16)
     rig.ops.close()
 
 
@@ -58,6 +61,8 @@ def test_a_library_gets_the_step_in_its_own_terms(monkeypatch, where, library, l
     if where == "interpreter":
         rig.prompt_lengths = 15, 3, 2
     checks.check_steps(rig, attention, 256 if library.endswith("2") else 16, *settings)
+    if attention.window and library == "FlashAttention 3":  # the others get the same tables
+        check_shared_memory_and_freed_blocks(rig, 16)
     ops.close()
 
 

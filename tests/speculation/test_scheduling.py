@@ -6,25 +6,25 @@ import pytest
 
 from paceline.config.drafter import Speculation
 from paceline.engine.scheduler import Scheduler
-from paceline.worker.protocol import StepResult
+from paceline.worker.protocol import CacheGroup, StepResult
 from tests.engine.test_scheduler import EOS, VOCAB, Device, Simulation, next_token
 
 
 class DraftingDevice(Device):
     """Like an EAGLE head's, a slot of its second cache depends on the next token too."""
 
-    def __init__(self, rng, max_len):
-        super().__init__()
+    def __init__(self, rng, max_len, groups):
+        super().__init__(groups)
         self._rng, self._max_len, self._second_cache, self._num_drafts = rng, max_len, {}, {}
 
-    def run(self, plan):
+    def run(self, plan, held):
         for new in plan.new_rows:
             self._num_drafts[new.row] = 0
         for row, count in zip(plan.rows, plan.drafts, strict=True):
             assert count <= self._num_drafts[row]
             if row not in {new.row for new in plan.new_rows}:
                 del self.tokens[row][len(self.tokens[row]) - self._num_drafts[row] + count :]
-        super().run(plan)
+        super().run(plan, held)
         result, spans = StepResult([]), []
         for row, count, num_drafts in zip(plan.rows, plan.counts, plan.drafts, strict=True):
             start = self.computed[row] - count
@@ -66,22 +66,28 @@ def simulation(rng, length, **sizes):
     run = Simulation(**sizes)
     speculation = Speculation(method="eagle", max_length=length, is_adaptive=False)
     run.scheduler = Scheduler(
-        run.info, prefix_caching=True, by_priority=True, speculation=speculation
+        run.info,
+        prefix_caching=True,
+        by_priority=True,
+        speculation=speculation,
+        cache_groups=run.groups,
     )
-    run.device = DraftingDevice(rng, run.info.max_model_len)
+    run.device = DraftingDevice(rng, run.info.max_model_len, run.groups)
     return run
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(90))
 def test_random_traffic_gives_plain_outputs_and_frees_every_block(seed):
     rng = random.Random(seed)
     seqs = rng.randint(1, 5)
     sizes = {"blocks": rng.randint(8, 24), "seqs": seqs, "budget": rng.randint(2 * seqs, 24)}
+    if seed >= 60:  # a drafter's cache is always in a group that keeps everything
+        sizes["groups"] = CacheGroup(), CacheGroup(rng.randint(2, 9), rng.randint(1, 3))
     run = simulation(rng, rng.randint(1, 9), **sizes)
     pasts = [[rng.randrange(3) for _ in range(20)]]
     for number in range(40):
         prompt = [*rng.choice(pasts)[: rng.randint(0, 20)], rng.randrange(3)]
-        max_tokens = rng.randint(1, run.info.max_model_len + 1 - len(prompt))
+        max_tokens = rng.randint(1, min(run.info.max_model_len, 96) + 1 - len(prompt))
         run.add(str(number), prompt, max_tokens, (EOS,) * (number % 2), priority=rng.randrange(3))
         for _ in range(rng.randrange(12)):
             run.step(lambda: rng.random() < 0.1)

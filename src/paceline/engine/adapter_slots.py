@@ -9,7 +9,7 @@ class AdapterSlots:
     def __init__(self, count: int, fill: Callable[[int, AdapterSpec], None]) -> None:
         self._fill = fill
         self._adapters: list[AdapterSpec | None] = [None] * count
-        self._users = [0] * count
+        self.num_users = [0] * count
         self._idle = dict.fromkeys(range(count))  # least recently used first
 
     def has_room_for(self, adapter: AdapterSpec) -> bool:
@@ -24,10 +24,10 @@ class AdapterSlots:
         return self._adapters.index(adapter)
 
     def hold(self, slot: int) -> None:
-        self._users[slot] += 1
+        self.num_users[slot] += 1
         self._idle.pop(slot, None)
 
     def release(self, slot: int) -> None:
-        self._users[slot] -= 1
-        if not self._users[slot]:
+        self.num_users[slot] -= 1
+        if not self.num_users[slot]:
             self._idle[slot] = None

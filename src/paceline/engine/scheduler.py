@@ -1,4 +1,8 @@
-"""Decides what each step computes, under one token budget and a fixed pool of blocks.
+"""Decides what each step computes, under one token budget and a fixed cache.
+
+Sequences are served by priority, and within one priority running ones before waiting ones, each
+in order of arrival. A prompt that would fill the step leaves up to half of it to much shorter
+work behind it, so neither a long prompt nor a short one waits for the other to finish.
 
 Step N+1 is scheduled before step N's tokens are read, so a sequence that ends may already be
 in the next step. That is safe: the device runs steps in order, so whoever gets its row and
@@ -16,10 +20,11 @@ from bisect import bisect_left, insort
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import attrgetter
+from typing import Literal
 
 from paceline.config.drafter import Speculation
 from paceline.engine.adapter_slots import AdapterSlots
-from paceline.engine.block_pool import BlockPool
+from paceline.engine.cache.manager import CacheManager, Prefix
 from paceline.engine.drafts import Drafts
 from paceline.engine.sequence import Sequence
 from paceline.exceptions import ModelLoadError
@@ -31,9 +36,12 @@ from paceline.messages import (
     FirstTokenInfo,
     RequestUpdate,
 )
-from paceline.worker.protocol import NO_ADAPTER, NewRow, StepPlan, StepResult
+from paceline.worker.protocol import NO_ADAPTER, CacheGroup, NewRow, StepPlan, StepResult
 
-_rank = attrgetter("rank")
+_order = attrgetter("order")
+
+_SHORTER_BY = 4  # a prompt may share steps with one that has this many times its tokens left
+_MAX_PASSED = 64  # long prompts in the queue that a step looks past, in search of short ones
 
 
 @dataclass
@@ -50,6 +58,29 @@ class Step:
         return self.lines[index] if self.lines else index
 
 
+@dataclass(slots=True)
+class _Round:
+    """What `schedule` keeps track of while it fills a step."""
+
+    step: Step
+    budget: int  # tokens that are neither given out nor set aside
+    # Prompts that do not fit, each with the tokens set aside for it. They join the step last.
+    long_prompts: list[tuple[Sequence, int]] = field(default_factory=list)
+    preempted: list[Sequence] = field(default_factory=list)
+    is_admitting: bool = True  # until a waiting sequence does not fit
+    queue_index: int = 0  # of the next waiting sequence to look at
+    num_passed: int = 0
+    last_with_adapter: float = math.inf  # the latest arrival that may still take a LoRA slot
+
+    def lets_in(self, sequence: Sequence, num_owed: int) -> bool:
+        """Whether a prefill may take tokens that the long prompts before it could use."""
+        if not self.long_prompts:
+            return True
+        long, _ = self.long_prompts[-1]
+        is_short = num_owed <= max(self.budget, long.num_owed // _SHORTER_BY)
+        return sequence.priority == long.priority and (is_short or sequence.row is not None)
+
+
 class Scheduler:
     def __init__(
         self,
@@ -59,11 +90,13 @@ class Scheduler:
         by_priority: bool,
         fill_slot: Callable[[int, AdapterSpec], None] = lambda *_: None,
         speculation: Speculation | None = None,
+        cache_groups: tuple[CacheGroup, ...] = (CacheGroup(),),
     ) -> None:
+        self._cache_groups = cache_groups
         self._fill_slot = fill_slot
         self._info = info
         self._block_size = info.block_size
-        self._prefix_caching = prefix_caching and not info.whole_prompts
+        self._prefix_caching = prefix_caching
         self._by_priority = by_priority
         self._arrivals = itertools.count()
         self._counters = EngineStats()
@@ -73,18 +106,19 @@ class Scheduler:
         self.clear()
 
     def clear(self) -> None:
-        self._pool = BlockPool(self._info.num_blocks)
+        self._cache = CacheManager(self._info, self._cache_groups, self._prefix_caching)
         self._slots = AdapterSlots(self._info.num_adapter_slots, self._fill_slot)
         self.failures: list[RequestUpdate] = []  # of sequences that could not start; to be taken
         self._open: dict[str, Sequence] = {}
-        self._waiting: list[Sequence] = []  # both lists are sorted by rank
+        self._waiting: list[Sequence] = []  # both lists are sorted by `Sequence.order`
         self._running: list[Sequence] = []
+        self._prefilling: list[Sequence] = []  # to settle, as they had a chunk in the last step
         self._free_rows = list(range(self._info.max_num_seqs - 1, -1, -1))
 
     def add(self, request: EngineRequest) -> None:
-        rank = request.priority if self._by_priority else 0, next(self._arrivals)
-        self._open[request.request_id] = sequence = Sequence(request, rank, self._lookahead)
-        insort(self._waiting, sequence, key=_rank)
+        order = request.priority if self._by_priority else 0, next(self._arrivals)
+        self._open[request.request_id] = sequence = Sequence(request, order, self._lookahead)
+        insort(self._waiting, sequence, key=_order)
 
     def abort(self, request_id: str) -> None:
         if request_id in self._open:
@@ -97,28 +131,38 @@ class Scheduler:
         stats = copy.copy(self._counters)
         stats.accepted_by_position = stats.accepted_by_position.copy()
         stats.num_running, stats.num_waiting = len(self._running), len(self._waiting)
-        stats.num_used_blocks = self._pool.num_blocks - self._pool.num_free
+        stats.num_used_blocks = self._cache.num_used_blocks
         return stats
 
     def reset_prefix_cache(self) -> bool:
         if self._running:
             return False
-        self._pool = BlockPool(self._info.num_blocks)
+        self._cache = CacheManager(self._info, self._cache_groups, self._prefix_caching)
         return True
 
     def schedule(self) -> Step | None:
-        step, budget = Step(), self._info.max_num_batched_tokens
-        preemptions = self._counters.num_preemptions
+        for sequence in self._prefilling:
+            if sequence.row is not None:
+                self._cache.settle(sequence)
+        self._prefilling.clear()
+        step, total = Step(), self._info.max_num_batched_tokens
+        now, waiting = _Round(step, total), self._waiting
         if self._drafts:
             self._drafts.begin_step(step, len(self._running))
-        for sequence in self._running:  # preemption shortens the list from its far end
-            budget -= self._advance(step, sequence, budget)
-            if budget == 0:
+        # Victims of preemption come later in this order, so none is in the step already.
+        for sequence in self._running.copy():
+            if waiting and waiting[0].priority < sequence.priority:
+                self._start_waiting(now, better_than=sequence.priority)
+            if now.budget == 0:
                 break
-        # A step that preempts admits nobody, so a victim's token in flight is read first.
-        if self._counters.num_preemptions == preemptions and self._waiting:
-            budget = self._start_waiting(step, budget)
-        self._counters.num_step_tokens = self._info.max_num_batched_tokens - budget
+            if sequence.row is not None:
+                self._advance(now, sequence)
+        if waiting:
+            self._start_waiting(now, better_than=math.inf)
+        for sequence, set_aside in reversed(now.long_prompts):
+            now.budget += set_aside
+            self._advance(now, sequence, now.budget)
+        self._counters.num_step_tokens = total - now.budget
         return step if step.sequences else None
 
     def record(self, step: Step, result: StepResult) -> list[RequestUpdate]:
@@ -142,8 +186,9 @@ class Scheduler:
                 if self._drafts:
                     self._drafts.settle(step, index, result, update)
                 num_cached = len(sequence.token_ids) - 1  # all but the last token are computed
-                if num_cached % self._block_size < len(update.token_ids):
-                    self._publish(sequence, num_cached)
+                has_filled_block = num_cached % self._block_size < len(update.token_ids)
+                if has_filled_block and sequence.row is not None:
+                    self._cache.settle(sequence)
             else:
                 continue
             updates.append(update)
@@ -168,34 +213,50 @@ class Scheduler:
         self._close(sequence)
         return RequestUpdate(sequence.request.request_id, [], "error", reason)
 
-    def _advance(self, step: Step, sequence: Sequence, budget: int) -> int:
-        """Put as many of a running sequence's owed tokens in the step as fit; return how many."""
-        if sequence.is_withdrawn:
-            if sequence.is_held:
-                return 0
-            sequence.is_withdrawn = False
-            step.plan.new_rows.append(_new_row(sequence))
+    def _advance(self, now: _Round, sequence: Sequence, count: int = 0) -> None:
+        """Put as many of a running sequence's owed tokens in the step as fit, or else `count`."""
         length = len(sequence.token_ids) + sequence.num_in_flight
-        if length == sequence.final_len:  # its last token may be on its way
-            return 0
-        if length > len(sequence.blocks) * self._block_size and not self._grow(step, sequence):
-            return 0
+        if sequence.is_held or length == sequence.final_len:  # its last token may be on its way
+            return
+        owed = length - sequence.num_computed
+        if owed == 1 and length <= sequence.capacity:
+            count = 1
+        elif not (count := count or self._find_room(now, sequence, owed)):
+            return
+        step, plan = now.step, now.step.plan
         assert sequence.row is not None
-        count = min(length - sequence.num_computed, budget)
+        if sequence.is_withdrawn:
+            sequence.is_withdrawn = False
+            plan.new_rows.append(_new_row(sequence))
         sequence.num_computed += count
-        draws = sequence.num_computed == length
+        draws = count == owed
         sequence.num_in_flight += draws
         if sequence.is_constrained and draws:
             step.constrained.append(len(step.sequences))
         step.sequences.append(sequence)
         step.draws.append(draws)
-        step.plan.rows.append(sequence.row)
+        plan.rows.append(sequence.row)
         if count > 1:  # `Ops.attention` lets others read a prefill's blocks in the same step
-            self._publish(sequence, sequence.num_computed)
+            self._cache.publish(sequence, sequence.num_computed)
         if self._drafts:
-            count += self._speculate(self._drafts, step, sequence, budget - count)
-        step.plan.counts.append(count)
-        return count
+            count += self._speculate(self._drafts, step, sequence, now.budget - count)
+        plan.counts.append(count)
+        now.budget -= count
+
+    def _find_room(self, now: _Round, sequence: Sequence, owed: int) -> int:
+        """Find blocks and budget, and return for how many tokens. A long prompt gets 0 for now."""
+        if owed > 1 and not now.lets_in(sequence, owed):
+            return 0
+        end = sequence.num_computed + min(owed, now.budget)
+        if end > sequence.capacity and not self._grow(now, sequence, end):
+            return 0
+        if owed > 1 and self._cache.frees_blocks:
+            self._prefilling.append(sequence)
+        if owed <= now.budget or end > sequence.capacity:
+            return min(end, sequence.capacity) - sequence.num_computed
+        now.long_prompts.append((sequence, now.budget - now.budget // 2))
+        now.budget //= 2
+        return 0
 
     def _speculate(self, drafts: Drafts, step: Step, sequence: Sequence, budget: int) -> int:
         """Add a sequence's drafts to the step, and make room for its next. Returns how many."""
@@ -203,112 +264,147 @@ class Scheduler:
         sequence.num_computed += count
         sequence.num_in_flight += count
         wanted = drafts.to_propose(sequence) if step.draws[-1] else 0
-        while (room := len(sequence.blocks) * self._block_size - sequence.num_computed) <= wanted:
-            if not wanted or not self._add_block(step, sequence):  # drafts preempt nobody
-                break
-        sequence.num_proposed = max(min(wanted, room - 1), 0)
+        first_draft = sequence.num_computed + 1
+        if wanted and first_draft + wanted > sequence.capacity:
+            self._cache.extend(sequence, first_draft + wanted, plan)  # drafts preempt nobody
+        sequence.num_proposed = max(min(wanted, sequence.capacity - first_draft), 0)
         step.lines.append(step.lines[-1] + 1 + plan.drafts[-1] if step.lines else 0)
         plan.drafts.append(count)
         plan.proposals.append(sequence.num_proposed)
         return count
 
-    def _grow(self, step: Step, sequence: Sequence) -> bool:
-        """Find one more block, preempting from the worst rank up, at last the sequence itself."""
-        while not self._add_block(step, sequence):
-            victim = self._running[-1]
-            self._stop_running(victim)
-            insort(self._waiting, victim, key=_rank)
-            self._counters.num_preemptions += 1
-            if victim is sequence:
+    def _grow(self, now: _Round, sequence: Sequence, length: int) -> bool:
+        """Find room for `length` tokens, or at least for one more. Returns whether it still runs.
+
+        If there is none, it preempts the last in order, which in the end is the sequence itself.
+        """
+        while not self._cache.extend(sequence, length, now.step.plan):
+            if sequence.capacity > sequence.num_computed:
+                break
+            self._preempt(now, self._running[-1])
+            if sequence.row is None:
                 return False
         return True
 
-    def _add_block(self, step: Step, sequence: Sequence) -> bool:
-        if (blocks := self._pool.acquire(1)) is None:
-            return False
-        assert sequence.row is not None
-        step.plan.new_blocks.append((sequence.row, len(sequence.blocks), blocks[0]))
-        sequence.blocks += blocks
-        return True
+    def _preempt(self, now: _Round, victim: Sequence) -> None:
+        self._stop_running(victim)
+        insort(self._waiting, victim, key=_order)
+        now.preempted.append(victim)
+        self._counters.num_preemptions += 1
 
-    def _start_waiting(self, step: Step, budget: int) -> int:
-        """Start sequences in order until one does not fit; return the budget that is left.
-
-        One that lacks only an adapter slot is passed, so that batches stay full. Of those with
-        adapters, only the ones that had arrived when it was first passed may do so: slots drain.
-        """
-        index, cutoff = 0, math.inf
-        while budget and self._free_rows and index < len(self._waiting):
-            sequence = self._waiting[index]
-            if self._info.whole_prompts and len(sequence.token_ids) > budget:
+    def _start_waiting(self, now: _Round, better_than: float) -> None:
+        """Go on through the queue, starting sequences until one does not fit."""
+        while now.is_admitting and now.budget and now.queue_index < len(self._waiting):
+            sequence = self._waiting[now.queue_index]
+            if sequence.priority >= better_than:
                 break
-            if (adapter := sequence.request.adapter) is not None:
-                if sequence.rank[1] > cutoff or not self._slots.has_room_for(adapter):
-                    sequence.yields_until = sequence.yields_until or next(self._arrivals)
-                    index, cutoff = index + 1, min(cutoff, sequence.yields_until)
-                    continue
-                try:
-                    sequence.adapter_slot = self._slots.place(adapter)
-                except ModelLoadError as error:
-                    self.failures.append(self.fail(sequence, str(error)))
-                    continue
-            if not self._admit(step, sequence):
-                break
-            budget -= self._advance(step, sequence, budget)
-        return budget
+            outcome = self._try_to_start(now, sequence)
+            now.queue_index += outcome == "passed"
+            now.is_admitting = outcome != "blocked"
 
-    def _admit(self, step: Step, sequence: Sequence) -> bool:
-        """Start a sequence if all of its tokens fit, so that prefills never thrash."""
-        length = len(sequence.token_ids)
-        cached = self._cached_prefix(sequence)
-        blocks = self._pool.acquire(-(-length // self._block_size) - len(cached), cached)
-        if blocks is None:
-            return False
-        _remove(self._waiting, sequence)
-        insort(self._running, sequence, key=_rank)
-        if sequence.adapter_slot != NO_ADAPTER:
+    def _try_to_start(
+        self, now: _Round, sequence: Sequence
+    ) -> Literal["left", "passed", "blocked"]:
+        """It leaves the queue, or those behind it may pass it, or they must wait with it."""
+        if sequence in now.preempted:  # what its last step drew has to be read first
+            return "blocked"
+        if self._info.whole_prompts and len(sequence.token_ids) > now.budget:
+            return "blocked"
+        if not self._free_rows and self._running[-1].priority <= sequence.priority:
+            return "blocked"
+        if not self._may_take_slot(now, sequence):
+            return "passed"
+        prefix = self._cache.find_prefix(sequence)
+        if not now.lets_in(sequence, len(sequence.token_ids) - prefix.num_tokens):
+            now.num_passed += 1
+            return "passed" if now.num_passed < _MAX_PASSED else "blocked"
+        if not self._make_room(now, sequence, prefix):
+            return "blocked"
+        if (adapter := sequence.request.adapter) is not None:
+            try:
+                sequence.adapter_slot = self._slots.place(adapter)
+            except ModelLoadError as error:
+                self.failures.append(self.fail(sequence, str(error)))
+                return "left"
             self._slots.hold(sequence.adapter_slot)
-        sequence.row, sequence.blocks = self._free_rows.pop(), blocks
-        sequence.num_published = len(cached)
-        sequence.num_computed = len(cached) * self._block_size
+        self._admit(now.step.plan, sequence, prefix)
+        self._advance(now, sequence)
+        return "left"
+
+    def _may_take_slot(self, now: _Round, sequence: Sequence) -> bool:
+        """Others pass a sequence that lacks only a LoRA slot, so that batches stay full.
+
+        Those with adapters may do so only if they had arrived when it was first passed. So the
+        slots drain, and it cannot starve.
+        """
+        if (adapter := sequence.request.adapter) is None:
+            return True
+        if sequence.order[1] <= now.last_with_adapter and (
+            self._slots.has_room_for(adapter) or self._slot_users_to_displace(sequence)
+        ):
+            return True
+        sequence.overtaken_until = sequence.overtaken_until or next(self._arrivals)
+        now.last_with_adapter = min(now.last_with_adapter, sequence.overtaken_until)
+        return False
+
+    def _make_room(self, now: _Round, sequence: Sequence, prefix: Prefix) -> bool:
+        """Find a LoRA slot, a row and blocks, taking them from worse priorities if that will do."""
+        adapter = sequence.request.adapter
+        while True:
+            has_slot = adapter is None or self._slots.has_room_for(adapter)
+            if has_slot and self._free_rows and self._cache.has_room(sequence, prefix):
+                return True
+            victims = self._displaceable(sequence)
+            if not victims or not self._cache.has_room(sequence, prefix, without=victims):
+                return False
+            for victim in victims[-1:] if has_slot else self._slot_users_to_displace(sequence):
+                victim.protected_until = len(victim.token_ids) + victim.num_in_flight
+                self._preempt(now, victim)
+
+    def _displaceable(self, sequence: Sequence) -> list[Sequence]:
+        """The running sequences whose place this one may take, the worst last.
+
+        One that was displaced before is spared until it has drawn a new token. Otherwise a steady
+        trickle of urgent requests could make it compute its prompt again for ever.
+        """
+        first = bisect_left(self._running, (sequence.priority + 1,), key=_order)
+        return [one for one in self._running[first:] if len(one.token_ids) > one.protected_until]
+
+    def _slot_users_to_displace(self, sequence: Sequence) -> list[Sequence]:
+        """All users of one LoRA slot, if this sequence may displace every one of them."""
+        victims = self._displaceable(sequence)
+        for slot in dict.fromkeys(victim.adapter_slot for victim in reversed(victims)):
+            users = [victim for victim in victims if victim.adapter_slot == slot]
+            if slot != NO_ADAPTER and len(users) == self._slots.num_users[slot]:
+                return users
+        return []
+
+    def _admit(self, plan: StepPlan, sequence: Sequence, prefix: Prefix) -> None:
+        _remove(self._waiting, sequence)
+        insort(self._running, sequence, key=_order)
+        sequence.row, sequence.num_computed = self._free_rows.pop(), prefix.num_tokens
+        self._cache.admit(sequence, prefix, plan)
         if not sequence.has_output:
             self._note_start(sequence)
-        step.plan.new_rows.append(_new_row(sequence))
-        return True
+        plan.new_rows.append(_new_row(sequence))
 
     def _note_start(self, sequence: Sequence) -> None:
         if sequence.first is None:
             sequence.first = FirstTokenInfo(sequence.num_computed, time.monotonic(), None)
-            if self._prefix_caching:
+            if self._cache.prefix_caching:
                 self._counters.prefix_cache_queries += len(sequence.token_ids)
                 self._counters.prefix_cache_hits += sequence.num_computed
         if sequence.needs_prompt_scores:  # from the start again, if it was preempted part-way
             sequence.first.prompt_scores = []
 
-    def _cached_prefix(self, sequence: Sequence) -> list[int]:
-        if not self._prefix_caching or sequence.needs_prompt_scores:
-            return []
-        # The last token is always computed: its logits are not cached.
-        count = (len(sequence.token_ids) - 1) // self._block_size
-        hashes = sequence.hashes(count, self._block_size)
-        return self._pool.cached_prefix(itertools.islice(hashes, count))
-
-    def _publish(self, sequence: Sequence, num_tokens: int) -> None:
-        count = sequence.num_named_blocks(num_tokens, self._block_size)
-        if self._prefix_caching and count > sequence.num_published and sequence.row is not None:
-            hashes = sequence.hashes(count, self._block_size)
-            for index in range(sequence.num_published, count):
-                self._pool.publish(sequence.blocks[index], hashes[index])
-            sequence.num_published = count
-
     def _stop_running(self, sequence: Sequence) -> None:
         assert sequence.row is not None
         _remove(self._running, sequence)
-        self._pool.release(sequence.blocks)
+        self._cache.release(sequence)
         self._free_rows.append(sequence.row)
         if sequence.adapter_slot != NO_ADAPTER:
             self._slots.release(sequence.adapter_slot)
-        sequence.row, sequence.blocks, sequence.num_proposed = None, [], 0
+        sequence.row, sequence.num_proposed = None, 0
         sequence.is_withdrawn = sequence.is_held = False
 
     def _close(self, sequence: Sequence) -> None:
@@ -327,12 +423,12 @@ def _new_row(sequence: Sequence) -> NewRow:
         token_ids=sequence.token_ids.copy(),
         prompt_len=len(sequence.request.prompt_token_ids),
         num_computed=sequence.num_computed,
-        blocks=sequence.blocks.copy(),
+        blocks=[],
         sampling=sequence.request.sampling,
         adapter_slot=sequence.adapter_slot,
         pooling=sequence.request.pooling,
     )
 
 
-def _remove(ranked: list[Sequence], sequence: Sequence) -> None:
-    del ranked[bisect_left(ranked, sequence.rank, key=_rank)]
+def _remove(ordered: list[Sequence], sequence: Sequence) -> None:
+    del ordered[bisect_left(ordered, sequence.order, key=_order)]

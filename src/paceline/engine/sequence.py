@@ -1,6 +1,6 @@
 """One request's progress through the engine."""
 
-from paceline.engine.block_pool import block_hash, root_hash
+from paceline.engine.cache.hashes import block_hash, root_hash
 from paceline.messages import EngineRequest, FirstTokenInfo, RequestUpdate
 from paceline.worker.protocol import NO_ADAPTER
 
@@ -8,24 +8,28 @@ from paceline.worker.protocol import NO_ADAPTER
 class Sequence:
     """There is no prefill or decode phase: a sequence has tokens computed and tokens owed."""
 
-    def __init__(self, request: EngineRequest, rank: tuple[int, int], lookahead: int = 0) -> None:
+    def __init__(self, request: EngineRequest, order: tuple[int, int], lookahead: int = 0) -> None:
         """`lookahead` is how many tokens past a block its contents depend on."""
         self.request = request
-        self.rank = rank  # lower is served first and preempted last
+        self.order = order  # (priority, arrival): lower is served first and preempted last
+        self.priority = order[0]
         self.token_ids = [*request.prompt_token_ids, *request.output_token_ids]
         self.final_len = len(request.prompt_token_ids) + request.sampling.max_tokens
         self.num_in_flight = 0  # tokens drawn on the device and not yet read, if all drafts hold
         self.first: FirstTokenInfo | None = None  # filled in until the first token is out
         self.closed = False
         self.is_constrained = request.grammar is not None or request.reasoning is not None
-        self.yields_until: int | None = None  # short of a slot, it lets earlier arrivals pass
+        # While it waits for a LoRA slot, only requests that had arrived by then may take one.
+        self.overtaken_until: int | None = None
+        # A better priority may take its place once it has more tokens than this.
+        self.protected_until = 0
         self._lookahead = lookahead
         self._hashes: list[bytes] = []
 
         # Valid only while running.
         self.row: int | None = None
         self.adapter_slot = NO_ADAPTER
-        self.blocks: list[int] = []
+        self.capacity = 0  # it has blocks for the positions before this
         self.num_computed = 0  # counts steps that are launched and not yet read
         self.num_published = 0  # leading blocks offered to the prefix cache
         self.is_withdrawn = False  # its row holds a draw that does not count, and must be reset
@@ -33,6 +37,11 @@ class Sequence:
         self.num_proposed = 0  # drafts that its last step leaves in its row
         self.drafts: list[int] = []  # those of the last step that was read
         self.guessed_right = False  # whether that step drew the first draft of the one before
+
+    @property
+    def num_owed(self) -> int:
+        """Tokens that it must compute before it can draw again."""
+        return len(self.token_ids) + self.num_in_flight - self.num_computed
 
     @property
     def has_output(self) -> bool:

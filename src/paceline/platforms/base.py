@@ -85,6 +85,10 @@ class Platform(ABC):
     )
     graph_sizes: GraphSizes = GraphSizes()  # with none, the platform has no graphs
     has_piecewise_graphs: bool = False  # whether its ops have `capture_pieces`
+    # Whether its attention takes a `SharedCache` and ignores stale entries of a block table.
+    # If not, a model gets one block table, and keeps all of its blocks.
+    has_cache_groups: bool = False
+    max_shared_cache_bytes: int = 2**63  # the most that its kernels reach in one `new_cache`
     distributed_backend: str | None = None  # torch.distributed's name for it
     visibility_variable: str | None = None  # the environment's list of the devices to use
 

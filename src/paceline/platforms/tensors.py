@@ -3,7 +3,8 @@
 T counts a step's tokens, S its sequences, V the vocabulary.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -91,13 +92,22 @@ class RowTables:
 
     schedule: Tensor  # int32 [rows, ScheduleColumn]: line i is the step's i-th sequence
     tokens: Tensor  # int32 [rows, max_model_len + 1]
-    blocks: Tensor  # int32 [rows, max blocks]: cache block of each run of block_size positions
+    # int32 [block tables * rows, max blocks], one table after another: the cache block of each run
+    # of block_size positions.
+    blocks: Tensor
     computed: Tensor  # int32 [rows]: positions whose keys and values are in the cache
     ints: Tensor  # int32 [rows, IntColumn]
     floats: Tensor  # float32 [rows, FloatColumn]
     block_size: int
     # Only with speculation, where several lines of `schedule` may draw for one row.
     offsets: Tensor | None = None  # int32 [lines]: from the row's `computed` to a line's position
+    # One for each block table. With a window, a table's entries for positions that no token of the
+    # step can see are stale: those blocks may be anyone's, and hold NaN.
+    table_windows: tuple[int | None, ...] = (None,)
+
+    @property
+    def num_block_tables(self) -> int:
+        return len(self.table_windows)
 
 
 class BatchShape(NamedTuple):
@@ -119,6 +129,34 @@ class Batch:
     slots: Tensor  # int32 [T]: block * block_size + offset; -1 for padding
     last_tokens: Tensor  # int32 [S]: index in the step of each sequence's last token; 0 for padding
     plan: Any = None  # whatever the platform's attention prepares once a step
+    table: int = 0  # the block table that `slots` and the leading rows of `tables.blocks` are for
+    by_table: Sequence["Batch"] = ()  # with several block tables, the batch as each one sees it
+
+    def split_by_table(self, blocks: Sequence[Tensor], slots: Sequence[Tensor]) -> None:
+        """Fill `by_table`, from each table's part of `tables.blocks` and its slots."""
+        parts = zip(blocks, self.tables.table_windows, strict=True)
+        tables = [replace(self.tables, blocks=part, table_windows=(w,)) for part, w in parts]
+        self.by_table = [
+            replace(self, tables=view, slots=slots[table], table=table)
+            for table, view in enumerate(tables)
+        ]
+
+
+class SharedCache(NamedTuple):
+    """A layer's cache in memory that it shares with layers of other block tables.
+
+    No block is in use in two tables at once, so the layers never meet.
+    """
+
+    memory: LayerCache  # from `new_cache`
+    table: int
+
+
+def select_table(cache: LayerCache, batch: Batch) -> tuple[LayerCache, Batch]:
+    """What a layer's attention works on, as if the model had only that layer's block table."""
+    if isinstance(cache, SharedCache):
+        return cache.memory, batch.by_table[cache.table]
+    return cache, batch
 
 
 class Scores(NamedTuple):

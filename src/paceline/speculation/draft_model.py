@@ -36,7 +36,7 @@ class DraftModelProposer(ChainProposer):
         self._run_chunks = self._pass_over(self._chunk_tables, context)
         self._run_drafts = self._pass_over(self._tables, context)
         self._behind = [0] * context.num_rows  # at most, of the positions that the target has
-        self._opening_blocks: dict[int, list[int]] = {}  # of rows that have not caught up once
+        self._opening_blocks: dict[int, tuple[int, ...]] = {}  # of rows yet to catch up once
         self._filled: set[int] = set()  # blocks that this model's cache has whole
 
     def _pass_over(self, tables: RowTables, context: Context) -> Pass:
@@ -51,11 +51,16 @@ class DraftModelProposer(ChainProposer):
     def begin_step(self, plan: "StepPlan") -> None:
         super().begin_step(plan)
         size = self._tables.block_size
-        for new in plan.new_rows:
-            self._behind[new.row] = new.num_computed
-            self._opening_blocks[new.row] = new.blocks[: (len(new.token_ids) - 1) // size]
-            self._filled.difference_update(new.blocks[new.num_computed // size :])
-        self._filled.difference_update(block for _, _, block in plan.new_blocks)
+        new_rows = {new.row: new for new in plan.new_rows}
+        for row, new in new_rows.items():  # a row that only draws again keeps its progress
+            self._behind[row] = min(self._behind[row], new.num_computed)
+        for run in (run for run in plan.new_blocks if run.table == 0):
+            num_cached = 0
+            if run.index == 0:  # a sequence starts
+                new = new_rows[run.row]
+                self._behind[new.row], num_cached = new.num_computed, new.num_computed // size
+                self._opening_blocks[new.row] = run.blocks[: (len(new.token_ids) - 1) // size]
+            self._filled.difference_update(run.blocks[num_cached:])
         for row, count, num_drafts in zip(plan.rows, plan.counts, plan.drafts, strict=True):
             self._behind[row] += count - num_drafts  # it has run all of its drafts but the last
 
@@ -92,7 +97,7 @@ class DraftModelProposer(ChainProposer):
 
     def _claim_prefix(self, row: int) -> int:
         """How many of a new row's tokens are in the cache already. The rest are about to be."""
-        blocks = self._opening_blocks.pop(row, [])
+        blocks = self._opening_blocks.pop(row, ())
         num_filled = len(list(takewhile(self._filled.__contains__, blocks)))
         self._filled.update(blocks)
         return num_filled * self._tables.block_size

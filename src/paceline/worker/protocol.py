@@ -10,6 +10,24 @@ from paceline.messages import PoolingSpec, SamplingSpec, TokenScores
 NO_ADAPTER = -1
 
 
+class CacheGroup(Struct, frozen=True, array_like=True):
+    """Layers whose blocks are freed at the same time. Each of its block tables serves a few."""
+
+    window: int | None = None  # positions that a token may read, its own included; None for all
+    num_tables: int = 1
+
+    def first_needed(self, position: int) -> int:
+        """The earliest position that the tokens from `position` on may read."""
+        return 0 if self.window is None else max(position + 1 - self.window, 0)
+
+    def blocks_to_run(self, num_blocks: int, block_size: int, step_tokens: int) -> int:
+        """How many of a sequence's `num_blocks` one table must hold at once for it to run well."""
+        if self.window is None:
+            return num_blocks
+        behind, chunk = self.window - 1, min(self.window, step_tokens)
+        return min(num_blocks, -(-behind // block_size) + 1 + -(-chunk // block_size))
+
+
 class NewRow(Struct):
     """A sequence takes over a row, for the first time or after preemption."""
 
@@ -17,10 +35,19 @@ class NewRow(Struct):
     token_ids: list[int]  # the prompt, then any output so far
     prompt_len: int
     num_computed: int  # leading tokens found in the prefix cache
-    blocks: list[int]
+    blocks: list[int]  # leading entries of the first table, for steps made by hand
     sampling: SamplingSpec
     adapter_slot: int = NO_ADAPTER
     pooling: PoolingSpec | None = None
+
+
+class NewBlocks(Struct, array_like=True, gc=False):
+    """Consecutive entries of one row of one block table."""
+
+    row: int
+    table: int
+    index: int  # of the first; entry i covers the positions from i * block_size
+    blocks: tuple[int, ...]
 
 
 class StepPlan(Struct):
@@ -29,7 +56,7 @@ class StepPlan(Struct):
     rows: list[int] = []
     counts: list[int] = []  # tokens to compute for each of `rows`
     new_rows: list[NewRow] = []
-    new_blocks: list[tuple[int, int, int]] = []  # (row, index in the row, block)
+    new_blocks: list[NewBlocks] = []  # of new rows too
     # Only with speculation, for each of `rows`.
     drafts: list[int] = []  # how many of its tokens, the last ones, are drafts
     proposals: list[int] = []  # drafts to make after the draw, for its next step

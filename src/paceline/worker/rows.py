@@ -7,23 +7,33 @@ import numpy as np
 from paceline.platforms.ops import Ops
 from paceline.platforms.schedule import Schedule
 from paceline.platforms.tensors import FloatColumn, IntColumn, RowTables, Tensor
-from paceline.worker.protocol import NewRow, StepPlan
+from paceline.worker.protocol import NewBlocks, NewRow, StepPlan
 
 
 class RowWriter:
-    def __init__(self, ops: Ops, num_rows: int, max_model_len: int, block_size: int) -> None:
+    def __init__(
+        self,
+        ops: Ops,
+        num_rows: int,
+        max_model_len: int,
+        block_size: int,
+        table_windows: tuple[int | None, ...] = (None,),
+    ) -> None:
         self._ops = ops
         self._token_width = max_model_len + 1
         self._block_width = -(-max_model_len // block_size)
+        if len(table_windows) > 1:  # so that each table starts at a multiple of 16 bytes
+            self._block_width += -self._block_width % 4
         self._schedule = Schedule(ops, num_rows)
         self.tables = RowTables(
             schedule=self._schedule.table,
             tokens=ops.zeros((num_rows, self._token_width), np.int32),
-            blocks=ops.zeros((num_rows, self._block_width), np.int32),
+            blocks=ops.zeros((len(table_windows) * num_rows, self._block_width), np.int32),
             computed=ops.zeros((num_rows,), np.int32),
             ints=ops.zeros((num_rows, len(IntColumn)), np.int32),
             floats=ops.zeros((num_rows, len(FloatColumn)), np.float32),
             block_size=block_size,
+            table_windows=table_windows,
         )
         self.num_rows = num_rows
 
@@ -32,19 +42,27 @@ class RowWriter:
         if plan.new_rows:
             self._write_new_rows(plan.new_rows)
         if plan.new_blocks:
-            rows, indices, blocks = np.array(plan.new_blocks, np.int64).T
-            flat = rows * self._block_width + indices
-            self._ops.write(self.tables.blocks, flat, blocks.astype(np.int32))
+            self._write_blocks(plan.new_blocks)
         self._schedule.set(plan.rows, plan.counts)
 
     def clear(self) -> None:
         """Make every line of the schedule padding."""
         self._schedule.clear()
 
+    def _write_blocks(self, runs: list[NewBlocks]) -> None:
+        indices: list[int] = []
+        blocks: list[int] = []
+        for run in runs:
+            first = (run.table * self.num_rows + run.row) * self._block_width + run.index
+            indices += range(first, first + len(run.blocks))
+            blocks += run.blocks
+        self._ops.write(self.tables.blocks, np.array(indices, np.int64), np.array(blocks, np.int32))
+
     def _write_new_rows(self, new_rows: list[NewRow]) -> None:
         tables, rows = self.tables, [new.row for new in new_rows]
         self._write(tables.tokens, self._token_width, rows, [new.token_ids for new in new_rows])
-        self._write(tables.blocks, self._block_width, rows, [new.blocks for new in new_rows])
+        if any(new.blocks for new in new_rows):
+            self._write(tables.blocks, self._block_width, rows, [new.blocks for new in new_rows])
         self._write(tables.computed, 1, rows, [[new.num_computed] for new in new_rows])
         self._write(tables.ints, len(IntColumn), rows, [_ints(new) for new in new_rows])
         floats = [_floats(new) for new in new_rows]

@@ -32,6 +32,8 @@ class AscendPlatform(Platform):
     name = "ascend"
     weight_kinds = ()
     block_sizes = (16, 32, 64, 128, 256)
+    has_cache_groups = True
+    max_shared_cache_bytes = 2**33 - 2**26  # keys and values each have under 2**31 elements
     features = frozenset(
         {
             Feature.LORA,

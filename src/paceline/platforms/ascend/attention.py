@@ -51,10 +51,11 @@ class Attention:
         if self._is_fused:
             self._future = npu.upload(~np.tri(_MASK_SIZE, dtype=np.bool_))
 
-    def store(self, k: torch.Tensor, v: torch.Tensor, cache: PagedCache, step: Step) -> None:
+    def store(self, k: torch.Tensor, v: torch.Tensor, cache: PagedCache, batch: Batch) -> None:
+        step: Step = batch.plan
         for stored, new in ((cache.keys, k), (cache.values, v)):
             lines = stored.flatten(0, 1)
-            kernels.npu_scatter_nd_update_(lines, step.slots(len(lines) - 1), new)
+            kernels.npu_scatter_nd_update_(lines, step.slots(batch, len(lines) - 1), new)
 
     def record(
         self,
@@ -65,10 +66,10 @@ class Attention:
         recording: Recording,
     ) -> torch.Tensor:
         step: Step = batch.plan
-        step.pages(spec.window)  # now, so that the graph refreshes them
+        step.pages(batch, spec.window)  # now, so that the graph refreshes them
         fits = self._is_fused and _has_kernel(spec) and not batch.shape.num_prefills
         if fits and recording.holds_attention:
-            return self._record_decodes(q, spec, cache, step, recording)
+            return self._record_decodes(q, spec, cache, batch, recording)
         shared = recording.buffer(tuple(q.shape), q.dtype, q.device).copy_(q)  # by all layers
 
         def between_graphs() -> None:
@@ -86,7 +87,9 @@ class Attention:
         if _has_kernel(spec) and lengths.max(initial=0) <= self._max_context:
             for run in self._runs(lengths, cache):
                 tokens = step.decode_tokens[run]
-                part = self._decode(q.index_select(0, tokens), spec, cache, step, run, lengths[run])
+                part = self._decode(
+                    q.index_select(0, tokens), spec, cache, batch, run, lengths[run]
+                )
                 kernels.npu_scatter_nd_update_(out, tokens[:, None], part)
         else:
             alone.append(step.decodes)
@@ -101,9 +104,10 @@ class Attention:
         q: torch.Tensor,
         spec: AttentionSpec,
         cache: PagedCache,
-        step: Step,
+        batch: Batch,
         recording: Recording,
     ) -> torch.Tensor:
+        step: Step = batch.plan
         size = len(q)
 
         def fits_one_call() -> bool:
@@ -117,7 +121,7 @@ class Attention:
 
         recording.conditions.setdefault(spec.window, fits_one_call)
         recording.segments[-1].lengths.append(padded_lengths)
-        return self._decode(q, spec, cache, step, slice(size), np.eye(1, size, dtype=np.int32)[0])
+        return self._decode(q, spec, cache, batch, slice(size), np.eye(1, size, dtype=np.int32)[0])
 
     def _runs(self, lengths: np.ndarray, cache: PagedCache) -> Iterator[slice]:
         """A call may not name more blocks than the cache has, as shared prefixes can."""
@@ -134,11 +138,11 @@ class Attention:
         q: torch.Tensor,
         spec: AttentionSpec,
         cache: PagedCache,
-        step: Step,
+        batch: Batch,
         run: slice,
         lengths: np.ndarray,
     ) -> torch.Tensor:
-        table, before_window = step.pages(spec.window)
+        table, before_window = batch.plan.pages(batch, spec.window)
         paged: dict[str, object] = {
             "atten_mask": None if before_window is None else before_window[run],
             "block_table": table[run],

@@ -39,7 +39,8 @@ class Step:
         self, npu: Npu, tables: RowTables, shape: BatchShape, recording: Recording | None
     ) -> None:
         self._npu, self._tables, self._shape = npu, tables, shape
-        self._sizes = [shape.num_tokens] * 3 + [shape.num_seqs] * 4 + [len(tables.computed)]
+        tokens, seqs, num_slots = *shape[:2], tables.num_block_tables * shape.num_tokens
+        self._sizes = [tokens, tokens, num_slots, seqs, seqs, seqs, seqs, len(tables.computed)]
         make = recording.buffer if recording else _new_buffer
         self._packed = make((sum(self._sizes),), torch.int32, npu.device)
         if recording:
@@ -48,16 +49,20 @@ class Step:
             self._load()
         self._parts = torch.split(self._packed, self._sizes)
         self.decode_tokens, self._decode_rows, self._decode_ends = self._parts[4:7]
-        self._pages: dict[int | None, Pages] = {}
+        self._pages: dict[tuple[int, int | None], Pages] = {}
         self._angles: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        self._slots: dict[int, torch.Tensor] = {}
+        self._slots: dict[tuple[int, int], torch.Tensor] = {}
 
     def gather(self) -> Batch:
         tables = self._tables
-        places, positions, slots, last_tokens, *_, computed = self._parts
+        places, positions, all_slots, last_tokens, *_, computed = self._parts
+        slots = torch.split(all_slots, self._shape.num_tokens)
         tables.computed.copy_(computed)
-        token_ids = tables.tokens.view(-1).index_select(0, places).masked_fill(slots < 0, 0)
-        return Batch(self._shape, tables, token_ids, positions, slots, last_tokens, self)
+        token_ids = tables.tokens.view(-1).index_select(0, places).masked_fill(slots[0] < 0, 0)
+        batch = Batch(self._shape, tables, token_ids, positions, slots[0], last_tokens, self)
+        if tables.num_block_tables > 1:
+            batch.split_by_table(torch.split(tables.blocks, len(computed)), slots)
+        return batch
 
     def scheduled(self) -> Sequences:
         """What the step will hold if it is loaded now."""
@@ -72,10 +77,10 @@ class Step:
         size = self._tables.block_size
         return ends if window is None else ends - np.maximum(ends - window, 0) // size * size
 
-    def pages(self, window: int | None) -> Pages:
-        if window not in self._pages:
-            self._pages[window] = self._find_pages(window)
-        return self._pages[window]
+    def pages(self, batch: Batch, window: int | None) -> Pages:
+        if (key := (batch.table, window)) not in self._pages:
+            self._pages[key] = self._find_pages(batch.tables.blocks, window)
+        return self._pages[key]
 
     def angles(self, rotary: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Cosines and sines, each float32 [1, T, 1, R]."""
@@ -84,11 +89,11 @@ class Step:
             self._angles[id(rotary)] = torch.cat([cos, cos], dim=-1), torch.cat([sin, sin], dim=-1)
         return self._angles[id(rotary)]
 
-    def slots(self, spare: int) -> torch.Tensor:
+    def slots(self, batch: Batch, spare: int) -> torch.Tensor:
         """int32 [T, 1]. The kernel skips no index, so padding is written to a spare slot."""
-        if spare not in self._slots:
-            self._slots[spare] = self._parts[2].masked_fill(self._parts[2] < 0, spare)[:, None]
-        return self._slots[spare]
+        if (key := (batch.table, spare)) not in self._slots:
+            self._slots[key] = batch.slots.masked_fill(batch.slots < 0, spare)[:, None]
+        return self._slots[key]
 
     def _load(self) -> None:
         tables, size, seqs = self._tables, self._tables.block_size, self.scheduled()
@@ -98,10 +103,13 @@ class Step:
         rows = seqs.rows.repeat(seqs.counts)
         firsts = seqs.ends - seqs.counts
         positions = np.arange(len(rows)) + (firsts - seqs.starts).repeat(seqs.counts)
+        blocks = self._npu.mirror(tables.blocks).reshape(-1, len(computed), tables.blocks.shape[1])
+        slots = np.full((len(blocks), self._shape.num_tokens), -1, np.int32)
+        slots[:, : len(rows)] = blocks[:, rows, positions // size] * size + positions % size
         parts = (
             rows * tables.tokens.shape[1] + positions,
             positions,
-            self._npu.mirror(tables.blocks)[rows, positions // size] * size + positions % size,
+            slots.reshape(-1),
             seqs.starts + seqs.counts - 1,
             self.decodes.starts,
             self.decodes.rows,
@@ -110,16 +118,12 @@ class Step:
         )
         packed = np.zeros(len(self._packed), np.int32)
         spaces = np.split(packed, np.cumsum(self._sizes[:-1]))
-        spaces[2][:] = -1
         for space, part in zip(spaces, parts, strict=True):
             space[: len(part)] = part
         self._packed.copy_(pinned(packed), non_blocking=True)
 
-    def _find_pages(self, window: int | None) -> Pages:
-        table, size = (
-            self._tables.blocks.index_select(0, self._decode_rows),
-            self._tables.block_size,
-        )
+    def _find_pages(self, blocks: torch.Tensor, window: int | None) -> Pages:
+        table, size = blocks.index_select(0, self._decode_rows), self._tables.block_size
         if window is None or window >= table.shape[1] * size:
             return Pages(table, None)
         width = min(-(-window // size) + 1, table.shape[1])

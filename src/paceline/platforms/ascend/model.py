@@ -20,6 +20,7 @@ from paceline.platforms.tensors import (
     BatchShape,
     Norm,
     RowTables,
+    select_table,
 )
 
 
@@ -92,6 +93,7 @@ class AscendModelOps(ModelOps):
     def attention(
         self, qkv: torch.Tensor, layer: AttentionLayer, cache: PagedCache, batch: Batch
     ) -> torch.Tensor:
+        cache, batch = select_table(cache, batch)
         spec, step = layer.spec, batch.plan
         heads = torch.unflatten(qkv, 1, (-1, spec.head_dim))
         num_rotated = spec.num_heads + spec.num_kv_heads
@@ -99,7 +101,7 @@ class AscendModelOps(ModelOps):
         q, k, v = map(
             padded_heads, (qk[:, : spec.num_heads], qk[:, spec.num_heads :], heads[:, num_rotated:])
         )
-        self._attention.store(k, v, cache, step)
+        self._attention.store(k, v, cache, batch)
         if recording := self._recorder.current:
             out = self._attention.record(q, spec, cache, batch, recording)
         else:

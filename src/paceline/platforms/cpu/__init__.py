@@ -38,6 +38,7 @@ class CpuOps(CpuMemoryOps, CpuModelOps, CpuSamplingOps, Ops):
 class CpuPlatform(Platform):
     name = "cpu"
     block_sizes = (16, 32, 64, 128, 256)
+    has_cache_groups = True
     features = frozenset(Feature)
     attention_backends = (
         AttentionBackend("CPU_ATTN", GraphSupport.ALWAYS),

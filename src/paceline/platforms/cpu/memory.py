@@ -32,6 +32,11 @@ class Array:
     def nbytes(self) -> int:
         return 4 * math.prod(self.shape)
 
+    def split(self, count: int) -> list["Array"]:
+        """Views of `count` equal runs of its rows."""
+        shape, size = (self.shape[0] // count, *self.shape[1:]), self.nbytes // count
+        return [Array(self.address + i * size, shape, self.dtype, self) for i in range(count)]
+
 
 def view_of(array: Array) -> torch.Tensor:
     """The array's own memory, which is safe to touch only while the queue is idle."""

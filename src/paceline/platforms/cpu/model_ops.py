@@ -32,6 +32,7 @@ from paceline.platforms.tensors import (
     BatchShape,
     Norm,
     RowTables,
+    select_table,
 )
 
 _NO_WINDOW = 2**31 - 1
@@ -50,7 +51,9 @@ class CpuModelOps(MemoryOps, ModelOps, CpuSplitOps):
         tokens, seqs, prefills = shape
         num_spans = seqs + prefills + (tokens // device.kernels.span_tokens if prefills else 0)
         spans = device.empty(num_spans, SPAN_WORDS, dtype=np.int32)
-        vectors = [device.empty(size, dtype=np.int32) for size in (tokens, tokens, tokens, seqs)]
+        num_tables = tables.num_block_tables
+        sizes = tokens, tokens, num_tables * tokens, seqs
+        vectors = [device.empty(size, dtype=np.int32) for size in sizes]
         device.launch(
             "gather_inputs",
             1,
@@ -58,9 +61,13 @@ class CpuModelOps(MemoryOps, ModelOps, CpuSplitOps):
             *(tables.block_size, tokens, seqs, num_spans),
             *(vector.address for vector in vectors),
             spans.address,
+            *(num_tables, tables.computed.shape[0]),
         )
         token_ids, positions, slots, last_tokens = vectors
-        return Batch(shape, tables, token_ids, positions, slots, last_tokens, plan=spans)
+        batch = Batch(shape, tables, token_ids, positions, slots, last_tokens, plan=spans)
+        if num_tables > 1:
+            batch.split_by_table(tables.blocks.split(num_tables), slots.split(num_tables))
+        return batch
 
     def embed(
         self,
@@ -117,6 +124,7 @@ class CpuModelOps(MemoryOps, ModelOps, CpuSplitOps):
         return self._products.multiply(x, weight, softcap=softcap)
 
     def attention(self, qkv: Array, layer: AttentionLayer, cache: Cache, batch: Batch) -> Array:
+        cache, batch = select_table(cache, batch)
         out = self._device.empty(qkv.shape[0], layer.spec.num_heads * layer.spec.head_dim)
         if self._splits_attention:
             self.outside_graph(partial(self._attention, layer, cache, batch), qkv, out)

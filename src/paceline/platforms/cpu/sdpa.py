@@ -34,7 +34,10 @@ def attend(out: Array, qkv: Array, spec: AttentionSpec, cache: Cache, batch: Bat
         if count == 0:
             continue
         length = int(view_of(tables.computed)[row])
-        keys, values = _read(cache, view_of(tables.blocks)[row, : -(-length // size)], length)
+        first = max(length - count + 1 - spec.window, 0) // size if spec.window else 0
+        blocks = view_of(tables.blocks)[row, first : -(-length // size)]
+        length -= first * size  # the blocks before those may have been freed
+        keys, values = _read(cache, blocks, length)
         distances = torch.arange(length - count, length)[:, None] - torch.arange(length)
         visible = (distances >= 0) & (distances < (spec.window or length))
         mixed = functional.scaled_dot_product_attention(

@@ -33,14 +33,20 @@ def padded_dim(spec: AttentionSpec) -> int:
 
 
 def gather(launcher: Launcher, tables: RowTables, shape: BatchShape) -> Batch:
-    token_ids, positions, slots = (tables.computed.new_empty(shape.num_tokens) for _ in range(3))
-    last_tokens = tables.computed.new_empty(shape.num_seqs)
+    """The batch's `slots` has those of all block tables, one after another."""
+    num_tokens, num_tables = shape.num_tokens, tables.num_block_tables
+    # Each table's slots start at a multiple of 16 bytes, or Triton would compile for both cases.
+    stride = num_tokens if num_tables == 1 else -(-num_tokens // 4) * 4
+    sizes = num_tokens, num_tokens, num_tables * stride, shape.num_seqs
+    token_ids, positions, slots, last_tokens = map(tables.computed.new_empty, sizes)
     launcher.run(
         inputs.gather,
         (shape.num_seqs + 1,),
         *(tables.schedule, tables.tokens, tables.blocks, tables.computed),
         *(token_ids, positions, slots, last_tokens),
-        *(tables.tokens.shape[1], tables.blocks.shape[1], shape.num_seqs, shape.num_tokens),
+        *(tables.tokens.shape[1], tables.blocks.shape[1], shape.num_seqs, num_tokens),
+        *(tables.blocks.numel() // num_tables, stride),
+        TABLES=num_tables,
         PAGE=tables.block_size,
         MAX_SEQS=_max_seqs(tables),
         BLOCK=512,

@@ -1,7 +1,7 @@
 """Attention through another library's paged kernel, over the cache that our own kernels keep."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import torch
@@ -20,7 +20,7 @@ class PagedStep:
     query_starts: torch.Tensor  # [S + 1]
     key_starts: torch.Tensor  # [S + 1]: running sums of `lengths`
     lengths: torch.Tensor  # [S], with this step's tokens
-    blocks: torch.Tensor  # [S, most blocks]
+    blocks: torch.Tensor  # [block tables, S, most blocks] from `plan`; a kernel gets one table
     max_queries: int  # upper bounds, so that a graph holds for any lengths
     max_length: int
 
@@ -37,7 +37,7 @@ def window_of(spec: AttentionSpec) -> tuple[int, int]:
 
 
 def plan(batch: Batch) -> PagedStep:
-    tables, shape = batch.tables, batch.shape
+    tables, shape, width = batch.tables, batch.shape, batch.tables.blocks.shape[1]
     lines = tables.schedule[: shape.num_seqs]
     rows, counts = lines[:, ScheduleColumn.ROW], lines[:, ScheduleColumn.COUNT]
     # While kernels compile, `computed` stands still, and could be less than the count.
@@ -47,9 +47,9 @@ def plan(batch: Batch) -> PagedStep:
         query_starts=next(starts),
         key_starts=next(starts),
         lengths=lengths,
-        blocks=tables.blocks.index_select(0, rows),
+        blocks=tables.blocks.view(-1, len(tables.computed), width).index_select(1, rows),
         max_queries=shape.num_tokens if shape.num_prefills else 1,
-        max_length=tables.blocks.shape[1] * tables.block_size,
+        max_length=width * tables.block_size,
     )
 
 
@@ -61,11 +61,13 @@ def attend(
     cache: torch.Tensor,
     batch: Batch,
 ) -> torch.Tensor:
-    spec, step, (_, kv_heads, _, page, dim) = layer.spec, batch.plan, cache.shape
+    spec, (_, kv_heads, _, page, dim) = layer.spec, cache.shape
+    step = replace(batch.plan, blocks=batch.plan.blocks[batch.table])
     queries = qkv.new_empty((len(qkv), spec.num_heads * spec.head_dim))
     attention.store(launcher, qkv, queries, layer, cache, batch)
     args = cache, step.blocks, step.query_starts, step.lengths, step.blocks.shape[1]
-    launcher.run(clear_page_tails, (len(step.lengths), kv_heads), *args, kv_heads, page, dim)
+    constants = kv_heads, page, dim, batch.tables.table_windows[0]
+    launcher.run(clear_page_tails, (len(step.lengths), kv_heads), *args, *constants)
     keys, values = cache[..., : spec.head_dim].permute(2, 0, 3, 1, 4)
     heads = queries.view(len(qkv), spec.num_heads, spec.head_dim)
     return kernel(heads, keys, values, step, spec).flatten(1).contiguous()

@@ -20,6 +20,7 @@ from paceline.platforms.tensors import (
     BatchShape,
     Norm,
     RowTables,
+    select_table,
 )
 
 
@@ -35,9 +36,11 @@ class GpuModelOps(MemoryOps, ModelOps, GpuSplitOps):
         batch = attention.gather(self._launcher, tables, shape)
         if self._library is not None:
             batch.plan = library_attention.plan(batch)
-            return batch
-        itemsize = self._dtype.itemsize
-        batch.plan = {spec: attention.plan(self._launcher, batch, spec, itemsize) for spec in specs}
+        else:
+            launcher, itemsize = self._launcher, self._dtype.itemsize
+            batch.plan = {spec: attention.plan(launcher, batch, spec, itemsize) for spec in specs}
+        if (count := tables.num_block_tables) > 1:
+            batch.split_by_table(tables.blocks.chunk(count), batch.slots.chunk(count))
         return batch
 
     def embed(
@@ -88,6 +91,7 @@ class GpuModelOps(MemoryOps, ModelOps, GpuSplitOps):
     def attention(
         self, qkv: torch.Tensor, layer: AttentionLayer, cache: torch.Tensor, batch: Batch
     ) -> torch.Tensor:
+        cache, batch = select_table(cache, batch)
         if not self._splits_attention:
             return self._attend(qkv, layer, cache, batch)
         out = qkv.new_empty((len(qkv), layer.spec.num_heads * layer.spec.head_dim))

@@ -17,6 +17,7 @@ class ReferenceOps(ReferenceMemoryOps, ReferenceModelOps, ReferenceSamplingOps, 
 class ReferencePlatform(Platform):
     name = "reference"
     block_sizes = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+    has_cache_groups = True
     features = frozenset(Feature) - {Feature.DETERMINISTIC}  # PyTorch's sums vary with the shape
     attention_backends = (AttentionBackend("REFERENCE", GraphSupport.NEVER),)
     distributed_backend = "gloo"

@@ -18,6 +18,7 @@ from paceline.platforms.tensors import (
     Norm,
     RowTables,
     is_gated,
+    select_table,
 )
 from paceline.platforms.weights import as_floats
 
@@ -34,23 +35,23 @@ class ReferenceModelOps(ModelOps, SplitOps):
         self, tables: RowTables, shape: BatchShape, specs: Sequence[AttentionSpec]
     ) -> Batch:
         token_ids, positions = torch.zeros(2, shape.num_tokens, dtype=torch.int32)
-        slots = torch.full_like(positions, -1)
         last_tokens = torch.zeros(shape.num_seqs, dtype=torch.int32)
-        contexts = []  # per sequence: its span of the step, and the slots of its whole context
+        slots = torch.full((tables.num_block_tables, shape.num_tokens), -1, dtype=torch.int32)
+        blocks = tables.blocks.view(tables.num_block_tables, len(tables.computed), -1)
+        sequences = []  # each one's row, and its span of the step
         for seq, (row, start, count) in enumerate(tables.schedule[: shape.num_seqs].tolist()):
             if count == 0:
                 continue
+            span, new = slice(start, start + count), tables.computed[row] + torch.arange(count)
             tables.computed[row] += count
-            context = torch.arange(int(tables.computed[row]))
-            blocks = tables.blocks[row, context // tables.block_size]
-            context_slots = blocks * tables.block_size + context % tables.block_size
-            span = slice(start, start + count)
-            token_ids[span] = tables.tokens[row, context[-count:]]
-            positions[span] = context[-count:]
-            slots[span] = context_slots[-count:]
+            token_ids[span], positions[span] = tables.tokens[row, new], new
+            slots[:, span] = _slots(blocks[:, row], new, tables.block_size)
             last_tokens[seq] = start + count - 1
-            contexts.append((span, context_slots))
-        return Batch(shape, tables, token_ids, positions, slots, last_tokens, plan=contexts)
+            sequences.append((row, span))
+        batch = Batch(shape, tables, token_ids, positions, slots[0], last_tokens, plan=sequences)
+        if tables.num_block_tables > 1:
+            batch.split_by_table(blocks.unbind(), slots.unbind())
+        return batch
 
     def embed(
         self,
@@ -128,7 +129,7 @@ class ReferenceModelOps(ModelOps, SplitOps):
     def attention(
         self, qkv: torch.Tensor, layer: AttentionLayer, cache: torch.Tensor, batch: Batch
     ) -> torch.Tensor:
-        spec = layer.spec
+        spec, (cache, batch) = layer.spec, select_table(cache, batch)
         heads = qkv.reshape(len(qkv), -1, spec.head_dim)
         q, k, v = heads.tensor_split([spec.num_heads, spec.num_heads + spec.num_kv_heads], dim=1)
         angles = None if layer.rotary is None else layer.rotary[batch.positions, None]
@@ -138,12 +139,14 @@ class ReferenceModelOps(ModelOps, SplitOps):
         cache[batch.slots[real]] = torch.stack([k, v], dim=1)[real]
 
         out = torch.zeros_like(q)  # [T, heads, head_dim]
-        for span, context_slots in batch.plan:
-            context = cache[context_slots]
+        for row, span in batch.plan:
+            length = int(batch.positions[span][-1]) + 1
             parts = (x[span].split(_QUERIES_AT_ONCE) for x in (out, q, batch.positions))
             for result, queries, positions in zip(*parts, strict=True):
-                visible = context[: int(positions.max()) + 1] if spec.causal else context
-                result.copy_(_attend(queries, visible, positions, spec))
+                first = max(int(positions[0]) + 1 - spec.window, 0) if spec.window else 0
+                seen = torch.arange(first, int(positions[-1]) + 1 if spec.causal else length)
+                context = cache[_slots(batch.tables.blocks[row], seen, batch.tables.block_size)]
+                result.copy_(_attend(queries, context, positions - first, spec))
         return out.flatten(1)
 
     def take(self, x: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
@@ -154,6 +157,11 @@ class ReferenceModelOps(ModelOps, SplitOps):
 
     def _rotated(self, x: torch.Tensor, angles: torch.Tensor | None) -> torch.Tensor:
         return _rotate(x, angles)
+
+
+def _slots(blocks: torch.Tensor, positions: torch.Tensor, block_size: int) -> torch.Tensor:
+    """Where a sequence with `blocks` [..., max blocks] has these positions in the cache."""
+    return blocks[..., positions // block_size] * block_size + positions % block_size
 
 
 def _add(y: torch.Tensor, residual: torch.Tensor | None) -> torch.Tensor:

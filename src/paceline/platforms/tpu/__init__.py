@@ -26,6 +26,8 @@ class TpuPlatform(Platform):
     name = "tpu"
     dtypes = ("bfloat16", "float32")
     block_sizes = (16, 32, 64, 128, 256)
+    has_cache_groups = True
+    max_shared_cache_bytes = 2**32 - 1  # fewer than 2**31 elements
     features = frozenset(
         {Feature.LORA, Feature.POOLING, Feature.EXPERTS, Feature.LOGITS_PROCESSORS}
     )

@@ -1,6 +1,7 @@
 """The forward pass: each op is one program, which a graph joins to the others."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from paceline.platforms.ops import ModelOps
@@ -11,6 +12,7 @@ from paceline.platforms.tensors import (
     BatchShape,
     Norm,
     RowTables,
+    select_table,
 )
 from paceline.platforms.tpu.buckets import bucket
 from paceline.platforms.tpu.cells import Cell
@@ -31,7 +33,7 @@ class TpuModelOps(ModelOps):
         self, tables: RowTables, shape: BatchShape, specs: Sequence[AttentionSpec]
     ) -> Batch:
         num_tokens = bucket(shape.num_tokens)
-        token_ids, positions, slots, last_tokens, *plan = self._device.run(
+        token_ids, positions, last_tokens, *rest = self._device.run(
             gather_inputs,
             *(tables.computed, tables.schedule, tables.tokens, tables.blocks),
             num_tokens=num_tokens,
@@ -39,10 +41,20 @@ class TpuModelOps(ModelOps):
             num_seqs=min(num_tokens, bucket(len(tables.schedule))),
             block_size=tables.block_size,
         )
-        for cell in (token_ids, positions, slots):
+        count = tables.num_block_tables
+        plan, slots, blocks = rest[: -2 * count], rest[-2 * count : -count], rest[-count:]
+        for cell in (token_ids, positions, *slots):
             cell.showing(shape.num_tokens)
         last_tokens.showing(shape.num_seqs)
-        return Batch(shape, tables, token_ids, positions, slots, last_tokens, AttentionPlan(*plan))
+        # Attention reads blocks from the plan, so all of these can keep the whole `tables`.
+        plans = [AttentionPlan._make([*plan, rows]) for rows in blocks]
+        by_table = [
+            Batch(
+                shape, tables, token_ids, positions, slots[table], last_tokens, plans[table], table
+            )
+            for table in range(count)
+        ]
+        return replace(by_table[0], by_table=by_table)
 
     def embed(
         self, weight: Matrix, token_ids: Cell, *, scale: float = 1.0, residual: Cell | None = None
@@ -74,6 +86,7 @@ class TpuModelOps(ModelOps):
         return self._device.run(layers.logits, x, weight, norm, softcap=softcap)[0].showing(len(x))
 
     def attention(self, qkv: Cell, layer: AttentionLayer, cache: Cell, batch: Batch) -> Cell:
+        cache, batch = select_table(cache, batch)
         [out] = self._device.run(
             attention.attention,
             *(cache, qkv, layer.rotary, layer.q_norm, layer.k_norm),

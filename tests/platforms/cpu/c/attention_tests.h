@@ -52,7 +52,9 @@ static void run_step(Sequence *s, int count, int shares, float *out) {
                           garbage(4 * tokens),
                           garbage(4 * tokens),
                           garbage(8),
-                          garbage(spans * sizeof(Span))};
+                          garbage(spans * sizeof(Span)),
+                          1,
+                          1};
     RUN_PLAIN(gather_inputs, 1, batch);
 
     float *qkv =

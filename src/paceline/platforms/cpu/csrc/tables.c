@@ -44,21 +44,25 @@ PLAIN_KERNEL(keep_columns, KeepColumns) { /* a task per row */
 typedef struct {
     Tables tables;
     int64_t block_size, num_tokens, num_seqs, num_spans;
-    int32_t *token_ids, *positions, *slots, *last_tokens;
+    int32_t *token_ids, *positions, *slots, *last_tokens; /* slots is [num_tables, num_tokens] */
     Span *spans;
+    int64_t num_tables, num_rows; /* `tables.blocks` has so many tables, of so many rows */
 } GatherInputs;
 
 /* Returns the span after the last one that it filled. */
 static Span *gather_sequence(const GatherInputs *a, ScheduleLine line, Span *span) {
     const int32_t *tokens = table_row(a->tables.tokens, line.row);
-    const int32_t *blocks = table_row(a->tables.blocks, line.row);
     int32_t position = a->tables.computed[line.row], size = a->block_size;
     int32_t length = position + line.count;
     for (int32_t i = 0; i < line.count; i++, position++) {
         int32_t token = line.start + i;
         a->token_ids[token] = tokens[position];
         a->positions[token] = position;
-        a->slots[token] = blocks[position / size] * size + position % size;
+        for (int64_t table = 0; table < a->num_tables; table++) {
+            const int32_t *blocks = table_row(a->tables.blocks, table * a->num_rows + line.row);
+            int32_t slot = blocks[position / size] * size + position % size;
+            a->slots[table * a->num_tokens + token] = slot;
+        }
         if (i == 0 || position % SPAN_TOKENS == 0)
             *span++ = (Span){line.row, token, position, 0, length};
         span[-1].count++;
@@ -69,10 +73,9 @@ static Span *gather_sequence(const GatherInputs *a, ScheduleLine line, Span *spa
 
 PLAIN_KERNEL(gather_inputs, GatherInputs) { /* one task */
     if (begin == end) return;
-    for (int64_t token = 0; token < a->num_tokens; token++) {
+    for (int64_t token = 0; token < a->num_tokens; token++)
         a->token_ids[token] = a->positions[token] = 0;
-        a->slots[token] = -1;
-    }
+    for (int64_t i = 0; i < a->num_tables * a->num_tokens; i++) a->slots[i] = -1;
     Span *span = memset(a->spans, 0, a->num_spans * sizeof(Span));
     for (int64_t seq = 0; seq < a->num_seqs; seq++) {
         ScheduleLine line = a->tables.schedule[seq];

@@ -82,7 +82,7 @@ def decode_attention(
     mass = tl.where(is_first, tl.full((GROUP_TILE,), 1, tl.float32), 0.0)
     mixed = mass[:, None] * v.to(tl.float32)
     peak, mass, mixed = attend(
-        q, peak, mass, mixed, cache, blocks, kv_head, begin, end, position,
+        q, peak, mass, mixed, cache, blocks, kv_head, begin, end, position, position,
         scale, KV_HEADS, PAGE, TILE, WINDOW, SOFTCAP,
     )  # fmt: skip
     mass = tl.maximum(mass, 1e-30)  # a span can be empty

@@ -10,9 +10,10 @@ from paceline.platforms.gpu.kernels.softmax_tile import first_tile
 # first position. A decode line adds: span's begin and end, the sequence's first line, its lines.
 # A prefill line adds the sequence's length.
 ITEM_WIDTH = tl.constexpr(8)
+_SIZES = "token_width", "block_width", "num_seqs", "num_tokens", "table_stride", "slot_stride"
 
 
-@triton.jit(do_not_specialize=["token_width", "block_width", "num_seqs", "num_tokens"])
+@triton.jit(do_not_specialize=_SIZES)
 def gather(
     schedule: tl.tensor,
     tokens: tl.tensor,
@@ -26,11 +27,17 @@ def gather(
     block_width: tl.tensor,
     num_seqs: tl.tensor,
     num_tokens: tl.tensor,
+    table_stride: tl.tensor,
+    slot_stride: tl.tensor,
+    TABLES: tl.constexpr,
     PAGE: tl.constexpr,
     MAX_SEQS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A program per sequence, and one more to fill in the padding."""
+    """A program per sequence, and one more to fill in the padding.
+
+    `blocks` and `slots` have a part for each of TABLES block tables, a stride apart.
+    """
     seq = tl.program_id(0)
     if seq == num_seqs:
         lines = tl.arange(0, MAX_SEQS)
@@ -39,7 +46,8 @@ def gather(
             padding = first + tl.arange(0, BLOCK)
             tl.store(token_ids + padding, 0, padding < num_tokens)
             tl.store(positions + padding, 0, padding < num_tokens)
-            tl.store(slots + padding, -1, padding < num_tokens)
+            for table in range(TABLES):
+                tl.store(slots + table * slot_stride + padding, -1, padding < num_tokens)
     else:
         line = schedule + seq * SCHEDULE_WIDTH
         row, start, count = tl.load(line + ROW), tl.load(line + START), tl.load(line + COUNT)
@@ -48,10 +56,13 @@ def gather(
             at = first + tl.arange(0, BLOCK)
             real, position = at < count, done + at
             token = tl.load(tokens + row.to(tl.int64) * token_width + position, real)
-            block = tl.load(blocks + row * block_width + position // PAGE, real)
             tl.store(token_ids + start + at, token, real)
             tl.store(positions + start + at, position, real)
-            tl.store(slots + start + at, block * PAGE + position % PAGE, real)
+            entry, slot = blocks + row * block_width + position // PAGE, slots + start + at
+            for _ in range(TABLES):
+                tl.store(slot, tl.load(entry, real) * PAGE + position % PAGE, real)
+                entry += table_stride
+                slot += slot_stride
         tl.debug_barrier()  # every warp has read `computed`
         tl.store(computed + row, done + count, count > 0)
         tl.store(last_tokens + seq, tl.where(count > 0, start + count - 1, 0))

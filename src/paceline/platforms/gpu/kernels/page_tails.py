@@ -16,11 +16,24 @@ def clear_page_tails(
     KV_HEADS: tl.constexpr,
     PAGE: tl.constexpr,
     DIM: tl.constexpr,
+    WINDOW: tl.constexpr,
 ) -> None:
-    """A program per sequence and head zeroes the unused end of a page that this step began."""
+    """A program per sequence and head zeroes the unused end of a page that this step began.
+
+    If the block table has a WINDOW, its stale entries become the first block that is in sight.
+    `blocks` is the step's own copy.
+    """
     seq, kv_head = tl.program_id(0), tl.program_id(1)
     count = tl.load(starts + seq + 1) - tl.load(starts + seq)
     length = tl.load(lengths + seq)
+    if WINDOW is not None:  # noqa: SIM102 (a constant, then a value on the device)
+        if kv_head == 0:
+            entries = blocks + seq * block_width
+            num_stale = tl.maximum(length - count + 1 - WINDOW, 0) // PAGE
+            in_sight = tl.load(entries + num_stale)
+            for at in range(0, num_stale, 256):
+                stale = at + tl.arange(0, 256)
+                tl.store(entries + stale, in_sight, stale < num_stale)
     used = length % PAGE
     if used > 0 and used <= count:
         block = tl.load(blocks + seq * block_width + length // PAGE)

@@ -59,13 +59,13 @@ def prefill_attention(
         own, masked_from = end, end // TILE * TILE
     if WINDOW is None:
         peak, mass, mixed = attend(
-            q, peak, mass, mixed, cache, blocks, kv_head, 0, masked_from, None,
+            q, peak, mass, mixed, cache, blocks, kv_head, 0, masked_from, None, None,
             scale, KV_HEADS, PAGE, TILE, None, SOFTCAP,
         )  # fmt: skip
     else:
         masked_from = first_tile(position, WINDOW, TILE)
     peak, mass, mixed = attend(
-        q, peak, mass, mixed, cache, blocks, kv_head, masked_from, end, own,
+        q, peak, mass, mixed, cache, blocks, kv_head, masked_from, end, own, position,
         scale, KV_HEADS, PAGE, TILE, WINDOW, SOFTCAP,
     )  # fmt: skip
     tl.store(addresses, mixed * (1 / mass)[:, None], real)

@@ -31,6 +31,7 @@ def attend(
     begin: tl.tensor,
     end: tl.tensor,
     own: tl.tensor,
+    first_own: tl.tensor,
     scale: tl.tensor,
     KV_HEADS: tl.constexpr,
     PAGE: tl.constexpr,
@@ -42,7 +43,8 @@ def attend(
 
     Scores are in base 2, and `peak` starts finite. `begin` is a multiple of TILE. With `own`
     None, so is `end`, and all is visible. Otherwise a query sees WINDOW positions up to its `own`,
-    and slots from `end` on are not loaded: they may hold NaN, which a zero would not cancel.
+    of which `first_own` is the least. Slots from `end` on, and those before every query's window,
+    are not loaded: they may hold NaN, which a zero would not cancel.
     """
     DIM: tl.constexpr = q.shape[1]
     lanes, dims = tl.arange(0, TILE), tl.arange(0, DIM)
@@ -71,6 +73,8 @@ def attend(
             k, v = tl.load(keys), tl.load(values)
         else:
             stored = (positions < end)[:, None]
+            if WINDOW is not None:
+                stored &= (positions > first_own - WINDOW)[:, None]
             k, v = tl.load(keys, stored, 0.0), tl.load(values, stored, 0.0)
         k = k.to(q.dtype)
         scores = cap_scores(tl.dot(q, tl.trans(k), input_precision="ieee"), SOFTCAP)

@@ -9,7 +9,7 @@ from jax import Array
 from paceline.platforms.tensors import ScheduleColumn
 from paceline.platforms.tpu.buckets import padded
 from paceline.platforms.tpu.cells import program
-from paceline.platforms.tpu.programs.work import AttentionPlan, list_items, query_tile, run_of
+from paceline.platforms.tpu.programs.work import list_items, query_tile, run_of
 
 _BATCH = 1024
 
@@ -50,20 +50,25 @@ def gather_inputs(
     num_seqs: int,
     block_size: int,
 ) -> tuple[Array, ...]:
-    """Returns `computed`, the four tensors of a `Batch`, and those of an `AttentionPlan`."""
+    """Returns `computed`, and what block tables share of a `Batch` and of an `AttentionPlan`.
+
+    Then come the slots of each block table, and the scheduled rows of each.
+    """
     rows = scheduled(schedule, ScheduleColumn.ROW, num_seqs)
     starts = scheduled(schedule, ScheduleColumn.START, num_seqs)
     counts = scheduled(schedule, ScheduleColumn.COUNT, num_seqs)
     before, places = computed[rows], jnp.arange(num_tokens)
     seqs, is_real = run_of(places, counts.cumsum()), places < counts.sum()
     positions = jnp.where(is_real, before[seqs] + places - starts[seqs], 0)
-    slots = blocks[rows[seqs], positions // block_size] * block_size + positions % block_size
+    blocks = blocks.reshape(-1, len(computed), blocks.shape[1])
+    slots = blocks[:, rows[seqs], positions // block_size] * block_size + positions % block_size
     items = list_items(starts, counts, num_tokens, query_tile(num_tokens))
     return (
         computed.at[rows].add(counts),
         jnp.where(is_real, tokens[rows[seqs], positions], 0),
         positions,
-        jnp.where(is_real, slots, -1),
         jnp.where(counts > 0, starts + counts - 1, 0),
-        *AttentionPlan(*items, starts, counts, before + counts, blocks[rows, None]),
+        *(*items, starts, counts, before + counts),
+        *jnp.where(is_real, slots, -1),
+        *blocks[:, rows, None],
     )
