@@ -1,6 +1,7 @@
 """What is restarted and what is not, whose fault it was, and when to give up."""
 
 import asyncio
+import resource
 import shutil
 import time
 from dataclasses import replace
@@ -48,6 +49,22 @@ def test_a_step_that_blocks_is_given_up(engine, tmp_path):
     hanging = replace(PLAIN, extra_args=cue("hang", 9, once=str(tmp_path / "done")))
     restarts, heard = restarts_during(engine, hear_all(engine, [("Hi", hanging), ("Hi", PLAIN)]))
     assert restarts == 1 and heard[0] == heard[1]
+
+
+def test_a_caller_that_runs_out_of_descriptors_keeps_its_engine(engine):
+    slow = replace(PLAIN, extra_args=cue("compute", 5, seconds=TIMEOUT_S / 2))
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+
+    async def main():
+        await hear_all(engine, [("Hi", PLAIN)])
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+        try:
+            return await hear_all(engine, [("Hi", slow)])
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+    restarts, (heard,) = restarts_during(engine, main())
+    assert (restarts, heard.ending[0]) == (0, "length")
 
 
 def test_a_long_step_and_a_caller_that_does_not_read_are_not_stalls(engine):

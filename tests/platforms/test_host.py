@@ -1,3 +1,6 @@
+import resource
+
+import psutil
 import pytest
 
 from paceline.platforms.host import HostMemory, usable_cores
@@ -46,3 +49,15 @@ def test_groups_with_no_limit_change_nothing(tmp_path):
     cgroups, none = write(tmp_path, unlimited), (tmp_path, tmp_path / "absent")
     assert usable_cores(*cgroups) == usable_cores(*none)
     assert HostMemory(*cgroups).usage().total == HostMemory(*none).usage().total > 300 * MIB
+
+
+@pytest.mark.parametrize("kind", [resource.RLIMIT_DATA, resource.RLIMIT_AS])
+def test_a_limit_on_the_process_is_respected(kind):
+    sizes, limits = psutil.Process().memory_info(), resource.getrlimit(kind)
+    taken = sizes.data if kind == resource.RLIMIT_DATA else sizes.vms
+    resource.setrlimit(kind, (taken + 200 * MIB, limits[1]))
+    try:
+        usage = HostMemory().usage()
+    finally:
+        resource.setrlimit(kind, limits)
+    assert [usage.total, usage.free] == pytest.approx([200 * MIB] * 2, rel=0.1)

@@ -34,11 +34,14 @@ class Watchdog:
             self.has_progressed = False
             self._silent_s = self._idle_s = 0.0
             return None
+        try:
+            cpu_s, is_waiting = process.cpu_seconds(), process.waits_for_machine()
+        except OSError:  # the caller's program has no file descriptor left to read /proc with
+            return None
         self._silent_s += watched_s
         self._idle_s += watched_s
-        cpu_s = process.cpu_seconds()
         most_s = max((used - self._cpu_s.get(pid, 0) for pid, used in cpu_s.items()), default=0)
-        if most_s >= self._least_cpu_s or process.waits_for_machine():
+        if most_s >= self._least_cpu_s or is_waiting:
             self._cpu_s, self._idle_s = cpu_s, 0.0
         if self._share_of_limit() < 1:
             return None

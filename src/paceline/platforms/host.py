@@ -2,6 +2,7 @@
 
 import math
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,6 +18,8 @@ _MEMORY_FILES = (
     ("memory.max", "memory.current", "inactive_file"),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 )
+# `ulimit -d` and `-v`, with psutil's name for what each counts. Untouched pages count too.
+_PROCESS_LIMITS = ((resource.RLIMIT_DATA, "data"), (resource.RLIMIT_AS, "vms"))
 
 
 def usable_cores(root: Path = _CGROUP_ROOT, membership: Path = _OWN_CGROUPS) -> int:
@@ -38,7 +41,7 @@ class HostMemory:
 
     def __init__(self, root: Path = _CGROUP_ROOT, membership: Path = _OWN_CGROUPS) -> None:
         self._groups = list(_cgroups("memory", root, membership))
-        self._resident_at_start = psutil.Process().memory_info().rss
+        self._at_start = psutil.Process().memory_info()
 
     def usage(self) -> MemoryUsage:
         machine = psutil.virtual_memory()
@@ -51,7 +54,12 @@ class HostMemory:
                     cached = dict(zip(stat[::2], stat[1::2], strict=False)).get(reclaimable, 0)
                     total = min(total, int(limit[0]))
                     free = min(free, int(limit[0]) - int(usage[0]) + int(cached))
-        used = psutil.Process().memory_info().rss - self._resident_at_start
+        now = psutil.Process().memory_info()
+        for kind, measure in _PROCESS_LIMITS:
+            if (cap := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+                total = min(total, cap - getattr(self._at_start, measure, 0))
+                free = min(free, cap - getattr(now, measure, 0))
+        used = now.rss - self._at_start.rss
         return MemoryUsage(total, max(free, 0), max(used, 0))
 
 
