@@ -60,6 +60,7 @@ class SamplingParams:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     logprob_token_ids: list[int] | None = None
+    flat_logprobs: bool = False
     detokenize: bool = True
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True
@@ -144,6 +145,7 @@ class SamplingParams:
             self.thinking_token_budget = checks.integer("thinking_token_budget", budget, -1)
 
     def _check_reports(self) -> None:
+        checks.flag("flat_logprobs", self.flat_logprobs)
         checks.flag("detokenize", self.detokenize)
         checks.flag("skip_special_tokens", self.skip_special_tokens)
         checks.flag("spaces_between_special_tokens", self.spaces_between_special_tokens)

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+import pickle
 
 import pytest
 
@@ -98,6 +99,24 @@ def test_eos_and_special_tokens(llm, encode):
     shown = forcing(ids, ignore_eos=True, skip_special_tokens=False)
     assert ending(run(llm, shown)) == ("a<|im_end|>b", "length", None)
     assert ending(run(llm, forcing(ids, detokenize=False))) == ("", "stop", None)
+
+
+@pytest.mark.parametrize("kind", list(Kind))
+def test_flat_logprobs_read_like_the_lists(llm, kind):
+    def outputs(is_flat):
+        fields = {"seed": 3, "max_tokens": 4, "logprobs": 3, "prompt_logprobs": 2}
+        params = SamplingParams(**fields, output_kind=kind, flat_logprobs=is_flat)
+        llm.llm_engine.add_request("flat", [5, 6, 7], params)
+        made = []
+        while llm.llm_engine.has_unfinished_requests():
+            made += llm.llm_engine.step()
+        return [made[0].prompt_logprobs, *(output.outputs[0].logprobs for output in made)]
+
+    for flat, plain in zip(outputs(True), outputs(False), strict=True):
+        assert type(plain) is list and list(flat) == plain == pickle.loads(pickle.dumps(flat))
+        assert (flat[-1], flat[1:], len(flat)) == (plain[-1], plain[1:], len(plain))
+        ids = flat.token_ids[flat.start_indices[-1] : flat.end_indices[-1]]
+        assert list(dict.fromkeys(ids)) == list(plain[-1])
 
 
 def test_logprobs(llm):

@@ -21,7 +21,8 @@ from paceline.text.reply.reasoning import ReasoningMarkers
 from paceline.text.tokenizer import Tokenizer
 
 MAX_REQUEST_ID_CHARS = 1024
-MAX_FANNED_OUT_TOKENS = 2**24  # n times the prompt's length: each sample holds its own copy
+MAX_FANNED_OUT_TOKENS = 2**24  # n times the prompts' length: each sample holds its own copy
+MAX_BAD_WORD_TOKENS = 2**14  # in all; each step compares them with each sample's output
 MAX_EXTRA_ARGS_BYTES = 2**20
 MAX_EXTRA_ARGS_DEPTH = 32
 
@@ -154,12 +155,7 @@ class Admission:
         room = self._max_model_len - prompt_len
         if room < (0 if params.max_tokens == 0 else 1):
             raise too_long(prompt_len, self._max_model_len)
-        if params.n > 1 and params.n * prompt_len > MAX_FANNED_OUT_TOKENS:
-            raise ValidationError(
-                f"n ({params.n}) times the prompt's {prompt_len} tokens is over the limit of "
-                f"{MAX_FANNED_OUT_TOKENS}. Ask for fewer samples in each request.",
-                parameter="n",
-            )
+        check_fan_out(params.n, prompt_len)
         wanted = room if params.max_tokens is None else params.max_tokens
         for name, count in (
             ("max_tokens", wanted if strict else 0),
@@ -197,15 +193,30 @@ class Admission:
 
     def _bad_words(self, words: list[str] | None) -> tuple[tuple[int, ...], ...]:
         """Each word as it starts a text, and after a space if that is as many tokens."""
-        banned = []
+        banned: list[list[int]] = []
         for word in words or ():
             forms = [word.lstrip() or word, " " + word.lstrip()]
             bare, spaced = self._prompts.tokenizer_for("bad_words").encode_batch(forms, False)
             banned.append(bare)
             if word.strip() and len(spaced) == len(bare):
                 banned.append(spaced)
+            if sum(map(len, banned)) > MAX_BAD_WORD_TOKENS:
+                raise ValidationError(
+                    f"bad_words are over the limit of {MAX_BAD_WORD_TOKENS} tokens in all. "
+                    "Send fewer, or shorter ones.",
+                    parameter="bad_words",
+                )
         checked = (tuple(self._prompts.check_ids("bad_words", ids)) for ids in banned if ids)
         return tuple(dict.fromkeys(checked))
+
+
+def check_fan_out(n: int, num_prompt_tokens: int) -> None:
+    if n > 1 and n * num_prompt_tokens > MAX_FANNED_OUT_TOKENS:
+        raise ValidationError(
+            f"n ({n}) times the {num_prompt_tokens} prompt tokens is over the limit of "
+            f"{MAX_FANNED_OUT_TOKENS}. Ask for fewer samples in each request.",
+            parameter="n",
+        )
 
 
 def check_priority(given: Any, args: EngineArgs) -> int:

@@ -8,6 +8,7 @@ from typing import Any, Literal, Self, TypeVar
 
 from paceline import checks
 from paceline.api import wire
+from paceline.api.admission import MAX_REQUEST_ID_CHARS, check_fan_out
 from paceline.api.front_end import FrontEnd, ModelText, settled_args
 from paceline.api.grammar_checks import GrammarChecks
 from paceline.api.observer import Observer
@@ -52,6 +53,7 @@ class AsyncLLM:
         weakref.finalize(self, replica_set.shutdown, is_finalizer=True)
         replica_set.tracker = self._front.tracker
         self.vocab_size = model.vocab_size
+        self.pooled_size = model.pooling.size if model.pooling else 0
         self.tokenizer = model.tokenizer
         self.default_sampling_params = model.generation.sampling_defaults
         self.supported_tasks = self._front.tasks
@@ -103,29 +105,71 @@ class AsyncLLM:
         `reasoning` has this request's markers, in place of those in the engine's options.
         `data_parallel_rank` names a replica, in place of the router's choice.
         """
+        requests = await self.admit(
+            {checks.short_text("request_id", request_id, MAX_REQUEST_ID_CHARS): prompt},
+            params,
+            lora_request=lora_request,
+            priority=priority,
+            add_special_tokens=add_special_tokens,
+            strict_length=strict_length,
+            reasoning=reasoning,
+        )
+        return self.submit(requests, data_parallel_rank)[0]
+
+    async def admit(
+        self,
+        prompts: Mapping[str, PromptType],
+        params: SamplingParams,
+        *,
+        lora_request: LoRARequest | None = None,
+        priority: int = 0,
+        add_special_tokens: bool = True,
+        strict_length: bool = False,
+        reasoning: ReasoningMarkers | None = None,
+    ) -> list[Request]:
+        """The first half of `add_request`, for prompts by request id. It queues nothing.
+
+        The prompts share one copy of the settings, and count toward the limits together.
+        """
         self._replica_set.require_awake()
-        front, rank, last = self._front, data_parallel_rank, len(self._replica_set.replicas) - 1
-        if rank is not None and not (checks.is_integer(rank) and 0 <= rank <= last):
-            raise checks.wrong("data_parallel_rank", f"an integer from 0 to {last}", rank)
+        front = self._front
         front.require("generate")
         checked = front.admission.check_params(params)
-        read = front.prompts.read(prompt)
-        if read.token_ids is None:
-            is_long = len(read.text or "") >= LONG_TEXT_CHARS
-            await _run(is_long, front.prompts.tokenize, [read], add_special_tokens)
-        request = front.admission.admit(
-            request_id,
-            read,
-            checked,
-            priority=priority,
-            strict_length=strict_length,
-            markers=reasoning,
-        )
+        requests: list[Request] = []
+        num_tokens = 0
+        for request_id, prompt in prompts.items():
+            if requests:
+                await asyncio.sleep(0)  # a long list of prompts must not hold up other streams
+            read = front.prompts.read(prompt)
+            if read.token_ids is None:
+                is_long = len(read.text or "") >= LONG_TEXT_CHARS
+                await _run(is_long, front.prompts.tokenize, [read], add_special_tokens)
+            request = front.admission.admit(
+                request_id,
+                read,
+                checked,
+                priority=priority,
+                strict_length=strict_length,
+                markers=reasoning,
+            )
+            requests.append(request)
+            num_tokens += len(request.prompt_token_ids)
+            check_fan_out(checked.params.n, num_tokens)
         if lora_request is not None:
-            request.use_adapter(lora_request, await self._adapter(lora_request))
+            adapter = await self._adapter(lora_request)
+            for request in requests:
+                request.use_adapter(lora_request, adapter)
         if checked.grammar is not None:
             await self._grammar_checks.check(checked.grammar)
-        return self._submit([request], rank)[0]
+        return requests
+
+    def submit(self, requests: Sequence[Request], rank: int | None = None) -> list[OutputStream]:
+        """The second half: queue admitted requests. `rank` names a replica."""
+        last = len(self._replica_set.replicas) - 1
+        if rank is not None and not (checks.is_integer(rank) and 0 <= rank <= last):
+            raise checks.wrong("data_parallel_rank", f"an integer from 0 to {last}", rank)
+        wakers = self._replica_set.submit(requests, rank)
+        return [OutputStream(*pair, self._abort) for pair in zip(requests, wakers, strict=True)]
 
     async def embed(
         self,
@@ -289,17 +333,13 @@ class AsyncLLM:
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
-    def _submit(self, requests: Sequence[Request], rank: int | None = None) -> list[OutputStream]:
-        wakers = self._replica_set.submit(requests, rank)
-        return [OutputStream(*pair, self._abort) for pair in zip(requests, wakers, strict=True)]
-
     def _abort(self, request: Request) -> None:
         """A stream holds this method, and so keeps the engine alive."""
         self._replica_set.abort([request])
 
     async def _pool(self, job: PoolingJob[T]) -> list[T]:
         with ExitStack() as cleanup:
-            streams = [cleanup.enter_context(closing(s)) for s in self._submit(job.requests)]
+            streams = [cleanup.enter_context(closing(s)) for s in self.submit(job.requests)]
             for stream in streams:
                 if (await anext(stream)).outputs[0].finish_reason == "abort":
                     self._replica_set.require_awake()

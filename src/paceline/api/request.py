@@ -4,8 +4,8 @@ import time
 import uuid
 
 from paceline.api.observer import SequenceReport
-from paceline.api.sample import Sample, to_logprobs
-from paceline.logprobs import PromptLogprobs
+from paceline.api.sample import Sample
+from paceline.logprobs import FlatLogprobs, PromptLogprobs
 from paceline.lora.request import LoRARequest
 from paceline.messages import AdapterSpec, EngineRequest, FirstTokenInfo, RequestUpdate
 from paceline.outputs import RequestMetrics, RequestOutput
@@ -43,6 +43,7 @@ class Request:
         self._is_delta = params.output_kind is RequestOutputKind.DELTA
         self.max_tokens = max_tokens
         self._names = tokenizer.pieces.all if tokenizer else None
+        self._has_flat_logprobs = params.flat_logprobs
         self._stream_interval = params.stream_interval or 1
         self.reports_each_token = self.is_streamed and params.n == 1 and self._stream_interval == 1
         self._num_unfinished = len(sequences)
@@ -127,8 +128,10 @@ class Request:
             metrics.first_token_latency = now - metrics.queued_ts
             self._num_cached_tokens = first.num_cached_tokens
         if first.prompt_scores is not None:
-            scores = first.prompt_scores
-            self._prompt_logprobs = [None, *(to_logprobs(s, self._names) for s in scores)]
+            logprobs = FlatLogprobs(self._names, is_prompt=True)
+            for scores in first.prompt_scores:
+                logprobs.add(scores)
+            self._prompt_logprobs = logprobs if self._has_flat_logprobs else list(logprobs)
             self._awaits_prompt_logprobs = False
 
     def _end(self, sample: Sample) -> None:

@@ -1,7 +1,7 @@
 """One of a request's `n` sequences: its tokens, text and scores so far."""
 
-from paceline.logprobs import Logprob, SampleLogprobs
-from paceline.messages import EngineRequest, RequestUpdate, TokenScores
+from paceline.logprobs import FlatLogprobs, Position, SampleLogprobs
+from paceline.messages import EngineRequest, RequestUpdate
 from paceline.outputs import CompletionOutput
 from paceline.sampling_params import RequestOutputKind, SamplingParams
 from paceline.text.detokenizer import Detokenizer, StopStrings
@@ -39,7 +39,9 @@ class Sample:
         self._taken_text = ""
 
         is_scored = sequence.sampling.logprobs is not None
-        self._logprobs: SampleLogprobs | None = [] if is_scored else None
+        # Those of a cumulative request are kept; the others are given away by `take`.
+        self._logprobs = FlatLogprobs(self._names) if is_scored else None
+        self._taken_logprobs: list[Position] = []
         self._cumulative_logprob = 0.0
         self.needs_only_tokens = not is_scored and self._stops is None
 
@@ -53,7 +55,7 @@ class Sample:
             self._find_stop(self._stops, end)
         if self._logprobs is not None and update.scores:
             for scores in update.scores[: len(self.token_ids) - start]:
-                self._logprobs.append(to_logprobs(scores, self._names))
+                self._logprobs.add(scores)
                 self._cumulative_logprob += scores.values[0]
         if update.finish_reason is not None and self.finish_reason is None:
             self.finish(update.finish_reason, update.stop_reason, end)
@@ -76,14 +78,12 @@ class Sample:
             text, self._new_text = "".join(self._new_text), []
         if self._num_decoded < count and self.finish_reason is None:
             text += self._decode(count)
-        logprobs = self._logprobs
+        logprobs = None if self._logprobs is None else self._take_logprobs(self._logprobs)
         if self._is_delta:
             token_ids = self.token_ids[self.num_taken :]
-            self._logprobs = None if logprobs is None else []
         else:
             token_ids = self.token_ids.copy()
             text = self._taken_text = self._taken_text + text
-            logprobs = None if logprobs is None else logprobs.copy()
         self.num_taken = count
         return CompletionOutput(
             self.index,
@@ -94,6 +94,16 @@ class Sample:
             self.finish_reason,
             self.stop_reason,
         )
+
+    def _take_logprobs(self, held: FlatLogprobs) -> SampleLogprobs:
+        is_flat = self._params.flat_logprobs
+        if self._params.output_kind is not RequestOutputKind.CUMULATIVE:
+            self._logprobs = FlatLogprobs(self._names)
+            return held if is_flat else list(held)
+        if is_flat:
+            return held.copy()
+        self._taken_logprobs += held[len(self._taken_logprobs) :]
+        return self._taken_logprobs.copy()
 
     def _find_stop(self, stops: StopStrings, end: int) -> None:
         for count in range(self._num_decoded + 1, end + 1):
@@ -115,10 +125,3 @@ def _pieces(tokenizer: Tokenizer, params: SamplingParams) -> PieceTable:
     if params.skip_special_tokens:
         return pieces.without_special
     return pieces.all if params.spaces_between_special_tokens else pieces.unspaced_special
-
-
-def to_logprobs(scores: TokenScores, names: PieceTable | None) -> dict[int, Logprob]:
-    return {
-        i: Logprob(value, rank, None if names is None else names[i].decode(errors="replace"))
-        for i, value, rank in zip(scores.token_ids, scores.values, scores.ranks, strict=True)
-    }

@@ -95,7 +95,7 @@ class Rank:
         assert worker is not None
         if isinstance(command, wire.Forward):
             worker.feed_back(command.feedback)
-            worker.forward(command.plan)
+            worker.forward(command.plan())
         elif isinstance(command, wire.Sample):
             if self._pending is not None:  # a sampler learns its own tokens by reading them
                 self._pending()

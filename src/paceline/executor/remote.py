@@ -132,14 +132,14 @@ class RemoteExecutor:
         while unlaunched and unlaunched[0].is_ready:
             batch = unlaunched.popleft()
             if self._early:
-                send(self._early, wire.Forward(batch.plan, batch.take_feedback()))
+                send(self._early, wire.Forward.of(batch.plan, batch.take_feedback()))
             if not unsampled:
-                send(self._last, wire.Forward(batch.plan, []))
+                send(self._last, wire.Forward.of(batch.plan, []))
             unsampled.append(batch)
         while unsampled and (masks := unsampled[0].masks) is not None:
             self._unread.append(unsampled.popleft())
             sample = wire.Sample(masks)
-            following = [wire.Forward(unsampled[0].plan, [])] if unsampled else []
+            following = [wire.Forward.of(unsampled[0].plan, [])] if unsampled else []
             send(self._last[:1], sample, *[wire.Read()] * self._reads_at_once, *following)
             send(self._last[1:], sample, *following)
             self._owes_read = not self._reads_at_once

@@ -3,10 +3,12 @@
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from paceline.children import decode_error, encode_error
 from paceline.config.parallel import Place
 from paceline.messages import AdapterSpec, EngineInfo, TokenMask
+from paceline.repeats import Repeats, restore_repeats, strip_repeats
 from paceline.worker.feedback import Feedback
 from paceline.worker.protocol import StepPlan, StepResult
 
@@ -22,8 +24,20 @@ class Start(_Message):
 
 
 class Forward(_Message):
-    plan: StepPlan
+    """Settings that the plan's new rows share are sent once."""
+
+    stripped: StepPlan
+    repeats: Repeats
     feedback: list[Feedback]  # for the stages before the last
+
+    @classmethod
+    def of(cls, plan: StepPlan, feedback: list[Feedback]) -> "Forward":
+        new_rows, repeats = strip_repeats(plan.new_rows)
+        return cls(replace(plan, new_rows=new_rows), repeats, feedback)
+
+    def plan(self) -> StepPlan:
+        restore_repeats(self.stripped.new_rows, self.repeats)
+        return self.stripped
 
 
 class Sample(_Message):

@@ -43,6 +43,7 @@ class SamplingRow:
         self.penalizes = penalties != (0, 0, 1)
         self.allowed = _bitmask(spec.allowed_token_ids, vocab_size)
         self._known_len = len(token_ids)
+        self._longest_bad_word = max(map(len, spec.bad_words), default=0)
         self._enders = {*spec.eos_token_ids, *spec.stop_token_ids}
         if spec.allowed_token_ids and self._enders.issuperset(spec.allowed_token_ids):
             self._enders.clear()  # min_tokens gives way when nothing else is allowed
@@ -58,9 +59,11 @@ class SamplingRow:
             return {}
         may_end = mask is not None or len(self.output) + len(drafts) >= self.spec.min_tokens
         banned = [] if may_end else list(self._enders)
-        for *lead, last in self.spec.bad_words:
-            if not lead or (self.output[-len(lead) :] + drafts)[-len(lead) :] == lead:
-                banned.append(last)
+        if self.spec.bad_words:
+            recent = (*self.output[-self._longest_bad_word :], *drafts)
+            for word in self.spec.bad_words:
+                if len(word) == 1 or recent[1 - len(word) :] == word[:-1]:
+                    banned.append(word[-1])
         return (self.spec.logit_bias or {}) | dict.fromkeys(banned, -math.inf)
 
 

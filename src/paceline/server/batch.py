@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable
 from contextlib import closing
 from typing import Any, Literal, NamedTuple
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from paceline.server.app import model_routes
-from paceline.server.body import decode_object, parse
+from paceline.server.body import parse
+from paceline.server.encoding import json_parts
 from paceline.server.errors import (
     OPENAI_ERRORS,
     ApiError,
@@ -83,7 +84,7 @@ async def _answer(service: Service, routes: dict[str, Route], line: BatchLine) -
     with closing(Call(service)) as call:
         try:
             try:
-                fields = decode_object(line.data)
+                fields = await call.read_body(line.data)
             except SchemaError as malformed:
                 custom_id, fault = _examine(line.data)
                 raise SchemaError(fault or malformed.message) from None
@@ -94,7 +95,8 @@ async def _answer(service: Service, routes: dict[str, Route], line: BatchLine) -
             if route is None:
                 raise ApiError(404, f"`url` must be one of {', '.join(routes)}.", "url")
             style = route.errors
-            response = BatchResponse(200, call.id, await route.answer(call, request.body))
+            reply = await route.answer(call, request.body)
+            response = BatchResponse(200, call.id, Raw(b"".join(json_parts(reply))))
         except Exception as cause:
             error = as_api_error(cause)
             error.message = f"Line {line.number}: {error.message}"

@@ -3,6 +3,7 @@
 Ranges here only inform the OpenAPI document. The engine's admission check enforces them.
 """
 
+from collections.abc import Mapping
 from math import isfinite
 from typing import Annotated, Any, Literal, Protocol
 
@@ -40,6 +41,11 @@ def read_prompts(field: str, value: str | list[Any]) -> list[TextPrompt | Tokens
     if kinds <= {int}:
         return [TokensPrompt(prompt_token_ids=items)]
     raise ApiError(400, f"`{field}` must be text, token ids, or a list of either.", field)
+
+
+def num_chars(prompt: Mapping[str, Any]) -> int:
+    """Of its text, or a generous guess at the text of its ids."""
+    return len(prompt.get("prompt", "")) or 8 * len(prompt.get("prompt_token_ids", ()))
 
 
 class GenerationRequest(Protocol):

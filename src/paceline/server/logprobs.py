@@ -1,16 +1,19 @@
-"""Logprobs in their wire forms. JSON has no infinity, so every value is floored."""
+"""Logprobs in their wire forms. JSON has no infinity, so every value is floored.
 
-from collections.abc import Iterator, Sequence
+A score takes 12 bytes as the engine gives it, and hundreds as objects. So the lists here are lazy:
+a position's objects exist only while it is being encoded.
+"""
+
+from collections.abc import Sequence
 
 from msgspec import Struct
 
-from paceline.logprobs import Logprob
-from paceline.outputs import CompletionOutput, RequestOutput
+from paceline.logprobs import FlatLogprobs, Logprob, Position
+from paceline.outputs import RequestOutput
+from paceline.server.encoding import LazyList
 from paceline.server.service import Service
 
 _FLOOR = -9999.0
-
-Position = dict[int, Logprob]
 
 
 def floored(logprob: Logprob) -> float:
@@ -25,8 +28,10 @@ def alternatives(position: Position, top: int | Sequence[int]) -> list[int]:
     return ranked if top == -1 else ranked[:top]
 
 
-def positions(output: CompletionOutput) -> Iterator[tuple[int, Position]]:
-    return zip(output.token_ids, output.logprobs or (), strict=True)
+def flat(logprobs: Sequence[Position | None] | None) -> FlatLogprobs:
+    """The server's requests all set `flat_logprobs`."""
+    assert isinstance(logprobs, FlatLogprobs)
+    return logprobs
 
 
 class PromptLogprob(Struct):
@@ -35,21 +40,22 @@ class PromptLogprob(Struct):
     decoded_token: str | None
 
 
-PromptLogprobs = list[dict[int, PromptLogprob] | None]
+PromptLogprobs = Sequence[dict[int, PromptLogprob] | None]
 
 
 def prompt_logprobs(request: RequestOutput) -> PromptLogprobs | None:
-    if request.prompt_logprobs is None:
+    if (logprobs := request.prompt_logprobs) is None:
         return None
-    return [
-        None
-        if position is None
-        else {
+
+    def at(index: int) -> dict[int, PromptLogprob] | None:
+        if (position := logprobs[index]) is None:
+            return None
+        return {
             token: PromptLogprob(floored(logprob), logprob.rank, logprob.decoded_token)
             for token, logprob in position.items()
         }
-        for position in request.prompt_logprobs
-    ]
+
+    return LazyList(range(len(logprobs)), at)
 
 
 class TopLogprob(Struct):
@@ -72,18 +78,15 @@ class TokenNames:
     def name(self, token: int, text: str | None) -> str:
         return f"token_id:{token}" if self._as_ids or text is None else text
 
-    def content(self, output: CompletionOutput, top: int | Sequence[int]) -> list[TokenLogprob]:
+    def content(self, logprobs: FlatLogprobs, top: int | Sequence[int]) -> Sequence[TokenLogprob]:
         """The form of chat completions and responses."""
-        return [
-            TokenLogprob(
-                *self._entry(token, position),
-                [
-                    TopLogprob(*self._entry(other, position))
-                    for other in alternatives(position, top)
-                ],
-            )
-            for token, position in positions(output)
-        ]
+
+        def at(index: int) -> TokenLogprob:
+            position = logprobs[index]
+            others = [TopLogprob(*self._entry(i, position)) for i in alternatives(position, top)]
+            return TokenLogprob(*self._entry(next(iter(position)), position), others)
+
+        return LazyList(range(len(logprobs)), at)
 
     def _entry(self, token: int, position: Position) -> tuple[str, float, list[int]]:
         logprob = position[token]

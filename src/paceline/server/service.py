@@ -1,28 +1,31 @@
 """The one path from any API family to the engine."""
 
-import asyncio
 import logging
 import math
 import time
 import uuid
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 from urllib.parse import parse_qs
 
 from paceline.api.async_llm import AsyncLLM
+from paceline.api.memory import MemoryBudget, process_memory
 from paceline.exceptions import ValidationError
 from paceline.inputs import TextPrompt, TokensPrompt
 from paceline.lora.request import LoRARequest
 from paceline.sampling_params import RequestOutputKind, SamplingParams
-from paceline.server import limits
+from paceline.server import footprint, limits
 from paceline.server.adapters import ServedAdapters
 from paceline.server.args import ServiceArgs
+from paceline.server.body import decode_object
 from paceline.server.constraints import Constraint
 from paceline.server.errors import ApiError
 from paceline.server.fields import GenerationRequest
 from paceline.server.generation import Generation
 from paceline.text.reply import ReasoningMarkers, ReplyFormat
 from paceline.text.tokenizer import Tokenizer
+from paceline.units import format_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +49,9 @@ class Service:
         self.open_generations: dict[Generation, int] = {}  # to the number of sequences in each
         self._num_open_sequences = 0
         self._queue_limit = queue_limit
+        # A request reserves from each once, in this order, so that waiting cannot deadlock.
+        share = process_memory() // 8
+        self.body_memory, self.reply_memory = MemoryBudget(share), MemoryBudget(share)
 
     async def load_adapters(self) -> None:
         """Those that the options name. A bad one raises ValidationError."""
@@ -119,7 +125,16 @@ class Call:
         self.adapter: LoRARequest | None = None  # what the request's `model` names
         self._query = query
         self._replica = replica  # the X-data-parallel-rank header
+        self.echoed_chars = 0  # of the prompts, that each sample's reply repeats
         self._generation: Generation | None = None
+        self._reservations = ExitStack()
+
+    async def read_body(self, data: bytes | bytearray) -> dict[str, Any]:
+        """Parse JSON once there is memory for it. The largest bodies are answered one at a time."""
+        budget = self.service.body_memory
+        needed = min(footprint.body_bytes(data), budget.largest)
+        self._reservations.callback(await budget.reserve(needed))
+        return decode_object(data)
 
     def query_values(self, name: str) -> list[str]:
         return parse_qs(self._query.decode("latin-1"), keep_blank_values=True).get(name, [])
@@ -155,13 +170,13 @@ class Call:
             return await self._queue(
                 request,
                 prompts,
-                SamplingParams(**settings, output_kind=kind),
+                SamplingParams(**settings, output_kind=kind, flat_logprobs=True),
                 add_special_tokens=add_special_tokens,
                 strict_length="max_tokens" in sampling,
                 reasoning=reasoning,
             )
         except ValidationError as error:
-            self.close()
+            self._end_generation()
             raise (constraint.blamed_for(error) if constraint else error) from None
 
     async def _queue(
@@ -172,27 +187,24 @@ class Call:
         **options: Any,
     ) -> Generation:
         service, engine = self.service, self.service.engine
-        _check_prompt_scores(prompts, params, engine)
         generation = self._generation = service.open(len(prompts), params)
         for prompt in prompts:
-            if generation.streams:
-                await asyncio.sleep(0)  # a long list of prompts must not hold up other streams
             if service.args.enable_log_requests:
                 shown = prompt.get("prompt") or prompt.get("prompt_token_ids")
                 logger.info("Request %r: %.*r, %r", self.id, _LOGGED_PROMPT_CHARS, shown, params)
             if request.cache_salt is not None:
                 prompt["cache_salt"] = request.cache_salt
-            name = uuid.uuid4().hex  # clients' own ids may repeat
-            stream = await engine.add_request(
-                name,
-                prompt,
-                params,
-                lora_request=self.adapter,
-                priority=request.priority,
-                data_parallel_rank=as_integer(self._replica),
-                **options,
-            )
-            generation.streams.append(stream)
+        named = {uuid.uuid4().hex: prompt for prompt in prompts}  # clients' own ids may repeat
+        requests = await engine.admit(
+            named, params, lora_request=self.adapter, priority=request.priority, **options
+        )
+        footprint.check_prompt_scores(requests)
+        await self._reserve_reply(
+            footprint.generation_bytes(requests, params, self.echoed_chars),
+            "max_tokens",
+            "Set a lower `max_tokens`, or ask for fewer prompts, samples or logprobs.",
+        )
+        generation.streams = engine.submit(requests, as_integer(self._replica))
         return generation
 
     def begin_pooling(self, request_id: str | None, field: str, inputs: Sequence[object]) -> None:
@@ -202,14 +214,29 @@ class Call:
         if self.service.args.enable_log_requests:
             logger.info("Request %r: %.*r", self.id, _LOGGED_PROMPT_CHARS, inputs)
 
+    async def _reserve_reply(self, num_bytes: int, field: str, cure: str) -> None:
+        budget = self.service.reply_memory
+        if num_bytes > budget.largest:
+            raise ValidationError(
+                f"The reply could take {format_bytes(num_bytes)} of the server's memory, and one "
+                f"request may take {format_bytes(budget.largest)}. {cure}",
+                parameter=field,
+            )
+        self._reservations.callback(await budget.reserve(num_bytes))
+
     def detach(self) -> "Call":
         """Hand what was started to a new call, which outlives this one."""
         heir = Call(self.service, request_id=self.id, tenant=self.tenant)
         heir.adapter = self.adapter
         heir._generation, self._generation = self._generation, None
+        heir._reservations = self._reservations.pop_all()
         return heir
 
     def close(self) -> None:
+        self._end_generation()
+        self._reservations.close()
+
+    def _end_generation(self) -> None:
         if self._generation is not None:
             self.service.close(self._generation)
             self._generation = None
@@ -218,23 +245,3 @@ class Call:
 def as_integer(text: str | None) -> Any:
     """Other text is passed on, for the engine to refuse in its own words."""
     return int(text) if text and text.isdecimal() and len(text) < 10 else text
-
-
-def _check_prompt_scores(
-    prompts: Sequence[Mapping[str, Any]], params: SamplingParams, engine: AsyncLLM
-) -> None:
-    """Prompt logprobs cost the engine little time, so nothing else bounds their memory."""
-    if params.prompt_logprobs is None:
-        return
-    per_token = engine.vocab_size if params.prompt_logprobs == -1 else params.prompt_logprobs + 1
-    lengths = (
-        len(prompt.get("prompt_token_ids") or prompt.get("prompt", "")) for prompt in prompts
-    )
-    num_tokens = sum(min(length, engine.info.max_model_len) for length in lengths)
-    if num_tokens * params.n * per_token > limits.MAX_PROMPT_SCORES:
-        raise ApiError(
-            400,
-            f"The request could return over {limits.MAX_PROMPT_SCORES:,} prompt logprobs, which is "
-            "the limit. Ask for fewer per token, or send fewer prompts at a time.",
-            "prompt_logprobs",
-        )

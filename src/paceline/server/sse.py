@@ -1,9 +1,11 @@
 """Server-sent events."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 
 from msgspec import Struct
 from msgspec.json import encode
+
+from paceline.server.encoding import json_parts
 
 Events = AsyncGenerator[bytes, None]
 
@@ -16,3 +18,9 @@ def data_event(payload: Struct) -> bytes:
 
 def named_event(name: str, payload: object) -> bytes:
     return b"event: %b\ndata: %b\n\n" % (name.encode(), encode(payload))
+
+
+def event_parts(payload: object, name: str = "") -> Iterator[bytes]:
+    """An event that may hold logprobs. A slow reader's can have those of a whole sample."""
+    before = b"event: %b\ndata: " % name.encode() if name else b"data: "
+    return json_parts(payload, before, b"\n\n")

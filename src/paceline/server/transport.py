@@ -1,8 +1,9 @@
 """Runs a route over ASGI: the key, the body, the reply, and a client that goes away."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, aclosing
+from itertools import chain
 
 from msgspec import Struct
 from msgspec.json import encode
@@ -11,7 +12,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from paceline.server import limits
-from paceline.server.body import check_size, decode_object
+from paceline.server.body import check_size
+from paceline.server.encoding import PART_BYTES, json_parts
 from paceline.server.errors import ApiError, ErrorStyle, as_api_error
 from paceline.server.keys import find_tenant
 from paceline.server.route import Document, Route
@@ -95,11 +97,15 @@ class Endpoint:
         route = self._route
         id_header = (b"x-request-id", call.id.strip().encode("latin-1"))
         try:
-            reply = await route.answer(call, decode_object(data) if route.request else {})
+            reply = await route.answer(call, await call.read_body(data) if route.request else {})
             if reply is None:
                 response = Response()
             elif isinstance(reply, Struct):
-                response = _json(reply)
+                parts = json_parts(reply)
+                first, second = next(parts), next(parts, None)
+                if second is not None:
+                    return await _send_parts(chain((first, second), parts), [id_header], send)
+                response = Response(first, media_type="application/json")
             elif isinstance(reply, Document):
                 response = Response(reply.content, media_type=reply.media_type)
             else:
@@ -119,6 +125,18 @@ def _json(body: Struct, status: int = 200, headers: dict[str, str] | None = None
     return Response(encode(body), status, headers, "application/json")
 
 
+async def _send_parts(
+    parts: Iterator[bytes], headers: list[tuple[bytes, bytes]], send: Send
+) -> None:
+    """A whole reply that is encoded as the client takes it, and so has no stated length."""
+    headers = [(b"content-type", b"application/json"), *headers]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    for part in parts:
+        await send({"type": "http.response.body", "body": part, "more_body": True})
+        await asyncio.sleep(0)  # `send` does not wait for a quick reader
+    await send({"type": "http.response.body", "body": b""})
+
+
 async def _stream(
     events: Events, errors: ErrorStyle, headers: list[tuple[bytes, bytes]], send: Send
 ) -> None:
@@ -131,6 +149,8 @@ async def _stream(
         async with aclosing(events):
             async for event in events:
                 await send({"type": "http.response.body", "body": event, "more_body": True})
+                if len(event) >= PART_BYTES:
+                    await asyncio.sleep(0)  # more parts follow, and other streams must move
     except Exception as error:
         last_event = errors.event(errors.body(as_api_error(error)))
     await send({"type": "http.response.body", "body": last_event})

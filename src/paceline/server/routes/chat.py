@@ -10,10 +10,16 @@ from paceline.server import unsupported
 from paceline.server.errors import ApiError
 from paceline.server.fields import Count, Effort, OpenAIRequest, given
 from paceline.server.generation import Piece, paced
-from paceline.server.logprobs import PromptLogprobs, TokenLogprob, TokenNames, prompt_logprobs
+from paceline.server.logprobs import (
+    PromptLogprobs,
+    TokenLogprob,
+    TokenNames,
+    flat,
+    prompt_logprobs,
+)
 from paceline.server.route import Route
 from paceline.server.service import Call
-from paceline.server.sse import DONE, Events, data_event
+from paceline.server.sse import DONE, Events, data_event, event_parts
 from paceline.server.transcript import Step, Transcript
 from paceline.server.turn import ChatTool, Messages, StartedTurn, Turn, start_turn
 from paceline.server.usage import Usage, UsageReport
@@ -49,10 +55,9 @@ class ChatRequest(OpenAIRequest, kw_only=True):
 
     def echoed_text(self) -> str:
         """With `echo`, a reply that continues an assistant's message starts with that message."""
-        last = self.messages[-1]
-        if not self.echo or last["role"] != _ROLE:
+        if not (self.echo and self.messages) or self.messages[-1]["role"] != _ROLE:
             return ""
-        content = last.get("content") or ""
+        content = self.messages[-1].get("content") or ""
         if isinstance(content, str):
             return content
         return "\n".join(
@@ -61,7 +66,7 @@ class ChatRequest(OpenAIRequest, kw_only=True):
 
 
 class ChatLogprobs(Struct):
-    content: list[TokenLogprob]
+    content: Sequence[TokenLogprob]
 
 
 class Function(Struct):
@@ -141,6 +146,7 @@ class Chunk(Struct, tag_field="object", tag="chat.completion.chunk", omit_defaul
 
 async def create_chat_completion(call: Call, request: ChatRequest) -> ChatCompletion | Events:
     usage = UsageReport(call.service.args, request.stream, request.stream_options)
+    call.echoed_chars = len(request.echoed_text())
     turn = await start_turn(call, request, Turn.of(request), request.sampling())
     reply = _Reply(call, request, turn, usage)
     return reply.events() if request.stream else await reply.whole()
@@ -176,7 +182,8 @@ class _Reply:
             transcript = transcripts[piece.index]
             delta = _delta(transcript.add(piece.output))
             choice = ChunkChoice(piece.index, delta, *self._details(piece, transcript))
-            yield data_event(Chunk(*head, [choice], usage.for_chunk(piece)))
+            for part in event_parts(Chunk(*head, [choice], usage.for_chunk(piece))):
+                yield part
         if usage.ends_stream:
             yield data_event(Chunk(*head, [], usage.total(self._turn.generation)))
         yield DONE
@@ -211,7 +218,7 @@ class _Reply:
         if not request.logprobs:
             return None
         top = request.logprob_token_ids or request.top_logprobs
-        return ChatLogprobs(self._names.content(piece.output, top))
+        return ChatLogprobs(self._names.content(flat(piece.output.logprobs), top))
 
 
 def _delta(steps: list[Step]) -> Delta:

@@ -1,26 +1,22 @@
 """OpenAI's completions."""
 
 import time
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Struct
 
+from paceline.logprobs import FlatLogprobs
 from paceline.server import unsupported
+from paceline.server.encoding import LazyList
 from paceline.server.errors import ApiError
-from paceline.server.fields import OpenAIRequest, TokenId, given, read_prompts
+from paceline.server.fields import OpenAIRequest, TokenId, given, num_chars, read_prompts
 from paceline.server.generation import Generation, Piece, paced
-from paceline.server.logprobs import (
-    Position,
-    PromptLogprobs,
-    TokenNames,
-    floored,
-    positions,
-    prompt_logprobs,
-)
+from paceline.server.logprobs import PromptLogprobs, TokenNames, flat, floored, prompt_logprobs
 from paceline.server.route import Route
 from paceline.server.service import Call
-from paceline.server.sse import DONE, Events, data_event
+from paceline.server.sse import DONE, Events, data_event, event_parts
 from paceline.server.usage import Usage, UsageReport
 
 _DEFAULT_MAX_TOKENS = 16
@@ -43,10 +39,10 @@ class CompletionRequest(OpenAIRequest, kw_only=True):
 
 
 class CompletionLogprobs(Struct):
-    tokens: list[str]
-    token_logprobs: list[float | None]
-    top_logprobs: list[dict[str, float] | None]
-    text_offset: list[int]
+    tokens: Sequence[str]
+    token_logprobs: Sequence[float | None]
+    top_logprobs: Sequence[dict[str, float] | None]
+    text_offset: Sequence[int]
 
 
 class CompletionChoice(Struct, omit_defaults=True):
@@ -70,11 +66,13 @@ class Completion(Struct, tag_field="object", tag="text_completion"):
 
 async def create_completion(call: Call, request: CompletionRequest) -> Completion | Events:
     usage = UsageReport(call.service.args, request.stream, request.stream_options)
+    prompts = read_prompts("prompt", request.prompt)
     if request.echo:
         call.service.tokenizer("echo")
+        call.echoed_chars = sum(map(num_chars, prompts))
     generation = await call.generate(
         request,
-        read_prompts("prompt", request.prompt),
+        prompts,
         request.sampling(),
         add_special_tokens=request.add_special_tokens,
         default_max_tokens=_DEFAULT_MAX_TOKENS,
@@ -91,7 +89,8 @@ async def _events(
     generation: Generation, head: tuple[str, int, str], choices: "_Choices", usage: UsageReport
 ) -> Events:
     async for piece in generation:
-        yield data_event(Completion(*head, [choices.of(piece)], usage.for_chunk(piece)))
+        for part in event_parts(Completion(*head, [choices.of(piece)], usage.for_chunk(piece))):
+            yield part
     if usage.ends_stream:
         yield data_event(Completion(*head, [], usage.total(generation)))
     yield DONE
@@ -131,29 +130,41 @@ class _Choices:
         return self._service.tokenizer("echo").decode(token_ids, skip_special_tokens=False)
 
     def _logprobs(self, piece: Piece) -> CompletionLogprobs:
-        scored: list[tuple[int, Position | None]] = list(positions(piece.output))
-        if piece.is_first and self._request.echo:
-            prompt = piece.request
-            scored[:0] = zip(prompt.prompt_token_ids, prompt.prompt_logprobs or (), strict=True)
-        name = self._names.name
-        result = CompletionLogprobs([], [], [], [])
-        offset = self._text_offsets.get(piece.index, 0)
-        for token, position in scored:
-            text = self._decode([token]) if position is None else position[token].decoded_token
-            result.tokens.append(name(token, text))
-            result.text_offset.append(offset)
-            offset += len(text or "")
-            if position is None:  # nothing precedes a prompt's first token
-                result.token_logprobs.append(None)
-                result.top_logprobs.append(None)
-                continue
-            result.token_logprobs.append(floored(position[token]))
-            top: dict[str, float] = {}
+        """Four lists with an item for each token: the echoed prompt's, then the output's."""
+        prompt, output, name = piece.request, piece.output, self._names.name
+        num_echoed = len(prompt.prompt_token_ids) if piece.is_first and self._request.echo else 0
+        indices = range(num_echoed + len(output.token_ids))
+
+        def locate(index: int) -> tuple[int, FlatLogprobs, int]:
+            if index < num_echoed:
+                return prompt.prompt_token_ids[index], flat(prompt.prompt_logprobs), index
+            return output.token_ids[index - num_echoed], flat(output.logprobs), index - num_echoed
+
+        def chosen(index: int) -> tuple[int, str | None, float | None]:
+            token, logprobs, at = locate(index)
+            if (logprob := logprobs.chosen(at)) is None:  # nothing precedes a prompt's first token
+                return token, self._decode([token]), None
+            return token, logprob.decoded_token, floored(logprob)
+
+        def top(index: int) -> dict[str, float] | None:
+            _, logprobs, at = locate(index)
+            if (position := logprobs[at]) is None:
+                return None
+            named: dict[str, float] = {}
             for other, logprob in sorted(position.items(), key=lambda item: -item[1].logprob):
-                top.setdefault(name(other, logprob.decoded_token), floored(logprob))
-            result.top_logprobs.append(top)
-        self._text_offsets[piece.index] = offset
-        return result
+                named.setdefault(name(other, logprob.decoded_token), floored(logprob))
+            return named
+
+        offsets = array("q", [self._text_offsets.get(piece.index, 0)])
+        for index in indices:
+            offsets.append(offsets[-1] + len(chosen(index)[1] or ""))
+        self._text_offsets[piece.index] = offsets[-1]
+        return CompletionLogprobs(
+            LazyList(indices, lambda index: name(*chosen(index)[:2])),
+            LazyList(indices, lambda index: chosen(index)[2]),
+            LazyList(indices, top),
+            LazyList(indices, offsets.__getitem__),
+        )
 
 
 ROUTES = [

@@ -5,7 +5,7 @@ import itertools
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 
 from paceline.server import unsupported
 from paceline.server.errors import ApiError, as_api_error
@@ -22,7 +22,7 @@ from paceline.server.routes.responses_format import (
 from paceline.server.routes.responses_output import Event, Output
 from paceline.server.routes.responses_store import ResponseStore, Stored
 from paceline.server.service import Call
-from paceline.server.sse import Events, named_event
+from paceline.server.sse import Events, event_parts
 from paceline.server.turn import Message, StartedTurn, start_turn
 
 
@@ -151,19 +151,24 @@ class _Run:
         self._save()
 
     async def events(self) -> Events:
-        response = self.response
-        yield self._event("created", response=response)
-        yield self._event("in_progress", response=response)
+        async for kind, fields in self._all_events():
+            for part in self._event(kind, fields):
+                yield part
+
+    async def _all_events(self) -> AsyncIterator[Event]:
+        whole = {"response": self.response}
+        yield "created", whole
+        yield "in_progress", whole
         try:
-            async for kind, fields in self._output_events():
-                yield self._event(kind, **fields)
+            async for event in self._output_events():
+                yield event
         except Exception as error:
             self._fail(error)
-        yield self._event(response.status, response=response)
+        yield self.response.status, whole
 
-    def _event(self, name: str, /, **fields: object) -> bytes:
+    def _event(self, name: str, fields: dict[str, object]) -> Iterator[bytes]:
         kind = f"response.{name}"
-        return named_event(kind, {"type": kind, "sequence_number": next(self._numbers), **fields})
+        return event_parts({"type": kind, "sequence_number": next(self._numbers), **fields}, kind)
 
     async def _output_events(self) -> AsyncIterator[Event]:
         async for piece in self._generation:

@@ -1,5 +1,6 @@
 """The wire format of OpenAI's responses, and how its input maps onto a conversation."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from msgspec import Struct, field
@@ -182,7 +183,7 @@ def _text(content: str | list[InputText] | None) -> str:
 
 class OutputText(Struct, tag="output_text"):
     text: str
-    logprobs: list[TokenLogprob]
+    logprobs: Sequence[TokenLogprob]
     annotations: list[Any] = field(default_factory=list)
 
 

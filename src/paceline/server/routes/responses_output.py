@@ -4,8 +4,9 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
+from paceline.logprobs import FlatLogprobs
 from paceline.outputs import CompletionOutput
-from paceline.server.logprobs import TokenLogprob, TokenNames
+from paceline.server.logprobs import TokenNames, flat
 from paceline.server.routes.responses_format import (
     FunctionCall,
     OutputItem,
@@ -32,15 +33,13 @@ class Output:
         self._markers = turn.reply_format.reasoning
         self._transcript = turn.new_transcript()
         self._names = TokenNames(service)
-        self._logprobs: list[TokenLogprob] = []  # of every token so far
+        self._logprobs = FlatLogprobs(None)  # of every token so far
         self._num_placed = 0  # how many of those are past: in a text, or the reasoning's
         self._text = OutputText("", [])  # of the latest message
 
     def add(self, output: CompletionOutput) -> Iterator[Event]:
-        request = self._request
-        if request.wants_logprobs:
-            top = request.logprob_token_ids or request.top_logprobs
-            self._logprobs += self._names.content(output, top)
+        if self._request.wants_logprobs:
+            self._logprobs.extend(flat(output.logprobs))
         steps = self._transcript.add(output)
         for step in steps:
             if step.action == "open":
@@ -81,9 +80,12 @@ class Output:
             return self._event("function_call_arguments.delta", part, delta=text)
         if part.kind == "reasoning":
             return self._event("reasoning_text.delta", part, delta=text)
-        logprobs, self._num_placed = self._logprobs[self._num_placed :], len(self._logprobs)
-        self._text.logprobs += logprobs
-        return self._event("output_text.delta", part, delta=text, logprobs=logprobs)
+        top = self._request.logprob_token_ids or self._request.top_logprobs
+        logprobs = self._names.content(self._logprobs, top)
+        new = logprobs[self._num_placed :]
+        self._text.logprobs = logprobs[self._num_placed - len(self._text.logprobs) :]
+        self._num_placed = len(logprobs)
+        return self._event("output_text.delta", part, delta=text, logprobs=new)
 
     def _close(self, part: Part, *, was_cut: bool) -> Iterator[Event]:
         item, text = self.items[-1], part.text

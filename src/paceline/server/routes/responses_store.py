@@ -4,9 +4,9 @@ import asyncio
 from dataclasses import dataclass
 
 from msgspec import convert, to_builtins
-from msgspec.json import encode
 
 from paceline.server import limits
+from paceline.server.encoding import json_parts
 from paceline.server.errors import ApiError
 from paceline.server.routes.responses_format import InputItem, Response, as_messages
 from paceline.server.turn import Message
@@ -20,8 +20,8 @@ class Stored:
 
     def conversation(self) -> list[Message]:
         """As if the client had sent the output back as input."""
-        items = convert(to_builtins(self.response.output), list[InputItem])
-        return self.history + as_messages(items)
+        output = to_builtins(self.response.output, enc_hook=lambda logprobs: [])
+        return self.history + as_messages(convert(output, list[InputItem]))
 
 
 class ResponseStore:
@@ -38,7 +38,7 @@ class ResponseStore:
         """Add a response, or measure it again now that it has grown."""
         if stored.response.id in self._entries:
             self._remove(stored.response.id, stored)
-        size = len(encode((stored.response, stored.history)))
+        size = sum(map(len, json_parts((stored.response, stored.history))))
         while self._entries and self._num_bytes + size > limits.MAX_STORED_RESPONSE_BYTES:
             self._remove(next(iter(self._entries)), stored)
         self._entries[stored.response.id] = (stored, size)

@@ -9,19 +9,14 @@ from msgspec import Struct, field
 
 from paceline.inputs import TokensPrompt
 from paceline.server import unsupported
+from paceline.server.encoding import LazyList
 from paceline.server.errors import ApiError
 from paceline.server.fields import Effort, RequestId, Sampling, StreamOptions, TokenId, given
 from paceline.server.generation import Generation, Piece, paced
-from paceline.server.logprobs import (
-    PromptLogprobs,
-    alternatives,
-    floored,
-    positions,
-    prompt_logprobs,
-)
+from paceline.server.logprobs import PromptLogprobs, alternatives, flat, floored, prompt_logprobs
 from paceline.server.route import Route
 from paceline.server.service import Call
-from paceline.server.sse import DONE, Events, data_event
+from paceline.server.sse import DONE, Events, data_event, event_parts
 from paceline.server.turn import ChatTool, Messages, Turn, render_turn
 from paceline.server.usage import Usage, UsageReport
 
@@ -59,7 +54,7 @@ class SampledToken(RankedToken):
 
 
 class GenerateLogprobs(Struct):
-    content: list[SampledToken]
+    content: Sequence[SampledToken]
 
 
 class GenerateChoice(Struct, omit_defaults=True):
@@ -110,7 +105,8 @@ async def _events(
     async for piece in generation:
         scores = prompt_logprobs(piece.request) if piece.is_first else None
         choices = [_choice(piece, request)]
-        yield data_event(GenerateResponse(*head, choices, usage.for_chunk(piece), scores))
+        for part in event_parts(GenerateResponse(*head, choices, usage.for_chunk(piece), scores)):
+            yield part
     if usage.ends_stream:
         yield data_event(GenerateResponse(*head, [], usage.total(generation), None))
     yield DONE
@@ -118,17 +114,18 @@ async def _events(
 
 def _choice(piece: Piece, request: GenerateRequest) -> GenerateChoice:
     output, params = piece.output, request.sampling_params
-    logprobs = None
     top = params.logprob_token_ids or params.logprobs
-    if top is not None:
-        logprobs = GenerateLogprobs([])
-        for token, position in positions(output):
-            others = [
-                RankedToken(other, floored(position[other]), position[other].rank)
-                for other in alternatives(position, top)
-            ]
-            sampled = position[token]
-            logprobs.content.append(SampledToken(token, floored(sampled), sampled.rank, others))
+
+    def sampled(index: int) -> SampledToken:
+        token, position = output.token_ids[index], flat(output.logprobs)[index]
+        others = [
+            RankedToken(other, floored(position[other]), position[other].rank)
+            for other in alternatives(position, top or 0)
+        ]
+        return SampledToken(token, floored(position[token]), position[token].rank, others)
+
+    indices = range(len(output.token_ids))
+    logprobs = None if top is None else GenerateLogprobs(LazyList(indices, sampled))
     text = output.text if request.output_mode == "text" else None
     return GenerateChoice(
         piece.index, output.token_ids, output.finish_reason, output.stop_reason, logprobs, text
