@@ -50,7 +50,7 @@ def compiled(grammar):
 
 
 def walk(matcher, rng, likely=(b'"',), longest=300):
-    """A random text that the masks allow. None at a dead end or a limit, or if it grew too long."""
+    """A random text that the masks allow. None at a library's limit, or if it grew too long."""
     text, wanted = bytearray(), b""
     try:
         while len(text) < longest:
@@ -58,8 +58,7 @@ def walk(matcher, rng, likely=(b'"',), longest=300):
             allowed = _bytes_of(mask)
             if matcher.can_end() and (not allowed or rng.random() < 0.3):
                 return text.decode()
-            if not allowed:
-                return None
+            assert allowed, f"a dead end after {bytes(text)}"
             if not wanted or wanted[0] not in allowed:
                 options = [word for word in likely if word and word[0] in allowed]
                 options += [bytes([byte]) for byte in _CLOSERS if byte in allowed]

@@ -14,6 +14,7 @@ from tests.fuzz.matching import compiled, translations, walk
 NAMES = "a", "b", "ab", "", 'q"', "é", "$ref", "type", "enum", "default", "title", "a/b"
 _TYPES = sorted(keywords.TYPES)
 _PATTERNS = "^a", "^ab?$", "^b", "a|b", "^[ab]+$", "^a*$", "b$", "^(a|b){2}$", "[", ""
+_PATTERNS += "^a$", "^(a|b)$"
 _REFERENCES = "#/$defs/a", "#/$defs/b", "#", "#/properties/a", "#/anyOf/0", "#/$defs/a~1b", "#x", ""
 _KEYWORDS = sorted(keywords.KEYWORDS | {"$defs", "$anchor", "dependencies", "title", "default"})
 _COMMON = ("type", "type", "properties", "required", "anyOf", "oneOf", "enum", "const", "$ref")

@@ -70,6 +70,32 @@ ENFORCEABLE = {
         "patternProperties": {"^x[0-9]$": NULL},
         "additionalProperties": False,
     },
+    "pattern of one name": closed(a=NULL, b=NULL) | {"patternProperties": {"^a$": True}},
+    "pattern of required names": {
+        "type": "object",
+        "required": ["a", "b"],
+        "patternProperties": {"^(a|b)$": BOOLEAN},
+        "additionalProperties": False,
+    },
+    "pattern of names elsewhere": {
+        "allOf": [
+            {"patternProperties": {"^[ab]$": NULL}, "additionalProperties": False},
+            record(a=True, b=True),
+        ]
+    },
+    "pattern of no name": closed(a=NULL) | {"patternProperties": {r"[^\s\S]": True}},
+    "pattern of every name": {"type": "object", "patternProperties": {".*": False}},
+    "open patterns": record(a=NULL) | {"patternProperties": {"^[a-z]+$": NULL}},
+    "typed others": record(a=NULL) | {"additionalProperties": BOOLEAN},
+    "endless option": {
+        "type": "object",
+        "properties": {"a": {"$ref": "#/$defs/chain"}, "b": {"$ref": "#/$defs/circle"}},
+        "additionalProperties": False,
+        "$defs": {
+            "chain": record(a={"$ref": "#/$defs/chain"}),
+            "circle": {"$ref": "#/$defs/circle"},
+        },
+    },
     "keyword names": closed(type=NULL, format=BOOLEAN, enum=NULL),
     "any of": record(a=BOOLEAN) | {"anyOf": [record(b=NULL), record(c=NULL)]},
     "all of": {"allOf": [record(a=BOOLEAN), record(b=NULL)]},

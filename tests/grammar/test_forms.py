@@ -74,6 +74,20 @@ TAGS = {
         ["<a]ab", "<a]a]ab"],
         ["<ab", "<a]"],
     ),
+    "regex before a regex": (
+        sequence(NUMBER, *({"type": "regex", "pattern": p} for p in ("(ax)+", "ab"))),
+        ["1axab", "1axaxab"],
+        ["1ab", "1axa"],
+    ),
+    "repeat before its like": (
+        tag(
+            "<",
+            sequence({"type": "regex", "pattern": "(axy)+"}, text("a"), text("xb"), NUMBER),
+            ">",
+        ),
+        ["<axyaxb1>"],
+        ["<axb1>"],
+    ),
     "lark": (
         tag("<", {"type": "grammar", "grammar": 'start: "(" start ")" | "x"'}, ">"),
         ["<((x))>"],
@@ -123,13 +137,6 @@ def test_structural_tags(verdicts, case):
 def test_gbnf(verdicts, source):
     good, bad = GBNF[source]
     assert verdicts("gbnf", source, good + bad) == [True] * len(good) + [False] * len(bad)
-
-
-def test_a_repeat_that_swallows_what_follows_still_gives_masks(load_backend, vocabulary):
-    form = sequence(*({"type": "regex", "pattern": pattern} for pattern in ("(ax)+", "ab")))
-    matcher = compiled(load_backend("guidance"), vocabulary, "structural_tag", {"format": form})()
-    (letter,) = vocabulary.spell(b"a")
-    assert matcher.allowed() >> letter & 1
 
 
 @pytest.mark.parametrize("body", ['"a"{²}', r'"\U00110000"', r'"\UFFFFFFFF"'])

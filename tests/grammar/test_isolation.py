@@ -121,6 +121,40 @@ def test_a_host_in_trouble_holds_up_only_its_own_requests(small_llm, fault):
     engine.abort_request("free")
 
 
+def test_a_host_that_stays_frozen_is_replaced_and_its_replies_go_on(small_llm):
+    engine, params = small_llm.llm_engine, shaped({"regex": "[a-f]{9}-[0-9]{30}"}, n=2)
+    complete(small_llm, shaped({"regex": "a"}))
+    before = grammar_processes()
+    expected = complete(small_llm, params)
+    [host] = grammar_processes() - before
+    engine.add_request("held", "Hello", params)
+    for _ in range(5):
+        engine.step()
+    host.suspend()
+    assert finish(engine, "held")["held"].token_ids == expected.token_ids
+    assert_ended([host])
+
+
+def test_a_frozen_launcher_is_replaced(small_llm):
+    before = grammar_processes()
+    complete(small_llm, shaped({"choice": ["before"]}))
+    launcher = next(iter(hosts_among(grammar_processes()) - before)).parent()
+    launcher.suspend()
+    assert complete(small_llm, shaped({"choice": ["after"]})).text == "after"
+    assert complete(small_llm, shaped({"choice": ["before"]})).text == "before"
+    assert_ended([launcher])
+
+
+def test_a_grammar_whose_every_host_freezes_fails_with_the_cause(smollm, tmp_path, monkeypatch):
+    stuck = "import time\nTokenizerWrapper = LLTokenizer = LLParserLimits = lambda *a, **k: 0\n"
+    stuck += "LLMatcher = lambda *a, **k: time.sleep(600)"
+    (tmp_path / "llguidance.py").write_text(stuck)
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
+    monkeypatch.setattr(service, "_LOOK_INTERVAL_S", 0.1)
+    with LLM(smollm, **SMALL) as llm, pytest.raises(ValidationError, match="stopped answering"):
+        complete(llm, shaped({"choice": ["a"]}))
+
+
 def test_the_cache_is_bounded_and_hosts_share_the_load(smollm, monkeypatch):
     monkeypatch.setattr(service, "MAX_IDLE_HOSTS", 3)
     monkeypatch.setattr(service, "MAX_STREAMS_PER_HOST", 4)

@@ -117,7 +117,7 @@ def nested(depth):
         ({"json": {"const": object()}}, "not valid JSON"),
         ({"json": {"$ref": "#"}}, "JSON schema"),
         ({"json": {"type": "string", "minLength": 3, "maxLength": 2}}, "minLength"),
-        ({"regex": "a" * (2**20 + 1)}, "limit"),
+        ({"regex": "a" * (2**22 + 1)}, "limit"),
         ({"regex": "\ud800"}, "surrogate"),
         ({"regex": "[^\\s\\S]"}, "regex"),
         ({"grammar": "start: a\na[temperature=0.5]: /a+/"}, "temperature"),

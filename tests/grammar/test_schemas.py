@@ -9,7 +9,16 @@ import pytest
 
 from paceline.config.structured import BACKENDS
 from paceline.grammar.errors import GrammarError, Unsupported
-from tests.grammar.schemas import BOOLEAN, ENFORCEABLE, INTEGER, NULL, REFUSED, STRING, record
+from tests.grammar.schemas import (
+    BOOLEAN,
+    ENFORCEABLE,
+    INTEGER,
+    NULL,
+    REFUSED,
+    STRING,
+    array,
+    record,
+)
 from tests.grammar.support import PERSON, check_json, compiled, matches
 
 # Walks for each schema, and how many of the schemas a backend must take.
@@ -175,9 +184,34 @@ def test_dependencies_of_two_drafts_both_hold(fits):
         fits(schema | {"dependentRequired": 1}, "0")
 
 
+@pytest.mark.parametrize("case", ["open object", "open patterns", "typed others"])
+def test_an_escaped_key_cannot_stand_in_for_a_named_one(fits, case):
+    start = '{"a":true,' if case == "open object" else '{"a":null,'
+    value = "1" if case == "open object" else "true"
+    assert fits(ENFORCEABLE[case], f'{start}"Z":{value}}}')
+    assert not fits(ENFORCEABLE[case], rf'{start}"\u0061":{value}}}')
+
+
+def test_a_string_may_escape_any_character(fits):
+    assert fits(record(a=STRING | {"maxLength": 2}), {"a": "é🙂"})  # as \u00e9\ud83d\ude42
+    assert not fits(record(a=STRING), r'{"a":"\ud83d"}')
+
+
+def test_a_schema_that_never_ends_is_refused(fits):
+    for schema in record(next={"$ref": "#"}), array({"$ref": "#"}, minItems=1):
+        with pytest.raises(GrammarError, match="without end"):
+            fits(schema, "0")
+
+
+def test_an_object_may_have_a_thousand_optional_properties(fits):
+    schema = {"type": "object", "properties": {f"key{i}": NULL for i in range(1000)}}
+    assert fits(schema, {"key0": None, "key999": None})
+
+
 def test_dates_exist(fits):
     days = {"2024-02-29": True, "2000-02-29": True, "1900-02-29": False, "2023-04-31": False}
     assert {day: fits(ENFORCEABLE["date"], f'"{day}"') for day in days} == days
+    assert {day: fits(ENFORCEABLE["date"] | {"pattern": "-0"}, f'"{day}"') for day in days} == days
 
 
 def test_a_schema_cannot_switch_checks_off(fits):

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from paceline import LLM, SamplingParams
 from paceline.exceptions import ValidationError
 from paceline.text.reply import ReplyFormat, ReplyPlan
+from paceline.text.reply.tools import MAX_TOOLS
 from tests.api.processors import SMALL
 from tests.text.replies import FORMATS, TOOLS, calls_of, named, plan_for, tool, write_calls
 from tests.text.steering import Steered, allowed
@@ -120,6 +121,22 @@ def wrong_calls(name):
     changes = [{"days": 10}, {"city": "P"}, {"place": {"country": "DE", "floors": []}}, {"x": 1}]
     wrong = [PARIS | change for change in changes] + [{"city": "Paris"}, TOKYO | {"unit": "mile"}]
     return [write_calls(name, [("forecast", arguments)]) for arguments in wrong]
+
+
+@pytest.mark.parametrize("name", ["none", "hermes", "mistral", "qwen3_coder"])
+def test_a_call_can_be_required_among_the_most_tools(llm, name):
+    """These formats have the widest choices, or the longest grammars."""
+    schema = {
+        "properties": {key: {"type": "boolean"} for key in "abcd"},
+        "required": ["a"],
+        "additionalProperties": False,
+    }
+    tools = [tool(f"tool_{number}", schema) for number in range(MAX_TOOLS)]
+    plan = plan_for(name, tools, "required")
+    ends = {llm.get_tokenizer().encode(end, False)[0]: 9 for end in ("<|im_end|>", "]")}
+    (replies,) = sample(llm, [plan], [[{"role": "user", "content": "Hi"}]], logit_bias=ends)
+    for reply in replies:
+        check_calls(reply, tools)
 
 
 @each_format

@@ -19,7 +19,7 @@ from paceline.text.reply.format import ReplyFormat
 from paceline.text.reply.reasoning import ReasoningMarkers, ReasoningState, state_after
 from paceline.text.tokenizer import Tokenizer
 
-MAX_GRAMMAR_CHARS = 2**20
+MAX_GRAMMAR_CHARS = 2**22  # a call to any of 1,024 tools needs a few thousand for each
 MAX_FANNED_OUT_CHARS = 2**26  # n times the grammar's length: each sample holds its own copy
 MAX_JSON_DEPTH = 64
 MAX_MARKER_CHARS = 1024

@@ -68,7 +68,7 @@ class Host:
     def serve(self) -> None:
         """Until the engine closes the socket."""
         _limit_memory()
-        self._connection.sendall(frame(protocol.Started()))
+        self._connection.sendall(frame(protocol.Started(os.getpid())))
         inbox = Inbox[protocol.Command](protocol.Command)
         while data := self._connection.recv(READ_SIZE):
             for command in inbox.feed(data):

@@ -1,4 +1,4 @@
-"""The engine's handles on grammar processes. No call here blocks."""
+"""The engine's handles on grammar processes. No call here waits for one to answer."""
 
 import os
 import signal
@@ -7,6 +7,7 @@ import subprocess
 from contextlib import suppress
 
 import msgspec
+import psutil
 
 from paceline.children import child_environment, module_command
 from paceline.framing import Inbox, flush, frame
@@ -21,8 +22,33 @@ _ONE_THREAD = {
 }
 
 
+class WatchedProcess:
+    """Tells a process that is frozen from one that is slow, by whether it uses a processor."""
+
+    def __init__(self, pid: int) -> None:
+        self._process = psutil.Process(pid)
+        self._cpu_s = 0.0
+        self.num_idle_looks = 0  # in a row
+
+    def look(self, may_sleep: bool = False) -> None:
+        """With `may_sleep`, the process counts as idle only while a signal has stopped it."""
+        with suppress(psutil.Error):  # it has died, which its socket reports
+            status, cpu_s = self._process.status(), sum(self._process.cpu_times()[:2])
+            is_working = (
+                cpu_s > self._cpu_s
+                or status in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+                or (may_sleep and status == psutil.STATUS_SLEEPING)
+            )
+            self._cpu_s = cpu_s
+            self.num_idle_looks = 0 if is_working else self.num_idle_looks + 1
+
+    def kill(self) -> None:
+        with suppress(psutil.Error):
+            self._process.kill()
+
+
 class Link:
-    """The socket to one host. Closing it ends the host."""
+    """The socket to one host."""
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
@@ -59,6 +85,8 @@ class Launcher:
             )
         self._socket.setblocking(False)
         self._owner_pid = os.getpid()
+        self.watched = WatchedProcess(self._process.pid)
+        self.has_loaded = False  # until then it may be waiting for the model hub
 
     def has_exited(self) -> bool:
         return self._process.poll() is not None
@@ -69,6 +97,11 @@ class Launcher:
         with theirs, suppress(OSError):  # on a failure, the link finds its other end closed
             socket.send_fds(self._socket, [b"h"], [theirs.fileno()])
         return Link(ours)
+
+    def kill(self) -> None:
+        """Hosts that are running go on. Those not yet forked find their sockets closed."""
+        self._process.kill()
+        self._process.wait()
 
     def close(self) -> None:
         self._socket.close()

@@ -60,6 +60,8 @@ class Asks(_Message):
 class Started(_Message):
     """The host is running, so a failure from here on is the grammar's doing."""
 
+    pid: int
+
 
 class Compiled(_Message):
     pass

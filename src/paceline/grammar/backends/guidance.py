@@ -1,59 +1,30 @@
 """llguidance: every form, compiled in milliseconds."""
 
 import json
-import math
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from paceline.grammar import schema, tags
-from paceline.grammar.backends.base import MAX_WHITESPACE, Backend, Matcher, MatcherFactory
+from paceline.grammar import tags
+from paceline.grammar.backends.base import Backend, Matcher, MatcherFactory
+from paceline.grammar.backends.guidance_json import json_rule
 from paceline.grammar.backends.lark import LarkWriter, gbnf_to_lark, literal, regex_terminal
 from paceline.grammar.errors import GrammarError, Unsupported
-from paceline.grammar.schema.formats import FORMAT_PATTERNS
-from paceline.grammar.schema.keywords import fits_int64
 from paceline.grammar.vocabulary import TokenSet, Vocabulary
 from paceline.messages import GrammarSpec
 
 _MAX_MESSAGE_CHARS = 600
+# The library's defaults suit one that runs in the engine's thread, and end a reply midway at a
+# choice among a thousand tools or properties. Here the host's limits on time and memory apply.
+_LIMITS: dict[str, Any] = {
+    "max_items_in_row": 100_000,
+    "step_max_items": 5_000_000,
+    "initial_lexer_fuel": 20_000_000,
+    "step_lexer_fuel": 20_000_000,
+    "max_grammar_size": 5_000_000,
+}
 _SETS_TEMPERATURE = re.compile(r"(?m)^[ \t]*+[?!\w-]++[ \t]*+\[[^\]\n]*\btemperature\b")
-
-
-def _adapt(part: dict[str, Any]) -> str | None:
-    if part.get("format") in FORMAT_PATTERNS and "pattern" not in part:
-        part["pattern"] = f"^{FORMAT_PATTERNS[part.pop('format')]}$"
-    is_open = part.get("additionalProperties") is not False or "patternProperties" in part
-    if is_open and part.get("minProperties", 0) > len({*part.get("required", ())}) + 1:
-        return "a minProperties that one property, written again and again, would seem to meet"
-    return _round_bounds_inward(part)
-
-
-def _keeps_integer(number: float) -> bool:
-    """The library reads a number as a float, and casts that to 64 bits."""
-    return fits_int64(number) and min(int(float(number)), 2**63 - 1) == number
-
-
-def _round_bounds_inward(part: dict[str, Any]) -> str | None:
-    """Where floats skip integers, the nearest one may be on the wrong side of a bound."""
-    for keyword in sorted(schema.BOUNDS & part.keys()):
-        bound, inward = part[keyword], math.inf if keyword.endswith("inimum") else -math.inf
-        is_exact = abs(bound) < 2**53 or (keyword.startswith("m") and _keeps_integer(bound))
-        if fits_int64(bound) and not is_exact:
-            part[keyword] = bound = int(math.nextafter(bound, inward))
-        if not fits_int64(bound) and (bound > 0) == (inward > 0):
-            return f"a {keyword} that leaves no 64-bit integer"
-    return None
-
-
-_RULES = schema.Rules(
-    "guidance",
-    keywords=schema.BASIC_KEYWORDS
-    | schema.BOUNDS
-    | {"allOf", "multipleOf", "patternProperties", "minProperties", "maxProperties"},
-    formats=schema.FORMATS,
-    keeps_integer=_keeps_integer,
-    adapt=_adapt,
-)
 
 
 class Guidance(Backend):
@@ -66,26 +37,21 @@ class Guidance(Backend):
         self._library = llguidance
         wrapper = llguidance.TokenizerWrapper(_TokenizerView(vocabulary))
         self._tokenizer = llguidance.LLTokenizer(wrapper)
-        self._limits = llguidance.LLParserLimits(verbose_errors=False)
+        self._limits = llguidance.LLParserLimits(**_LIMITS, verbose_errors=False)
 
     @classmethod
     def translate(cls, grammar: GrammarSpec) -> str:
         source = grammar.source
-
-        def json_rule(value: Any) -> str:
-            prepared = schema.prepare(value, _RULES, grammar.closed_objects)
-            return "%json " + json.dumps(prepared | {"x-guidance": _json_options(grammar)})
-
         nested: dict[str, str] = {}
         may_force = not grammar.any_spelling
         if grammar.form == "json":
-            lark = f"start: {json_rule(json.loads(source))}"
+            lark = f"start: {json_rule(grammar, json.loads(source))}"
         elif grammar.form == "regex":
             lark = f"start: {regex_terminal(source)}"
         elif grammar.form == "choice":
             lark = f"start: CHOICE\nCHOICE: {' | '.join(map(literal, json.loads(source)))}"
         elif grammar.form == "structural_tag":
-            writer = LarkWriter(json_rule)
+            writer = LarkWriter(partial(json_rule, grammar))
             lark, nested = writer.write(tags.parse(json.loads(source))), writer.nested
             may_force &= not writer.has_open_lexeme  # or the search for forced bytes may never end
         else:
@@ -149,12 +115,6 @@ class _TokenizerView:
 
     def __call__(self, text: bytes) -> list[int]:
         return self._spell(text)
-
-
-def _json_options(grammar: GrammarSpec) -> dict[str, Any]:
-    if grammar.whitespace == "":
-        return {"whitespace_flexible": False}
-    return {"whitespace_pattern": grammar.whitespace or rf"[ \t\r\n]{{1,{MAX_WHITESPACE}}}"}
 
 
 def _refusal(grammar: GrammarSpec, problem: str) -> GrammarError:

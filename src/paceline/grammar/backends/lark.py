@@ -6,7 +6,8 @@ follows it is joined with that text into one lexeme.
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
@@ -121,6 +122,30 @@ class _Way(NamedTuple):
 _END = _Way("", "")
 
 
+def _parts(node: tags.Node) -> Iterator[tags.Node]:
+    """A sequence or a tag as a flat list, without empty literals."""
+    if isinstance(node, tags.Tag):
+        ends = tags.Either([*map(tags.Literal, node.ends)])
+        node = tags.Sequence([tags.Literal(node.begin), node.content, ends])
+    if isinstance(node, tags.Sequence):
+        for part in node.parts:
+            yield from _parts(part)
+    elif node != tags.Literal(""):
+        yield node
+
+
+def _begins_with_pattern(node: tags.Node) -> bool:
+    """If it does not, its first fixed text stays apart, where it can end the free text before."""
+    match next(_parts(node), None):
+        case tags.Embedded(form):
+            return form != "json"
+        case tags.Either(options):
+            return any(map(_begins_with_pattern, options))
+        case tags.Repeat(body):
+            return _begins_with_pattern(body)
+    return False
+
+
 class LarkWriter:
     """Writes a node given the ways that may follow it, since they are what ends free text."""
 
@@ -128,29 +153,29 @@ class LarkWriter:
         self._json_rule = json_rule
         self._lines: list[str] = []
         self._names: dict[tuple[str, str], str] = {}
+        self._rules: dict[tuple[_Way, ...], str] = {(_END,): ""}
         self._embedded: dict[int, str] = {}
-        self._terminals: dict[int, str | None] = {}
+        # By a node's id. Holding the node keeps that id from being used again.
+        self._terminals: dict[int, tuple[tags.Node, str | None]] = {}
         self._num_loops = 0
         self.has_open_lexeme = False  # one that could swallow what follows it again and again
         self.nested: dict[str, str] = {}  # whole grammars, by the names that rules call them
 
     def write(self, node: tags.Node) -> str:
-        start = self._choice(self._ways(node, [_END]))
+        start = self._terminal(node) or self._choice(self._ways(node, [_END]))
         return "\n".join([f"start: {start}", *self._lines])
 
     def _ways(self, node: tags.Node, after: list[_Way]) -> list[_Way]:
+        if _begins_with_pattern(node) and (terminal := self._terminal(node)):
+            return self._joined(terminal, after)
         match node:
             case tags.Literal(text):
                 return [_Way(text, self._rule(after))] if text else after
-            case tags.Sequence(parts):
-                for part in reversed(parts):
-                    after = self._ways(part, after)
-                return after
+            case tags.Sequence() | tags.Tag():
+                return self._sequence(list(_parts(node)), after)
             case tags.Either(options):
                 ways = [way for option in options for way in self._ways(option, after)]
                 return list(dict.fromkeys(ways))
-            case tags.Tag(begin):
-                return self._ways(tags.Literal(begin), self._tag_body(node, after))
             case tags.Repeat(body):
                 loop = self._new_loop()
                 ways = [*self._ways(body, [_Way("", loop)]), *after]
@@ -158,15 +183,30 @@ class LarkWriter:
                 return ways
             case tags.FreeText():
                 return self._free_text(node, after)
-            case tags.Embedded() if terminal := self._terminal(node):
-                joined = [self._define("REGEX", f"{terminal} {literal(w.text)}") for w in after]
-                return [_Way("", f"{name} {w.rest}") for name, w in zip(joined, after, strict=True)]
             case _:
                 return [_Way("", f"{self._embed(node)} {self._rule(after)}")]
 
-    def _tag_body(self, tag: tags.Tag, after: list[_Way]) -> list[_Way]:
-        ends = tags.Either([tags.Literal(end) for end in tag.ends])
-        return self._ways(tag.content, self._ways(ends, after))
+    def _sequence(self, parts: list[tags.Node], after: list[_Way]) -> list[_Way]:
+        """A regex and all the regular parts after it are one lexeme, which may end in any way."""
+        runs: list[tags.Node | list[str]] = []
+        for part in parts:
+            is_in_run = bool(runs) and isinstance(runs[-1], list)
+            if not (is_in_run or _begins_with_pattern(part)) or not (name := self._terminal(part)):
+                runs.append(part)
+            elif runs and isinstance(run := runs[-1], list):
+                run.append(name)
+            else:
+                runs.append([name])
+        for item in reversed(runs):
+            if isinstance(item, list):
+                after = self._joined(self._define("REGEX", " ".join(item)), after)
+            else:
+                after = self._ways(item, after)
+        return after
+
+    def _joined(self, terminal: str, after: list[_Way]) -> list[_Way]:
+        names = [self._define("REGEX", f"{terminal} {literal(way.text)}") for way in after]
+        return [_Way("", f"{name} {way.rest}") for name, way in zip(names, after, strict=True)]
 
     def _free_text(self, node: tags.FreeText, after: list[_Way]) -> list[_Way]:
         text = _ANY_TEXT
@@ -179,8 +219,10 @@ class LarkWriter:
             ways = []
             for tag in node.tags:
                 if tag.begin.startswith(trigger):
-                    body = self._tag_body(tag, [_Way("", loop)] if node.repeats else after)
-                    ways += self._ways(tags.Literal(tag.begin.removeprefix(trigger)), body)
+                    rest = replace(tag, begin=tag.begin.removeprefix(trigger))
+                    ways += self._sequence(
+                        list(_parts(rest)), [_Way("", loop)] if node.repeats else after
+                    )
             exits.append(_Way(trigger, self._rule(ways)))
         options = []
         for way in exits:
@@ -197,19 +239,40 @@ class LarkWriter:
         self._lines.append(f"{loop}: {' | '.join(options)}")
         return [_Way("", loop)]
 
-    def _terminal(self, node: tags.Embedded) -> str | None:
+    def _terminal(self, node: tags.Node) -> str | None:
         """The name of one lexeme for the whole node, if it is regular."""
-        if node.form != "json" and _OPEN_REPEAT.search(node.source):
-            self.has_open_lexeme = True
-        if node.form == "regex":
-            return self._define("REGEX", regex_terminal(node.source))
-        if node.form == "gbnf" and id(node) not in self._terminals:
-            rules = _gbnf_rules(node.source, f"gbnf{len(self._terminals)}_")
-            root = rules["start"].alternatives
-            self._terminals[id(node)] = str(root) if root.is_terminal() else None
-            if root.is_terminal():
-                self._lines += [str(rule) for rule in rules.values() if rule.rule_is_terminal]
-        return self._terminals.get(id(node))
+        if id(node) not in self._terminals:
+            body = self._regular(node)
+            self._terminals[id(node)] = node, body and self._define("REGEX", body)
+        return self._terminals[id(node)][1]
+
+    def _regular(self, node: tags.Node) -> str | None:
+        match node:
+            case tags.Literal(text):
+                return literal(text)
+            case tags.Embedded("regex" | "gbnf" | "lark" as form, source):
+                self.has_open_lexeme |= bool(_OPEN_REPEAT.search(source))
+                if form == "gbnf":
+                    return self._regular_gbnf(source)
+                return regex_terminal(source) if form == "regex" else None
+            case tags.Repeat(body) if name := self._terminal(body):
+                self.has_open_lexeme = True
+                return f"{name}*"
+            case tags.Sequence() | tags.Tag() | tags.Either():
+                is_choice, names = isinstance(node, tags.Either), []
+                for part in node.options if isinstance(node, tags.Either) else _parts(node):
+                    if (name := self._terminal(part)) is None:
+                        return None
+                    names.append(name)
+                return (" | " if is_choice else " ").join(names) or '""'
+        return None
+
+    def _regular_gbnf(self, source: str) -> str | None:
+        rules = _gbnf_rules(source, f"gbnf{len(self._terminals)}_")
+        if not (root := rules["start"].alternatives).is_terminal():
+            return None
+        self._lines += [str(rule) for rule in rules.values() if rule.rule_is_terminal]
+        return str(root)
 
     def _embed(self, node: tags.Embedded) -> str:
         if id(node) not in self._embedded:
@@ -224,14 +287,18 @@ class LarkWriter:
         return self._embedded[id(node)]
 
     def _rule(self, ways: list[_Way]) -> str:
-        return "" if ways == [_END] else self._define("part", self._choice(ways))
+        """Remembered, since each of a thousand tools may be followed by the same thousand."""
+        if (name := self._rules.get(key := tuple(ways))) is None:
+            self._rules[key] = name = self._define("part", self._choice(ways))
+        return name
 
     def _choice(self, ways: list[_Way]) -> str:
         """Text that starts with another way's text is cut there, or it would hide that way."""
         texts = {way.text for way in ways if way.text}
+        lengths = set(map(len, texts))
         options = []
         for text, rest in ways:
-            cuts = sorted({0, len(text), *(len(t) for t in texts if text.startswith(t))})
+            cuts = sorted({0, *(n for n in lengths if n <= len(text) and text[:n] in texts)})
             pieces = [literal(text[a:b]) for a, b in pairwise(cuts)]
             options.append(" ".join([*pieces, rest]).strip() or '""')
         return " | ".join(options)

@@ -8,6 +8,7 @@ from paceline.grammar.schema.closing import close_objects
 from paceline.grammar.schema.keywords import Rules, walk
 from paceline.grammar.schema.logic import remove_logic
 from paceline.grammar.schema.normal import normalize
+from paceline.grammar.schema.recursion import remove_endless
 from paceline.grammar.schema.simple import simplify
 
 _OVERLAPPING_ONE_OF = (
@@ -24,6 +25,7 @@ def prepare(document: Any, rules: Rules, closed_objects: bool) -> dict[str, Any]
         remove_logic(schema, definitions)
     if closed_objects:  # only now: it would make overlapping branches look disjoint
         close_objects(root)
+    remove_endless(root)
     for schema in walk(root):
         if feature := _lacking(schema, rules, root.get("$defs", {})):
             raise Unsupported(
