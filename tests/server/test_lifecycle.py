@@ -97,3 +97,8 @@ def test_a_busy_port_is_found_before_the_model(tmp_path):
     assert (
         result.returncode == 1 and "already in use" in result.stderr and "--port" in result.stderr
     )
+
+
+def test_an_empty_key_does_not_start_an_open_server(tmp_path):
+    result = run("serve", tmp_path / "no-model", "--port=0", env={"PACELINE_API_KEY": ""})
+    assert result.returncode == 1 and "PACELINE_API_KEY is empty" in result.stderr

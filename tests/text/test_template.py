@@ -102,3 +102,17 @@ def test_the_tokenizers_methods_agree_with_transformers(smollm_tokenizer, oracle
 def test_a_faulty_template_is_a_validation_error(smollm_tokenizer, template, words):
     with pytest.raises(ValidationError, match=words):
         smollm_tokenizer.apply_chat_template(CHAT, chat_template=template)
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% set r = range(99999) %}{% for i in r %}{% for j in r if 0 %}{% endfor %}{% endfor %}",
+        "{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(40) }}",
+    ],
+    ids=["loops", "calls"],
+)
+def test_a_template_that_would_run_for_hours_is_stopped(smollm_tokenizer, template, monkeypatch):
+    monkeypatch.setattr("paceline.text.template.MAX_RENDER_SECONDS", 0.05)
+    with pytest.raises(ValidationError, match="took more than"):
+        smollm_tokenizer.apply_chat_template(CHAT, chat_template=template)

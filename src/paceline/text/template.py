@@ -1,7 +1,9 @@
 """Chat templates: Jinja in a sandbox, with the settings and helpers that transformers gives it."""
 
 import json
-from collections.abc import Callable, Sized
+import time
+from collections.abc import Callable, Iterable, Iterator, Sized
+from contextvars import ContextVar
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, ClassVar
@@ -17,8 +19,11 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from paceline.exceptions import ValidationError
 
 MAX_RENDERED_CHARS = 2**26
+MAX_RENDER_SECONDS = 10  # of processor time; nothing outside a thread can stop it
 _MAX_INTEGER_BITS = 4096
 _CONTINUE_MARK = "PACELINE_CONTINUES_HERE "  # the space shows whether the template trims
+
+_deadline: ContextVar[float] = ContextVar("deadline")  # of the rendering, by `time.thread_time`
 
 
 class _GenerationBlock(Extension):
@@ -39,6 +44,22 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         if _is_huge(operator, left, right) or (operator == "*" and _is_huge("*", right, left)):
             raise SecurityError(f"the result of {operator} is too large")
         return super().call_binop(context, operator, left, right)
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        _check_time()
+        return super().call(context, function, *args, **kwargs)
+
+
+def _check_time() -> None:
+    """A template repeats work only by loops and by calls, so both come here."""
+    if time.thread_time() > _deadline.get():
+        raise SecurityError(f"it took more than {MAX_RENDER_SECONDS} seconds")
+
+
+def _timed(items: Iterable[Any]) -> Iterator[Any]:
+    for item in items:
+        _check_time()
+        yield item
 
 
 def _is_huge(operator: str, left: Any, right: Any) -> bool:
@@ -72,10 +93,14 @@ def _compile(source: str) -> jinja2.Template:
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlock, loopcontrols]
     )
     sandbox.filters["tojson"] = _to_json
+    sandbox.filters["_timed"] = _timed
     sandbox.globals["raise_exception"] = _raise_exception
     sandbox.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)
     try:
-        return sandbox.from_string(source)
+        tree = sandbox.parse(source)
+        for loop in list(tree.find_all(nodes.For)):
+            loop.iter = nodes.Filter(loop.iter, "_timed", [], [], None, None, lineno=loop.lineno)
+        return sandbox.from_string(tree.set_environment(sandbox))  # type: ignore[arg-type]
     except Exception as error:  # Python's compiler has limits too, with errors of its own
         line = f" at line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
         raise ValidationError(
@@ -114,6 +139,7 @@ class ChatRenderer:
 
 def _run(template: jinja2.Template, variables: dict[str, Any]) -> str:
     parts, length = [], 0
+    _deadline.set(time.thread_time() + MAX_RENDER_SECONDS)
     try:
         for part in template.generate(variables):
             parts.append(part)
