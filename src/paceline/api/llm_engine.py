@@ -277,7 +277,13 @@ class LLMEngine:
             if grammar and grammar.error is not None:
                 raise refusal(grammar.error)
 
-        for_each(len(requests), check)
+        try:
+            for_each(len(requests), check)
+        finally:  # after a refusal or Ctrl-C, the others need not finish
+            with self._lock:
+                for grammar in grammars:
+                    if grammar:
+                        service.abandon(grammar)
 
     def _submit(self, request: Request) -> None:
         with self._lock:
