@@ -26,9 +26,9 @@ from benchmarks.compare.models import find_model
 from paceline.config import EngineArgs, ModelConfig
 from paceline.messages import SamplingSpec
 from paceline.models.checkpoint import DummyCheckpoint
-from paceline.models.decoder import Decoder
 from paceline.models.families import FAMILIES
 from paceline.models.formats import WeightFormat
+from paceline.models.layers import Scope
 from paceline.models.loader import Loader
 from paceline.platforms import select_platform
 from paceline.platforms.gpu import tiles
@@ -46,17 +46,16 @@ def device_ops(quantization):
     return select_platform("cuda").create_ops(torch.bfloat16, args)
 
 
-def read_layout(folder, layers):
+def read_config(folder, layers):
     overrides = {"num_hidden_layers": layers, "vocab_size": 1024}
-    config = ModelConfig.load(EngineArgs(folder, hf_overrides=overrides))
-    return FAMILIES[config.model_type].read_layout(config)
+    return ModelConfig.load(EngineArgs(folder, hf_overrides=overrides))
 
 
 @functools.lru_cache(1)
 def decode_step(folder, quantization, batch, layers):
-    ops, rng, layout = device_ops(quantization), random.Random(0), read_layout(folder, layers)
-    loader = Loader(ops, DummyCheckpoint("bfloat16", 0), WeightFormat(quantization))
-    model = Decoder(layout, loader, LONGEST + 1)
+    ops, rng, config = device_ops(quantization), random.Random(0), read_config(folder, layers)
+    model = FAMILIES[config.model_type].declare(Scope(config))
+    model.load(Loader(ops, DummyCheckpoint("bfloat16", 0), WeightFormat(quantization), LONGEST + 1))
     lengths = [300] if batch == 1 else [rng.randrange(100, LONGEST) for _ in range(batch)]
     needs = [length // PAGE + 1 for length in lengths]
     free = rng.sample(range(sum(needs)), sum(needs))
@@ -102,10 +101,11 @@ def expert_candidates(mean_rows):
 
 def candidates(folder, quantization, batch):
     """Tiles to try, for the attention rules and for each (outputs, inputs) of a weight."""
-    layout, product = read_layout(folder, 1), itertools.product
-    spec, hidden, inner = layout.layers[0].attention, layout.hidden_size, layout.intermediate_size
-    if (mixture := layout.layers[0].mixture) and batch > 1:
-        mean_rows = batch * mixture.routing.top_k // mixture.num_experts
+    config, product = read_config(folder, 1), itertools.product
+    [spec] = FAMILIES[config.model_type].declare(Scope(config)).attention_specs
+    hidden, inner = config.size("hidden_size"), config.size("intermediate_size")
+    if (num_experts := config.get("num_local_experts", config.get("num_experts"))) and batch > 1:
+        mean_rows = batch * config.size("num_experts_per_tok") // num_experts
         return {"for_experts": expert_candidates(mean_rows)}
     if batch == 1:
         linear = [

@@ -9,7 +9,6 @@ from paceline import LLM
 from paceline.config.parallel import Place
 from paceline.exceptions import ValidationError
 from paceline.models.shard import Shard
-from paceline.platforms.tensors import AttentionSpec
 from tests.models.test_families import CASES, write
 from tests.models.test_quantized import PACKERS, SIZES
 from tests.support import packers, ranks
@@ -125,10 +124,10 @@ def test_ranks_listen_on_loopback_alone(llm):
 @given(st.integers(1, 9), st.integers(1, 9), st.integers(1, 3000), st.data())
 def test_shards_cover_a_model_once(kv_heads, group, inner, data):
     count = data.draw(st.integers(1, min(kv_heads * group, inner)))
-    spec = AttentionSpec(kv_heads * group, kv_heads, 8, 1.0)
     shards = [Shard(Place(rank=rank, num_shards=count)) for rank in range(count)]
-    heads, runs = [shard.heads(spec) for shard in shards], [shard.inner(inner) for shard in shards]
-    assert [query for one in heads for query in one.queries] == list(range(spec.num_heads))
+    heads = [shard.heads(kv_heads * group, kv_heads) for shard in shards]
+    runs = [shard.inner(inner) for shard in shards]
+    assert [query for one in heads for query in one.queries] == list(range(kv_heads * group))
     assert [column for run in runs for column in run] == list(range(inner))
     assert all(runs) and max(map(len, runs)) <= max(1.07 * inner / count, -(-inner // count))
     for one in heads:

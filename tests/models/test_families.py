@@ -64,6 +64,14 @@ CASES = {
         "mlp_only_layers": [0],
     },
     "granitemoe": GRANITE | EXPERTS | {"num_local_experts": 5},
+    "granitemoehybrid": GRANITE
+    | {
+        "layer_types": ["attention"] * 2,
+        "position_embedding_type": "rope",
+        "num_local_experts": 0,
+        "shared_intermediate_size": 200,
+        "mamba_n_heads": 4,
+    },
     "olmoe": EXPERTS | {"num_experts": 5},
 }
 

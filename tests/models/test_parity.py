@@ -31,9 +31,9 @@ def test_real_model_on_the_cpu(scenario):
     check_engine(SMOLLM, "cpu", scenario, real_prompts())
 
 
-def test_real_gpt2_on_the_cpu():
-    model = "openai-community/gpt2"
-    check_engine(model, "cpu", "long chunks", real_prompts(model))
+@pytest.mark.parametrize("model", ["openai-community/gpt2", "ibm-granite/granite-4.0-350m"])
+def test_other_real_models_on_the_cpu(model):
+    check_engine(model, "cpu", "long chunks", real_prompts(model), model_impl="paceline")
 
 
 def test_a_real_mixture_of_experts_on_the_cpu():

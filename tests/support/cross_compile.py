@@ -24,7 +24,6 @@ from paceline.conformance import model as checks
 from paceline.conformance.rig import Rig
 from paceline.models import find_model
 from paceline.models.checkpoint import DummyCheckpoint
-from paceline.models.formats import choose_format
 from paceline.platforms.gpu.launcher import Chip, Launcher
 from paceline.platforms.gpu.rocm import AmdLauncher, fp8_type
 from paceline.platforms.tensors import AttentionLayer, BatchShape, Routing
@@ -139,8 +138,7 @@ def main(folder, quantization=None, target="sm_90", all=False):
         ops._cache_dtype = fp8_type(target)
     args = EngineArgs(folder, hf_overrides={"num_hidden_layers": 1}, quantization=quantization)
     config = ModelConfig.load(args)
-    build = find_model(config, args, choose_format(config, args))
-    model = build(ops, DummyCheckpoint("bfloat16", 0), "bfloat16", 128)
+    model = find_model(config, args).load(ops, DummyCheckpoint("bfloat16", 0), "bfloat16", 128)
     tables = RowWriter(ops, 1024, 128, 64).tables
     run_steps(ops, model, tables)
     if all:

@@ -46,26 +46,36 @@ _VISION = {
 
 
 def write_tiny_model(folder, family, *, dtype=torch.bfloat16, **overrides):
-    """Weights are large enough that attention is sharp and every norm and bias matters."""
-    from transformers import AutoConfig, AutoModelForCausalLM
-
     saving = {name: overrides.pop(name) for name in _SAVE_OPTIONS if name in overrides}
+    model = with_random_weights(tiny_config(family, **overrides))
+    model.to(dtype).save_pretrained(folder, **saving)
+    return folder
+
+
+def tiny_config(family, **overrides):
+    from transformers import AutoConfig
+
     fields = copy.deepcopy(_COMMON | _FAMILIES.get(family, {}) | overrides)
     if family == "gpt2":
         del fields["num_key_value_heads"], fields["intermediate_size"]
     if family == "gemma3":
         fields = {"text_config": fields, "vision_config": _VISION}
-    config = AutoConfig.for_model(family, **fields)
+    return AutoConfig.for_model(family, **fields)
+
+
+@torch.no_grad()
+def with_random_weights(config, **options):
+    """Weights are large enough that attention is sharp and every norm and bias matters."""
+    from transformers import AutoModelForCausalLM
+
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config)
-    with torch.no_grad():
-        for name, tensor in model.named_parameters():
-            if tensor.ndim == 1 and name.endswith("weight"):
-                tensor.uniform_(0.7, 1.5).sub_(float("gemma" in family))
-            else:
-                tensor.normal_(0, 1.2 * tensor.shape[-1] ** -0.5)
-    model.to(dtype).save_pretrained(folder, **saving)
-    return folder
+    model = AutoModelForCausalLM.from_config(config, **options)
+    for name, tensor in model.named_parameters():
+        if tensor.ndim == 1 and name.endswith("weight"):
+            tensor.uniform_(0.7, 1.5).sub_(float("gemma" in config.model_type))
+        else:
+            tensor.normal_(0, 1.2 * tensor.shape[-1] ** -0.5)
+    return model
 
 
 def logits_of(model, token_ids, dtype=torch.float32, device="cpu"):

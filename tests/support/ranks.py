@@ -8,8 +8,8 @@ import torch
 
 from paceline.config import EngineArgs, ModelConfig
 from paceline.messages import SamplingSpec
+from paceline.models import find_model
 from paceline.models.checkpoint import StoredCheckpoint
-from paceline.models.formats import choose_format
 from paceline.models.shard import WHOLE, Shard
 from paceline.platforms import GraphSizes, select_platform
 from paceline.platforms.collectives import Group
@@ -125,7 +125,7 @@ def _scores(args, shard, wire):
     ops = platform.create_ops(torch.float32, args)
     ops.shards = Group(ops, wire)
     checkpoint = _CountingCheckpoint(config.files)
-    role = GeneratingRole(config, args, choose_format(config, args), shard)
+    role = GeneratingRole(config, args, find_model(config, args, shard))
     sizes = GraphSizes(decode=(2,)) if platform.graph_sizes.decode else GraphSizes()
     runner = role.load(ops, checkpoint, "float32", Limits(64, 2, 64, 16, 1), sizes).make_runner(4)
     spec = SamplingSpec(seed=0, max_tokens=4, temperature=0, logprobs=5, prompt_logprobs=5)

@@ -1,24 +1,36 @@
-"""StarCoder2, stated as its departures from Llama. It then runs on every platform's kernels."""
+"""StarCoder2, composed of paceline's layers. It then runs on every platform's kernels."""
 
-from dataclasses import replace
-
-from paceline.config import ModelConfig
+from paceline.models.decoder import Decoder
 from paceline.models.families import Family
-from paceline.models.layout import Layout, Names, common_layout
+from paceline.models.layers import Attention, Block, Mlp, Norm, Scope
+from paceline.models.layers.attention import window_size
+from paceline.models.layers.feed_forward import read_activation
 
 
-def read_layout(config: ModelConfig) -> Layout:
-    config = config.with_defaults(tie_word_embeddings=True, use_bias=True)
-    has_bias = bool(config.get("use_bias"))
-    return replace(
-        common_layout(config, "gelu_tanh").with_windows(config, lambda index: True),
-        norm_kind="layer",
-        norm_eps=config.number("norm_epsilon", 1e-5),
-        qkv_bias=has_bias,
-        output_bias=has_bias,
-        mlp_bias=has_bias,
-        names=Names(up=("mlp.c_fc",), down="mlp.c_proj"),
+def layer_norm(at: Scope) -> Norm:
+    return Norm(at, eps=at.config.number("norm_epsilon", 1e-5), centers=True)
+
+
+def block(at: Scope) -> Block:
+    bias = bool(at.config.get("use_bias", True))
+    return Block(
+        Attention(
+            at / "self_attn", layer_norm(at / "input_layernorm"), bias=bias, window=window_size(at)
+        ),
+        Mlp(
+            at / "mlp",
+            layer_norm(at / "post_attention_layernorm"),
+            activation=read_activation(at, "gelu_tanh"),
+            bias=bias,
+            up=("c_fc",),
+            down="c_proj",
+        ),
     )
 
 
-FAMILY = Family("Starcoder2ForCausalLM", read_layout)
+def starcoder2(model: Scope) -> Decoder:
+    model = model.with_defaults(tie_word_embeddings=True)
+    return Decoder(model, map(block, model.blocks()), norm=layer_norm(model / "norm"))
+
+
+FAMILY = Family("Starcoder2ForCausalLM", starcoder2)

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from paceline.conformance.rig import Case, Rig, RoundingOracle, spec
-from paceline.models.rotary import Rotary
+from paceline.models.layers.rotary import Rotary
 from paceline.platforms.base import AttentionBackend, Feature, Platform
 from paceline.platforms.ops import Ops
 from paceline.platforms.tensors import (

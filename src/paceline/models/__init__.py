@@ -1,20 +1,23 @@
 """Finds the implementation for a model's config, and refuses what none can run."""
 
 from collections.abc import Callable
-from typing import TypeAlias
+from dataclasses import dataclass
+from typing import Generic, TypeAlias, TypeVar
 
 from paceline import plugins
 from paceline.config import EngineArgs, ModelConfig
 from paceline.exceptions import ConfigError
 from paceline.models.checkpoint import Checkpoint
-from paceline.models.decoder import Decoder
 from paceline.models.families import FAMILIES, Family
-from paceline.models.formats import WeightFormat
+from paceline.models.formats import WeightFormat, choose_format
 from paceline.models.interface import Model
+from paceline.models.layers import Scope
 from paceline.models.loader import Loader
+from paceline.models.network import Network
 from paceline.models.shard import WHOLE, Shard
 from paceline.platforms.ops import Ops
 
+_Loaded = TypeVar("_Loaded")
 # Loads the model onto a device, given the weights' type and the most positions in a sequence.
 ModelBuilder: TypeAlias = Callable[[Ops, Checkpoint, str, int], Model]
 
@@ -22,16 +25,21 @@ _RECURRENT_FIELDS = ("mamba_d_state", "state_size", "ssm_state_size", "lru_width
 _RECURRENT_LAYERS = ("mamba", "linear_attention", "recurrent", "conv")
 
 
-def find_model(
-    config: ModelConfig, args: EngineArgs, weight_format: WeightFormat, shard: Shard = WHOLE
-) -> ModelBuilder:
-    """Reads no weights, so that a refusal comes before they are fetched."""
+@dataclass(frozen=True)
+class FoundModel(Generic[_Loaded]):
+    """A model whose weights have not been fetched, so that any refusal can come first."""
+
+    weight_format: WeightFormat
+    network: Network | None  # this rank's layers, or None if transformers runs the model
+    load: Callable[[Ops, Checkpoint, str, int], _Loaded]  # see `ModelBuilder`
+
+
+def find_model(config: ModelConfig, args: EngineArgs, shard: Shard = WHOLE) -> FoundModel[Model]:
+    if family := _find_family(config, args):
+        decoder = family.declare(Scope(config, shard))
+        return found_natively(decoder, decoder, choose_format(config, args))
     _refuse_unsupported_layers(config)
-    if family := find_family(config, args):
-        layout = family.read_layout(config)
-        return lambda ops, checkpoint, dtype, max_len: Decoder(
-            layout, Loader(ops, checkpoint, weight_format, shard), max_len
-        )
+    weight_format = choose_format(config, args)
     if args.model_impl == "paceline":
         names = ", ".join(family.architecture for family in FAMILIES.values())
         raise config.unsupported(f"With model_impl 'paceline', use one of these: {names}.")
@@ -42,10 +50,22 @@ def find_model(
         )
     from paceline.models.fallback import find_in_transformers
 
-    return find_in_transformers(config, args)
+    return FoundModel(weight_format, None, find_in_transformers(config, args))
 
 
-def find_family(config: ModelConfig, args: EngineArgs) -> Family | None:
+def found_natively(
+    model: _Loaded, network: Network, weight_format: WeightFormat
+) -> FoundModel[_Loaded]:
+    """`model` is ready to run once `network` has loaded."""
+
+    def load(ops: Ops, checkpoint: Checkpoint, dtype: str, max_len: int) -> _Loaded:
+        network.load(Loader(ops, checkpoint, weight_format, max_len))
+        return model
+
+    return FoundModel(weight_format, network, load)
+
+
+def _find_family(config: ModelConfig, args: EngineArgs) -> Family | None:
     """The built-in family, or else a plugin's, that runs this model on paceline's own ops."""
     if args.model_impl == "transformers":
         return None

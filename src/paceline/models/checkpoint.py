@@ -2,10 +2,13 @@
 
 import logging
 import math
+import re
 import zlib
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
-from typing import Protocol, TypeAlias
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
 
 import torch
 
@@ -23,14 +26,37 @@ _NEVER_NEEDED = (".inv_freq", ".k_scale", ".v_scale", ".kv_scale")
 Window: TypeAlias = tuple[slice, ...]  # a part of a tensor: a slice of each leading axis
 
 
-class Checkpoint(Protocol):
+@dataclass(frozen=True)
+class Naming:
+    """How a family's checkpoints may differ from the names and shapes that its layers declare."""
+
+    # Regexes and their replacements, which turn other names for a tensor into the declared one.
+    renames: Mapping[str, str] = field(default_factory=dict)
+    foreign: tuple[str, ...] = ()  # parts of names that mark tensors with no use here
+    transposed: bool = False  # whether projections are stored as [inputs, outputs]
+
+    def declared(self, stored: str) -> str:
+        for pattern, replacement in self.renames.items():
+            stored = re.sub(pattern, replacement, stored)
+        return stored
+
+
+class Checkpoint(ABC):
+    """The methods that keep track of unread tensors do nothing where none are stored."""
+
     dtype: str  # of most of the weights that are not quantized
 
+    def use_names(self, naming: Naming) -> None:  # noqa: B027
+        """From now on, know each tensor by its declared name."""
+
+    @abstractmethod
     def __contains__(self, name: str) -> bool: ...
 
+    @abstractmethod
     def shape_of(self, name: str) -> tuple[int, ...] | None:
         """None if there is no such tensor."""
 
+    @abstractmethod
     def read(
         self,
         name: str,
@@ -41,14 +67,18 @@ class Checkpoint(Protocol):
     ) -> torch.Tensor:
         """`types` are the ones allowed, by their names in safetensors. `shape` is the whole's."""
 
-    def ignore(self, name: str) -> None:
+    def ignore(self, name: str) -> None:  # noqa: B027
         """Note that a tensor, if it is there, is left unread on purpose."""
+
+    def pass_over(self, *prefixes: str) -> None:  # noqa: B027
+        """Note that other ranks read the tensors whose names start in these ways."""
 
     def share_read(self) -> float:
         """From 0 to 1, for a progress bar. Another thread may ask."""
+        return 0.0
 
-    def finish(self, foreign: Sequence[str] = ()) -> None:
-        """Note that the model has read all it wants. `foreign` are parts of names to pass over."""
+    def finish(self) -> None:  # noqa: B027
+        """Warn of the tensors that nothing has read, ignored or passed over."""
 
 
 def open_checkpoint(config: ModelConfig, args: EngineArgs) -> Checkpoint:
@@ -57,16 +87,25 @@ def open_checkpoint(config: ModelConfig, args: EngineArgs) -> Checkpoint:
     return StoredCheckpoint(config.files, args.load_format)
 
 
-class StoredCheckpoint:
+class StoredCheckpoint(Checkpoint):
     def __init__(self, files: ModelFiles, load_format: str = "auto") -> None:
         self._model = files.model
-        self._tensors: dict[str, TensorEntry] = list_tensors(files, load_format)
+        self._stored: dict[str, TensorEntry] = list_tensors(files, load_format)
         elements: Counter[str] = Counter()
-        for entry in self._tensors.values():
+        for entry in self._stored.values():
             if entry.dtype in _FLOAT_TYPES:
                 elements[_FLOAT_TYPES[entry.dtype]] += math.prod(entry.shape)
         self.dtype = max(elements, key=elements.__getitem__, default="float32")
-        self._unread = {name for name in self._tensors if not name.endswith(_NEVER_NEEDED)}
+        self.use_names(Naming())
+
+    def use_names(self, naming: Naming) -> None:
+        self._stored_names = {naming.declared(name): name for name in self._stored}
+        self._tensors = {new: self._stored[old] for new, old in self._stored_names.items()}
+        self._unread = {
+            name
+            for name in self._tensors
+            if not name.endswith(_NEVER_NEEDED) and not any(x in name for x in naming.foreign)
+        }
         self._size = self._size_unread = sum(map(self._size_of, self._unread))
 
     def __contains__(self, name: str) -> bool:
@@ -91,9 +130,10 @@ class StoredCheckpoint:
         entry = self._tensors[name]
         if entry.shape != shape or entry.dtype not in types:
             raise ModelLoadError(
-                f"The tensor {name} in {entry.path} is {entry.dtype} {list(entry.shape)}, but "
-                f"config.json calls for {'floats' if types == FLOATS else ' or '.join(types)} of "
-                f"shape {list(shape)}. Check that the config belongs to these weights."
+                f"The tensor {self._stored_names[name]} in {entry.path} is {entry.dtype} "
+                f"{list(entry.shape)}, but config.json calls for "
+                f"{'floats' if types == FLOATS else ' or '.join(types)} of shape {list(shape)}. "
+                "Check that the config belongs to these weights."
             )
         self.ignore(name)
         return entry.read(*window).to(device)
@@ -103,11 +143,15 @@ class StoredCheckpoint:
             self._unread.remove(name)
             self._size_unread -= self._size_of(name)
 
+    def pass_over(self, *prefixes: str) -> None:
+        for name in [name for name in self._unread if name.startswith(prefixes)]:
+            self.ignore(name)
+
     def share_read(self) -> float:
         return 1 - self._size_unread / max(self._size, 1)
 
-    def finish(self, foreign: Sequence[str] = ()) -> None:
-        if spare := [name for name in self._unread if not any(part in name for part in foreign)]:
+    def finish(self) -> None:
+        if spare := [self._stored_names[name] for name in self._unread]:
             logger.warning(
                 "%s has %d tensors that its config.json does not call for, such as %s.",
                 self._model,
@@ -119,7 +163,7 @@ class StoredCheckpoint:
         return math.prod(self._tensors[name].shape)
 
 
-class DummyCheckpoint:
+class DummyCheckpoint(Checkpoint):
     """Random values at the scale of trained ones: zeros would run faster and hide faults."""
 
     def __init__(self, dtype: str, seed: int) -> None:
@@ -150,12 +194,3 @@ class DummyCheckpoint:
         values = torch.empty(shape, dtype=getattr(torch, self.dtype), device=device)
         values.uniform_(low, high, generator=generator)
         return values[window].clone() if window else values
-
-    def ignore(self, name: str) -> None:
-        """Nothing is stored, so nothing is left over."""
-
-    def share_read(self) -> float:
-        return 0.0  # there is no telling how much will be asked for
-
-    def finish(self, foreign: Sequence[str] = ()) -> None:
-        """Nothing is stored, so nothing is left over."""

@@ -1,140 +1,127 @@
-"""The pre-norm decoder that every family shares, written against `Ops`.
+"""`Decoder`: an embedding, a family's blocks, a norm and an output head.
 
-Split over ranks, it is a decoder with fewer layers, heads and MLP columns, whose ranks add up
-what each would add to the residual stream.
+A pipeline stage holds a run of the blocks. Only the first has the embedding, and only the last
+has the norm and the head.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from paceline.models.layout import Layout
+from paceline.models.checkpoint import Naming
+from paceline.models.layers import Block, Forward, Norm, Scope, Table, Weight
+from paceline.models.layers.vocabulary import HEAD, Vocabulary
 from paceline.models.loader import Loader
-from paceline.models.parts import Experts, Mlp, Parts, ProjectionNorm
-from paceline.platforms.expert_dispatch import mix_spread
-from paceline.platforms.tensors import Batch, LayerCache, LinearWeight, Norm, Tensor
+from paceline.models.network import Network
+from paceline.platforms.tensors import Batch, LayerCache, Tensor
 
 
-class Products(Protocol):
-    """Stands in for `Ops.linear` on a decoder's projections, to add to what they give."""
-
-    def linear(
-        self,
-        x: Tensor,
-        weight: LinearWeight,
-        *,
-        norm: Norm | None = None,
-        residual: Tensor | None = None,
-    ) -> Tensor: ...
-
-    def for_rows(self, rows: Tensor) -> "Products":
-        """The same, for inputs that hold only these of the step's tokens."""
-
-
-class Decoder:
+class Decoder(Network):
     is_recordable = True
 
-    def __init__(self, layout: Layout, loader: Loader, max_len: int) -> None:
-        self._ops, self._group, self._shard = loader.ops, loader.group, loader.shard
-        self._layout = layout
-        parts = Parts(layout, loader, max_len)
-        self._embedding, self._head = parts.embedding_and_head()
-        if self._embedding is None:
+    def __init__(
+        self,
+        at: Scope,
+        blocks: Iterable[Block],
+        *,
+        norm: Norm | None = None,
+        embedding: str = "embed_tokens",
+        embedding_scale: float = 1.0,
+        positions: Table | None = None,
+        logit_scale: float = 1.0,
+        logit_softcap: float | None = None,
+        naming: Naming | None = None,
+    ) -> None:
+        """`blocks` are those of all stages. `norm` is the final one, by default Llama's."""
+        super().__init__(at, naming or Naming())
+        config, place = at.config, at.shard.place
+        if not config.get("is_causal", True):
+            raise config.bad_field("is_causal", False, "true: a decoder's attention is causal")
+        self._blocks = list(blocks)
+        self._numbers = at.shard.layers(len(self._blocks))
+        self._embedding_scale, self._logit_softcap = embedding_scale, logit_softcap
+
+        is_tied = bool(config.get("tie_word_embeddings"))
+        tokens = Vocabulary(at / embedding, tied_to=HEAD if is_tied else "")
+        head = Vocabulary(at.named(HEAD), tied_to=tokens.sources[0] if is_tied else "")
+        if is_tied and place.num_stages == 1:
+            head.share_with(tokens)
+        norm = norm or Norm(at / "norm")
+        norm.scale = logit_scale
+        self._ends: list[Weight] = [tokens, norm, head, *filter(None, [positions])]
+
+        self.embedding = tokens if place.stage == 0 else None
+        self.positions = positions if place.stage == 0 else None
+        self.blocks = [self._blocks[number] for number in self._numbers]
+        self.norm = norm if place.is_last_stage else None
+        self.head = head if place.is_last_stage else None
+        # By a block's number, what is shown the stream that enters it. An EAGLE-3 head sets these.
+        self.taps: dict[int, Callable[[Tensor], None]] = {}
+        self._input_rows: Tensor | None = None
+
+    def all_blocks(self) -> list[Block]:
+        """Those of other pipeline stages too, which are never loaded."""
+        return self._blocks
+
+    def drop_head(self) -> None:
+        """For pooling, which reads the final norm's result. The checkpoint needs no head then."""
+        assert self.norm is not None
+        self.head, self.norm.scale = None, 1.0
+
+    def load(self, loader: Loader) -> None:
+        super().load(loader)
+        if self.embedding is None and self._input_rows is None:
             count = self._ops.stage_inputs.shape[0]
             self._input_rows = self._ops.upload(np.arange(count, dtype=np.int32))
-        self._positions = parts.positions()
-        self._numbers = self._shard.layers(len(layout.layers))
-        self._layers = [parts.layer(number, layout.layers[number]) for number in self._numbers]
-        self._final_norm = parts.final_norm()
-        parts.finish()
-        self.attention_specs = [layer.attention.spec for layer in self._layers]
-        self.names, self.projections = layout.names, parts.projections
-        self.module_shapes = parts.module_shapes()
-        self.taps: dict[int, Callable[[Tensor], None]] = {}  # shown the stream entering a layer
 
     def forward(
         self,
         batch: Batch,
         caches: Sequence[LayerCache],
         keep: Tensor | None,
-        adapted: Products | None = None,
+        adapter_slots: Tensor | None = None,
     ) -> Tensor:
         """A pipeline stage before the last gives every row, whatever `keep` says."""
-        ops, last = self._ops, len(self._layout.layers) - 1
-        linear = (adapted or ops).linear
-        x = self._inputs(batch)
-        for number, layer, cache in zip(self._numbers, self._layers, caches, strict=True):
+        step = self.begin(batch, caches)
+        step.adapter_slots = adapter_slots
+        x = self._inputs(batch, step)
+        for number, block in zip(self._numbers, self.blocks, strict=True):
             if number in self.taps:
                 self.taps[number](x)
-            qkv = linear(x, layer.qkv, norm=layer.attention_norm)
-            for norm in layer.projection_norms:
-                qkv = self._normalize_projection(qkv, norm)
-            attended = ops.attention(qkv, layer.attention, cache, batch)
-            if keep is not None and number == last:  # no later layer reads the others
-                x, attended = ops.take(x, keep), ops.take(attended, keep)
-                linear = adapted.for_rows(keep).linear if adapted else linear
-            x = self._add(linear, x, attended, layer.output, layer.output_norm)
-            if isinstance(layer.mlp, Mlp):
-                inner = linear(x, layer.mlp.up, norm=layer.mlp_norm)
-                x = self._add(linear, x, inner, layer.mlp.down, layer.down_norm)
-            else:
-                x = self._mix(x, layer.mlp, layer.mlp_norm, adapted is not None)
+            if block is self._blocks[-1]:
+                step.keep = keep
+            x = block(x, step)
         return x
 
     def embed(self, token_ids: Tensor) -> Tensor:
         """Without learned positions."""
-        assert self._embedding is not None
-        return self._embedding.embed(token_ids, self._layout.embedding_scale)
+        assert self.embedding is not None
+        return self.embedding.embed(token_ids, self.begin(), self._embedding_scale)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.project(hidden, self._final_norm)
+        return self.project(hidden, self.norm)
 
     def project(self, hidden: Tensor, norm: Norm | None) -> Tensor:
         """The output head, behind any norm."""
-        assert self._head is not None
-        return self._head.logits(hidden, norm, self._layout.logit_softcap)
+        assert self.head is not None
+        return self.head.logits(hidden, self.begin(), norm, self._logit_softcap)
 
     def normalized(self, hidden: Tensor) -> Tensor:
         """What the output head reads."""
-        return self._ops.normalize(hidden, self._final_norm)
+        assert self.norm is not None
+        return self.norm(hidden, self.begin())
 
-    def _inputs(self, batch: Batch) -> Tensor:
+    def _inputs(self, batch: Batch, step: Forward) -> Tensor:
         ops = self._ops
-        if self._embedding is None:
-            # From the stage before. Like `embed`, `take` lets no later op overtake `gather_inputs`.
+        if self.embedding is None:
+            # The stage before has sent them. On a GPU, `take` also keeps later kernels from
+            # starting before `gather_inputs` has ended, as `embed` does on the first stage.
             rows = ops.first_rows(self._input_rows, batch.shape.num_tokens)
             return ops.take(ops.stage_inputs, rows)
         x = self.embed(batch.token_ids)
-        if self._positions is not None:
-            x = ops.embed(self._positions, batch.positions, residual=x)
-        return x
+        return x if self.positions is None else self.positions.add_to(x, batch.positions, step)
 
-    def _normalize_projection(self, qkv: Tensor, norm: ProjectionNorm) -> Tensor:
-        if self._group is None:
-            return self._ops.normalize(qkv, norm.norm, start=norm.start)
-        return self._group.normalize(qkv, *norm)
-
-    def _add(
-        self,
-        linear: Callable[..., Tensor],
-        x: Tensor,
-        inner: Tensor,
-        weight: LinearWeight,
-        norm: Norm | None,
-    ) -> Tensor:
-        """x + norm(inner @ weight.T)"""
-        group = self._group
-        adds_x = norm is None and (group is None or group.rank == 0)
-        y = linear(inner, weight, residual=x if adds_x else None)
-        if group is not None:
-            y = group.sum(y)
-        return y if norm is None else self._ops.normalize(y, norm, residual=x)
-
-    def _mix(self, x: Tensor, experts: Experts, norm: Norm, has_adapters: bool) -> Tensor:
-        if self._group is None:
-            return self._ops.mix_experts(x, experts.weights, norm=norm, residual=x)
-        method = self._shard.expert_method
-        return mix_spread(
-            self._group, x, experts.weights, norm, experts.spread, method, has_adapters
-        )
+    def _held_elsewhere(self) -> list[str]:
+        own = set(self.find(Weight))
+        weights = [*self._ends, *(one for block in self._blocks for one in block.find(Weight))]
+        return [name for weight in weights if weight not in own for name in weight.sources]

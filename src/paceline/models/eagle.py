@@ -1,19 +1,39 @@
 """EAGLE and EAGLE-3 heads: a layer or two that guess the target's next state, and so its token.
 
 Where a head joins an embedding to a state, the weight is kept as two halves, each with its own
-norm in front. Their products add up to that of the joined input.
+norm in front. Their products add up to that of the joined input. A head's config does not say
+which norms and biases it has, so it is declared with its checkpoint at hand.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 
+import numpy as np
 import torch
 
 from paceline.config import ModelConfig
-from paceline.exceptions import ConfigError
+from paceline.exceptions import ConfigError, ModelLoadError
+from paceline.models.checkpoint import Checkpoint, Naming
 from paceline.models.decoder import Decoder
-from paceline.models.eagle_parts import EagleParts
-from paceline.platforms.tensors import Batch, LayerCache, Norm, Tensor
+from paceline.models.layers import Attention, Forward, Linear, Mlp, Norm, Scope, Weight
+from paceline.models.layers.vocabulary import HEAD, Vocabulary
+from paceline.models.loader import Loader
+from paceline.models.network import Network
+from paceline.models.shard import Cut
+from paceline.platforms.tensors import Batch, LayerCache, Tensor
+
+# The original layout, the speculators library's, and HASS's.
+_NAMING = Naming(
+    renames={
+        r"^model\.": "",
+        r"^(midlayer|transformer)\.": "layers.0.",
+        r"^fusion_fc\.": "fc.",
+        r"^embedding_layernorm\.": "embed_layernorm.",
+        r"^pre_lm_head_layernorm\.": "lm_head_layernorm.",
+    },
+    foreign=("t2d", "verifier"),
+)
 
 
 def check_fit(method: str, head: ModelConfig, target: ModelConfig) -> None:
@@ -42,49 +62,71 @@ def tapped_layers(head: ModelConfig, target: ModelConfig) -> list[int]:
     return numbers
 
 
-class EagleHead(ABC):
+class EagleHead(Network, ABC):
     tapped_layers: Sequence[int] = ()  # if none, it reads the target's final states
-    _final_norm: Norm | None
+    final_norm: Norm | None
 
-    def __init__(self, parts: EagleParts, target: Decoder, first_qkv: bool) -> None:
-        self._ops, self._target = parts.ops, target
-        self.width, self.target_width = parts.width, parts.target_width
-        self._embedding, self._head, self._sources = parts.embedding(), *parts.output_head()
-        self._layers = [parts.layer(n, first_qkv or n > 0) for n in range(parts.num_layers)]
-        self.attention_specs = [layer.attention.spec for layer in self._layers]
+    def __init__(
+        self, config: ModelConfig, target_config: ModelConfig, target: Decoder, stored: Checkpoint
+    ) -> None:
+        at = Scope(config.with_defaults(vocab_size=target_config.vocab_size))
+        super().__init__(at, _NAMING)
+        stored.use_names(self.naming)
+        self._target, self._checkpoint = target, stored
+        self.width, self.target_width = at.width, target_config.size("hidden_size")
+        # The speculators layout often has the target's count, from whose config it was copied.
+        if config.get("speculators_model_type") and not self._has(at / "layers.1.mlp.up_proj"):
+            at = at.with_fields(num_hidden_layers=1)
+        self.attentions = [self._attention(block) for block in at.blocks()]
+        self.mlps = [self._mlp(block) for block in at.blocks()]
+
+        # Where these two are None, the target's serve.
+        tokens, head, whole = at / "embed_tokens", at.named(HEAD), at.config.vocab_size
+        self.embedding = None if self._borrows(tokens) else Vocabulary(tokens)
+        size = config.size("draft_vocab_size", whole)
+        if size > whole:
+            raise config.bad_field("draft_vocab_size", size, f"at most the target's {whole}")
+        self.head = None if size == whole and self._borrows(head) else Vocabulary(head, size)
+        self.draft_tokens = _DraftTokens(at / "d2t", size, whole)
+        self._declare(at, target_config)
+        del self._checkpoint
+
+    @abstractmethod
+    def _declare(self, at: Scope, target_config: ModelConfig) -> None:
+        """Add the weights that join the target's states to the embedding."""
 
     @abstractmethod
     def fuse(self, states: Tensor) -> Tensor:
         """From the target's states, side by side, to one that this head could have made."""
 
     @abstractmethod
-    def _enter(self, embedded: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    def _enter(self, embedded: Tensor, state: Tensor, step: Forward) -> tuple[Tensor, Tensor]:
         """The residual stream and the projections that the first layer attends with."""
 
     def attend(
         self, token_ids: Tensor, state: Tensor, batch: Batch, caches: Sequence[LayerCache]
     ) -> tuple[Tensor, Tensor]:
         """All that the cache needs: the pass up to the last attention. `state` may be changed."""
-        ops, own = self._ops, self._embedding
-        embedded = self._target.embed(token_ids) if own is None else ops.embed(own, token_ids)
-        x, qkv = self._enter(embedded, state)
-        attended = ops.attention(qkv, self._layers[0].attention, caches[0], batch)
-        for number, layer in enumerate(self._layers[1:], 1):
-            x = self._feed_forward(number - 1, x, attended)
-            qkv = ops.linear(x, layer.qkv, norm=layer.attention_norm)
-            attended = ops.attention(qkv, layer.attention, caches[number], batch)
+        step, own = self.begin(batch, caches), self.embedding
+        embedded = self._target.embed(token_ids) if own is None else own.embed(token_ids, step)
+        x, qkv = self._enter(embedded, state, step)
+        attended = self.attentions[0].attend(qkv, step)
+        for number, attention in enumerate(self.attentions[1:]):
+            x = self._finish_block(number, x, attended)
+            attended = attention.attend(attention.project(x, step), step)
         return x, attended
 
     def finish(self, x: Tensor, attended: Tensor) -> Tensor:
         """The next states, from any rows of what `attend` gave."""
-        return self._feed_forward(-1, x, attended)
+        return self._finish_block(-1, x, attended)
 
     def logits(self, state: Tensor) -> Tensor:
         """Over the target's vocabulary."""
-        if self._head is None:
-            return self._target.project(state, self._final_norm)
-        logits = self._ops.logits(state, self._head, norm=self._final_norm)
-        return logits if self._sources is None else self._ops.spread_logits(logits, self._sources)
+        if self.head is None:
+            return self._target.project(state, self.final_norm)
+        logits = self.head.logits(state, self.begin(), self.final_norm)
+        sources = self.draft_tokens.packed
+        return logits if sources is None else self._ops.spread_logits(logits, sources)
 
     def new_states(self, count: int) -> Tensor:
         return self._zeros(count, self.width)
@@ -96,70 +138,134 @@ class EagleHead(ABC):
     def _zeros(self, *shape: int) -> Tensor:
         return self._ops.pack_activations(torch.zeros(shape, device=self._ops.load_device))
 
-    def _feed_forward(self, number: int, x: Tensor, attended: Tensor) -> Tensor:
-        linear, layer = self._ops.linear, self._layers[number]
-        x = linear(attended, layer.output, residual=x)
-        return linear(linear(x, layer.up, norm=layer.mlp_norm), layer.down, residual=x)
+    def _finish_block(self, number: int, x: Tensor, attended: Tensor) -> Tensor:
+        step = self.begin()
+        return self.mlps[number](self.attentions[number].output.add_to(x, attended, step), step)
+
+    def _attention(self, block: Scope) -> Attention:
+        at, norm = block / "self_attn", block / "input_layernorm"
+        return Attention(
+            at,
+            Norm(norm) if block.index else self._optional_norm(norm),
+            bias=self._has(at / "q_proj", "bias"),
+            output_bias=self._has(at / "o_proj", "bias"),
+            head_norm=Norm if self._has(at / "q_norm") else None,
+        )
+
+    def _mlp(self, block: Scope) -> Mlp:
+        bias = self._has(block / "mlp.up_proj", "bias")
+        return Mlp(block / "mlp", Norm(block / "post_attention_layernorm"), bias=bias)
+
+    def _fc(self, at: Scope, inputs: int) -> Linear:
+        whole = Cut.whole(self.width, inputs)
+        return Linear({(at / "fc").name: self.width}, inputs, whole, self._has(at / "fc", "bias"))
+
+    def _optional_norm(self, at: Scope) -> Norm | None:
+        return Norm(at) if self._has(at) else None
+
+    def _has(self, at: Scope, tensor: str = "weight") -> bool:
+        """False with dummy weights, which so give the plainest head."""
+        return self._checkpoint.shape_of(f"{at.name}.{tensor}") is not None
+
+    def _borrows(self, at: Scope) -> bool:
+        """Whether the target's matrix stands in for one that is not stored."""
+        if self.width != self.target_width and f"{at.name}.weight" not in self._checkpoint:
+            raise ConfigError(
+                f"{at.config.files.model} has no {at.name.removeprefix('model.')} and a hidden "
+                f"size of {self.width}, but the target's has {self.target_width}. "
+                "Use a head that was trained for this model."
+            )
+        return self.width == self.target_width and not self._has(at)
 
 
 class Eagle(EagleHead):
     """The two outer norms are those of HASS, a variant."""
 
-    def __init__(self, parts: EagleParts, target: Decoder) -> None:
-        super().__init__(parts, target, first_qkv=True)
-        self._fc = parts.halves({parts.name("fc", "fusion_fc"): self.width})
-        self._embedding_norm = parts.optional_norm("embed_layernorm", "embedding_layernorm")
-        self._final_norm = parts.optional_norm("lm_head_layernorm", "pre_lm_head_layernorm")
-        self._input_norm = self._layers[0].attention_norm or parts.optional_norm("hidden_layernorm")
-        parts.finish()
+    def _declare(self, at: Scope, target_config: ModelConfig) -> None:
+        first = self.attentions[0]
+        first.norm = first.norm or self._optional_norm(at / "hidden_layernorm")
+        self.embedding_fc, self.state_fc = _halves(self._fc(at, self.width))
+        self.embedding_norm = self._optional_norm(at / "embed_layernorm")
+        self.final_norm = self._optional_norm(at / "lm_head_layernorm")
 
     def fuse(self, states: Tensor) -> Tensor:
         return self._target.normalized(states)
 
-    def _enter(self, embedded: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        linear = self._ops.linear
-        x = linear(embedded, self._fc[0], norm=self._embedding_norm)
-        x = linear(state, self._fc[1], residual=x)
-        return x, linear(x, self._layers[0].qkv, norm=self._input_norm)
+    def _enter(self, embedded: Tensor, state: Tensor, step: Forward) -> tuple[Tensor, Tensor]:
+        x = self.embedding_fc(embedded, step, self.embedding_norm)
+        x = self.state_fc(state, step, residual=x)
+        return x, self.attentions[0].project(x, step)
 
 
 class Eagle3(EagleHead):
-    def __init__(self, parts: EagleParts, target: Decoder, layers: list[int]) -> None:
-        super().__init__(parts, target, first_qkv=False)
-        config, at, streams = parts.config, parts.layer_prefix(0), len(layers) * self.target_width
-        self.tapped_layers = layers
-        self._fc = parts.linear({parts.name("fc"): self.width}, streams)
-        self._streams_norm = None
-        if config.get("norm_before_fc"):
-            self._streams_norm = parts.norm(parts.name("input_norm"), streams)
-        self._stream_norms = [
-            parts.norm(parts.name(f"fc_norm.{index}"), self.target_width)
+    def _declare(self, at: Scope, target_config: ModelConfig) -> None:
+        config, first = at.config, self.attentions[0]
+        self.tapped_layers = layers = tapped_layers(config, target_config)
+        streams = len(layers) * self.target_width
+        self.fc = self._fc(at, streams)
+        self.input_norm = Norm(at / "input_norm", streams) if config.get("norm_before_fc") else None
+        self.stream_norms = [
+            Norm(at / f"fc_norm.{index}", self.target_width)
             for index in range(len(layers) if config.get("fc_norm") else 0)
         ]
-        self._qkv = parts.halves(parts.qkv_sizes(at))
-        self._embedding_norm = parts.norm(at + "input_layernorm")
-        self._state_norm = parts.norm(at + "hidden_norm")
+        first.qkv, self.state_qkv = _halves(first.qkv)
+        first.norm = Norm(at / "layers.0.input_layernorm")
+        self.state_norm = Norm(at / "layers.0.hidden_norm")
         self._norms_residual = bool(config.get("norm_before_residual"))
-        norm = parts.norm(parts.name("norm"))
-        self._output_norm = norm if config.get("norm_output") else None  # the next pass sees it
-        self._final_norm = None if self._output_norm else norm
-        parts.finish()
+        # With norm_output, the next pass sees the normed state too, and not just the logits.
+        norm = Norm(at / "norm")
+        self.output_norm = norm if config.get("norm_output") else None
+        self.final_norm = None if self.output_norm else norm
 
     def fuse(self, states: Tensor) -> Tensor:
-        if self._streams_norm is not None:
-            states = self._ops.normalize(states, self._streams_norm)
-        for index, norm in enumerate(self._stream_norms):
-            states = self._ops.normalize(states, norm, start=index * self.target_width)
-        return self._ops.linear(states, self._fc)
+        step = self.begin()
+        if self.input_norm is not None:
+            states = self.input_norm(states, step)
+        for index, norm in enumerate(self.stream_norms):
+            states = step.ops.normalize(states, norm.packed, start=index * self.target_width)
+        return self.fc(states, step)
 
     def finish(self, x: Tensor, attended: Tensor) -> Tensor:
         x = super().finish(x, attended)
-        return x if self._output_norm is None else self._ops.normalize(x, self._output_norm)
+        return x if self.output_norm is None else self.output_norm(x, self.begin())
 
-    def _enter(self, embedded: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        ops = self._ops
-        qkv = ops.linear(embedded, self._qkv[0], norm=self._embedding_norm)
+    def _enter(self, embedded: Tensor, state: Tensor, step: Forward) -> tuple[Tensor, Tensor]:
+        qkv = self.attentions[0].project(embedded, step)
         if self._norms_residual:
-            state = ops.normalize(state, self._state_norm)
-        norm = None if self._norms_residual else self._state_norm
-        return state, ops.linear(state, self._qkv[1], norm=norm, residual=qkv)
+            state = self.state_norm(state, step)
+        norm = None if self._norms_residual else self.state_norm
+        return state, self.state_qkv(state, step, norm, qkv)
+
+
+def _halves(single: Linear) -> tuple[Linear, Linear]:
+    """The same modules with two inputs side by side, as one weight for each."""
+    rows, width = single.cut.rows, single.inputs
+    first, second = Cut(rows, range(width)), Cut(rows, range(width, 2 * width))
+    return replace(single, inputs=2 * width, cut=first), replace(
+        single, inputs=2 * width, cut=second
+    )
+
+
+class _DraftTokens(Weight):
+    """The `sources` of `Ops.spread_logits`, for a head with a vocabulary of its own; else None."""
+
+    def __init__(self, at: Scope, size: int, whole: int) -> None:
+        self.sources, self._model = (at.name,), at.config.files.model
+        self._count, self._whole = size, whole
+
+    def load(self, loader: Loader) -> None:
+        [name], checkpoint, count = self.sources, loader.checkpoint, self._count
+        is_stored = checkpoint.shape_of(name) is not None
+        if count == self._whole and not is_stored:
+            return
+        ids = np.arange(count)
+        if is_stored or name not in checkpoint:  # random weights need no real map
+            ids += checkpoint.read(name, (count,), torch.device("cpu"), ("I64", "I32")).numpy()
+        if ids.min() < 0 or ids.max() >= self._whole:
+            raise ModelLoadError(
+                f"d2t in {self._model} maps to ids from {ids.min()} to {ids.max()}, but the "
+                f"vocabulary has {self._whole}. Use a head that was trained for this model."
+            )
+        sources = np.full(self._whole, -1, np.int32)
+        sources[ids] = np.arange(count)
+        self._keep(loader.ops, loader.ops.upload(sources))

@@ -5,49 +5,18 @@ keeps only its own slot's run. So a step is the same ops whatever its adapters, 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
 from paceline.models.decoder import Decoder
-from paceline.models.parts import Projection
+from paceline.models.layers.weights import Linear, LoraStack
 from paceline.models.peft import Adapter, PeftReader
 from paceline.models.shard import as_slice
 from paceline.platforms.ops import Ops
-from paceline.platforms.tensors import Batch, LayerCache, LinearWeight, Norm, Tensor
+from paceline.platforms.tensors import Batch, LayerCache, Tensor
 
 _ALIGNMENT = 32  # of B's inputs, for the kernels' wide loads
-
-
-@dataclass(frozen=True)
-class _Stack:
-    a: LinearWeight  # [slots * width, inputs]
-    b: LinearWeight  # [outputs, slots * width]: within a slot, block-diagonal over fused modules
-    width: int
-
-
-@dataclass(frozen=True)
-class _AdaptedProducts:
-    ops: Ops
-    stacks: dict[int, _Stack]  # by the id of the base weight
-    token_slots: Tensor  # int32 [T]; -1 for the base model
-
-    def linear(
-        self,
-        x: Tensor,
-        weight: LinearWeight,
-        *,
-        norm: Norm | None = None,
-        residual: Tensor | None = None,
-    ) -> Tensor:
-        ops, stack = self.ops, self.stacks[id(weight)]
-        low = ops.keep_columns(ops.linear(x, stack.a, norm=norm), self.token_slots, stack.width)
-        delta = ops.linear(low, stack.b, residual=residual)
-        return ops.linear(x, weight, norm=norm, residual=delta)  # added before the activation
-
-    def for_rows(self, rows: Tensor) -> "_AdaptedProducts":
-        return replace(self, token_slots=self.ops.take(self.token_slots, rows))
 
 
 class AdaptedDecoder:
@@ -68,15 +37,17 @@ class AdaptedDecoder:
         self._ops, self._base, self._dtype, self._max_rank = ops, base, dtype, max_rank
         self._slots: list[Adapter] = [{}] * num_slots
         self.attention_specs = base.attention_specs
-        self.reader = PeftReader(base.module_shapes, base.names, max_rank, dtype)
-        stacks = {}
-        for projection in base.projections:
+        everywhere = (one for block in base.all_blocks() for one in block.find(Linear))
+        shapes = {name: (n, one.inputs) for one in everywhere for name, n in one.outputs.items()}
+        self.reader = PeftReader(shapes, base.naming, max_rank, dtype)
+        self._projections = base.find(Linear)
+        for projection in self._projections:
             a, b = map(ops.pack_linear, self._stacked(projection))
-            stacks[id(projection.weight)] = _Stack(a, b, len(projection.outputs) * max_rank)
-        self._products = _AdaptedProducts(ops, stacks, ops.zeros((max_tokens,), np.int32))
+            projection.lora = LoraStack(a, b, len(projection.outputs) * max_rank)
+        self._token_slots = ops.zeros((max_tokens,), np.int32)
 
     def forward(self, batch: Batch, caches: Sequence[LayerCache], keep: Tensor | None) -> Tensor:
-        return self._base.forward(batch, caches, keep, self._products)
+        return self._base.forward(batch, caches, keep, self._token_slots)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._base.logits(hidden)
@@ -84,17 +55,17 @@ class AdaptedDecoder:
     def fill_slot(self, slot: int, adapter: Adapter) -> None:
         """Steps that have been launched still see the slot's last adapter."""
         self._slots[slot] = adapter
-        for projection in self._base.projections:
-            stack = self._products.stacks[id(projection.weight)]
-            for packed, matrix in zip((stack.a, stack.b), self._stacked(projection), strict=True):
+        for projection in self._projections:
+            assert projection.lora is not None
+            for packed, matrix in zip(projection.lora[:2], self._stacked(projection), strict=True):
                 self._ops.repack_linear(packed, matrix)
 
     def assign(self, slots: list[int], counts: list[int]) -> None:
         """Give each sequence's tokens their slot, for the steps from now on."""
         values = np.repeat(np.array(slots, np.int32), counts)
-        self._ops.write(self._products.token_slots, np.arange(len(values)), values)
+        self._ops.write(self._token_slots, np.arange(len(values)), values)
 
-    def _stacked(self, projection: Projection) -> tuple[torch.Tensor, torch.Tensor]:
+    def _stacked(self, projection: Linear) -> tuple[torch.Tensor, torch.Tensor]:
         modules, device = projection.outputs, self._ops.load_device
         size = -(-len(self._slots) * len(modules) * self._max_rank // _ALIGNMENT) * _ALIGNMENT
         a = torch.zeros(size, projection.inputs, dtype=self._dtype, device=device)

@@ -13,8 +13,7 @@ from paceline.config.files import ModelFiles
 from paceline.exceptions import ModelLoadError
 from paceline.lora.files import CONFIG_FILE, check_unchanged
 from paceline.messages import AdapterSpec
-from paceline.models.checkpoint import FLOATS
-from paceline.models.layout import Names
+from paceline.models.checkpoint import FLOATS, Naming
 from paceline.models.weight_files import TensorEntry, list_file
 
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
@@ -44,25 +43,29 @@ class LowRank(NamedTuple):
     b: torch.Tensor  # [outputs, rank], with the scale folded in
 
 
-Adapter: TypeAlias = dict[str, LowRank]  # by module, named from under the model's root
+Adapter: TypeAlias = dict[str, LowRank]  # by the module's declared name
 
 
 class PeftReader:
     def __init__(
-        self, shapes: Mapping[str, tuple[int, int]], names: Names, max_rank: int, dtype: torch.dtype
+        self,
+        shapes: Mapping[str, tuple[int, int]],
+        naming: Naming,
+        max_rank: int,
+        dtype: torch.dtype,
     ) -> None:
         """`shapes` has the outputs and inputs of each module that can be adapted."""
-        self._shapes, self._names, self._max_rank, self._dtype = shapes, names, max_rank, dtype
+        self._shapes, self._naming, self._max_rank, self._dtype = shapes, naming, max_rank, dtype
 
     def read(self, spec: AdapterSpec) -> Adapter:
         check_unchanged(spec)
         settings, path = _Settings(Path(spec.config_path)), Path(spec.weights_path)
         halves: dict[str, dict[str, TensorEntry]] = {}
         for name, entry in list_file(path).items():
-            if any(part in name for part in self._names.foreign):
+            if any(part in name for part in self._naming.foreign):
                 continue
             match = _TENSOR.fullmatch(name)
-            if match is None or self._under_root(match[1]) is None:
+            if match is None or self._naming.declared(match[1]) not in self._shapes:
                 kinds = dict.fromkeys(module.rpartition(".")[2] for module in self._shapes)
                 raise ModelLoadError(
                     f"The tensor {name} in {path} cannot be applied: only this model's "
@@ -72,20 +75,16 @@ class PeftReader:
         if not halves:
             raise ModelLoadError(f"{path} holds no LoRA tensors for this model. Save it again.")
         adapter = {
-            str(self._under_root(module)): self._pair(module, entries, settings, path)
+            self._naming.declared(module): self._pair(module, entries, settings, path)
             for module, entries in halves.items()
         }
         check_unchanged(spec)
         return adapter
 
-    def _under_root(self, module: str) -> str | None:
-        names = (module.removeprefix(root) for root in self._names.roots)
-        return next((name for name in names if name in self._shapes), None)
-
     def _pair(
         self, module: str, entries: dict[str, TensorEntry], settings: "_Settings", path: Path
     ) -> LowRank:
-        outputs, inputs = self._shapes[str(self._under_root(module))]
+        outputs, inputs = self._shapes[self._naming.declared(module)]
         rank, scale = settings.rank_and_scale(module)
         if rank > self._max_rank:
             raise ModelLoadError(

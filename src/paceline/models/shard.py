@@ -7,8 +7,6 @@ from typing import NamedTuple
 
 from paceline.config.parallel import ALONE, Place
 from paceline.exceptions import ConfigError
-from paceline.models.layout import Layout
-from paceline.platforms.tensors import AttentionSpec
 
 # An MLP is cut at multiples of the first of these that leaves the shares nearly equal. The large
 # ones keep quantized groups whole, and rows aligned.
@@ -54,54 +52,37 @@ class Heads(NamedTuple):
 
 @dataclass(frozen=True)
 class Shard:
+    """Layers ask it for their part, and it refuses a split that would leave a rank with none."""
+
     place: Place
     spreads_experts: bool = False  # whole experts to each rank, in place of a slice of each
     expert_method: str = "auto"
 
-    def check(self, layout: Layout, model: str) -> None:
-        def require(option: str, parts: int, count: int, things: str) -> None:
-            if parts > count:
-                raise ConfigError(
-                    f"{option} is {parts}, but {model} has only {count} {things}. "
-                    f"Lower it to {count} or less."
-                )
-
-        require("pipeline_parallel_size", self.place.num_stages, len(layout.layers), "layers")
-        for layer in layout.layers:
-            sizes = {"attention heads": layer.attention.num_heads}
-            if layer.mixture is None:
-                sizes["MLP columns"] = layout.intermediate_size
-            elif self.spreads_experts:
-                sizes["experts"] = layer.mixture.num_experts
-            else:
-                sizes["columns in an expert"] = layer.mixture.intermediate_size
-            for things, count in sizes.items():
-                require("tensor_parallel_size", self.place.num_shards, count, things)
-
     def layers(self, count: int) -> range:
         """Spare layers go to the stages before the last, and from there towards the first."""
         stages = self.place.num_stages
+        _require("pipeline_parallel_size", stages, count, "layers")
         size, spare = divmod(count, stages)
         sizes = [size + (stages - 1 - spare <= stage < stages - 1) for stage in range(stages)]
         start = sum(sizes[: self.place.stage])
         return range(start, start + sizes[self.place.stage])
 
-    def heads(self, spec: AttentionSpec) -> Heads:
+    def heads(self, num_heads: int, num_kv_heads: int) -> Heads:
         """A rank has whole groups of queries; or, with too few groups, a part of one."""
-        rank, ranks = self.place.shard, self.place.num_shards
-        group = spec.num_heads // spec.num_kv_heads
-        if ranks <= spec.num_kv_heads:
-            keys = even_runs(spec.num_kv_heads, ranks)[rank]
+        rank, ranks, group = self.place.shard, self.place.num_shards, num_heads // num_kv_heads
+        _require("tensor_parallel_size", ranks, num_heads, "attention heads")
+        if ranks <= num_kv_heads:
+            keys = even_runs(num_kv_heads, ranks)[rank]
             return Heads(range(keys.start * group, keys.stop * group), keys, 1)
-        teams = even_runs(ranks, spec.num_kv_heads)
-        key, team = next(pair for pair in enumerate(teams) if rank in pair[1])
-        own = even_runs(group, len(team))[rank - team.start]
+        key, peers = next(p for p in enumerate(even_runs(ranks, num_kv_heads)) if rank in p[1])
+        own = even_runs(group, len(peers))[rank - peers.start]
         first = key * group
-        return Heads(range(first + own.start, first + own.stop), range(key, key + 1), len(team))
+        return Heads(range(first + own.start, first + own.stop), range(key, key + 1), len(peers))
 
-    def inner(self, size: int) -> range:
+    def inner(self, size: int, things: str = "MLP columns") -> range:
         """An MLP's columns. The longer runs go to the last ranks, as the first have more heads."""
         ranks = self.place.num_shards
+        _require("tensor_parallel_size", ranks, size, things)
         for unit in _CUT_UNITS:
             runs = even_runs(size // unit, ranks)
             if not size % unit and runs[-1] and len(runs[0]) * unit * ranks <= _MOST_EXCESS * size:
@@ -112,7 +93,18 @@ class Shard:
     def experts(self, count: int) -> tuple[range, ...]:
         """By rank."""
         ranks = self.place.num_shards
-        return tuple(even_runs(count, ranks)) if self.spreads_experts else (range(count),) * ranks
+        if not self.spreads_experts:
+            return (range(count),) * ranks
+        _require("tensor_parallel_size", ranks, count, "experts")
+        return tuple(even_runs(count, ranks))
+
+
+def _require(option: str, parts: int, count: int, things: str) -> None:
+    if parts > count:
+        raise ConfigError(
+            f"{option} is {parts}, but the model has only {count} {things}. "
+            f"Lower it to {count} or less."
+        )
 
 
 WHOLE = Shard(ALONE)

@@ -8,7 +8,8 @@ with immutable arrays fits too. Activations are [rows, features] in the platform
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from dataclasses import is_dataclass
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -50,9 +51,15 @@ class MemoryOps(ABC):
     ) -> LinearWeight:
         """Copy a matrix into the platform's layout. Floats take the engine's type."""
 
-    @abstractmethod
-    def repack_linear(self, packed: LinearWeight, weight: torch.Tensor) -> None:
-        """Overwrite a matrix of floats that has no activation, in place, so that graphs see it."""
+    def repack_linear(
+        self,
+        packed: LinearWeight,
+        weight: Weights,
+        bias: torch.Tensor | None = None,
+        activation: Activation | None = None,
+    ) -> None:
+        """`pack_linear` into the memory of `packed`, which has the same shape and format."""
+        self.overwrite(packed, self.pack_linear(weight, bias, activation))
 
     @abstractmethod
     def pack_experts(
@@ -63,6 +70,27 @@ class MemoryOps(ABC):
         routing: Routing,
     ) -> ExpertWeights:
         """`router` is [experts, hidden]. Experts are "silu_gate" MLPs; a list has one format."""
+
+    def repack_experts(
+        self,
+        packed: ExpertWeights,
+        router: torch.Tensor,
+        gate_ups: Sequence[Weights],
+        downs: Sequence[Weights],
+        routing: Routing,
+    ) -> None:
+        """`pack_experts` into the memory of `packed`, which has the same shapes and formats."""
+        self.overwrite(packed, self.pack_experts(router, gate_ups, downs, routing))
+
+    def overwrite(self, target: Any, source: Any) -> None:
+        """Copy the tensors of one packed value over those of another, so that graphs see them."""
+        if isinstance(target, torch.Tensor):
+            target.copy_(source)
+        elif is_dataclass(target):
+            self.overwrite([*vars(target).values()], [*vars(source).values()])
+        elif isinstance(target, list):
+            for pair in zip(target, source, strict=True):
+                self.overwrite(*pair)
 
     @abstractmethod
     def pack_vector(self, values: torch.Tensor) -> Tensor:

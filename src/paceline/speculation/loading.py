@@ -11,7 +11,6 @@ from paceline.exceptions import ConfigError
 from paceline.models import eagle, find_model
 from paceline.models.checkpoint import open_checkpoint
 from paceline.models.decoder import Decoder
-from paceline.models.eagle_parts import EagleParts
 from paceline.models.formats import WeightFormat, choose_format
 from paceline.models.interface import Model
 from paceline.models.loader import Loader
@@ -53,9 +52,8 @@ def find_drafter(speculation: Speculation, target: ModelConfig, is_native: bool)
             f"The drafter {args.model} has a vocabulary of {size} tokens, but "
             f"{target.files.model} has {target.vocab_size}. Use a drafter with the same one."
         )
-    weight_format = choose_format(config, args)
     if speculation.method == "draft_model":
-        return _find_draft_model(speculation, weight_format)
+        return _find_draft_model(speculation)
     if not is_native:
         raise ConfigError(
             f"{target.files.model} runs through transformers, whose states an EAGLE head cannot "
@@ -67,17 +65,17 @@ def find_drafter(speculation: Speculation, target: ModelConfig, is_native: bool)
             "weights, and set speculative_config.quantization to shrink them as they load."
         )
     eagle.check_fit(speculation.method, config, target)
-    return partial(_load_eagle, speculation, weight_format, target)
+    return partial(_load_eagle, speculation, choose_format(config, args), target)
 
 
-def _find_draft_model(speculation: Speculation, weight_format: WeightFormat) -> DrafterLoader:
+def _find_draft_model(speculation: Speculation) -> DrafterLoader:
     args, config = speculation.args, speculation.config
     assert args is not None and config is not None
-    build = find_model(config, args, weight_format)
+    found = find_model(config, args)
 
     def load(target: Target) -> Drafter:
         max_len = min(target.max_len, speculation.max_context)
-        model = build(target.ops, open_checkpoint(config, args), target.dtype, max_len)
+        model = found.load(target.ops, open_checkpoint(config, args), target.dtype, max_len)
         settings = model, speculation.shares_noise, target.max_step_tokens
         return Drafter(lambda lent: DraftModelProposer(lent, *settings), model.attention_specs)
 
@@ -92,13 +90,10 @@ def _load_eagle(
 ) -> Drafter:
     args, config, ops, model = speculation.args, speculation.config, target.ops, target.model
     assert args is not None and config is not None and isinstance(model, Decoder)
-    loader = Loader(ops, open_checkpoint(config, args), weight_format)
-    parts = EagleParts(config, target_config, loader, target.max_len)
-    head: eagle.EagleHead
-    if speculation.method == "eagle3":
-        head = eagle.Eagle3(parts, model, eagle.tapped_layers(config, target_config))
-    else:
-        head = eagle.Eagle(parts, model)
+    checkpoint = open_checkpoint(config, args)
+    kind = eagle.Eagle3 if speculation.method == "eagle3" else eagle.Eagle
+    head = kind(config, target_config, model, checkpoint)
+    head.load(Loader(ops, checkpoint, weight_format, target.max_len))
     inbox = head.new_inbox(target.max_padded_tokens)
     for number in set(head.tapped_layers):
         places = [index for index, other in enumerate(head.tapped_layers) if other == number]

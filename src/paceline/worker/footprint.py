@@ -1,13 +1,13 @@
 """Says that a model does not fit, with the figures, and if it can before any weight is read."""
 
+from typing import Any
+
 import torch
 
-from paceline.config import EngineArgs, ModelConfig
+from paceline.config import EngineArgs
 from paceline.config.parallel import num_ranks
 from paceline.exceptions import ConfigError
-from paceline.models import find_family
-from paceline.models.formats import WeightFormat
-from paceline.models.layout import LayerLayout, Layout
+from paceline.models import FoundModel
 from paceline.platforms.ops import Ops
 from paceline.units import format_bytes
 
@@ -17,16 +17,12 @@ _QUANTIZED_BITS = {"int4": 4, "int8": 8, "fp8": 8}
 class Footprint:
     """Made before a model is loaded. A host that runs out of memory kills without a word."""
 
-    def __init__(
-        self, args: EngineArgs, config: ModelConfig, form: WeightFormat, dtype: str, ops: Ops
-    ) -> None:
-        self._args = args
+    def __init__(self, args: EngineArgs, found: FoundModel[Any], dtype: str, ops: Ops) -> None:
+        self._args, kind = args, found.weight_format.kind
         self._free = ops.memory_usage().free
-        self._is_quantized = form.kind is not None
-        family = find_family(config, args)
-        count = _num_weights(family.read_layout(config)) if family else 0
-        bits = _QUANTIZED_BITS[form.kind] if form.kind else 8 * getattr(torch, dtype).itemsize
-        self._least_bytes = count * bits // 8 // num_ranks(args)  # 0 if it is not known
+        self._is_quantized = kind is not None
+        bits = _QUANTIZED_BITS[kind] if kind else 8 * getattr(torch, dtype).itemsize
+        self._least_bytes = found.network.size * bits // 8 if found.network else 0  # 0: unknown
 
     def require_room(self) -> None:
         if self._least_bytes > self._free:
@@ -47,17 +43,3 @@ class Footprint:
             "gpu_memory_utilization or max_num_batched_tokens, or use a smaller model. "
             f"{str(error).split(' If reserved')[0]}"
         )
-
-
-def _num_weights(layout: Layout) -> int:
-    """A lower bound: without the output head, which a model may share or not have."""
-    columns = sum(_columns(layout, layer) for layer in layout.layers)
-    return layout.hidden_size * (columns + layout.vocab_size)
-
-
-def _columns(layout: Layout, layer: LayerLayout) -> int:
-    """A layer's weights, divided by the hidden size."""
-    attention, mixture = layer.attention, layer.mixture
-    width = mixture.num_experts * mixture.intermediate_size if mixture else layout.intermediate_size
-    heads = 2 * (attention.num_heads + attention.num_kv_heads)
-    return heads * attention.head_dim + (3 if layout.activation.endswith("gate") else 2) * width

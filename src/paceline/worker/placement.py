@@ -6,12 +6,14 @@ from dataclasses import replace
 
 import torch
 
-from paceline.config import EngineArgs, ModelConfig
+from paceline.config import EngineArgs
 from paceline.config.drafter import read_speculation
 from paceline.config.parallel import Place
 from paceline.config.pooling import Pooling
 from paceline.exceptions import ConfigError
-from paceline.models import find_family
+from paceline.models.decoder import Decoder
+from paceline.models.layers import Experts
+from paceline.models.network import Network
 from paceline.models.shard import Shard
 from paceline.platforms import Platform, select_platform
 from paceline.platforms.collectives import Ranks
@@ -21,17 +23,8 @@ from paceline.worker.setup import Setup
 logger = logging.getLogger(__name__)
 
 
-def choose_shard(
-    args: EngineArgs, config: ModelConfig, pooling: Pooling | None, place: Place
-) -> Shard:
-    """Refuses what cannot be split in this way."""
-    shard = Shard(place, args.enable_expert_parallel, args.all2all_backend)
-    family = None if pooling and pooling.is_encoder else find_family(config, args)
-    if place.num_ranks > 1 and family is None:
-        raise ConfigError(
-            f"{args.model} cannot be split: that needs a decoder of a built-in family, not an "
-            "encoder or a model run through transformers. Use data_parallel_size for more devices."
-        )
+def choose_shard(args: EngineArgs, pooling: Pooling | None, place: Place) -> Shard:
+    """Refuses the options that cannot be split in this way."""
     if place.num_stages > 1 and pooling is not None:
         raise ConfigError(
             "A pooling model cannot be pipelined. Use tensor_parallel_size or data_parallel_size."
@@ -41,15 +34,22 @@ def choose_shard(
             f"Speculation by {spec.method} reads layers on other pipeline stages. "
             "Use tensor_parallel_size, or the method ngram or draft_model."
         )
-    layout = family.read_layout(config) if family else None
-    if layout is not None:
-        shard.check(layout, args.model)
+    return Shard(place, args.enable_expert_parallel, args.all2all_backend)
+
+
+def check_split(args: EngineArgs, network: Network | None, place: Place) -> None:
+    """Refuses a model that cannot be split. A decoder's layers have checked their own sizes."""
+    if place.num_ranks > 1 and not isinstance(network, Decoder):
+        raise ConfigError(
+            f"{args.model} cannot be split: that needs a decoder of a built-in family, not an "
+            "encoder or a model run through transformers. Use data_parallel_size for more devices."
+        )
     if args.enable_expert_parallel:
-        if layout is None or not any(layer.mixture for layer in layout.layers):
+        blocks = network.all_blocks() if isinstance(network, Decoder) else []
+        if not any(block.find(Experts) for block in blocks):
             logger.warning("enable_expert_parallel has no effect: %s has no experts.", args.model)
         elif args.data_parallel_size > 1:
             logger.warning("Each replica holds all experts, over its own tensor-parallel ranks.")
-    return shard
 
 
 def open_platform(args: EngineArgs, place: Place) -> Platform:

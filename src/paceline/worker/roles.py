@@ -10,13 +10,9 @@ from paceline.config import EngineArgs, ModelConfig
 from paceline.config.drafter import read_speculation
 from paceline.config.pooling import Pooling
 from paceline.exceptions import ConfigError
-from paceline.models import find_family, find_model
+from paceline.models import FoundModel
 from paceline.models.checkpoint import Checkpoint
-from paceline.models.formats import WeightFormat
-from paceline.models.interface import Model
-from paceline.models.loader import Loader
-from paceline.models.pooling import find_pooling_model
-from paceline.models.shard import WHOLE, Shard
+from paceline.models.interface import Model, PoolingModel
 from paceline.platforms.base import GraphSizes
 from paceline.platforms.ops import Ops
 from paceline.platforms.tensors import AttentionSpec, BatchShape, Tensor
@@ -43,20 +39,12 @@ class LoadedModel:
 
 
 class GeneratingRole:
-    def __init__(
-        self,
-        config: ModelConfig,
-        args: EngineArgs,
-        weight_format: WeightFormat,
-        shard: Shard = WHOLE,
-    ) -> None:
-        self._args, self._vocab_size = args, config.vocab_size
-        self._build = find_model(config, args, weight_format, shard)
+    def __init__(self, config: ModelConfig, args: EngineArgs, found: FoundModel[Model]) -> None:
+        self._args, self._vocab_size, self._build = args, config.vocab_size, found.load
         self._processors = load_processor_classes(args.logits_processors or [])
         self._load_drafter = None
         if (speculation := read_speculation(args)) is not None:
-            is_native = find_family(config, args) is not None
-            self._load_drafter = find_drafter(speculation, config, is_native)
+            self._load_drafter = find_drafter(speculation, config, found.network is not None)
 
     def load(
         self, ops: Ops, checkpoint: Checkpoint, dtype: str, limits: Limits, sizes: GraphSizes
@@ -105,27 +93,18 @@ def _speculator(
 
 
 class PoolingRole:
-    def __init__(
-        self,
-        config: ModelConfig,
-        args: EngineArgs,
-        weight_format: WeightFormat,
-        pooling: Pooling,
-        shard: Shard = WHOLE,
-    ) -> None:
+    def __init__(self, args: EngineArgs, pooling: Pooling, found: FoundModel[PoolingModel]) -> None:
         if args.speculates:
             raise ConfigError(
                 f"{args.model} gives embeddings or scores, so it has no tokens to speculate on. "
                 "Leave out speculative_config."
             )
-        self._weight_format, self._pooling, self._shard = weight_format, pooling, shard
-        self._build = find_pooling_model(config, args, pooling)
+        self._pooling, self._build = pooling, found.load
 
     def load(
         self, ops: Ops, checkpoint: Checkpoint, dtype: str, limits: Limits, sizes: GraphSizes
     ) -> LoadedModel:
-        loader = Loader(ops, checkpoint, self._weight_format, self._shard)
-        model = self._build(loader, limits.max_model_len)
+        model = self._build(ops, checkpoint, dtype, limits.max_model_len)
         rows = RowWriter(ops, limits.max_num_seqs, limits.max_model_len, limits.block_size)
 
         def make_runner(num_blocks: int) -> PoolingRunner:

@@ -1,13 +1,14 @@
 """Settles an engine's options against its platform. Whatever is refused here reads no weights."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from paceline.config import EngineArgs, ModelConfig
 from paceline.config.graphs import CUDAGraphMode
 from paceline.config.pooling import Pooling
 from paceline.exceptions import ConfigError
-from paceline.models import find_family
-from paceline.models.formats import WeightFormat
+from paceline.models import FoundModel
+from paceline.models.layers import Experts
 from paceline.platforms.base import AttentionBackend, Feature, GraphSizes, Platform
 from paceline.worker.graph_modes import Steps, resolve_graphs
 from paceline.worker.memory import Limits
@@ -43,28 +44,27 @@ class Setup:
 def resolve_setup(
     args: EngineArgs,
     config: ModelConfig,
-    weight_format: WeightFormat,
+    found: FoundModel[Any],
     pooling: Pooling | None,
     platform: Platform,
 ) -> Setup:
     backend = platform.attention_backend(args)
     if args.dtype != "auto":
         _require("dtype", args.dtype, platform, "dtypes", backend)
-    if weight_format.kind is not None:
-        _require("quantization", weight_format.kind, platform, "weight_kinds")
+    if found.weight_format.kind is not None:
+        _require("quantization", found.weight_format.kind, platform, "weight_kinds")
     _require("kv_cache_dtype", args.kv_cache_dtype, platform, "cache_dtypes", backend)
     limits = _resolve_limits(args, config, platform, backend, pooling)
 
-    family = find_family(config, args)
-    layers = family.read_layout(config).layers if family else ()
+    network = found.network
     needs = _features_of_options(args) | {
         Feature.POOLING: pooling is not None,
-        Feature.TRANSFORMERS: pooling is None and family is None,
-        Feature.EXPERTS: any(layer.mixture for layer in layers),
+        Feature.TRANSFORMERS: network is None,
+        Feature.EXPERTS: bool(network and network.find(Experts)),
     }
     for feature in filter(needs.get, Feature):
         _require_feature(feature, platform, backend)
-    backend.require_fit(layer.attention for layer in layers)
+    backend.require_fit(network.attention_specs if network else ())
 
     why_unrecordable = None
     if needs[Feature.POOLING] or needs[Feature.TRANSFORMERS]:

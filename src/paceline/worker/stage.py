@@ -4,13 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from paceline.config import EngineArgs, ModelConfig
+from paceline.config import EngineArgs
 from paceline.messages import TokenMask
-from paceline.models import find_model
+from paceline.models import FoundModel
 from paceline.models.checkpoint import Checkpoint
-from paceline.models.formats import WeightFormat
 from paceline.models.interface import Model
-from paceline.models.shard import Shard
 from paceline.platforms.base import GraphSizes
 from paceline.platforms.ops import Ops
 from paceline.platforms.schedule import shape_of
@@ -66,16 +64,8 @@ class StageRunner:
 
 
 class StageRole:
-    def __init__(
-        self,
-        config: ModelConfig,
-        args: EngineArgs,
-        weight_format: WeightFormat,
-        shard: Shard,
-        send: Send,
-    ) -> None:
-        self._args, self._send = args, send
-        self._build = find_model(config, args, weight_format, shard)
+    def __init__(self, args: EngineArgs, found: FoundModel[Model], send: Send) -> None:
+        self._args, self._send, self._build = args, send, found.load
 
     def load(
         self, ops: Ops, checkpoint: Checkpoint, dtype: str, limits: Limits, sizes: GraphSizes

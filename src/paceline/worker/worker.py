@@ -15,8 +15,9 @@ from paceline.config.pooling import Pooling, read_pooling
 from paceline.exceptions import ConfigError, EngineDeadError
 from paceline.loading_bar import loading_bar
 from paceline.messages import AdapterSpec, EngineInfo, TokenMask
+from paceline.models import FoundModel, find_model
 from paceline.models.checkpoint import open_checkpoint
-from paceline.models.formats import WeightFormat, choose_format
+from paceline.models.pooling import find_pooling_model
 from paceline.platforms.collectives import Ranks
 from paceline.platforms.ops import Ops
 from paceline.platforms.tensors import Tensor
@@ -65,12 +66,12 @@ class Worker:
     def _start(self, args: EngineArgs) -> None:
         # Everything that can be refused is refused before the weights are fetched.
         config, place = ModelConfig.load(args), self.place
-        weight_format = choose_format(config, args)
         pooling = read_pooling(args, config)
-        role = self._choose_role(args, config, weight_format, pooling)
+        found, role = self._choose_role(args, config, pooling)
+        placement.check_split(args, found.network, place)
         platform = placement.open_platform(args, place)
         args = placement.share_machine(args, platform, place)
-        setup = resolve_setup(args, config, weight_format, pooling, platform)
+        setup = resolve_setup(args, config, found, pooling, platform)
         if place.num_ranks > 1:
             self.ranks = placement.join_ranks(args, setup, place)
         checkpoint = open_checkpoint(config, args)
@@ -78,7 +79,7 @@ class Worker:
 
         self._ops = ops = platform.create_ops(getattr(torch, dtype), args)
         self.uses_host = platform.device_count() is None
-        self._footprint = Footprint(args, config, weight_format, dtype, ops)
+        self._footprint = Footprint(args, found, dtype, ops)
         self._footprint.require_room()
         if self.ranks is not None:
             most_tokens = setup.limits.largest_step(setup.warm_up_sizes)
@@ -93,14 +94,16 @@ class Worker:
             self._start_runner(ops, args, setup, loaded, config.vocab_size, dtype)
 
     def _choose_role(
-        self, args: EngineArgs, config: ModelConfig, form: WeightFormat, pooling: Pooling | None
-    ) -> GeneratingRole | PoolingRole | StageRole:
-        shard = placement.choose_shard(args, config, pooling, self.place)
+        self, args: EngineArgs, config: ModelConfig, pooling: Pooling | None
+    ) -> tuple[FoundModel[Any], GeneratingRole | PoolingRole | StageRole]:
+        shard = placement.choose_shard(args, pooling, self.place)
         if pooling is not None:
-            return PoolingRole(config, args, form, pooling, shard)
+            pooled = find_pooling_model(config, args, pooling, shard)
+            return pooled, PoolingRole(args, pooling, pooled)
+        found = find_model(config, args, shard)
         if self.place.is_last_stage:
-            return GeneratingRole(config, args, form, shard)
-        return StageRole(config, args, form, shard, self._send_on)
+            return found, GeneratingRole(config, args, found)
+        return found, StageRole(args, found, self._send_on)
 
     def _start_runner(
         self, ops: Ops, args: EngineArgs, setup: Setup, loaded: LoadedModel, vocab: int, dtype: str

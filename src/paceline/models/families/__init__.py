@@ -3,14 +3,24 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from paceline.config import ModelConfig
-from paceline.models.families import gemma, gpt2, granite, mistral, olmoe, phi3, qwen, smollm3
-from paceline.models.layout import Layout, common_layout
+from paceline.models.decoder import Decoder
+from paceline.models.families import (
+    gemma,
+    gpt2,
+    granite,
+    llama,
+    mistral,
+    olmoe,
+    phi3,
+    qwen,
+    smollm3,
+)
+from paceline.models.layers import Scope
 
 
 class Family(NamedTuple):
     architecture: str
-    read_layout: Callable[[ModelConfig], Layout]
+    declare: Callable[[Scope], Decoder]  # reads the config, and no weights
 
 
 FAMILIES = {
@@ -20,7 +30,8 @@ FAMILIES = {
     "gpt2": Family("GPT2LMHeadModel", gpt2.gpt2),
     "granite": Family("GraniteForCausalLM", granite.granite),
     "granitemoe": Family("GraniteMoeForCausalLM", granite.granite_moe),
-    "llama": Family("LlamaForCausalLM", common_layout),
+    "granitemoehybrid": Family("GraniteMoeHybridForCausalLM", granite.granite_4),
+    "llama": Family("LlamaForCausalLM", llama.llama),
     "ministral": Family("MinistralForCausalLM", mistral.mistral),
     "mistral": Family("MistralForCausalLM", mistral.mistral),
     "mixtral": Family("MixtralForCausalLM", mistral.mixtral),

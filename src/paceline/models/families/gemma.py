@@ -1,16 +1,15 @@
-"""Gemma 2 and 3: a norm after each block too, gains stored less one, and interleaved windows."""
+"""Gemma 2 and 3: a norm after each layer too, gains stored less one, and interleaved windows."""
 
-from dataclasses import replace
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
 
-from paceline.config import ModelConfig
-from paceline.models.layout import Layout, Names, common_layout
-from paceline.models.rotary import read_rotary
+from paceline.models.checkpoint import Naming
+from paceline.models.decoder import Decoder
+from paceline.models.layers import Attention, Block, Mlp, Norm, Scope
+from paceline.models.layers.attention import read_window
+from paceline.models.layers.feed_forward import read_activation
 
-_NAMES = Names(
-    output_norm="post_attention_layernorm",
-    mlp_norm="pre_feedforward_layernorm",
-    down_norm="post_feedforward_layernorm",
-)
 _DEFAULTS = {
     "num_attention_heads": 8,
     "num_key_value_heads": 4,
@@ -19,59 +18,79 @@ _DEFAULTS = {
     "sliding_window": 4096,
     "tie_word_embeddings": True,
 }
+_TEXT_TOWER = Naming(
+    renames={r"^(model\.)?language_model\.": ""},
+    foreign=("vision_tower.", "multi_modal_projector."),
+)
+_norm = partial(Norm, offset=1.0)
 
 
-def gemma2(config: ModelConfig) -> Layout:
-    config = config.with_defaults(attn_logit_softcapping=50.0, final_logit_softcapping=30.0)
-    return _gemma(config, period=2)
+def gemma2(model: Scope) -> Decoder:
+    caps = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
+    model = model.with_defaults(**_DEFAULTS, **caps)
+    softcap = _softcap(model, "attn_logit_softcapping")
+    blocks = [
+        _block(at, window=read_window(at, at.index % 2 == 0), softcap=softcap)
+        for at in model.blocks()
+    ]
+    return _decoder(model, blocks)
 
 
-def gemma3(config: ModelConfig) -> Layout:
+def gemma3(model: Scope, naming: Naming | None = None) -> Decoder:
     """A norm on each head, and a rotation of their own for the sliding layers."""
-    local = config.with_fields(rope_scaling=None, rope_theta=config.get("rope_local_base_freq"))
-    whole = _for_layers(config.with_defaults(rope_theta=1e6), "full_attention")
-    layout = _gemma(whole, period=config.size("sliding_window_pattern", 6))
-    rotary = read_rotary(
-        _for_layers(local, "sliding_attention"), layout.layers[0].attention.head_dim
+    model = model.with_defaults(**_DEFAULTS)
+    period = model.config.size("sliding_window_pattern", 6)
+
+    def block(at: Scope) -> Block:
+        window = read_window(at, (at.index + 1) % period != 0)
+        return _block(_with_rotation(at, window is not None), window=window, head_norm=_norm)
+
+    return _decoder(model, map(block, model.blocks()), naming)
+
+
+def gemma3_multimodal(model: Scope) -> Decoder:
+    """The text tower alone. With a vision tower, transformers never caps the logits."""
+    return gemma3(model.with_fields(final_logit_softcapping=None), _TEXT_TOWER)
+
+
+def _with_rotation(at: Scope, slides: bool) -> Scope:
+    kind, theta = ("sliding_attention", 1e4) if slides else ("full_attention", 1e6)
+    settings = at.config.section("rope_parameters").get(kind)
+    return at.with_fields(rope_parameters=settings, rope_theta=theta)
+
+
+def _block(at: Scope, **attention: Any) -> Block:
+    return Block(
+        Attention(
+            at / "self_attn",
+            _norm(at / "input_layernorm"),
+            scale=at.config.number("query_pre_attn_scalar") ** -0.5,
+            output_norm=_norm(at / "post_attention_layernorm"),
+            **attention,
+        ),
+        Mlp(
+            at / "mlp",
+            _norm(at / "pre_feedforward_layernorm"),
+            activation=read_activation(
+                at, "gelu_tanh_gate", "silu_gate", field="hidden_activation"
+            ),
+            output_norm=_norm(at / "post_feedforward_layernorm"),
+        ),
     )
-    return replace(layout, qk_norm="head").with_layers(
-        lambda _, layer: replace(layer, rotary=rotary) if layer.attention.window else layer
+
+
+def _decoder(model: Scope, blocks: Iterable[Block], naming: Naming | None = None) -> Decoder:
+    if model.config.get("use_bidirectional_attention"):
+        raise model.config.bad_field("use_bidirectional_attention", True, "false")
+    return Decoder(
+        model,
+        blocks,
+        norm=_norm(model / "norm"),
+        embedding_scale=model.width**0.5,
+        logit_softcap=_softcap(model, "final_logit_softcapping"),
+        naming=naming,
     )
 
 
-def gemma3_multimodal(config: ModelConfig) -> Layout:
-    """The text tower alone."""
-    names = replace(
-        _NAMES,
-        roots=("language_model.model.", "model.language_model."),
-        heads=("language_model.lm_head", "lm_head"),
-        foreign=("vision_tower.", "multi_modal_projector."),
-    )
-    return replace(gemma3(config), names=names)
-
-
-def _for_layers(config: ModelConfig, kind: str) -> ModelConfig:
-    """transformers 5 keeps each kind of layer's rotary settings under its name."""
-    settings = config.section("rope_parameters")
-    return config.with_fields(rope_parameters=settings.get(kind))
-
-
-def _gemma(config: ModelConfig, period: int) -> Layout:
-    if config.get("use_bidirectional_attention"):
-        raise config.bad_field("use_bidirectional_attention", True, "false")
-    config = config.with_defaults(**_DEFAULTS)
-    config = config.with_fields(hidden_act=config.get("hidden_activation"))
-    attention_cap, logit_cap = (
-        None if config.get(name) is None else config.number(name)
-        for name in ("attn_logit_softcapping", "final_logit_softcapping")
-    )
-    layout = replace(
-        common_layout(config, "gelu_tanh_gate"),
-        norm_kind="rms_plus_one",
-        embedding_scale=config.size("hidden_size") ** 0.5,
-        logit_softcap=logit_cap,
-        names=_NAMES,
-    )
-    scale = config.number("query_pre_attn_scalar") ** -0.5
-    layout = layout.with_attention(scale=scale, softcap=attention_cap)
-    return layout.with_windows(config, lambda index: (index + 1) % period != 0)
+def _softcap(model: Scope, field: str) -> float | None:
+    return None if model.config.get(field) is None else model.config.number(field)

@@ -1,47 +1,51 @@
 """GPT-2: learned positions, LayerNorm, biases everywhere and an MLP with no gate."""
 
-from dataclasses import replace
+from paceline.models.checkpoint import Naming
+from paceline.models.decoder import Decoder
+from paceline.models.layers import Attention, Block, Mlp, Norm, Scope, Table
+from paceline.models.layers.attention import head_sizes
+from paceline.models.layers.feed_forward import read_activation
 
-from paceline.config import ModelConfig
-from paceline.models.layout import LayerLayout, Layout, Names, common_layout
-
-_NAMES = Names(
-    roots=("transformer.", ""),
-    foreign=(".attn.bias", ".attn.masked_bias"),  # causal masks
-    transposed=True,
-    embedding="wte",
-    positions="wpe",
-    layers="h",
-    final_norm="ln_f",
-    attention_norm="ln_1",
-    qkv=("attn.c_attn",),
-    output="attn.c_proj",
-    mlp_norm="ln_2",
-    up=("mlp.c_fc",),
-    down="mlp.c_proj",
-)
+_NAMING = Naming(foreign=(".attn.bias", ".attn.masked_bias"), transposed=True)  # causal masks
 
 
-def gpt2(config: ModelConfig) -> Layout:
-    config = config.with_defaults(
-        intermediate_size=config.size("n_inner", 4 * config.size("hidden_size")),
-        hidden_act=config.get("activation_function"),
-        tie_word_embeddings=True,
+def gpt2(model: Scope) -> Decoder:
+    model = model.named("transformer").with_defaults(tie_word_embeddings=True)
+    return Decoder(
+        model,
+        map(_block, model.blocks("h")),
+        norm=_norm(model / "ln_f"),
+        embedding="wte",
+        positions=Table(model / "wpe", model.config.context_length),
+        naming=_NAMING,
     )
 
-    def rescale(index: int, layer: LayerLayout) -> LayerLayout:
-        scale = layer.attention.scale if config.get("scale_attn_weights", True) else 1
-        if config.get("scale_attn_by_inverse_layer_idx"):
-            scale /= index + 1
-        return LayerLayout(replace(layer.attention, scale=scale), rotary=None)
 
-    return replace(
-        common_layout(config, "gelu_tanh").with_layers(rescale),
-        norm_kind="layer",
-        norm_eps=config.number("layer_norm_epsilon", 1e-5),
-        qkv_bias=True,
-        output_bias=True,
-        mlp_bias=True,
-        num_positions=config.context_length,
-        names=_NAMES,
+def _block(at: Scope) -> Block:
+    scale = head_sizes(at)[2] ** -0.5 if at.config.get("scale_attn_weights", True) else 1
+    if at.config.get("scale_attn_by_inverse_layer_idx"):
+        scale /= at.index + 1
+    return Block(
+        Attention(
+            at / "attn",
+            _norm(at / "ln_1"),
+            bias=True,
+            rotary=None,
+            scale=scale,
+            qkv=("c_attn",),
+            output="c_proj",
+        ),
+        Mlp(
+            at / "mlp",
+            _norm(at / "ln_2"),
+            activation=read_activation(at, "gelu_tanh", "gelu", field="activation_function"),
+            inner=at.config.size("n_inner", 4 * at.width),
+            bias=True,
+            up=("c_fc",),
+            down="c_proj",
+        ),
     )
+
+
+def _norm(at: Scope) -> Norm:
+    return Norm(at, eps=at.config.number("layer_norm_epsilon", 1e-5), centers=True)

@@ -1,20 +1,26 @@
 """Mistral and Ministral: sliding windows. Mixtral: experts too."""
 
-from paceline.config import ModelConfig
-from paceline.models.layout import ExpertNames, Layout, common_layout
-
-_EXPERTS = ExpertNames(
-    routers=("block_sparse_moe.gate", "mlp.gate"),
-    separate=tuple(f"block_sparse_moe.experts.{{}}.{name}" for name in ("w1", "w3", "w2")),
-)
+from paceline.models.checkpoint import Naming
+from paceline.models.decoder import Decoder
+from paceline.models.families.llama import llama_block
+from paceline.models.layers import Experts, Norm, Scope
+from paceline.models.layers.attention import read_window, window_size
 
 
-def mistral(config: ModelConfig) -> Layout:
-    config = config.with_defaults(sliding_window=4096, num_key_value_heads=8)
-    return common_layout(config).with_windows(config, lambda _: True)
+def mistral(model: Scope) -> Decoder:
+    model = model.with_defaults(sliding_window=4096, num_key_value_heads=8)
+    blocks = [llama_block(at, bias=False, window=read_window(at, True)) for at in model.blocks()]
+    return Decoder(model, blocks)
 
 
-def mixtral(config: ModelConfig) -> Layout:
-    config = config.with_defaults(sliding_window=None, rope_theta=1e6, rms_norm_eps=1e-5)
-    layout = mistral(config)
-    return layout.with_experts(config, layout.intermediate_size, True, _EXPERTS)
+def mixtral(model: Scope) -> Decoder:
+    model = model.with_defaults(
+        num_key_value_heads=8, num_experts_per_tok=2, rope_theta=1e6, rms_norm_eps=1e-5
+    )
+
+    def experts(at: Scope, norm: Norm) -> Experts:
+        at = at.sibling("block_sparse_moe")
+        return Experts(at, norm, renormalize=True, separate=("w1", "w3", "w2"))
+
+    blocks = [llama_block(at, experts, bias=False, window=window_size(at)) for at in model.blocks()]
+    return Decoder(model, blocks, naming=Naming({r"\.mlp\.": ".block_sparse_moe."}))

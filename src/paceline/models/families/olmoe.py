@@ -1,13 +1,35 @@
 """OLMoE: experts, and one norm across all query heads and one across all key heads."""
 
-from dataclasses import replace
+from functools import partial
 
-from paceline.config import ModelConfig
-from paceline.models.layout import Layout, common_layout
+from paceline.models.decoder import Decoder
+from paceline.models.families.llama import llama_block
+from paceline.models.layers import Attention, Experts, Forward, Norm, Scope
+from paceline.platforms.tensors import Tensor
 
 
-def olmoe(config: ModelConfig) -> Layout:
-    if (limit := config.get("clip_qkv")) is not None:
-        raise config.bad_field("clip_qkv", limit, "null, unless model_impl is 'transformers'")
-    layout = replace(common_layout(config.with_defaults(rms_norm_eps=1e-5)), qk_norm="projection")
-    return layout.with_experts(config, layout.intermediate_size, bool(config.get("norm_topk_prob")))
+def olmoe(model: Scope) -> Decoder:
+    if (limit := model.config.get("clip_qkv")) is not None:
+        raise model.config.bad_field("clip_qkv", limit, "null, unless model_impl is 'transformers'")
+    model = model.with_defaults(rms_norm_eps=1e-5, num_experts_per_tok=8)
+    experts = partial(Experts, renormalize=bool(model.config.get("norm_topk_prob")))
+    return Decoder(model, [llama_block(at, experts, _Attention) for at in model.blocks()])
+
+
+class _Attention(Attention):
+    def __init__(self, at: Scope, norm: Norm) -> None:
+        super().__init__(at, norm)
+        (q_size, q), (k_size, k), _ = self.parts
+        self.q_norm = Norm(at / "q_norm", q_size, columns=q)
+        self.k_norm = Norm(at / "k_norm", k_size, columns=k)
+        # Each norm's first column here, and its width over all ranks, counting copies of keys.
+        self._spans = (0, q_size), (len(q), k_size * self.heads.copies)
+
+    def project(self, x: Tensor, step: Forward) -> Tensor:
+        qkv = super().project(x, step)
+        for norm, (start, width) in zip((self.q_norm, self.k_norm), self._spans, strict=True):
+            if step.group is None:
+                qkv = step.ops.normalize(qkv, norm.packed, start=start)
+            else:
+                qkv = step.group.normalize(qkv, norm.packed, start, width)
+        return qkv

@@ -1,12 +1,19 @@
-"""Phi-3, 3.5 and 4: fused projections."""
+"""Phi-3, 3.5 and 4: fused projections, and heads that may rotate only in part."""
 
-from dataclasses import replace
+from functools import partial
 
-from paceline.config import ModelConfig
-from paceline.models.layout import Layout, Names, common_layout
+from paceline.models.decoder import Decoder
+from paceline.models.families.llama import llama_block
+from paceline.models.layers import Mlp, Scope
+from paceline.models.layers.attention import window_size
 
 
-def phi3(config: ModelConfig) -> Layout:
-    layout = common_layout(config.with_defaults(rms_norm_eps=1e-5))
-    names = Names(qkv=("self_attn.qkv_proj",), up=("mlp.gate_up_proj",))
-    return replace(layout, names=names).with_windows(config, lambda _: True)
+def phi3(model: Scope) -> Decoder:
+    model, mlp = model.with_defaults(rms_norm_eps=1e-5), partial(Mlp, up=("gate_up_proj",))
+    blocks = [
+        llama_block(
+            at, mlp, qkv=("qkv_proj",), bias=False, rotary="partial", window=window_size(at)
+        )
+        for at in model.blocks()
+    ]
+    return Decoder(model, blocks)

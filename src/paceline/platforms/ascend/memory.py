@@ -44,9 +44,6 @@ class AscendMemoryOps(MemoryOps):
         packed_bias = None if bias is None else self.pack_activations(bias)
         return Linear(self.pack_activations(_floats(weight)), packed_bias, activation)
 
-    def repack_linear(self, packed: Linear, weight: torch.Tensor) -> None:
-        packed.matrix.copy_(weight.to(self._npu.dtype))
-
     def pack_experts(
         self,
         router: torch.Tensor,

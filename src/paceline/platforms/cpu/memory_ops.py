@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -38,8 +39,15 @@ class CpuMemoryOps(MemoryOps):
     ) -> PackedWeight:
         return self._packer.pack([weight], bias, activation)
 
-    def repack_linear(self, packed: PackedWeight, weight: torch.Tensor) -> None:
-        self._packer.fill(packed.matrix, packed.panels, weight)
+    def repack_linear(
+        self,
+        packed: PackedWeight,
+        weight: Weights,
+        bias: torch.Tensor | None = None,
+        activation: Activation | None = None,
+    ) -> None:
+        """Not through a new copy, since the arena never takes memory back."""
+        self._packer.pack([weight], bias, activation, into=packed)
 
     def pack_experts(
         self,
@@ -51,6 +59,24 @@ class CpuMemoryOps(MemoryOps):
         pack = self._packer.pack
         packed_router = self._router_packer.pack([router])
         return PackedExperts(packed_router, pack(gate_ups, None, "silu_gate"), pack(downs), routing)
+
+    def repack_experts(
+        self,
+        packed: PackedExperts,
+        router: torch.Tensor,
+        gate_ups: Sequence[Weights],
+        downs: Sequence[Weights],
+        routing: Routing,
+    ) -> None:
+        self._router_packer.pack([router], into=packed.router)
+        self._packer.pack(gate_ups, None, "silu_gate", into=packed.gate_ups)
+        self._packer.pack(downs, into=packed.downs)
+
+    def overwrite(self, target: Any, source: Any) -> None:
+        if isinstance(target, Array):
+            self._device.launch("copy", 1, target.address, source.address, source.nbytes)
+        else:
+            super().overwrite(target, source)
 
     def pack_vector(self, values: torch.Tensor) -> Array:
         return self.pack_activations(values)

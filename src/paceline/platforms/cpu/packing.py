@@ -30,32 +30,37 @@ class Packer:
         stack: Sequence[Weights],
         bias: torch.Tensor | None = None,
         activation: Activation | None = None,
+        into: PackedWeight | None = None,
     ) -> PackedWeight:
-        """Place matrices of one shape and format end to end. The result describes the first."""
+        """Place matrices of one shape and format end to end. The result describes the first.
+
+        They go to new memory, or to that of `into`.
+        """
+        start, bias_start = (into.matrix.address, into.bias_address) if into else (NULL, NULL)
         gated = is_gated(activation)
         function = Function[(activation or "identity").removesuffix("_gate").upper()]
         panels = math.ceil(stack[0].shape[0] / self._device.kernels.panel_width)
-        matrix = self._pack_stack(stack, self._dtype, panels, gated)
+        matrix = self._pack_stack(stack, self._dtype, panels, gated, start)
         if bias is None:
             return PackedWeight(matrix, panels, NULL, function)
         packed_bias = self._pack_stack(
-            [bias.to(self._dtype)[:, None]], torch.float32, panels, gated
+            [bias.to(self._dtype)[:, None]], torch.float32, panels, gated, bias_start
         )
         return PackedWeight(matrix, panels, packed_bias.address, function)
 
     def _pack_stack(
-        self, stack: Sequence[Weights], dtype: torch.dtype, panels: int, gated: bool
+        self, stack: Sequence[Weights], dtype: torch.dtype, panels: int, gated: bool, start: int
     ) -> Matrix:
         matrix = _describe(stack[0], dtype, gated)
         if self._in_twins and matrix.format is Format.BFLOAT16 and matrix.inputs % 2 == 0:
             matrix = matrix._replace(format=Format.BFLOAT16_TWINS)
         size = panels * self._device.kernels.panel_width * matrix.row_bytes
-        start = self._device.arena.dense(len(stack) * size)
+        start = start or self._device.arena.dense(len(stack) * size)
         for index, weights in enumerate(stack):
-            self.fill(matrix._replace(address=start + index * size), panels, weights)
+            self._fill(matrix._replace(address=start + index * size), panels, weights)
         return matrix._replace(address=start)
 
-    def fill(self, matrix: Matrix, panels: int, weights: Weights) -> None:
+    def _fill(self, matrix: Matrix, panels: int, weights: Weights) -> None:
         parts: list[torch.Tensor | None]
         if isinstance(weights, Quantized):
             zeros = None if weights.zeros is None else weights.zeros.bfloat16()

@@ -34,9 +34,6 @@ class GpuLayoutOps(MemoryOps):
     ) -> weights.GpuWeight:
         return weights.pack([weight], bias, activation, self.load_device, self._dtype)
 
-    def repack_linear(self, packed: weights.GpuWeight, weight: torch.Tensor) -> None:
-        packed.matrix.copy_(weight)
-
     def pack_experts(
         self,
         router: torch.Tensor,

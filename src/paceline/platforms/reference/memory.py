@@ -49,10 +49,6 @@ class ReferenceMemoryOps(MemoryOps):
     def _round(self, values: torch.Tensor) -> torch.Tensor:
         return self.pack_activations(values.to(self._dtype))
 
-    def repack_linear(self, packed: PlainWeight, weight: torch.Tensor) -> None:
-        assert isinstance(packed.matrix, torch.Tensor)
-        packed.matrix.copy_(self._round(weight))
-
     def pack_experts(
         self,
         router: torch.Tensor,

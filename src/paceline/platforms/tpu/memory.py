@@ -47,8 +47,9 @@ class TpuMemoryOps(MemoryOps):
     ) -> Matrix:
         return self._put(self._host_matrix(weight, bias, activation))
 
-    def repack_linear(self, packed: Matrix, weight: torch.Tensor) -> None:
-        packed.values.array = self.pack_linear(weight).values.array
+    def overwrite(self, target: Any, source: Any) -> None:
+        for old, new in zip(jax.tree.leaves(target), jax.tree.leaves(source), strict=True):
+            old.array = new.array
 
     def pack_experts(
         self,

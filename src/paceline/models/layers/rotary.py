@@ -7,6 +7,8 @@ import numpy as np
 import torch
 
 from paceline.config import ModelConfig
+from paceline.models.layers.base import Weight
+from paceline.models.loader import Loader
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,20 +18,39 @@ class Rotary:
     # LongRoPE: the frequencies for an engine whose context is longer than so many positions.
     beyond: tuple[int, torch.Tensor] | None = None
 
+    def frequencies_for(self, num_positions: int) -> torch.Tensor:
+        if self.beyond is not None and num_positions > self.beyond[0]:
+            return self.beyond[1]
+        return self.frequencies
+
     def table(self, num_positions: int) -> np.ndarray:
         """float32 [num_positions, 2 * pairs]: cosines, then sines."""
-        frequencies = self.frequencies
-        if self.beyond is not None and num_positions > self.beyond[0]:
-            frequencies = self.beyond[1]
-        angles = torch.arange(num_positions).float()[:, None] * frequencies
+        angles = torch.arange(num_positions).float()[:, None] * self.frequencies_for(num_positions)
         return (torch.cat([angles.cos(), angles.sin()], dim=1) * self.gain).numpy()
 
 
-def read_rotary(config: ModelConfig, head_dim: int) -> Rotary:
+class RotaryTable(Weight):
+    """Computed, not read. Layers with equal settings share one."""
+
+    def __init__(self, rotary: Rotary) -> None:
+        self.rotary = rotary
+
+    def load(self, loader: Loader) -> None:
+        if self.packed is None:
+            frequencies = self.rotary.frequencies_for(loader.max_len)
+            key = self.rotary.gain, *frequencies.tolist()
+            if key not in loader.constants:
+                loader.constants[key] = loader.ops.upload(self.rotary.table(loader.max_len))
+            self.packed = loader.constants[key]
+
+
+def read_rotary(config: ModelConfig, head_dim: int, may_be_partial: bool) -> Rotary:
     rope = config.rope
     width = int(head_dim * rope.number("partial_rotary_factor", 1))
+    share = rope.get("partial_rotary_factor")
+    if width != head_dim and not may_be_partial:
+        raise rope.bad_field("partial_rotary_factor", share, f"1 in a {config.model_type} model")
     if width % 2 or not 0 < width <= head_dim:
-        share = rope.get("partial_rotary_factor")
         raise rope.bad_field("partial_rotary_factor", share, f"an even share of {head_dim}")
     exponents = torch.arange(0, width, 2).float() / width
     plain = Rotary(1.0 / rope.number("rope_theta", 10000.0) ** exponents)

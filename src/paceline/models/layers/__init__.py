@@ -1,0 +1,21 @@
+"""The layers that families are made of. They declare their weights and caches, and read none."""
+
+from paceline.models.layers.attention import Attention
+from paceline.models.layers.base import Block, Forward, KvCache, Layer, Scope, Weight
+from paceline.models.layers.feed_forward import Experts, Mlp
+from paceline.models.layers.weights import Linear, Norm, Table
+
+__all__ = [
+    "Attention",
+    "Block",
+    "Experts",
+    "Forward",
+    "KvCache",
+    "Layer",
+    "Linear",
+    "Mlp",
+    "Norm",
+    "Scope",
+    "Table",
+    "Weight",
+]

@@ -1,0 +1,130 @@
+"""What every layer is made from, what it declares, and what it is handed in a forward pass."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self, TypeVar
+
+from paceline.config import ModelConfig
+from paceline.models.loader import Loader
+from paceline.models.shard import WHOLE, Shard
+from paceline.platforms.collectives import Group
+from paceline.platforms.ops import Ops
+from paceline.platforms.tensors import AttentionSpec, Batch, LayerCache, Tensor
+
+_Part = TypeVar("_Part")
+
+
+@dataclass(frozen=True)
+class Scope:
+    """A place in a checkpoint, such as `model.layers.3.mlp`, with the config that applies there."""
+
+    config: ModelConfig
+    shard: Shard = WHOLE
+    name: str = "model"
+    index: int = 0  # of the block that this place is in
+
+    def __truediv__(self, child: str) -> Self:
+        return replace(self, name=f"{self.name}.{child}")
+
+    @property
+    def width(self) -> int:
+        """Of the residual stream."""
+        return self.config.size("hidden_size")
+
+    def blocks(self, child: str = "layers") -> list[Self]:
+        count = self.config.size("num_hidden_layers")
+        return [replace(self / f"{child}.{index}", index=index) for index in range(count)]
+
+    def named(self, name: str) -> Self:
+        return replace(self, name=name)
+
+    def sibling(self, name: str) -> Self:
+        return self.named(f"{self.name.rpartition('.')[0]}.{name}")
+
+    def with_fields(self, **fields: Any) -> Self:
+        return replace(self, config=self.config.with_fields(**fields))
+
+    def with_defaults(self, **fields: Any) -> Self:
+        return replace(self, config=self.config.with_defaults(**fields))
+
+
+class Weight:
+    """Tensors of a checkpoint that become one value on the device."""
+
+    packed: Any = None  # that value, in the platform's layout, once it is loaded
+    sources: tuple[str, ...] = ()  # the modules that hold the tensors
+    size: int = 0  # the number of elements that this rank keeps
+
+    def load(self, loader: Loader) -> None:
+        """Set `packed`. A later call writes to the same addresses, so that graphs stay valid."""
+        raise NotImplementedError
+
+    def _keep(self, ops: Ops, value: Any) -> None:
+        """Make a small value that is already on the device the `packed` one."""
+        if self.packed is None:
+            self.packed = value
+        else:
+            ops.overwrite(self.packed, value)
+
+
+@dataclass(frozen=True, eq=False)
+class KvCache:
+    """A claim on the KV cache. Layers that hold the same one share their keys and values."""
+
+    spec: AttentionSpec
+
+
+@dataclass
+class Forward:
+    """One forward pass, as its layers see it."""
+
+    ops: Ops
+    group: Group | None = None  # the ranks that hold the other parts of these layers
+    batch: Batch | None = None  # None in a pass that does not attend
+    caches: Mapping[KvCache, LayerCache] = field(default_factory=dict)
+    adapter_slots: Tensor | None = None  # int32 [T]: each token's LoRA slot, or -1
+    keep: Tensor | None = None  # int32: set in the last block, to the rows that will be read
+
+    def trim(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        """Drop the rows that are not in `keep`. A layer calls this once it has mixed tokens."""
+        keep, self.keep = self.keep, None
+        if keep is None:
+            return tensors
+        if self.adapter_slots is not None:
+            self.adapter_slots = self.ops.take(self.adapter_slots, keep)
+        return tuple(self.ops.take(tensor, keep) for tensor in tensors)
+
+
+class Module:
+    """Declares weights, caches, ops and other modules by keeping them in public attributes."""
+
+    def find(self, kind: type[_Part]) -> list[_Part]:
+        """All that is declared here and below, once each, in the order it was declared in."""
+        return list(dict.fromkeys(part for part in self._parts() if isinstance(part, kind)))
+
+    def _parts(self) -> Iterator[object]:
+        for name, value in vars(self).items():
+            if not name.startswith("_"):
+                for part in value if isinstance(value, list) else [value]:
+                    yield part
+                    if isinstance(part, Module):
+                        yield from part._parts()
+
+
+class Layer(Module, ABC):
+    @abstractmethod
+    def __call__(self, x: Tensor, step: Forward) -> Tensor:
+        """The residual stream [T, width] after this layer. It may overwrite `x`."""
+
+
+class Block(Layer):
+    """Layers that run in turn: one of a config's `num_hidden_layers`."""
+
+    def __init__(self, *layers: Layer) -> None:
+        self.layers = list(layers)
+
+    def __call__(self, x: Tensor, step: Forward) -> Tensor:
+        for layer in self.layers:
+            x = layer(x, step)
+        return x

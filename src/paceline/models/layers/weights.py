@@ -1,0 +1,185 @@
+"""The weights that most layers are made of: norms, projections and small embeddings."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import torch
+
+from paceline.exceptions import ModelLoadError
+from paceline.models.layers.base import Forward, Layer, Scope, Weight
+from paceline.models.loader import Loader
+from paceline.models.shard import Cut, as_slice
+from paceline.platforms import tensors
+from paceline.platforms.ops import Ops
+from paceline.platforms.tensors import Activation, LinearWeight, Tensor
+from paceline.platforms.weights import Weights, format_of
+
+
+class Norm(Weight, Layer):
+    """An RMS norm; with `centers`, a LayerNorm. Products take it as an argument, and fuse it."""
+
+    def __init__(
+        self,
+        at: Scope,
+        size: int | None = None,
+        *,
+        eps: float | None = None,
+        centers: bool = False,
+        offset: float = 0.0,
+        columns: range | None = None,
+    ) -> None:
+        """Its gain is the stored one plus `offset`. This rank holds `columns` of the `size`."""
+        self.sources, self._whole = (at.name,), size or at.width
+        self._columns = columns or range(self._whole)
+        self.size = len(self._columns)
+        self._eps = eps or at.config.number("rms_norm_eps", 1e-6)
+        self._centers, self._offset = centers, offset
+        self.scale = 1.0  # multiplies the result
+
+    def __call__(self, x: Tensor, step: Forward) -> Tensor:
+        return step.ops.normalize(x, self.packed)
+
+    def read(self, loader: Loader) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The gain and the bias."""
+        [name], window = self.sources, (as_slice(self._columns),)
+        gain = loader.tensor(f"{name}.weight", self._whole, window=window)
+        if (self._offset, self.scale) != (0, 1):
+            gain = (gain.float() + self._offset) * self.scale
+        if not self._centers:
+            return gain, None
+        return gain, loader.tensor(f"{name}.bias", self._whole, window=window) * self.scale
+
+    def load(self, loader: Loader) -> None:
+        ops, (gain, bias) = loader.ops, self.read(loader)
+        packed_bias = None if bias is None else ops.pack_vector(bias)
+        self._keep(ops, tensors.Norm(ops.pack_vector(gain), self._eps, packed_bias))
+
+
+# Makes a family's kind of norm, given its place and perhaps its size.
+NormKind: TypeAlias = Callable[..., Norm]
+
+
+class MatrixWeight(Weight):
+    """A weight that may be quantized. Its format decides its layout, so a reload must keep it."""
+
+    _formats: list[object] | None = None
+
+    def _keep_format(self, *matrices: Weights) -> None:
+        formats = [format_of(matrix) for matrix in matrices]
+        if self._formats not in (None, formats):
+            raise ModelLoadError(
+                f"The new {self.sources[0]} is not quantized as the loaded one is, "
+                "so it cannot take its place. Start a new engine."
+            )
+        self._formats = formats
+
+    def _pack(
+        self,
+        ops: Ops,
+        matrix: Weights,
+        bias: torch.Tensor | None = None,
+        activation: Activation | None = None,
+    ) -> None:
+        self._keep_format(matrix)
+        if self.packed is None:
+            self.packed = ops.pack_linear(matrix, bias, activation)
+        else:
+            ops.repack_linear(self.packed, matrix, bias, activation)
+
+
+class LoraStack(NamedTuple):
+    """The A and B matrices of all LoRA slots. Each slot owns a run of `width` of A's outputs."""
+
+    a: LinearWeight  # [slots * width, inputs]
+    b: LinearWeight  # [outputs, slots * width]: within a slot, block-diagonal over fused modules
+    width: int
+
+
+@dataclass(eq=False)
+class Linear(MatrixWeight):
+    """Projections of one input, stacked into one matrix. LoRA adapts these."""
+
+    outputs: dict[str, int]  # each module's name and its number of rows, in the order they stack
+    inputs: int
+    cut: Cut  # the part of the stacked matrix that this rank holds
+    has_bias: bool = False
+    activation: Activation | None = None
+    lora: LoraStack | None = None
+
+    def __post_init__(self) -> None:
+        self.sources = tuple(self.outputs)
+        self.size = sum(map(len, self.cut.rows)) * len(self.cut.columns)
+
+    def __call__(
+        self, x: Tensor, step: Forward, norm: Norm | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        """As `Ops.linear`, plus what each token's adapter adds before the activation."""
+        ops, lora, fused = step.ops, self.lora, norm.packed if norm else None
+        if lora is not None and step.adapter_slots is not None:
+            low = ops.linear(x, lora.a, norm=fused)
+            low = ops.keep_columns(low, step.adapter_slots, lora.width)
+            residual = ops.linear(low, lora.b, residual=residual)
+        return ops.linear(x, self.packed, norm=fused, residual=residual)
+
+    def add_to(self, x: Tensor, inner: Tensor, step: Forward, norm: Norm | None = None) -> Tensor:
+        """x + norm(self(inner)). Ranks that each hold some columns add up their results."""
+        group = step.group
+        adds_x = norm is None and (group is None or group.rank == 0)
+        y = self(inner, step, residual=x if adds_x else None)
+        if group is not None:
+            y = group.sum(y)
+        return y if norm is None else step.ops.normalize(y, norm.packed, residual=x)
+
+    def read(self, loader: Loader) -> tuple[Weights, torch.Tensor | None]:
+        """The matrix and the bias. Of ranks that add up their results, the first has the bias."""
+        biases = [
+            loader.tensor(f"{name}.bias", self.outputs[name], window=(as_slice(rows),))
+            for name, rows in self.cut.by_module(self.outputs)
+            if self.has_bias and self.cut.columns.start == 0
+        ]
+        matrix = loader.matrix(self.outputs, self.inputs, self.cut)
+        return matrix, torch.cat(biases) if biases else None
+
+    def load(self, loader: Loader) -> None:
+        self._pack(loader.ops, *self.read(loader), self.activation)
+
+
+def from_stream(
+    at: Scope,
+    names: tuple[str, ...],
+    parts: list[tuple[int, range]],
+    has_bias: bool,
+    activation: Activation | None = None,
+) -> Linear:
+    """A projection of the residual stream, split over ranks by its rows.
+
+    Each of `parts` is a number of outputs, and the run of them that this rank holds. There is a
+    module for each part, or a single one that holds them all.
+    """
+    sizes, rows, start = [size for size, _ in parts], [], 0
+    for size, own in parts:
+        rows.append(range(start + own.start, start + own.stop))
+        start += size
+    modules = [(at / name).name for name in names]
+    outputs = dict(zip(modules, sizes if len(names) > 1 else [start], strict=True))
+    return Linear(outputs, at.width, Cut(tuple(rows), range(at.width)), has_bias, activation)
+
+
+def to_stream(at: Scope, inputs: int, own: range, has_bias: bool) -> Linear:
+    """A projection that adds to the residual stream. This rank holds its columns `own`."""
+    return Linear({at.name: at.width}, inputs, Cut((range(at.width),), own), has_bias)
+
+
+class Table(MatrixWeight):
+    """An embedding of positions or token types, which is too small to split or quantize."""
+
+    def __init__(self, at: Scope, rows: int, first_row: int = 0) -> None:
+        self.sources, self._shape, self._first_row = (at.name,), (rows, at.width), first_row
+        self.size = (rows - first_row) * at.width
+
+    def add_to(self, x: Tensor, indices: Tensor, step: Forward) -> Tensor:
+        return step.ops.embed(self.packed, indices, residual=x)
+
+    def load(self, loader: Loader) -> None:
+        self._pack(loader.ops, loader.stored(self.sources[0], *self._shape)[self._first_row :])

@@ -1,0 +1,56 @@
+"""`Network`: a whole model made of layers. It is declared from a config, and loaded later."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from paceline.models.checkpoint import Naming
+from paceline.models.layers.base import Forward, KvCache, Module, Scope, Weight
+from paceline.models.layers.vocabulary import HEAD
+from paceline.models.loader import Loader
+from paceline.platforms.tensors import AttentionSpec, Batch, LayerCache
+
+
+class Network(Module):
+    """Its list of weights drives loading, reloading, LoRA's targets and its size estimate."""
+
+    def __init__(self, at: Scope, naming: Naming) -> None:
+        self._place = at.shard.place
+        # A checkpoint of the bare trunk, as `AutoModel` saves it, leaves out the root.
+        rooted = {rf"^(?!{re.escape(at.name)}\.|{HEAD}\b)": f"{at.name}."}
+        self.naming = replace(naming, renames={**naming.renames, **rooted})
+
+    @cached_property
+    def _caches(self) -> list[KvCache]:
+        return self.find(KvCache)
+
+    @cached_property
+    def attention_specs(self) -> list[AttentionSpec]:
+        return [cache.spec for cache in self._caches]
+
+    @property
+    def size(self) -> int:
+        """The number of elements in this rank's weights."""
+        return sum(weight.size for weight in self.find(Weight))
+
+    def load(self, loader: Loader) -> None:
+        """Read every weight. A later call reads them again, in place, so graphs stay valid."""
+        self._ops = loader.ops
+        self._group = loader.ops.shards if self._place.num_shards > 1 else None
+        checkpoint, loader = loader.checkpoint, replace(loader, transposed=self.naming.transposed)
+        checkpoint.use_names(self.naming)
+        checkpoint.pass_over(*(f"{name}." for name in self._held_elsewhere()))
+        for weight in self.find(Weight):
+            weight.load(loader)
+        if self._place.shard == 0:  # the others would repeat its warning
+            checkpoint.finish()
+
+    def begin(self, batch: Batch | None = None, caches: Sequence[LayerCache] = ()) -> Forward:
+        """Start a pass. One that attends has a batch, and a cache for each of `attention_specs`."""
+        held = {} if batch is None else dict(zip(self._caches, caches, strict=True))
+        return Forward(self._ops, self._group, batch, held)
+
+    def _held_elsewhere(self) -> list[str]:
+        """The modules that belong to the model, but not to this pipeline stage."""
+        return []
