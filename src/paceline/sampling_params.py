@@ -1,15 +1,13 @@
 """`SamplingParams`: how a request picks its tokens, when it ends and what it reports."""
 
 import copy
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from paceline import checks
 from paceline.exceptions import ValidationError
-from paceline.structured_params import GuidedDecodingParams as GuidedDecodingParams
 from paceline.structured_params import StructuredOutputsParams as StructuredOutputsParams
 
 MAX_N = 16384
@@ -21,6 +19,8 @@ MAX_BAD_WORD_CHARS = 256
 MAX_LOGPROB_TOKEN_IDS = 256
 MAX_BIASED_TOKENS = 1024
 MAX_ALLOWED_TOKEN_IDS = 1024
+
+_USE_STRUCTURED_OUTPUTS = "Use structured_outputs=StructuredOutputsParams(...)."
 
 
 class RequestOutputKind(Enum):
@@ -70,10 +70,11 @@ class SamplingParams:
     extra_args: dict[str, Any] | None = None
 
     structured_outputs: StructuredOutputsParams | None = None
-    guided_decoding: GuidedDecodingParams | None = None  # deprecated; moved to structured_outputs
     thinking_token_budget: int | None = None
 
-    repetition_detection: Any = None  # a vLLM feature that paceline lacks, and refuses by name
+    # Refused by name.
+    repetition_detection: Any = None
+    guided_decoding: Any = None
 
     def __post_init__(self) -> None:
         # Containers are replaced, never changed, so a copy shares none with its original.
@@ -126,21 +127,13 @@ class SamplingParams:
             raise checks.wrong("extra_args", "a dict", self.extra_args)
 
     def _check_structure(self) -> None:
-        given = self.structured_outputs
         if self.guided_decoding is not None:
-            if given is not None:
-                raise ValidationError(
-                    "guided_decoding is the old name of structured_outputs. Set only the new one.",
-                    parameter="guided_decoding",
-                )
-            message = "guided_decoding is deprecated. Use structured_outputs."
-            warnings.warn(message, DeprecationWarning, stacklevel=4)
-            given, self.guided_decoding = GuidedDecodingParams.read(self.guided_decoding), None
-        if given is not None:
-            kind = (
-                type(given) if isinstance(given, GuidedDecodingParams) else StructuredOutputsParams
+            raise ValidationError(
+                f"paceline does not support guided_decoding. {_USE_STRUCTURED_OUTPUTS}",
+                parameter="guided_decoding",
             )
-            self.structured_outputs = kind.read(given)
+        if self.structured_outputs is not None:
+            self.structured_outputs = StructuredOutputsParams.read(self.structured_outputs)
         if (budget := self.thinking_token_budget) is not None:
             self.thinking_token_budget = checks.integer("thinking_token_budget", budget, -1)
 
@@ -221,3 +214,11 @@ def _logit_bias(value: Any) -> dict[int, float]:
         from_json = isinstance(key, str) and len(key) < 20 and key.isdecimal()
         biases[_id(name, int(key) if from_json else key)] = float(bias)
     return biases
+
+
+if not TYPE_CHECKING:  # a type checker would take any name for one of this module's
+
+    def __getattr__(name: str) -> Any:
+        if name == "GuidedDecodingParams":
+            raise ImportError(f"paceline does not have {name}. {_USE_STRUCTURED_OUTPUTS}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

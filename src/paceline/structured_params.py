@@ -68,7 +68,7 @@ class StructuredOutputsParams:
         """A checked copy of these params, or of a dict of their fields."""
         names = [field.name for field in dataclasses.fields(cls)]
         if isinstance(given, StructuredOutputsParams):
-            return cls(**{name: getattr(given, name) for name in names if hasattr(given, name)})
+            return cls(**{name: getattr(given, name) for name in names})
         if not isinstance(given, Mapping):
             raise checks.wrong(FIELD, "a StructuredOutputsParams, or a dict of its fields", given)
         for key in given:
@@ -84,19 +84,6 @@ class StructuredOutputsParams:
         value = getattr(self, name)
         if value is not None and not isinstance(value, kind):
             raise checks.wrong(FIELD, expected, value, f"{FIELD}.{name}")
-
-
-@dataclass(slots=True)
-class GuidedDecodingParams(StructuredOutputsParams):
-    """The older name, for `SamplingParams.guided_decoding`."""
-
-    backend: str | None = None  # honoured only if it is the engine's
-
-    @classmethod
-    def from_optional(cls, **fields: Any) -> Self | None:
-        """None if no constraint is given."""
-        given = {key: value for key, value in fields.items() if value is not None}
-        return cls(**given) if given.keys() & FORMS else None
 
 
 def _choices(given: Any) -> list[str]:

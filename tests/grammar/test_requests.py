@@ -9,7 +9,6 @@ import pytest
 from paceline import LLM, EngineArgs, SamplingParams
 from paceline.config import ReasoningConfig, StructuredOutputsConfig
 from paceline.exceptions import ConfigError, ValidationError
-from paceline.sampling_params import GuidedDecodingParams
 from tests.api.processors import SMALL
 from tests.grammar.schemas import BOOLEAN, closed
 from tests.grammar.support import PERSON, check_json, complete, shaped
@@ -88,13 +87,11 @@ def test_preemption_chunks_and_prefix_hits_change_nothing(smollm, small_llm):
             check_json(output.text, PERSON)
 
 
-def test_guided_decoding_is_honoured_with_a_warning(small_llm):
-    with pytest.warns(DeprecationWarning, match="structured_outputs") as caught:
-        params = SamplingParams(guided_decoding=GuidedDecodingParams(choice=["yes"]))
-    assert caught[0].filename == __file__
-    assert complete(small_llm, params).text == "yes"
-    with pytest.raises(ValidationError, match="cannot choose the backend"):
-        complete(small_llm, shaped(GuidedDecodingParams(regex="a", backend="outlines")))
+def test_guided_decoding_is_refused_with_its_new_spelling():
+    with pytest.raises(ValidationError, match=r"guided_decoding.*Use structured_outputs"):
+        SamplingParams(guided_decoding={"choice": ["yes"]})
+    with pytest.raises(ImportError, match="StructuredOutputsParams"):
+        from paceline.sampling_params import GuidedDecodingParams  # noqa: F401
 
 
 def test_files_as_people_save_them(small_llm):

@@ -53,6 +53,10 @@ def test_reasoning_can_be_left_out(agent):
     assert (message["reasoning"], message["content"]) == (None, "It is Paris.")
     streamed = deltas(agent, **hidden)
     assert (joined(streamed, "reasoning"), joined(streamed, "content")) == ("", "It is Paris.")
+    hidden |= {"logprobs": True, "return_token_ids": True}
+    chunks = agent.events("/v1/chat/completions", messages=HELLO, **hidden)
+    for (choice,) in (reply["choices"] for reply in [agent.chat(**hidden), *chunks]):
+        assert choice["logprobs"] is None and choice.get("token_ids") is None
 
 
 def test_a_reply_cut_while_reasoning_has_no_content(agent, thought):

@@ -53,10 +53,8 @@ def reply_to(server, **fields):
         ({"structured_outputs": {"structural_tag": json.dumps(NEW_TAG)}}, f"<flag>{A_FLAG}</flag>"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": FLAG}}}, A_FLAG),
         ({"response_format": NEW_TAG}, f"<flag>{A_FLAG}</flag>"),
-        ({"response_format": {"type": "text"}, "guided_choice": ["Rome"]}, "Rome"),
-        ({"guided_json": FLAG, "guided_whitespace_pattern": ""}, r'\{"ok": ?\w+\}'),
-        ({"guided_regex": "x{3}"}, "xxx"),
-        ({"guided_grammar": 'root ::= "c"'}, "c"),
+        ({"response_format": {"type": "text"}, "structured_outputs": {"regex": "x{3}"}}, "xxx"),
+        ({"structured_outputs": {"json": FLAG, "whitespace_pattern": ""}}, r'\{"ok": ?\w+\}'),
     ],
 )
 def test_each_form(server, fields, pattern):
@@ -70,10 +68,10 @@ def test_an_old_style_tag_takes_over_at_its_trigger(server):
     )
 
 
-def test_guided_fields_are_warned_about_once(server):
-    for _ in range(2):
-        reply_to(server, guided_regex="a")
-    assert server.log().count("`guided_regex`, which is deprecated") == 1
+@pytest.mark.parametrize("form", ["json", "regex", "choice", "grammar", "whitespace_pattern"])
+def test_guided_fields_are_refused_with_their_new_spelling(server, form):
+    error = server.refusal(CHAT, messages=HELLO, **{f"guided_{form}": "a"})
+    assert error["param"] == f"guided_{form}" and f"`structured_outputs.{form}`" in error["message"]
 
 
 def test_json_object_with_two_samples(server):
@@ -90,8 +88,8 @@ def test_completions_and_tokens_are_constrained_too(server):
     ids = server.tokens("Hi")
     reply = server.post(GENERATE, token_ids=ids, sampling_params=digits)
     assert reply["choices"][0]["token_ids"][:4] == server.tokens(choices[0]["text"])
-    older = {"guided_decoding": {"choice": ["Oslo"]}}
-    reply = server.post(GENERATE, token_ids=ids, sampling_params=older, output_mode="text")
+    oslo = {"structured_outputs": {"choice": ["Oslo"]}}
+    reply = server.post(GENERATE, token_ids=ids, sampling_params=oslo, output_mode="text")
     assert reply["choices"][0]["text"] == "Oslo"
 
 
@@ -154,7 +152,6 @@ def test_messages_parse_a_pydantic_class(agent_anthropic):
         {"structured_outputs": {"grammar": "root ::= missing"}},
         {"structured_outputs": {"regex": "a", "choice": ["a"]}},
         {"structured_outputs": {"regx": "a"}},
-        {"guided_json": BAD_SCHEMA},
         {"response_format": {"type": "json_schema"}},
         {"response_format": {"type": "json_schema", "json_schema": {"schema": BAD_SCHEMA}}},
         {"response_format": {"type": "structural_tag"}},

@@ -63,7 +63,8 @@ class Admission:
         # Never reused, so a late update cannot reach a new request of the same name.
         self._sequence_ids = map(str, itertools.count())
 
-    def check_params(self, given: Any, **overrides: Any) -> CheckedParams:
+    def check_params(self, given: Any, num_prompts: int = 1, **overrides: Any) -> CheckedParams:
+        """`num_prompts` is how many prompts of one request have these params."""
         if not isinstance(given, SamplingParams):
             raise checks.wrong("sampling_params", "a SamplingParams", given)
         params = dataclasses.replace(given, **overrides)  # checks it again: it may have changed
@@ -95,7 +96,7 @@ class Admission:
             extra_args=_extra_args(params.extra_args),
         )
         _check_a_token_remains(spec)
-        return CheckedParams(params, spec, self._constraints.grammar(params))
+        return CheckedParams(params, spec, self._constraints.grammar(params, num_prompts))
 
     def admit(
         self,

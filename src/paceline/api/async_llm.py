@@ -134,7 +134,7 @@ class AsyncLLM:
         self._replica_set.require_awake()
         front = self._front
         front.require("generate")
-        checked = front.admission.check_params(params)
+        checked = front.admission.check_params(params, len(prompts))
         requests: list[Request] = []
         num_tokens = 0
         for request_id, prompt in prompts.items():

@@ -20,7 +20,7 @@ from paceline.text.reply.reasoning import ReasoningMarkers, ReasoningState, stat
 from paceline.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR_CHARS = 2**22  # a call to any of 1,024 tools needs a few thousand for each
-MAX_FANNED_OUT_CHARS = 2**26  # n times the grammar's length: each sample holds its own copy
+MAX_FANNED_OUT_CHARS = 2**26  # a grammar's length times a request's sequences, which each match it
 MAX_JSON_DEPTH = 64
 MAX_MARKER_CHARS = 1024
 
@@ -33,7 +33,7 @@ class ConstraintReader:
         self._configured_end: str = (args.reasoning_config or {}).get("reasoning_end_str", "")
         self._has_eos = has_eos
 
-    def grammar(self, params: SamplingParams) -> GrammarSpec | None:
+    def grammar(self, params: SamplingParams, num_prompts: int = 1) -> GrammarSpec | None:
         given, config = params.structured_outputs, self._config
         if given is None:
             return None
@@ -43,13 +43,8 @@ class ConstraintReader:
                 "The model has no end-of-sequence token, so a grammar could never end. "
                 "Name one as eos_token_id in override_generation_config."
             )
-        if (backend := getattr(given, "backend", None)) not in (None, "auto", config.backend):
-            raise refusal(
-                f"A request cannot choose the backend {checks.shown(backend)}. Leave it out, "
-                "or start the engine with it in structured_outputs_config."
-            )
         form, source = _form_and_source(given)
-        _check_size(len(source), params.n)
+        _check_size(len(source), num_prompts * params.n)
         is_compact = given.disable_any_whitespace or config.disable_any_whitespace
         return GrammarSpec(
             form,
@@ -138,13 +133,13 @@ def _check_shape(name: str, value: Any) -> None:
     raise refusal(f"Its {name} is nested more than {MAX_JSON_DEPTH} levels deep. Use $ref.")
 
 
-def _check_size(num_chars: int, n: int) -> None:
+def _check_size(num_chars: int, num_sequences: int) -> None:
     if num_chars > MAX_GRAMMAR_CHARS:
         raise refusal(f"It is over the limit of {MAX_GRAMMAR_CHARS} characters. Shorten it.")
-    if n * num_chars > MAX_FANNED_OUT_CHARS:
+    if num_sequences * num_chars > MAX_FANNED_OUT_CHARS:
         raise refusal(
-            f"n ({n}) times its {num_chars} characters is over the limit of "
-            f"{MAX_FANNED_OUT_CHARS}. Ask for fewer samples in each request."
+            f"Its {num_chars} characters times {num_sequences} sequences (prompts times n) are "
+            f"over the limit of {MAX_FANNED_OUT_CHARS}. Ask for fewer in each request."
         )
 
 

@@ -1,7 +1,5 @@
 """The fields that constrain a reply. Each reduces to the fields of `StructuredOutputsParams`."""
 
-import logging
-from functools import cache
 from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
@@ -10,8 +8,6 @@ from msgspec.structs import asdict
 
 from paceline.exceptions import ValidationError
 from paceline.server.errors import ApiError
-
-logger = logging.getLogger(__name__)
 
 Schema = dict[str, Any]
 
@@ -92,35 +88,11 @@ class ResponseFormat(Struct, omit_defaults=True):
 
 
 class Constrained(Struct, kw_only=True):
-    """A request gives at most one constraint. All fields but the first two are deprecated."""
+    """A request gives at most one constraint."""
 
     structured_outputs: StructuredOutputs | None = None
     response_format: ResponseFormat | None = None
-    guided_json: Schema | str | None = None
-    guided_regex: str | None = None
-    guided_choice: list[str] | None = None
-    guided_grammar: str | None = None
-    guided_decoding: StructuredOutputs | None = None
-    guided_whitespace_pattern: str | None = None
-    structural_tag: str | None = None
 
     def constraint(self) -> Constraint | None:
-        found = []
-        for field in Constrained.__struct_fields__:
-            if (value := getattr(self, field)) is None:
-                continue
-            if field not in (_PARAMETER, "response_format"):
-                _warn_once(field)
-            if isinstance(value, StructuredOutputs | ResponseFormat):
-                found.append(value.constraint(field))
-            elif field != "guided_whitespace_pattern":
-                found.append(Constraint(field, {field.removeprefix("guided_"): value}))
-        constraint = only_one(*found)
-        if constraint and self.guided_whitespace_pattern is not None:
-            constraint.params["whitespace_pattern"] = self.guided_whitespace_pattern
-        return constraint
-
-
-@cache
-def _warn_once(field: str) -> None:
-    logger.warning("A request used `%s`, which is deprecated. Use `structured_outputs`.", field)
+        given = ((field, getattr(self, field)) for field in Constrained.__struct_fields__)
+        return only_one(*(value.constraint(field) for field, value in given if value is not None))

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 import time
 import uuid
 from collections.abc import Mapping, Sequence
@@ -9,6 +10,7 @@ from contextlib import ExitStack
 from typing import Any
 from urllib.parse import parse_qs
 
+from paceline import checks
 from paceline.api.async_llm import AsyncLLM
 from paceline.api.memory import MemoryBudget, process_memory
 from paceline.exceptions import ValidationError
@@ -30,6 +32,7 @@ from paceline.units import format_bytes
 logger = logging.getLogger(__name__)
 
 _LOGGED_PROMPT_CHARS = 1000
+_PRIORITY_HEADER = "X-Vllm-Priority"
 _BACKENDS_WITHOUT_TAGS = ("outlines", "lm-format-enforcer")
 
 
@@ -114,7 +117,7 @@ class Call:
         path_params: Mapping[str, str] | None = None,
         request_id: str | None = None,
         query: bytes = b"",
-        replica: str | None = None,
+        headers: Mapping[str, str] | None = None,
         *,
         tenant: str | None = None,
     ) -> None:
@@ -124,7 +127,7 @@ class Call:
         self.id = (request_id or uuid.uuid4().hex)[: limits.MAX_REQUEST_ID_CHARS]
         self.adapter: LoRARequest | None = None  # what the request's `model` names
         self._query = query
-        self._replica = replica  # the X-data-parallel-rank header
+        self._headers = headers or {}  # which match names in any case
         self.echoed_chars = 0  # of the prompts, that each sample's reply repeats
         self._generation: Generation | None = None
         self._reservations = ExitStack()
@@ -138,6 +141,14 @@ class Call:
 
     def query_values(self, name: str) -> list[str]:
         return parse_qs(self._query.decode("latin-1"), keep_blank_values=True).get(name, [])
+
+    def priority(self, in_body: int) -> int:
+        """The header wins, so that a gateway can set it."""
+        if (text := self._headers.get(_PRIORITY_HEADER)) is None:
+            return in_body
+        if not re.fullmatch(r"[+-]?[0-9]{1,19}", text):
+            raise checks.wrong(_PRIORITY_HEADER, "an integer", text)
+        return int(text)
 
     @property
     def model_name(self) -> str:
@@ -196,7 +207,11 @@ class Call:
                 prompt["cache_salt"] = request.cache_salt
         named = {uuid.uuid4().hex: prompt for prompt in prompts}  # clients' own ids may repeat
         requests = await engine.admit(
-            named, params, lora_request=self.adapter, priority=request.priority, **options
+            named,
+            params,
+            lora_request=self.adapter,
+            priority=self.priority(request.priority),
+            **options,
         )
         footprint.check_prompt_scores(requests)
         await self._reserve_reply(
@@ -204,7 +219,8 @@ class Call:
             "max_tokens",
             "Set a lower `max_tokens`, or ask for fewer prompts, samples or logprobs.",
         )
-        generation.streams = engine.submit(requests, as_integer(self._replica))
+        replica = as_integer(self._headers.get("X-data-parallel-rank"))
+        generation.streams = engine.submit(requests, replica)
         return generation
 
     def begin_pooling(self, request_id: str | None, field: str, inputs: Sequence[object]) -> None:

@@ -83,7 +83,7 @@ class Endpoint:
                 request.path_params,
                 request.headers.get("x-request-id"),
                 scope["query_string"],
-                request.headers.get("x-data-parallel-rank"),
+                request.headers,
                 tenant=tenant,
             )
             cleanup.callback(call.close)

@@ -41,6 +41,10 @@ class Message(TypedDict, total=False):
     reasoning_content: str | None
     tool_calls: list[dict[str, Any]] | None
     tool_call_id: str | None
+    refusal: str | None
+    # Some templates read these two.
+    tools: list[dict[str, Any]] | None
+    task: str | None
 
 
 Messages = Annotated[list[Message], HISTORY]
@@ -107,9 +111,9 @@ def tool_call(call_id: str, name: str, arguments: str) -> dict[str, Any]:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def function_tool(name: str, description: str | None, schema: Any, strict: bool | None) -> Any:
+def function_tool(name: str, description: str | None, schema: Any, **flags: bool | None) -> Any:
     function = {"name": name, "description": description or "", "parameters": schema or {}}
-    return {"type": "function", "function": function | given(strict=strict)}
+    return {"type": "function", "function": function | given(**flags)}
 
 
 def named_choice(name: str | None) -> dict[str, Any]:
@@ -170,6 +174,9 @@ async def start_turn(
         if not (first and looser and error.parameter == first.field):
             raise
         generation = await generate(*looser)
+
+    if len(read := generation.streams[0].prompt_token_ids) < len(prompt["prompt_token_ids"]):
+        text = await service.engine.detokenize(read)  # the parser starts where the model does
 
     def new_transcript() -> Transcript:
         parser = None if plan.is_verbatim else plan.parser(text)

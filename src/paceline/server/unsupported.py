@@ -9,38 +9,71 @@ from paceline.server.errors import ApiError
 class Unsupported(NamedTuple):
     feature: str
     harmless: tuple[Any, ...] = ()  # values that ask for nothing, as null, [] and {} never do
+    instead: str | None = None  # the field that does the same
 
 
-Refusals = Mapping[str, Unsupported]  # by field; dots lead into objects
+Refusals = Mapping[str, Unsupported]  # by field; dots lead into objects, and lists of objects
 
 _TEXT_ONLY = Unsupported("input or output other than text")
 _SUMMARY = Unsupported("a summary of the reasoning", ("auto",))
 _HOSTED = Unsupported("this hosted service")
+_TRANSFER = Unsupported("cache transfer between servers")
+_SOME_PROMPT_SCORES = Unsupported("a part of the prompt logprobs")
+_REASONING_STATE = Unsupported("a state of reasoning other than the prompt's")
+_OTHER_CUT = Unsupported("a cut other than `truncate_prompt_tokens`", (0,))
+_CONVERSATION_INPUT = Unsupported("embedding a conversation")
 
-SAMPLING: Refusals = {
+
+def _replaced(by: str, *harmless: Any) -> Unsupported:
+    return Unsupported("an older form of request", harmless, by)
+
+
+_MEDIA: Refusals = {"mm_processor_kwargs": _TEXT_ONLY, "media_io_kwargs": _TEXT_ONLY}
+
+_GENERATING: Refusals = {
+    "watermarking": Unsupported("a watermark", (False,)),
+    "kv_transfer_params": _TRANSFER,
+    "ec_transfer_params": _TRANSFER,
+}
+
+_SAMPLING: Refusals = {
+    **_GENERATING,
+    "guided_json": _replaced("structured_outputs.json"),
+    "guided_regex": _replaced("structured_outputs.regex"),
+    "guided_choice": _replaced("structured_outputs.choice"),
+    "guided_grammar": _replaced("structured_outputs.grammar"),
+    "guided_whitespace_pattern": _replaced("structured_outputs.whitespace_pattern"),
+    "guided_decoding": _replaced("structured_outputs"),
+    "structural_tag": _replaced("structured_outputs.structural_tag"),
     "guided_decoding_backend": Unsupported("choosing a backend by request", ("auto",)),
     "use_beam_search": Unsupported("beam search", (False,)),
     "length_penalty": Unsupported("beam search", (1,)),
     "best_of": Unsupported("ranking of samples", (1,)),
     "repetition_detection": Unsupported("repetition detection"),
     "logits_processors": Unsupported("choosing logits processors by request"),
-    "kv_transfer_params": Unsupported("KV cache transfer"),
+    "return_weight_versions": Unsupported("versions of the weights", (False,)),
+    "routed_experts_prompt_start": Unsupported("a report of the experts chosen", (0,)),
+}
+
+CONVERSATION: Refusals = {
+    **_MEDIA,
+    "messages.audio": _TEXT_ONLY,
+    "messages.function_call": _replaced("tool_calls"),
 }
 
 COMPLETIONS: Refusals = {
-    **SAMPLING,
+    **_SAMPLING,
     "suffix": Unsupported("insertion", ("",)),
     "prompt_embeds": _TEXT_ONLY,
 }
 
 CHAT: Refusals = {
-    **SAMPLING,
-    "functions": Unsupported("the form that `tools` replaced"),
-    "function_call": Unsupported("the form that `tool_choice` replaced", ("none",)),
+    **_SAMPLING,
+    **CONVERSATION,
+    "functions": _replaced("tools"),
+    "function_call": _replaced("tool_choice", "none"),
     "audio": _TEXT_ONLY,
     "modalities": _TEXT_ONLY._replace(harmless=(["text"],)),
-    "mm_processor_kwargs": _TEXT_ONLY,
-    "media_io_kwargs": _TEXT_ONLY,
     "verbosity": Unsupported("a verbosity setting", ("medium",)),
     "store": Unsupported("storing chat completions", (False,)),
     "moderation": _HOSTED,
@@ -48,12 +81,19 @@ CHAT: Refusals = {
 }
 
 RESPONSES: Refusals = {
-    **SAMPLING,
+    **_SAMPLING,
+    **_MEDIA,
     "text.verbosity": CHAT["verbosity"],
     "reasoning.summary": _SUMMARY,
     "reasoning.generate_summary": _SUMMARY,
+    "reasoning.context": Unsupported("choosing which earlier reasoning is read", ("auto",)),
+    "reasoning.mode": Unsupported("another mode of reasoning", ("standard",)),
+    "input.namespace": Unsupported("a namespace of tools"),
     "n": Unsupported("several samples in one response", (1,)),
     "prompt_logprobs": Unsupported("prompt logprobs in a response"),
+    "prompt_cache_options.prewarm": Unsupported("filling the cache without a reply", (False,)),
+    "enable_response_messages": Unsupported("the model's raw messages", (False,)),
+    "previous_input_messages": Unsupported("raw messages", instead="input"),
     "max_tool_calls": _HOSTED,
     "truncation": Unsupported("dropping input to fit the context", ("disabled",)),
     "context_management": _HOSTED,
@@ -63,41 +103,71 @@ RESPONSES: Refusals = {
 }
 
 MESSAGES: Refusals = {
+    **_GENERATING,
+    "tools.input_examples": Unsupported("examples beside a tool's description"),
     "container": _HOSTED,
     "context_management": _HOSTED,
     "mcp_servers": _HOSTED,
 }
 
 GENERATE: Refusals = {
-    **{f"sampling_params.{name}": reason for name, reason in SAMPLING.items()},
+    **{f"sampling_params.{name}": reason for name, reason in _SAMPLING.items()},
+    "sampling_params.prompt_logprob_token_ids": _SOME_PROMPT_SCORES,
+    "sampling_params.prompt_logprob_start": _SOME_PROMPT_SCORES._replace(harmless=(0,)),
+    "sampling_params.trace_decode_token_ids": Unsupported("replaying given tokens"),
+    "sampling_params.skip_reading_prefix_cache": Unsupported(
+        "passing the prefix cache by", (False,), "cache_salt"
+    ),
+    **_GENERATING,
+    **_MEDIA,
     "features": _TEXT_ONLY,
-    "kv_transfer_params": SAMPLING["kv_transfer_params"],
+    "content_parts": _TEXT_ONLY,
+    "encode_media_fragment": _TEXT_ONLY,
+    "return_prompt_features": _TEXT_ONLY._replace(harmless=(False,)),
+    "reasoning_ended": _REASONING_STATE,
+    "reasoning_parser_kwargs": _REASONING_STATE,
 }
 
 SCORES: Refusals = {
-    "mm_processor_kwargs": _TEXT_ONLY,
+    **_MEDIA,
     "instruction": Unsupported("a template for pairs"),
+    "chat_template_kwargs": Unsupported("a template for pairs"),
+    "add_special_tokens": Unsupported("a pair without its special tokens", (True,)),
     "rank_fields": Unsupported("ranking by fields other than the text", (["text"],)),
     "max_chunks_per_doc": Unsupported("splitting documents", (1,)),
-    "max_tokens_per_doc": Unsupported("a cut other than `truncate_prompt_tokens`", (0,)),
-    "max_tokens_per_query": Unsupported("a cut other than `truncate_prompt_tokens`", (0,)),
+    "max_tokens_per_doc": _OTHER_CUT,
+    "max_tokens_per_query": _OTHER_CUT,
 }
 
 EMBEDDINGS: Refusals = {
-    "mm_processor_kwargs": _TEXT_ONLY,
-    "messages": Unsupported("embedding a conversation"),
+    **_MEDIA,
+    "messages": _CONVERSATION_INPUT,
+    "chat_template": _CONVERSATION_INPUT,
+    "chat_template_kwargs": _CONVERSATION_INPUT,
+    "add_generation_prompt": _CONVERSATION_INPUT._replace(harmless=(False,)),
+    "continue_final_message": _CONVERSATION_INPUT._replace(harmless=(False,)),
     "embed_dtype": Unsupported("another number format", ("float32",)),
     "endianness": Unsupported("another byte order", ("native", "little")),
 }
 
+LOAD_ADAPTER: Refusals = {"is_3d_lora_weight": Unsupported("an adapter on experts", (False,))}
+
 
 def refuse_unsupported(body: dict[str, Any], refusals: Refusals) -> None:
-    for path, (feature, harmless) in refusals.items():
-        value: Any = body
-        for key in path.split("."):
-            if isinstance(value, dict):
-                value = value.get(key)
-        if value not in (None, [], {}, *harmless):
-            cure = f" or set it to {harmless[0]!r}" if harmless else ""
-            message = f"`{path}` asks for {feature}, which is not supported. Leave it out{cure}."
-            raise ApiError(400, message, path)
+    for path, (feature, harmless, instead) in refusals.items():
+        if path.partition(".")[0] not in body:
+            continue
+        if any(value not in (None, [], {}, *harmless) for value in _values_at(body, path)):
+            cure = f"Leave it out or set it to {harmless[0]!r}" if harmless else "Leave it out"
+            cure = f"Use `{instead}`" if instead else cure
+            raise ApiError(
+                400, f"`{path}` asks for {feature}, which is not supported. {cure}.", path
+            )
+
+
+def _values_at(body: dict[str, Any], path: str) -> list[Any]:
+    values: list[Any] = [body]
+    for key in path.split("."):
+        objects = (item for value in values for item in (value if type(value) is list else [value]))
+        values = [item[key] for item in objects if isinstance(item, dict) and key in item]
+    return values

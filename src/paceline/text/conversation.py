@@ -54,6 +54,9 @@ def _message(where: str, given: Any, knows_developer: bool) -> dict[str, Any]:
     if "content" not in message and role not in ("assistant", "tool"):
         raise _wrong(f"{where}.content", "text", None)
     message["content"] = _content(f"{where}.content", message.get("content", ""))
+    if role == "assistant" and (refusal := message.pop("refusal", None)):
+        parts = message["content"], _content(f"{where}.refusal", refusal)
+        message["content"] = "\n".join(filter(None, parts))
     if calls := message.pop("tool_calls", None):
         if not isinstance(calls, list | tuple):
             raise _wrong(f"{where}.tool_calls", "a list", calls)

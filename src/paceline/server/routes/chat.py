@@ -43,6 +43,7 @@ class ChatRequest(OpenAIRequest, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     add_special_tokens: bool = False
+    return_prompt_text: bool = False
 
     def sampling(self) -> dict[str, Any]:
         for name in ("top_logprobs", "logprob_token_ids"):
@@ -95,7 +96,7 @@ class ChatChoice(Struct):
     token_ids: Sequence[int] | None
 
 
-class ChatCompletion(Struct, tag_field="object", tag="chat.completion"):
+class ChatCompletion(Struct, tag_field="object", tag="chat.completion", omit_defaults=True):
     id: str
     created: int
     model: str
@@ -103,6 +104,7 @@ class ChatCompletion(Struct, tag_field="object", tag="chat.completion"):
     usage: Usage
     prompt_token_ids: list[int] | None
     prompt_logprobs: PromptLogprobs | None
+    prompt_text: str | None = None
 
 
 class FunctionDelta(Struct, omit_defaults=True):
@@ -142,6 +144,7 @@ class Chunk(Struct, tag_field="object", tag="chat.completion.chunk", omit_defaul
     choices: list[ChunkChoice]
     usage: Usage | None = None
     prompt_token_ids: list[int] | None = None
+    prompt_text: str | None = None
 
 
 async def create_chat_completion(call: Call, request: ChatRequest) -> ChatCompletion | Events:
@@ -168,17 +171,25 @@ class _Reply:
         prompt = pieces[0].request
         prompt_ids = prompt.prompt_token_ids if self._request.return_token_ids else None
         usage = self._usage.total(self._turn.generation)
-        return ChatCompletion(*self._head, choices, usage, prompt_ids, prompt_logprobs(prompt))
+        text = prompt.prompt if self._request.return_prompt_text else None
+        return ChatCompletion(
+            *self._head, choices, usage, prompt_ids, prompt_logprobs(prompt), text
+        )
 
     async def events(self) -> Events:
         request, usage, head = self._request, self._usage, self._head
         transcripts: dict[int, Transcript] = {}
         async for piece in self._turn.generation:
             if piece.is_first:
+                text = (
+                    piece.request.prompt if request.return_prompt_text and not transcripts else None
+                )
                 transcripts[piece.index] = self._turn.new_transcript()
                 opening = ChunkChoice(piece.index, Delta(_ROLE, request.echoed_text()), None, None)
                 prompt_ids = piece.request.prompt_token_ids if request.return_token_ids else None
-                yield data_event(Chunk(*head, [opening], usage.for_opening(piece), prompt_ids))
+                yield data_event(
+                    Chunk(*head, [opening], usage.for_opening(piece), prompt_ids, text)
+                )
             transcript = transcripts[piece.index]
             delta = _delta(transcript.add(piece.output))
             choice = ChunkChoice(piece.index, delta, *self._details(piece, transcript))
@@ -210,6 +221,8 @@ class _Reply:
         # As at OpenAI, a call that the request named ends with "stop".
         if reason == "stop" and self._turn.plan.use.mode != "named" and transcript.asks_for_calls():
             reason = "tool_calls"
+        if not self._request.include_reasoning and self._turn.reply_format.reasoning:
+            return None, reason, output.stop_reason, None  # either would spell the reasoning out
         token_ids = output.token_ids if self._request.return_token_ids else None
         return self._logprobs(piece), reason, output.stop_reason, token_ids
 

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from paceline.server import unsupported
 from paceline.server.route import Document, Route
 from paceline.server.service import Call
 
@@ -36,6 +37,7 @@ ROUTES = [
         "Offer a LoRA adapter as a model.",
         load_adapter,
         request=LoadAdapterRequest,
+        refusals=unsupported.LOAD_ADAPTER,
         response=_TEXT,
         our_names={"lora_request": "lora_path"},
     ),

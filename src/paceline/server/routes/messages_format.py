@@ -51,6 +51,11 @@ class Tool(Struct):
     description: str | None = None
     input_schema: Schema | None = None
     strict: bool | None = None
+    defer_loading: bool | None = None  # for the chat template
+
+    def for_chat(self) -> Any:
+        flags = {"strict": self.strict, "defer_loading": self.defer_loading}
+        return function_tool(self.name, self.description, self.input_schema, **flags)
 
 
 class ToolChoice(Struct):
@@ -98,10 +103,7 @@ class CountTokensRequest(Struct, kw_only=True):
             messages += _chat_messages(message)
         return Turn(
             messages,
-            tools=[
-                function_tool(tool.name, tool.description, tool.input_schema, tool.strict)
-                for tool in self.tools or ()
-            ],
+            tools=[tool.for_chat() for tool in self.tools or ()],
             tool_choice=self.tool_choice.for_chat(),
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
             reasoning_effort=self.output_config.effort,
@@ -114,11 +116,13 @@ class CountTokensRequest(Struct, kw_only=True):
 
 class MessagesRequest(CountTokensRequest, kw_only=True):
     max_tokens: Count
+    min_tokens: Count | None = None
     temperature: Temperature | None = None
     top_p: Share | None = None
     top_k: int | None = None
     stop_sequences: list[str] | None = None
     output_format: OutputFormat | None = None  # the earlier name of output_config.format
+    vllm_xargs: dict[str, Any] | None = None
     stream: bool = False
     priority: int = 0
     cache_salt: str | None = None
@@ -129,6 +133,8 @@ class MessagesRequest(CountTokensRequest, kw_only=True):
         constraints = (answer_format(name, f.type, f.schema) for name, f in formats.items() if f)
         return given(
             max_tokens=self.max_tokens,
+            min_tokens=self.min_tokens,
+            extra_args=self.vllm_xargs,
             temperature=self.temperature,
             top_p=self.top_p,
             top_k=self.top_k,

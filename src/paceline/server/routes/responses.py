@@ -43,6 +43,7 @@ def routes(*, enable_store: bool) -> list[Route]:
                 "messages": "input",
                 "max_tokens": "max_output_tokens",
                 "logprobs": "top_logprobs",
+                "extra_args": "vllm_xargs",
                 "reasoning_effort": "reasoning.effort",
             },
         ),

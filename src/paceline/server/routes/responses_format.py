@@ -25,8 +25,17 @@ _LOGPROBS = "message.output_text.logprobs"
 
 
 class InputText(Struct):
-    type: Literal["input_text", "output_text", "reasoning_text", "text"]
-    text: str
+    """A refusal has `refusal`, and the others `text`."""
+
+    type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text", "refusal"]
+    text: str | None = None
+    refusal: str | None = None
+
+    def words(self) -> str:
+        name = "refusal" if self.type == "refusal" else "text"
+        if (words := getattr(self, name)) is None:
+            raise ApiError(400, f"A `{self.type}` part of `input` needs `{name}`.", "input")
+        return str(words)
 
 
 class InputItem(Struct):
@@ -39,6 +48,8 @@ class InputItem(Struct):
     name: str = ""
     arguments: str = "{}"
     output: str | list[InputText] = ""
+    summary: list[InputText] | None = None  # stands in for reasoning that has no `content`
+    encrypted_content: str | None = None  # unreadable here, so refused if it is all there is
 
 
 class FunctionTool(Struct):
@@ -47,6 +58,11 @@ class FunctionTool(Struct):
     description: str | None = None
     parameters: Schema | None = None
     strict: bool | None = None
+    defer_loading: bool | None = None  # for the chat template
+
+    def for_chat(self) -> Any:
+        flags = {"strict": self.strict, "defer_loading": self.defer_loading}
+        return function_tool(self.name, self.description, self.parameters, **flags)
 
 
 class FunctionChoice(Struct, tag="function"):
@@ -89,6 +105,7 @@ class ResponsesRequest(Sampling, kw_only=True):
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] | None = None
+    vllm_xargs: dict[str, Any] | None = None
     store: bool | None = None
     background: bool = False
     previous_response_id: str | None = None
@@ -106,7 +123,8 @@ class ResponsesRequest(Sampling, kw_only=True):
         )
 
     def sampling(self) -> dict[str, Any]:
-        values = super().sampling() | given(max_tokens=self.max_output_tokens)
+        values = super().sampling()
+        values |= given(max_tokens=self.max_output_tokens, extra_args=self.vllm_xargs)
         if self.wants_logprobs and not self.logprob_token_ids:
             values["logprobs"] = self.top_logprobs
         return values
@@ -120,10 +138,7 @@ class ResponsesRequest(Sampling, kw_only=True):
         system = [Message(role="system", content=self.instructions)] if self.instructions else []
         return Turn(
             system + history,
-            tools=[
-                function_tool(tool.name, tool.description, tool.parameters, tool.strict)
-                for tool in self.tools
-            ],
+            tools=[tool.for_chat() for tool in self.tools],
             tool_choice=_chat_choice(self.tool_choice),
             parallel_tool_calls=self.parallel_tool_calls,
             reasoning_effort=self.reasoning.effort if self.reasoning else None,
@@ -158,7 +173,10 @@ def _append(item: InputItem, messages: list[Message]) -> None:
     last = messages[-1] if messages and messages[-1]["role"] == "assistant" else None
     match item:
         case InputItem(type="reasoning"):
-            messages.append(Message(role="assistant", content="", reasoning=_text(item.content)))
+            if not (reasoning := _text(item.content or item.summary)) and item.encrypted_content:
+                problem = "Reasoning that has only `encrypted_content` cannot be read"
+                raise ApiError(400, f"{problem}. Leave that item out of `input`.", "input")
+            messages.append(Message(role="assistant", content="", reasoning=reasoning))
         case InputItem(type="message", role="assistant") if last and (
             not last["content"] or "tool_calls" in last
         ):
@@ -178,7 +196,7 @@ def _append(item: InputItem, messages: list[Message]) -> None:
 
 
 def _text(content: str | list[InputText] | None) -> str:
-    return content if isinstance(content, str) else "\n".join(part.text for part in content or ())
+    return content if isinstance(content, str) else "\n".join(map(InputText.words, content or ()))
 
 
 class OutputText(Struct, tag="output_text"):

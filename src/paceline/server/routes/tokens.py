@@ -35,6 +35,7 @@ class GenerateRequest(Struct, kw_only=True):
     token_ids: list[TokenId]
     sampling_params: GenerateSampling = field(default_factory=GenerateSampling)
     output_mode: Literal["tokens", "text"] = "tokens"
+    return_token_ids: bool = False  # those of the prompt; a choice always has its own
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
@@ -66,7 +67,7 @@ class GenerateChoice(Struct, omit_defaults=True):
     text: str | None = None
 
 
-class GenerateResponse(Struct):
+class GenerateResponse(Struct, omit_defaults=True):
     request_id: str
     model: str
     created: int
@@ -74,6 +75,7 @@ class GenerateResponse(Struct):
     choices: list[GenerateChoice]
     usage: Usage | None
     prompt_logprobs: PromptLogprobs | None
+    prompt_token_ids: list[int] | None = None
 
 
 async def generate(call: Call, request: GenerateRequest) -> GenerateResponse | Events:
@@ -92,8 +94,7 @@ async def generate(call: Call, request: GenerateRequest) -> GenerateResponse | E
         return _events(generation, head, request, usage)
     pieces = await generation.whole()
     choices = await paced(_choice(piece, request) for piece in pieces)
-    scores = prompt_logprobs(pieces[0].request)
-    return GenerateResponse(*head, choices, usage.total(generation), scores)
+    return GenerateResponse(*head, choices, usage.total(generation), *_prompt(pieces[0], request))
 
 
 async def _events(
@@ -103,13 +104,20 @@ async def _events(
     usage: UsageReport,
 ) -> Events:
     async for piece in generation:
-        scores = prompt_logprobs(piece.request) if piece.is_first else None
+        prompt = _prompt(piece, request) if piece.is_first else (None, None)
         choices = [_choice(piece, request)]
-        for part in event_parts(GenerateResponse(*head, choices, usage.for_chunk(piece), scores)):
+        for part in event_parts(GenerateResponse(*head, choices, usage.for_chunk(piece), *prompt)):
             yield part
     if usage.ends_stream:
         yield data_event(GenerateResponse(*head, [], usage.total(generation), None))
     yield DONE
+
+
+def _prompt(
+    piece: Piece, request: GenerateRequest
+) -> tuple[PromptLogprobs | None, list[int] | None]:
+    token_ids = piece.request.prompt_token_ids if request.return_token_ids else None
+    return prompt_logprobs(piece.request), token_ids
 
 
 def _choice(piece: Piece, request: GenerateRequest) -> GenerateChoice:
@@ -204,6 +212,7 @@ ROUTES = [
         tokenize,
         request=TokenizeRequest,
         response=TokenizeResponse,
+        refusals=unsupported.CONVERSATION,
     ),
     Route(
         "POST",
