@@ -1,6 +1,7 @@
 """Responses, through the official client."""
 
 import openai
+import psutil
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
@@ -88,9 +89,25 @@ def test_background_responses_finish_or_are_cancelled(stored, tight):
     assert "Paris" in stored.retrieve(short.id).output_text
     wait_for(tight.is_idle)
     assert stored.retrieve(long.id).status == "cancelled"
+    error = tight.refusal("/v1/responses", input="Go on", previous_response_id=long.id)
+    assert error["param"] == "previous_response_id" and "cancelled" in error["message"]
 
 
 def test_old_responses_make_way_for_new_ones(toy):
     padding = {"metadata": {"padding": "x" * 15 * 2**20}, "max_output_tokens": 1}
     ids = [toy.post("/v1/responses", input="Hi", **padding)["id"] for _ in range(5)]
     assert [toy.http.get(f"/v1/responses/{id}").status_code for id in ids[:2]] == [404, 200]
+
+
+def test_stored_responses_take_about_their_size_as_json(toy):
+    """Parsed, these would take 13 MB each."""
+    tool = {"type": "function", "name": "f", "parameters": {"examples": [[]] * 190_000}}
+    body = {"input": "Hi", "tools": [tool], "tool_choice": "none", "max_output_tokens": 1}
+
+    def memory_after(count):
+        for _ in range(count):
+            assert toy.http.post("/v1/responses", json=body).status_code == 200
+        return psutil.Process(toy.process.pid).memory_info().rss
+
+    before = memory_after(3)
+    assert memory_after(10) - before < 60e6
