@@ -79,7 +79,22 @@ def _remember_numpy_types():
     interpreter._get_np_dtype = look_up_once
 
 
+def _make_comparisons_boolean():
+    """A comparison's result keeps its operands' type there, which Triton 3.9 refuses as a mask."""
+    builder = interpreter.InterpreterBuilder
+    operate = builder.binary_op
+
+    def binary_op(self, left, right, op):
+        result = operate(self, left, right, op)
+        if result.data.dtype == bool:
+            result.dtype = core.int1
+        return result
+
+    builder.binary_op = binary_op
+
+
 if triton.knobs.runtime.interpret:
+    _make_comparisons_boolean()
     _spare_idle_work()
     _defer_tuple_types()
     _remember_numpy_types()
