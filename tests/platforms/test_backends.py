@@ -43,7 +43,13 @@ def test_sdpa_reads_the_cache_of_the_c_kernels(layer, dtype):
 
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize("library", ["FlashAttention 2", "FlashAttention 3", "new AITER"])
-@pytest.mark.parametrize("where", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "where",
+    [
+        pytest.param("interpreter", marks=pytest.mark.slow),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ],
+)
 def test_a_library_gets_the_step_in_its_own_terms(monkeypatch, where, library, layer):
     attention, *settings = LAYERS[layer]
     if (where == "cuda") != torch.cuda.is_available() or (library, layer) == (

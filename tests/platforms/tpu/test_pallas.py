@@ -13,6 +13,7 @@ from paceline.platforms.tensors import AttentionSpec
 from tests.support.rig import Rig
 
 pytest.importorskip("jax")
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(

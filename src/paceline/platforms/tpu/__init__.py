@@ -43,25 +43,31 @@ class TpuPlatform(Platform):
         import jax
 
         allowed = (jax.config.values["jax_platforms"] or "").split(",")
-        self._on_cpu = allowed == ["cpu"]
-        if self._on_cpu:  # where a Pallas kernel can only be interpreted
+        is_stand_in = allowed in (["cpu"], ["cuda"])  # another XLA device runs the same programs
+        self._backend = allowed[0] if is_stand_in else "tpu"
+        if is_stand_in:  # where a Pallas kernel for TPUs can only be interpreted
             self.attention_backends = (_XLA, _PALLAS)
+        if self._backend == "cpu":
             self.default_max_num_seqs, self.default_max_num_batched_tokens = 8, 64
             self.default_memory_utilization = 0.25  # XLA touches all of the cache at once
-        elif "tpu" not in allowed and not is_detected("tpu"):
+        elif not is_stand_in and "tpu" not in allowed and not is_detected("tpu"):
             raise ConfigError(
                 "platform 'tpu' was asked for, but this machine has no TPU. Set JAX_PLATFORMS=cpu "
                 "to run the same programs on XLA's CPU device, or use platform 'cpu'."
             )
 
     def describe(self) -> str:
-        return "XLA's CPU device" if self._on_cpu else str(self._open().target.device_kind)
+        if self._backend == "cpu":
+            return "XLA's CPU device"
+        kind = str(self._open().target.device_kind)
+        return kind if self._backend == "tpu" else f"XLA's GPU device ({kind})"
 
     def facts(self) -> dict[str, str]:
         return {name: _version(name) for name in ("jax", "jaxlib", "libtpu")}
 
     def device_count(self) -> int | None:
-        return None if self._on_cpu else 1  # the process that loads libtpu takes every chip
+        # The process that loads libtpu takes every chip.
+        return None if self._backend == "cpu" else 1
 
     def auto_dtype(self, stored: str) -> str:
         return "bfloat16"
@@ -78,8 +84,10 @@ class TpuPlatform(Platform):
         from paceline.platforms.tpu.device import Device
 
         try:
-            return Device(jax.local_devices(backend="cpu" if self._on_cpu else "tpu")[0])
+            return Device(jax.local_devices(backend=self._backend)[0])
         except RuntimeError as error:
+            if self._backend != "tpu":
+                raise ConfigError(f"JAX cannot open its {self._backend} device. {error}") from error
             raise ConfigError(
                 "JAX cannot open the TPU. Install paceline[tpu], and stop any other process that "
                 f"uses the chip. {error}"
