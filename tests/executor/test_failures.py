@@ -15,7 +15,7 @@ from paceline.children import child_environment
 from paceline.config.parallel import Place, local_places
 from paceline.exceptions import ConfigError, EngineDeadError
 from paceline.executor import create_executor
-from paceline.executor.team import Team
+from paceline.executor.supervisor import Supervisor
 from paceline.worker.worker import Worker
 from tests.support import ranks
 
@@ -93,16 +93,16 @@ def test_an_engine_goes_on_after_interrupts_and_a_ranks_exception(tiny_llama, mo
         expected, pids = generate(llm), llm.collective_rpc(ranks.pid)
 
         def interrupt(name, count, is_polling=False):
-            real, calls = getattr(Team, name), iter(range(count))
+            real, calls = getattr(Supervisor, name), iter(range(count))
 
-            def sometimes(team, *args):
+            def sometimes(supervisor, *args):
                 if next(calls, None) is None:
-                    team.is_polling = is_polling
+                    supervisor.is_polling = is_polling
                     raise KeyboardInterrupt
-                return real(team, *args)
+                return real(supervisor, *args)
 
             with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-                patch.setattr(Team, name, sometimes)
+                patch.setattr(Supervisor, name, sometimes)
                 generate(llm, 100)
             assert generate(llm) == expected
 

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol
 
-from paceline.children import can_encode_options
 from paceline.config import EngineArgs
 from paceline.config.parallel import local_places
 from paceline.executor.local_worker import start_worker
 from paceline.messages import AdapterSpec, EngineInfo, TokenMask
+from paceline.process.payloads import can_encode_options
 from paceline.worker import rpc
 from paceline.worker.protocol import PendingResult, StepPlan
 
@@ -53,7 +53,7 @@ class Executor(Protocol):
 
 
 def create_executor(args: EngineArgs, replica: int = 0) -> Executor:
-    """One device needs no go-between: its worker is the executor, in this process."""
+    """With one device, the worker itself is the executor, in this process."""
     backend, places = args.distributed_executor_backend, local_places(args, replica)
     if backend == "ray":
         from paceline.executor.ray_actors import RayActors

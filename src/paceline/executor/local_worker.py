@@ -16,7 +16,7 @@ def start_worker(args: EngineArgs, place: Place) -> "Worker":
     return rpc.extended(_import_worker(), args.worker_extension_cls)(args, place)
 
 
-@cache  # the end of a pause walks every frozen object, which later engines need not wait for
+@cache  # resuming the collector is slow, so only the first engine pauses it
 def _import_worker() -> "type[Worker]":
     with collector_paused():
         from paceline.worker.worker import Worker

@@ -39,7 +39,7 @@ class MicroBatch:
         return all(source.result is not None for _, source, _ in self.sources)
 
     def take_feedback(self) -> list[Feedback]:
-        sources, self.sources = self.sources, []  # or a row would keep its whole history alive
+        sources, self.sources = self.sources, []  # or each would keep all earlier ones alive
         plan = self.plan
         return [
             source._feedback(source_seq, plan.drafts[seq] if plan.drafts else 0)
@@ -47,7 +47,7 @@ class MicroBatch:
         ]
 
     def take_masks(self, masks: dict[int, TokenMask]) -> None:
-        """Its own, from the whole step's."""
+        """Keep those of the whole step's masks that are for this micro-batch's lines."""
         lines = range(self.first_line, self.first_line + self.lines[-1] - self.ends_mid_row)
         self.masks = {line - lines.start: mask for line, mask in masks.items() if line in lines}
 
@@ -62,14 +62,16 @@ class MicroBatch:
         )
 
 
-class Cutter:
+class MicroBatcher:
+    """Follows each row across steps, to know which micro-batch draws its next input token."""
+
     def __init__(self, num_stages: int) -> None:
         self._num_stages = num_stages
-        self._known: dict[int, int] = {}  # by row: tokens from the host that have yet to run
-        self._draws: dict[int, tuple[MicroBatch, int]] = {}  # by row: where its last one is
+        self._known: dict[int, int] = {}  # by row: prompt tokens that have yet to run
+        self._draws: dict[int, tuple[MicroBatch, int]] = {}  # by row: where it last drew
 
-    def cut(self, plan: StepPlan) -> list[MicroBatch]:
-        """Into runs of about equally many tokens."""
+    def split(self, plan: StepPlan) -> list[MicroBatch]:
+        """Into at most one micro-batch for each stage, with about equally many tokens."""
         if self._num_stages == 1:
             return [MicroBatch(plan)]
         for new in plan.new_rows:

@@ -1,23 +1,22 @@
-"""Starts ranks as children of this process. Their sockets have no address."""
+"""Starts ranks as children of this process."""
 
 import os
 import socket
-import subprocess
 import tempfile
-import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 from msgspec.structs import replace
 
-from paceline.children import child_environment, describe_status, module_command
 from paceline.config.parallel import Place
-from paceline.executor.team import Link
+from paceline.executor import wire
+from paceline.executor.supervisor import RankHandle
+from paceline.process import Channel, Child, ProcessContext
 
 
 class LocalProcesses:
     def __init__(self, places: list[Place]) -> None:
-        self.links: list[Link] = []
-        self._processes: list[subprocess.Popen[bytes]] = []
+        self.ranks: list[RankHandle] = []
+        self._children: list[Child[wire.Event]] = []
         self._held = ExitStack()
         try:
             store, descriptor = self._store()
@@ -28,21 +27,14 @@ class LocalProcesses:
             raise
 
     def describe_exit(self, rank: int) -> str:
-        try:
-            return describe_status(self._processes[rank].wait(1))
-        except subprocess.TimeoutExpired:
-            return "closed its socket"
+        return self._children[rank].how_it_ended(wait_s=1) or "closed its socket"
 
     def stop(self, grace_s: float) -> None:
-        deadline = time.monotonic() + grace_s
         with self._held:
-            for process in self._processes:
-                with suppress(subprocess.TimeoutExpired):
-                    process.wait(max(deadline - time.monotonic(), 0))
-            for process in self._processes:
-                process.kill()
-            for process in self._processes:
-                process.wait()
+            for child in self._children:
+                child.hang_up(grace_s)
+            for child in self._children:
+                child.wait_until_gone()
 
     def _store(self) -> tuple[str, int]:
         """A file for the ranks to meet in. With no name, it cannot be left behind."""
@@ -55,19 +47,11 @@ class LocalProcesses:
         return named.name, named.fileno()
 
     def _start(self, place: Place, store: int) -> None:
-        with ExitStack() as theirs:
-            pairs = socket.socketpair(), socket.socketpair()
-            ours = [self._held.enter_context(pair[0]) for pair in pairs]
-            descriptors = [theirs.enter_context(pair[1]).fileno() for pair in pairs]
-            lifeline, our_end = os.pipe()
-            theirs.callback(os.close, lifeline)
-            self._held.callback(os.close, our_end)
-            process = subprocess.Popen(
-                module_command("paceline.executor.rank_main", *descriptors, lifeline, os.getpid()),
-                pass_fds=[*descriptors, lifeline, store],
-                stdin=subprocess.DEVNULL,
-                env=child_environment(),
-                start_new_session=True,  # the terminal's Ctrl-C is the parent's to handle
-            )
-        self._processes.append(process)
-        self.links.append(Link(place, f"process {process.pid}", *ours))
+        ours, theirs = socket.socketpair()
+        pings = Channel[wire.Pong](self._held.enter_context(ours), wire.Pong)
+        with theirs:
+            module, passed = "paceline.executor.rank_main", [theirs.fileno(), store]
+            child = Child[wire.Event](module, wire.Event, ProcessContext.now(), passed[:1], passed)
+        self._children.append(child)
+        self._held.callback(child.channel.close)
+        self.ranks.append(RankHandle(place, f"process {child.pid}", child.channel, pings))

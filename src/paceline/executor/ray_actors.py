@@ -5,7 +5,6 @@ import os
 import secrets
 import signal
 import socket
-import threading
 import time
 import weakref
 from contextlib import ExitStack, suppress
@@ -14,8 +13,10 @@ from typing import Any, NamedTuple
 from paceline.config import EngineArgs
 from paceline.config.parallel import ALONE, Place, num_ranks
 from paceline.exceptions import ConfigError, EngineDeadError
+from paceline.executor import wire
 from paceline.executor.rank_main import Rank
-from paceline.executor.team import Link
+from paceline.executor.supervisor import RankHandle
+from paceline.process import Channel
 
 try:
     import ray
@@ -32,10 +33,10 @@ _VISIBILITY = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE
 _KEY_SIZE = 32
 _START_S = 180.0  # for actors to come up and connect, once their resources are reserved
 
-_connected: "weakref.WeakSet[RayActors]" = weakref.WeakSet()  # those that we ran `ray.init` for
+_connected: "weakref.WeakSet[RayActors]" = weakref.WeakSet()  # users of our own `ray.init`
 
 
-class _Site(NamedTuple):
+class _Location(NamedTuple):
     node: str
     address: str
     pid: int
@@ -43,10 +44,12 @@ class _Site(NamedTuple):
 
 
 class _RankActor:
-    def site(self, resource: str) -> _Site:
+    def location(self, resource: str) -> _Location:
         context = ray.get_runtime_context()
         devices = context.get_accelerator_ids().get(resource, [])
-        return _Site(context.get_node_id(), ray.util.get_node_ip_address(), os.getpid(), devices)
+        return _Location(
+            context.get_node_id(), ray.util.get_node_ip_address(), os.getpid(), devices
+        )
 
     def open_store(self, address: str) -> tuple[int, int]:
         """The port and descriptor of a socket at which the ranks will meet."""
@@ -60,14 +63,12 @@ class _RankActor:
         commands, pings = (_without_delay(socket.create_connection(engine)) for _ in keys)
         for connection, key in zip((commands, pings), keys, strict=True):
             connection.sendall(key)
-        rank = Rank(commands)
-        threading.Thread(target=rank.watch, args=(pings, bool), daemon=True).start()
-        rank.serve()
+        Rank(Channel(commands, wire.Command), Channel(pings, None)).serve()
 
 
 class RayActors:
     def __init__(self, args: EngineArgs) -> None:
-        self.links: list[Link] = []
+        self.ranks: list[RankHandle] = []
         self._runs: list[Any] = []
         self._held = ExitStack()
         try:
@@ -104,7 +105,7 @@ class RayActors:
                     "No Ray cluster was found. Start one with `ray start --head`, or set "
                     f"RAY_ADDRESS. Ray says: {error}"
                 ) from None
-            with suppress(ValueError, TypeError):  # off the main thread, Ray leaves it alone
+            with suppress(ValueError, TypeError):  # only the main thread can restore it
                 signal.signal(signal.SIGTERM, handler)
         _connected.add(self)
         self._held.callback(self._disconnect)
@@ -117,27 +118,27 @@ class RayActors:
     def _start(self, args: EngineArgs) -> None:
         resource = _resource(args)
         actors = self._make_actors(args, resource)
-        sites = ray.get([actor.site.remote(resource) for actor in actors], timeout=_START_S)
+        locations = ray.get([actor.location.remote(resource) for actor in actors], timeout=_START_S)
         # A stage's ranks talk the most, so those of a node are numbered together.
-        order = sorted(range(len(actors)), key=lambda i: (sites[i].address, sites[i].node))
-        actors, sites = [actors[i] for i in order], [sites[i] for i in order]
-        ours, theirs = ray.util.get_node_ip_address(), {site.address for site in sites}
+        order = sorted(range(len(actors)), key=lambda i: (locations[i].address, locations[i].node))
+        actors, locations = [actors[i] for i in order], [locations[i] for i in order]
+        ours, theirs = ray.util.get_node_ip_address(), {location.address for location in locations}
         home = ALONE.address
-        addresses = [home if len(theirs) == 1 else site.address for site in sites]
+        addresses = [home if len(theirs) == 1 else location.address for location in locations]
         port, descriptor = ray.get(actors[0].open_store.remote(addresses[0]), timeout=_START_S)
 
         keys = [[secrets.token_bytes(_KEY_SIZE) for _ in range(2)] for _ in actors]
         places = []
         with _listen(home if theirs == {ours} else ours) as listener:
-            for rank, (actor, site) in enumerate(zip(actors, sites, strict=True)):
-                beside = [other for other in sites if other.node == site.node]
+            for rank, (actor, location) in enumerate(zip(actors, locations, strict=True)):
+                beside = [other for other in locations if other.node == location.node]
                 devices = [device for other in beside for device in other.devices]
                 self._runs.append(actor.run.remote(listener.getsockname()[:2], keys[rank], devices))
                 place = Place(
                     rank=rank,
                     num_shards=args.tensor_parallel_size,
                     num_stages=args.pipeline_parallel_size,
-                    device=beside.index(site),
+                    device=beside.index(location),
                     machine_devices=tuple(range(len(beside))),
                     address=addresses[rank],
                     store=f"tcp://{addresses[0]}:{port}",
@@ -145,9 +146,11 @@ class RayActors:
                 )
                 places.append(place)
             found = self._accept(listener, [key for pair in keys for key in pair])
-        for place, site, pair in zip(places, sites, keys, strict=True):
-            where = f"process {site.pid} on {site.address}"
-            self.links.append(Link(place, where, *(found[key] for key in pair)))
+        for place, location, pair in zip(places, locations, keys, strict=True):
+            where = f"process {location.pid} on {location.address}"
+            commands = Channel[wire.Event](found[pair[0]], wire.Event)
+            pings = Channel[wire.Pong](found[pair[1]], wire.Pong)
+            self.ranks.append(RankHandle(place, where, commands, pings))
 
     def _make_actors(self, args: EngineArgs, resource: str) -> list[Any]:
         count, each = num_ranks(args), (args.cpu_threads or 1) if resource == "CPU" else 1
@@ -172,7 +175,7 @@ class RayActors:
         return actors
 
     def _accept(self, listener: socket.socket, keys: list[bytes]) -> dict[bytes, socket.socket]:
-        """The connection that shows each key. Nothing else that a stranger sends is read."""
+        """For each key, the connection that sent it. Any other connection is closed."""
         found: dict[bytes, socket.socket] = {}
         deadline = time.monotonic() + _START_S
         listener.settimeout(1)

@@ -11,14 +11,14 @@ from typing import Any
 
 import msgspec
 
-from paceline.children import encode_options
 from paceline.config import EngineArgs
 from paceline.config.parallel import Place
 from paceline.exceptions import EngineDeadError, ValidationError
 from paceline.executor import wire
-from paceline.executor.micro_batches import Cutter, MicroBatch, merge
-from paceline.executor.team import Launch, Team
+from paceline.executor.micro_batches import MicroBatch, MicroBatcher, merge
+from paceline.executor.supervisor import RankGroup, Supervisor
 from paceline.messages import AdapterSpec, EngineInfo, TokenMask
+from paceline.process.payloads import encode_options
 from paceline.worker import rpc
 from paceline.worker.protocol import PendingResult, StepPlan, StepResult
 
@@ -28,50 +28,53 @@ class RemoteExecutor:
 
     info: EngineInfo
 
-    def __init__(self, args: EngineArgs, launch: Callable[[], Launch]) -> None:
+    def __init__(self, args: EngineArgs, launch: Callable[[], RankGroup]) -> None:
         self._args, self._launch = args, launch
         self._tickets = itertools.count()
         self._start(args)
 
     def _start(self, args: EngineArgs) -> None:
-        options, self._is_torn = encode_options(args), False
-        self._cutter = Cutter(args.pipeline_parallel_size)
+        options, self._needs_new_ranks = encode_options(args), False
+        self._batcher = MicroBatcher(args.pipeline_parallel_size)
         self._step: list[MicroBatch] = []  # from `forward` until `sample`
-        # Each micro-batch passes through all of these, in order.
+        # Each micro-batch moves through these three queues, in order.
         self._unlaunched: deque[MicroBatch] = deque()
-        self._unsampled: deque[MicroBatch] = deque()  # the last stage has only the first of them
+        self._unsampled: deque[MicroBatch] = deque()  # only the first is at the last stage
         self._unread: deque[MicroBatch] = deque()
         self._owes_read = False
         self._answers: dict[int, wire.Answer | wire.Ready] = {}  # by rank
         self._ticket = next(self._tickets)
-        self._team = team = Team(self._launch(), args.distributed_timeout_seconds, self._on_event)
-        self._early = [link for link in team.links if not link.place.is_last_stage]
-        self._last = [link for link in team.links if link.place.is_last_stage]
+        self._supervisor = supervisor = Supervisor(
+            self._launch(), args.distributed_timeout_seconds, self._on_event
+        )
+        self._early = [rank for rank in supervisor.ranks if not rank.place.is_last_stage]
+        self._last = [rank for rank in supervisor.ranks if rank.place.is_last_stage]
         try:
-            for link in team.links:
-                team.send([link], wire.Start(options, link.place, _log_level(link.place)))
-            team.wait(lambda: len(self._answers) == len(team.links))
+            for rank in supervisor.ranks:
+                supervisor.send([rank], wire.Start(options, rank.place, _log_level(rank.place)))
+            supervisor.wait(lambda: len(self._answers) == len(supervisor.ranks))
         except BaseException:
-            team.close(gently=False)
+            supervisor.close(gently=False)
             raise
-        team.has_started = True
+        supervisor.has_started = True
         reports = [r for _, r in sorted(self._answers.items()) if isinstance(r, wire.Ready)]
-        # Unless the next step can be launched first at no cost, a result is read at once.
+        # Reading a result waits for the device. It is put off until the next step has been
+        # launched, but only with one stage, and where that launch returns at once.
         self._reads_at_once = bool(self._early) or reports[-1].forward_waits
-        self.info = msgspec.structs.replace(  # sizes are the fullest rank's
+        self.info = msgspec.structs.replace(  # with the sizes of the rank that holds the most
             reports[-1].info,
             kv_cache_bytes=max(report.info.kv_cache_bytes for report in reports),
             weight_bytes=max(report.info.weight_bytes for report in reports),
         )
 
     def forward(self, plan: StepPlan) -> None:
-        with self._in_one_piece():
-            self._step = self._cutter.cut(plan)
+        with self._noting_interrupts():
+            self._step = self._batcher.split(plan)
             self._unlaunched += self._step
             self._advance()
 
     def sample(self, masks: dict[int, TokenMask] | None = None) -> PendingResult:
-        with self._in_one_piece():
+        with self._noting_interrupts():
             batches, self._step = self._step, []
             for batch in batches:
                 batch.take_masks(masks or {})
@@ -89,46 +92,49 @@ class RemoteExecutor:
         kwargs: Mapping[str, Any] | None = None,
     ) -> list[Any]:
         call = wire.Call(0, rpc.portable_name(method), list(args), dict(kwargs or {}))
-        try:  # a rank could not go on from a message that it cannot decode
+        try:  # a message that a rank cannot decode would end it
             msgspec.msgpack.decode(msgspec.msgpack.encode(call), type=wire.Call)
         except (TypeError, OverflowError, msgspec.MsgspecError) as error:
             raise ValidationError(f"collective_rpc takes plain data only: {error}") from None
         return self._ask(lambda ticket: msgspec.structs.replace(call, ticket=ticket), timeout)
 
     def check_health(self) -> None:
-        with self._in_one_piece():
-            self._team.pump(0)
+        with self._noting_interrupts():
+            self._supervisor.pump(0)
 
     def clear(self) -> None:
-        if self._is_torn:
-            self._team.close(gently=False)
+        if self._needs_new_ranks:
+            self._supervisor.close(gently=False)
             blocks = self.info.num_blocks
             self._start(dataclasses.replace(self._args, num_gpu_blocks_override=blocks))
             return
         self._read([*self._unread][-1:])
-        self.sample()  # the ranks stay in step by finishing what was begun
+        self.sample()  # every rank must finish the step that was begun, or they would diverge
         self._read([*self._unread, *self._unsampled, *self._unlaunched][-1:])
-        self._cutter = Cutter(self._args.pipeline_parallel_size)
+        self._batcher = MicroBatcher(self._args.pipeline_parallel_size)
         self.collective_rpc("clear")
 
     def shutdown(self) -> None:
-        self._is_torn = False
-        self._team.close()
+        self._needs_new_ranks = False
+        self._supervisor.close()
 
     @contextmanager
-    def _in_one_piece(self) -> Iterator[None]:
-        """After a rank's exception, or an interrupt outside a wait, `clear` starts new ranks."""
+    def _noting_interrupts(self) -> Iterator[None]:
+        """A rank's exception, or an interrupt outside a wait, may leave the ranks out of step.
+
+        `clear` then starts new ones.
+        """
         try:
             yield
         except EngineDeadError:
             raise
         except BaseException:
-            self._is_torn |= not self._team.is_polling
-            self._team.is_polling = False
+            self._needs_new_ranks |= not self._supervisor.is_polling
+            self._supervisor.is_polling = False
             raise
 
     def _advance(self) -> None:
-        send, unlaunched, unsampled = self._team.send, self._unlaunched, self._unsampled
+        send, unlaunched, unsampled = self._supervisor.send, self._unlaunched, self._unsampled
         while unlaunched and unlaunched[0].is_ready:
             batch = unlaunched.popleft()
             if self._early:
@@ -145,11 +151,13 @@ class RemoteExecutor:
             self._owes_read = not self._reads_at_once
 
     def _read(self, batches: list[MicroBatch]) -> StepResult:
-        with self._in_one_piece():
+        with self._noting_interrupts():
             if self._owes_read:
                 self._owes_read = False
-                self._team.send(self._last[:1], wire.Read())
-            self._team.wait(lambda: not batches or batches[-1].result is not None, is_step=True)
+                self._supervisor.send(self._last[:1], wire.Read())
+            self._supervisor.wait(
+                lambda: not batches or batches[-1].result is not None, is_step=True
+            )
         return merge(batches)
 
     def _ask(
@@ -158,14 +166,14 @@ class RemoteExecutor:
         timeout: float | None = None,
         is_step: bool = False,
     ) -> list[Any]:
-        links = self._team.links
-        with self._in_one_piece():
+        ranks = self._supervisor.ranks
+        with self._noting_interrupts():
             self._ticket, self._answers = next(self._tickets), {}
-            self._team.send(links, question(self._ticket))
-            self._team.wait(
-                lambda: len(self._answers) == len(links), is_step=is_step, limit_s=timeout
+            self._supervisor.send(ranks, question(self._ticket))
+            self._supervisor.wait(
+                lambda: len(self._answers) == len(ranks), is_step=is_step, limit_s=timeout
             )
-        if late := [link.name for link in links if link.place.rank not in self._answers]:
+        if late := [rank.name for rank in ranks if rank.place.rank not in self._answers]:
             raise TimeoutError(f"{' and '.join(late)} did not answer within {timeout:g} s.")
         answers = [a for _, a in sorted(self._answers.items()) if isinstance(a, wire.Answer)]
         for answer in answers:
@@ -184,7 +192,7 @@ class RemoteExecutor:
 
 
 def _log_level(place: Place) -> int:
-    """One rank speaks for all, and one of each other stage warns of what only it can know."""
+    """One rank logs for all. The first of each other stage adds its own warnings."""
     level = logging.getLogger("paceline").getEffectiveLevel()
     if place.shard > 0:
         return max(level, logging.ERROR)

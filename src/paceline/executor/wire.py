@@ -5,9 +5,9 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from paceline.children import decode_error, encode_error
 from paceline.config.parallel import Place
 from paceline.messages import AdapterSpec, EngineInfo, TokenMask
+from paceline.process.payloads import decode_error, encode_error
 from paceline.repeats import Repeats, restore_repeats, strip_repeats
 from paceline.worker.feedback import Feedback
 from paceline.worker.protocol import StepPlan, StepResult
@@ -96,8 +96,8 @@ Event = Ready | Stepped | Answer | Failed
 
 
 class Pong(_Message):
-    """A thread of the rank sends one for each byte that arrives on the watch socket."""
+    """A thread of the rank sends one for each ping, which is a message of None."""
 
     progress: int  # grows with each command and each exchange
     state: Literal["idle", "waiting", "working"]  # waiting is for another rank
-    is_computing: bool  # the host is its device, and has been busy since the last of these
+    is_computing: bool  # its device is the CPU, which it has used since the last ping

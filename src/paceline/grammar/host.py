@@ -3,7 +3,6 @@
 import os
 import resource
 import signal
-import socket
 import sys
 import threading
 import time
@@ -14,7 +13,6 @@ from contextlib import contextmanager, suppress
 import psutil
 from msgspec.structs import replace
 
-from paceline.framing import READ_SIZE, Inbox, frame
 from paceline.grammar import protocol
 from paceline.grammar.backends import fallbacks
 from paceline.grammar.backends.base import Backend, MatcherFactory
@@ -24,6 +22,7 @@ from paceline.grammar.markers import SpecialMarkers, spellings_of_specials
 from paceline.grammar.reasoning import Reasoning
 from paceline.grammar.vocabulary import Vocabulary
 from paceline.messages import GrammarSpec
+from paceline.process import Channel
 
 MAX_MEMORY_BYTES = 2 * 2**30  # on top of what the launcher holds
 _WALL_TIME_FACTOR = 10  # for a host that is stuck without using the processor
@@ -52,12 +51,12 @@ class Host:
 
     def __init__(
         self,
-        connection: socket.socket,
+        channel: Channel[protocol.Command],
         setup: protocol.Setup,
         vocabulary: Vocabulary,
         backend: Backend | str | None,
     ) -> None:
-        self._connection = connection
+        self._channel = channel
         self._setup = setup
         self._vocabulary = vocabulary
         self._backend = backend
@@ -68,19 +67,17 @@ class Host:
     def serve(self) -> None:
         """Until the engine closes the socket."""
         _limit_memory()
-        self._connection.sendall(frame(protocol.Started(os.getpid())))
-        inbox = Inbox[protocol.Command](protocol.Command)
-        while data := self._connection.recv(READ_SIZE):
-            for command in inbox.feed(data):
-                if isinstance(command, protocol.Compile):
-                    with (
-                        time_limit(self._setup.time_limit),
-                        ThreadPoolExecutor(1, initializer=_be_nice) as thread,
-                    ):
-                        verdict = thread.submit(self._compile, command.grammar).result()
-                    self._connection.sendall(frame(verdict))
-                else:
-                    self._answer_all(command)
+        self._channel.send(protocol.Started(os.getpid()))
+        for command in self._channel:
+            if isinstance(command, protocol.Compile):
+                with (
+                    time_limit(self._setup.time_limit),
+                    ThreadPoolExecutor(1, initializer=_be_nice) as thread,
+                ):
+                    verdict = thread.submit(self._compile, command.grammar).result()
+                self._channel.send(verdict)
+            else:
+                self._answer_all(command)
 
     def _compile(self, grammar: GrammarSpec | None) -> protocol.Event:
         if grammar is None or self._backend is None:
@@ -101,7 +98,7 @@ class Host:
             self._guides.pop(stream, None)
         if answers := [self._answer(ask) for ask in command.asks]:
             seconds = time.thread_time() - started
-            self._connection.sendall(frame(protocol.Answers(answers, seconds)))
+            self._channel.send(protocol.Answers(answers, seconds))
 
     def _answer(self, ask: protocol.Ask) -> protocol.Answer:
         # Left running between masks, since waiting for the next uses no processor time.

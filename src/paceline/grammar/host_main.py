@@ -1,4 +1,4 @@
-"""A launcher process: `python -m paceline.grammar.host_main SOCKET_FD SETUP_JSON`.
+"""A launcher process, which `Launcher` starts.
 
 It loads the tokenizer and one backend, once. For each socket that the engine then passes it, it
 forks a host, which takes milliseconds. A host compiles one grammar and computes its masks.
@@ -8,7 +8,6 @@ import gc
 import os
 import signal
 import socket
-import sys
 import traceback
 
 import msgspec
@@ -18,9 +17,10 @@ from paceline.config.generation import GenerationConfig
 from paceline.grammar.backends import BACKENDS
 from paceline.grammar.backends.base import Backend
 from paceline.grammar.host import Host, time_limit
-from paceline.grammar.protocol import NO_BACKEND, Setup
+from paceline.grammar.protocol import NO_BACKEND, Command, Setup
 from paceline.grammar.vocabulary import Vocabulary
 from paceline.heap import collector_paused
+from paceline.process import Channel, run_child
 from paceline.text.tokenizer import load_tokenizer
 
 _LOAD_LIMIT_S = 60
@@ -60,24 +60,22 @@ def _launch_hosts(engine: socket.socket, setup: Setup) -> None:
             if os.fork() == 0:
                 try:
                     engine.close()
-                    Host(connection, setup, vocabulary, backend).serve()
+                    Host(Channel(connection, Command), setup, vocabulary, backend).serve()
                 finally:
                     os._exit(0)
 
 
-def main() -> None:
+def main(engine: Channel[None], setup: str) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # hosts are reaped as they exit
     try:
-        setup = msgspec.json.decode(sys.argv[2], type=Setup)
-        _launch_hosts(socket.socket(fileno=int(sys.argv[1])), setup)
+        _launch_hosts(engine.socket, msgspec.json.decode(setup, type=Setup))
     except ConnectionError:
         pass
     except Exception:
         traceback.print_exc()
     # The engine has gone, so its hosts go too, even in the middle of a compile.
-    if os.getpgrp() == os.getpid():
-        os.killpg(0, signal.SIGKILL)
+    os.killpg(os.getpid(), signal.SIGKILL)
 
 
 if __name__ == "__main__":
-    main()
+    run_child(main, None, forks=True)

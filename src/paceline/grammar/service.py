@@ -3,7 +3,6 @@
 import itertools
 import logging
 import os
-import select
 import time
 from collections import OrderedDict, deque
 from collections.abc import Iterable
@@ -15,8 +14,9 @@ from msgspec.structs import replace
 from paceline.config import EngineArgs
 from paceline.config.structured import BACKENDS
 from paceline.grammar import protocol
-from paceline.grammar.launcher import Launcher, Link, WatchedProcess
+from paceline.grammar.launcher import Launcher, WatchedProcess
 from paceline.messages import GrammarSpec
+from paceline.process import Channel, Poller
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +27,7 @@ MAX_STREAMS_PER_HOST = 32  # past this a grammar gets another host, to use anoth
 _SLOW_COMPILE_S = 1.0  # after this long, a compile may have to give its place to a new one
 _LOOK_INTERVAL_S = 0.5
 _FROZEN_AFTER_LOOKS = 4  # at a process that owes an answer and is not working on it
+_FROZEN = "stopped answering, as did the one before it"
 
 _TOKENIZER_OPTIONS = (
     "model revision download_dir hf_overrides tokenizer tokenizer_mode tokenizer_revision "
@@ -43,7 +44,7 @@ class CompiledGrammar:
         self.is_ready = False
         self.error: str | None = None
         self.first_refusal: str | None = None  # kept while a fallback is tried
-        self.link: Link | None = None
+        self.channel: Channel[protocol.Event] | None = None
         self.process: WatchedProcess | None = None  # None until the host has started
         self.busy_since = 0.0
         self.num_waiters = 0  # calls of `compile` that have not been abandoned
@@ -93,8 +94,7 @@ class GrammarService:
         self._queued: deque[CompiledGrammar] = deque()
         self.compiling: list[CompiledGrammar] = []  # oldest first
         self._with_unsent: set[CompiledGrammar] = set()
-        self._by_descriptor: dict[int, CompiledGrammar] = {}
-        self._poll = select.poll()
+        self._poller = Poller[CompiledGrammar]()
 
     def compile(self, grammar: GrammarSpec | None) -> CompiledGrammar:
         """From the cache, or else begun in the background. See also `abandon`."""
@@ -147,17 +147,11 @@ class GrammarService:
             self._with_unsent.remove(host)
             host.num_unanswered += bool(host.unsent.asks)
             host.busy_since = time.monotonic()
-            self._send(host, host.unsent)
+            assert host.channel is not None
+            host.channel.send(host.unsent)
             host.unsent = protocol.Asks([], [])
-        for descriptor, events in self._poll.poll(timeout * 1000):
-            found = self._by_descriptor.get(descriptor)
-            if found is None or (link := found.link) is None:
-                continue  # evicted just now
-            if events & select.POLLOUT:
-                link.flush()
-                if not link.outbox:
-                    self._poll.modify(descriptor, select.POLLIN)
-            self._receive(found, link)
+        for channel, host in self._poller.readable(self._poller.wait(timeout)):
+            self._receive(host, channel)
         if (now := time.monotonic()) - self._looked_at >= _LOOK_INTERVAL_S:
             self._looked_at = now
             self._replace_frozen()
@@ -165,12 +159,17 @@ class GrammarService:
 
     def close(self) -> None:
         """End every process. The service can be used again."""
-        for host in [host for hosts in self._hosts.values() for host in hosts]:
+        if os.getpid() != self._owner_pid:  # they belong to the process that this is a fork of
+            return
+        for host in self._all_hosts():
             host.error = host.error or "The engine dropped its requests. Send this one again."
             self._disconnect(host)
         for launcher in self._launchers.values():
             launcher.close()
         self._reset()
+
+    def _all_hosts(self) -> list[CompiledGrammar]:
+        return [host for hosts in self._hosts.values() for host in hosts]
 
     def _new_host(self, grammar: GrammarSpec | None) -> CompiledGrammar:
         chosen = self._config.backend
@@ -213,35 +212,33 @@ class GrammarService:
         while self._queued and (host := self._next_to_compile()):
             self.compiling.append(host)
             try:
-                host.link = self._launcher(host.backend).new_host()
+                host.channel = self._launcher(host.backend).new_host()
             except OSError as error:
                 self._fail(host, f"A grammar process could not be started: {error}.")
                 continue
-            self._by_descriptor[host.link.socket.fileno()] = host
-            self._poll.register(host.link.socket, select.POLLIN)
-            self._send(host, protocol.Compile(host.grammar))
+            self._poller.add(host.channel, host)
+            host.channel.send(protocol.Compile(host.grammar))
 
     def _launcher(self, backend: str) -> Launcher:
-        if backend in self._launchers and self._launchers[backend].has_exited():
-            self._launchers.pop(backend).close()
         if backend not in self._launchers:
             self._launchers[backend] = Launcher(replace(self._setup, backend=backend), self._folder)
         return self._launchers[backend]
 
-    def _send(self, host: CompiledGrammar, command: protocol.Command) -> None:
-        assert host.link is not None
-        host.link.send(command)
-        if host.link.outbox:
-            self._poll.modify(host.link.socket, select.POLLIN | select.POLLOUT)
+    def _close_launcher(self, backend: str, fault: str) -> None:
+        """Its hosts end with it. Those in use start again, under a new launcher."""
+        for host in self._all_hosts():
+            if host.backend == backend and host.channel is not None:
+                self._restart(host, fault)
+        self._launchers.pop(backend).close()
 
-    def _receive(self, host: CompiledGrammar, link: Link) -> None:
-        events = link.receive()
+    def _receive(self, host: CompiledGrammar, channel: Channel[protocol.Event]) -> None:
+        events = channel.receive()
         if events is None and host.process is None:  # the launcher died before it forked
-            self._restart(host, "did not start. See the engine's log")
+            self._close_launcher(host.backend, "did not start. See the engine's log")
         elif events is None:
             self._fail(host, self._cause_of_death(host))
         for event in events or ():
-            if host.link is not link:
+            if host.channel is not channel:
                 return
             if isinstance(event, protocol.Answers):
                 self._take_answers(host, event)
@@ -274,18 +271,18 @@ class GrammarService:
 
         Looks are counted, and not seconds, so that a pause of the engine itself does not count.
         """
-        for host in list(self._by_descriptor.values()):
+        for host in self._all_hosts():
             if host.process is not None and (host.num_unanswered or not host.is_ready):
                 host.process.look()
                 if host.process.num_idle_looks >= _FROZEN_AFTER_LOOKS:
                     logger.warning("A grammar process has stopped answering, and is killed.")
-                    self._restart(host, "stopped answering, as did the one before it")
+                    self._restart(host, _FROZEN)
         for backend in {host.backend for host in self.compiling if host.process is None}:
             if launcher := self._launchers.get(backend):
                 launcher.watched.look(may_sleep=not launcher.has_loaded)
                 if launcher.watched.num_idle_looks >= _FROZEN_AFTER_LOOKS:
                     logger.warning("A grammar launcher has stopped answering, and is killed.")
-                    launcher.kill()
+                    self._close_launcher(backend, _FROZEN)
 
     def _restart(self, host: CompiledGrammar, fault: str) -> None:
         """Compile in a new process, and repeat the open asks. A second fault in a row is final."""
@@ -356,10 +353,9 @@ class GrammarService:
         """Ends the host's process. One that has yet to start finds its socket closed."""
         if host in self.compiling:
             self.compiling.remove(host)
-        if host.process is not None and os.getpid() == self._owner_pid:  # not in a caller's fork
+        if host.process is not None:
             host.process.kill()
-        link, host.link, host.process = host.link, None, None
-        if link is not None:
-            del self._by_descriptor[link.socket.fileno()]
-            self._poll.unregister(link.socket)
-            link.socket.close()
+        if host.channel is not None:
+            self._poller.remove(host.channel)
+            host.channel.close()
+        host.channel = host.process = None

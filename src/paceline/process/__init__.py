@@ -1,0 +1,17 @@
+"""The one way that paceline starts, talks to and stops its processes.
+
+Engines, ranks and grammar launchers are each a `Child`, reached over a `Channel`.
+"""
+
+from paceline.process.channel import Channel, Poller, encode
+from paceline.process.child import Child, ProcessContext, child_environment, run_child
+
+__all__ = [
+    "Channel",
+    "Child",
+    "Poller",
+    "ProcessContext",
+    "child_environment",
+    "encode",
+    "run_child",
+]
