@@ -19,6 +19,37 @@ CASES = {
     "starcoder2": {"sliding_window": 24},
     "gemma2": {"head_dim": 64, "sliding_window": 24, "attn_logit_softcapping": 2.0},
     "qwen2_moe": {"num_experts": 4, "moe_intermediate_size": 40, "num_experts_per_tok": 2},
+    "afmoe": {
+        "num_experts": 4,
+        "moe_intermediate_size": 40,
+        "num_experts_per_tok": 2,
+        "head_dim": 32,
+        "sliding_window": 24,
+        "global_attn_every_n_layers": 2,
+    },
+}
+# As in E2B: an embedding for each layer, layers that share keys, and wider heads in full attention.
+GEMMA_4 = {
+    "vocab_size": 1003,
+    "vocab_size_per_layer_input": 1003,
+    "hidden_size_per_layer_input": 16,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 24,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 256,
+    "global_head_dim": 512,
+    "use_double_wide_mlp": True,
+    "final_logit_softcapping": 30.0,
+}
+LONGROPE = {
+    "rope_type": "longrope",
+    "short_factor": [1 + index / 20 for index in range(16)],
+    "long_factor": [1.0 + index for index in range(16)],
 }
 REMOTE_CODE = """
 from pathlib import Path
@@ -44,6 +75,43 @@ def test_parity(tmp_path, platform, family):
     write_tiny_model(tmp_path, family, **CASES[family])
     impl = "transformers" if family == "gemma2" else "auto"
     check_engine(tmp_path, platform, "long chunks", model_impl=impl, dtype="float32")
+
+
+@pytest.mark.parametrize("platform", PLATFORMS[::2])
+def test_gemma_4(tmp_path, platform):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    config = AutoConfig.for_model("gemma4", text_config=GEMMA_4)
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    check_engine(tmp_path, platform, "long chunks", dtype="float32")
+
+
+def test_a_long_longrope_request_leaves_its_neighbours_alone(tmp_path):
+    def write(name, original):
+        fields = {"rope_parameters": LONGROPE | {"attention_factor": 1.1}}
+        fields["original_max_position_embeddings"] = original
+        return write_tiny_model(tmp_path / name, "phi3", **fields)
+
+    # Only the first prompt passes 64 positions. In the reference, every sequence passes 2.
+    options = {"model_impl": "transformers", "dtype": "float32"}
+    model, always_long = write("model", 64), write("always long", 2)
+    check(always_long, generate(model, "cpu", "long chunks", random_prompts(), **options))
+    check(model, generate(model, "cpu", "plain", [[5, 6, 7]], max_model_len=64, **options))
+
+
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        ("bart", {"decoder_layers": 2, "decoder_ffn_dim": 64, "decoder_attention_heads": 6}),
+        ("blenderbot", {"decoder_layers": 2, "decoder_ffn_dim": 64, "decoder_attention_heads": 6}),
+        ("cohere", {"sliding_window": 24}),  # a key that this family's own masks ignore
+    ],
+)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_network_that_differs_from_its_plain_pass_is_refused(tmp_path, family, fields, dtype):
+    with pytest.raises(ModelLoadError, match="off those of a plain forward pass"):
+        start(write_tiny_model(tmp_path, family, **fields), dtype=dtype, generation_config="vllm")
 
 
 @pytest.mark.parametrize("platform", PLATFORMS[::2])

@@ -4,6 +4,7 @@ A step's tokens pass through the network as one sequence, each with its own posi
 """
 
 import logging
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ import torch
 from paceline.config import EngineArgs, ModelConfig, overrides, rope
 from paceline.exceptions import ModelLoadError
 from paceline.models.checkpoint import Checkpoint
+from paceline.models.fallback_check import TOLERANCES, measure_error
 from paceline.platforms.ops import Ops
 from paceline.platforms.tensors import AttentionLayer, AttentionSpec, Batch, LayerCache, Tensor
 
@@ -37,6 +39,7 @@ def find_in_transformers(config: ModelConfig, args: EngineArgs) -> "ModelBuilder
     logger.info("%s runs through transformers, which is slower than a built-in family.", args.model)
 
     def build(ops: Ops, checkpoint: Checkpoint, dtype: str, max_len: int) -> TransformersModel:
+        _settle_longrope(settings.get_text_config(), max_len)
         network = _load(transformers, settings, config, args, getattr(torch, dtype))
         for tensor in (*network.parameters(), *network.buffers()):
             # Copied on the CPU too: a tensor that is mapped from a file changes when the file does.
@@ -63,8 +66,9 @@ def _read_settings(transformers: Any, config: ModelConfig, args: EngineArgs) -> 
         raise config.unsupported(
             f"transformers {transformers.__version__} does not know it either."
         )
+    runs_own_code = has_code and args.trust_remote_code
     try:
-        if has_code and args.trust_remote_code:
+        if runs_own_code:
             location, options = config.files.location, _hub_options(args)
             kind = type(transformers.AutoConfig.from_pretrained(location, **options))
         else:
@@ -73,6 +77,8 @@ def _read_settings(transformers: Any, config: ModelConfig, args: EngineArgs) -> 
             settings = _with_overrides(kind, config, args.hf_overrides or {})
     except Exception as error:
         raise ModelLoadError(f"transformers cannot read {args.model}'s config: {error}") from error
+    if runs_own_code:
+        return settings
     causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(settings), None)
     named = config.architectures
     if causal is None or (named and causal.__name__ not in named):
@@ -94,6 +100,18 @@ def _with_overrides(kind: Any, config: ModelConfig, changes: dict[str, Any]) -> 
     text.rope_parameters = parameters
     text.standardize_rope_params()
     return settings
+
+
+def _settle_longrope(settings: Any, max_len: int) -> None:
+    """transformers picks LongRoPE's factors by the step's longest sequence, for all in the step.
+
+    As in the built-in families, an engine that allows long sequences uses the long ones throughout.
+    """
+    parameters = getattr(settings, "rope_parameters", None) or {}
+    for layer in parameters.values() if rope.is_layered(parameters) else [parameters]:
+        if layer and max_len > (layer.get(rope.ORIGINAL_LENGTH) or max_len):
+            long = [name for name in layer if name.startswith("long_")]
+            layer.update({name.replace("long_", "short_"): layer[name] for name in long})
 
 
 def _load(
@@ -137,10 +155,15 @@ class _Hook:
 
 
 def _attend(
-    module: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: Any, **options: Any
+    module: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: Any = None,
+    **options: Any,
 ) -> tuple[torch.Tensor, None]:
-    """Takes [1, heads, T, dim], and returns [1, T, heads, dim]."""
-    return module.paceline_hook.attend(module, q, k, v, mask, options), None
+    """Takes [1, heads, T, dim], and returns [1, T, heads, dim]. Some callers use these names."""
+    return module.paceline_hook.attend(module, query, key, value, attention_mask, options), None
 
 
 class TransformersModel:
@@ -158,7 +181,7 @@ class TransformersModel:
 
         def probe(module: Any, q: torch.Tensor, *others: Any) -> torch.Tensor:
             self.attention_specs.append(_describe(config, module, q, *others))
-            return q.transpose(1, 2)
+            return q.transpose(1, 2).contiguous()
 
         zeros = torch.zeros(2, dtype=torch.int64, device=ops.load_device)
         try:
@@ -168,6 +191,29 @@ class TransformersModel:
         layers = network.config.get_text_config().num_hidden_layers
         if self._trunk is network or len(self.attention_specs) < layers:
             raise config.unsupported("Its layers do not all use transformers' attention interface.")
+        self._check_against_plain_passes(config, max_len)
+
+    def _check_against_plain_passes(self, config: ModelConfig, max_len: int) -> None:
+        def step(*inputs: Any) -> torch.Tensor:
+            return self._head(self._run(*inputs).last_hidden_state[0])
+
+        network, specs = self._network, self.attention_specs
+        try:
+            error = measure_error(network, step, specs, config.vocab_size, max_len)
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as cause:  # a network can fail in any way
+            raise config.unsupported(f"It fails on a batch of sequences ({cause!r}).") from cause
+        if math.isnan(error):
+            raise ModelLoadError(
+                f"{config.files.model} gives logits that are not finite in {network.dtype}. "
+                "Try dtype bfloat16 or float32."
+            )
+        if error > TOLERANCES[network.dtype]:
+            raise config.unsupported(
+                f"In a batch, its logits are {error:.1%} off those of a plain forward pass. It may "
+                "ignore position_ids, or use a mask or a state of its own."
+            )
 
     def forward(self, batch: Batch, caches: Sequence[LayerCache], keep: Tensor | None) -> Tensor:
         ops, layers = self._ops, zip(self.attention_specs, caches, strict=True)
@@ -186,16 +232,20 @@ class TransformersModel:
         hidden = ops.pack_activations(self._run(token_ids, positions, attend).last_hidden_state[0])
         return hidden if keep is None else ops.take(hidden, keep)
 
-    @torch.no_grad()
     def logits(self, hidden: Tensor) -> Tensor:
+        return self._ops.pack_vector(self._head(self._ops.to_torch(hidden)))
+
+    @torch.no_grad()
+    def _head(self, hidden: torch.Tensor) -> torch.Tensor:
         """Runs the network with its trunk's result given, since heads differ in what they add."""
-        states = self._ops.to_torch(hidden).to(self._network.dtype)[None]
+        states = hidden.to(self._network.dtype)[None]
+        unused_ids = torch.zeros(states.shape[:2], dtype=torch.int64, device=states.device)
         self._trunk.forward = lambda *_, **__: self._output_type(last_hidden_state=states)
         try:
-            logits = self._network(inputs_embeds=states, use_cache=False).logits[0]
+            logits: torch.Tensor = self._network(unused_ids, use_cache=False).logits[0]
         finally:
             del self._trunk.forward
-        return self._ops.pack_vector(logits[:, : self._limits[0] + 1].float())
+        return logits[:, : self._limits[0] + 1].float()
 
     @torch.no_grad()
     def _run(
