@@ -17,6 +17,10 @@ class ModelChangedError(ModelLoadError):
     """After a restart or a sleep, the model would not be the one that was running."""
 
 
+class UnknownFileError(ModelLoadError):
+    """The cache cannot tell whether a hub model has a file, and the hub is out of reach."""
+
+
 class ValidationError(PacelineError, ValueError):
     """A request was refused at admission. `parameter` names the field at fault."""
 

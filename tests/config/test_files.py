@@ -7,13 +7,21 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from huggingface_hub import constants, scan_cache_dir
+from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 
+from paceline.api.adapters import AdapterFinder
+from paceline.children import decode_options, encode_options
+from paceline.config import EngineArgs, ModelConfig
+from paceline.config.commits import pin_commits
 from paceline.config.files import ModelFiles
+from paceline.config.pooling import read_pooling
 from paceline.exceptions import ModelLoadError
+from paceline.lora.request import LoRARequest
 
 OLD, NEW = "a" * 40, "b" * 40
-FILES = ("config.json", "model.safetensors")
+FILES = ("config.json", "model.safetensors", "modules.json", "adapter_config.json")
+FILES += ("adapter_model.safetensors",)
+BERT = {"model_type": "bert", "hidden_size": 8, "max_position_embeddings": 8}
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -23,12 +31,17 @@ class Hub(BaseHTTPRequestHandler):
         if "/org/" not in self.path:
             return self.answer(404)
         self.server.paths.append(self.path)
+        if self.server.is_silent:
+            return self.rfile.read()  # until the client gives up
         name, *rest = self.path.partition("?")[0].partition("/org/")[2].split("/")
         commit = {"main": self.server.main, OLD: OLD, NEW: NEW}.get(rest[1] if rest else "main")
         if name == "missing":
             return self.answer(401, error="RepoNotFound")
         if commit is None:
             return self.answer(404, error="RevisionNotFound")
+        if rest[:1] == ["tree"]:
+            tree = [{"type": "file", "path": file, "size": 1, "oid": "0"} for file in FILES]
+            return self.answer(200, tree) if self.server.has_trees else self.answer(404)
         if self.path.startswith("/api/"):
             siblings = [{"rfilename": file} for file in FILES]
             return self.answer(200, {"id": f"org/{name}", "sha": commit, "siblings": siblings})
@@ -63,7 +76,7 @@ def point_client_at(monkeypatch, port):
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.paths, server.main = [], OLD
+        server.paths, server.main, server.is_silent, server.has_trees = [], OLD, False, True
         point_client_at(monkeypatch, server.server_port)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
@@ -83,25 +96,55 @@ def go_offline(request, monkeypatch, hub):
             yield lambda: point_client_at(monkeypatch, deaf.getsockname()[1])
 
 
-def test_a_cached_model_needs_no_request(hub, tmp_path):
-    def look():
-        files = ModelFiles("org/model")
-        return files.read_json("config.json")["commit"], files.find("chat_template.jinja")
+def look(revision=None):
+    files = ModelFiles("org/model", revision)
+    return files.read_json("config.json")["commit"], files.find("chat_template.jinja")
 
+
+def test_a_cached_model_needs_one_request_and_a_commit_none(hub):
     assert look() == (OLD, None)
-    assert hub.paths
     hub.paths.clear()
     assert look() == (OLD, None)
-    assert hub.paths == []
-    [repo] = scan_cache_dir(tmp_path).repos
-    assert repo.refs["main"].commit_hash == OLD
+    assert len(hub.paths) == 1
+    assert look(OLD) == (OLD, None)
+    assert len(hub.paths) == 1
 
 
-def test_files_come_from_one_commit_while_the_branch_moves(hub):
-    ModelFiles("org/model").require("config.json")
+def test_a_start_takes_the_current_commit_and_keeps_to_it(hub, tmp_path):
+    files = ModelFiles("org/model")
+    files.require("config.json")
     hub.main = NEW
-    assert ModelFiles("org/model").read_json("model.safetensors")["commit"] == OLD
-    assert ModelFiles("org/model", NEW).read_json("model.safetensors")["commit"] == NEW
+    assert files.read_json("model.safetensors")["commit"] == OLD
+    assert look() == (NEW, None)
+    [repo] = scan_cache_dir(tmp_path).repos
+    assert repo.refs["main"].commit_hash == NEW
+
+
+def test_the_options_carry_every_commit_to_other_processes(hub):
+    args = EngineArgs("org/model", tokenizer="org/tokens", spec_model="org/drafter")
+    pin_commits(args)
+    hub.main = NEW
+    args = decode_options(encode_options(args))
+    assert ModelConfig.load(args).get("commit") == OLD
+    assert args.tokenizer_revision == args.speculative_config["revision"] == OLD
+
+
+def test_an_adapter_keeps_its_commit_until_it_is_loaded_again(hub):
+    finder = AdapterFinder(EngineArgs("org/model", enable_lora=True))
+    request = LoRARequest("a", 1, "org/adapter")
+    first = finder.find(request)
+    hub.main = NEW
+    hub.paths.clear()
+    assert finder.find(request) == first and not hub.paths
+    assert NEW in finder.find(request, afresh=True).weights_path
+
+
+def test_a_silent_hub_is_not_waited_for(hub, monkeypatch, caplog):
+    look()
+    monkeypatch.setattr("paceline.config.hub._TIMEOUT_WITH_A_COPY_S", 0.05)
+    hub.main, hub.is_silent = NEW, True
+    assert look() == (OLD, None)
+    assert "Using the cached copy" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -128,15 +171,28 @@ def test_offline_with_no_copy(go_offline):
         ModelFiles("org/model").require("config.json")
 
 
-def test_offline_with_part_of_a_copy(go_offline, tmp_path):
-    ModelFiles("org/model").require("config.json")
+def test_offline_with_part_of_a_copy(go_offline):
+    look()
     go_offline()
-    files = ModelFiles("org/model")
-    assert files.read_json("config.json")["commit"] == OLD
-    assert files.find("chat_template.jinja") is None
-    with pytest.raises(ModelLoadError, match=r"has no model.safetensors, and the hub is out of"):
-        files.require("model.safetensors")
-    assert not list(tmp_path.glob("*/.no_exist"))  # unknown is not absent
+    assert look() == (OLD, None)
+    for find in (ModelFiles("org/model").find, ModelFiles("org/model").probe):
+        with pytest.raises(ModelLoadError, match=r"has no modules.json, and the hub is out of"):
+            find("modules.json")
+
+
+def test_offline_a_file_that_the_cache_never_heard_of_is_not_absent(go_offline):
+    hf_hub_download("org/model", "config.json")  # as another tool would, with no listing
+    go_offline()
+    args = EngineArgs("org/model", hf_overrides=BERT)
+    with pytest.raises(ModelLoadError, match=r"whether it has a modules.json.*give its folder"):
+        read_pooling(args, ModelConfig.load(args))
+    args = EngineArgs("org/model", hf_overrides={"architectures": ["LlamaForCausalLM"]})
+    assert read_pooling(args, ModelConfig.load(args)) is None
+
+
+def test_a_mirror_with_no_tree_listing(hub):
+    hub.has_trees = False
+    assert look() == look(OLD) == (OLD, None)
 
 
 def test_a_name_cannot_leave_the_folder(tmp_path):

@@ -5,7 +5,7 @@ from typing import Any
 from paceline import checks
 from paceline.config import EngineArgs
 from paceline.exceptions import ModelLoadError, ValidationError
-from paceline.lora.files import locate
+from paceline.lora.files import locate, open_adapter
 from paceline.lora.request import LoRARequest
 from paceline.messages import AdapterSpec
 
@@ -17,15 +17,25 @@ class AdapterFinder:
         self._args = args
         self.pinned: dict[LoRARequest, AdapterSpec] = {}  # these are not looked for again
         self.accepted: set[AdapterSpec] = set()  # the engine has read these, and found no fault
+        self._commits: dict[str, str] = {}  # of hub adapters, by name
 
-    def find(self, request: Any) -> AdapterSpec:
-        """Looks at the files, and downloads them if need be."""
+    def find(self, request: Any, afresh: bool = False) -> AdapterSpec:
+        """Looks at the files, and downloads them if need be.
+
+        A hub adapter stays at the commit of its first use, until it is found `afresh`.
+        """
         if not isinstance(request, LoRARequest):
             raise checks.wrong("lora_request", "a LoRARequest", request)
         if not self._args.enable_lora:
             raise _refusal("lora_request needs an engine started with enable_lora. Set it.")
         try:
-            return locate(request.lora_name, request.lora_path, self._args.download_dir)
+            path = request.lora_path
+            commit = None if afresh or request.load_inplace else self._commits.get(path)
+            files = open_adapter(path, commit, self._args.download_dir)
+            adapter = locate(request.lora_name, files)
+            if files.commit is not None:
+                self._commits[path] = files.commit
+            return adapter
         except ModelLoadError as error:
             raise _refusal(f"The adapter {request.lora_name!r} cannot be loaded. {error}") from None
 

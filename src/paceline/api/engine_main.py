@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from contextlib import ExitStack, suppress
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from paceline.api import wire
@@ -108,6 +109,7 @@ class _Session:
 
 
 def _serve(parent: _Parent, cleanup: ExitStack) -> None:
+    import_module("paceline.engine.core")  # and so torch, while the parent settles the options
     [start] = parent.receive(wait=True)
     assert isinstance(start, wire.Start)
     logging.getLogger("paceline").setLevel(start.log_level)

@@ -38,11 +38,7 @@ class ProcessContext(NamedTuple):
 class EngineProcess:
     """Starts at once. Only the methods that say "wait" block."""
 
-    def __init__(
-        self, args: EngineArgs, replica: int, context: ProcessContext, files: Fingerprint | None
-    ) -> None:
-        log_level = logging.getLogger("paceline").getEffectiveLevel()
-        start = wire.Start(encode_options(args), log_level, replica, files)
+    def __init__(self, context: ProcessContext) -> None:
         self._socket, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
@@ -60,6 +56,11 @@ class EngineProcess:
         self._inbox = Inbox[wire.Event](wire.Event)
         self._outbox = bytearray()
         self._loop: asyncio.AbstractEventLoop | None = None
+
+    def load(self, args: EngineArgs, replica: int, files: Fingerprint | None) -> None:
+        """Tell it which engine to start. Until then, it only imports its modules."""
+        log_level = logging.getLogger("paceline").getEffectiveLevel()
+        start = wire.Start(encode_options(args), log_level, replica, files)
         with suppress(ConnectionError):  # then its exit says why
             self._socket.sendall(frame(start))
 

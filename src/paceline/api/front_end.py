@@ -13,6 +13,7 @@ from paceline.api.stats_log import StatsLog
 from paceline.api.tracker import Tracker
 from paceline.checks import shown
 from paceline.config import EngineArgs, ModelConfig
+from paceline.config.commits import pin_commits
 from paceline.config.generation import GenerationConfig
 from paceline.config.pooling import Pooling, read_pooling
 from paceline.config.vllm_options import warn_about_variables
@@ -48,9 +49,10 @@ class ModelText:
 
     @classmethod
     def load(cls, args: EngineArgs) -> Self:
+        pin_commits(args)
         config = ModelConfig.load(args)
         pooling = read_pooling(args, config)
-        generation = GenerationConfig.load(args, config)
+        generation = GenerationConfig({}, ()) if pooling else GenerationConfig.load(args, config)
         tokenizer = None if args.skip_tokenizer_init else load_tokenizer(args, config.files)
         return cls(config.vocab_size, tokenizer, generation, pooling)
 

@@ -89,7 +89,12 @@ class Replica:
         self._start_at = self._backoff_s = 0.0
         self._context = ProcessContext.now()
         self._started = time.monotonic()
-        self._process: EngineProcess | None = EngineProcess(args, index, self._context, None)
+        self._process: EngineProcess | None = EngineProcess(self._context)
+
+    def load(self) -> None:
+        """Have the first process load the model that `args` name by now."""
+        assert self._process is not None
+        self._process.load(self.args, self.index, None)
 
     def wait_until_ready(self) -> None:
         assert self._process is not None
@@ -310,7 +315,8 @@ class Replica:
         assert self._loop is not None
         with self._starting:
             if not self._is_closed:
-                self._process = EngineProcess(self.args, self.index, self._context, self.files)
+                self._process = EngineProcess(self._context)
+                self._process.load(self.args, self.index, self.files)
                 self._process.join_loop(self._loop, self._read)
                 self._watchdog = self._new_watchdog(2 * self._start_s)
 

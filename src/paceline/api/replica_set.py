@@ -23,6 +23,7 @@ from paceline.api.sleep import Sleep
 from paceline.api.stream import Waker
 from paceline.api.tracker import Tracker
 from paceline.config import EngineArgs
+from paceline.config.commits import pin_commits
 from paceline.exceptions import EngineDeadError, PacelineError
 from paceline.messages import EngineInfo, RequestUpdate
 
@@ -52,6 +53,9 @@ class ReplicaSet:
     def launch(self) -> None:
         for index in range(self._args.data_parallel_size):
             self.replicas.append(Replica(self._args, index, self))
+        pin_commits(self._args)  # while the processes import torch
+        for replica in self.replicas:
+            replica.load()
 
     def wait_until_ready(self) -> EngineInfo:
         """Returns the limits that hold on every replica."""

@@ -102,7 +102,7 @@ def _digests(
     files: ModelFiles, patterns: tuple[str, ...], load_format: str
 ) -> Iterator[tuple[str, str]]:
     if (folder := files.folder) is None:
-        yield "commit", files.require("config.json").parent.name
+        yield "commit", str(files.commit)
         return
     try:
         for path in sorted(path for pattern in patterns for path in folder.glob(pattern)):
@@ -116,10 +116,10 @@ def _digests(
 
 
 def _find_shards(files: ModelFiles, name: str) -> list[Path]:
-    if whole := files.find(name):
+    if whole := files.probe(name):
         return [whole]
     index = f"{name}.index.json"
-    if files.find(index) is None:
+    if files.probe(index) is None:
         return []
     shards = files.read_json(index).get("weight_map")
     if not isinstance(shards, dict) or not all(map(_is_inside_folder, shards.values())):

@@ -7,7 +7,7 @@ import re
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from paceline.exceptions import ModelLoadError
+from paceline.exceptions import ModelLoadError, UnknownFileError
 
 _LFS_POINTER = b"version https://git-lfs"
 _NO_GGUF = "which is not supported. Use the model's safetensors checkpoint."
@@ -42,8 +42,20 @@ class ModelFiles:
         """The model's folder or hub name, for other libraries."""
         return self.model if self.folder is None else str(self.folder)
 
+    @property
+    def commit(self) -> str | None:
+        """Of a hub model. It may wait for the hub's answer."""
+        return None if self._hub is None else self._hub.commit
+
+    @property
+    def has_local_copy(self) -> bool:
+        return self._hub is None or self._hub.cached_commit is not None
+
     def find(self, name: str) -> Path | None:
-        """The file's local path, or None if the model has no such file."""
+        """The file's local path, or None if the model has no such file.
+
+        Offline, a file that the cache knows nothing about is an error: it may hold settings.
+        """
         if name.startswith("/") or ".." in PurePosixPath(name).parts:
             raise ModelLoadError(f"{self.model} names the file {name!r}, outside its own folder.")
         if self._hub is not None:
@@ -52,6 +64,24 @@ class ModelFiles:
         path = self.folder / name
         return path if os.path.isfile(path) else None
 
+    def probe(self, name: str) -> Path | None:
+        """As `find`, for a file that cannot change a result unnoticed if it is overlooked.
+
+        A cache that another tool filled knows only about the files that the tool looked for.
+        """
+        try:
+            return self.find(name)
+        except UnknownFileError:
+            return None
+
+    def list_folder(self, name: str) -> list[str]:
+        """The names of the files in one of the model's folders."""
+        if self._hub is not None and (listing := self._hub.listing) is not None:
+            return sorted(file for file in listing if str(PurePosixPath(file).parent) == name)
+        root = self.folder if self._hub is None else self._hub.snapshot
+        paths = root.glob(f"{name}/*") if root else ()
+        return sorted(f"{name}/{path.name}" for path in paths if path.is_file())
+
     def require(self, name: str) -> Path:
         path = self.find(name)
         if path is None:
@@ -59,11 +89,8 @@ class ModelFiles:
         return path
 
     def missing(self, name: str, cure: str) -> ModelLoadError:
-        if self._hub is not None and self._hub.unreachable:
-            return ModelLoadError(
-                f"The cached copy of {self.model} has no {name}, and the hub is out of reach. "
-                "Go online (and unset HF_HUB_OFFLINE) to finish the download."
-            )
+        if self._hub is not None and self._hub.listing is None:
+            return ModelLoadError(self._hub.incomplete(f"has no {name}"))
         if self.folder is not None and name == "config.json" and any(self.folder.glob("*.gguf")):
             return ModelLoadError(f"{self.model} holds a model in GGUF, {_NO_GGUF}")
         return ModelLoadError(f"{self.model} has no {name}. {cure}")

@@ -1,32 +1,42 @@
-"""One revision of a Hugging Face repository, read from the local cache when it can be."""
+"""One commit of a Hugging Face repository, through huggingface_hub and its cache."""
 
 import logging
 import re
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
-from functools import partial
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
-from huggingface_hub import constants
+import huggingface_hub as client
+from huggingface_hub import HfApi, ModelInfo, constants, errors
+from tqdm import tqdm
 
-from paceline.exceptions import ModelLoadError
-
-if TYPE_CHECKING:
-    from huggingface_hub import ModelInfo
+from paceline.exceptions import ModelLoadError, UnknownFileError
 
 logger = logging.getLogger(__name__)
 
 _NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-_LISTING_TIMEOUT_S = 15
+_TIMEOUT_S = 15.0
+_TIMEOUT_WITH_A_COPY_S = 3.0
 _WEIGHT_SUFFIXES = (".safetensors", ".bin")
+# A model, a tokenizer and an adapter each have one of these small files.
+_CONFIG_FILES = ["config.json", "tokenizer_config.json", "adapter_config.json"]
+
+
+class _NoBar(tqdm):  # type: ignore[type-arg]
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"disable": True})
 
 
 class HubRepo:
-    """Keeps to one commit: the cached one if there is one, else the hub's current one.
+    """Keeps to one commit: the hub's current one, or the cached one if the hub does not answer.
 
-    The hub is asked only about files that the cache has never heard of. The cache is read by
-    its documented layout, since importing the hub's client takes a quarter of a second.
+    The constructor starts asking for that commit, and `commit` waits for the answer. Given a
+    commit as the revision, the hub is asked only about files that the cache does not know.
     """
 
     def __init__(self, name: str, revision: str | None, cache_dir: str | None) -> None:
@@ -37,86 +47,138 @@ class HubRepo:
             )
         self._name = name
         self._revision = revision or "main"
-        self._cache_dir = Path(cache_dir or constants.HF_HUB_CACHE).expanduser()
-        self._folder = self._cache_dir / f"models--{name.replace('/', '--')}"
-        self._commit = self._cached_commit()
-        self._listing: set[str] | None = None
-        self.unreachable = False  # then a file that is not cached counts as absent
+        self._cache_dir = str(Path(cache_dir or constants.HF_HUB_CACHE).expanduser())
+        self._info: ModelInfo | None = None
+        self._failure: Exception | None = None  # once the hub has failed, it is not asked again
+        self.cached_commit: str | None = None
+        with suppress(errors.RevisionResolutionError, errors.HFValidationError, OSError):
+            self.cached_commit = self._resolve(local_files_only=True)
+        self._answer = None if _COMMIT.fullmatch(self._revision) else self._ask(self._revision)
 
-    def find(self, name: str) -> Path | None:
-        if self._commit is not None:
-            path = self._folder / "snapshots" / self._commit / name
-            if path.is_file():
-                return path
-            if (self._folder / ".no_exist" / self._commit / name).is_file():
-                return None
-        if self._listing is None:
-            self._listing = self._list_files()
-        if name in self._listing:
-            return self._download(name)
-        if not self.unreachable:
-            self._remember(f".no_exist/{self._commit}/{name}", "")
-        return None
-
-    def _cached_commit(self) -> str | None:
-        commit = self._revision
-        if not _COMMIT.fullmatch(commit):
-            with suppress(OSError, ValueError):
-                commit = (self._folder / "refs" / self._revision).read_text().strip()
-        is_cached = _COMMIT.fullmatch(commit) and (self._folder / "snapshots" / commit).is_dir()
-        return commit if is_cached else None
-
-    def _list_files(self) -> set[str]:
+    @cached_property
+    def commit(self) -> str:
+        if self._answer is None:
+            return self._revision
         try:
-            info = self._describe()
-        except Exception as error:  # the client's errors share no base class across versions
-            if self._commit is None:
+            info = self._answer()
+            if info.sha != self.cached_commit:
+                self._move_to(info)
+        except Exception as error:  # the client's errors share no base class
+            if self.cached_commit is None:
                 raise self._explain(error) from None
             if not constants.HF_HUB_OFFLINE:
-                logger.warning("The hub does not answer for %s: using the cached copy.", self._name)
-            self.unreachable = True
-            return set()
-        self._commit = self._commit or str(info.sha)
-        return {file.rfilename for file in info.siblings or ()}
+                logger.warning("Using the cached copy of %s: %s.", self._name, _cause(error))
+            self._failure = error
+            return self.cached_commit
+        self._info = info
+        return str(info.sha)
 
-    def _describe(self) -> "ModelInfo":
-        from huggingface_hub import HfApi, errors
-
-        ask = partial(HfApi().model_info, self._name, timeout=_LISTING_TIMEOUT_S)
-        try:
-            return ask(revision=self._commit or self._revision)
-        except errors.HfHubHTTPError as error:
-            if self._commit is None or error.response.status_code != 404:
-                raise
-            # Some mirrors list only branches. That will do while the branch is at our commit.
-            if (info := ask(revision=self._revision)).sha != self._commit:
-                raise
-            return info
-
-    def _download(self, name: str) -> Path:
-        from huggingface_hub import hf_hub_download
-
+    def find(self, name: str) -> Path | None:
+        """None only if the commit is known to have no such file."""
+        cached = client.try_to_load_from_cache(self._name, name, self._cache_dir, self.commit)
+        if cached is not None:  # a path, or the client's note that there is no such file
+            return Path(cached) if isinstance(cached, str) else None
+        if self.listing is None:
+            raise UnknownFileError(self.incomplete(f"does not say whether it has a {name}"))
+        if name not in self.listing:
+            return None
+        if self._failure is not None:
+            raise ModelLoadError(self.incomplete(f"has no {name}"))
         if name.endswith(_WEIGHT_SUFFIXES):  # the client's own bar shows only at a terminal
             logger.info("Downloading %s of %s into %s.", name, self._name, self._cache_dir)
         try:
-            path = hf_hub_download(
-                self._name, name, revision=self._commit, cache_dir=self._cache_dir
-            )
+            return self._download(name, self.commit)
         except Exception as error:
             raise self._explain(error) from None
-        if self._cached_commit() is None:  # the client notes no branch when given a commit
-            self._remember(f"refs/{self._revision}", str(self._commit))
+
+    @cached_property
+    def listing(self) -> set[str] | None:
+        """The commit's files, or None if neither the cache nor the hub can list them."""
+        where: dict[str, Any] = {"revision": self.commit, "cache_dir": self._cache_dir}
+        with suppress(errors.CachedRepoTreeNotFoundError):
+            return {file.path for file in client.get_cached_repo_tree(self._name, **where)}
+        if self._failure is not None:
+            return None
+        try:
+            info = self._info or self._describe_commit()
+        except Exception as error:
+            if self.snapshot is None:
+                raise self._explain(error) from None
+            self._failure = error
+            return None
+        # This stores the listing, so that an offline start can tell absent files from missing ones.
+        with suppress(Exception):  # a mirror may not offer it, and the cache may be read-only
+            client.snapshot_download(
+                self._name, allow_patterns=_CONFIG_FILES, tqdm_class=_NoBar, **where
+            )
+        return _file_names(info)
+
+    @property
+    def snapshot(self) -> Path | None:
+        """The commit's folder in the cache, if anything has been downloaded into it."""
+        for name in _CONFIG_FILES:
+            cached = client.try_to_load_from_cache(self._name, name, self._cache_dir, self.commit)
+            if isinstance(cached, str):
+                return Path(cached).parent
+        return None
+
+    def _ask(self, revision: str) -> Callable[[], ModelInfo]:
+        """Sends the request from a thread, and returns a function that waits for its answer.
+
+        The wait has a limit of its own, because the client's does not cover a name lookup.
+        """
+        timeout = _TIMEOUT_S if self.cached_commit is None else _TIMEOUT_WITH_A_COPY_S
+        answer = Future[ModelInfo]()
+
+        def request() -> None:
+            try:
+                answer.set_result(
+                    HfApi().model_info(self._name, revision=revision, timeout=timeout)
+                )
+            except Exception as error:
+                answer.set_exception(error)
+
+        threading.Thread(target=request, name="paceline-hub", daemon=True).start()
+        return lambda: answer.result(timeout + 1)
+
+    def _describe_commit(self) -> ModelInfo:
+        try:
+            return self._ask(self.commit)()
+        except errors.HfHubHTTPError as error:
+            # Some mirrors list only branches. That will do while main is at this commit.
+            if (
+                error.response.status_code == 404
+                and (info := self._ask("main")()).sha == self.commit
+            ):
+                return info
+            raise
+
+    def _move_to(self, info: ModelInfo) -> None:
+        """Points the cache's branch at a new commit, once a download has proved access to it."""
+        for name in _file_names(info).intersection(_CONFIG_FILES):
+            self._download(name, str(info.sha))
+        self._resolve(local_files_only=False)
+
+    def _resolve(self, local_files_only: bool) -> str:
+        where: dict[str, Any] = {"revision": self._revision, "cache_dir": self._cache_dir}
+        found = HfApi().resolve_revision(self._name, local_files_only=local_files_only, **where)
+        return found.resolved
+
+    def _download(self, name: str, commit: str) -> Path:
+        path = client.hf_hub_download(self._name, name, revision=commit, cache_dir=self._cache_dir)
         return Path(path)
 
-    def _remember(self, name: str, content: str) -> None:
-        with suppress(OSError):  # the cache may be read-only
-            path = self._folder / name
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(content)
+    def incomplete(self, problem: str) -> str:
+        """The message for a copy that cannot be completed."""
+        assert self._failure is not None
+        cause = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else _cause(self._failure)
+        folder = f" If the copy is whole, give its folder: {self.snapshot}" if self.snapshot else ""
+        return (
+            f"The cached copy of {self._name} {problem}, and the hub is out of reach ({cause}). "
+            f"Start once online to finish the download.{folder if self.listing is None else ''}"
+        )
 
     def _explain(self, error: Exception) -> ModelLoadError:
-        from huggingface_hub import errors
-
         name = self._name
         status = getattr(getattr(error, "response", None), "status_code", None)
         sign_in = "set HF_TOKEN or run `hf auth login`"
@@ -132,13 +194,22 @@ class HubRepo:
             )
         elif constants.HF_HUB_OFFLINE:
             problem = (
-                f"{name} is not in the cache at {self._cache_dir}, and HF_HUB_OFFLINE is set. "
-                "Unset it to download the model, or give a folder."
+                f"{name} is not whole in the cache at {self._cache_dir}, and HF_HUB_OFFLINE is "
+                "set. Unset it to download the model, or give a folder."
             )
         else:
-            cause = str(error).strip().partition("\n")[0][:200] or type(error).__name__
             problem = (
-                f"Cannot download {name} into {self._cache_dir} ({cause}). "
+                f"Cannot download {name} into {self._cache_dir} ({_cause(error)}). "
                 "Check the connection and the disk, or give a folder."
             )
         return ModelLoadError(problem)
+
+
+def _file_names(info: ModelInfo) -> set[str]:
+    return {file.rfilename for file in info.siblings or ()}
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, TimeoutError):
+        return "the hub did not answer in time"
+    return str(error).strip().partition("\n")[0][:200].rstrip(".") or type(error).__name__

@@ -15,13 +15,16 @@ _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _CURE = "Give a folder that PEFT's save_pretrained wrote."
 
 
-def locate(name: str, path: str, download_dir: str | None) -> AdapterSpec:
+def open_adapter(path: str, revision: str | None, download_dir: str | None) -> ModelFiles:
     if path.startswith((".", "/", "~")) and not os.path.isdir(os.path.expanduser(path)):
         raise ModelLoadError(f"{path!r} is not a folder. {_CURE}")
-    files = ModelFiles(path, None, download_dir)
+    return ModelFiles(path, revision, download_dir)
+
+
+def locate(name: str, files: ModelFiles) -> AdapterSpec:
     if (config := files.find(CONFIG_FILE)) is None:
         raise files.missing(CONFIG_FILE, _CURE)
-    if (weights := next(filter(None, map(files.find, _WEIGHT_FILES)), None)) is None:
+    if (weights := next(filter(None, map(files.probe, _WEIGHT_FILES)), None)) is None:
         raise files.missing(" or ".join(_WEIGHT_FILES), _CURE)
     paths = str(config.absolute()), str(weights.absolute())
     with _explained():

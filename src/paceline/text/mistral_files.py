@@ -20,10 +20,10 @@ def choose(files: ModelFiles, mode: str) -> Path | None:
     """The file for mistral-common, or None to read tokenizer.json."""
     if mode not in ("auto", "mistral"):
         return None
-    has_other = mode == "auto" and files.find("tokenizer.json") is not None
+    has_other = mode == "auto" and files.probe("tokenizer.json") is not None
     if has_other and not _is_in_mistral_layout(files):
         return None
-    path = next(filter(None, map(files.find, _FILES)), None)
+    path = next(filter(None, map(files.probe, _FILES)), None)
     if path is None:
         if mode == "mistral":
             raise files.missing(
@@ -45,4 +45,4 @@ def _is_in_mistral_layout(files: ModelFiles) -> bool:
     if files.folder is not None:
         return any(files.folder.glob("consolidated*.safetensors"))
     # Finding a hub file downloads it, so look for the small one that goes with those weights.
-    return files.find("params.json") is not None
+    return files.probe("params.json") is not None
