@@ -1,4 +1,4 @@
-"""A tokenizer.json, read by the `tokenizers` library."""
+"""A Hugging Face tokenizer, run by the `tokenizers` library."""
 
 from paceline.config.files import ModelFiles
 from paceline.text import loading
@@ -8,9 +8,8 @@ from paceline.text.tokenizer import LONG_TEXT_CHARS, Tokenizer
 
 class HuggingFaceTokenizer(Tokenizer):
     def __init__(self, files: ModelFiles, chat_template: str | None = None) -> None:
-        self.backend_tokenizer = backend = loading.read_backend(files)
-        config = loading.read_config(files)
-        loading.add_missing_tokens(backend, config)
+        backend, config = loading.read_tokenizer(files)
+        self.backend_tokenizer = backend
         named = loading.named_tokens(config)
         special = {
             token_id: token.content
