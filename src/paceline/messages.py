@@ -89,6 +89,7 @@ class PoolingSpec(Struct, frozen=True, omit_defaults=True):
     dimensions: int | None = None
     use_activation: bool = False
     token_types: tuple[int, ...] = ()  # one for each token, or none if all are 0
+    num_unpooled: int = 0  # leading tokens that are left out of the pooled vector
 
 
 class EngineRequest(Struct, kw_only=True, omit_defaults=True):

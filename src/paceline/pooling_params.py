@@ -11,10 +11,13 @@ class PoolingParams:
     use_activation: bool | None = None  # normalise an embedding, or apply a score's sigmoid
     normalize: bool | None = None  # an older name of use_activation
     truncate_prompt_tokens: int | None = None  # -1 keeps what fits the context
+    prompt_name: str | None = None  # one of the model's saved prompts, or "" for none
 
     def __post_init__(self) -> None:
         if self.dimensions is not None:
             self.dimensions = checks.integer("dimensions", self.dimensions, 1)
+        if not isinstance(self.prompt_name, str | None):
+            raise checks.wrong("prompt_name", "text", self.prompt_name)
         for name in ("use_activation", "normalize"):
             if getattr(self, name) is not None:
                 checks.flag(name, getattr(self, name))

@@ -12,6 +12,7 @@ from typing import Any, Generic, TypeVar
 from paceline import checks
 from paceline.api.admission import check_priority
 from paceline.api.in_flight import POISON_REQUEST
+from paceline.api.pooling_text import PoolingText
 from paceline.api.prompts import Prompt, PromptReader, check_salt, empty_prompt, for_each
 from paceline.api.request import Request, random_uuid
 from paceline.api.sample import Sample
@@ -37,8 +38,9 @@ _NO_TEXT = SamplingParams(detokenize=False, output_kind=RequestOutputKind.FINAL_
 
 
 class PoolingRequest(Request):
-    def __init__(self, sequence: EngineRequest) -> None:
+    def __init__(self, sequence: EngineRequest, size: int | None) -> None:
         super().__init__(sequence.request_id, None, _NO_TEXT, 0, [sequence], None)
+        self._size = size  # of the leading values that are kept
         self._pooled: bytes | None = None
 
     def add(self, sample: Sample, update: RequestUpdate, now: float) -> None:
@@ -48,26 +50,36 @@ class PoolingRequest(Request):
     def values(self) -> list[float]:
         if self._pooled is None:
             reason = str(self.samples[0].stop_reason or "The request was aborted.")
-            # A poison is the caller's fault: sent again, it would cost more restarts.
+            # A request that kills the engine is the caller's fault, and must not be retried.
             kind = ValidationError if reason.startswith(POISON_REQUEST) else PacelineError
             raise kind(f"Pooling failed. {reason}")
-        return array("f", self._pooled).tolist()
+        return array("f", self._pooled)[: self._size].tolist()
 
     def embedding(self) -> EmbeddingRequestOutput:
         cached = self._num_cached_tokens
         output = EmbeddingOutput(self.values())
         return EmbeddingRequestOutput(self.request_id, output, self.prompt_token_ids, cached)
 
-    def score(self, other: "PoolingRequest | None" = None) -> ScoringRequestOutput:
-        """The head's score, or else the cosine of the two embeddings."""
+    def score(
+        self, other: "PoolingRequest | None" = None, similarity: str = "cosine"
+    ) -> ScoringRequestOutput:
+        """The head's score, or else the similarity of the two embeddings."""
         values, ids, cached = self.values(), self.prompt_token_ids, self._num_cached_tokens
         if other is None:
             return ScoringRequestOutput(self.request_id, ScoringOutput(values[0]), ids, cached)
-        others = other.values()
-        lengths = math.hypot(*values) * math.hypot(*others)
-        cosine = ScoringOutput(sum(map(operator.mul, values, others)) / (lengths or 1))
+        score = ScoringOutput(_similarity(similarity, values, other.values()))
         name, cached = f"{self.request_id}_{other.request_id}", cached + other._num_cached_tokens
-        return ScoringRequestOutput(name, cosine, ids + other.prompt_token_ids, cached)
+        return ScoringRequestOutput(name, score, ids + other.prompt_token_ids, cached)
+
+
+def _similarity(name: str, a: list[float], b: list[float]) -> float:
+    """Distances are negated, so that a higher score is always a closer match."""
+    if name == "euclidean":
+        return -math.dist(a, b)
+    if name == "manhattan":
+        return -sum(abs(x - y) for x, y in zip(a, b, strict=True))
+    product: float = sum(map(operator.mul, a, b))
+    return product if name == "dot" else product / (math.hypot(*a) * math.hypot(*b) or 1)
 
 
 @dataclass(frozen=True)
@@ -109,15 +121,17 @@ class PoolingAdmission:
         if self._pooling.task == "embed":
             texts = list(dict.fromkeys(itertools.chain(*pairs)))
             made = self._embed(texts, [params] * len(texts), options)
-            by_text = dict(zip(texts, made, strict=True))
-            return PoolingJob(made, lambda: [by_text[a].score(by_text[b]) for a, b in pairs])
+            by_text, kind = dict(zip(texts, made, strict=True)), self._pooling.similarity
+            return PoolingJob(made, lambda: [by_text[a].score(by_text[b], kind) for a, b in pairs])
         if options.add_special_tokens is not True:
             raise checks.wrong("add_special_tokens", "true for a pair", options.add_special_tokens)
         checked = self._checked(params, options)
-        tokenizer = self._prompts.tokenizer_for("score")
+        tokenizer, side = self._prompts.tokenizer_for("score"), self._pooling.truncation_side
+        text = self._text_for(checked.prompt_name, "score")
 
         def admit(index: int) -> PoolingRequest:
-            ids, types = encode_within(tokenizer, pairs[index], self._limit(checked))
+            pair = text.complete(pairs[index][0]), text.cased(pairs[index][1])
+            ids, types = encode_within(tokenizer, pair, self._limit(checked), side)
             prompt = Prompt(None, self._prompts.check_ids("prompt", ids), None)
             return self._request(prompt, checked, options, tuple(types))
 
@@ -130,24 +144,40 @@ class PoolingAdmission:
         distinct = {id(one): one for one in params}
         checked = {key: self._checked(one, options) for key, one in distinct.items()}
         read: list[Prompt] = for_each(len(prompts), lambda i: self._prompts.read(prompts[i]))
-        for prompt in read:
-            if prompt.token_ids is not None:
-                prompt.text = None
-            elif self._pooling.lower_case:
-                prompt.text = (prompt.text or "").lower()
-        self._prompts.tokenize(read, options.add_special_tokens)
+        # Token ids are used as they are. Texts get the model's prompt, and perhaps its template.
+        is_text = [prompt.token_ids is None for prompt in read]
+        names = {checked[id(one)].prompt_name for one in itertools.compress(params, is_text)}
+        texts = {name: self._text_for(name, "prompt") for name in names}
+        for prompt, one in itertools.compress(zip(read, params, strict=True), is_text):
+            prompt.text = texts[checked[id(one)].prompt_name].complete(prompt.text or "")
+        uses_template, side = (
+            self._pooling.message_format is not None,
+            self._pooling.truncation_side,
+        )
+        adds_special = options.add_special_tokens and not uses_template
+        self._prompts.tokenize(read, adds_special)
+        unpooled = {name: text.num_unpooled_tokens() for name, text in texts.items()}
 
         def admit(index: int) -> PoolingRequest:
             prompt, own = read[index], checked[id(params[index])]
             ids, limit = prompt.token_ids or [], self._limit(own)
             if limit is not None and len(ids) > limit:
-                prompt.token_ids = ids[:limit]
-                if prompt.text is not None and options.add_special_tokens:
+                if is_text[index] and adds_special:
                     tokenizer = self._prompts.tokenizer_for("prompt")
-                    prompt.token_ids, _ = encode_within(tokenizer, (prompt.text,), limit)
-            return self._request(prompt, own, options)
+                    ids, _ = encode_within(tokenizer, (prompt.text or "",), limit, side)
+                elif side == "left":
+                    ids = ids[-limit:]
+                elif is_text[index] and uses_template:
+                    ending = texts[own.prompt_name].template_ending()[-limit:]
+                    ids = ids[: limit - len(ending)] + ending
+                prompt.token_ids = ids[:limit]
+            num_unpooled = unpooled[own.prompt_name] if is_text[index] else 0
+            return self._request(prompt, own, options, num_unpooled=num_unpooled)
 
         return for_each(len(prompts), admit)
+
+    def _text_for(self, prompt_name: str | None, parameter: str) -> PoolingText:
+        return PoolingText(self._pooling, self._prompts.tokenizer_for(parameter), prompt_name)
 
     def _pairs(self, queries: Any, documents: Any) -> list[tuple[str, str]]:
         firsts, seconds = self._texts("queries", queries), self._texts("documents", documents)
@@ -194,6 +224,7 @@ class PoolingAdmission:
         params: PoolingParams,
         options: PoolingOptions,
         token_types: tuple[int, ...] = (),
+        num_unpooled: int = 0,
     ) -> PoolingRequest:
         if not prompt.token_ids:
             raise empty_prompt()
@@ -206,6 +237,11 @@ class PoolingAdmission:
             )
         choices = params.use_activation, params.normalize, self._pooling.use_activation
         use_activation = next(choice for choice in choices if choice is not None)
+        # sentence-transformers cuts to truncate_dim after it normalises. A caller who asks for
+        # unit length gets the cut first.
+        size = self._pooling.size if self._pooling.task == "embed" else None
+        dimensions = params.dimensions or (size if any(choices[:2]) else None)
+        num_unpooled = min(num_unpooled, len(prompt.token_ids) - 1)
         return PoolingRequest(
             EngineRequest(
                 request_id=f"{self._prefix}-{next(self._numbers)}",
@@ -213,6 +249,7 @@ class PoolingAdmission:
                 sampling=_ONE_DRAW,
                 priority=check_priority(options.priority, self._args),
                 cache_salt=prompt.cache_salt or check_salt(options.cache_salt),
-                pooling=PoolingSpec(params.dimensions, use_activation, token_types),
-            )
+                pooling=PoolingSpec(dimensions, use_activation, token_types, num_unpooled),
+            ),
+            size,
         )

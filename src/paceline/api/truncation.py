@@ -1,13 +1,13 @@
-"""Encodes a text or a pair for a pooling model, cut from the end with special tokens kept."""
+"""Encodes a text or a pair for a pooling model, cut to a length with special tokens kept."""
 
 from paceline.exceptions import ValidationError
 from paceline.text.tokenizer import Tokenizer
 
 
 def encode_within(
-    tokenizer: Tokenizer, texts: tuple[str, ...], limit: int | None
+    tokenizer: Tokenizer, texts: tuple[str, ...], limit: int | None, side: str = "right"
 ) -> tuple[list[int], list[int]]:
-    """The token ids and their types. Of a pair, the longer text loses tokens first.
+    """The token ids and their types. Of a pair, the longer text loses tokens first, at `side`.
 
     The library's own truncation is a setting that all threads would share.
     """
@@ -27,7 +27,7 @@ def encode_within(
             parameter="truncate_prompt_tokens",
         )
     spans = [[i for i, owner in enumerate(owners) if owner == text] for text in (0, 1)]
-    shorter, longer = sorted(spans, key=len)
+    shorter, longer = sorted((span[::-1] if side == "left" else span for span in spans), key=len)
     share = min(len(shorter), room // 2)
     dropped = {*shorter[share:], *longer[room - share :]}
     kept = [index for index in range(len(ids)) if index not in dropped]

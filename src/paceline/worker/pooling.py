@@ -42,7 +42,8 @@ class PoolingRunner:
         batch = ops.gather_inputs(self._rows.tables, shape_of(plan.counts), self._attention_specs)
         keep = None
         if self._method not in _REDUCTIONS:
-            keep = ops.upload(starts) if self._method == "CLS" else batch.last_tokens
+            firsts = starts + np.array([spec.num_unpooled for spec in specs], np.int32)
+            keep = ops.upload(firsts) if self._method == "CLS" else batch.last_tokens
         states = self._model.states(batch, self._caches, keep, token_types)
         self._pending = partial(self._finish, ops.fetch(states), starts, specs)
 
@@ -58,7 +59,8 @@ class PoolingRunner:
     def _finish(self, fetch: Fetch, starts: np.ndarray, specs: list[PoolingSpec]) -> StepResult:
         [vectors], head = fetch(), self._model.head
         if reduce := _REDUCTIONS.get(self._method):
-            vectors = np.stack([reduce(part, axis=0) for part in np.split(vectors, starts[1:])])
+            parts = zip(np.split(vectors, starts[1:]), specs, strict=True)
+            vectors = np.stack([reduce(part[spec.num_unpooled :], axis=0) for part, spec in parts])
         if head is not None:
             vectors = head(vectors)
         result = StepResult([0] * len(specs))

@@ -42,6 +42,7 @@ class EmbeddingRequest(_PoolingRequest, kw_only=True):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Count | None = None
     normalize: bool | None = None
+    prompt_name: str | None = None
     add_special_tokens: bool = True
 
 
@@ -121,7 +122,9 @@ class Reranking(Struct):
 
 async def create_embeddings(call: Call, request: EmbeddingRequest) -> EmbeddingList:
     prompts = read_prompts("input", request.input)
-    options = request.options(dimensions=request.dimensions, normalize=request.normalize)
+    options = request.options(
+        dimensions=request.dimensions, normalize=request.normalize, prompt_name=request.prompt_name
+    )
     call.begin_pooling(request.request_id, "input", prompts)
     outputs = await call.service.engine.embed(
         prompts, add_special_tokens=request.add_special_tokens, **options
