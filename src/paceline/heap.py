@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -20,6 +21,13 @@ def collector_paused() -> Iterator[None]:
             gc.unfreeze()
         if was_enabled:
             gc.enable()
+
+
+def import_torch() -> None:
+    """For a process that will need torch, and has to wait for something else anyway."""
+    if "torch" not in sys.modules:
+        with collector_paused():
+            import torch  # noqa: F401
 
 
 def trim_heap() -> None:

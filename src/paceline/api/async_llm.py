@@ -349,7 +349,7 @@ class AsyncLLM:
         finder = self._front.adapters
         if not afresh and isinstance(request, LoRARequest) and request in finder.pinned:
             return finder.pinned[request]
-        adapter = await asyncio.to_thread(finder.find, request)
+        adapter = await asyncio.to_thread(finder.find, request, afresh)
         if adapter not in finder.accepted:
             finder.settle(adapter, await self._replica_set.ask(wire.CheckAdapter(adapter)))
         self._replica_set.connect()

@@ -1,4 +1,4 @@
-"""The engine process: `python -m paceline.api.engine_main SOCKET_FD PARENT_PID`."""
+"""The engine process: `python -m paceline.api.engine_main SOCKET_FD PARENT_PID NEEDS_TORCH`."""
 
 import gc
 import logging
@@ -10,7 +10,6 @@ import sys
 import threading
 import time
 from contextlib import ExitStack, suppress
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 from paceline.api import wire
@@ -18,6 +17,7 @@ from paceline.api.model_version import start_engine
 from paceline.children import decode_options, encode_error
 from paceline.exceptions import EngineDeadError, PacelineError
 from paceline.framing import READ_SIZE, Inbox, frame
+from paceline.heap import import_torch
 
 if TYPE_CHECKING:
     from paceline.engine.core import Engine
@@ -109,7 +109,6 @@ class _Session:
 
 
 def _serve(parent: _Parent, cleanup: ExitStack) -> None:
-    import_module("paceline.engine.core")  # and so torch, while the parent settles the options
     [start] = parent.receive(wait=True)
     assert isinstance(start, wire.Start)
     logging.getLogger("paceline").setLevel(start.log_level)
@@ -141,12 +140,14 @@ def main() -> None:
     # A service manager signals every process, and the parent needs this one in order to drain.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    descriptor, parent_pid = map(int, sys.argv[1:])
+    descriptor, parent_pid, needs_torch = map(int, sys.argv[1:])
     os.set_inheritable(descriptor, False)
     threading.Thread(target=_exit_with, args=(parent_pid,), daemon=True).start()
     parent, status = _Parent(socket.socket(fileno=descriptor)), 0
     cleanup = ExitStack()
     try:
+        if needs_torch:
+            import_torch()  # while the parent asks the hub for the model's commit
         _serve(parent, cleanup)
     except _ParentGone:
         pass

@@ -38,11 +38,12 @@ class ProcessContext(NamedTuple):
 class EngineProcess:
     """Starts at once. Only the methods that say "wait" block."""
 
-    def __init__(self, context: ProcessContext) -> None:
+    def __init__(self, context: ProcessContext, needs_torch: bool) -> None:
         self._socket, theirs = socket.socketpair()
+        arguments = theirs.fileno(), os.getpid(), int(needs_torch)
         with theirs:
             self._process = subprocess.Popen(
-                module_command("paceline.api.engine_main", theirs.fileno(), os.getpid()),
+                module_command("paceline.api.engine_main", *arguments),
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 cwd=context.folder if os.path.isdir(context.folder) else None,
@@ -58,7 +59,7 @@ class EngineProcess:
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def load(self, args: EngineArgs, replica: int, files: Fingerprint | None) -> None:
-        """Tell it which engine to start. Until then, it only imports its modules."""
+        """Tell it which engine to start. Until then, it only imports torch."""
         log_level = logging.getLogger("paceline").getEffectiveLevel()
         start = wire.Start(encode_options(args), log_level, replica, files)
         with suppress(ConnectionError):  # then its exit says why

@@ -13,7 +13,6 @@ from paceline.api.stats_log import StatsLog
 from paceline.api.tracker import Tracker
 from paceline.checks import shown
 from paceline.config import EngineArgs, ModelConfig
-from paceline.config.commits import pin_commits
 from paceline.config.generation import GenerationConfig
 from paceline.config.pooling import Pooling, read_pooling
 from paceline.config.vllm_options import warn_about_variables
@@ -38,6 +37,12 @@ def settled_args(args: EngineArgs) -> EngineArgs:
     return settled
 
 
+def has_local_worker(args: EngineArgs) -> bool:
+    """Whether the engine's own process is sure to run the model, and so to need torch."""
+    is_whole = args.tensor_parallel_size == args.pipeline_parallel_size == 1
+    return is_whole and args.distributed_executor_backend in ("auto", "uni")
+
+
 @dataclass(frozen=True)
 class ModelText:
     """What the front end reads from a model's files. It needs no engine, and no torch."""
@@ -49,7 +54,6 @@ class ModelText:
 
     @classmethod
     def load(cls, args: EngineArgs) -> Self:
-        pin_commits(args)
         config = ModelConfig.load(args)
         pooling = read_pooling(args, config)
         generation = GenerationConfig({}, ()) if pooling else GenerationConfig.load(args, config)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 from paceline import checks
 from paceline.api.admission import CheckedParams
 from paceline.api.constraints import refusal
-from paceline.api.front_end import FrontEnd, ModelText, settled_args
+from paceline.api.front_end import FrontEnd, ModelText, has_local_worker, settled_args
 from paceline.api.local_engine import LocalEngine, require_one_replica
 from paceline.api.observer import Observer
 from paceline.api.pooling import PoolingJob, PoolingOptions
@@ -20,7 +20,9 @@ from paceline.api.prompts import ChatOptions, for_each
 from paceline.api.request import Request
 from paceline.api.sleep import Sleep, check_sleep, check_tags
 from paceline.config import EngineArgs
+from paceline.config.commits import pin_commits
 from paceline.exceptions import EngineDeadError
+from paceline.heap import import_torch
 from paceline.inputs import PromptType
 from paceline.lora.request import LoRARequest
 from paceline.messages import AdapterSpec, EngineStats
@@ -41,7 +43,8 @@ class LLMEngine:
     def __init__(self, engine_args: EngineArgs) -> None:
         self.args = settled_args(engine_args)
         require_one_replica(self.args)
-        self._text = model = ModelText.load(self.args)  # a wrong name fails before torch loads
+        pin_commits(self.args, meanwhile=import_torch if has_local_worker(self.args) else None)
+        self._text = model = ModelText.load(self.args)
         self._local = LocalEngine(self.args)
         self._release = weakref.finalize(self, self._local.release)
         self.info = self._local.info

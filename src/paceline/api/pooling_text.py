@@ -30,7 +30,7 @@ class PoolingText:
             return self.cased(self._prompt + text)
         roles = [("system", self._prompt)] * bool(self._prompt) + [("user", text)]
         messages = [{"role": role, "content": self._content(words)} for role, words in roles]
-        options = self._pooling.template_options | {"tokenize": False}
+        options: dict[str, Any] = self._pooling.template_options | {"tokenize": False}
         return str(self._tokenizer.apply_chat_template(messages, **options))
 
     def cased(self, text: str) -> str:

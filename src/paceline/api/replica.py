@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from paceline.api import wire
 from paceline.api.engine_process import EXIT_GRACE_S, EngineProcess, ProcessContext
+from paceline.api.front_end import has_local_worker
 from paceline.api.in_flight import InFlight, RestartBudget
 from paceline.api.model_version import args_for_restart
 from paceline.api.request import Request
@@ -89,7 +90,7 @@ class Replica:
         self._start_at = self._backoff_s = 0.0
         self._context = ProcessContext.now()
         self._started = time.monotonic()
-        self._process: EngineProcess | None = EngineProcess(self._context)
+        self._process: EngineProcess | None = EngineProcess(self._context, has_local_worker(args))
 
     def load(self) -> None:
         """Have the first process load the model that `args` name by now."""
@@ -315,7 +316,7 @@ class Replica:
         assert self._loop is not None
         with self._starting:
             if not self._is_closed:
-                self._process = EngineProcess(self._context)
+                self._process = EngineProcess(self._context, has_local_worker(self.args))
                 self._process.load(self.args, self.index, self.files)
                 self._process.join_loop(self._loop, self._read)
                 self._watchdog = self._new_watchdog(2 * self._start_s)

@@ -25,7 +25,7 @@ from paceline.cli.text_files import open_text
 from paceline.config import EngineArgs
 from paceline.config.checkpoint_files import content_digest, take_fingerprint
 from paceline.exceptions import ConfigError, ModelChangedError, ModelLoadError, PacelineError
-from paceline.lora.files import locate
+from paceline.lora.files import locate, open_adapter
 from paceline.server import batch
 from paceline.server.args import ServiceArgs, option
 from paceline.server.body import decode_object
@@ -116,7 +116,8 @@ class _Keys:
         self._adapters = {}
         for name, path in options.adapter_paths(args).items():
             try:
-                self._adapters[name] = locate(name, path, args.download_dir).version
+                adapter = locate(name, open_adapter(path, None, args.download_dir))
+                self._adapters[name] = adapter.version
             except ModelLoadError as error:
                 raise ModelLoadError(f"The adapter {name!r} cannot be loaded. {error}") from None
         no_drafter: dict[str, Any] = dict.fromkeys(_SPECULATION)

@@ -7,7 +7,7 @@ from paceline.config.args import EngineArgs
 from paceline.config.files import ModelFiles
 
 
-def pin_commits(args: EngineArgs, meanwhile: Callable[[], object] = lambda: None) -> None:
+def pin_commits(args: EngineArgs, meanwhile: Callable[[], object] | None = None) -> None:
     """Replaces branches and tags in `args` with commits, for the model, tokenizer and drafter.
 
     Every process that gets these options then reads the same files, and so does a restart.
@@ -24,7 +24,7 @@ def pin_commits(args: EngineArgs, meanwhile: Callable[[], object] = lambda: None
     if "model" in keys:
         drafter = ModelFiles(keys["model"], keys.get("revision"), args.download_dir)
     on_hub = [files for files in (model, tokenizer, drafter) if files and files.folder is None]
-    if on_hub and all(files.has_local_copy for files in on_hub):
+    if meanwhile and on_hub and all(files.has_local_copy for files in on_hub):
         meanwhile()
     args.revision = model.commit or args.revision
     if tokenizer and tokenizer.commit:

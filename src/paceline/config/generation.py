@@ -32,7 +32,7 @@ _SAMPLING_KEYS = (
 )
 _RENAMED = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "stop_strings": "stop"}
 # What transformers can do and the sampler cannot, each with the value that turns it off.
-_UNSUPPORTED = {
+_UNSUPPORTED: dict[str, object] = {
     "num_beams": 1,
     "typical_p": 1,
     "top_h": None,
@@ -111,7 +111,7 @@ def _sampling_defaults(config: dict[str, Any]) -> dict[str, Any]:
         stated["logit_bias"] = bias
     defaults = {_RENAMED.get(key, key): value for key, value in stated.items()}
     try:
-        SamplingParams(**{"max_tokens": None} | defaults)
+        SamplingParams(**dict[str, Any](max_tokens=None) | defaults)
     except ValidationError as error:
         raise ConfigError(
             f"In the generation config, {error} Correct it with override_generation_config, "

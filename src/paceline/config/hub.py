@@ -12,7 +12,7 @@ from typing import Any
 
 import huggingface_hub as client
 from huggingface_hub import HfApi, ModelInfo, constants, errors
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 from paceline.exceptions import ModelLoadError, UnknownFileError
 
@@ -29,7 +29,8 @@ _CONFIG_FILES = ["config.json", "tokenizer_config.json", "adapter_config.json"]
 
 class _NoBar(tqdm):  # type: ignore[type-arg]
     def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options | {"disable": True})
+        options["disable"] = True
+        super().__init__(*args, **options)
 
 
 class HubRepo:

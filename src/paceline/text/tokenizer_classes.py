@@ -96,7 +96,9 @@ def add_post_processor(
     backend: Tokenizer, name: str | None, config: dict[str, Any], tokens: dict[str, str]
 ) -> None:
     """The special tokens around a text, which a tokenizer.json would have stated."""
-    with_ids = {key: (token, backend.token_to_id(token)) for key, token in tokens.items()}
+    with_ids: dict[str, Any] = {
+        key: (token, backend.token_to_id(token)) for key, token in tokens.items()
+    }
     if name in ("Bert", "Roberta") and {"sep_token", "cls_token"} <= with_ids.keys():
         kind = processors.BertProcessing if name == "Bert" else processors.RobertaProcessing
         backend.post_processor = kind(with_ids["sep_token"], with_ids["cls_token"])
@@ -127,7 +129,8 @@ def apply_settings(backend: Tokenizer, name: str | None, config: dict[str, Any])
             _set_llama_spaces(backend, prefix_space is not False, bool(config.get("legacy")))
     elif name in (*_BYTE_LEVEL, "XLMRoberta") and isinstance(prefix_space, bool):
         first = backend.pre_tokenizer
-        for step in first if isinstance(first, pre_tokenizers.Sequence) else [first]:
+        steps: Any = first if isinstance(first, pre_tokenizers.Sequence) else [first]
+        for step in steps:
             if isinstance(step, pre_tokenizers.ByteLevel):
                 step.add_prefix_space = prefix_space
             elif isinstance(step, pre_tokenizers.Metaspace):
