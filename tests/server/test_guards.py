@@ -125,8 +125,20 @@ def test_large_bodies_together_are_bounded_and_small_ones_still_served(server):
             upload.sendall(head + b" " * (2**24 - 1))
         (refused,), _, _ = select.select(uploads, [], [], 120)
         assert refused.recv(12) == b"HTTP/1.1 503"
+        server.post("/tokenize", prompt="Hi", padding=" " * 2**19)
+        smaller = [stack.enter_context(server.connect()) for _ in range(100)]
+        for upload in smaller:
+            upload.sendall(head + b" " * 2**20)
+        (refused, *_), _, _ = select.select(smaller, [], [], 120)
+        assert refused.recv(12) == b"HTTP/1.1 503"
         server.post("/tokenize", prompt="Hi")
     wait_for(lambda: server.http.post("/tokenize", json=large).status_code == 200)
+
+
+def test_a_route_without_a_key_holds_no_body(tight):
+    with tight.connect() as sock:
+        sock.sendall(b"POST /ping HTTP/1.1\r\ncontent-length: 9999\r\n\r\n{")
+        assert sock.recv(12) == b"HTTP/1.1 200"
 
 
 def test_a_large_body_of_unstated_length(server):

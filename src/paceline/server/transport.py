@@ -45,10 +45,8 @@ class BodyReader:
             data += chunk
             self._bytes_held += len(chunk)
             check_size(len(data))
-            if (
-                len(data) > limits.LARGE_BODY_BYTES
-                and self._bytes_held > limits.MAX_OPEN_BODY_BYTES
-            ):
+            held = self._bytes_held
+            if any(len(data) > size and held > most for size, most in limits.OPEN_BODY_BYTES):
                 raise ApiError(503, "The server holds too many large requests. Try again shortly.")
         return data
 
@@ -72,8 +70,10 @@ class Endpoint:
             refusal = _json(Unauthorized("Unauthorized"), 401, {"www-authenticate": "Bearer"})
             return await refusal(scope, receive, send)
         with ExitStack() as cleanup:
+            data = bytearray()
             try:
-                data = await self._bodies.read(request, cleanup)
+                if self._route.request:  # or a client with no key could fill the budget for bodies
+                    data = await self._bodies.read(request, cleanup)
             except ApiError as error:
                 return await error_response(error, self._route.errors)(scope, receive, send)
             except ClientDisconnect:
@@ -89,7 +89,8 @@ class Endpoint:
             cleanup.callback(call.close)
             async with asyncio.TaskGroup() as tasks:
                 answering = tasks.create_task(self._answer(call, data, request, send))
-                await receive()  # returns once the reply is complete or the client has gone
+                while (await receive())["type"] != "http.disconnect":
+                    pass  # until the reply is complete or the client has gone
                 answering.cancel()
         return None
 
