@@ -14,6 +14,8 @@ import json
 import shutil
 import sys
 import tempfile
+import time
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -69,7 +71,8 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument_group("runs").add_argument
     names = {"choices": [*WORKLOADS, *SETS], "metavar": "NAME", "default": ["gpu"]}
     add("--workloads", nargs="*", **names, help=f"or sets of them: {', '.join(SETS)}; default: gpu")
-    add("--rounds", type=positive, default=3)
+    add("--rounds", type=positive, default=3, help="the fewest runs of a workload on each engine")
+    add("--min-seconds", type=float, default=3, help="a quick workload gets more, for this long")
     add("--shrink", type=positive, default=1, metavar="N", help="divide the workloads' sizes by N")
 
     add = parser.add_argument_group("results").add_argument
@@ -139,7 +142,9 @@ class Comparison(ExitStack):
         """Each engine's rate in each run. The order of the turns is reversed after every run."""
         vocab_size = self.model.config["vocab_size"]
         rates: dict[str, list[float]] = {name: [] for name in self.engines}
-        for run in range(-1, self.args.rounds * workload.repeats):
+        for run in self._run_numbers():
+            if not rates:
+                break
             for name in list(rates)[:: -1 if run % 2 else 1]:
                 generate = self.engines[name].generate
                 try:
@@ -158,6 +163,15 @@ class Comparison(ExitStack):
     def close(self) -> None:
         self.engines.clear()
         super().close()
+
+    def _run_numbers(self) -> Iterator[int]:
+        """-1 is the warm-up. Further runs come in twos, so that each engine goes first as often."""
+        yield -1
+        deadline, count = time.monotonic() + self.args.min_seconds, self.args.rounds
+        yield from range(count)
+        while time.monotonic() < deadline:
+            yield from (count, count + 1)
+            count += 2
 
     def _drop(self, name: str, error: Exception) -> None:
         self.report.fail(self.model.name, error)

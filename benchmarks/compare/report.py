@@ -28,10 +28,10 @@ class Report:
             line += f"{name:>10} {medians[name]:>9,.1f} {unit:<5}"
             if name == OURS or OURS not in samples:
                 continue
-            pairs = zip(samples[OURS], values, strict=True)
+            pairs = zip(samples[OURS], values, strict=False)  # engines run apart may differ in runs
             each = [theirs / ours if unit == "s" else ours / theirs for ours, theirs in pairs]
             ratios[name] = statistics.median(each)
-            line += f" {ratios[name]:.3f}x ({min(each):.2f} to {max(each):.2f})"
+            line += f" {ratios[name]:.3f}x ({len(each)} runs, {min(each):.2f} to {max(each):.2f})"
             if unit != "s" and ratios[name] < self._least_ratio:
                 self.failures.append(f"{model}: {figure} is {ratios[name]:.3f}x of {name}'s.")
         print(line, flush=True)

@@ -27,7 +27,6 @@ class Workload:
     inputs: tuple[int, int]  # the least and most new prompt tokens of a request in a turn
     outputs: tuple[int, int]
     settings: dict[str, Any] = field(default_factory=dict)
-    repeats: int = 1  # runs in a round: more where one run is over in milliseconds
     cached: bool = False  # the prompts are put in the prefix cache before the clock starts
     system: int = 0  # tokens that all prompts start with
     turns: int = 1  # each turn's prompt is the whole conversation so far, and new tokens
@@ -110,7 +109,7 @@ _FOR_GPU = {
     "batch8": _even(8, 512, 256, _RANDOM),
     "batch32": _even(32, 512, 256, _RANDOM),
     "throughput": Workload(256, (100, 1024), (100, 1024), _RANDOM),
-    "short_prefill": _even(1, 512, 1, repeats=10),
+    "short_prefill": _even(1, 512, 1),
     "prefill": _even(8, 4096, 1),
     "long_prefill": _even(1, 32_000, 1),
     "long_decode": _even(2, 32_000, 256, cached=True),

@@ -33,7 +33,8 @@ def test_every_workload_is_timed_beside_a_checkout_though_another_peer_fails(
     (package / "version.py").write_text('__version__ = "7.7.7"\n')
     peers = "--checkout", tmp_path / "copy", "--llama-cpp", shutil.which("false")
     rates = tmp_path / "rates.jsonl"
-    result = compare(tiny_llama, *peers, "--shrink", 100, "--rounds", 2, "--output", rates)
+    runs = "--shrink", 100, "--rounds", 2, "--min-seconds", 0
+    result = compare(tiny_llama, *peers, *runs, "--output", rates)
 
     assert "checkout 7.7.7" in result.stdout
     assert result.returncode == 1
@@ -42,9 +43,8 @@ def test_every_workload_is_timed_beside_a_checkout_though_another_peer_fails(
     rows = [json.loads(line) for line in rates.read_text().splitlines()]
     assert [row["figure"] for row in rows] == SETS["gpu"] and len(rows) == 11
     for row in rows:
-        runs = 2 * WORKLOADS[row["figure"]].repeats
         counts = {name: len(samples) for name, samples in row["samples"].items()}
-        assert counts == {"paceline": runs, "checkout": runs}
+        assert counts == {"paceline": 2, "checkout": 2}
 
 
 def test_a_workload_that_is_too_long_is_refused_before_any_engine_starts(compare, tiny_llama):
