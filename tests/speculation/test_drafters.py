@@ -46,7 +46,7 @@ HEADS = {
     ),
 }
 # Chunks, prefix hits and preemption all leave a drafter's cache in states of their own.
-TIGHT = {"max_num_batched_tokens": 24, "num_gpu_blocks_override": 8}
+TIGHT = {"max_num_batched_tokens": 24, "num_gpu_blocks_override": 7, "max_model_len": 112}
 
 
 class Spy:
@@ -79,7 +79,7 @@ class Spy:
                 self.proposals.append((sequence.token_ids.copy(), drafts, logits))
 
     def watch(self, llm):
-        self.patch()  # after start-up, whose rehearsal drafts too
+        self.patch()  # after start-up, whose warm-up drafts too
         params = SamplingParams(temperature=2.0, seed=0, max_tokens=20, ignore_eos=True)
         results = generate(llm, params)
         # A conversation goes on from blocks that were written while drafting.

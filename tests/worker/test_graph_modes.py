@@ -18,7 +18,7 @@ from tests.support.attention_libraries import LIBRARIES, install
 NUM_PIECES = 3  # around the two layers' attention
 PROMPTS = [[(11 * at + length) % 1000 for at in range(length)] for length in (41, 3, 18)]
 # Sequences end one by one, so steps of three, two and one sequence all occur.
-PARAMS = [SamplingParams(temperature=0, max_tokens=n, ignore_eos=True) for n in (5, 3, 7)]
+PARAMS = [SamplingParams(temperature=0, max_tokens=n, ignore_eos=True) for n in (7, 5, 9)]
 
 # How decode steps and mixed steps run.
 RUNS_AS = {
@@ -98,7 +98,7 @@ def run(tiny_llama, monkeypatch):
                 cpu_threads=1,
                 **options,
             ) as llm:
-                watch.ways.clear()  # of the rehearsals
+                watch.ways.clear()  # of the warm-up
                 requests = [{"prompt_token_ids": prompt} for prompt in prompts]
                 results = llm.generate(requests, PARAMS, use_tqdm=False)
                 mode = llm.llm_engine.info.cudagraph_mode
@@ -114,7 +114,7 @@ def test_each_mode_replays_its_graphs_and_gives_eager_tokens(run, monkeypatch, c
         pytest.skip("needs Hopper")
     install(monkeypatch, LIBRARIES[library])
     _, eager, watch = run(platform, attention_backend=backend, enforce_eager=True)
-    assert list(map(len, eager)) == [5, 3, 7] and not watch.shapes
+    assert list(map(len, eager)) == [7, 5, 9] and not watch.shapes
     assert eager == run("reference")[1]
 
     for asked in RUNS_AS:
