@@ -34,10 +34,10 @@ class FlatLogprobs(Sequence[Any]):
         self._width = 1
 
     def add(self, scores: TokenScores) -> None:
-        self._width = len(scores.token_ids)
-        self.token_ids.extend(scores.token_ids)
-        self.logprobs.extend(scores.values)
-        self.ranks.extend(scores.ranks)
+        self._width = len(scores.token_ids) // self.token_ids.itemsize
+        self.token_ids.frombytes(scores.token_ids)
+        self.logprobs.frombytes(scores.values)
+        self.ranks.frombytes(scores.ranks)
 
     def extend(self, other: "FlatLogprobs") -> None:
         if other.token_ids:

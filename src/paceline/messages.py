@@ -107,15 +107,15 @@ class EngineRequest(Struct, kw_only=True, omit_defaults=True):
     output_token_ids: tuple[int, ...] = ()  # drawn by an earlier engine; fewer than max_tokens
 
 
-class TokenScores(Struct, array_like=True):
+class TokenScores(Struct, array_like=True, gc=False):
     """Scores at one position: the token that stands there, then the others asked for.
 
     The first token may appear again among the others. Values can be minus infinity.
     """
 
-    token_ids: list[int]
-    values: list[float]
-    ranks: list[int]
+    token_ids: bytes  # int32
+    values: bytes  # float32
+    ranks: bytes  # int32
 
 
 class FirstTokenInfo(Struct, array_like=True):

@@ -135,6 +135,7 @@ def _scores(args, shard, wire):
     for plan in (first, *[StepPlan([0], [1])] * 3):
         runner.forward(plan)
         result = runner.sample()()
-        values += [one.values for one in (*result.prompt_scores.get(0, ()), result.scores[0])]
+        scores = (*result.prompt_scores.get(0, ()), result.scores[0])
+        values += [memoryview(one.values).cast("f").tolist() for one in scores]
     ops.close()
     return torch.tensor(values), checkpoint.num_bytes

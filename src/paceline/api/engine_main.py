@@ -80,7 +80,7 @@ class _Session:
 
     def _obey(self, command: wire.Command) -> None:
         if isinstance(command, wire.Add):
-            for sequence in command.sequences:
+            for sequence in command.sequences():
                 self._engine.add(sequence)
         elif isinstance(command, wire.Abort):
             self._engine.abort(command.sequence_ids)

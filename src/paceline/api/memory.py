@@ -1,7 +1,6 @@
 """Budgets for the memory that requests take in the front end. Past one, requests wait."""
 
 import asyncio
-import resource
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -12,9 +11,8 @@ from paceline.platforms.host import HostMemory
 
 
 def process_memory() -> int:
-    """The least of the machine's memory, its container's, and this process's own limits."""
-    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS))
-    return min([HostMemory().usage().total, *(n for n in limits if n != resource.RLIM_INFINITY)])
+    """The machine's memory, or less in a container or under a `ulimit`."""
+    return HostMemory().usage().total
 
 
 class MemoryBudget:

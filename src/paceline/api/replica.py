@@ -184,7 +184,7 @@ class Replica:
 
     def _add(self, sequences: list[EngineRequest]) -> None:
         if sequences:
-            self._send(wire.Add(sequences))
+            self._send(wire.Add.of(sequences))
 
     def _read(self) -> None:
         process = self._process

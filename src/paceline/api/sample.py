@@ -56,7 +56,7 @@ class Sample:
         if self._logprobs is not None and update.scores:
             for scores in update.scores[: len(self.token_ids) - start]:
                 self._logprobs.add(scores)
-                self._cumulative_logprob += scores.values[0]
+                self._cumulative_logprob += memoryview(scores.values).cast("f")[0]
         if update.finish_reason is not None and self.finish_reason is None:
             self.finish(update.finish_reason, update.stop_reason, end)
 

@@ -16,6 +16,7 @@ from paceline.messages import (
     GrammarSpec,
     RequestUpdate,
 )
+from paceline.repeats import Repeats, restore_repeats, strip_repeats
 
 
 class _Message(Struct, tag=True, array_like=True):
@@ -30,7 +31,17 @@ class Start(_Message):
 
 
 class Add(_Message):
-    sequences: list[EngineRequest]
+    """What neighbouring sequences share is sent once, and is shared again in the engine."""
+
+    stripped: list[EngineRequest]
+    repeats: Repeats
+
+    @classmethod
+    def of(cls, sequences: list[EngineRequest]) -> "Add":
+        return cls(*strip_repeats(sequences))
+
+    def sequences(self) -> list[EngineRequest]:
+        return restore_repeats(self.stripped, self.repeats)
 
 
 class Abort(_Message):

@@ -35,23 +35,24 @@ class PendingScores:
         scores = ops.score(
             logits, chosen, extra_ids, temperatures, top_n=top_n, normalize=normalize
         )
-        self._wanted = wanted
+        self._wanted, self._extra_ids = wanted, extra_ids
         self._fetch = ops.fetch(chosen, *scores)
 
     def read(self) -> Iterator[tuple[int, TokenScores]]:
-        columns = (array.tolist() for array in self._fetch())
-        for w, chosen, values, ranks, top_ids, top_values in zip(
-            self._wanted, *columns, strict=True
-        ):
-            named = 1 + len(w.extra_ids)
-            yield (
-                w.seq,
-                TokenScores(
-                    [chosen, *w.extra_ids, *top_ids[: w.top_n]],
-                    values[:named] + top_values[: w.top_n],
-                    [*ranks[:named], *range(1, w.top_n + 1)],
-                ),
-            )
+        chosen, values, ranks, top_ids, top_values = self._fetch()
+        count = len(self._wanted)
+        # Each has a line for each of `wanted`: the chosen token, the extra ids, then the top ones.
+        top_ranks = np.broadcast_to(np.arange(1, top_ids.shape[1] + 1), top_ids.shape)
+        columns = (
+            np.hstack([chosen.reshape(count, 1), self._extra_ids, top_ids], dtype=np.int32),
+            np.hstack([values, top_values], dtype=np.float32),
+            np.hstack([ranks, top_ranks], dtype=np.int32),
+        )
+        top_start = 4 * (1 + self._extra_ids.shape[1])  # in bytes, as are the two ends
+        for line, w in enumerate(self._wanted):
+            named_end, top_end = 4 * (1 + len(w.extra_ids)), top_start + 4 * w.top_n
+            packed = (column[line].tobytes() for column in columns)
+            yield w.seq, TokenScores(*(b[:named_end] + b[top_start:top_end] for b in packed))
 
 
 def score_prompts(

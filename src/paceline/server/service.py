@@ -223,12 +223,16 @@ class Call:
         generation.streams = engine.submit(requests, replica)
         return generation
 
-    def begin_pooling(self, request_id: str | None, field: str, inputs: Sequence[object]) -> None:
+    async def begin_pooling(
+        self, request_id: str | None, field: str, inputs: Sequence[object], num_chars: int
+    ) -> None:
         """Take the inputs' places in the queue. They count as sequences until the call closes."""
         self.id = request_id or self.id
         self._generation = self.service.open(len(inputs), SamplingParams(), field)
         if self.service.args.enable_log_requests:
             logger.info("Request %r: %.*r", self.id, _LOGGED_PROMPT_CHARS, inputs)
+        needed = footprint.pooling_bytes(len(inputs), num_chars, self.service.engine.pooled_size)
+        await self._reserve_reply(needed, field, "Send fewer inputs at a time.")
 
     async def _reserve_reply(self, num_bytes: int, field: str, cure: str) -> None:
         budget = self.service.reply_memory

@@ -13,7 +13,7 @@ from paceline.outputs import PoolingRequestOutput, ScoringRequestOutput
 from paceline.pooling_params import PoolingParams
 from paceline.server import limits, unsupported
 from paceline.server.errors import ApiError
-from paceline.server.fields import Count, RequestId, TokenId, read_prompts
+from paceline.server.fields import Count, RequestId, TokenId, num_chars, read_prompts
 from paceline.server.generation import paced
 from paceline.server.route import Route
 from paceline.server.service import Call
@@ -125,7 +125,7 @@ async def create_embeddings(call: Call, request: EmbeddingRequest) -> EmbeddingL
     options = request.options(
         dimensions=request.dimensions, normalize=request.normalize, prompt_name=request.prompt_name
     )
-    call.begin_pooling(request.request_id, "input", prompts)
+    await call.begin_pooling(request.request_id, "input", prompts, sum(map(num_chars, prompts)))
     outputs = await call.service.engine.embed(
         prompts, add_special_tokens=request.add_special_tokens, **options
     )
@@ -167,10 +167,12 @@ async def _score(
     documents: list[str],
     fields: tuple[str, str],
 ) -> list[ScoringRequestOutput]:
-    if len(queries) == 1 and len(queries[0]) * len(documents) > limits.MAX_BODY_BYTES:
+    query_chars = sum(map(len, queries)) * (len(documents) if len(queries) == 1 else 1)
+    if query_chars > limits.MAX_BODY_BYTES:
         problem = f"The query, once for each document, is over {limits.MAX_BODY_BYTES:,} characters"
         raise ApiError(400, f"{problem}. Shorten it, or send fewer documents.", fields[0])
-    call.begin_pooling(request.request_id, fields[1], documents)
+    all_chars = query_chars + sum(map(len, documents))
+    await call.begin_pooling(request.request_id, fields[1], documents, all_chars)
     try:
         return await call.service.engine.score(queries, documents, **request.options())
     except ValidationError as error:
