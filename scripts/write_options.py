@@ -16,7 +16,7 @@ from paceline.cli.doctor import DoctorOptions
 from paceline.cli.flag_values import argparse_settings, plain_type
 from paceline.cli.generate import GenerateOptions
 from paceline.cli.run_batch import BatchOptions
-from paceline.cli.vllm_flags import SHORT_FLAGS
+from paceline.compat.options import SHORT_FLAGS
 from paceline.config import EngineArgs
 from paceline.server.args import ServerArgs, ServiceArgs
 

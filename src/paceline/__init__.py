@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from paceline.aliases import install_aliases
+from paceline.compat.import_paths import install_aliases
 from paceline.log import configure_logging
 from paceline.version import __version__
 

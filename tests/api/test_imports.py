@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import paceline
-from paceline.aliases import ALIASES
+from paceline.compat.import_paths import ALIASES
 
 
 def python(code, *arguments, **variables):

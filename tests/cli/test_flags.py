@@ -159,7 +159,10 @@ def test_a_config_file_lies_under_the_flags(tmp_path, encoding, newline):
     assert engine.hf_overrides == {"rope_theta": 5, "rope_scaling": {"factor": 2, "type": "x"}}
 
 
-@pytest.mark.parametrize("text", ["port: [", "- port", "config: other.yaml", "port: 1\nport: 2"])
+@pytest.mark.parametrize(
+    "text",
+    ["port: [", "- port", "config: other.yaml", "port: 1\nport: 2", "api-key:", "api_key: []"],
+)
 def test_a_bad_config_file_is_named(tmp_path, text):
     path = tmp_path / "flags.yaml"
     path.write_text(text)
@@ -183,7 +186,7 @@ def test_variables_stand_in_for_missing_flags(monkeypatch, caplog):
         ("--cudagraph-capture-sizes 4 1 2 m -O1", "PIECEWISE", (1, 2, 4)),
         ("m -cc.cudagraph_mode=full -cc.cudagraph_capture_sizes=[8]", "FULL", (8,)),
         ('m --compilation-config {"cudagraph_mode":"NONE"} -O3', "NONE", None),
-        ('m -O {"cudagraph_mode":"FULL_DECODE_ONLY","level":3}', "FULL_DECODE_ONLY", None),
+        ('m -cc {"cudagraph_mode":"FULL_DECODE_ONLY","mode":3} -O 1', "FULL_DECODE_ONLY", None),
         ("m --cudagraph-capture-sizes=1,2 --optimization-level 0", "NONE", (1, 2)),
     ],
 )

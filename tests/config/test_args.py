@@ -3,11 +3,12 @@ import logging
 import math
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 from paceline import LLM, EngineArgs
-from paceline.config.vllm_options import LACKING
+from paceline.compat.options import LACKING
 from paceline.exceptions import ConfigError
 
 OPTIONS = dataclasses.fields(EngineArgs)
@@ -26,6 +27,7 @@ OPTIONS = dataclasses.fields(EngineArgs)
         ("max_model_len", "auto", -1),
         ("kv_cache_memory_bytes", "2G", 2**31),
         ("gpu_memory_utilization", 1, 1.0),
+        ("max_num_seqs", np.int64(3), 3),
         ("download_dir", Path("a/b"), "a/b"),
         ("served_model_name", "one", ["one"]),
         ("hf_overrides", '{"a": 1}', {"a": 1}),
@@ -39,7 +41,7 @@ def test_vllms_spellings(name, given, expected):
 
 def test_none_means_the_default():
     nothing = {option.name: None for option in OPTIONS[1:]}
-    assert EngineArgs(Path("m"), **nothing, swap_space=None) == EngineArgs(model="m")
+    assert EngineArgs(Path("m"), **nothing, nnodes=None) == EngineArgs(model="m")
 
 
 @pytest.mark.parametrize("option", OPTIONS, ids=lambda option: option.name)
@@ -54,6 +56,11 @@ def test_every_option_has_help_and_a_check(option):
     ("options", "words"),
     [
         ({"max_model_length": 5}, "no option 'max_model_length'. Did you mean 'max_model_len'"),
+        ({"swap_space": 4}, "no option 'swap_space'"),
+        ({"optimization_level": {"mode": 3}}, "optimization_level must be an integer from 0 to 3"),
+        ({"max_loras": 300}, "^max_loras must be an integer from 1 to 256, but got 300.$"),
+        ({"pooler_config": {"normalize": True}}, "one of pooling_type.*use_activation"),
+        ({"speculative_config": {"adaptive": 1}}, "speculative_config.adaptive must be true or"),
         ({"dtype": "bfloat"}, "Did you mean 'bfloat16'"),
         ({"platform": "CPU"}, "Did you mean 'cpu'"),
         ({"gpu_memory_utilization": 90}, "above 0 and at most 1, but got 90"),
@@ -73,7 +80,7 @@ def test_a_bad_option_is_explained(options, words):
 
 
 def test_harmless_vllm_options_are_accepted_with_a_note(caplog):
-    harmless = {"nnodes": 1, "node_rank": "0", "swap_space": 4}
+    harmless = {"nnodes": 1, "node_rank": "0", "async_scheduling": True}
     with caplog.at_level(logging.INFO, "paceline"):
         assert EngineArgs.from_options("m", **harmless) == EngineArgs("m")
     assert [message.partition("=")[0] for message in caplog.messages] == list(harmless)

@@ -174,6 +174,6 @@ def test_wrong_options_fail_at_start(smollm, options, word):
         LLM(smollm, **options)
 
 
-def test_the_older_engine_option_is_honoured():
-    args = EngineArgs("m", guided_decoding_backend="outlines")
-    assert args.structured_outputs.backend == "outlines"
+def test_a_guided_engine_option_is_refused_with_its_new_spelling():
+    with pytest.raises(ConfigError, match="structured_outputs_config"):
+        EngineArgs("m", guided_decoding_backend="outlines")

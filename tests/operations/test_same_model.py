@@ -151,8 +151,9 @@ def test_what_collective_rpc_changed_is_never_dropped_silently_by_sleep(model):
         assert answer(llm) == expected
 
 
-def test_a_call_that_may_change_the_model_empties_the_prefix_cache(model):
+def test_a_call_that_may_change_the_model_ends_the_reuse_of_prefixes(model):
     with load(model) as llm:
+        llm.llm_engine.add_request("running", *LONG[0])
         for read_only, cached in ((True, 32), (False, 0)):
             llm.generate([5] * 40, PARAMS, use_tqdm=False)
             llm.collective_rpc(faults.pid, read_only=read_only)

@@ -12,10 +12,10 @@ from paceline.api.prompts import PromptReader
 from paceline.api.stats_log import StatsLog
 from paceline.api.tracker import Tracker
 from paceline.checks import shown
+from paceline.compat.options import warn_about_variables
 from paceline.config import EngineArgs, ModelConfig
 from paceline.config.generation import GenerationConfig
 from paceline.config.pooling import Pooling, read_pooling
-from paceline.config.vllm_options import warn_about_variables
 from paceline.exceptions import ConfigError, ValidationError
 from paceline.messages import EngineInfo
 from paceline.text.tokenizer import Tokenizer, load_tokenizer

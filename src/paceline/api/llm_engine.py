@@ -159,11 +159,8 @@ class LLMEngine:
         """Call a worker's method, or a function that takes a worker, on every rank."""
         with self._lock:
             engine = self._usable_engine()
-            may_change = self._local.version.note_call(method, read_only)
-            results = engine.collective_rpc(method, timeout, tuple(args), dict(kwargs or {}))
-            if may_change:
-                engine.reset_prefix_cache()
-            return results
+            self._local.version.note_call(method, read_only)
+            return engine.collective_rpc(method, timeout, tuple(args), dict(kwargs or {}))
 
     def shutdown(self) -> None:
         """Free the model and its cache. Dropping the last reference does the same."""
@@ -290,7 +287,7 @@ class LLMEngine:
 
     def _submit(self, request: Request) -> None:
         with self._lock:
-            self._local.version.require_intact()
+            self._local.version.admit(request)
             self._front.tracker.check_id_is_free(request.request_id)
             with self._changing(needs_engine=True):
                 self._local.add(request)

@@ -7,8 +7,10 @@ made. Going on regardless would give a stream's first half from one model and th
 import dataclasses
 import logging
 import os
+import secrets
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from paceline.api.request import Request
 from paceline.config import EngineArgs
 from paceline.config.checkpoint_files import Fingerprint, changed_files, take_fingerprint
 from paceline.exceptions import ModelChangedError, ModelLoadError
@@ -37,13 +39,13 @@ class ModelVersion:
         self.files = files
         self._changed_by: str | None = None  # the last call that may have changed the workers
         self._lost_call: str | None = None  # such a call, from before the last sleep
+        self._cache_salt = ""  # new after each such call, so that older prefixes are not reused
 
-    def note_call(self, method: Any, read_only: bool) -> bool:
-        """Call it before `collective_rpc` runs. Returns whether the call may change the workers."""
-        if read_only or method == "report":
-            return False
-        self._changed_by, self._lost_call = getattr(method, "__name__", str(method)), None
-        return True
+    def note_call(self, method: Any, read_only: bool) -> None:
+        """Call it before `collective_rpc` runs."""
+        if not read_only and method != "report":
+            self._changed_by, self._lost_call = getattr(method, "__name__", str(method)), None
+            self._cache_salt = secrets.token_hex(8)
 
     def why_not_restart(self) -> str | None:
         if self._changed_by is None:
@@ -53,14 +55,17 @@ class ModelVersion:
             f"{_READ_ONLY_HINT}"
         )
 
-    def require_intact(self) -> None:
-        """Call it before a request is queued."""
+    def admit(self, request: Request) -> None:
+        """Ties a request to this version, before it is queued."""
         if self._lost_call is not None:
             raise ModelChangedError(
                 f"Sleep dropped what collective_rpc changed with {self._lost_call}. Make the "
                 "change again, or sleep at level 2 to go back to the model's files. "
                 f"{_READ_ONLY_HINT}"
             )
+        if self._cache_salt:
+            for sequence in request.sequences:
+                sequence.cache_salt = self._cache_salt + (sequence.cache_salt or "")
 
     def plan_wake(self, args: EngineArgs, text: "ModelText") -> Wake:
         """Reads files. New weights are welcome, if the front end's `text` still fits them."""

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import msgspec
 
 from paceline import checks
-from paceline.config.values import did_you_mean
+from paceline.checks import did_you_mean
 from paceline.exceptions import ValidationError
 from paceline.text.conversation import read_messages, read_objects
 from paceline.text.tokenizer import Tokenizer

@@ -88,10 +88,10 @@ class ReplicaSet:
     def submit(self, requests: Sequence[Request], rank: int | None = None) -> list[Waker]:
         """`rank` names a replica, in place of the router's choice."""
         self.require_awake()
-        self.version.require_intact()
         if rank is not None and self.replicas[rank].state == "stopped":
             raise EngineDeadError(f"Replica {rank} has stopped. Leave out data_parallel_rank.")
         for request in requests:
+            self.version.admit(request)
             self.tracker.open(request)
             self.wakers[request] = Waker()
         self._assign(requests, rank)
@@ -118,11 +118,11 @@ class ReplicaSet:
 
     async def call_workers(self, call: wire.CallWorkers, read_only: bool) -> list[Any]:
         self.require_awake()
-        may_change = self.version.note_call(call.method, read_only)
-        answers = await self.ask_all(call)
-        if may_change:
-            await self.reset_prefix_cache()
-        return [result for results in answers for result in results]
+        self.version.note_call(call.method, read_only)
+        try:
+            return [result for results in await self.ask_all(call) for result in results]
+        finally:  # again, since a request that came meanwhile may have run before the call
+            self.version.note_call(call.method, read_only)
 
     async def reset_prefix_cache(self) -> bool:
         self.connect()

@@ -24,6 +24,8 @@ def read_config_file(path: str) -> list[str]:
                 if flag in words or flag == "--config":
                     raise ConfigError(f"line {key.start_mark.line + 1} sets {flag} a second time.")
                 words[flag] = _text(node, loader)
+                if flag == "--api-key" and not node.value:  # as an unfilled template leaves it
+                    raise ConfigError("api-key is empty. Give a key, or remove the line.")
         except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
             raise ConfigError(f"Cannot use {path}: {error}") from None
     return [f"{flag}={text}" for flag, text in words.items() if text is not None]

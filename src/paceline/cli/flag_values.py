@@ -4,13 +4,16 @@ import argparse
 import json
 from collections.abc import Mapping, Sequence
 from functools import partial
-from types import UnionType
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+from paceline.config.option_types import without_none
 
 
 def plain_type(annotation: Any) -> Any:
     """`dict` for `dict[str, Any] | None`, and so on."""
-    annotation = _without_none(annotation)
+    annotation = without_none(annotation)
+    if get_origin(annotation) is Annotated:
+        annotation = get_args(annotation)[0]
     kind = get_origin(annotation) or annotation
     return {Mapping: dict, Sequence: list}.get(kind, kind)
 
@@ -25,7 +28,7 @@ def argparse_settings(annotation: Any, *, checked_later: bool) -> dict[str, Any]
     if kind is dict:
         return {"type": _json_object, "metavar": "JSON"}
     if kind is Literal:
-        choices = {str(choice): choice for choice in get_args(_without_none(annotation))}
+        choices = {str(choice): choice for choice in get_args(without_none(annotation))}
         read = str if checked_later else partial(_choice, choices)
         return {"type": read, "metavar": "{" + ",".join(choices) + "}"}
     if kind in (int, float):
@@ -40,10 +43,6 @@ def json_or_text(text: str) -> Any:
         except (ValueError, RecursionError):
             continue
     return {"True": True, "False": False, "None": None}.get(text, text)
-
-
-def _without_none(annotation: Any) -> Any:
-    return get_args(annotation)[0] if get_origin(annotation) in (Union, UnionType) else annotation
 
 
 class _ListAction(argparse.Action):

@@ -13,7 +13,7 @@ from typing import Any, Generic, NoReturn, TypeVar, cast
 from paceline.cli import Invocation
 from paceline.cli.config_file import read_config_file
 from paceline.cli.flag_values import argparse_settings, json_or_text, plain_type
-from paceline.cli.vllm_flags import SHORT_FLAGS, settle_flag
+from paceline.compat.options import LACKING, SERVER_LACKING, SHORT_FLAGS, accept_or_refuse
 from paceline.config import EngineArgs
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ def parse_with_engine(invocation: Invocation, options_type: type[T]) -> tuple[T,
     line = _CommandLine(invocation, options_type, fields(EngineArgs))
     options, others = line.read()
     for name in [name for name in others if name not in line.fields]:
-        settle_flag(name, others.pop(name), line.fields)
+        accept_or_refuse(name, others.pop(name), line.fields, (*SERVER_LACKING, *LACKING))
     if "model" not in others:
         line.fail("name a model, such as HuggingFaceTB/SmolLM2-135M-Instruct")
     return options, EngineArgs.from_options(others.pop("model"), **others)

@@ -24,6 +24,7 @@ from paceline.cli.flags import parse_with_engine
 from paceline.cli.text_files import open_text
 from paceline.config import EngineArgs
 from paceline.config.checkpoint_files import content_digest, take_fingerprint
+from paceline.config.commits import pin_commits
 from paceline.exceptions import ConfigError, ModelChangedError, ModelLoadError, PacelineError
 from paceline.lora.files import locate, open_adapter
 from paceline.server import batch
@@ -67,6 +68,7 @@ def run_batch(invocation: Invocation) -> None:
     options, engine_args = parse_with_engine(invocation, BatchOptions)
     with ExitStack() as cleanup:
         requests = _open_requests(options, cleanup)
+        pin_commits(engine_args)
         keys = _Keys(options, engine_args)
         wanted = Counter(keys.of(line) for _, line in _numbered_lines(requests))
         if not wanted:

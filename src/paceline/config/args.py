@@ -4,33 +4,41 @@
 
 import os
 from dataclasses import KW_ONLY, MISSING, dataclass, field, fields
-from typing import Any, Literal, Self, get_args, get_origin
+from typing import Annotated, Any, Literal, Self
 
-from paceline.config import graphs, hardware, parallel, pooler, speculation, structured, values
-from paceline.config.vllm_options import settle_option
+from msgspec import Meta
+
+from paceline import checks
+from paceline.compat.options import accept_or_refuse
+from paceline.config import (
+    graphs,
+    hardware,
+    option_types,
+    parallel,
+    pooler,
+    speculation,
+    structured,
+)
+from paceline.config.option_types import Count, JsonObject, Natural, Seconds, Share, Size, Text
 from paceline.exceptions import ConfigError
 
-
-def _ranks(name: str, value: Any) -> int:
-    is_digits = isinstance(value, str) and value.isdecimal() and len(value) < 9
-    return int(values.integer(1, parallel.MAX_RANKS)(name, int(value) if is_digits else value))
+_Ranks = Annotated[int, Meta(ge=1, le=parallel.MAX_RANKS), option_types.from_digits]
 
 
-def _option(default: Any, help: str, read: values.Reader | None = None) -> Any:
-    """`read` checks and converts a value. Booleans and choices are checked from their type."""
+def _option(default: Any, help: str, read: option_types.Reader | None = None) -> Any:
+    """A value is checked by the field's type, or by `read` where a type cannot say enough."""
     return field(default=default, metadata={"help": help, "read": read})
 
 
 class _TakesVllmOptions(type):
-    """Settles the keywords that are not fields before the dataclass's constructor sees them."""
+    """Takes out vLLM's keywords that are not fields, before the constructor sees them."""
 
     def __call__(cls: Any, /, *args: Any, **options: Any) -> Any:
         ours = cls.__dataclass_fields__
-        structured.move_guided_options(options)
-        graphs.move_old_config(options)
-        hardware.move_attention_config(options)
+        with checks.of_options():
+            hardware.move_attention_config(options)
         for name in [name for name in options if name not in ours]:
-            settle_option(name, options.pop(name), ours)
+            accept_or_refuse(name, options.pop(name), ours)
         return super().__call__(*args, **options)
 
 
@@ -38,38 +46,36 @@ class _TakesVllmOptions(type):
 class EngineArgs(metaclass=_TakesVllmOptions):
     """None stands for an option's default. A wrong option raises ConfigError."""
 
-    model: str = field(
-        metadata={"help": "A Hugging Face model name, or a folder.", "read": values.text}
-    )
+    model: Text = field(metadata={"help": "A Hugging Face model name, or a folder."})
     _: KW_ONLY
-    revision: str | None = _option(None, "The branch, tag or commit of a hub model.", values.text)
-    download_dir: str | None = _option(None, "Where hub models are cached.", values.text)
+    revision: Text | None = _option(None, "The branch, tag or commit of a hub model.")
+    download_dir: Text | None = _option(None, "Where hub models are cached.")
     load_format: Literal["auto", "safetensors", "pt", "dummy"] = _option(
         "auto", "'dummy' fills the model with random values, and reads no weights."
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = _option(
         "auto",
         "The weights' type. 'auto' keeps the checkpoint's; a GPU narrows float32.",
-        values.dtype_name,
+        option_types.dtype_name,
     )
     quantization: str | None = _option(
         None,
         "'int8', 'int4' or 'fp8' shrinks weights as they load. A quantized checkpoint needs none.",
-        values.quantization,
+        option_types.quantization,
     )
     model_impl: Literal["auto", "paceline", "transformers"] = _option(
-        "auto", "'auto' runs a family that is not built in through transformers.", values.model_impl
+        "auto",
+        "'auto' runs a family that is not built in through transformers.",
+        option_types.model_impl,
     )
-    hf_overrides: dict[str, Any] | None = _option(
-        None, "Values that replace config.json's.", values.json_object
-    )
+    hf_overrides: JsonObject | None = _option(None, "Values that replace config.json's.")
     max_model_len: int | None = _option(
         None,
         "Most tokens in a prompt and its output. Default: the model's; -1: what fits.",
-        values.size_or_auto,
+        option_types.size_or_auto,
     )
     served_model_name: list[str] | None = _option(
-        None, "The names that the HTTP API answers to. Default: the model's.", values.texts
+        None, "The names that the HTTP API answers to. Default: the model's.", option_types.texts
     )
     trust_remote_code: bool = _option(
         False, "Let transformers run the Python code that comes with a model."
@@ -87,40 +93,37 @@ class EngineArgs(metaclass=_TakesVllmOptions):
         pooler.read_pooler_config,
     )
 
-    tokenizer: str | None = _option(
-        None, "The tokenizer's hub name or folder. Default: the model's.", values.text
+    tokenizer: Text | None = _option(
+        None, "The tokenizer's hub name or folder. Default: the model's."
     )
-    tokenizer_mode: Literal["auto", "hf", "slow", "mistral"] = _option(
-        "auto", "'hf' and 'slow' read tokenizer.json; 'mistral' reads mistral-common's files."
+    tokenizer_mode: Literal["auto", "hf", "mistral"] = _option(
+        "auto", "'hf' reads tokenizer.json; 'mistral' reads mistral-common's files."
     )
-    tokenizer_revision: str | None = _option(
-        None, "The tokenizer's branch, tag or commit. Default: the model's.", values.text
+    tokenizer_revision: Text | None = _option(
+        None, "The tokenizer's branch, tag or commit. Default: the model's."
     )
     skip_tokenizer_init: bool = _option(False, "Load no tokenizer: token ids in and out.")
-    chat_template: str | None = _option(
-        None, "A Jinja chat template, or its file, in place of the model's.", values.text
+    chat_template: Text | None = _option(
+        None, "A Jinja chat template, or its file, in place of the model's."
     )
 
-    generation_config: str = _option(
+    generation_config: Text = _option(
         "auto",
         "Where sampling defaults come from: 'auto' for the model's generation_config.json, "
         "'vllm' for none, or a folder that holds one.",
-        values.text,
     )
-    override_generation_config: dict[str, Any] | None = _option(
-        None, "Sampling defaults that replace those.", values.json_object
+    override_generation_config: JsonObject | None = _option(
+        None, "Sampling defaults that replace those."
     )
-    seed: int = _option(
-        0, "Seeds dummy weights, and requests that have no seed of their own.", values.integer(0)
-    )
-    max_logprobs: int = _option(
-        20, "Most logprobs a request may ask for; -1 for no limit.", values.integer(-1)
+    seed: Natural = _option(0, "Seeds dummy weights, and requests that have no seed of their own.")
+    max_logprobs: Annotated[int, Meta(ge=-1, le=checks.INT64_MAX)] = _option(
+        20, "Most logprobs a request may ask for; -1 for no limit."
     )
     logprobs_mode: Literal[
         "raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"
     ] = _option("raw_logprobs", "What logprobs report: before or after the sampling settings.")
     logits_processors: list[str | type] | None = _option(
-        None, "Custom logits processors, as classes or 'module:Class'.", values.classes
+        None, "Custom logits processors, as classes or 'module:Class'.", option_types.classes
     )
 
     structured_outputs_config: dict[str, Any] | None = _option(
@@ -130,7 +133,7 @@ class EngineArgs(metaclass=_TakesVllmOptions):
         structured.read_structured_outputs,
     )
     reasoning_parser: str | None = _option(
-        None, "How the model marks its reasoning, such as qwen3.", values.optional_text
+        None, "How the model marks its reasoning, such as qwen3.", option_types.optional_text
     )
     reasoning_config: dict[str, Any] | None = _option(
         None,
@@ -148,18 +151,18 @@ class EngineArgs(metaclass=_TakesVllmOptions):
         None, "Short for speculative_config's method.", speculation.read_method
     )
     spec_model: str | None = _option(
-        None, "Short for speculative_config's model.", values.optional_text
+        None, "Short for speculative_config's model.", option_types.optional_text
     )
-    spec_tokens: int | None = _option(
-        None, "Short for speculative_config's num_speculative_tokens.", speculation.read_length
+    spec_tokens: speculation.DraftLength | None = _option(
+        None, "Short for speculative_config's num_speculative_tokens."
     )
 
     enable_lora: bool = _option(False, "Let requests run with LoRA adapters.")
-    max_loras: int = _option(1, "Most adapters in one step.", values.integer(1, 256))
-    max_lora_rank: int = _option(16, "The highest rank of any adapter.", values.integer(1, 512))
-    max_cpu_loras: int | None = _option(
-        None, "Adapters kept in host memory. Default: max_loras.", values.integer(1)
+    max_loras: Annotated[int, Meta(ge=1, le=256)] = _option(1, "Most adapters in one step.")
+    max_lora_rank: Annotated[int, Meta(ge=1, le=512)] = _option(
+        16, "The highest rank of any adapter."
     )
+    max_cpu_loras: Count | None = _option(None, "Adapters kept in host memory. Default: max_loras.")
 
     platform: str = _option(
         "auto",
@@ -172,8 +175,8 @@ class EngineArgs(metaclass=_TakesVllmOptions):
     deterministic: bool = _option(
         False, "Make a request's results independent of its batch. Or set VLLM_BATCH_INVARIANT=1."
     )
-    cpu_threads: int | None = _option(
-        None, "Threads for CPU kernels. Default: usable cores.", values.integer(1, 1024)
+    cpu_threads: Annotated[int, Meta(ge=1, le=1024)] | None = _option(
+        None, "Threads for CPU kernels. Default: usable cores."
     )
     cpu_bfloat16_dot: bool = _option(
         False, "On a CPU with AVX-512 BF16, round activations to bfloat16, for a faster prefill."
@@ -195,9 +198,9 @@ class EngineArgs(metaclass=_TakesVllmOptions):
         None, "The largest step size that gets a graph.", graphs.largest_size
     )
 
-    tensor_parallel_size: int = _option(1, "Devices that each layer is split over.", _ranks)
-    pipeline_parallel_size: int = _option(1, "Stages that the layers are divided into.", _ranks)
-    data_parallel_size: int = _option(1, "Replicas of the model behind one API.", _ranks)
+    tensor_parallel_size: _Ranks = _option(1, "Devices that each layer is split over.")
+    pipeline_parallel_size: _Ranks = _option(1, "Stages that the layers are divided into.")
+    data_parallel_size: _Ranks = _option(1, "Replicas of the model behind one API.")
     enable_expert_parallel: bool = _option(
         False, "Give each tensor-parallel rank whole experts, not a slice of each."
     )
@@ -218,47 +221,42 @@ class EngineArgs(metaclass=_TakesVllmOptions):
         "Each rank's device, such as 2,3. Default: the first ones, in order.",
         parallel.read_device_ids,
     )
-    distributed_timeout_seconds: float = _option(
-        20.0, "How long a step may make no progress before a rank counts as stuck.", values.seconds
+    distributed_timeout_seconds: Seconds = _option(
+        20.0, "How long a step may make no progress before a rank counts as stuck."
     )
     worker_extension_cls: str | None = _option(
         None,
         "A class, as 'module.Class', whose methods collective_rpc can call on each worker.",
-        values.optional_text,
+        option_types.optional_text,
     )
 
-    gpu_memory_utilization: float | None = _option(
-        None,
-        "The engine's share of the device's memory. Default: 0.92 on a GPU, 0.5 on a CPU.",
-        values.share,
+    gpu_memory_utilization: Share | None = _option(
+        None, "The engine's share of the device's memory. Default: 0.92 on a GPU, 0.5 on a CPU."
     )
-    kv_cache_memory_bytes: int | None = _option(
-        None, "The KV cache's size, in place of a share.", values.size
-    )
+    kv_cache_memory_bytes: Size | None = _option(None, "The KV cache's size, in place of a share.")
     kv_cache_dtype: Literal["auto", "fp8"] = _option(
-        "auto", "'fp8' halves the KV cache on a GPU, at some cost in quality.", values.cache_type
+        "auto",
+        "'fp8' halves the KV cache on a GPU, at some cost in quality.",
+        option_types.cache_type,
     )
-    num_gpu_blocks_override: int | None = _option(
-        None, "The KV cache's size in blocks.", values.integer(1)
-    )
-    block_size: int | None = _option(
-        None, "Tokens in a cache block. Default: the platform's.", values.integer(1, 4096)
+    num_gpu_blocks_override: Count | None = _option(None, "The KV cache's size in blocks.")
+    block_size: Annotated[int, Meta(ge=1, le=4096)] | None = _option(
+        None, "Tokens in a cache block. Default: the platform's."
     )
     enable_prefix_caching: bool = _option(True, "Reuse the cache across shared prompt prefixes.")
 
-    max_num_batched_tokens: int | None = _option(None, "Most tokens in one step.", values.size)
-    max_num_seqs: int | None = _option(None, "Most sequences running at once.", values.integer(1))
+    max_num_batched_tokens: Size | None = _option(None, "Most tokens in one step.")
+    max_num_seqs: Count | None = _option(None, "Most sequences running at once.")
     scheduling_policy: Literal["fcfs", "priority"] = _option(
         "fcfs", "Serve in order of arrival, or by each request's priority (lower first)."
     )
     disable_log_stats: bool = _option(False, "Log no line of statistics while under load.")
-    max_engine_restarts: int = _option(
-        10, "Restarts of a failed engine before giving up. 0 turns them off.", values.integer(0)
+    max_engine_restarts: Natural = _option(
+        10, "Restarts of a failed engine before giving up. 0 turns them off."
     )
-    engine_stall_timeout: float = _option(
+    engine_stall_timeout: Seconds = _option(
         20.0,
         "Seconds without progress before an engine is replaced; ten times that if it is computing.",
-        values.seconds,
     )
 
     @classmethod
@@ -286,18 +284,12 @@ class EngineArgs(metaclass=_TakesVllmOptions):
         return bool(speculation.combine(self))
 
     def __post_init__(self) -> None:
-        for option in fields(self):
-            name, value = option.name, getattr(self, option.name)
-            if value is None and option.default is not MISSING:
-                setattr(self, name, option.default)
-                continue
-            if read := option.metadata.get("read"):
-                value = read(name, value)
-            if option.type is bool:
-                value = values.flag(name, value)
-            elif get_origin(option.type) is Literal:
-                value = values.choice(name, value, get_args(option.type))
-            setattr(self, name, value)
+        with checks.of_options():
+            for option in fields(self):
+                value = getattr(self, option.name)
+                is_left_out = value is None and option.default is not MISSING
+                value = option.default if is_left_out else option_types.read_field(option, value)
+                setattr(self, option.name, value)
         if os.environ.get("VLLM_BATCH_INVARIANT", "").strip().lower() in ("1", "true"):
             self.deterministic = True
         self._check_together()

@@ -4,11 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from paceline.checks import shown
+from paceline.checks import did_you_mean, shown
 from paceline.config.args import EngineArgs
 from paceline.config.files import ModelFiles
 from paceline.config.model import ModelConfig
-from paceline.config.values import did_you_mean
 from paceline.exceptions import ConfigError, ValidationError
 from paceline.sampling_params import SamplingParams
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
+from paceline import checks
 from paceline.checks import is_integer, shown
-from paceline.config import values
+from paceline.config.option_types import JsonObject, Size
 from paceline.exceptions import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -47,7 +48,7 @@ def read_compilation_config(name: str, value: Any) -> dict[str, Any]:
         value = {"mode": int(value)}
     elif hasattr(value, "cudagraph_mode"):  # vLLM's own object
         value = {key: getattr(value, key, None) for key in _GRAPH_KEYS}
-    given = dict(value) if isinstance(value, dict) else values.json_object(name, value or "{}")
+    given = value if isinstance(value, dict) else checks.convert(name, value or {}, JsonObject)
     kept: dict[str, Any] = {}
     for key, setting in given.items():
         if setting is None:
@@ -63,7 +64,7 @@ def read_compilation_config(name: str, value: Any) -> dict[str, Any]:
         else:
             logger.info(
                 "%s=%s has no effect: paceline has its own kernels, and no compiler.%s",
-                *(name, shown({key: setting}), values.did_you_mean(key, _GRAPH_KEYS)),
+                *(name, shown({key: setting}), checks.did_you_mean(key, _GRAPH_KEYS)),
             )
     return kept
 
@@ -74,24 +75,17 @@ def capture_sizes(name: str, value: Any) -> list[int]:
     sizes = words if isinstance(words, list | tuple | range) else [words]
     if len(sizes) > _MAX_SIZES:
         raise ConfigError(f"{name} must be at most {_MAX_SIZES} sizes, but got {len(sizes)}.")
-    return sorted({values.size(name, size) for size in sizes})
+    return sorted({checks.convert(name, size, Size) for size in sizes})
 
 
 def largest_size(name: str, value: Any) -> int:
-    return 0 if value in (0, "0") else values.size(name, value)
-
-
-def move_old_config(options: dict[str, Any]) -> None:
-    """`-O` was once short for `compilation_config`."""
-    config = options.get("compilation_config") or {}
-    if isinstance(options.get("optimization_level"), dict) and isinstance(config, dict):
-        options["compilation_config"] = options.pop("optimization_level") | config
+    return 0 if value in (0, "0") else int(checks.convert(name, value, Size))
 
 
 def optimization_level(name: str, value: Any) -> int:
     value = getattr(value, "value", value)  # vLLM's enumeration
     spelled = value.removeprefix("O") if isinstance(value, str) else ""
-    return int(values.integer(0, 3)(name, int(spelled) if spelled in tuple("0123") else value))
+    return checks.integer(name, int(spelled) if spelled in tuple("0123") else value, 0, 3)
 
 
 def combine(
@@ -119,4 +113,4 @@ def _mode(name: str, value: Any) -> CUDAGraphMode:
             return mode
     spelled = getattr(value, "name", value)
     spelled = spelled.upper() if isinstance(spelled, str) else spelled
-    return CUDAGraphMode[values.choice(name, spelled, tuple(CUDAGraphMode.__members__))]
+    return CUDAGraphMode[checks.choice(name, spelled, tuple(CUDAGraphMode.__members__))]

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from paceline import plugins
-from paceline.config import values
+from paceline import checks, plugins
+from paceline.config.option_types import Text
 from paceline.exceptions import ConfigError
 
 _BUILT_IN = ("auto", "cpu", "cuda", "rocm", "tpu", "ascend", "reference")
@@ -12,12 +12,12 @@ _BUILT_IN = ("auto", "cpu", "cuda", "rocm", "tpu", "ascend", "reference")
 def platform(name: str, value: Any) -> str:
     if isinstance(value, str) and value in _BUILT_IN:
         return value
-    return values.choice(name, value, (*_BUILT_IN, *plugins.find_plugins(plugins.PLATFORMS)))
+    return checks.choice(name, value, (*_BUILT_IN, *plugins.find_plugins(plugins.PLATFORMS)))
 
 
 def attention_backend(name: str, value: Any) -> str:
     """In any case, or as a member of vLLM's enumeration. The platform knows which exist."""
-    spelled = values.text(name, getattr(value, "name", value)).upper()
+    spelled: str = checks.convert(name, getattr(value, "name", value), Text).upper()
     if not spelled.replace("_", "").isalnum() or len(spelled) > 64:
         raise ConfigError(f"{name} must be 'auto' or a backend's name, such as TRITON_ATTN.")
     return "auto" if spelled == "AUTO" else spelled

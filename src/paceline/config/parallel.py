@@ -4,8 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
-from paceline.checks import is_integer, shown
-from paceline.config import values
+from paceline.checks import choice, is_integer, shown
 from paceline.exceptions import ConfigError
 
 if TYPE_CHECKING:
@@ -30,7 +29,7 @@ def read_expert_method(name: str, value: Any) -> str:
     if isinstance(value, str):
         is_library = value.startswith(_ALL_TO_ALL_LIBRARIES)
         value = ALL_TO_ALL if is_library else _EXPERT_METHODS.get(value, value)
-    return values.choice(name, value, ("auto", ALL_GATHER, ALL_TO_ALL))
+    return choice(name, value, ("auto", ALL_GATHER, ALL_TO_ALL))
 
 
 def read_executor(name: str, value: Any) -> str:
@@ -39,7 +38,7 @@ def read_executor(name: str, value: Any) -> str:
             f"{name}='external_launcher' is not supported: paceline starts its own ranks. "
             "Use 'mp' on one machine, or 'ray' on several."
         )
-    return values.choice(name, value, ("auto", "uni", "mp", "ray"))
+    return choice(name, value, ("auto", "uni", "mp", "ray"))
 
 
 def read_device_ids(name: str, value: Any) -> list[int]:

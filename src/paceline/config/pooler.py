@@ -1,37 +1,31 @@
 """The `pooler_config` option."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
-from paceline.config import values
+from paceline import checks
+from paceline.config.option_types import read_keys, read_with
 from paceline.exceptions import ConfigError
 
 METHODS = ("CLS", "LAST", "MEAN", "MAX")
 
 
+def _read_method(name: str, value: Any) -> str:
+    return checks.choice(name, str(value).upper(), METHODS)
+
+
 @dataclass(kw_only=True)
 class PoolerConfig:
-    """Replaces what a model's sentence-transformers files say. Each setting has two names."""
+    """Replaces what a model's sentence-transformers files say."""
 
-    pooling_type: str | None = None
-    seq_pooling_type: str | None = None
+    pooling_type: str | None = read_with(_read_method)
+    seq_pooling_type: str | None = read_with(_read_method)  # vLLM's other name for it
     use_activation: bool | None = None
-    normalize: bool | None = None
 
 
 def read_pooler_config(name: str, value: Any) -> dict[str, Any]:
-    """With each setting under its first name."""
-    given = values.json_object(name, asdict(value) if isinstance(value, PoolerConfig) else value)
-    known, settings = [option.name for option in fields(PoolerConfig)], dict[str, Any]()
-    for key, setting in given.items():
-        if key not in known:
-            raise ConfigError(f"{name} cannot set {key!r}. It takes {', '.join(known)}.")
-        if setting is None:
-            continue
-        if key.endswith("pooling_type"):
-            main, setting = "pooling_type", values.choice(key, str(setting).upper(), METHODS)
-        else:
-            main, setting = "use_activation", values.flag(key, setting)
-        if settings.setdefault(main, setting) != setting:
-            raise ConfigError(f"{name} sets {main} under two names, and they differ. Set one.")
-    return settings
+    keys = read_keys(name, value, PoolerConfig)
+    method = keys.pop("seq_pooling_type", None)
+    if method and keys.setdefault("pooling_type", method) != method:
+        raise ConfigError(f"{name} sets pooling_type under two names, and they differ. Set one.")
+    return keys

@@ -1,8 +1,12 @@
 """The keys of the option `speculative_config`, and the three options that abbreviate it."""
 
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from paceline.config import values
+from msgspec import Meta
+
+from paceline import checks
+from paceline.config.option_types import Size, Text, quantization, read_keys, read_with
 from paceline.exceptions import ConfigError
 
 if TYPE_CHECKING:
@@ -22,43 +26,37 @@ _SHORTCUTS = {
 
 
 def read_method(name: str, value: Any) -> str:
-    return values.choice(name, "ngram" if value in _NGRAM_NAMES else value, METHODS)
+    return checks.choice(name, "ngram" if value in _NGRAM_NAMES else value, METHODS)
 
 
-def _one_of(*choices: str) -> values.Reader:
-    return lambda name, value: values.choice(name, value, choices)
-
-
-def _unsplit(name: str, value: Any) -> int:
-    if values.integer(1)(name, value) > 1:
+def _read_one_rank(name: str, value: Any) -> int:
+    if checks.integer(name, value, 1) > 1:
         raise ConfigError(f"{name} must be 1: every rank holds the whole drafter. Leave it out.")
     return 1
 
 
-read_length = values.integer(1, MAX_DRAFT_LENGTH)
+DraftLength = Annotated[int, Meta(ge=1, le=MAX_DRAFT_LENGTH)]
+_MatchLength = Annotated[int, Meta(ge=1, le=64)]
 
-_READERS: dict[str, values.Reader] = {
-    "method": read_method,
-    "model": values.text,
-    "revision": values.text,
-    "num_speculative_tokens": read_length,
-    "adaptive": values.flag,
-    "prompt_lookup_min": values.integer(1, 64),
-    "prompt_lookup_max": values.integer(1, 64),
-    "max_model_len": values.size,
-    "quantization": values.quantization,
-    "draft_tensor_parallel_size": _unsplit,
-    "draft_sample_method": _one_of("greedy", "probabilistic"),
-    "rejection_sample_method": _one_of("standard"),
-}
+
+@dataclass
+class _Keys:
+    method: str | None = read_with(read_method)
+    model: Text | None = None
+    revision: Text | None = None
+    num_speculative_tokens: DraftLength | None = None
+    adaptive: bool | None = None
+    prompt_lookup_min: _MatchLength | None = None
+    prompt_lookup_max: _MatchLength | None = None
+    max_model_len: Size | None = None
+    quantization: str | None = read_with(quantization)
+    draft_tensor_parallel_size: int | None = read_with(_read_one_rank)
+    draft_sample_method: Literal["greedy", "probabilistic"] | None = None
+    rejection_sample_method: Literal["standard"] | None = None
 
 
 def read_speculative_config(name: str, value: Any) -> dict[str, Any] | None:
-    entries = values.json_object(name, {} if value == "" else value)
-    for key in entries:
-        values.choice(f"Each key of {name}", key, tuple(_READERS))
-    given = {key: entry for key, entry in entries.items() if entry is not None}
-    return {key: _READERS[key](f"{name}.{key}", entry) for key, entry in given.items()} or None
+    return read_keys(name, value, _Keys) or None
 
 
 def combine(args: "EngineArgs") -> dict[str, Any]:

@@ -1,72 +1,34 @@
 """The keys of the options `structured_outputs_config` and `reasoning_config`."""
 
-import dataclasses
-import logging
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, get_args
 
-from paceline.config import values
+from paceline.config.option_types import Seconds, Text, read_keys
 
-logger = logging.getLogger(__name__)
-
-BACKENDS = ("guidance", "xgrammar", "outlines", "lm-format-enforcer")  # as `auto` tries them
-GUIDED_OPTIONS = (
-    "guided_decoding_backend",
-    "guided_decoding_disable_any_whitespace",
-    "guided_decoding_disable_additional_properties",
-    "guided_decoding_disable_fallback",
-)
+Backend = Literal["auto", "guidance", "xgrammar", "outlines", "lm-format-enforcer"]
+BACKENDS: tuple[str, ...] = get_args(Backend)[1:]  # in the order that `auto` tries them
 
 
 @dataclass(frozen=True, kw_only=True)
 class StructuredOutputsConfig:
-    backend: str = "auto"
+    backend: Backend = "auto"
     disable_any_whitespace: bool = False
     disable_additional_properties: bool = False
     disable_fallback: bool = False
-    reasoning_parser: str | None = None
+    reasoning_parser: Text | None = None
     enable_in_reasoning: bool = False
-    compile_timeout: float = 10.0  # seconds of processor time, for a grammar and for each mask
+    compile_timeout: Seconds = 10.0  # of processor time, for a grammar and for each mask
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReasoningConfig:
-    reasoning_start_str: str | None = None
-    reasoning_end_str: str | None = None
+    reasoning_start_str: Text | None = None
+    reasoning_end_str: Text | None = None
 
 
 def read_structured_outputs(name: str, value: Any) -> dict[str, Any]:
-    readers: dict[str, values.Reader] = {
-        "backend": lambda key, given: values.choice(key, given, ("auto", *BACKENDS)),
-        "reasoning_parser": values.text,
-        "compile_timeout": values.seconds,
-    }
-    return {
-        key: readers.get(key, values.flag)(f"{name}.{key}", given)
-        for key, given in _entries(name, value, StructuredOutputsConfig).items()
-    }
+    return read_keys(name, value, StructuredOutputsConfig)
 
 
 def read_reasoning(name: str, value: Any) -> dict[str, Any]:
-    entries = _entries(name, value, ReasoningConfig)
-    return {key: values.text(f"{name}.{key}", given) for key, given in entries.items()}
-
-
-def move_guided_options(options: dict[str, Any]) -> None:
-    """Honour the options that older versions of vLLM had, such as guided_decoding_backend."""
-    name = "structured_outputs_config"
-    for old in GUIDED_OPTIONS:
-        if (value := options.pop(old, None)) is not None:
-            key = old.removeprefix("guided_decoding_")
-            logger.warning("%s is deprecated. Use the key %s of %s.", old, key, name)
-            options[name] = {key: value} | read_structured_outputs(name, options.get(name) or {})
-
-
-def _entries(name: str, value: Any, kind: Any) -> dict[str, Any]:
-    """The keys that are set, from a dict, its JSON text or an instance of `kind`."""
-    given = dataclasses.asdict(value) if isinstance(value, kind) else value
-    entries = values.json_object(name, {} if given == "" else given)
-    known = tuple(field.name for field in dataclasses.fields(kind))
-    for key in entries:
-        values.choice(f"Each key of {name}", key, known)
-    return {key: entry for key, entry in entries.items() if entry not in (None, "")}
+    return read_keys(name, value, ReasoningConfig)

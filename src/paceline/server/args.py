@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from paceline.config import EngineArgs, values
+from paceline import checks
+from paceline.config import EngineArgs
 from paceline.exceptions import ConfigError
 from paceline.text.reply import TOOL_PARSERS
 
@@ -44,7 +45,8 @@ class ServiceArgs:
 
     def __post_init__(self) -> None:
         if self.tool_call_parser:
-            values.choice("tool_call_parser", self.tool_call_parser, (*TOOL_PARSERS, "none"))
+            with checks.of_options():
+                checks.choice("tool_call_parser", self.tool_call_parser, (*TOOL_PARSERS, "none"))
 
     def adapter_paths(self, engine: EngineArgs) -> dict[str, str]:
         """`lora_modules`, by name."""

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from paceline.config import values
+from paceline import checks
 from paceline.exceptions import ConfigError
 from paceline.text.reply.markup import TOOL_PARSERS, tool_parser_for
 from paceline.text.reply.markup.base import Markup
@@ -42,7 +42,8 @@ class ReplyFormat:
         added = tuple(tokenizer.get_added_vocab()) if tokenizer else ()
         reasoning = _markers(reasoning_parser, reasoning_config, template)
         name = tool_call_parser or tool_parser_for(template) or NO_PARSER
-        values.choice("tool_call_parser", name, (*TOOL_PARSERS, NO_PARSER))
+        with checks.of_options():
+            checks.choice("tool_call_parser", name, (*TOOL_PARSERS, NO_PARSER))
         markup = TOOL_PARSERS.get(name)
         if isinstance(markup, Mistral) and ARGS not in template and ARGS not in added:
             markup = MistralArray()
@@ -65,7 +66,8 @@ def _markers(
     name: str | None, config: Mapping[str, Any] | None, template: str
 ) -> ReasoningMarkers | None:
     if name:
-        values.choice("reasoning_parser", name, (*REASONING_PARSERS, NO_PARSER))
+        with checks.of_options():
+            checks.choice("reasoning_parser", name, (*REASONING_PARSERS, NO_PARSER))
         known = REASONING_PARSERS.get(name)
     else:
         known = next((p for p in REASONING_PARSERS.values() if any(m in template for m in p)), None)

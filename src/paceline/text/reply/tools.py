@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from paceline import checks
-from paceline.config.values import did_you_mean
+from paceline.checks import did_you_mean
 from paceline.exceptions import ValidationError
 from paceline.text.reply.schemas import Copier, Schema, Unenforceable, check_depth
 

@@ -1,20 +1,21 @@
-"""vLLM's options and environment variables that paceline lacks, and what becomes of each."""
+"""vLLM's options, flags and environment variables that paceline lacks, and the fate of each."""
 
 import logging
 import os
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from paceline.checks import shown
-from paceline.config.values import did_you_mean
+from paceline.checks import did_you_mean, shown
 from paceline.exceptions import ConfigError
 
 logger = logging.getLogger(__name__)
 
 
 class Lacking(NamedTuple):
+    """Options that paceline does without, for one reason."""
+
     reason: str
-    # Each option's values that ask for nothing that paceline would not do anyway.
+    # The values that are accepted for each option, since paceline behaves that way anyway.
     options: dict[str, tuple[Any, ...] | None]
 
 
@@ -43,8 +44,6 @@ LACKING = (
     Lacking(
         "paceline has its own kernels and graphs, and no compiler (see compilation_config)",
         {
-            "max_seq_len_to_capture": HARMLESS,
-            "disable_cascade_attn": HARMLESS,
             "attention_config": EMPTY,
         },
     ),
@@ -53,9 +52,6 @@ LACKING = (
         {
             "enable_chunked_prefill": HARMLESS,
             "async_scheduling": HARMLESS,
-            "num_scheduler_steps": HARMLESS,
-            "max_num_partial_prefills": HARMLESS,
-            "max_long_partial_prefills": HARMLESS,
             "long_prefill_token_threshold": HARMLESS,
             "scheduler_cls": (),
         },
@@ -63,8 +59,6 @@ LACKING = (
     Lacking(
         "paceline keeps weights and cache on the device, and recomputes preempted requests",
         {
-            "swap_space": HARMLESS,
-            "preemption_mode": HARMLESS,
             "prefix_caching_hash_algo": HARMLESS,
             "disable_hybrid_kv_cache_manager": HARMLESS,
             "cpu_offload_gb": (0,),
@@ -73,11 +67,19 @@ LACKING = (
             "disable_sliding_window": OFF,
         },
     ),
-    Lacking("sleep and wake_up are always available", {"enable_sleep_mode": HARMLESS}),
-    Lacking("an FP8 KV cache holds its values unscaled", {"calculate_kv_scales": OFF}),
     Lacking(
-        "adapters take the model's dtype, and give no tokens of their own",
-        {"lora_dtype": ("auto",), "fully_sharded_loras": OFF, "lora_extra_vocab_size": (0,)},
+        "it is a key of structured_outputs_config, without the prefix guided_decoding_",
+        {
+            "guided_decoding_backend": (),
+            "guided_decoding_disable_any_whitespace": (),
+            "guided_decoding_disable_additional_properties": (),
+            "guided_decoding_disable_fallback": (),
+        },
+    ),
+    Lacking("sleep and wake_up are always available", {"enable_sleep_mode": HARMLESS}),
+    Lacking(
+        "adapters take the model's dtype, and are split as the model is",
+        {"lora_dtype": ("auto",), "fully_sharded_loras": OFF},
     ),
     Lacking(
         "adapters are named by the HTTP server, and the Python API takes lora_request",
@@ -86,10 +88,6 @@ LACKING = (
     Lacking(
         "tool calls are parsed by the HTTP server, and the Python API returns their text",
         {"enable_auto_tool_choice": OFF, "tool_call_parser": EMPTY},
-    ),
-    Lacking(
-        "runner, convert and pooler_config say what a model is used for",
-        {"task": ("auto", "generate"), "override_pooler_config": EMPTY},
     ),
     Lacking(
         "paceline reads only text",
@@ -105,8 +103,6 @@ LACKING = (
     Lacking(
         "paceline reads config.json, whose values hf_overrides can replace",
         {
-            "rope_scaling": EMPTY,
-            "rope_theta": (),
             "hf_config_path": (),
             "config_format": ("auto", "hf"),
             "code_revision": (),
@@ -114,18 +110,70 @@ LACKING = (
         },
     ),
     Lacking("the hub's token comes from HF_TOKEN or `hf auth login`", {"hf_token": (True,)}),
-    Lacking("the platform option picks the hardware", {"device": ("auto",)}),
     Lacking("stream_interval is a field of each request", {"stream_interval": (1,)}),
     Lacking(
         "the engine logs and traces no requests",
         {
-            "disable_log_requests": HARMLESS,
             "enable_log_requests": OFF,
             "max_log_len": HARMLESS,
             "otlp_traces_endpoint": (),
         },
     ),
 )
+
+SERVER_LACKING = (
+    Lacking(
+        "paceline always does this",
+        {
+            "enable_scale_out": HARMLESS,
+            "enable_server_load_tracking": HARMLESS,
+            "enable_request_id_headers": HARMLESS,
+            "log_error_stack": HARMLESS,
+        },
+    ),
+    Lacking(
+        "paceline runs one HTTP process, which starts its own engines",
+        {"api_server_count": (1,), "headless": OFF},
+    ),
+    Lacking("use --skip-tokenizer-init to serve tokens alone", {"tokens_only": OFF}),
+    Lacking("--max-num-queued-reqs bounds the queue", {"max_num_queued_tokens": ()}),
+    Lacking(
+        "paceline has only its own tool parsers, and runs no tools itself",
+        {"tool_parser_plugin": EMPTY, "tool_server": ()},
+    ),
+    Lacking(
+        "replies have the role 'assistant', and templates are given each message's text",
+        {"response_role": ("assistant",), "chat_template_content_format": ("auto", "string")},
+    ),
+    Lacking(
+        "paceline's HTTP layer has no such setting",
+        {
+            "middleware": EMPTY,
+            "enable_ssl_refresh": OFF,
+            "ssl_ciphers": (),
+            "enable_tokenizer_info_endpoint": OFF,
+            "enable_log_outputs": OFF,
+            "enable_offline_docs": HARMLESS,
+            "disable_access_log_for_endpoints": HARMLESS,
+            "show_hidden_metrics_for_version": HARMLESS,
+            "h11_max_incomplete_event_size": HARMLESS,
+            "h11_max_header_count": HARMLESS,
+        },
+    ),
+)
+
+SHORT_FLAGS = {
+    "-ac": "attention_config",
+    "-asc": "api_server_count",
+    "-cc": "compilation_config",
+    "-dp": "data_parallel_size",
+    "-ep": "enable_expert_parallel",
+    "-O": "optimization_level",
+    "-pp": "pipeline_parallel_size",
+    "-q": "quantization",
+    "-sc": "speculative_config",
+    "-tp": "tensor_parallel_size",
+}
 
 # Read elsewhere in paceline, or asking for what it always does.
 _HONOURED_VARIABLES = {
@@ -143,13 +191,12 @@ _VARIABLE_CURES = {
     "VLLM_CPU_KVCACHE_SPACE": "kv_cache_memory_bytes",
     "VLLM_CPU_OMP_THREADS_BIND": "cpu_threads",
     "VLLM_TARGET_DEVICE": "platform",
-    "VLLM_ATTENTION_BACKEND": "attention_backend",
     "VLLM_ROCM_USE_AITER": "attention_backend",
     "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "hf_overrides with max_position_embeddings",
 }
 
 
-def settle_option(
+def accept_or_refuse(
     name: str, value: Any, our_options: Iterable[str], lacking: Sequence[Lacking] = LACKING
 ) -> None:
     """Accept, with a note, an option that paceline does not have, or raise ConfigError."""
@@ -167,7 +214,7 @@ def settle_option(
 
 
 def _same(value: Any, neutral: Any) -> bool:
-    """Also when the value is a flag's text."""
+    """A flag's value may still be text, such as "False"."""
     as_text = isinstance(value, str) and value.lower() == str(neutral).lower()
     return as_text or bool(value == neutral)
 

@@ -16,15 +16,12 @@ ALIASES: dict[str, tuple[str, tuple[str, ...]]] = {
     "engine.async_llm_engine": ("api.async_llm", ("AsyncLLMEngine",)),
     "engine.llm_engine": ("api.llm_engine", ("LLMEngine",)),
     "entrypoints.llm": ("api.llm", ("LLM",)),
-    "sequence": ("logprobs", ("Logprob", "PromptLogprobs", "SampleLogprobs")),
     "tokenizers": ("text.tokenizer", ("get_tokenizer",)),
-    "transformers_utils.tokenizer": ("text.tokenizer", ("get_tokenizer",)),
     "utils": ("api.request", ("random_uuid",)),
     "v1.engine.async_llm": ("api.async_llm", ("AsyncLLM",)),
     "v1.engine.exceptions": ("exceptions", ("EngineDeadError",)),
     "v1.engine.llm_engine": ("api.llm_engine", ("LLMEngine",)),
     "v1.sample.logits_processor": ("sampling.custom", _PROCESSORS),
-    "v1.sample.logits_processor.interface": ("sampling.custom", _PROCESSORS),
 }
 
 

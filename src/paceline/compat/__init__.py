@@ -1,0 +1,1 @@
+"""What paceline knows of vLLM's names: its import paths, and its options that paceline lacks."""
