@@ -1,7 +1,7 @@
 """Text files as people save them."""
 
 import io
-from codecs import BOM_UTF16_BE, BOM_UTF16_LE
+import json
 from typing import TextIO
 
 from paceline.exceptions import ConfigError
@@ -13,6 +13,6 @@ def open_text(path: str) -> TextIO:
         file = open(path, "rb")  # noqa: SIM115 (the wrapper closes it)
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
-    if file.peek(2).startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
-        return io.TextIOWrapper(file, "utf-16", "backslashreplace")
-    return io.TextIOWrapper(file, "utf-8-sig", "surrogateescape")
+    encoding = json.detect_encoding(file.peek(4))
+    errors = "surrogateescape" if "utf-8" in encoding else "backslashreplace"
+    return io.TextIOWrapper(file, encoding, errors)
