@@ -54,7 +54,9 @@ class HubRepo:
         self.cached_commit: str | None = None
         with suppress(errors.RevisionResolutionError, errors.HFValidationError, OSError):
             self.cached_commit = self._resolve(local_files_only=True)
-        self._answer = None if _COMMIT.fullmatch(self._revision) else self._ask(self._revision)
+        self._answer = None
+        if not _COMMIT.fullmatch(self._revision):
+            self._answer = self._ask(self._revision, has_copy=self.cached_commit is not None)
 
     @cached_property
     def commit(self) -> str:
@@ -123,12 +125,12 @@ class HubRepo:
                 return Path(cached).parent
         return None
 
-    def _ask(self, revision: str) -> Callable[[], ModelInfo]:
+    def _ask(self, revision: str, has_copy: bool) -> Callable[[], ModelInfo]:
         """Sends the request from a thread, and returns a function that waits for its answer.
 
         The wait has a limit of its own, because the client's does not cover a name lookup.
         """
-        timeout = _TIMEOUT_S if self.cached_commit is None else _TIMEOUT_WITH_A_COPY_S
+        timeout = _TIMEOUT_WITH_A_COPY_S if has_copy else _TIMEOUT_S
         answer = Future[ModelInfo]()
 
         def request() -> None:
@@ -143,14 +145,13 @@ class HubRepo:
         return lambda: answer.result(timeout + 1)
 
     def _describe_commit(self) -> ModelInfo:
+        has_copy = self.snapshot is not None
         try:
-            return self._ask(self.commit)()
+            return self._ask(self.commit, has_copy)()
         except errors.HfHubHTTPError as error:
             # Some mirrors list only branches. That will do while main is at this commit.
-            if (
-                error.response.status_code == 404
-                and (info := self._ask("main")()).sha == self.commit
-            ):
+            is_unlisted = error.response.status_code == 404
+            if is_unlisted and (info := self._ask("main", has_copy)()).sha == self.commit:
                 return info
             raise
 
