@@ -31,7 +31,10 @@ class LLMRunner:
     def describe(self):
         facts = {"version": self.package.__version__, "file": self.package.__file__}
         if self.package.__name__ == "paceline":
-            facts["device"] = self.llm.llm_engine.info.device
+            info = self.llm.llm_engine.info
+            facts["device"] = info.device
+            if plain := getattr(info, "plain_ops", None):  # a peer's checkout may lack the field
+                sys.exit(f"These ops have no kernel, so a timing would mislead: {', '.join(plain)}")
         return facts
 
     def generate(self, prompts, output_lengths, settings, longest):

@@ -187,3 +187,4 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     weight_bytes: int = 0  # the device memory that loading took
     attention_backend: str = ""
     cudagraph_mode: str = "NONE"  # after any downgrade
+    plain_ops: list[str] = []  # those that have no kernel on this platform

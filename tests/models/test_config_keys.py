@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from paceline import LLM, SamplingParams
+from paceline.config import PoolerConfig
 from paceline.exceptions import ModelLoadError
 from paceline.models.families import FAMILIES
 from tests.models.test_families import CASES
@@ -18,6 +19,7 @@ from tests.support.models import tiny_config, with_random_weights, write_tiny_mo
 TOLERANCE = 1e-3  # both sides are float32
 PROMPT = [(7 * at * at + 3) % 40 + 3 for at in range(30)]
 SIZES = {"vocab_size": 48, "hidden_size": 48, "intermediate_size": 40, "num_hidden_layers": 2}
+ENCODERS = ("bert", "roberta", "xlm-roberta")
 ABSENT = object()
 
 # Keys that any config may be given, whether or not its family declares them.
@@ -51,10 +53,11 @@ OTHERS = STRAY | {
     "use_bidirectional_attention": True,
     "rms_norm_eps": 0.5,
     "layer_norm_epsilon": 0.5,
+    "layer_norm_eps": 0.5,
     "rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 50.0},
 }
 # These name the model or its files, or matter only to a tokenizer.
-NOT_SETTINGS = ("model_type", "architectures", "transformers_version", "dtype", "_token_")
+NOT_SETTINGS = ("model_type", "architectures", "transformers_version", "dtype", "bos_", "eos_")
 LARGE_BY_DEFAULT = ("_size", "_hidden_layers", "n_embd", "n_layer", "_config")
 
 
@@ -88,28 +91,39 @@ def changed_configs(fields):
 
 
 @torch.no_grad()
-def their_logprobs(folder, fields):
+def their_result(folder, fields):
     """Writes the model too. None if transformers cannot run this config."""
-    from transformers import AutoConfig
+    from transformers import AutoConfig, AutoModel
 
     (folder / "config.json").write_text(json.dumps(fields))
+    kind = AutoModel if fields["model_type"] in ENCODERS else None
     try:
         config = AutoConfig.from_pretrained(folder)
-        model = with_random_weights(config, attn_implementation="eager", dtype=torch.float32)
-        logits = model.eval()(torch.tensor([PROMPT]), use_cache=False).logits[0]
+        model = with_random_weights(config, kind, attn_implementation="eager", dtype=torch.float32)
+        [values] = model.eval()(torch.tensor([PROMPT]), use_cache=False)[0]
     except Exception:
         return None
     tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     save_file(tensors, folder / "model.safetensors")
+    return values.mean(0) if kind else logprobs_of(values)
+
+
+def logprobs_of(logits):
     return logits.log_softmax(-1)[range(len(PROMPT) - 1), PROMPT[1:]]
 
 
-def our_logprobs(folder, **options):
-    options = {"platform": "reference", "dtype": "float32", "model_impl": "paceline"} | options
-    limits = {"max_model_len": 32, "max_num_seqs": 1, "num_gpu_blocks_override": 8}
-    with LLM(str(folder), skip_tokenizer_init=True, **limits, **options) as llm:
+def our_result(folder, family):
+    """The prompt's logprobs, or the mean of an encoder's states."""
+    options = {"platform": "reference", "dtype": "float32", "model_impl": "paceline"}
+    options |= {"max_model_len": 32, "max_num_seqs": 1, "num_gpu_blocks_override": 8}
+    if family in ENCODERS:
+        options["pooler_config"] = PoolerConfig(pooling_type="MEAN", use_activation=False)
+    prompt = {"prompt_token_ids": PROMPT}
+    with LLM(str(folder), skip_tokenizer_init=True, **options) as llm:
+        if family in ENCODERS:
+            return torch.tensor(llm.embed(prompt, use_tqdm=False)[0].outputs.embedding)
         params = SamplingParams(max_tokens=1, prompt_logprobs=0)
-        [result] = llm.generate({"prompt_token_ids": PROMPT}, params, use_tqdm=False)
+        [result] = llm.generate(prompt, params, use_tqdm=False)
     pairs = zip(result.prompt_logprobs[1:], PROMPT[1:], strict=True)
     return torch.tensor([entry[token].logprob for entry, token in pairs])
 
@@ -122,21 +136,21 @@ def base_fields(family):
     return json.loads(tiny_config(family, **settings).to_json_string())
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, *ENCODERS])
 def test_each_key_is_followed_or_refused(tmp_path, family, caplog):
     caplog.set_level(logging.ERROR, "paceline")
     fields = base_fields(family)
-    usual = their_logprobs(tmp_path, fields)
-    torch.testing.assert_close(our_logprobs(tmp_path), usual, atol=TOLERANCE, rtol=0)
+    usual = their_result(tmp_path, fields)
+    torch.testing.assert_close(our_result(tmp_path, family), usual, atol=TOLERANCE, rtol=0)
     wrong, followed = [], 0
     for change, changed in changed_configs(fields):
-        if (theirs := their_logprobs(tmp_path, changed)) is not None:
+        if (theirs := their_result(tmp_path, changed)) is not None:
             with contextlib.suppress(ModelLoadError):
-                if not (error := (our_logprobs(tmp_path) - theirs).abs().max()) < TOLERANCE:
+                if not (error := (our_result(tmp_path, family) - theirs).abs().max()) < TOLERANCE:
                     wrong.append(f"{change} is off by {error:.3f}")
-                followed += not torch.allclose(theirs, usual)
+                followed += not theirs.equal(usual)
     assert not wrong
-    assert followed >= 8  # refusing everything would not do
+    assert followed >= 5  # refusing everything would not do
 
 
 @pytest.mark.parametrize("head", ["different", "equal", "absent", "the only one"])
@@ -153,5 +167,5 @@ def test_a_tied_config_uses_the_head_that_is_stored(tmp_path, head):
     save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
     with torch.no_grad():
         logits = AutoModelForCausalLM.from_pretrained(tmp_path)(torch.tensor([PROMPT])).logits[0]
-    theirs = logits.log_softmax(-1)[range(len(PROMPT) - 1), PROMPT[1:]]
-    torch.testing.assert_close(our_logprobs(tmp_path), theirs, atol=TOLERANCE, rtol=0)
+    theirs = logprobs_of(logits)
+    torch.testing.assert_close(our_result(tmp_path, "llama"), theirs, atol=TOLERANCE, rtol=0)

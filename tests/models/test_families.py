@@ -73,6 +73,7 @@ CASES = {
         "mamba_n_heads": 4,
     },
     "olmoe": EXPERTS | {"num_experts": 5},
+    "olmoe with clipping": EXPERTS | {"num_experts": 5, "clip_qkv": 1.5},
 }
 
 

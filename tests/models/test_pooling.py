@@ -168,6 +168,15 @@ def test_a_generating_model_pools_only_when_asked(tiny_llama):
     assert_matches(ours, lambda: unit(pooled(network(tiny_llama), prompts, "mean_tokens")[:, :24]))
 
 
+def test_a_checkpoint_with_tensorflows_names():
+    """Its norms have a gamma and a beta."""
+    model, prompts = "google-bert/bert-base-uncased", [[101, 7592, 2088, 102]]
+    with LLM(model, platform="cpu", pooler_config=PoolerConfig(pooling_type="CLS")) as llm:
+        assert_matches(
+            embeddings(llm, prompts), lambda: unit(pooled(network(model), prompts, "cls_token"))
+        )
+
+
 def test_a_real_embedding_model():
     from transformers import AutoTokenizer
 

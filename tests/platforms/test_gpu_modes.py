@@ -128,3 +128,19 @@ def test_deterministic_attention_ignores_how_a_sequence_is_cut(gpu, monkeypatch,
             steps = [paged.step({0: count}) for count in counts]
         results.append(np.concatenate(gpu.ops.fetch(*steps)()))
     np.testing.assert_array_equal(*results)
+
+
+@pytest.mark.parametrize("softcap", [None, 3.0])
+def test_scales_bring_keys_and_values_into_an_fp8_cache(gpu, softcap):
+    """Keys and values reach 2,560, and once divided they are ones that the cache holds exactly."""
+    gpu.ops._cache_dtype = FP8
+    random, spec = gpu.random, AttentionSpec(4, 2, 32, 32**-0.5, softcap=softcap)
+    sizes = torch.tensor([1 / 512, 1024, 256]).repeat_interleave(torch.tensor([128, 64, 64]))
+    gpu.random = lambda *shape, seed: (random(*shape, seed=seed) * 2).round().clamp(-5, 5) / 2
+
+    def procedure(ops):
+        paged = Paged(gpu, ops, spec, 16, [40, 9], rotated=0)
+        paged.layer = replace(paged.layer, cache_scales=ops.upload(np.float32([64, 8])))
+        return [paged.step(counts, scale=sizes) for counts in ({0: 37, 1: 8}, {0: 1, 1: 1}, {0: 2})]
+
+    gpu.assert_close(procedure)

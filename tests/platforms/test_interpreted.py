@@ -37,7 +37,7 @@ def test_every_portable_kernel_agrees_with_the_reference_in_the_interpreter(monk
     model.check_linear(rig, 5, "silu_gate", 16, 128)
     model.check_normalize(rig, centred=False)
     model.check_embed_take_and_first_rows(rig)
-    model.check_repack_keep_columns_and_to_torch(rig)
+    model.check_op(rig, "keep_columns")
     model.check_mix_experts(rig, 6, 5, Routing(2, True))
 
     for check in (sampling.check_mask_and_bias, sampling.check_penalties):

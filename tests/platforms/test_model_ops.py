@@ -4,6 +4,7 @@ import pytest
 
 from paceline.conformance import model
 from paceline.conformance.model import FORMATS, FUSIONS, RARE_FUSIONS, check_linear
+from paceline.ops import ALL
 from paceline.platforms.tensors import Routing
 
 
@@ -51,8 +52,13 @@ def test_normalize(rig, centred):
     model.check_normalize(rig, centred)
 
 
-def test_repack_keep_columns_and_to_torch(rig):
-    model.check_repack_keep_columns_and_to_torch(rig)
+def test_repack_and_to_torch(rig):
+    model.check_repack_and_to_torch(rig)
+
+
+@pytest.mark.parametrize("name", [op.name for op in ALL])
+def test_an_op_agrees_with_its_plain_function(rig, name):
+    model.check_op(rig, name)
 
 
 @pytest.mark.parametrize("rows", [1, 3, 150])

@@ -24,6 +24,7 @@ from paceline.conformance import model as checks
 from paceline.conformance.rig import Rig
 from paceline.models import find_model
 from paceline.models.checkpoint import DummyCheckpoint
+from paceline.ops import keep_columns
 from paceline.platforms.gpu.launcher import Chip, Launcher
 from paceline.platforms.gpu.rocm import AmdLauncher, fp8_type
 from paceline.platforms.tensors import AttentionLayer, BatchShape, Routing
@@ -113,7 +114,7 @@ def run_other_products(ops):
 
 def run_other_ops(ops, spec, tables, fp8):
     x, ids = torch.zeros(2, 1024, dtype=torch.bfloat16), ops.upload(np.zeros(2, np.int32))
-    ops.keep_columns(ops.take(x, ids), ids, 16)
+    keep_columns(ops, ops.take(x, ids), ids, width=16)
     ops.following_tokens(tables, BatchShape(2, 2, 0))
     ops.copy_columns(x, x)
     ops.spread_logits(x.float(), ids)

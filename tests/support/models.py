@@ -64,12 +64,12 @@ def tiny_config(family, **overrides):
 
 
 @torch.no_grad()
-def with_random_weights(config, **options):
+def with_random_weights(config, kind=None, **options):
     """Weights are large enough that attention is sharp and every norm and bias matters."""
     from transformers import AutoModelForCausalLM
 
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config, **options)
+    model = (kind or AutoModelForCausalLM).from_config(config, **options)
     for name, tensor in model.named_parameters():
         if tensor.ndim == 1 and name.endswith("weight"):
             tensor.uniform_(0.7, 1.5).sub_(float("gemma" in config.model_type))

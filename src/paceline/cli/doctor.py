@@ -4,6 +4,7 @@ import logging
 import platform as host
 import time
 import traceback
+from contextlib import closing
 from dataclasses import dataclass
 from importlib import metadata
 from itertools import groupby
@@ -48,6 +49,7 @@ def doctor(invocation: Invocation) -> None:
     _section(f"Platform {platform.name}", _description(platform))
     _section("Attention backends", _backends(platform))
     platform.attention_backend(args)
+    _section("Ops", _ops(platform))
     if options.check:
         _check(platform, args)
 
@@ -108,6 +110,18 @@ def _backends(platform: "Platform") -> dict[str, str]:
     for name in (name for names in BACKEND_HOMES.values() for name in names):
         found.setdefault(name, f"not usable: it belongs to platform {homes_of(name)}")
     return found
+
+
+def _ops(platform: "Platform") -> dict[str, str]:
+    """Those that a platform need not have a kernel for."""
+    import torch
+
+    from paceline.ops import ALL
+
+    dtype = getattr(torch, platform.auto_dtype("float32"))
+    with closing(platform.create_ops(dtype, EngineArgs("unused"))) as ops:
+        otherwise = "runs plainly, which is slow" if ops.has_torch_views else "not supported"
+        return {op.name: "has a kernel" if op.is_tuned(ops) else otherwise for op in ALL}
 
 
 def _check(platform: "Platform", args: EngineArgs) -> None:

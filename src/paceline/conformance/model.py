@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from paceline.conformance.rig import Case, Rig, WeightForm
+from paceline.ops import ALL
 from paceline.platforms.base import Feature, Platform
 from paceline.platforms.ops import Ops
 from paceline.platforms.tensors import (
@@ -16,6 +17,8 @@ from paceline.platforms.tensors import (
     Routing,
     Tensor,
 )
+
+_OPS = {op.name: op for op in ALL}
 
 FUSIONS = ["", "norm", "residual", "norm silu_gate", "norm silu_gate bias", "bias residual"]
 
@@ -99,17 +102,29 @@ def check_normalize(rig: Rig, centred: bool) -> None:
     rig.assert_close(procedure)
 
 
-def check_repack_keep_columns_and_to_torch(rig: Rig) -> None:
+def check_repack_and_to_torch(rig: Rig) -> None:
     def procedure(ops: Ops) -> Sequence[Tensor]:
         weight = ops.pack_linear(torch.zeros(36, 50, device=ops.load_device))
         ids = ops.upload(np.arange(4, dtype=np.int32))
         before = ops.embed(weight, ids)
         ops.repack_linear(weight, rig.random(36, 50, seed=1).to(ops.load_device))
-        choices = ops.upload(np.array([4, -1, 0, 2, 1], np.int32))
-        kept = ops.keep_columns(ops.embed(weight, ids), choices, 10)
-        return before, ops.pack_activations(ops.to_torch(kept) * ops.to_torch(ids)[:, None].sign())
+        after = ops.to_torch(ops.embed(weight, ids))
+        return before, ops.pack_activations(after * ops.to_torch(ids)[:, None].sign())
 
     rig.assert_equal(procedure)
+
+
+def check_op(rig: Rig, name: str) -> None:
+    """An `@op` on its own cases, beside its plain function. Some platforms refuse plain ops."""
+    op, ops = _OPS[name], rig.ops
+    for tensors, settings in op.cases() if op.is_tuned(ops) or ops.has_torch_views else ():
+        packed = [
+            ops.pack_activations(one) if one.is_floating_point() else ops.upload(one.numpy())
+            for one in tensors
+        ]
+        [actual] = ops.fetch(op(ops, *packed, **settings))()
+        op.plain(*tensors, **settings)
+        np.testing.assert_allclose(actual, tensors[0].numpy(), rtol=rig.tolerance)
 
 
 def mixture(
@@ -180,8 +195,9 @@ def cases(platform: Platform) -> Iterator[Case]:
         yield partial(check_scaled_embeddings_add_up, weight_format=name)
     yield partial(check_embed_take_and_first_rows)
     yield from (partial(check_normalize, centred=centred) for centred in (False, True))
+    yield from (partial(check_op, name=name) for name in _OPS)
     if Feature.LORA in platform.features:
-        yield partial(check_repack_keep_columns_and_to_torch)
+        yield partial(check_repack_and_to_torch)
     if Feature.EXPERTS in platform.features:
         for rows in (1, 150):
             yield partial(check_mix_experts, rows=rows, num_experts=5, routing=Routing(2, True))

@@ -38,6 +38,10 @@ class Rig:
     def __init__(self, name: str, ops: Ops, dtype: torch.dtype) -> None:
         self.name, self.ops, self.dtype = name, ops, dtype
 
+    @property
+    def tolerance(self) -> float:
+        return _TOLERANCE[self.dtype]
+
     def both(
         self, procedure: Procedure, oracle: type[ReferenceOps] | None = None
     ) -> list[list[np.ndarray]]:

@@ -146,7 +146,7 @@ class EagleHead(Network, ABC):
         at, norm = block / "self_attn", block / "input_layernorm"
         return Attention(
             at,
-            Norm(norm) if block.index else self._optional_norm(norm),
+            Norm(norm) if block.index else None,  # each kind of head has its own first norm
             bias=self._has(at / "q_proj", "bias"),
             output_bias=self._has(at / "o_proj", "bias"),
             head_norm=Norm if self._has(at / "q_norm") else None,
@@ -183,6 +183,7 @@ class Eagle(EagleHead):
 
     def _declare(self, at: Scope, target_config: ModelConfig) -> None:
         first = self.attentions[0]
+        first.norm = self._optional_norm(at / "layers.0.input_layernorm")
         first.norm = first.norm or self._optional_norm(at / "hidden_layernorm")
         self.embedding_fc, self.state_fc = _halves(self._fc(at, self.width))
         self.embedding_norm = self._optional_norm(at / "embed_layernorm")

@@ -9,8 +9,11 @@ from paceline.platforms.tensors import AttentionSpec, Batch, LayerCache, Tensor
 
 
 class Model(Protocol):
-    attention_specs: list[AttentionSpec]  # one for each cache
     is_recordable: bool  # whether a step is all `Ops` calls, so that a graph can hold it
+
+    @property
+    def attention_specs(self) -> list[AttentionSpec]:
+        """One for each cache."""
 
     def forward(self, batch: Batch, caches: Sequence[LayerCache], keep: Tensor | None) -> Tensor:
         """The hidden states [T, hidden] after the last layer, or only their rows `keep`."""
@@ -19,7 +22,8 @@ class Model(Protocol):
 
 
 class PoolingModel(Protocol):
-    attention_specs: list[AttentionSpec]
+    @property
+    def attention_specs(self) -> list[AttentionSpec]: ...
 
     @property
     def head(self) -> Callable[[np.ndarray], np.ndarray] | None:

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 import psutil
@@ -92,19 +91,11 @@ class Group:
         )
         return made
 
-    def on_host(self, call: Callable[..., None], *tensors: Tensor) -> None:
-        """Call with torch's views of the tensors. It may wait, so a graph is broken around it."""
-        self.ops.outside_graph(partial(_with_views, self.ops, call), *tensors)
-
     def _in_torch(self, call: Callable[..., None], *tensors: Tensor) -> None:
         if self.wire.is_recordable:
-            _with_views(self.ops, call, *tensors)
+            call(*map(self.ops.view_in_torch, tensors))
         else:
-            self.on_host(call, *tensors)
-
-
-def _with_views(ops: Ops, call: Callable[..., None], *tensors: Tensor) -> None:
-    call(*map(ops.view_in_torch, tensors))
+            self.ops.run_in_torch(call, *tensors)
 
 
 class Ranks:

@@ -54,9 +54,9 @@ def by_all_to_all(
     most = group.size * own.shape[0]
     arrived = Routed(*(ops.empty_like(part, most, part.shape[1]) for part in routed))
     trip = _RoundTrip(group.wire, spread.held)
-    group.on_host(trip.out, *routed, *arrived)
+    ops.run_in_torch(trip.out, *routed, *arrived)
     answers = ops.apply_experts(arrived, experts, spread.held[group.rank], residual=None)
-    group.on_host(trip.back, answers, own)
+    ops.run_in_torch(trip.back, answers, own)
     return group.gather_rows(own, x.shape[0])
 
 

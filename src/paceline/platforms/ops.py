@@ -41,6 +41,12 @@ class MemoryOps(ABC):
     """Allocation, transfers and graphs. None of these may be called inside `capture`."""
 
     load_device: torch.device  # where tensors handed to `pack_*` should be
+    has_torch_views = True  # whether `view_in_torch`, and so `run_in_torch`, can work
+
+    @property
+    def cache_limit(self) -> float | None:
+        """The largest magnitude that the KV cache holds, if that is small enough to need scales."""
+        return None
 
     @abstractmethod
     def pack_linear(
@@ -229,13 +235,6 @@ class ModelOps(ABC):
         """
 
     @abstractmethod
-    def keep_columns(self, x: Tensor, choices: Tensor, width: int) -> Tensor:
-        """Zero, perhaps in place, all of row t but its `choices[t]`-th run of `width` columns.
-
-        `choices` is int32, and may be longer than `x`; -1 keeps nothing.
-        """
-
-    @abstractmethod
     def logits(
         self, x: Tensor, weight: LinearWeight, *, norm: Norm | None, softcap: float | None = None
     ) -> Tensor:
@@ -325,3 +324,7 @@ class SamplingOps(ABC):
 
 class Ops(MemoryOps, ModelOps, SamplingOps, SplitOps, SpeculationOps):
     """One engine's handle on one device."""
+
+    def run_in_torch(self, call: Callable[..., object], *tensors: Tensor) -> None:
+        """Call with torch's views of the tensors. It may wait, so a graph is broken around it."""
+        self.outside_graph(lambda *held: call(*map(self.view_in_torch, held)), *tensors)

@@ -61,6 +61,9 @@ class AttentionLayer:
     rotary: Tensor | None
     q_norm: Norm | None = None  # RMS, per head, before the rotation; both or neither
     k_norm: Norm | None = None
+    # float32 [2], only where `Ops.cache_limit` is set: the cache holds keys and values divided by
+    # these. The result is the same, but for rounding.
+    cache_scales: Tensor | None = None
 
 
 class ScheduleColumn(IntEnum):

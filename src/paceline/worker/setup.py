@@ -13,6 +13,9 @@ from paceline.platforms.base import AttentionBackend, Feature, GraphSizes, Platf
 from paceline.worker.graph_modes import Steps, resolve_graphs
 from paceline.worker.memory import Limits
 
+# Models whose residual streams grow past 65,504, the largest float16.
+_OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "gemma3n", "gemma3n_text", "glm4")
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -31,12 +34,16 @@ class Setup:
         mixed = {*ours.mixed, *(min(size, budget) for size in usual.mixed)}
         return replace(usual, decode=tuple(sorted(decode)), mixed=tuple(sorted(mixed)))
 
-    def resolve_dtype(self, args: EngineArgs, stored: str, pooling: Pooling | None) -> str:
+    def resolve_dtype(
+        self, args: EngineArgs, config: ModelConfig, stored: str, pooling: Pooling | None
+    ) -> str:
         """The weights' type, for a checkpoint of type `stored`."""
         dtype = self.platform.auto_dtype(stored) if args.dtype == "auto" else args.dtype
         is_narrowed = args.dtype == "auto" and dtype != stored
         if is_narrowed and pooling and pooling.is_encoder and "float16" in self.platform.dtypes:
             dtype = "float16"  # finer than bfloat16, and post-norm layers keep values in its range
+        if dtype == "float16" and config.model_type in _OVERFLOW_FLOAT16:
+            dtype = "bfloat16" if "bfloat16" in self.platform.dtypes else "float32"
         _require("dtype", dtype, self.platform, "dtypes", self.backend)
         return dtype
 
@@ -49,6 +56,11 @@ def resolve_setup(
     platform: Platform,
 ) -> Setup:
     backend = platform.attention_backend(args)
+    if args.dtype == "float16" and config.model_type in _OVERFLOW_FLOAT16:
+        raise ConfigError(
+            f"dtype is float16, but the activations of {config.model_type} models exceed its "
+            "range. Use bfloat16 or float32, or leave dtype out."
+        )
     if args.dtype != "auto":
         _require("dtype", args.dtype, platform, "dtypes", backend)
     if found.weight_format.kind is not None:

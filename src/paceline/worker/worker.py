@@ -18,6 +18,7 @@ from paceline.messages import AdapterSpec, EngineInfo, TokenMask
 from paceline.models import FoundModel, find_model
 from paceline.models.checkpoint import open_checkpoint
 from paceline.models.pooling import find_pooling_model
+from paceline.ops import Op, keep_columns, running_plainly
 from paceline.platforms.collectives import Ranks
 from paceline.platforms.ops import Ops
 from paceline.platforms.tensors import Tensor
@@ -75,12 +76,14 @@ class Worker:
         if place.num_ranks > 1:
             self.ranks = placement.join_ranks(args, setup, place)
         checkpoint = open_checkpoint(config, args)
-        dtype = setup.resolve_dtype(args, checkpoint.dtype, pooling)
+        dtype = setup.resolve_dtype(args, config, checkpoint.dtype, pooling)
 
         self._ops = ops = platform.create_ops(getattr(torch, dtype), args)
         self.uses_host = platform.device_count() is None
         self._footprint = Footprint(args, found, dtype, ops)
         self._footprint.require_room()
+        needed = found.network.find(Op) if found.network else []
+        self._plain_ops = running_plainly(needed + [keep_columns] * args.enable_lora, ops)
         if self.ranks is not None:
             most_tokens = setup.limits.largest_step(setup.warm_up_sizes)
             self.ranks.attach(ops, most_tokens, config.size("hidden_size"))
@@ -132,6 +135,7 @@ class Worker:
             weight_bytes=self._weight_bytes,
             attention_backend=setup.backend.name,
             cudagraph_mode=setup.graph_mode.name,
+            plain_ops=self._plain_ops,
         )
 
     def forward(self, plan: StepPlan) -> None:
@@ -221,3 +225,6 @@ def _log_start(model: str, info: EngineInfo, place: Place, seconds: float) -> No
         info.cudagraph_mode,
         split if place.num_ranks > 1 else "",
     )
+    if info.plain_ops:
+        names = ", ".join(info.plain_ops)
+        logger.info("These ops have no kernel here, and run in plain PyTorch: %s.", names)

@@ -5,12 +5,11 @@ from functools import partial
 from paceline.models.decoder import Decoder
 from paceline.models.families.llama import llama_block
 from paceline.models.layers import Attention, Experts, Forward, Norm, Scope
+from paceline.ops import clamp
 from paceline.platforms.tensors import Tensor
 
 
 def olmoe(model: Scope) -> Decoder:
-    if (limit := model.config.get("clip_qkv")) is not None:
-        raise model.config.bad_field("clip_qkv", limit, "null, unless model_impl is 'transformers'")
     model = model.with_defaults(rms_norm_eps=1e-5, num_experts_per_tok=8)
     experts = partial(Experts, renormalize=bool(model.config.get("norm_topk_prob")))
     return Decoder(model, [llama_block(at, experts, _Attention) for at in model.blocks()])
@@ -24,6 +23,9 @@ class _Attention(Attention):
         self.k_norm = Norm(at / "k_norm", k_size, columns=k)
         # Each norm's first column here, and its width over all ranks, counting copies of keys.
         self._spans = (0, q_size), (len(q), k_size * self.heads.copies)
+        self.cache_scales.key_norm = self.k_norm
+        self.clamp = None if at.config.get("clip_qkv") is None else clamp
+        self._limit = at.config.number("clip_qkv", 1)
 
     def project(self, x: Tensor, step: Forward) -> Tensor:
         qkv = super().project(x, step)
@@ -32,4 +34,4 @@ class _Attention(Attention):
                 qkv = step.ops.normalize(qkv, norm.packed, start=start)
             else:
                 qkv = step.group.normalize(qkv, norm.packed, start, width)
-        return qkv
+        return qkv if self.clamp is None else self.clamp(step.ops, qkv, limit=self._limit)

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from paceline.models.layers.base import Forward, KvCache, Layer, Scope
+from paceline.models.layers.cache_scales import CacheScales
 from paceline.models.layers.rotary import RotaryTable, read_rotary
 from paceline.models.layers.weights import Norm, NormKind, from_stream, to_stream
 from paceline.platforms.tensors import AttentionLayer, AttentionSpec, Tensor
@@ -46,6 +47,9 @@ class Attention(Layer):
         self.rotary = rotary and RotaryTable(read_rotary(at.config, dim, rotary == "partial"))
         sizes, scale = (len(heads.queries), len(heads.keys), dim), scale or dim**-0.5
         self.cache = KvCache(AttentionSpec(*sizes, scale, window, softcap, causal))
+        gain = self.rotary.rotary.gain if self.rotary else 1.0
+        self.cache_scales = CacheScales(at, self.qkv, norm, len(k), gain)
+        self.cache_scales.key_norm = self.head_norms[1] if head_norm else None
         self.output = to_stream(at / output, num_heads * dim, q, output_bias)
         self.output_norm = output_norm
 
@@ -59,8 +63,9 @@ class Attention(Layer):
 
     def attend(self, qkv: Tensor, step: Forward) -> Tensor:
         assert step.batch is not None
-        head_norms = (norm.packed for norm in self.head_norms)
-        layer = AttentionLayer(self.cache.spec, self.rotary and self.rotary.packed, *head_norms)
+        q_norm, k_norm = [norm.packed for norm in self.head_norms] or [None, None]
+        rotary, scales = self.rotary.packed if self.rotary else None, self.cache_scales.packed
+        layer = AttentionLayer(self.cache.spec, rotary, q_norm, k_norm, scales)
         return step.ops.attention(qkv, layer, step.caches[self.cache], step.batch)
 
 

@@ -10,6 +10,7 @@ from paceline.exceptions import ModelLoadError
 from paceline.models.layers.base import Forward, Layer, Scope, Weight
 from paceline.models.loader import Loader
 from paceline.models.shard import Cut, as_slice
+from paceline.ops import keep_columns
 from paceline.platforms import tensors
 from paceline.platforms.ops import Ops
 from paceline.platforms.tensors import Activation, LinearWeight, Tensor
@@ -30,8 +31,8 @@ class Norm(Weight, Layer):
         columns: range | None = None,
     ) -> None:
         """Its gain is the stored one plus `offset`. This rank holds `columns` of the `size`."""
-        self.sources, self._whole = (at.name,), size or at.width
-        self._columns = columns or range(self._whole)
+        self.sources, self.width = (at.name,), size or at.width
+        self._columns = columns or range(self.width)
         self.size = len(self._columns)
         self._eps = eps or at.config.number("rms_norm_eps", 1e-6)
         self._centers, self._offset = centers, offset
@@ -43,12 +44,12 @@ class Norm(Weight, Layer):
     def read(self, loader: Loader) -> tuple[torch.Tensor, torch.Tensor | None]:
         """The gain and the bias."""
         [name], window = self.sources, (as_slice(self._columns),)
-        gain = loader.tensor(f"{name}.weight", self._whole, window=window)
+        gain = loader.tensor(f"{name}.weight", self.width, window=window)
         if (self._offset, self.scale) != (0, 1):
             gain = (gain.float() + self._offset) * self.scale
         if not self._centers:
             return gain, None
-        return gain, loader.tensor(f"{name}.bias", self._whole, window=window) * self.scale
+        return gain, loader.tensor(f"{name}.bias", self.width, window=window) * self.scale
 
     def load(self, loader: Loader) -> None:
         ops, (gain, bias) = loader.ops, self.read(loader)
@@ -118,7 +119,7 @@ class Linear(MatrixWeight):
         ops, lora, fused = step.ops, self.lora, norm.packed if norm else None
         if lora is not None and step.adapter_slots is not None:
             low = ops.linear(x, lora.a, norm=fused)
-            low = ops.keep_columns(low, step.adapter_slots, lora.width)
+            low = keep_columns(ops, low, step.adapter_slots, width=lora.width)
             residual = ops.linear(low, lora.b, residual=residual)
         return ops.linear(x, self.packed, norm=fused, residual=residual)
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch.nn import functional
 
+from paceline.ops import keep_columns
 from paceline.platforms.ascend.attention import Attention, PagedCache, capped, padded_heads
 from paceline.platforms.ascend.device import Npu, kernels
 from paceline.platforms.ascend.experts import Experts, mix, route, swiglu
@@ -82,9 +83,6 @@ class AscendModelOps(ModelOps):
         x = normalized(x, norm)
         return residual + mix(self._npu, route(self._npu, x, experts), experts)
 
-    def keep_columns(self, x: torch.Tensor, choices: torch.Tensor, width: int) -> torch.Tensor:
-        return x.masked_fill(self._npu.arange(x.shape[1]) // width != choices[: len(x), None], 0)
-
     def logits(
         self, x: torch.Tensor, weight: Linear, *, norm: Norm | None, softcap: float | None = None
     ) -> torch.Tensor:
@@ -149,3 +147,9 @@ def normalized(x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
 
 def _add(y: torch.Tensor, residual: torch.Tensor | None) -> torch.Tensor:
     return y if residual is None else residual + y
+
+
+@keep_columns.on(AscendModelOps)
+def _(ops: AscendModelOps, x: torch.Tensor, choices: torch.Tensor, *, width: int) -> torch.Tensor:
+    """Unlike the plain function, this can be recorded in a graph."""
+    return x.masked_fill(ops._npu.arange(x.shape[1]) // width != choices[: len(x), None], 0)

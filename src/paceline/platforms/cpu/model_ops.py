@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from paceline.ops import keep_columns
 from paceline.platforms.base import AttentionBackend
 from paceline.platforms.cpu import products, sdpa
 from paceline.platforms.cpu.device import Device
@@ -109,14 +110,6 @@ class CpuModelOps(MemoryOps, ModelOps, CpuSplitOps):
     ) -> Array:
         return self._products.mix_experts(x, experts, norm, residual)
 
-    def keep_columns(self, x: Array, choices: Array, width: int) -> Array:
-        rows, columns = x.shape
-        out = self._device.empty(rows, columns)
-        self._device.launch(
-            "keep_columns", rows, out.address, x.address, choices.address, columns, width
-        )
-        return out
-
     def logits(
         self, x: Array, weight: PackedWeight, *, norm: Norm | None, softcap: float | None = None
     ) -> Array:
@@ -190,3 +183,12 @@ class CpuModelOps(MemoryOps, ModelOps, CpuSplitOps):
 
     def first_rows(self, x: Array, count: int) -> Array:
         return Array(x.address, (min(count, x.shape[0]), *x.shape[1:]), x.dtype, base=x)
+
+
+@keep_columns.on(CpuModelOps)
+def _(ops: CpuModelOps, x: Array, choices: Array, *, width: int) -> Array:
+    rows, columns = x.shape
+    out = ops._device.empty(rows, columns)
+    addresses = out.address, x.address, choices.address
+    ops._device.launch("keep_columns", rows, *addresses, columns, width)
+    return out

@@ -32,6 +32,10 @@ class GpuOps(CudaMemoryOps, GpuModelOps, GpuSamplingOps, Ops):
         with self._launcher.compiling():
             steps()
 
+    def run_in_torch(self, call: Callable[..., object], *tensors: torch.Tensor) -> None:
+        if not self._launcher.is_compiling:  # no kernel has run, so the tensors may hold anything
+            super().run_in_torch(call, *tensors)
+
 
 class GpuPlatform(Platform):
     block_sizes = (16, 32, 64, 128, 256)

@@ -29,6 +29,10 @@ class Launcher:
         self.chip = chip
         self._compiler: _Compiler | None = None
 
+    @property
+    def is_compiling(self) -> bool:
+        return self._compiler is not None
+
     @contextmanager
     def compiling(self) -> Iterator[None]:
         """Within this, kernels are compiled, side by side, instead of run."""

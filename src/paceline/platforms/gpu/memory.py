@@ -26,6 +26,10 @@ class GpuLayoutOps(MemoryOps):
     _dtype: torch.dtype
     _cache_dtype: torch.dtype
 
+    @property
+    def cache_limit(self) -> float | None:
+        return torch.finfo(self._cache_dtype).max if self._cache_dtype.itemsize == 1 else None
+
     def pack_linear(
         self,
         weight: Weights,

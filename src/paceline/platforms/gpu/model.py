@@ -5,10 +5,11 @@ from functools import partial
 
 import torch
 
+from paceline.ops import keep_columns
 from paceline.platforms.gpu import attention, library_attention, linear
 from paceline.platforms.gpu.experts import mix
+from paceline.platforms.gpu.kernels import rowwise
 from paceline.platforms.gpu.kernels.inputs import take_rows
-from paceline.platforms.gpu.kernels.rowwise import keep_columns
 from paceline.platforms.gpu.launcher import Launcher
 from paceline.platforms.gpu.split_ops import GpuSplitOps
 from paceline.platforms.gpu.weights import GpuExperts, GpuWeight
@@ -78,10 +79,6 @@ class GpuModelOps(MemoryOps, ModelOps, GpuSplitOps):
     ) -> torch.Tensor:
         return mix(self._launcher, x, experts, norm, residual)
 
-    def keep_columns(self, x: torch.Tensor, choices: torch.Tensor, width: int) -> torch.Tensor:
-        self._launcher.chain(keep_columns, (len(x),), x, choices, x.shape[1], width)
-        return x
-
     def logits(
         self, x: torch.Tensor, weight: GpuWeight, *, norm: Norm | None, softcap: float | None = None
     ) -> torch.Tensor:
@@ -123,3 +120,9 @@ class GpuModelOps(MemoryOps, ModelOps, GpuSplitOps):
 
     def first_rows(self, x: torch.Tensor, count: int) -> torch.Tensor:
         return x[:count]
+
+
+@keep_columns.on(GpuModelOps)
+def _(ops: GpuModelOps, x: torch.Tensor, choices: torch.Tensor, *, width: int) -> torch.Tensor:
+    ops._launcher.chain(rowwise.keep_columns, (len(x),), x, choices, x.shape[1], width)
+    return x

@@ -113,9 +113,6 @@ class ReferenceModelOps(ModelOps, SplitOps):
                 out[tokens] += shares[tokens, places, None] * y
         return out
 
-    def keep_columns(self, x: torch.Tensor, choices: torch.Tensor, width: int) -> torch.Tensor:
-        return x.where(torch.arange(x.shape[1]) // width == choices[: len(x), None], 0)
-
     def logits(
         self,
         x: torch.Tensor,

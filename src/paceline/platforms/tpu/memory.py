@@ -35,6 +35,7 @@ class _Table(Cell):
 
 class TpuMemoryOps(MemoryOps):
     load_device = torch.device("cpu")
+    has_torch_views = False
     _device: Device
     _torch_dtype: torch.dtype
     _cache_dtype: Any

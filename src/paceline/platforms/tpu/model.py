@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from paceline.ops import keep_columns
 from paceline.platforms.ops import ModelOps
 from paceline.platforms.tensors import (
     AttentionLayer,
@@ -77,9 +78,6 @@ class TpuModelOps(ModelOps):
     def mix_experts(self, x: Cell, experts: Experts, *, norm: Norm, residual: Cell) -> Cell:
         return self._device.run(mix_experts, x, experts, norm, residual)[0].showing(len(x))
 
-    def keep_columns(self, x: Cell, choices: Cell, width: int) -> Cell:
-        return self._device.run(layers.keep_columns, x, choices, width=width)[0].showing(len(x))
-
     def logits(
         self, x: Cell, weight: Matrix, *, norm: Norm | None, softcap: float | None = None
     ) -> Cell:
@@ -101,3 +99,8 @@ class TpuModelOps(ModelOps):
 
     def first_rows(self, x: Cell, count: int) -> Cell:
         return self._device.run(layers.first_rows, x, count=bucket(count))[0].showing(count)
+
+
+@keep_columns.on(TpuModelOps)
+def _(ops: TpuModelOps, x: Cell, choices: Cell, *, width: int) -> Cell:
+    return ops._device.run(layers.keep_columns, x, choices, width=width)[0].showing(len(x))

@@ -5,7 +5,12 @@ import triton.language as tl
 
 from paceline.platforms.gpu.kernels.common import MINUS_INF, await_inputs, prefetch, stand_down
 from paceline.platforms.gpu.kernels.inputs import ITEM_WIDTH
-from paceline.platforms.gpu.kernels.rotary import cache_offset, load_rotated, load_rotation
+from paceline.platforms.gpu.kernels.rotary import (
+    cache_offset,
+    load_rotated,
+    load_rotation,
+    scale_keys,
+)
 from paceline.platforms.gpu.kernels.softmax_tile import attend, cap_scores
 
 
@@ -22,6 +27,7 @@ def decode_attention(
     rotary: tl.tensor,
     q_norm: tl.tensor,
     k_norm: tl.tensor,
+    cache_scales: tl.tensor,
     block_width: tl.tensor,
     eps: tl.tensor,
     scale: tl.tensor,
@@ -60,6 +66,8 @@ def decode_attention(
             prefetch(cache + page, PAGE_BYTES)
     q_own, q_other = load_rotation(rotary, position, q_norm, HEAD_DIM, ROTATED, DIM)
     k_own, k_other = load_rotation(rotary, position, k_norm, HEAD_DIM, ROTATED, DIM)
+    if cache_scales is not None:
+        q_own, q_other, k_own, k_other = scale_keys(cache_scales, q_own, q_other, k_own, k_other)
     newest = cache_offset(tl.load(blocks + position // PAGE), kv_head, KV_HEADS, PAGE, DIM)
     await_inputs(PDL)
 
@@ -72,6 +80,8 @@ def decode_attention(
     k = load_rotated(keys, True, k_own, k_other, k_norm, eps, HEAD_DIM, ROTATED)
     v = tl.load(keys + KV_HEADS * HEAD_DIM + dims, dims < HEAD_DIM, 0.0)
     q, k = q.to(v.dtype), k.to(v.dtype)
+    if cache_scales is not None:
+        v = (v.to(tl.float32) / tl.load(cache_scales + 1)).to(q.dtype)
     is_first = index == first
     target = cache + newest + position % PAGE * DIM + dims
     tl.store(target, k, is_first)
@@ -87,6 +97,8 @@ def decode_attention(
     )  # fmt: skip
     mass = tl.maximum(mass, 1e-30)  # a span can be empty
     mixed *= (1 / mass)[:, None]
+    if cache_scales is not None:
+        mixed *= tl.load(cache_scales + 1)
 
     out += token.to(tl.int64) * (HEADS * HEAD_DIM)
     if parts == 1:

@@ -14,6 +14,7 @@ def prefill_attention(
     cache: tl.tensor,
     blocks: tl.tensor,
     items: tl.tensor,
+    cache_scales: tl.tensor,
     block_width: tl.tensor,
     scale: tl.tensor,
     HEADS: tl.constexpr,
@@ -68,4 +69,6 @@ def prefill_attention(
         q, peak, mass, mixed, cache, blocks, kv_head, masked_from, end, own, position,
         scale, KV_HEADS, PAGE, TILE, WINDOW, SOFTCAP,
     )  # fmt: skip
+    if cache_scales is not None:
+        mixed *= tl.load(cache_scales + 1)
     tl.store(addresses, mixed * (1 / mass)[:, None], real)

@@ -56,6 +56,19 @@ def load_rotation(
 
 
 @triton.jit
+def scale_keys(
+    cache_scales: tl.tensor,
+    q_own: tl.tensor,
+    q_other: tl.tensor,
+    k_own: tl.tensor,
+    k_other: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Factors that divide keys by the cache's scale and multiply queries by it: scores stay."""
+    scale = tl.load(cache_scales)
+    return q_own * scale, q_other * scale, k_own / scale, k_other / scale
+
+
+@triton.jit
 def load_rotated(
     heads: tl.tensor,
     wanted: tl.tensor,
@@ -87,6 +100,7 @@ def rotate_and_store(
     rotary: tl.tensor,
     q_norm: tl.tensor,
     k_norm: tl.tensor,
+    cache_scales: tl.tensor,
     eps: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -102,6 +116,8 @@ def rotate_and_store(
     slot, position = tl.load(slots + token), tl.load(positions + token)
     q_own, q_other = load_rotation(rotary, position, q_norm, HEAD_DIM, ROTATED, DIM)
     k_own, k_other = load_rotation(rotary, position, k_norm, HEAD_DIM, ROTATED, DIM)
+    if cache_scales is not None:
+        q_own, q_other, k_own, k_other = scale_keys(cache_scales, q_own, q_other, k_own, k_other)
     source = qkv + token * ((HEADS + 2 * KV_HEADS) * HEAD_DIM)
     dims = tl.arange(0, DIM)[None, :]
     await_inputs(PDL)
@@ -119,6 +135,8 @@ def rotate_and_store(
         keys = source + (HEADS + heads) * HEAD_DIM
         k = load_rotated(keys, wanted, k_own, k_other, k_norm, eps, HEAD_DIM, ROTATED)
         v = tl.load(keys + KV_HEADS * HEAD_DIM + dims, wanted & (dims < HEAD_DIM), 0.0)
+        if cache_scales is not None:
+            v = v.to(tl.float32) / tl.load(cache_scales + 1)
         target = cache + cache_offset(slot // PAGE, heads, KV_HEADS, PAGE, DIM) + slot % PAGE * DIM
         tl.store(target + dims, k, wanted)
         tl.store(target + PAGE * DIM + dims, v, wanted)

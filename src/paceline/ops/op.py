@@ -1,0 +1,69 @@
+"""`@op`: makes a plain PyTorch function an op's specification, its oracle and its default."""
+
+from collections.abc import Callable, Iterable
+from functools import partial, singledispatch
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import torch
+
+from paceline.exceptions import ConfigError
+
+if TYPE_CHECKING:
+    from paceline.platforms.ops import Ops
+    from paceline.platforms.tensors import Tensor
+
+_Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
+
+
+class Case(NamedTuple):
+    """Arguments on which a platform must agree with the plain function."""
+
+    tensors: tuple[torch.Tensor, ...]  # float32 activations, and int32 vectors
+    settings: dict[str, Any]
+
+
+class Op:
+    """The function takes tensors by position and settings by keyword, and updates its first tensor.
+
+    It is given activations and small vectors, never a packed matrix.
+    """
+
+    def __init__(self, plain: Callable[..., object], cases: Callable[[], Iterable[Case]]) -> None:
+        self.name, self.plain, self.cases = plain.__name__, plain, cases
+
+        def run_plainly(ops: "Ops", *tensors: "Tensor", **settings: Any) -> "Tensor":
+            ops.run_in_torch(partial(plain, **settings), *tensors)
+            return tensors[0]
+
+        self._default, self._kernels = run_plainly, singledispatch(run_plainly)
+
+    def __call__(self, ops: "Ops", *tensors: "Tensor", **settings: Any) -> "Tensor":
+        """Returns the updated tensor, which a kernel may have put in new memory."""
+        return self._kernels(ops, *tensors, **settings)
+
+    def on(self, kind: type) -> Callable[[_Kernel], _Kernel]:
+        """Registers a kernel for a platform's class of `Ops`. It is called as the op itself is."""
+
+        def register(kernel: _Kernel) -> _Kernel:
+            self._kernels.register(kind, kernel)
+            return kernel
+
+        return register
+
+    def is_tuned(self, ops: "Ops") -> bool:
+        return self._kernels.dispatch(type(ops)) is not self._default
+
+
+def op(*, cases: Callable[[], Iterable[Case]]) -> Callable[[Callable[..., object]], Op]:
+    return partial(Op, cases=cases)
+
+
+def running_plainly(needed: Iterable[Op], ops: "Ops") -> list[str]:
+    """The names of those that have no kernel here. Refuses if the platform cannot run them."""
+    names = sorted({one.name for one in needed if not one.is_tuned(ops)})
+    if names and not ops.has_torch_views:
+        raise ConfigError(
+            f"This model needs the op {names[0]}, for which this platform has no kernel. "
+            "Use another platform."
+        )
+    return names
