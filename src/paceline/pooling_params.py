@@ -1,8 +1,12 @@
 """`PoolingParams`: how one request's embedding or score is finished."""
 
 from dataclasses import dataclass
+from typing import Literal, get_args
 
 from paceline import checks
+from paceline.sampling_params import Side
+
+Padding = Literal["max_length", "do_not_pad"]
 
 
 @dataclass(kw_only=True)
@@ -11,6 +15,8 @@ class PoolingParams:
     use_activation: bool | None = None  # normalise an embedding, or apply a score's sigmoid
     normalize: bool | None = None  # an older name of use_activation
     truncate_prompt_tokens: int | None = None  # -1 keeps what fits the context
+    truncation_side: Side | None = None  # None is the tokenizer's, which is mostly "right"
+    padding: Padding | None = None  # "max_length" fills the context with the pad token
     prompt_name: str | None = None  # one of the model's saved prompts, or "" for none
 
     def __post_init__(self) -> None:
@@ -27,3 +33,6 @@ class PoolingParams:
             if not checks.is_integer(keep) or not (keep == -1 or keep > 0):
                 raise checks.wrong("truncate_prompt_tokens", "a positive integer, or -1", keep)
             self.truncate_prompt_tokens = int(keep)
+        for name, kind in (("truncation_side", Side), ("padding", Padding)):
+            if (value := getattr(self, name)) is not None:
+                checks.choice(name, value, get_args(kind))

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
 from paceline import checks
 from paceline.exceptions import ValidationError
@@ -19,6 +19,8 @@ MAX_BAD_WORD_CHARS = 256
 MAX_LOGPROB_TOKEN_IDS = 256
 MAX_BIASED_TOKENS = 1024
 MAX_ALLOWED_TOKEN_IDS = 1024
+
+Side = Literal["left", "right"]  # the end of a prompt that truncation cuts off
 
 _USE_STRUCTURED_OUTPUTS = "Use structured_outputs=StructuredOutputsParams(...)."
 
@@ -56,6 +58,7 @@ class SamplingParams:
     stop_token_ids: list[int] | None = None
     ignore_eos: bool = False
     truncate_prompt_tokens: int | None = None
+    truncation_side: Side | None = None  # None is "left"
 
     logprobs: int | None = None
     prompt_logprobs: int | None = None
@@ -178,6 +181,8 @@ class SamplingParams:
             self.truncate_prompt_tokens = checks.integer(name, keep, -1)
             if keep == 0:
                 raise checks.wrong(name, "at least 1, or -1 for what fits", keep)
+        if self.truncation_side is not None:
+            checks.choice("truncation_side", self.truncation_side, get_args(Side))
 
 
 def _logprob_count(name: str, value: Any) -> int | None:

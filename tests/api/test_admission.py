@@ -55,6 +55,7 @@ BAD_FIELDS = {
     "logprobs": [21, -1, -2, 1.0],
     "prompt_logprobs": [21, -1],
     "truncate_prompt_tokens": [0, -2],
+    "truncation_side": ["end", 1],
     "stream_interval": [0],
     "output_kind": [1, "DELTA"],
     "ignore_eos": ["no", None],

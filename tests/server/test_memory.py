@@ -59,8 +59,9 @@ def test_shared_settings_reach_every_sample(capped):
         ({"n": 1024, "max_tokens": 8000, "logprobs": 20}, "max_tokens", "memory"),
         ({"bad_words": [RARE * 200 + str(i) for i in range(128)]}, "bad_words", "16384"),
         ({"prompt": ["1" * 8000] * 24, "prompt_logprobs": 20}, "prompt_logprobs", "4,032,000"),
+        ({"prompt": RARE * 10**6, "truncate_prompt_tokens": 5}, "prompt", "memory"),
     ],
-    ids=["grammar", "prompts", "logprobs", "bad words", "prompt logprobs"],
+    ids=["grammar", "prompts", "logprobs", "bad words", "prompt logprobs", "tokenizing"],
 )
 def test_limits_count_prompts_samples_and_lists_together(capped, fields, param, complaint):
     error = capped.refusal(COMPLETIONS, **{"prompt": "Hi", "max_tokens": 1} | fields)
@@ -79,6 +80,13 @@ def test_the_limit_on_prompt_logprobs_counts_tokens(capped):
     fields = {"prompt": ["word " * 2000] * 24, "truncate_prompt_tokens": 3, "max_tokens": 1}
     choices = capped.post(COMPLETIONS, prompt_logprobs=20, **fields)["choices"]
     assert [len(choice["prompt_logprobs"]) for choice in choices] == [3] * 24
+
+
+def test_oversize_prompts_are_refused_without_being_tokenized(capped):
+    text = RARE * 10**6
+    calls = [lambda: capped.refusal(COMPLETIONS, prompt=text)] * 4
+    calls += [lambda: capped.refusal(CHAT, messages=[{"role": "user", "content": text}])] * 2
+    assert all("maximum context length" in error["message"] for error in together(*calls))
 
 
 def test_a_large_request_waits_for_memory_and_small_ones_pass_it(capped):

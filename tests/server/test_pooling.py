@@ -51,6 +51,15 @@ def test_long_input_is_refused_unless_truncated(embedder):
     assert reply["usage"]["prompt_tokens"] == 256
 
 
+def test_padding_and_the_side_to_truncate(embedder):
+    def embed(text, **fields):
+        return embedder.post("/v1/embeddings", input=text, **fields)
+
+    assert embed("one", padding="max_length")["usage"]["prompt_tokens"] == 256
+    cut = embed("one two three", truncate_prompt_tokens=3, truncation_side="left")
+    assert cut["data"] == embed("three")["data"]
+
+
 @pytest.mark.parametrize(
     ("path", "body", "param"),
     [

@@ -13,6 +13,7 @@ from paceline import checks
 from paceline.api.constraints import ConstraintReader
 from paceline.api.prompts import Prompt, PromptReader, empty_prompt, too_long
 from paceline.api.request import Request
+from paceline.api.truncation import truncated
 from paceline.config import EngineArgs
 from paceline.exceptions import ValidationError
 from paceline.messages import EngineRequest, GrammarSpec, SamplingSpec
@@ -140,8 +141,6 @@ class Admission:
         if not prompt.token_ids:
             raise empty_prompt()
         keep = params.truncate_prompt_tokens
-        if keep is None:
-            return prompt.token_ids
         if keep == -1:
             keep = self._max_model_len - (1 if params.max_tokens is None else params.max_tokens)
             if keep < 1:
@@ -150,7 +149,7 @@ class Admission:
                     f"max_tokens ({params.max_tokens}) leaves none for the prompt. Lower it.",
                     parameter="max_tokens",
                 )
-        return prompt.token_ids[-keep:]
+        return truncated(self._prompts, prompt, keep, params.truncation_side or "left")
 
     def _output_length(self, prompt_len: int, params: SamplingParams, strict: bool) -> int:
         room = self._max_model_len - prompt_len

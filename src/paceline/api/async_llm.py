@@ -135,6 +135,7 @@ class AsyncLLM:
         front = self._front
         front.require("generate")
         checked = front.admission.check_params(params, len(prompts))
+        must_fit = checked.params.truncate_prompt_tokens is None
         requests: list[Request] = []
         num_tokens = 0
         for request_id, prompt in prompts.items():
@@ -142,7 +143,9 @@ class AsyncLLM:
                 await asyncio.sleep(0)  # a long list of prompts must not hold up other streams
             read = front.prompts.read(prompt)
             if read.token_ids is None:
-                is_long = len(read.text or "") >= LONG_TEXT_CHARS
+                is_long = len(text := read.text or "") >= LONG_TEXT_CHARS
+                if is_long and must_fit:
+                    await asyncio.to_thread(front.prompts.refuse_overlong, text)
                 await _run(is_long, front.prompts.tokenize, [read], add_special_tokens)
             request = front.admission.admit(
                 request_id,
@@ -217,8 +220,12 @@ class AsyncLLM:
         documents: list[dict[str, Any]] | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
         add_special_tokens: bool = False,
+        must_fit: bool = False,
     ) -> TokensPrompt:
-        """The prompt that `LLM.chat` would run. `chat_template` is Jinja, never a path."""
+        """The prompt that `LLM.chat` would run. `chat_template` is Jinja, never a path.
+
+        With `must_fit`, text that is far past the context is refused before it is tokenized.
+        """
         options = ChatOptions(
             chat_template=chat_template,
             add_generation_prompt=add_generation_prompt,
@@ -229,6 +236,8 @@ class AsyncLLM:
         )
         is_quick = _are_plain(messages) and not (tools or documents or chat_template)
         text = await _run(not is_quick, self._front.prompts.render_chat, messages, options)
+        if must_fit and len(text) >= LONG_TEXT_CHARS:
+            await asyncio.to_thread(self._front.prompts.refuse_overlong, text)
         return TokensPrompt(
             prompt_token_ids=await self.tokenize(text, add_special_tokens), prompt=text
         )

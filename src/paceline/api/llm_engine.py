@@ -16,7 +16,7 @@ from paceline.api.local_engine import LocalEngine, require_one_replica
 from paceline.api.observer import Observer
 from paceline.api.pooling import PoolingJob, PoolingOptions
 from paceline.api.progress import Progress
-from paceline.api.prompts import ChatOptions, for_each
+from paceline.api.prompts import ChatOptions, Prompt, for_each
 from paceline.api.request import Request
 from paceline.api.sleep import Sleep, check_sleep, check_tags
 from paceline.config import EngineArgs
@@ -234,15 +234,19 @@ class LLMEngine:
         overrides |= truncation
         checked: dict[int, CheckedParams] = {}  # most batches share one params object
 
-        def admit(index: int) -> Request:
-            key = id(params[index])
+        def read_prompt(index: int) -> Prompt:
+            prompt, key = reader.read(prompts[index]), id(params[index])
             if key not in checked:
                 checked[key] = admission.check_params(params[index], **overrides)
-            return admission.admit(
-                request_ids[index], read[index], checked[key], priority=priorities[index]
-            )
+            if prompt.token_ids is None and checked[key].params.truncate_prompt_tokens is None:
+                reader.refuse_overlong(prompt.text or "")
+            return prompt
 
-        read = for_each(len(prompts), lambda index: reader.read(prompts[index]))
+        def admit(index: int) -> Request:
+            own = checked[id(params[index])]
+            return admission.admit(request_ids[index], read[index], own, priority=priorities[index])
+
+        read = for_each(len(prompts), read_prompt)
         reader.tokenize(read, add_special_tokens)
         return for_each(len(prompts), admit)
 
@@ -326,16 +330,17 @@ class LLMEngine:
 
 
 def pooling_options(tokenization_kwargs: Mapping[str, Any] | None, keep: Any) -> PoolingOptions:
-    add_special_tokens, truncation = _read_tokenization(tokenization_kwargs)
-    keep = truncation.get("truncate_prompt_tokens", keep)
-    return PoolingOptions(add_special_tokens=add_special_tokens, truncate_prompt_tokens=keep)
+    add_special_tokens, overrides = _read_tokenization(tokenization_kwargs, "padding")
+    if keep is not None:
+        overrides.setdefault("truncate_prompt_tokens", keep)
+    return PoolingOptions(add_special_tokens=add_special_tokens, overrides=overrides)
 
 
-def _read_tokenization(given: Mapping[str, Any] | None) -> tuple[bool, dict[str, Any]]:
+def _read_tokenization(given: Mapping[str, Any] | None, *more: str) -> tuple[bool, dict[str, Any]]:
     """Whether to add special tokens, and the fields to override in the params."""
-    keys = {"add_special_tokens", "truncate_prompt_tokens"}
-    if given is not None and not (isinstance(given, Mapping) and given.keys() <= keys):
-        expected = "a dict of add_special_tokens and truncate_prompt_tokens only"
+    keys = ("add_special_tokens", "truncate_prompt_tokens", "truncation_side", *more)
+    if given is not None and not (isinstance(given, Mapping) and given.keys() <= set(keys)):
+        expected = f"a dict with no keys but {', '.join(keys)}"
         raise checks.wrong("tokenization_kwargs", expected, given)
     options = {key: value for key, value in (given or {}).items() if value is not None}
     return options.pop("add_special_tokens", True), options

@@ -5,7 +5,7 @@ import itertools
 import math
 import operator
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -16,7 +16,7 @@ from paceline.api.pooling_text import PoolingText
 from paceline.api.prompts import Prompt, PromptReader, check_salt, empty_prompt, for_each
 from paceline.api.request import Request, random_uuid
 from paceline.api.sample import Sample
-from paceline.api.truncation import encode_within
+from paceline.api.truncation import encode_pair, truncated
 from paceline.config import EngineArgs
 from paceline.config.pooling import Pooling
 from paceline.exceptions import PacelineError, ValidationError
@@ -28,7 +28,7 @@ from paceline.outputs import (
     ScoringRequestOutput,
 )
 from paceline.pooling_params import PoolingParams
-from paceline.sampling_params import RequestOutputKind, SamplingParams
+from paceline.sampling_params import RequestOutputKind, SamplingParams, Side
 
 T = TypeVar("T")
 
@@ -93,7 +93,7 @@ class PoolingOptions:
     """What all the prompts of a call share."""
 
     add_special_tokens: Any = True
-    truncate_prompt_tokens: Any = None  # replaces that of the params
+    overrides: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # of the params' fields
     priority: Any = 0
     cache_salt: Any = None
 
@@ -126,12 +126,14 @@ class PoolingAdmission:
         if options.add_special_tokens is not True:
             raise checks.wrong("add_special_tokens", "true for a pair", options.add_special_tokens)
         checked = self._checked(params, options)
-        tokenizer, side = self._prompts.tokenizer_for("score"), self._pooling.truncation_side
+        limit, side = self._limit(checked), self._side(checked)
         text = self._text_for(checked.prompt_name, "score")
 
         def admit(index: int) -> PoolingRequest:
             pair = text.complete(pairs[index][0]), text.cased(pairs[index][1])
-            ids, types = encode_within(tokenizer, pair, self._limit(checked), side)
+            for one in pair if limit is None else ():
+                self._prompts.refuse_overlong(one)
+            ids, types = encode_pair(self._prompts, pair, limit, side)
             prompt = Prompt(None, self._prompts.check_ids("prompt", ids), None)
             return self._request(prompt, checked, options, tuple(types))
 
@@ -150,27 +152,23 @@ class PoolingAdmission:
         texts = {name: self._text_for(name, "prompt") for name in names}
         for prompt, one in itertools.compress(zip(read, params, strict=True), is_text):
             prompt.text = texts[checked[id(one)].prompt_name].complete(prompt.text or "")
-        uses_template, side = (
-            self._pooling.message_format is not None,
-            self._pooling.truncation_side,
-        )
+            if self._limit(checked[id(one)]) is None:
+                self._prompts.refuse_overlong(prompt.text)
+        uses_template = self._pooling.message_format is not None
         adds_special = options.add_special_tokens and not uses_template
         self._prompts.tokenize(read, adds_special)
         unpooled = {name: text.num_unpooled_tokens() for name, text in texts.items()}
 
         def admit(index: int) -> PoolingRequest:
             prompt, own = read[index], checked[id(params[index])]
-            ids, limit = prompt.token_ids or [], self._limit(own)
+            ids, limit, side = prompt.token_ids or [], self._limit(own), self._side(own)
             if limit is not None and len(ids) > limit:
-                if is_text[index] and adds_special:
-                    tokenizer = self._prompts.tokenizer_for("prompt")
-                    ids, _ = encode_within(tokenizer, (prompt.text or "",), limit, side)
-                elif side == "left":
-                    ids = ids[-limit:]
-                elif is_text[index] and uses_template:
+                if not (is_text[index] and adds_special):
+                    prompt.text = None  # the tokenizer has added no special token to keep
+                prompt.token_ids = truncated(self._prompts, prompt, limit, side)
+                if is_text[index] and uses_template and side == "right":
                     ending = texts[own.prompt_name].template_ending()[-limit:]
-                    ids = ids[: limit - len(ending)] + ending
-                prompt.token_ids = ids[:limit]
+                    prompt.token_ids[limit - len(ending) :] = ending
             num_unpooled = unpooled[own.prompt_name] if is_text[index] else 0
             return self._request(prompt, own, options, num_unpooled=num_unpooled)
 
@@ -199,10 +197,8 @@ class PoolingAdmission:
         given = PoolingParams() if given is None else given
         if not isinstance(given, PoolingParams):
             raise checks.wrong("pooling_params", "a PoolingParams", given)
-        keep = options.truncate_prompt_tokens
-        keep = given.truncate_prompt_tokens if keep is None else keep
-        params = dataclasses.replace(given, truncate_prompt_tokens=keep)
-        if (params.truncate_prompt_tokens or 0) > self._max_model_len:
+        params = dataclasses.replace(given, **options.overrides)
+        if (keep := params.truncate_prompt_tokens or 0) > self._max_model_len:
             raise checks.wrong("truncate_prompt_tokens", f"at most {self._max_model_len}", keep)
         size, shorter = self._pooling.size, self._pooling.shorter_sizes
         if (wanted := params.dimensions) is not None:
@@ -214,9 +210,21 @@ class PoolingAdmission:
                 raise checks.wrong("dimensions", expected if shorter else untrained, wanted)
         return params
 
+    def _side(self, params: PoolingParams) -> Side:
+        side = params.truncation_side or self._pooling.truncation_side
+        return "left" if side == "left" else "right"
+
     def _limit(self, params: PoolingParams) -> int | None:
         keep = params.truncate_prompt_tokens
         return self._max_model_len if keep == -1 else keep
+
+    def _pad_token_id(self) -> int:
+        if (token_id := self._prompts.tokenizer_for("padding").pad_token_id) is None:
+            message = (
+                "padding needs a pad token, and this model's tokenizer has none. Leave it out."
+            )
+            raise ValidationError(message, parameter="padding")
+        return self._prompts.check_ids("padding", [token_id])[0]
 
     def _request(
         self,
@@ -235,6 +243,10 @@ class PoolingAdmission:
                 "(-1 keeps what fits).",
                 parameter="prompt",
             )
+        if params.padding == "max_length":
+            num_pads = self._max_model_len - len(prompt.token_ids)
+            prompt.token_ids += [self._pad_token_id()] * num_pads
+            token_types += (0,) * (num_pads if token_types else 0)
         choices = params.use_activation, params.normalize, self._pooling.use_activation
         use_activation = next(choice for choice in choices if choice is not None)
         # sentence-transformers cuts to truncate_dim after it normalises. A caller who asks for

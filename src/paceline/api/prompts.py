@@ -1,21 +1,30 @@
 """From a caller's prompt or conversation to checked token ids."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Annotated, Any
 
 import msgspec
 
 from paceline import checks
+from paceline.api.memory import ThreadBudget, process_memory
 from paceline.checks import did_you_mean
 from paceline.exceptions import ValidationError
 from paceline.text.conversation import read_messages, read_objects
-from paceline.text.tokenizer import Tokenizer
+from paceline.text.tokenizer import LONG_TEXT_CHARS, Tokenizer
+from paceline.units import format_bytes
 
 MAX_CACHE_SALT_CHARS = 1024
 # Longer text is refused without being tokenized. Real text has about 4 characters a token.
 _MAX_CHARS_PER_TOKEN = 16
 _MIN_CHAR_LIMIT = 2**20
+# The tokenizers library's peak, measured on text that has a token for each of its bytes.
+_TOKENIZING_BYTES_PER_BYTE = 160
+_BATCH_CHARS = 2**18  # of short texts, that are tokenized in parallel
+_PIECE_CHARS = 2**14  # `refuse_overlong` counts a text's tokens in pieces of this length
+_TOKENS_PER_CUT = 128  # far more than cutting a text in two adds
 
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
 _LACKING_KEYS = (
@@ -54,13 +63,14 @@ class ChatOptions:
 
 
 class PromptReader:
-    """Holds no changing state, so any thread may use it."""
+    """Any thread may use it. One that tokenizes long text may have to wait for memory."""
 
     def __init__(self, tokenizer: Tokenizer | None, vocab_size: int, max_model_len: int) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._max_model_len = max_model_len
         self._max_chars = max(_MIN_CHAR_LIMIT, _MAX_CHARS_PER_TOKEN * max_model_len)
+        self._memory = ThreadBudget(process_memory() // 4)
         token_id = Annotated[int, msgspec.Meta(ge=0, lt=vocab_size)]
         self._ids_type = msgspec.defstruct("Ids", [("ids", list[token_id])])
 
@@ -98,8 +108,35 @@ class PromptReader:
             raise empty_prompt()
         return Prompt(text, ids, salt)
 
+    def refuse_overlong(self, text: str, parameter: str = "prompt") -> None:
+        """Refuse text that is far past the context, at the cost of tokenizing only its start.
+
+        Text that passes may still be too long, which its exact count will show.
+        """
+        if len(text) <= _PIECE_CHARS or _utf8_length(text) <= 8 * self._max_model_len:
+            return
+        count = 0
+        for end in range(_PIECE_CHARS, len(text) + _PIECE_CHARS, _PIECE_CHARS):
+            [ids] = self.encode([text[end - _PIECE_CHARS : end]], add_special_tokens=False)
+            count += len(ids) - _TOKENS_PER_CUT
+            if count > 2 * self._max_model_len:
+                raise too_long(f"over {count}", self._max_model_len, parameter)
+
+    def memory_for(self, texts: Sequence[str]) -> AbstractContextManager[None]:
+        """Holds the memory that tokenizing these at once takes."""
+        if sum(map(len, texts)) < LONG_TEXT_CHARS:  # the event loop does these, and must not wait
+            return nullcontext()
+        needed = sum(map(_utf8_length, texts)) * _TOKENIZING_BYTES_PER_BYTE
+        if needed > self._memory.largest:
+            raise ValidationError(
+                f"Tokenizing the prompt could take {format_bytes(needed)}, and the limit is "
+                f"{format_bytes(self._memory.largest)}, a quarter of the memory. Shorten it.",
+                parameter="prompt",
+            )
+        return self._memory.holding(needed)
+
     def tokenize(self, prompts: Sequence[Prompt], add_special_tokens: bool) -> None:
-        """Fill in the missing ids, in one parallel batch."""
+        """Fill in the missing ids, in parallel batches."""
         if waiting := [prompt for prompt in prompts if prompt.token_ids is None]:
             texts = [prompt.text or "" for prompt in waiting]
             for prompt, ids in zip(waiting, self.encode(texts, add_special_tokens), strict=True):
@@ -108,13 +145,35 @@ class PromptReader:
     def encode(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
         checks.flag("add_special_tokens", add_special_tokens)
         tokenizer = self.tokenizer_for("prompt")
-        batch = tokenizer.encode_batch(texts, add_special_tokens)
+        batch = []
+        for some in _in_batches(texts):
+            with self.memory_for(some):
+                batch += tokenizer.encode_batch(some, add_special_tokens)
         bos = tokenizer.bos_token_id
         for ids in batch if add_special_tokens else ():
             # A rendered chat already starts with the BOS that the tokenizer has just added.
             if ids[:2] == [bos, bos] and tokenizer.encode("")[:1] == [bos]:
                 del ids[0]
         return batch
+
+    def count_special_tokens(self, ids: list[int]) -> tuple[int, int]:
+        """How many at a text's start and at its end are those that a tokenizer puts around text.
+
+        A BOS counts also where a chat template has written it.
+        """
+        if self._tokenizer is None:
+            return 0, 0
+        before, after = self._added_tokens
+        has_bos = ids[0] == self._tokenizer.bos_token_id
+        num_before = len(before) if before and ids[: len(before)] == before else int(has_bos)
+        return num_before, len(after) if after and ids[-len(after) :] == after else 0
+
+    @cached_property
+    def _added_tokens(self) -> tuple[list[int], list[int]]:
+        tokenizer = self.tokenizer_for("prompt")
+        bare, whole = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
+        start = whole.index(bare[0]) if bare else len(whole)
+        return whole[:start], whole[start + len(bare) :]
 
     def decode(self, token_ids: list[int]) -> str:
         return self.tokenizer_for("tokens").batch_decode([token_ids])[0]
@@ -156,10 +215,14 @@ class PromptReader:
             raise checks.wrong("chat_template", "a Jinja template", options.chat_template)
         tools = read_objects("tools", options.tools)
         source = tokenizer.get_chat_template(options.chat_template, tools)
-        variables = _template_variables(options.chat_template_kwargs) | {
-            "tools": tools,
-            "documents": read_objects("documents", options.documents),
-        }
+        documents = read_objects("documents", options.documents)
+        if documents and source and "documents" not in source:
+            raise ValidationError(
+                "The chat template has no place for documents. Put them in a message.",
+                parameter="documents",
+            )
+        variables = _template_variables(options.chat_template_kwargs)
+        variables |= {"tools": tools, "documents": documents}
         text = tokenizer.render(
             source,
             read_messages(messages, "'developer'" in source or '"developer"' in source),
@@ -168,6 +231,21 @@ class PromptReader:
             variables,
         )
         return self.check_text("messages", text)
+
+
+def _utf8_length(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode())
+
+
+def _in_batches(texts: list[str]) -> Iterator[list[str]]:
+    """A long text is a batch by itself."""
+    start = num_chars = 0
+    for index, text in enumerate(texts):
+        num_chars += len(text)
+        if num_chars > _BATCH_CHARS and index > start:
+            yield texts[start:index]
+            start, num_chars = index, len(text)
+    yield texts[start:]
 
 
 def _template_variables(given: Any) -> dict[str, Any]:
@@ -205,7 +283,7 @@ def empty_prompt() -> ValidationError:
     return ValidationError("The prompt is empty. Give at least one token.", parameter="prompt")
 
 
-def too_long(length: int, max_model_len: int, parameter: str = "prompt") -> ValidationError:
+def too_long(length: int | str, max_model_len: int, parameter: str = "prompt") -> ValidationError:
     return ValidationError(
         f"The model's maximum context length is {max_model_len} tokens, output included, but the "
         f"prompt has {length}. Shorten it, set truncate_prompt_tokens, or raise max_model_len.",

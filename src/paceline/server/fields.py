@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Protocol
 from msgspec import Meta, Struct
 
 from paceline.inputs import TextPrompt, TokensPrompt
+from paceline.sampling_params import Side
 from paceline.server import limits
 from paceline.server.constraints import Constrained
 from paceline.server.errors import ApiError
@@ -88,6 +89,7 @@ class Sampling(Constrained, kw_only=True):
     skip_special_tokens: bool | None = None
     spaces_between_special_tokens: bool | None = None
     truncate_prompt_tokens: int | None = None
+    truncation_side: Side | None = None
     stream_interval: Count | None = None
     thinking_token_budget: int | None = None
 

@@ -120,7 +120,7 @@ def named_choice(name: str | None) -> dict[str, Any]:
     return {"type": "function", "function": {"name": name}}
 
 
-async def render_turn(service: Service, turn: Turn) -> TokensPrompt:
+async def render_turn(service: Service, turn: Turn, *, must_fit: bool = False) -> TokensPrompt:
     args = service.args
     if turn.chat_template and not args.trust_request_chat_template:
         raise ApiError(
@@ -145,6 +145,7 @@ async def render_turn(service: Service, turn: Turn) -> TokensPrompt:
         | thinking
         | (turn.chat_template_kwargs or {}),
         add_special_tokens=bool(turn.add_special_tokens),
+        must_fit=must_fit,
     )
 
 
@@ -157,7 +158,7 @@ async def start_turn(
         reply_format = service.choose_reply_format(turn.chat_template)
     planning = partial(_plan, service, turn, reply_format, sampling.get("structured_outputs"))
     plan, constraints = await asyncio.to_thread(planning) if turn.tools else planning()
-    prompt = await render_turn(service, turn)
+    prompt = await render_turn(service, turn, must_fit="truncate_prompt_tokens" not in sampling)
     text = prompt["prompt"]
     sampling = _reasoning_settings(turn, reply_format, text) | sampling
     if plan.keeps_special_tokens:

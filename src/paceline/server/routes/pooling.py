@@ -10,7 +10,8 @@ from msgspec import Struct
 
 from paceline.exceptions import ValidationError
 from paceline.outputs import PoolingRequestOutput, ScoringRequestOutput
-from paceline.pooling_params import PoolingParams
+from paceline.pooling_params import Padding, PoolingParams
+from paceline.sampling_params import Side
 from paceline.server import limits, unsupported
 from paceline.server.errors import ApiError
 from paceline.server.fields import Count, RequestId, TokenId, num_chars, read_prompts
@@ -24,17 +25,29 @@ Texts = str | list[str]
 class _PoolingRequest(Struct, kw_only=True):
     model: str | None = None
     truncate_prompt_tokens: int | None = None
-    truncation_side: Literal["right"] = "right"
+    truncation_side: Side | None = None
+    padding: Padding | None = None
     use_activation: bool | None = None
     priority: int = 0
     cache_salt: str | None = None
     request_id: RequestId | None = None
 
-    def options(self, **params: Any) -> dict[str, Any]:
+    def options(self, call: Call, **params: Any) -> dict[str, Any]:
         """For `AsyncLLM.embed` and `score`."""
-        keep, activate = self.truncate_prompt_tokens, self.use_activation
-        pooling = PoolingParams(truncate_prompt_tokens=keep, use_activation=activate, **params)
-        return {"pooling_params": pooling, "priority": self.priority, "cache_salt": self.cache_salt}
+        for name in ("truncate_prompt_tokens", "truncation_side", "padding", "use_activation"):
+            params[name] = getattr(self, name)
+        pooling = PoolingParams(**params)
+        return {
+            "pooling_params": pooling,
+            "priority": call.priority(self.priority),
+            "cache_salt": self.cache_salt,
+        }
+
+    async def begin(self, call: Call, field: str, inputs: Sequence[object], length: int) -> None:
+        """`length` is that of all the inputs, in characters. A pad token counts as one."""
+        if self.padding == "max_length":
+            length += len(inputs) * call.service.engine.info.max_model_len
+        await call.begin_pooling(self.request_id, field, inputs, length)
 
 
 class EmbeddingRequest(_PoolingRequest, kw_only=True):
@@ -123,9 +136,12 @@ class Reranking(Struct):
 async def create_embeddings(call: Call, request: EmbeddingRequest) -> EmbeddingList:
     prompts = read_prompts("input", request.input)
     options = request.options(
-        dimensions=request.dimensions, normalize=request.normalize, prompt_name=request.prompt_name
+        call,
+        dimensions=request.dimensions,
+        normalize=request.normalize,
+        prompt_name=request.prompt_name,
     )
-    await call.begin_pooling(request.request_id, "input", prompts, sum(map(num_chars, prompts)))
+    await request.begin(call, "input", prompts, sum(map(num_chars, prompts)))
     outputs = await call.service.engine.embed(
         prompts, add_special_tokens=request.add_special_tokens, **options
     )
@@ -172,9 +188,9 @@ async def _score(
         problem = f"The query, once for each document, is over {limits.MAX_BODY_BYTES:,} characters"
         raise ApiError(400, f"{problem}. Shorten it, or send fewer documents.", fields[0])
     all_chars = query_chars + sum(map(len, documents))
-    await call.begin_pooling(request.request_id, fields[1], documents, all_chars)
+    await request.begin(call, fields[1], documents, all_chars)
     try:
-        return await call.service.engine.score(queries, documents, **request.options())
+        return await call.service.engine.score(queries, documents, **request.options(call))
     except ValidationError as error:
         names = {"queries": fields[0], "documents": fields[1], "prompt": fields[1]}
         error.parameter = names.get(error.parameter or "", error.parameter)
