@@ -1,6 +1,7 @@
 import json
 import logging
 import math
+import pickle
 import shutil
 from pathlib import Path
 
@@ -163,7 +164,14 @@ def test_pickled_weights_load(folder, is_zip):
     expected = top_logprobs(folder)
     torch.save(load_file(folder / WEIGHTS), folder / PICKLE, _use_new_zipfile_serialization=is_zip)
     (folder / WEIGHTS).unlink()
-    assert top_logprobs(folder) == expected
+    try:
+        torch.load(folder / PICKLE, weights_only=True)
+    except pickle.UnpicklingError:  # PyTorch 2.16 has no safe reader for the old format
+        assert not is_zip
+        with pytest.raises(ModelLoadError, match=r"format from before PyTorch 1\.6"):
+            top_logprobs(folder)
+    else:
+        assert top_logprobs(folder) == expected
 
 
 def test_a_pickle_cannot_run_code(folder):

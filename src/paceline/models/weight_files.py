@@ -101,8 +101,14 @@ def _explained(path: Path) -> Iterator[None]:
         yield
     except PermissionError as error:
         raise ModelLoadError(f"Cannot read {path}: {error}. Check its permissions.") from None
-    except pickle.UnpicklingError:
+    except pickle.UnpicklingError as error:
         refuse_lfs_pointer(path)
+        if "not in the zipfile format" in str(error):
+            raise ModelLoadError(
+                f"{path} is damaged, or has the format from before PyTorch 1.6, which PyTorch "
+                f"{torch.__version__} cannot load safely. Download it again, or convert the model "
+                "to safetensors."
+            ) from None
         raise ModelLoadError(
             f"{path} is damaged, or holds more than tensors: a pickle that could run code is "
             "never loaded. Download it again, or convert the model to safetensors."
