@@ -3,6 +3,7 @@ import dataclasses
 import gc
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -15,7 +16,7 @@ import pytest
 import uvloop
 
 import paceline
-from paceline import AsyncEngineArgs, AsyncLLM, SamplingParams
+from paceline import LLM, AsyncEngineArgs, AsyncLLM, SamplingParams
 from paceline.exceptions import ConfigError, EngineDeadError, ModelLoadError, ValidationError
 from paceline.sampling_params import RequestOutputKind as Kind
 from tests.api.processors import SMALL, FailsToStart, Scripted, forcing
@@ -340,3 +341,20 @@ def test_a_stuck_engine_dies_with_its_killed_parent(tiny_llama, tmp_path):
             return True
 
     asyncio.run(until(is_gone))
+
+
+def test_engines_without_a_seed_differ_and_the_logged_seed_repeats_one(tiny_llama, caplog):
+    async def draw(engine):
+        params = SamplingParams(ignore_eos=True, output_kind=Kind.FINAL_ONLY)
+        return (await anext(await engine.add_request("a", [5], params))).outputs[0].token_ids
+
+    options, draws = {"skip_tokenizer_init": True, "kv_cache_memory_bytes": "8M"}, []
+    args = AsyncEngineArgs(tiny_llama, **options)
+    for _ in range(2):
+        with caplog.at_level("INFO", "paceline"), AsyncLLM(args) as engine:
+            draws.append(asyncio.run(draw(engine)))
+    assert draws[0] != draws[1]
+    seed = int(re.findall(r"The seed is (\d+)", caplog.text)[0])
+    with LLM(tiny_llama, **options, seed=seed) as llm:
+        [again] = llm.generate([5], SamplingParams(ignore_eos=True))
+    assert again.outputs[0].token_ids == draws[0]

@@ -111,7 +111,7 @@ def test_unseeded_requests_differ_but_follow_the_engines_seed(tiny_llama):
 
     first = draws(1)
     assert first[0] != first[1]
-    assert draws(1) == first != draws(2)
+    assert draws(1) == first != draws(0) == draws(None)
 
 
 def test_without_a_tokenizer(tiny_llama, caplog):

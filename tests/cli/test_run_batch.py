@@ -91,11 +91,12 @@ def test_a_finished_run_is_left_whole(job, tail):
     assert job.run() == 0 and job.output.read_text() == whole
 
 
-def test_other_weights_keep_no_result(job):
+def test_other_weights_keep_no_result(job, caplog):
     before = job.output.read_text()
     write_tiny_model(job.model, "llama", intermediate_size=32)
-    job.flags = ["--seed=1"]
+    job.flags = ["--seed=1", "--enable-log-requests", "--max-log-len=0"]
     assert job.run() == 0
+    assert "SamplingParams" in caplog.text and "'Hi'" not in caplog.text
     assert not set(job.lines().values()) & set(before.splitlines(keepends=True))
     assert (job.folder / "out.jsonl.1.bak").read_text() == before
 

@@ -1,6 +1,8 @@
 """The parts that `LLMEngine` and `AsyncLLM` share, put together."""
 
 import dataclasses
+import logging
+import secrets
 from dataclasses import dataclass
 from typing import Self
 
@@ -20,6 +22,8 @@ from paceline.exceptions import ConfigError, ValidationError
 from paceline.messages import EngineInfo
 from paceline.text.tokenizer import Tokenizer, load_tokenizer
 
+logger = logging.getLogger(__name__)
+
 _CURES = {
     "generate": "does not generate text: it gives embeddings or scores. Load one that generates",
     "embed": "gives no embeddings. Load an embedding model, or set convert to 'embed'",
@@ -35,6 +39,12 @@ def settled_args(args: EngineArgs) -> EngineArgs:
     settled = dataclasses.replace(args)
     configured_markers(settled)  # a wrong name fails before the model is loaded
     return settled
+
+
+def fresh_seed() -> int:
+    seed = secrets.randbits(63)
+    logger.info("The seed is %d. Give it as --seed to draw the same samples again.", seed)
+    return seed
 
 
 def has_local_worker(args: EngineArgs) -> bool:
@@ -83,6 +93,8 @@ class ModelText:
 
 class FrontEnd:
     def __init__(self, args: EngineArgs, model: ModelText, info: EngineInfo) -> None:
+        if args.seed is None:  # with a fixed one, two servers would give the same "random" samples
+            args.seed = fresh_seed()
         self.prompts = PromptReader(model.tokenizer, model.vocab_size, info.max_model_len)
         self.admission = Admission(
             args,

@@ -26,6 +26,7 @@ class LocalEngine:
     tracker: Tracker  # the caller sets it
 
     def __init__(self, args: EngineArgs) -> None:
+        args.seed = args.seed or 0  # as in vLLM, a script gives the same samples each time
         core, files = start_engine(args, 0, None)
         self.core: Engine | None = core  # None while asleep
         self.version = ModelVersion(files)

@@ -1,11 +1,11 @@
 """`paceline generate`."""
 
-import secrets
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from paceline import checks
+from paceline.api.front_end import fresh_seed
 from paceline.api.llm import LLM
 from paceline.api.llm_engine import LLMEngine
 from paceline.cli import Invocation
@@ -26,7 +26,9 @@ class GenerateOptions:
     temperature: float | None = option(None, "0 is greedy. Default: the model's, or 1.")
     top_p: float | None = option(None, "Draw from the likeliest tokens that add up to this.")
     top_k: int | None = option(None, "Draw from this many of the likeliest tokens.")
-    seed: int | None = option(None, "Makes the text repeatable. Default: a new one each time.")
+    seed: int | None = option(
+        None, "Makes the text repeatable. Default: a new one, which is logged."
+    )
     stop: Sequence[str] = option((), "End the text before any of these.")
 
 
@@ -38,7 +40,7 @@ def generate(invocation: Invocation) -> None:
         temperature=options.temperature,
         top_p=options.top_p,
         top_k=options.top_k,
-        seed=secrets.randbits(63) if options.seed is None else options.seed,
+        seed=options.seed,
         stop=options.stop,
         output_kind=RequestOutputKind.DELTA,
     )
@@ -46,6 +48,8 @@ def generate(invocation: Invocation) -> None:
     text = sys.stdin.read().removeprefix("\ufeff") if options.prompt == "-" else options.prompt
     with LLM(**vars(engine_args)) as llm:
         engine = llm.llm_engine
+        if options.seed is None:
+            sampling["seed"] = fresh_seed()
         params = SamplingParams(**(engine.default_sampling_params | sampling))
         engine.add_request("prompt", _as_chat(engine, text) if options.chat else text, params)
         while engine.has_unfinished_requests():

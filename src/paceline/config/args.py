@@ -115,7 +115,11 @@ class EngineArgs(metaclass=_TakesVllmOptions):
     override_generation_config: JsonObject | None = _option(
         None, "Sampling defaults that replace those."
     )
-    seed: Natural = _option(0, "Seeds dummy weights, and requests that have no seed of their own.")
+    seed: Natural | None = _option(
+        None,
+        "Seeds requests that have no seed of their own, and dummy weights. "
+        "Default: a new one, which is logged; 0 for LLM, bench and dummy weights.",
+    )
     max_logprobs: Annotated[int, Meta(ge=-1, le=checks.INT64_MAX)] = _option(
         20, "Most logprobs a request may ask for; -1 for no limit."
     )

@@ -83,7 +83,7 @@ class Checkpoint(ABC):
 
 def open_checkpoint(config: ModelConfig, args: EngineArgs) -> Checkpoint:
     if args.load_format == "dummy":
-        return DummyCheckpoint(config.dtype, args.seed)
+        return DummyCheckpoint(config.dtype, args.seed or 0)
     return StoredCheckpoint(config.files, args.load_format)
 
 

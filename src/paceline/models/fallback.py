@@ -122,7 +122,7 @@ def _load(
     try:
         if args.load_format == "dummy":
             with torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(args.seed % 2**63)
+                torch.default_generator.manual_seed(args.seed or 0)
                 return auto.from_config(
                     settings, trust_remote_code=args.trust_remote_code, **options
                 )

@@ -39,13 +39,15 @@ class ServiceArgs:
     enable_force_include_usage: bool = option(False, "Put `usage` on every streamed chunk.")
     return_tokens_as_token_ids: bool = option(False, "Name tokens 'token_id:N' in logprobs.")
     enable_log_requests: bool = option(False, "Log each request's id, settings and prompt.")
+    max_log_len: int = option(1000, "Most characters of a prompt in that log. 0 leaves it out.")
     lora_modules: Sequence[str] = option(
         (), "LoRA adapters to offer as models, each as name=path. Needs --enable-lora."
     )
 
     def __post_init__(self) -> None:
-        if self.tool_call_parser:
-            with checks.of_options():
+        with checks.of_options():
+            checks.integer("max_log_len", self.max_log_len, 0, 2**31 - 1)
+            if self.tool_call_parser:
                 checks.choice("tool_call_parser", self.tool_call_parser, (*TOOL_PARSERS, "none"))
 
     def adapter_paths(self, engine: EngineArgs) -> dict[str, str]:

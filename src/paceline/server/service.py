@@ -31,7 +31,6 @@ from paceline.units import format_bytes
 
 logger = logging.getLogger(__name__)
 
-_LOGGED_PROMPT_CHARS = 1000
 _PRIORITY_HEADER = "X-Vllm-Priority"
 _BACKENDS_WITHOUT_TAGS = ("outlines", "lm-format-enforcer")
 
@@ -202,7 +201,9 @@ class Call:
         for prompt in prompts:
             if service.args.enable_log_requests:
                 shown = prompt.get("prompt") or prompt.get("prompt_token_ids")
-                logger.info("Request %r: %.*r, %r", self.id, _LOGGED_PROMPT_CHARS, shown, params)
+                logger.info(
+                    "Request %r: %.*r, %r", self.id, service.args.max_log_len, shown, params
+                )
             if request.cache_salt is not None:
                 prompt["cache_salt"] = request.cache_salt
         named = {uuid.uuid4().hex: prompt for prompt in prompts}  # clients' own ids may repeat
@@ -230,7 +231,7 @@ class Call:
         self.id = request_id or self.id
         self._generation = self.service.open(len(inputs), SamplingParams(), field)
         if self.service.args.enable_log_requests:
-            logger.info("Request %r: %.*r", self.id, _LOGGED_PROMPT_CHARS, inputs)
+            logger.info("Request %r: %.*r", self.id, self.service.args.max_log_len, inputs)
         needed = footprint.pooling_bytes(len(inputs), num_chars, self.service.engine.pooled_size)
         await self._reserve_reply(needed, field, "Send fewer inputs at a time.")
 

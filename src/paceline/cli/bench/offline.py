@@ -50,7 +50,7 @@ class ThroughputOptions(RunOptions, Workload):
 
 def latency(invocation: Invocation) -> None:
     options, engine_args = parse_with_engine(invocation, LatencyOptions)
-    rng = random.Random(engine_args.seed)
+    rng = random.Random(engine_args.seed or 0)
     times = []
     with _load(engine_args, options) as llm:
         tokens = ordinary_tokens(llm.llm_engine.tokenizer, llm.llm_engine.vocab_size)
@@ -71,7 +71,7 @@ def throughput(invocation: Invocation) -> None:
     options, engine_args = parse_with_engine(invocation, ThroughputOptions)
     with _load(engine_args, options) as llm:
         engine = llm.llm_engine
-        requests = options.draw(engine.tokenizer, engine.vocab_size, engine_args.seed)
+        requests = options.draw(engine.tokenizer, engine.vocab_size, engine_args.seed or 0)
         seconds, output_tokens = _run(llm, requests, options, show_progress=True)
     total_tokens = output_tokens + sum(len(work.token_ids) for work in requests)
     figures = {
