@@ -34,7 +34,7 @@ from paceline.platforms import select_platform
 from paceline.platforms.gpu import tiles
 from paceline.platforms.gpu.tiles import AttentionTile, LinearTile
 from paceline.platforms.tensors import BatchShape
-from paceline.worker.protocol import NewRow, StepPlan
+from paceline.worker.protocol import NewBlocks, NewRow, StepPlan
 from paceline.worker.rows import RowWriter
 
 LAYERS, PAGE, LONGEST, SWEEPS = 10, 64, 1700, 2
@@ -64,8 +64,9 @@ def decode_step(folder, quantization, batch, layers):
         cache.copy_(torch.randn_like(cache, dtype=torch.bfloat16))
     writer, sampling = RowWriter(ops, 1024, LONGEST, PAGE), SamplingSpec(seed=0, max_tokens=1)
     rows = list(range(batch))
-    new = [NewRow(r, [0], 1, 0, [free.pop() for _ in range(needs[r])], sampling) for r in rows]
-    writer.apply(StepPlan(rows, [1] * batch, new))
+    new = [NewRow(r, [0], 1, 0, sampling) for r in rows]
+    runs = [NewBlocks(r, 0, 0, tuple(free.pop() for _ in range(needs[r]))) for r in rows]
+    writer.apply(StepPlan(rows, [1] * batch, new, runs))
     computed = ops.upload(np.array(lengths, np.int32))
 
     shape = BatchShape(batch, batch, 0)

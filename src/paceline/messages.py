@@ -170,6 +170,24 @@ def _total(one: Any, other: Any) -> Any:
     return [a + b for a, b in zip_longest(one, other, fillvalue=0)]
 
 
+class CacheGroup(Struct, frozen=True, array_like=True):
+    """Layers whose blocks are freed at the same time. Each of its block tables serves a few."""
+
+    window: int | None = None  # positions that a token may read, its own included; None for all
+    num_tables: int = 1
+
+    def first_needed(self, position: int) -> int:
+        """The earliest position that the tokens from `position` on may read."""
+        return 0 if self.window is None else max(position + 1 - self.window, 0)
+
+    def blocks_to_run(self, num_blocks: int, block_size: int, step_tokens: int) -> int:
+        """How many of a sequence's `num_blocks` one table must hold at once for it to run well."""
+        if self.window is None:
+            return num_blocks
+        behind, chunk = self.window - 1, min(self.window, step_tokens)
+        return min(num_blocks, -(-behind // block_size) + 1 + -(-chunk // block_size))
+
+
 class EngineInfo(Struct, frozen=True, kw_only=True):
     """What an engine settled on at start-up."""
 
@@ -180,8 +198,9 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     max_num_seqs: int
     max_num_batched_tokens: int
     block_size: int
-    num_blocks: int
+    num_blocks: int  # the cache's size, in blocks that hold all layers
     kv_cache_bytes: int
+    cache_groups: tuple[CacheGroup, ...] = (CacheGroup(),)
     num_adapter_slots: int = 0
     whole_prompts: bool = False  # a prompt is computed in one step, with nothing from the cache
     weight_bytes: int = 0  # the device memory that loading took

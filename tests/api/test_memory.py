@@ -49,7 +49,7 @@ def test_what_sequences_share_crosses_to_another_process_once():
     assert got == sent and size < 60_000
     assert got[49].sampling.extra_args is got[31].sampling.extra_args
 
-    rows = [NewRow(i, [1], 1, 0, [i], sequence.sampling) for i, sequence in enumerate(sent)]
+    rows = [NewRow(i, [1], 1, 0, sequence.sampling) for i, sequence in enumerate(sent)]
     plan = StepPlan(new_rows=rows)
     forward, size = crossed(Forward.of(plan, []))
     assert forward.plan() == plan and size < 30_000

@@ -6,8 +6,8 @@ from itertools import accumulate, chain
 import pytest
 
 from paceline.engine.scheduler import Scheduler
-from paceline.messages import AdapterSpec, EngineInfo, EngineRequest, SamplingSpec
-from paceline.worker.protocol import CacheGroup, StepResult
+from paceline.messages import AdapterSpec, CacheGroup, EngineInfo, EngineRequest, SamplingSpec
+from paceline.worker.protocol import StepResult
 
 BLOCK, VOCAB, EOS = 4, 12, 0
 ONE_GROUP = (CacheGroup(),)
@@ -123,12 +123,12 @@ class Simulation:
             block_size=BLOCK,
             num_blocks=blocks,
             kv_cache_bytes=0,
+            cache_groups=groups,
             num_adapter_slots=2,
         )
         self.scheduler = Scheduler(
-            self.info, prefix_caching=prefix_caching, by_priority=by_priority, cache_groups=groups
+            self.info, prefix_caching=prefix_caching, by_priority=by_priority
         )
-        self.groups = groups
         self.device, self.in_flight, self.held = Device(groups), None, []
         self.open, self.outputs, self.finished = {}, {}, []
         self.num_steps, self.first_info = 0, {}

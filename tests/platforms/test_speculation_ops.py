@@ -31,7 +31,7 @@ def tables_with(ops, histories, computed, counts=None, known=1, width=None, samp
     writer = RowWriter(ops, len(histories) + 2, width or max(map(len, histories)) + 8, 16)
     rows = [len(histories) - seq for seq in range(len(histories))]
     new_rows = [
-        NewRow(row, tokens[:known], 1, done, [0], sampling or spec())
+        NewRow(row, tokens[:known], 1, done, sampling or spec())
         for row, tokens, done in zip(rows, histories, computed, strict=True)
     ]
     writer.apply(StepPlan(rows, counts or [1] * len(rows), new_rows))

@@ -6,7 +6,8 @@ import pytest
 
 from paceline.config.drafter import Speculation
 from paceline.engine.scheduler import Scheduler
-from paceline.worker.protocol import CacheGroup, StepResult
+from paceline.messages import CacheGroup
+from paceline.worker.protocol import StepResult
 from tests.engine.test_scheduler import EOS, VOCAB, Device, Simulation, next_token
 
 
@@ -66,13 +67,9 @@ def simulation(rng, length, **sizes):
     run = Simulation(**sizes)
     speculation = Speculation(method="eagle", max_length=length, is_adaptive=False)
     run.scheduler = Scheduler(
-        run.info,
-        prefix_caching=True,
-        by_priority=True,
-        speculation=speculation,
-        cache_groups=run.groups,
+        run.info, prefix_caching=True, by_priority=True, speculation=speculation
     )
-    run.device = DraftingDevice(rng, run.info.max_model_len, run.groups)
+    run.device = DraftingDevice(rng, run.info.max_model_len, run.info.cache_groups)
     return run
 
 

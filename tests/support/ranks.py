@@ -15,9 +15,9 @@ from paceline.platforms import GraphSizes, select_platform
 from paceline.platforms.collectives import Group
 from paceline.platforms.wires import DeviceWire
 from paceline.sampling.custom import LogitsProcessor
-from paceline.worker.memory import Limits
-from paceline.worker.protocol import NewRow, StepPlan
-from paceline.worker.roles import GeneratingRole
+from paceline.worker.factory import Recipe, RunnerFactory
+from paceline.worker.memory import CachePlanner, Limits
+from paceline.worker.protocol import NewBlocks, NewRow, StepPlan
 
 
 class Extension:
@@ -125,12 +125,15 @@ def _scores(args, shard, wire):
     ops = platform.create_ops(torch.float32, args)
     ops.shards = Group(ops, wire)
     checkpoint = _CountingCheckpoint(config.files)
-    role = GeneratingRole(config, args, find_model(config, args, shard))
+    recipe = Recipe(args, config, find_model(config, args, shard))
     sizes = GraphSizes(decode=(2,)) if platform.graph_sizes.decode else GraphSizes()
-    runner = role.load(ops, checkpoint, "float32", Limits(64, 2, 64, 16, 1), sizes).make_runner(4)
+    limits = Limits(64, 2, 64, 16, 1, whole_prompts=True)  # so that there is one block table
+    loaded = recipe.load(ops, checkpoint, "float32", limits, sizes)
+    cache = CachePlanner(args, limits, ops, platform, loaded.model.attention_specs)
+    runner = RunnerFactory(ops, loaded, limits, cache).for_serving(4, sizes)
     spec = SamplingSpec(seed=0, max_tokens=4, temperature=0, logprobs=5, prompt_logprobs=5)
     prompt = [(37 * i * i + 11) % 1003 for i in range(39)] + [1002]
-    first = StepPlan([0], [40], [NewRow(0, prompt, 40, 0, [0, 1, 2], spec)])
+    first = StepPlan([0], [40], [NewRow(0, prompt, 40, 0, spec)], [NewBlocks(0, 0, 0, (0, 1, 2))])
     values = []
     for plan in (first, *[StepPlan([0], [1])] * 3):
         runner.forward(plan)

@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 
+from paceline.conformance.block_tables import check_shared_memory_and_freed_blocks
 from paceline.conformance.rig import Case, Rig, RoundingOracle, spec
 from paceline.models.layers.rotary import Rotary
 from paceline.platforms.base import AttentionBackend, Feature, Platform
@@ -18,7 +19,7 @@ from paceline.platforms.tensors import (
     Norm,
     Tensor,
 )
-from paceline.worker.protocol import NewRow, StepPlan
+from paceline.worker.protocol import NewBlocks, NewRow, StepPlan
 from paceline.worker.rows import RowWriter
 
 
@@ -47,9 +48,9 @@ class Paged:
         self.cache = ops.new_cache(attention, len(free), block_size)
         self.writer = RowWriter(ops, len(lengths) + 3, max_len, block_size)
         self.rows = [
-            NewRow(row, list(range(row, row + n)), n, 0, [free.pop() for _ in range(need)], spec())
-            for row, (n, need) in enumerate(zip(lengths, needs, strict=True))
+            NewRow(row, list(range(row, row + n)), n, 0, spec()) for row, n in enumerate(lengths)
         ]
+        self.blocks = [[free.pop() for _ in range(need)] for need in needs]
         self.restart()
 
     def poison(self) -> None:
@@ -62,7 +63,8 @@ class Paged:
             self.seed = 0
 
     def restart(self) -> None:
-        self.writer.apply(StepPlan(new_rows=self.rows))
+        runs = [NewBlocks(row, 0, 0, tuple(blocks)) for row, blocks in enumerate(self.blocks)]
+        self.writer.apply(StepPlan(new_rows=self.rows, new_blocks=runs))
 
     def step(self, counts: dict[int, int], padding: int = 0, scale: float = 1.5) -> Tensor:
         """`counts` maps rows to their number of tokens."""
@@ -104,8 +106,8 @@ def check_steps(
 def check_reading_what_the_same_step_writes(rig: Rig) -> None:
     def procedure(ops: Ops) -> Sequence[Tensor]:
         paged = Paged(rig, ops, AttentionSpec(2, 1, 32, 0.2), 16, [40, 33, 37])
-        for row in paged.rows[1:]:
-            row.blocks[:2], row.num_computed = paged.rows[0].blocks[:2], 32
+        for row in (1, 2):
+            paged.blocks[row][:2], paged.rows[row].num_computed = paged.blocks[0][:2], 32
         paged.restart()
         return [paged.step({1: 1, 2: 5, 0: 40})]
 
@@ -144,6 +146,10 @@ def cases(platform: Platform, backend: AttentionBackend) -> Iterator[Case]:
                 qk_norm=qk_norm,
                 rotated=rotated,
             )
+    if platform.has_cache_groups:
+        yield partial(
+            check_shared_memory_and_freed_blocks, block_size=min(s for s in sizes if s >= 16)
+        )
     if 16 in sizes:
         yield partial(check_reading_what_the_same_step_writes)
         yield partial(check_gather_inputs)

@@ -36,7 +36,7 @@ def check_shared_memory_and_freed_blocks(rig: Rig, block_size: int) -> None:
     def procedure(ops: Ops) -> Sequence[Tensor]:
         memory = ops.new_cache(specs[0], 9 * width, block_size)
         writer = RowWriter(ops, 5, width * block_size, block_size, windows)
-        new_rows = [NewRow(row, [0], 1, 0, [], spec()) for row in range(3)]
+        new_rows = [NewRow(row, [0], 1, 0, spec()) for row in range(3)]
         writer.apply(StepPlan(new_rows=new_rows, new_blocks=runs))
 
         def step(counts: dict[int, int], padding: int = 0, scale: float = 1.5) -> list[Tensor]:

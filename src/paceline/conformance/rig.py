@@ -115,7 +115,7 @@ def tables_at_draw(
     histories = histories or [[0] * (4 + seq) for seq in range(len(specs))]
     writer = RowWriter(ops, len(specs) + 1, max(map(len, histories)), 16)
     new_rows = [
-        NewRow(len(specs) - seq, tokens, prompt_len, len(tokens), [0], spec)
+        NewRow(len(specs) - seq, tokens, prompt_len, len(tokens), spec)
         for seq, (spec, tokens) in enumerate(zip(specs, histories, strict=True))
     ]
     writer.apply(StepPlan([new.row for new in new_rows], [1] * len(specs), new_rows))

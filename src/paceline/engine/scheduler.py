@@ -36,7 +36,7 @@ from paceline.messages import (
     FirstTokenInfo,
     RequestUpdate,
 )
-from paceline.worker.protocol import NO_ADAPTER, CacheGroup, NewRow, StepPlan, StepResult
+from paceline.worker.protocol import NO_ADAPTER, NewRow, StepPlan, StepResult
 
 _order = attrgetter("order")
 
@@ -90,9 +90,7 @@ class Scheduler:
         by_priority: bool,
         fill_slot: Callable[[int, AdapterSpec], None] = lambda *_: None,
         speculation: Speculation | None = None,
-        cache_groups: tuple[CacheGroup, ...] = (CacheGroup(),),
     ) -> None:
-        self._cache_groups = cache_groups
         self._fill_slot = fill_slot
         self._info = info
         self._block_size = info.block_size
@@ -106,7 +104,7 @@ class Scheduler:
         self.clear()
 
     def clear(self) -> None:
-        self._cache = CacheManager(self._info, self._cache_groups, self._prefix_caching)
+        self._cache = CacheManager(self._info, self._prefix_caching)
         self._slots = AdapterSlots(self._info.num_adapter_slots, self._fill_slot)
         self.failures: list[RequestUpdate] = []  # of sequences that could not start; to be taken
         self._open: dict[str, Sequence] = {}
@@ -137,7 +135,7 @@ class Scheduler:
     def reset_prefix_cache(self) -> bool:
         if self._running:
             return False
-        self._cache = CacheManager(self._info, self._cache_groups, self._prefix_caching)
+        self._cache = CacheManager(self._info, self._prefix_caching)
         return True
 
     def schedule(self) -> Step | None:
@@ -423,7 +421,6 @@ def _new_row(sequence: Sequence) -> NewRow:
         token_ids=sequence.token_ids.copy(),
         prompt_len=len(sequence.request.prompt_token_ids),
         num_computed=sequence.num_computed,
-        blocks=[],
         sampling=sequence.request.sampling,
         adapter_slot=sequence.adapter_slot,
         pooling=sequence.request.pooling,

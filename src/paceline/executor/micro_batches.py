@@ -11,8 +11,7 @@ from itertools import accumulate
 
 from paceline.messages import TokenMask
 from paceline.speculation import padded
-from paceline.worker.feedback import Feedback
-from paceline.worker.protocol import StepPlan, StepResult
+from paceline.worker.protocol import Feedback, StepPlan, StepResult
 
 _LEAST_CHUNK = 16  # tokens of a prompt, on either side of a cut
 

@@ -9,8 +9,7 @@ from paceline.config.parallel import Place
 from paceline.messages import AdapterSpec, EngineInfo, TokenMask
 from paceline.process.payloads import decode_error, encode_error
 from paceline.repeats import Repeats, restore_repeats, strip_repeats
-from paceline.worker.feedback import Feedback
-from paceline.worker.protocol import StepPlan, StepResult
+from paceline.worker.protocol import Feedback, StepPlan, StepResult
 
 
 class _Message(Struct, tag=True, array_like=True):

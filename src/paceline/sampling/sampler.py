@@ -30,7 +30,7 @@ class Drawn(NamedTuple):
     last_lines: list[int]
 
 
-class Trial(NamedTuple):
+class Verification(NamedTuple):
     """A draw in which a sequence's line of logits is followed by one for each of its drafts."""
 
     tables: RowTables  # with a line of the schedule for each
@@ -96,12 +96,15 @@ class Sampler:
         )
 
     def sample(
-        self, logits: Tensor, masks: dict[int, TokenMask] | None = None, trial: Trial | None = None
+        self,
+        logits: Tensor,
+        masks: dict[int, TokenMask] | None = None,
+        verification: Verification | None = None,
     ) -> Callable[[], Drawn]:
         """Launch the draw. The result must be read before the next one is launched."""
-        ops, tables = self._ops, trial.tables if trial else self._tables
+        ops, tables = self._ops, verification.tables if verification else self._tables
         drawing = [(seq, row) for seq, row in self._step if row.draws]
-        drawing, assumed = trial.spread(drawing) if trial else (drawing, {})
+        drawing, assumed = verification.spread(drawing) if verification else (drawing, {})
         scoring = [(seq, row) for seq, row in drawing if row.scores_output]
         scored_seqs = ops.upload(_seqs(scoring)) if scoring else None
         if masks:  # even raw scores are among the tokens that a grammar allows
@@ -110,7 +113,7 @@ class Sampler:
         if drawing or masks:
             logits = self._process(logits, drawing, masks or {}, tables, assumed)
         tokens = ops.draw(logits, tables)
-        verdict = (trial.first_lines, trial.accept(tokens)) if trial else None
+        verdict = (verification.first_lines, verification.accept(tokens)) if verification else None
 
         scores = None
         if scoring:

@@ -27,8 +27,7 @@ class ChainProposer(Proposer):
         """`lead` is how far a drawn token stands past the drafter's `computed`."""
         self._ops = ops = context.ops
         self._target, num_rows = context.tables, context.num_rows
-        block_size = context.tables.block_size
-        self._caches = [ops.new_cache(spec, context.num_blocks, block_size) for spec in specs]
+        self._caches = context.caches
         self._specs = list(dict.fromkeys(specs))
         self._schedule = Schedule(ops, num_rows)  # a token for each sequence that is drafting
         computed = ops.zeros((num_rows,), np.int32)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from paceline.platforms.ops import Ops
-from paceline.platforms.tensors import BatchShape, RowTables, Tensor
+from paceline.platforms.tensors import BatchShape, LayerCache, RowTables, Tensor
 
 if TYPE_CHECKING:
     from paceline.worker.protocol import StepPlan
@@ -24,9 +24,9 @@ class Context:
     """What a worker lends to speculation."""
 
     ops: Ops
-    tables: RowTables  # the target's; a drafter's cache has the same blocks
+    tables: RowTables  # the target's
     num_rows: int
-    num_blocks: int
+    caches: list[LayerCache]  # for the drafter's layers, in block tables that keep every block
     record: Callable[[Callable[[BatchShape], Tensor]], Pass]  # runs a pass from graphs, if it can
 
 

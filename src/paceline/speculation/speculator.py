@@ -36,11 +36,13 @@ class Speculator:
         self, sampler: Sampler, logits: Tensor, masks: dict[int, TokenMask] | None
     ) -> Callable[[], tuple[Drawn, dict[int, list[int]]]]:
         """Draw, accept, and propose again. The result has the new drafts by index in the step."""
-        plan, trial = self._plan, None
+        plan, verification = self._plan, None
         if any(plan.drafts):
             pairs = zip(plan.rows, plan.drafts, strict=True)
-            trial = self._verifier.trial(plan, [padded(self._drafts[row], n) for row, n in pairs])
-        drawn = sampler.sample(logits, masks, trial)
+            verification = self._verifier.prepare(
+                plan, [padded(self._drafts[row], n) for row, n in pairs]
+            )
+        drawn = sampler.sample(logits, masks, verification)
         proposed = self._proposer.propose(plan, partial(self._verifier.last_tokens, plan))
 
         def read() -> tuple[Drawn, dict[int, list[int]]]:

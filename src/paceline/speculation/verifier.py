@@ -14,7 +14,7 @@ from paceline.config.drafter import MAX_STEP_DRAFTS
 from paceline.platforms.ops import Fetch, Ops
 from paceline.platforms.schedule import Schedule, shape_of
 from paceline.platforms.tensors import Tensor
-from paceline.sampling.sampler import Trial
+from paceline.sampling.sampler import Verification
 from paceline.speculation.proposer import Context
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class Verifier:
         self._by_sequence = Schedule(self._ops, context.num_rows)
         self._spans = replace(self._tables, schedule=self._by_sequence.table)
         self._layout: _Lines | None = None
-        self._last_lines: Tensor = None  # of the latest trial
+        self._last_lines: Tensor = None  # of the latest verification
 
     def states_to_draw(self, plan: "StepPlan", states: Tensor) -> Tensor:
         """Each line's hidden state, from every token's."""
@@ -60,7 +60,7 @@ class Verifier:
             return self._ops.first_rows(states, len(lines.rows))
         return self._ops.take(states, lines.tokens)
 
-    def trial(self, plan: "StepPlan", drafts: list[list[int]]) -> Trial:
+    def prepare(self, plan: "StepPlan", drafts: list[list[int]]) -> Verification:
         """To be called before the draw, which overwrites the drafts in the token table."""
         ops, lines, spans = self._ops, self._lines(plan), self._spans
         self._by_line.set(lines.rows, [1] * len(lines.rows))
@@ -72,10 +72,10 @@ class Verifier:
             return ops.fetch(self._last_lines)
 
         tables = replace(self._tables, schedule=self._by_line.table, offsets=lines.offsets)
-        return Trial(tables, [0, *lines.ends[:-1]], drafts, accept)
+        return Verification(tables, [0, *lines.ends[:-1]], drafts, accept)
 
     def last_tokens(self, plan: "StepPlan") -> Tensor:
-        """After the draw. See `Proposer.propose`."""
+        """The index in the step of each sequence's last accepted token. Call it after sampling."""
         lines, lasts = self._lines(plan), self._last_lines
         if not any(plan.drafts):
             return lines.tokens

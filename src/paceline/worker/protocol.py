@@ -1,7 +1,7 @@
 """What the engine asks of a worker each step, and what it gets back."""
 
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from msgspec import Struct
 
@@ -10,32 +10,13 @@ from paceline.messages import PoolingSpec, SamplingSpec, TokenScores
 NO_ADAPTER = -1
 
 
-class CacheGroup(Struct, frozen=True, array_like=True):
-    """Layers whose blocks are freed at the same time. Each of its block tables serves a few."""
-
-    window: int | None = None  # positions that a token may read, its own included; None for all
-    num_tables: int = 1
-
-    def first_needed(self, position: int) -> int:
-        """The earliest position that the tokens from `position` on may read."""
-        return 0 if self.window is None else max(position + 1 - self.window, 0)
-
-    def blocks_to_run(self, num_blocks: int, block_size: int, step_tokens: int) -> int:
-        """How many of a sequence's `num_blocks` one table must hold at once for it to run well."""
-        if self.window is None:
-            return num_blocks
-        behind, chunk = self.window - 1, min(self.window, step_tokens)
-        return min(num_blocks, -(-behind // block_size) + 1 + -(-chunk // block_size))
-
-
 class NewRow(Struct):
-    """A sequence takes over a row, for the first time or after preemption."""
+    """A sequence takes over a row, at its start, after preemption, or to draw again."""
 
     row: int
     token_ids: list[int]  # the prompt, then any output so far
     prompt_len: int
     num_computed: int  # leading tokens found in the prefix cache
-    blocks: list[int]  # leading entries of the first table, for steps made by hand
     sampling: SamplingSpec
     adapter_slot: int = NO_ADAPTER
     pooling: PoolingSpec | None = None
@@ -77,6 +58,14 @@ class StepResult(Struct):
     pooled: dict[int, bytes] = {}
     last_lines: list[int] = []  # the last that counts, if the step had drafts
     drafts: dict[int, list[int]] = {}  # for the next step; see `speculation.padded`
+
+
+class Feedback(NamedTuple):
+    """What the last pipeline stage drew, for the row tables of the stages before it."""
+
+    row: int
+    num_rejected: int  # drafts at the end of the row's last step that turned out wrong
+    token_ids: list[int]  # the row's next inputs: the draw, then any new drafts
 
 
 # Waits for a step's result. It is called once, before the next step is sampled.

@@ -61,8 +61,6 @@ class RowWriter:
     def _write_new_rows(self, new_rows: list[NewRow]) -> None:
         tables, rows = self.tables, [new.row for new in new_rows]
         self._write(tables.tokens, self._token_width, rows, [new.token_ids for new in new_rows])
-        if any(new.blocks for new in new_rows):
-            self._write(tables.blocks, self._block_width, rows, [new.blocks for new in new_rows])
         self._write(tables.computed, 1, rows, [[new.num_computed] for new in new_rows])
         self._write(tables.ints, len(IntColumn), rows, [_ints(new) for new in new_rows])
         floats = [_floats(new) for new in new_rows]

@@ -1,17 +1,61 @@
 """Turns step plans into work on one device, for one model over one KV cache."""
 
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Protocol
+
 from paceline.messages import TokenMask
 from paceline.models.interface import Model
 from paceline.models.lora import AdaptedDecoder
 from paceline.platforms.base import GraphSizes
 from paceline.platforms.ops import Ops
-from paceline.platforms.schedule import shape_of
-from paceline.platforms.tensors import Tensor
-from paceline.sampling.sampler import Drawn, Sampler
-from paceline.speculation.speculator import Speculator
-from paceline.worker.passes import PassPicker
-from paceline.worker.protocol import PendingResult, StepPlan, StepResult
+from paceline.platforms.tensors import Batch, BatchShape, LayerCache, Tensor
+from paceline.worker.graphs import GraphDispatcher
+from paceline.worker.protocol import NO_ADAPTER, PendingResult, StepPlan
 from paceline.worker.rows import RowWriter
+
+
+class Passes:
+    """A model's forward passes over the scheduled rows. They replay a graph where one fits."""
+
+    def __init__(
+        self, ops: Ops, model: Model, rows: RowWriter, caches: list[LayerCache], sizes: GraphSizes
+    ) -> None:
+        tables, specs = rows.tables, list(dict.fromkeys(model.attention_specs))
+
+        # These close over locals, not `self`: with no cycle, dropping the runner frees the cache.
+        def gather(shape: BatchShape) -> Batch:
+            return ops.gather_inputs(tables, shape, specs)
+
+        def last_hidden(shape: BatchShape) -> Tensor:
+            batch = gather(shape)
+            return model.forward(batch, caches, batch.last_tokens if shape.num_prefills else None)
+
+        def all_hidden(shape: BatchShape) -> Tensor:
+            return model.forward(gather(shape), caches, None)
+
+        self.gather: Callable[[BatchShape], Batch] = gather
+        self.model, self.caches = model, caches
+        self.last_hidden = GraphDispatcher(ops, sizes, rows.num_rows, last_hidden).run
+        lazily = replace(sizes, capture_at_start=False)
+        self._all_hidden = GraphDispatcher(ops, lazily, rows.num_rows, all_hidden).run
+
+    def all_hidden(self, shape: BatchShape, *, is_uniform: bool = False) -> Tensor:
+        """A state for every token, where `last_hidden` gives one for every sequence."""
+        if not shape.num_prefills:
+            return self.last_hidden(shape)
+        return self._all_hidden(shape, is_uniform=is_uniform)
+
+
+class Output(Protocol):
+    """The last part of a step, which samples, pools, or sends hidden states to the next stage."""
+
+    def forward(self, plan: StepPlan, passes: Passes) -> None:
+        """Run the pass that gives the states it needs. The row tables are up to date."""
+
+    def finish(self, masks: dict[int, TokenMask] | None) -> PendingResult: ...
+
+    def clear(self) -> None: ...
 
 
 class Runner:
@@ -19,59 +63,41 @@ class Runner:
         self,
         ops: Ops,
         model: Model,
-        sampler: Sampler,
         rows: RowWriter,
-        num_blocks: int,
-        graph_sizes: GraphSizes,
+        caches: list[LayerCache],
+        sizes: GraphSizes,
+        output: Output,
         adapted: AdaptedDecoder | None = None,
-        speculator: Speculator | None = None,
     ) -> None:
-        self._ops = ops
-        self._model = model
-        self._sampler = sampler
-        self._rows = rows
-        self._speculator = speculator
-        self._passes = PassPicker(ops, model, rows, num_blocks, graph_sizes, adapted)
-        self._logits: Tensor = None  # [lines, V], from `forward` until `sample`
+        """`adapted` runs the steps in which a sequence has an adapter, so others pay nothing."""
+        self.output, self._rows, self._adapted = output, rows, adapted
+        self._base = Passes(ops, model, rows, caches, sizes)
+        self._with_adapters = Passes(ops, adapted, rows, caches, sizes) if adapted else self._base
+        self._row_slots = [NO_ADAPTER] * rows.num_rows
+        self._assigned: tuple[list[int], list[int]] | None = None  # as the device has them
 
     def forward(self, plan: StepPlan) -> None:
         """Launch the forward pass. It needs no token that the host has yet to read."""
         self._rows.apply(plan)
-        for new in plan.new_rows:
-            self._sampler.admit(
-                new.row, new.sampling, new.token_ids, new.prompt_len, new.num_computed
-            )
-        self._sampler.begin_step(plan.rows, plan.counts)
-        passes, shape = self._passes.pick(plan), shape_of(plan.counts)
-        if self._speculator and self._speculator.begin_step(plan):
-            all_hidden = passes.all_hidden(shape, is_uniform=plan.is_uniform)
-            hidden = self._speculator.states_to_draw(all_hidden)
-        elif self._sampler.scores_prompts:
-            all_hidden, hidden = passes.all_and_last_hidden(shape)
-        else:
-            all_hidden = None
-            hidden = self._ops.first_rows(passes.last_hidden(shape), shape.num_seqs)
-        if all_hidden is not None:
-            self._sampler.score_prompts(all_hidden, self._model.logits)
-        # Outside the graph, so that padding costs no logits and no graph holds any.
-        self._logits = self._model.logits(hidden)
+        has_adapters = self._adapted is not None and self._assign_slots(self._adapted, plan)
+        self.output.forward(plan, self._with_adapters if has_adapters else self._base)
 
     def sample(self, masks: dict[int, TokenMask] | None = None) -> PendingResult:
-        logits, self._logits = self._logits, None
-        if self._speculator is None:
-            drawn = self._sampler.sample(logits, masks)
-            return lambda: _result(drawn(), {})
-        checked = self._speculator.sample(self._sampler, logits, masks)
-        return lambda: _result(*checked())
+        return self.output.finish(masks)
 
     def clear(self) -> None:
-        self._logits = None
         self._rows.clear()
-        self._sampler.clear()
-        if self._speculator:
-            self._speculator.clear()
+        self.output.clear()
 
-
-def _result(drawn: Drawn, drafts: dict[int, list[int]]) -> StepResult:
-    token_ids, scores, prompt_scores, errors, last_lines = drawn
-    return StepResult(token_ids, scores, prompt_scores, errors, {}, last_lines, drafts)
+    def _assign_slots(self, adapted: AdaptedDecoder, plan: StepPlan) -> bool:
+        """Tell the device each token's LoRA slot. Returns whether any token has one."""
+        for new in plan.new_rows:
+            self._row_slots[new.row] = new.adapter_slot
+        slots = [self._row_slots[row] for row in plan.rows]
+        if max(slots) == NO_ADAPTER:
+            return False
+        if (slots, plan.counts) != self._assigned:
+            self._assigned = None  # in case the write is interrupted
+            adapted.assign(slots, plan.counts)
+            self._assigned = slots, plan.counts
+        return True

@@ -11,7 +11,7 @@ import torch
 
 from paceline.config import EngineArgs, ModelConfig
 from paceline.config.parallel import ALONE, Place
-from paceline.config.pooling import Pooling, read_pooling
+from paceline.config.pooling import read_pooling
 from paceline.exceptions import ConfigError, EngineDeadError
 from paceline.loading_bar import loading_bar
 from paceline.messages import AdapterSpec, EngineInfo, TokenMask
@@ -20,22 +20,21 @@ from paceline.models.checkpoint import open_checkpoint
 from paceline.models.pooling import find_pooling_model
 from paceline.ops import Op, keep_columns, running_plainly
 from paceline.platforms.collectives import Ranks
+from paceline.platforms.fixed_shapes import FixedShapeOps
 from paceline.platforms.ops import Ops
 from paceline.platforms.tensors import Tensor
 from paceline.units import format_bytes
 from paceline.worker import placement, rpc
 from paceline.worker.adapters import Adapters
-from paceline.worker.buckets import compile_buckets
-from paceline.worker.feedback import Feedback
+from paceline.worker.dummy_steps import DummySteps
+from paceline.worker.factory import LoadedModel, Recipe, RunnerFactory
 from paceline.worker.footprint import Footprint
 from paceline.worker.graphs import drop_graphs
-from paceline.worker.memory import plan_cache
-from paceline.worker.protocol import PendingResult, StepPlan
-from paceline.worker.rehearsal import Rehearsal
-from paceline.worker.roles import GeneratingRole, LoadedModel, PoolingRole
+from paceline.worker.memory import CachePlanner
+from paceline.worker.outputs import SentOutput
+from paceline.worker.protocol import Feedback, PendingResult, StepPlan
+from paceline.worker.runner import Runner
 from paceline.worker.setup import Setup, resolve_setup
-from paceline.worker.stage import StageRole, StageRunner
-from paceline.worker.step_runner import StepRunner
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +50,7 @@ class Worker:
         self.place = place
         self.ranks: Ranks | None = None
         self._ops: Ops | None = None
-        self._runner: StepRunner | None = None
+        self._runner: Runner | None = None
         self._adapters: Adapters | None = None
         self._footprint: Footprint | None = None
         try:
@@ -68,7 +67,15 @@ class Worker:
         # Everything that can be refused is refused before the weights are fetched.
         config, place = ModelConfig.load(args), self.place
         pooling = read_pooling(args, config)
-        found, role = self._choose_role(args, config, pooling)
+        shard = placement.choose_shard(args, pooling, place)
+        found: FoundModel[Any]
+        if pooling is None:
+            found = find_model(config, args, shard)
+        else:
+            found = find_pooling_model(config, args, pooling, shard)
+        recipe = Recipe(
+            args, config, found, pooling, None if place.is_last_stage else self._send_on
+        )
         placement.check_split(args, found.network, place)
         platform = placement.open_platform(args, place)
         args = placement.share_machine(args, platform, place)
@@ -89,37 +96,29 @@ class Worker:
             self.ranks.attach(ops, most_tokens, config.size("hidden_size"))
         before = ops.memory_usage().used
         with loading_bar("Loading the weights", checkpoint.share_read, shown=place.rank == 0):
-            loaded = role.load(ops, checkpoint, dtype, setup.limits, setup.graph_sizes)
+            loaded = recipe.load(ops, checkpoint, dtype, setup.limits, setup.graph_sizes)
         self._weight_bytes = ops.memory_usage().used - before
-        setup.backend.require_fit(loaded.attention_specs)
+        setup.backend.require_fit([*loaded.model.attention_specs, *loaded.drafter_specs])
         self._adapters = loaded.adapters
         with loading_bar("Warming up", shown=place.rank == 0):
-            self._start_runner(ops, args, setup, loaded, config.vocab_size, dtype)
-
-    def _choose_role(
-        self, args: EngineArgs, config: ModelConfig, pooling: Pooling | None
-    ) -> tuple[FoundModel[Any], GeneratingRole | PoolingRole | StageRole]:
-        shard = placement.choose_shard(args, pooling, self.place)
-        if pooling is not None:
-            pooled = find_pooling_model(config, args, pooling, shard)
-            return pooled, PoolingRole(args, pooling, pooled)
-        found = find_model(config, args, shard)
-        if self.place.is_last_stage:
-            return found, GeneratingRole(config, args, found)
-        return found, StageRole(args, found, self._send_on)
+            self._start_runner(ops, args, setup, loaded, dtype)
 
     def _start_runner(
-        self, ops: Ops, args: EngineArgs, setup: Setup, loaded: LoadedModel, vocab: int, dtype: str
+        self, ops: Ops, args: EngineArgs, setup: Setup, loaded: LoadedModel, dtype: str
     ) -> None:
-        limits = setup.limits
-        for runner in loaded.rehearsal_runners:
-            rehearsal = Rehearsal(runner, limits, args, vocab)
-            ops.warm_up(partial(rehearsal.run_every_size, setup.warm_up_sizes))
-        token_bytes = sum(map(ops.cache_bytes_per_token, loaded.attention_specs))
-        sizes: Sequence[int] = plan_cache(args, limits, ops, token_bytes, rehearsal.run_largest)
-        num_blocks, max_model_len = self.ranks.least(*sizes) if self.ranks else sizes
-        self._runner = loaded.make_runner(num_blocks)
-        compile_buckets(ops, self._runner, limits, args, vocab)
+        """Compile the kernels, do the profile run, and give the cache the memory that is left."""
+        limits, vocab_size = setup.limits, loaded.recipe.vocab_size
+        specs = loaded.model.attention_specs, loaded.drafter_specs
+        cache = CachePlanner(args, limits, ops, setup.platform, *specs, self.ranks)
+        factory = RunnerFactory(ops, loaded, limits, cache)
+        for runner in factory.for_dummy_steps():  # the last takes the most memory
+            steps = DummySteps(runner, limits, args, vocab_size)
+            ops.warm_up(partial(steps.run_every_size, setup.warm_up_sizes))
+        num_blocks, max_model_len = cache.fit(steps.run_largest)
+        self._runner = factory.for_serving(num_blocks, setup.graph_sizes)
+        if isinstance(ops, FixedShapeOps):
+            steps = DummySteps(self._runner, limits, args, vocab_size)
+            ops.compile_ahead(partial(steps.run_every_bucket, ops))
         self.info = EngineInfo(
             platform=setup.platform.name,
             device=setup.platform.describe(),
@@ -129,7 +128,8 @@ class Worker:
             max_num_batched_tokens=limits.max_num_batched_tokens,
             block_size=limits.block_size,
             num_blocks=num_blocks,
-            kv_cache_bytes=num_blocks * limits.block_size * token_bytes,
+            kv_cache_bytes=num_blocks * limits.block_size * cache.layout.token_bytes,
+            cache_groups=cache.groups,
             num_adapter_slots=args.max_loras if args.enable_lora else 0,
             whole_prompts=limits.whole_prompts,
             weight_bytes=self._weight_bytes,
@@ -145,8 +145,8 @@ class Worker:
         runner.forward(plan)
 
     def feed_back(self, feedback: list[Feedback]) -> None:
-        if feedback and isinstance(self._runner, StageRunner):
-            self._runner.feed_back(feedback)
+        if feedback and isinstance(output := self._open_runner().output, SentOutput):
+            output.feed_back(feedback)
 
     def sample(self, masks: dict[int, TokenMask] | None = None) -> PendingResult:
         return self._open_runner().sample(masks)
@@ -203,7 +203,7 @@ class Worker:
         assert self.ranks is not None
         self.ranks.send_on(hidden, count)
 
-    def _open_runner(self) -> StepRunner:
+    def _open_runner(self) -> Runner:
         if self._runner is None:
             raise EngineDeadError("The engine has been shut down. Start a new one.")
         return self._runner

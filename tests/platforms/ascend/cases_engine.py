@@ -16,6 +16,7 @@ from tests.support.adapters import write_adapter
 from tests.support.models import logits_of, write_tiny_model
 from tests.support.npu import CODES
 from tests.support.parity import CPU_TOLERANCE, NUM_OUTPUTS, check, generate, random_prompts
+from tests.worker.test_windows import TIGHT, write_gemma
 
 SMALL = {"block_size": 16, "max_model_len": 176, "num_gpu_blocks_override": 64, "max_num_seqs": 4}
 SMALL |= {"max_num_batched_tokens": 50, "skip_tokenizer_init": True, "platform": "ascend"}
@@ -103,6 +104,13 @@ def test_a_bfloat16_checkpoint_with_sampling_and_preemption(become, tiny_llama, 
 def test_windows_caps_and_other_norms_in_graphs(become, tmp_path, family, case):
     become(family)
     with start(write(tmp_path, case)) as llm:
+        check_greedy(tmp_path, run(llm))
+
+
+@pytest.mark.parametrize("family", ["310P", "A2"])
+def test_a_prompt_longer_than_the_cache_runs_as_its_windows_free_blocks(become, tmp_path, family):
+    become(family)
+    with start(write_gemma(tmp_path), **TIGHT) as llm:
         check_greedy(tmp_path, run(llm))
 
 

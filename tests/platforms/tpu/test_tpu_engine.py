@@ -19,6 +19,7 @@ from tests.models.test_pooling import embeddings, network, pooled, write_encoder
 from tests.support.adapters import write_adapter
 from tests.support.models import write_tiny_model
 from tests.support.parity import NUM_OUTPUTS, check, random_prompts, real_prompts
+from tests.worker.test_windows import TIGHT, write_gemma
 
 jax = pytest.importorskip("jax")
 pytestmark = pytest.mark.slow
@@ -135,6 +136,12 @@ def test_experts_and_a_window_in_bfloat16_leave_no_array_behind(started, tmp_pat
         assert llm.llm_engine.info.dtype == "bfloat16"
     check(model, results, bfloat16_on="cpu")
     assert len(jax.live_arrays()) <= before
+
+
+def test_a_prompt_longer_than_the_cache_runs_as_its_windows_free_blocks(started, tmp_path):
+    with started(write_gemma(tmp_path), **TIGHT | ONE_BUCKET) as llm:
+        results = generate(llm, random_prompts(), SamplingParams(**SCORED))
+    check(tmp_path, results)
 
 
 def test_adapters_take_turns_in_a_slot_beside_a_custom_processor(started, tiny_llama, tmp_path):

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from paceline.engine.cache.pool import BlockPool, Stripe
 from paceline.engine.sequence import Sequence
-from paceline.messages import EngineInfo
-from paceline.worker.protocol import CacheGroup, NewBlocks, StepPlan
+from paceline.messages import CacheGroup, EngineInfo
+from paceline.worker.protocol import NewBlocks, StepPlan
 
 
 class Prefix(NamedTuple):
@@ -38,11 +38,9 @@ class CacheManager:
     A freed block stays in those tables: no attention op depends on what lies before its window.
     """
 
-    def __init__(
-        self, info: EngineInfo, groups: tuple[CacheGroup, ...], prefix_caching: bool
-    ) -> None:
+    def __init__(self, info: EngineInfo, prefix_caching: bool) -> None:
         self.prefix_caching = prefix_caching and not info.whole_prompts
-        self._groups = groups
+        self._groups = info.cache_groups
         self._block_size = info.block_size
         self._step_tokens = info.max_num_batched_tokens
         *self._first_tables, self._num_tables = accumulate(

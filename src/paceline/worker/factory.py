@@ -1,0 +1,147 @@
+"""Loads a model with its adapters and its drafter, and puts runners together from them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from paceline.config import EngineArgs, ModelConfig
+from paceline.config.drafter import read_speculation
+from paceline.config.pooling import Pooling
+from paceline.exceptions import ConfigError
+from paceline.models import FoundModel
+from paceline.models.checkpoint import Checkpoint
+from paceline.models.interface import Model
+from paceline.models.lora import AdaptedDecoder
+from paceline.platforms.base import GraphSizes
+from paceline.platforms.ops import Ops
+from paceline.platforms.tensors import AttentionSpec, BatchShape, LayerCache, Tensor
+from paceline.sampling.custom import load_processor_classes
+from paceline.sampling.sampler import Sampler
+from paceline.speculation.loading import Drafter, Target, find_drafter
+from paceline.speculation.proposer import Context, Pass
+from paceline.speculation.speculator import Speculator
+from paceline.worker.adapters import Adapters
+from paceline.worker.graphs import GraphDispatcher
+from paceline.worker.memory import CachePlanner, Limits
+from paceline.worker.outputs import PooledOutput, SampledOutput, Send, SentOutput
+from paceline.worker.rows import RowWriter
+from paceline.worker.runner import Output, Runner
+
+
+class Recipe:
+    """What one worker will run. Making it refuses what cannot run, and reads no weights."""
+
+    def __init__(
+        self,
+        args: EngineArgs,
+        config: ModelConfig,
+        found: FoundModel[Any],
+        pooling: Pooling | None = None,
+        send: Send | None = None,
+    ) -> None:
+        """A pipeline stage before the last has `send`, and a model that pools has `pooling`."""
+        if pooling is not None and args.speculates:
+            raise ConfigError(
+                f"{args.model} gives embeddings or scores, so it has no tokens to speculate on. "
+                "Leave out speculative_config."
+            )
+        self.args, self.vocab_size, self.pooling, self.send = args, config.vocab_size, pooling, send
+        self._found, self._load_drafter = found, None
+        self.samples = pooling is None and send is None
+        self.processors = load_processor_classes((self.samples and args.logits_processors) or [])
+        if self.samples and (speculation := read_speculation(args)) is not None:
+            self._load_drafter = find_drafter(speculation, config, found.network is not None)
+
+    def load(
+        self, ops: Ops, checkpoint: Checkpoint, dtype: str, limits: Limits, sizes: GraphSizes
+    ) -> "LoadedModel":
+        model = self._found.load(ops, checkpoint, dtype, limits.max_model_len)
+        adapters = drafter = None
+        if self.args.enable_lora and self.pooling is None:
+            adapters = Adapters(ops, model, self.args, limits, sizes, dtype)
+        if self._load_drafter is not None:
+            budget, padded = limits.max_num_batched_tokens, limits.largest_step(sizes)
+            target = Target(ops, model, dtype, limits.max_model_len, budget, padded)
+            drafter = self._load_drafter(target)
+        return LoadedModel(self, model, adapters, drafter)
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    recipe: Recipe
+    model: Any  # a `PoolingModel` if the recipe pools, and otherwise a `Model`
+    adapters: Adapters | None
+    drafter: Drafter | None
+
+    @property
+    def drafter_specs(self) -> Sequence[AttentionSpec]:
+        return self.drafter.attention_specs if self.drafter else ()
+
+
+class RunnerFactory:
+    """Holds what must exist before the profile run, so that its memory is counted."""
+
+    def __init__(
+        self,
+        ops: Ops,
+        loaded: LoadedModel,
+        limits: Limits,
+        cache: CachePlanner,
+    ) -> None:
+        self._ops, self._loaded, self._layout, recipe = ops, loaded, cache.layout, loaded.recipe
+        self._adapted = loaded.adapters.model if loaded.adapters else None
+        windows = tuple(group.window for group in cache.groups for _ in range(group.num_tables))
+        self._rows = RowWriter(
+            ops, limits.max_num_seqs, limits.max_model_len, limits.block_size, windows
+        )
+        self._new_sampler = partial(Sampler, ops, self._rows.tables, recipe.vocab_size, recipe.args)
+        self._sampler = self._new_sampler(recipe.processors)
+
+    def for_serving(self, num_blocks: int, sizes: GraphSizes) -> Runner:
+        model, send = self._loaded.model, self._loaded.recipe.send
+        return self._runner(model, self._adapted, num_blocks, sizes, self._sampler, send)
+
+    def for_dummy_steps(self) -> list[Runner]:
+        """One without adapters and, last, one that always applies them, over a tiny cache.
+
+        They record no graph and run no user's logits processor. They send nothing to the next
+        stage, so that all stages can warm up at once.
+        """
+        return [
+            self._runner(model, None, 1, GraphSizes(), self._new_sampler([]), None)
+            for model in (self._loaded.model, self._adapted)
+            if model is not None
+        ]
+
+    def _runner(
+        self,
+        model: Model,
+        adapted: AdaptedDecoder | None,
+        num_blocks: int,
+        sizes: GraphSizes,
+        sampler: Sampler,
+        send: Send | None,
+    ) -> Runner:
+        ops, rows, recipe = self._ops, self._rows, self._loaded.recipe
+        caches = self._layout.allocate(num_blocks, rows.tables.block_size)
+        num_layers = len(model.attention_specs)  # the drafter's come after these
+        output: Output
+        if recipe.samples:
+            output = SampledOutput(ops, sampler, self._speculator(caches[num_layers:], sizes))
+        elif recipe.pooling is not None:
+            output = PooledOutput(ops, self._loaded.model, recipe.pooling.method, rows.num_rows)
+        else:
+            output = SentOutput(ops, rows.tables, rows.num_rows, send)
+        return Runner(ops, model, rows, caches[:num_layers], sizes, output, adapted)
+
+    def _speculator(self, caches: list[LayerCache], sizes: GraphSizes) -> Speculator | None:
+        ops, rows, drafter = self._ops, self._rows, self._loaded.drafter
+        if drafter is None:
+            return None
+
+        def record(run: Callable[[BatchShape], Tensor]) -> Pass:
+            return GraphDispatcher(ops, sizes, rows.num_rows, run).run
+
+        context = Context(ops, rows.tables, rows.num_rows, caches, record)
+        return Speculator(context, drafter.make_proposer(context))
