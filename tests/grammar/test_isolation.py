@@ -1,6 +1,7 @@
 """A slow, crashed or missing grammar library touches only the requests that use it."""
 
 import asyncio
+import json
 import signal
 import sys
 
@@ -14,6 +15,8 @@ from paceline.text.reply.reasoning import ReasoningMarkers
 from tests.api.processors import SMALL
 from tests.api.test_imports import python
 from tests.grammar.support import complete, grammar_processes, shaped
+from tests.support.models import write_tiny_model
+from tests.support.tokenizers import write_tiny_tokenizer
 
 FREE = SamplingParams(max_tokens=40, ignore_eos=True, seed=0)
 NEVER_COMPILES = {"regex": ".{20000}"}  # outlines walks the vocabulary from each state
@@ -192,6 +195,17 @@ def test_a_broken_library_fails_its_requests_with_the_cure(smollm, tmp_path, mon
         ):
             complete(llm, shaped({"regex": "ab"}))
         assert len(complete(llm, FREE).token_ids) == 40
+
+
+def test_a_tokenizer_that_changed_since_the_start_is_not_used_for_masks(tmp_path):
+    folder = write_tiny_tokenizer(write_tiny_model(tmp_path, "llama"))
+    with LLM(str(folder), num_gpu_blocks_override=64) as llm:
+        tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
+        ids = tokenizer["model"]["vocab"]
+        ids["a"], ids["b"] = ids["b"], ids["a"]
+        (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+        with pytest.raises(ValidationError, match=r"tokenizer\.json has changed"):
+            complete(llm, shaped({"choice": ["a"], "disable_fallback": True}))
 
 
 def test_the_front_end_imports_no_library_and_no_torch(smollm):

@@ -56,14 +56,17 @@ def take_fingerprint(args: EngineArgs) -> Fingerprint:
     configs = (*_CONFIG_FILES, "*.py") if args.trust_remote_code else _CONFIG_FILES
     model = ModelFiles(args.model, args.revision, args.download_dir)
     parts = {"model": _digests(model, configs, args.load_format)}
-    name = args.tokenizer or args.model
-    if not args.skip_tokenizer_init and os.path.isdir(os.path.expanduser(name)):
-        parts["tokenizer"] = _digests(ModelFiles(name), _TOKENIZER_FILES, "dummy")
+    parts["tokenizer"] = _tokenizer_digests(args)
     if "model" in (keys := speculation.combine(args)):
         drafter = ModelFiles(keys["model"], keys.get("revision"), args.download_dir)
         load_format = "dummy" if args.load_format == "dummy" else "auto"
         parts["drafter"] = _digests(drafter, configs, load_format)
     return {f"the {part}'s {file}": digest for part in parts for file, digest in parts[part]}
+
+
+def vocabulary_fingerprint(args: EngineArgs) -> Fingerprint:
+    """Only the files in a folder that say what each token is."""
+    return {name: digest for name, digest in _tokenizer_digests(args) if "template" not in name}
 
 
 def changed_files(old: Fingerprint, new: Fingerprint) -> list[str]:
@@ -96,6 +99,12 @@ def _sampled_digest(path: Path) -> str:
             file.seek(status.st_size * index // _NUM_SAMPLES)
             digest.update(file.read(_SAMPLE_BYTES))
     return digest.hexdigest()
+
+
+def _tokenizer_digests(args: EngineArgs) -> Iterator[tuple[str, str]]:
+    name = args.tokenizer or args.model
+    if not args.skip_tokenizer_init and os.path.isdir(os.path.expanduser(name)):
+        yield from _digests(ModelFiles(name), _TOKENIZER_FILES, "dummy")
 
 
 def _digests(

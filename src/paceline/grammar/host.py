@@ -47,7 +47,7 @@ def compile_grammar(
 
 
 class Host:
-    """`backend` is None if there is to be no grammar, and text if its library did not load."""
+    """`backend` is None if there is to be no grammar, and an error if none can be served."""
 
     def __init__(
         self,
@@ -80,6 +80,8 @@ class Host:
                 self._answer_all(command)
 
     def _compile(self, grammar: GrammarSpec | None) -> protocol.Event:
+        if grammar is None and isinstance(self._backend, str):
+            return protocol.Refused(self._backend, [])
         if grammar is None or self._backend is None:
             return protocol.Compiled()
         try:

@@ -13,6 +13,7 @@ import traceback
 import msgspec
 
 from paceline.config import EngineArgs, ModelConfig
+from paceline.config.checkpoint_files import changed_files, vocabulary_fingerprint
 from paceline.config.generation import GenerationConfig
 from paceline.grammar.backends import BACKENDS
 from paceline.grammar.backends.base import Backend
@@ -49,10 +50,17 @@ def _load_backend(name: str, vocabulary: Vocabulary) -> Backend | str:
 
 def _launch_hosts(engine: socket.socket, setup: Setup) -> None:
     with time_limit(_LOAD_LIMIT_S):
-        vocabulary = load_vocabulary(EngineArgs(**setup.options))
+        vocabulary = load_vocabulary(args := EngineArgs(**setup.options))
+    # Masks over another vocabulary would allow the wrong tokens.
+    changed = changed_files(setup.files, vocabulary_fingerprint(args))
     backend: Backend | str | None = None
     while descriptors := socket.recv_fds(engine, 1, 1)[1]:
-        if setup.backend != NO_BACKEND and not isinstance(backend, Backend):
+        if changed:
+            backend = (
+                f"The tokenizer's {changed[0]} has changed since the engine started. "
+                "Restore it, or start the engine again."
+            )
+        elif setup.backend != NO_BACKEND and not isinstance(backend, Backend):
             with time_limit(_LOAD_LIMIT_S), collector_paused():
                 backend = _load_backend(setup.backend, vocabulary)
             gc.freeze()  # a collection in a host would copy every page that it walks

@@ -13,6 +13,7 @@ class Setup(Struct):
     """What a launcher is started with."""
 
     options: dict[str, Any]  # the `EngineArgs` that name the tokenizer
+    files: dict[str, str]  # the fingerprint that its files had when the engine started
     time_limit: float
     backend: str = NO_BACKEND
 

@@ -12,6 +12,7 @@ import psutil
 from msgspec.structs import replace
 
 from paceline.config import EngineArgs
+from paceline.config.checkpoint_files import vocabulary_fingerprint
 from paceline.config.structured import BACKENDS
 from paceline.grammar import protocol
 from paceline.grammar.launcher import Launcher, WatchedProcess
@@ -80,7 +81,9 @@ class GrammarService:
     def __init__(self, args: EngineArgs) -> None:
         self._config = args.structured_outputs
         options = {name: getattr(args, name) for name in _TOKENIZER_OPTIONS.split()}
-        self._setup = protocol.Setup(options, self._config.compile_timeout)
+        self._setup = protocol.Setup(
+            options, vocabulary_fingerprint(args), self._config.compile_timeout
+        )
         self._owner_pid = os.getpid()
         self._looked_at = 0.0
         self._folder = os.getcwd()  # the model's path may be relative, and the caller may move
