@@ -158,6 +158,30 @@ def test_a_grammar_whose_every_host_freezes_fails_with_the_cause(smollm, tmp_pat
         complete(llm, shaped({"choice": ["a"]}))
 
 
+def test_slow_compiles_make_room_for_a_quick_one_and_end_when_abandoned(smollm):
+    async def scenario(llm):
+        await final(await llm.add_request("first", "a", shaped({"choice": ["a"]})))
+        before = grammar_processes()
+        regexes = [f".{{{20000 + extra}}}" for extra in range(service.MAX_COMPILING + 2)]
+        slow = [
+            asyncio.create_task(llm.add_request(regex, "a", shaped({"regex": regex})))
+            for regex in regexes
+        ]
+        await asyncio.sleep(0)
+        quick = await final(await llm.add_request("quick", "a", shaped({"choice": ["b"]})))
+        assert quick.text == "b" and not any(task.done() for task in slow)
+        for task in slow:
+            task.cancel()
+        await asyncio.wait(slow)
+        await final(await llm.add_request("free", "a", FREE))
+        _, alive = psutil.wait_procs(grammar_processes() - before, 0.5)
+        assert len(alive) == 1  # the quick one's host
+
+    config = {"backend": "outlines", "compile_timeout": 600}
+    with AsyncLLM(EngineArgs(smollm, **SMALL, structured_outputs_config=config)) as llm:
+        asyncio.run(scenario(llm))
+
+
 def test_the_cache_is_bounded_and_hosts_share_the_load(smollm, monkeypatch):
     monkeypatch.setattr(service, "MAX_IDLE_HOSTS", 3)
     monkeypatch.setattr(service, "MAX_STREAMS_PER_HOST", 4)

@@ -86,6 +86,9 @@ class _Session:
             self._engine.abort(command.sequence_ids)
         elif isinstance(command, wire.Ask):
             self._answer(command.ticket, command.question)
+        elif isinstance(command, wire.Withdraw):
+            if grammar := self._checks.pop(command.ticket, None):
+                self._engine.grammars.abandon(grammar)
         else:
             self._engine.check_health()
             self._parent.send(wire.Pong())

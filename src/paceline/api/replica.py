@@ -142,7 +142,12 @@ class Replica:
         ticket = next(self._tickets)
         asked = self._asked[ticket] = _Asked(question, asyncio.get_running_loop().create_future())
         self._send(wire.Ask(ticket, question))
-        return await asked.answer
+        try:
+            return await asked.answer
+        except asyncio.CancelledError:
+            if isinstance(question, wire.CheckGrammar) and self._asked.pop(ticket, None):
+                self._send(wire.Withdraw(ticket))
+            raise
 
     def sleep(self) -> None:
         if self.state != "stopped":
@@ -207,7 +212,8 @@ class Replica:
             return
         self._watchdog.has_progressed = True
         if isinstance(event, wire.Answer):
-            if not (answer := self._asked.pop(event.ticket).answer).done():
+            asked = self._asked.pop(event.ticket, None)  # None if it was withdrawn
+            if asked is not None and not (answer := asked.answer).done():
                 if event.error is None:
                     answer.set_result(event.value)
                 else:

@@ -93,6 +93,12 @@ class Ask(_Message):
     question: Question
 
 
+class Withdraw(_Message):
+    """Nobody waits for this ticket's answer any more, so work on it can stop."""
+
+    ticket: int
+
+
 class Ready(_Message):
     info: EngineInfo
     files: Fingerprint
@@ -123,5 +129,5 @@ class Answer(_Message):
     error: Failed | None = None
 
 
-Command = Start | Add | Abort | Ping | Ask
+Command = Start | Add | Abort | Ping | Ask | Withdraw
 Event = Ready | Stepped | Pong | Answer | Failed

@@ -55,7 +55,7 @@ class Launcher(Child[None]):
         self.has_loaded = False  # until then it may be waiting for the model hub
 
     def new_host(self) -> Channel[protocol.Event]:
-        """The channel can be written to at once, even while the launcher is still loading."""
+        """Returns at once. The host says `Started` when the launcher has loaded and forked."""
         ours, theirs = socket.socketpair()
         with theirs, suppress(OSError):  # on a failure, the channel finds its other end closed
             socket.send_fds(self.channel.socket, [b"h"], [theirs.fileno()])

@@ -220,7 +220,6 @@ class GrammarService:
                 self._fail(host, f"A grammar process could not be started: {error}.")
                 continue
             self._poller.add(host.channel, host)
-            host.channel.send(protocol.Compile(host.grammar))
 
     def _launcher(self, backend: str) -> Launcher:
         if backend not in self._launchers:
@@ -249,6 +248,8 @@ class GrammarService:
                 host.busy_since = time.monotonic()
                 with suppress(psutil.NoSuchProcess):  # its socket will report that
                     host.process = WatchedProcess(event.pid)
+                # Not sooner, or a host could be compiling before there is a way to kill it.
+                channel.send(protocol.Compile(host.grammar))
                 if launcher := self._launchers.get(host.backend):
                     launcher.has_loaded, launcher.watched.num_idle_looks = True, 0
             elif isinstance(event, protocol.Compiled):
