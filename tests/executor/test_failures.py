@@ -11,11 +11,11 @@ import psutil
 import pytest
 
 from paceline import LLM, EngineArgs, SamplingParams
-from paceline.children import child_environment
 from paceline.config.parallel import Place, local_places
 from paceline.exceptions import ConfigError, EngineDeadError
 from paceline.executor import create_executor
 from paceline.executor.supervisor import Supervisor
+from paceline.process import child_environment
 from paceline.worker.worker import Worker
 from tests.support import ranks
 

@@ -11,8 +11,8 @@ from importlib.util import find_spec
 import pytest
 
 from paceline import LLM, EngineArgs, SamplingParams
-from paceline.children import child_environment
 from paceline.config import ModelConfig
+from paceline.process import child_environment
 from tests.support import cluster
 
 MIB = 2**20

@@ -13,9 +13,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from paceline import LLM, SamplingParams
-from paceline.children import child_environment
 from paceline.exceptions import ConfigError, EngineAsleepError, ModelLoadError, ValidationError
 from paceline.heap import collector_paused
+from paceline.process import child_environment
 from tests.operations.support import (
     PLATFORMS,
     SMALL,

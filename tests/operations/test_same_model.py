@@ -10,8 +10,8 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from paceline import LLM, SamplingParams
-from paceline.children import child_environment
 from paceline.exceptions import EngineDeadError, ModelChangedError
+from paceline.process import child_environment
 from tests.operations import faults
 from tests.operations.support import SMALL, hear_all, start, until
 

@@ -13,7 +13,7 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from paceline.children import child_environment
+from paceline.process import child_environment
 
 # SmolLM2's tokenizer in front of one small random layer, where only speed matters.
 TOY_FLAGS = [

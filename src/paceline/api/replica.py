@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
 from paceline.api import wire
-from paceline.api.engine_process import EXIT_GRACE_S, EngineProcess, ProcessContext
+from paceline.api.engine_process import EngineProcess
 from paceline.api.front_end import has_local_worker
 from paceline.api.in_flight import InFlight, RestartBudget
 from paceline.api.model_version import args_for_restart
@@ -21,6 +21,7 @@ from paceline.config.checkpoint_files import Fingerprint
 from paceline.config.parallel import num_ranks
 from paceline.exceptions import EngineAsleepError, EngineDeadError, ModelChangedError
 from paceline.messages import EngineInfo, EngineRequest, EngineStats, RequestUpdate
+from paceline.process import EXIT_GRACE_S, ProcessContext
 
 logger = logging.getLogger(__name__)
 
@@ -123,7 +124,7 @@ class Replica:
     def join_loop(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
         if self._process is not None:
-            self._process.join_loop(loop, self._read)
+            self._process.channel.join_loop(loop, self._read)
         self._set_timer()
 
     def notice_exit(self) -> None:
@@ -145,7 +146,8 @@ class Replica:
         try:
             return await asked.answer
         except asyncio.CancelledError:
-            if isinstance(question, wire.CheckGrammar) and self._asked.pop(ticket, None):
+            if isinstance(question, wire.CheckGrammar) and ticket in self._asked:
+                del self._asked[ticket]
                 self._send(wire.Withdraw(ticket))
             raise
 
@@ -179,13 +181,13 @@ class Replica:
         if self._timer is not None:
             self._timer.cancel()
         if self._process is not None:
-            self._process.close_socket()
+            self._process.channel.close()
         self._process = self._leaving = None
         self._fail_questions(EngineDeadError(reason))
 
     def _send(self, command: wire.Command) -> None:
         if self.state == "serving" and self._process is not None:
-            self._process.send(command)
+            self._process.channel.send(command)
 
     def _add(self, sequences: list[EngineRequest]) -> None:
         if sequences:
@@ -195,7 +197,7 @@ class Replica:
         process = self._process
         assert process is not None
         try:
-            events = process.receive()
+            events = process.channel.receive()
             if self._is_closed:  # from another thread, which has asked this one to `close`
                 return
             if events is None:
@@ -274,7 +276,7 @@ class Replica:
             if (process := self._process) is not None:
                 self._leaving, self._process = process, None
                 process.hang_up(grace_s)
-                process.close_socket()
+                process.channel.close()
         self.stats = self._past_stats = self.stats.without_load()
         self._set_timer()
 
@@ -324,7 +326,7 @@ class Replica:
             if not self._is_closed:
                 self._process = EngineProcess(self._context, has_local_worker(self.args))
                 self._process.load(self.args, self.index, self.files)
-                self._process.join_loop(self._loop, self._read)
+                self._process.channel.join_loop(self._loop, self._read)
                 self._watchdog = self._new_watchdog(2 * self._start_s)
 
     def _set_timer(self) -> None:

@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from paceline.api import wire
-from paceline.api.engine_process import EXIT_GRACE_S
 from paceline.api.front_end import ModelText
 from paceline.api.in_flight import POISON_REQUEST
 from paceline.api.model_version import ModelVersion, require_same_files
@@ -26,6 +25,7 @@ from paceline.config import EngineArgs
 from paceline.config.commits import pin_commits
 from paceline.exceptions import EngineDeadError, PacelineError
 from paceline.messages import EngineInfo, RequestUpdate
+from paceline.process import EXIT_GRACE_S
 
 logger = logging.getLogger(__name__)
 

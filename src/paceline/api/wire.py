@@ -5,7 +5,6 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from paceline.children import decode_error
 from paceline.config.checkpoint_files import Fingerprint
 from paceline.exceptions import ValidationError
 from paceline.messages import (
@@ -16,6 +15,7 @@ from paceline.messages import (
     GrammarSpec,
     RequestUpdate,
 )
+from paceline.process.payloads import decode_error
 from paceline.repeats import Repeats, restore_repeats, strip_repeats
 
 
