@@ -246,3 +246,11 @@ def test_a_bad_word_is_banned_with_and_without_a_space(llm):
     assert generate(llm, logit_bias=bias, temperature=0).outputs[0].text == "cat" * 6
     banned = generate(llm, logit_bias=bias, temperature=0, bad_words=["cat"])
     assert banned.outputs[0].text == " dog" * 6
+
+
+def test_a_bad_word_is_banned_after_a_space_whatever_its_length_there(llm):
+    tokenizer = llm.get_tokenizer()
+    [spaced] = tokenizer.encode(" elephant")
+    assert len(tokenizer.encode("elephant")) > 1
+    output = generate(llm, logit_bias={spaced: 100}, temperature=0, bad_words=["elephant"])
+    assert spaced not in output.outputs[0].token_ids

@@ -119,7 +119,7 @@ FIELDS = [
             anthropic(),
             CONVERSATION + "max_tokens min_tokens stop_sequences stream temperature top_k top_p "
             "cache_salt vllm_xargs",
-            TRANSFER + "watermarking",
+            TRANSFER + "watermarking structured_outputs response_format guided_json",
             RENDER + "metadata",
         ),
     ),

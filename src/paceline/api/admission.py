@@ -192,13 +192,13 @@ class Admission:
         return min(count, self._vocab_size)
 
     def _bad_words(self, words: list[str] | None) -> tuple[tuple[int, ...], ...]:
-        """Each word as it starts a text, and after a space if that is as many tokens."""
+        """Each word as it starts a text, and after a space."""
         banned: list[list[int]] = []
         for word in words or ():
             forms = [word.lstrip() or word, " " + word.lstrip()]
             bare, spaced = self._prompts.tokenizer_for("bad_words").encode_batch(forms, False)
             banned.append(bare)
-            if word.strip() and len(spaced) == len(bare):
+            if word.strip():
                 banned.append(spaced)
             if sum(map(len, banned)) > MAX_BAD_WORD_TOKENS:
                 raise ValidationError(

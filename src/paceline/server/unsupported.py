@@ -104,6 +104,10 @@ RESPONSES: Refusals = {
 
 MESSAGES: Refusals = {
     **_GENERATING,
+    **dict.fromkeys(
+        ["structured_outputs", "response_format", *(n for n in _SAMPLING if "guided" in n)],
+        Unsupported("another API's constraint", instead="output_config.format"),
+    ),
     "tools.input_examples": Unsupported("examples beside a tool's description"),
     "container": _HOSTED,
     "context_management": _HOSTED,

@@ -132,7 +132,10 @@ class _Choices:
     def _logprobs(self, piece: Piece) -> CompletionLogprobs:
         """Four lists with an item for each token: the echoed prompt's, then the output's."""
         prompt, output, name = piece.request, piece.output, self._names.name
-        num_echoed = len(prompt.prompt_token_ids) if piece.is_first and self._request.echo else 0
+        # A request that was aborted before its first token has no prompt logprobs.
+        num_echoed = (
+            len(prompt.prompt_logprobs or ()) if piece.is_first and self._request.echo else 0
+        )
         indices = range(num_echoed + len(output.token_ids))
 
         def locate(index: int) -> tuple[int, FlatLogprobs, int]:

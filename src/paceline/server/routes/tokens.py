@@ -1,6 +1,5 @@
 """Routes that speak token ids: generate, tokenize and detokenize."""
 
-import asyncio
 import time
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -161,7 +160,7 @@ class TokenizeResponse(Struct):
     count: int
     max_model_len: int
     tokens: list[int]
-    token_strs: list[str] | None
+    token_strs: Sequence[str] | None
 
 
 async def tokenize(call: Call, request: TokenizeRequest) -> TokenizeResponse:
@@ -176,7 +175,7 @@ async def tokenize(call: Call, request: TokenizeRequest) -> TokenizeResponse:
     names = None
     if request.return_token_strs:
         tokenizer = call.service.tokenizer("return_token_strs")
-        names = await asyncio.to_thread(tokenizer.convert_ids_to_tokens, tokens)
+        names = LazyList(range(len(tokens)), lambda i: tokenizer.convert_ids_to_tokens(tokens[i]))
     return TokenizeResponse(len(tokens), engine.info.max_model_len, tokens, names)
 
 
