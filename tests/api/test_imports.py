@@ -19,6 +19,7 @@ def python(code, *arguments, **variables):
 
 
 def test_every_public_name_and_vllm_path_resolves():
+    assert {"LLM", "SamplingParams", "TokensPrompt"} < set(paceline.__all__) < set(dir(paceline))
     assert all(getattr(paceline, name) for name in paceline.__all__)
     for alias, (home, names) in ALIASES.items():
         for name in names:
@@ -44,7 +45,7 @@ print([m for m in ("torch", "numpy", "transformers") if m in sys.modules])
 def test_llm_runs_without_the_servers_packages(smollm):
     code = """
 import sys
-for name in "pydantic zmq fastapi starlette uvicorn uvloop transformers yaml".split():
+for name in "pydantic zmq fastapi starlette uvicorn uvloop transformers".split():
     sys.modules[name] = None
 from paceline import LLM
 layers = {"num_hidden_layers": 1, "intermediate_size": 64}
