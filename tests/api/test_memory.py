@@ -6,7 +6,7 @@ import msgspec
 
 from paceline.api import wire
 from paceline.api.memory import MemoryBudget
-from paceline.executor.wire import Forward
+from paceline.distributed.wire import Forward
 from paceline.messages import EngineRequest, GrammarSpec, SamplingSpec
 from paceline.worker.protocol import NewRow, StepPlan
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from paceline.config import EngineArgs
 from paceline.config.drafter import read_speculation
+from paceline.distributed import create_executor
 from paceline.engine.masks import Masks
 from paceline.engine.scheduler import Scheduler, Step
 from paceline.exceptions import ModelLoadError
-from paceline.executor import create_executor
 from paceline.grammar.service import GrammarService
 from paceline.heap import trim_heap
 from paceline.messages import AdapterSpec, EngineInfo, EngineRequest, EngineStats, RequestUpdate

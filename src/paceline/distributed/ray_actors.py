@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 from paceline.config import EngineArgs
 from paceline.config.parallel import ALONE, Place, num_ranks
+from paceline.distributed import wire
+from paceline.distributed.rank_main import Rank
+from paceline.distributed.supervisor import RankHandle
 from paceline.exceptions import ConfigError, EngineDeadError
-from paceline.executor import wire
-from paceline.executor.rank_main import Rank
-from paceline.executor.supervisor import RankHandle
 from paceline.process import Channel
 
 try:

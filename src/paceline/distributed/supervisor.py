@@ -8,8 +8,8 @@ from typing import Any, NoReturn, Protocol
 
 from paceline import exceptions
 from paceline.config.parallel import Place
+from paceline.distributed import wire
 from paceline.exceptions import EngineDeadError
-from paceline.executor import wire
 from paceline.process import Channel, Poller, encode
 
 # Time limits count the supervisor's own ticks, so that a pause of the whole machine, or of the

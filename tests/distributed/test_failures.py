@@ -12,9 +12,9 @@ import pytest
 
 from paceline import LLM, EngineArgs, SamplingParams
 from paceline.config.parallel import Place, local_places
+from paceline.distributed import create_executor
+from paceline.distributed.supervisor import Supervisor
 from paceline.exceptions import ConfigError, EngineDeadError
-from paceline.executor import create_executor
-from paceline.executor.supervisor import Supervisor
 from paceline.process import child_environment
 from paceline.worker.worker import Worker
 from tests.support import ranks

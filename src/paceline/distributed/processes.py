@@ -8,8 +8,8 @@ from contextlib import ExitStack
 from msgspec.structs import replace
 
 from paceline.config.parallel import Place
-from paceline.executor import wire
-from paceline.executor.supervisor import RankHandle
+from paceline.distributed import wire
+from paceline.distributed.supervisor import RankHandle
 from paceline.process import Channel, Child, ProcessContext
 
 
@@ -50,7 +50,7 @@ class LocalProcesses:
         ours, theirs = socket.socketpair()
         pings = Channel[wire.Pong](self._held.enter_context(ours), wire.Pong)
         with theirs:
-            module, passed = "paceline.executor.rank_main", [theirs.fileno(), store]
+            module, passed = "paceline.distributed.rank_main", [theirs.fileno(), store]
             child = Child[wire.Event](module, wire.Event, ProcessContext.now(), passed[:1], passed)
         self._children.append(child)
         self._held.callback(child.channel.close)

@@ -13,10 +13,10 @@ import msgspec
 
 from paceline.config import EngineArgs
 from paceline.config.parallel import Place
+from paceline.distributed import wire
+from paceline.distributed.micro_batches import MicroBatch, MicroBatcher, merge
+from paceline.distributed.supervisor import RankGroup, Supervisor
 from paceline.exceptions import EngineDeadError, ValidationError
-from paceline.executor import wire
-from paceline.executor.micro_batches import MicroBatch, MicroBatcher, merge
-from paceline.executor.supervisor import RankGroup, Supervisor
 from paceline.messages import AdapterSpec, EngineInfo, TokenMask
 from paceline.process.payloads import encode_options
 from paceline.worker import rpc

@@ -11,9 +11,9 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from paceline.distributed import wire
+from paceline.distributed.local_worker import start_worker
 from paceline.exceptions import PacelineError, ValidationError
-from paceline.executor import wire
-from paceline.executor.local_worker import start_worker
 from paceline.process import Channel, encode, run_child
 from paceline.process.payloads import decode_options
 from paceline.worker import rpc
@@ -22,7 +22,7 @@ from paceline.worker.protocol import PendingResult
 if TYPE_CHECKING:
     from paceline.worker.worker import Worker
 
-logger = logging.getLogger("paceline.executor.rank_main")
+logger = logging.getLogger("paceline.distributed.rank_main")
 
 _BUSY_CPU_S = 0.02  # of processor time between two pings, for a rank to count as computing
 

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from paceline.config import EngineArgs
 from paceline.config.parallel import local_places
-from paceline.executor.local_worker import start_worker
+from paceline.distributed.local_worker import start_worker
 from paceline.messages import AdapterSpec, EngineInfo, TokenMask
 from paceline.process.payloads import can_encode_options
 from paceline.worker import rpc
@@ -56,13 +56,13 @@ def create_executor(args: EngineArgs, replica: int = 0) -> Executor:
     """With one device, the worker itself is the executor, in this process."""
     backend, places = args.distributed_executor_backend, local_places(args, replica)
     if backend == "ray":
-        from paceline.executor.ray_actors import RayActors
-        from paceline.executor.remote import RemoteExecutor
+        from paceline.distributed.ray_actors import RayActors
+        from paceline.distributed.remote import RemoteExecutor
 
         return RemoteExecutor(args, partial(RayActors, args))
     if len(places) > 1 or (backend == "mp" and can_encode_options(args)):
-        from paceline.executor.processes import LocalProcesses
-        from paceline.executor.remote import RemoteExecutor
+        from paceline.distributed.processes import LocalProcesses
+        from paceline.distributed.remote import RemoteExecutor
 
         return RemoteExecutor(args, partial(LocalProcesses, places))
     return start_worker(args, places[0])
