@@ -45,6 +45,22 @@ def test_a_request_that_keeps_crashing_the_engine_fails_alone(engine):
     assert culprit.token_ids == harmless.token_ids[:20]
 
 
+@pytest.mark.slow
+def test_sending_such_a_request_again_does_not_use_up_the_restarts(model):
+    poison = random_prompt(9, 6), replace(PLAIN, extra_args=cue("wild_write", 0))
+
+    async def main(engine):
+        for _ in range(3):
+            [heard] = await hear_all(engine, [poison])
+            assert heard.ending[0] == "error" and not heard.token_ids
+            await until(lambda: engine.replicas[0].state == "serving")
+            await asyncio.sleep(1)
+        assert (await hear_all(engine, [("Hi", PLAIN)]))[0].ending[0] == "length"
+
+    with start(model, logits_processors=[faults.Saboteur], max_engine_restarts=3) as engine:
+        asyncio.run(main(engine))
+
+
 def test_a_step_that_blocks_is_given_up(engine, tmp_path):
     hanging = replace(PLAIN, extra_args=cue("hang", 9, once=str(tmp_path / "done")))
     restarts, heard = restarts_during(engine, hear_all(engine, [("Hi", hanging), ("Hi", PLAIN)]))

@@ -15,7 +15,7 @@ _MAX_REMEMBERED = 4096
 class AdapterFinder:
     def __init__(self, args: EngineArgs) -> None:
         self._args = args
-        self.pinned: dict[LoRARequest, AdapterSpec] = {}  # these are not looked for again
+        self.pinned: dict[LoRARequest, AdapterSpec] = {}  # by add_lora; files are not checked again
         self.accepted: set[AdapterSpec] = set()  # the engine has read these, and found no fault
         self._commits: dict[str, str] = {}  # of hub adapters, by name
 
@@ -39,8 +39,8 @@ class AdapterFinder:
         except ModelLoadError as error:
             raise _refusal(f"The adapter {request.lora_name!r} cannot be loaded. {error}") from None
 
-    def settle(self, adapter: AdapterSpec, error: str | None) -> None:
-        """Take the engine's verdict."""
+    def note_check(self, adapter: AdapterSpec, error: str | None) -> None:
+        """Raise the error that the engine found in an adapter, or remember that it found none."""
         if error is not None:
             raise _refusal(error)
         if len(self.accepted) >= _MAX_REMEMBERED:

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self, TypeVar
 from paceline import checks
 from paceline.api import wire
 from paceline.api.admission import MAX_REQUEST_ID_CHARS, check_fan_out
-from paceline.api.front_end import FrontEnd, ModelText, settled_args
+from paceline.api.front_end import FrontEnd, ModelText, checked_copy
 from paceline.api.grammar_checks import GrammarChecks
 from paceline.api.observer import Observer
 from paceline.api.pooling import PoolingJob, PoolingOptions
@@ -40,7 +40,7 @@ class AsyncLLM:
 
     def __init__(self, engine_args: EngineArgs) -> None:
         """Blocks until the engine is ready. It needs no running loop."""
-        self.args = settled_args(engine_args)
+        self.args = checked_copy(engine_args)
         self._replica_set = replica_set = ReplicaSet(self.args)
         try:
             replica_set.launch()
@@ -360,7 +360,7 @@ class AsyncLLM:
             return finder.pinned[request]
         adapter = await asyncio.to_thread(finder.find, request, afresh)
         if adapter not in finder.accepted:
-            finder.settle(adapter, await self._replica_set.ask(wire.CheckAdapter(adapter)))
+            finder.note_check(adapter, await self._replica_set.ask(wire.CheckAdapter(adapter)))
         self._replica_set.connect()
         return adapter
 

@@ -24,21 +24,21 @@ from paceline.text.tokenizer import Tokenizer, load_tokenizer
 
 logger = logging.getLogger(__name__)
 
-_CURES = {
+_WRONG_TASK = {
     "generate": "does not generate text: it gives embeddings or scores. Load one that generates",
     "embed": "gives no embeddings. Load an embedding model, or set convert to 'embed'",
     "score": "gives no scores. Load a cross-encoder or an embedding model",
 }
 
 
-def settled_args(args: EngineArgs) -> EngineArgs:
+def checked_copy(args: EngineArgs) -> EngineArgs:
     """The engine's own copy of the options, checked again since the caller may have set some."""
     if not isinstance(args, EngineArgs):
         raise ConfigError(f"An engine is made from EngineArgs, but got {shown(args)}.")
     warn_about_variables()
-    settled = dataclasses.replace(args)
-    configured_markers(settled)  # a wrong name fails before the model is loaded
-    return settled
+    copy = dataclasses.replace(args)
+    configured_markers(copy)  # a wrong name fails before the model is loaded
+    return copy
 
 
 def fresh_seed() -> int:
@@ -123,4 +123,4 @@ class FrontEnd:
 
 
 def wrong_task(task: str) -> ValidationError:
-    return ValidationError(f"This model {_CURES[task]}.", parameter="model")
+    return ValidationError(f"This model {_WRONG_TASK[task]}.", parameter="model")

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from paceline.api.request import Request
 from paceline.api.sample import Sample
-from paceline.messages import EngineRequest, RequestUpdate
+from paceline.messages import EngineRequest, PoolingSpec, RequestUpdate, SamplingSpec
 
 POISON_REQUEST = "The engine failed each time that it ran this request, also with no other running."
 
@@ -33,8 +33,13 @@ class _Failures(NamedTuple):
 class InFlight:
     """Passes requests to `send`. Holds them while the engine is down or runs one in isolation."""
 
-    def __init__(self, send: Callable[[list[EngineRequest]], None], max_num_seqs: int) -> None:
+    def __init__(
+        self, send: Callable[[list[EngineRequest]], None], max_num_seqs: int, probes: bool = True
+    ) -> None:
+        """With `probes`, the engine that follows a poison request is first sent a harmless one."""
         self.send = send
+        self._probes = probes
+        self._next_probe: EngineRequest | None = None
         self._max_suspects = 2 * max_num_seqs  # those further back in the queue cannot have run
         self.requests: dict[Request, None] = {}  # in order of arrival
         self.num_sequences = 0
@@ -69,11 +74,15 @@ class InFlight:
             is_repeat = position < earlier.position + _WINDOW_TOKENS
             self._failures[request] = _Failures(earlier.in_a_row + 1 if is_repeat else 1, position)
         if len(exposed) == 1 and self._failures[exposed[0]].in_a_row >= _FAILURES_TO_REJECT:
+            self._next_probe = _probe_like(exposed[0]) if self._probes else None
             return exposed[0]
         return None
 
     def resume(self) -> None:
         """An empty engine is ready. Suspects run alone first, and then all go on together."""
+        if self._next_probe is not None:
+            self.send([self._next_probe])
+            self._next_probe = None
         self._suspects = deque(
             request
             for request, failures in self._failures.items()
@@ -162,6 +171,18 @@ def _shortened(sample: Sample) -> EngineRequest:
     sampling = sample.sequence.sampling
     max_tokens = min(sampling.max_tokens, len(sample.token_ids) + _WINDOW_TOKENS)
     return replace(_resumed(sample), sampling=replace(sampling, max_tokens=max_tokens))
+
+
+def _probe_like(poison: Request) -> EngineRequest:
+    """A one-token request, whose answer shows `RestartBudget` that the device works.
+
+    Without it, a client that keeps sending poison to an idle server would use up the restarts.
+    """
+    pooling = None if poison.sequences[0].pooling is None else PoolingSpec()
+    sampling = SamplingSpec(seed=0, max_tokens=1)
+    return EngineRequest(
+        request_id="probe", prompt_token_ids=[0], sampling=sampling, pooling=pooling
+    )
 
 
 def _position(request: Request) -> int:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 from paceline import checks
 from paceline.api.admission import CheckedParams
 from paceline.api.constraints import refusal
-from paceline.api.front_end import FrontEnd, ModelText, has_local_worker, settled_args
+from paceline.api.front_end import FrontEnd, ModelText, checked_copy, has_local_worker
 from paceline.api.local_engine import LocalEngine, require_one_replica
 from paceline.api.observer import Observer
 from paceline.api.pooling import PoolingJob, PoolingOptions
@@ -41,7 +41,7 @@ class LLMEngine:
     """Any thread may call it; calls take turns. An interrupted step drops every open request."""
 
     def __init__(self, engine_args: EngineArgs) -> None:
-        self.args = settled_args(engine_args)
+        self.args = checked_copy(engine_args)
         require_one_replica(self.args)
         pin_commits(self.args, meanwhile=import_torch if has_local_worker(self.args) else None)
         self._text = model = ModelText.load(self.args)
@@ -140,7 +140,8 @@ class LLMEngine:
             if self._sleep.is_ended_by(tags):
                 self._ready |= self._local.restore(self._text, self._sleep.level)
                 self._sleep.end()
-                # At exit the newest finalizers run first, and ours needs the new device's open.
+                # At exit the newest finalizer runs first. Register ours again, or the new device's
+                # own would close it before `release` can wait for it.
                 self._release.detach()
                 self._release = weakref.finalize(self, self._local.release)
 
@@ -259,7 +260,7 @@ class LLMEngine:
             if id(wanted) not in found:
                 found[id(wanted)] = adapter = finder.find(wanted)
                 if adapter not in finder.accepted:
-                    finder.settle(adapter, self._usable_engine().check_adapter(adapter))
+                    finder.note_check(adapter, self._usable_engine().check_adapter(adapter))
             requests[index].use_adapter(wanted, found[id(wanted)])
 
         for_each(len(requests), attach)
@@ -298,7 +299,7 @@ class LLMEngine:
 
     @contextmanager
     def _changing(self, needs_engine: bool = False) -> Iterator[None]:
-        """Whatever interrupts the block, Ctrl-C included, the next call finds an empty engine."""
+        """For a block that changes state. If it is interrupted, every open request is dropped."""
         with self._lock:
             self._recover()
             if needs_engine:

@@ -34,7 +34,7 @@ class LocalEngine:
         self._args = args_for_restart(args, self.info)
         self._past_stats = EngineStats()
         self._budget = RestartBudget(args.max_engine_restarts)
-        self._in_flight = InFlight(partial(_add, self.core), self.info.max_num_seqs)
+        self._in_flight = InFlight(partial(_add, self.core), self.info.max_num_seqs, probes=False)
 
     def stats(self) -> EngineStats:
         return self._past_stats if self.core is None else self._past_stats + self.core.stats()
@@ -61,7 +61,7 @@ class LocalEngine:
         try:
             updates = core.step()
         except Exception as error:
-            return self._contain(core, error)
+            return self._retry_after(core, error)
         self._budget.has_served |= bool(updates)
         self._in_flight.before_updates(updates)
         ready, stopped = tracker.record(updates, self.stats() if tracker.observers else None)
@@ -75,7 +75,7 @@ class LocalEngine:
 
     def clear(self) -> None:
         """Drop every request, in whatever state an interruption left things."""
-        self._in_flight = InFlight(self._in_flight.send, self.info.max_num_seqs)
+        self._in_flight = InFlight(self._in_flight.send, self.info.max_num_seqs, probes=False)
         self._budget.used = 0
         if self.core is not None:
             self.core.recover()
@@ -105,7 +105,8 @@ class LocalEngine:
             self._in_flight.remove(request)
         return failed
 
-    def _contain(self, core: "Engine", error: Exception) -> dict[Request, None]:
+    def _retry_after(self, core: "Engine", error: Exception) -> dict[Request, None]:
+        """Empty the engine and add its requests again. Returns the poison request, if found."""
         if isinstance(error, EngineDeadError) or _comes_from_a_signal(error):
             raise error
         poison = self._in_flight.note_failure()

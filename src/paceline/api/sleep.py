@@ -11,10 +11,10 @@ _TAGS = frozenset({"weights", "kv_cache"})
 
 
 class Sleep:
-    """Every level frees everything, and all of it comes back when the last tag is named."""
+    """Both levels free everything. The engine wakes once `wake_up` has named both tags."""
 
     def __init__(self) -> None:
-        self.level = 0  # while awake
+        self.level = 0  # 0 while awake, and otherwise 1 or 2
         self._tags = _TAGS  # those that `wake_up` has yet to name
 
     def require_awake(self) -> None:

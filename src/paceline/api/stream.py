@@ -11,7 +11,7 @@ from paceline.outputs import RequestOutput
 
 
 class Waker:
-    """The engine's end of a stream. It does not keep the stream alive."""
+    """Wakes a stream's reader. It does not refer to the stream, so a dropped one is collected."""
 
     __slots__ = ("failure", "waiter")
 
@@ -67,7 +67,8 @@ class OutputStream:
             self._abort(self._request)
 
     def __del__(self) -> None:
-        # A collection can happen on any thread, and in the middle of a step's updates.
+        # The garbage collector can run on any thread, even while a step's updates are being
+        # recorded, so the abort is left to the loop.
         if not self._is_over and not self._request.finished:
             with suppress(RuntimeError):  # the loop is closed
                 self._loop.call_soon_threadsafe(self._abort, self._request)

@@ -4,13 +4,13 @@ import time
 
 from paceline.api.engine_process import EngineProcess
 
-_BUSY_FACTOR = 10  # a long step, a compile and an endless loop look alike from outside
+_BUSY_FACTOR = 10  # a busy engine gets longer: it may be in a long step or a compile
 _MIN_CPU_SHARE = 0.05  # for one process; in an idle rank, gloo's polling can take over 1%
 _CPU_CLOCK_S = 0.01
 
 
 class Watchdog:
-    """Only time that it has watched counts, so a pause of the caller or the machine does not."""
+    """Each check counts for two intervals at most, so a paused caller or machine is no stall."""
 
     def __init__(self, timeout_s: float, allowance_s: float = 0.0) -> None:
         self.interval_s = min(timeout_s / 10, 1.0)
