@@ -3,7 +3,8 @@
 import re
 import subprocess
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -11,18 +12,23 @@ PACELINE = (sys.executable, "-m", "paceline")
 
 
 @contextmanager
-def serving(model: str, *flags: str) -> Iterator[str]:
-    """Yields the server's URL."""
-    quiet = ("--disable-uvicorn-access-log", "--disable-log-stats")  # nothing drains the pipe
+def serving(
+    model: str, *flags: str, log: list[str] | None = None, setup: Callable[[], None] | None = None
+) -> Iterator[str]:
+    """Yields the server's URL. `log` gets its later lines, and `setup` runs in its process."""
+    quiet = ("--disable-uvicorn-access-log", "--disable-log-stats")
     command = [*PACELINE, "serve", model, "--port=0", *quiet, *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=setup) as server:
+        reader = threading.Thread(target=([] if log is None else log).extend, args=[server.stderr])
         try:
             for line in server.stderr:
                 sys.stderr.write(line)
                 if ready := re.search(r"Serving .* at (\S+)", line):
+                    reader.start()
                     yield ready[1]
                     return
             sys.exit("The server did not start.")
         finally:
             server.terminate()
-            server.communicate()
+            if reader.is_alive():
+                reader.join()

@@ -1,29 +1,38 @@
-"""Sends a server of its own many mixed requests at once, and checks that it comes through whole.
+"""Sends servers of its own many requests at once, and checks that they come through whole.
 
-There are ten clients for each place in the batch. Among ordinary requests they send bad ones and
-grammars, hang up early and read slowly. A request that gets 503 is sent again. The exit status is
-1 on any other 5xx, a wrong answer, a hang, a restart, growing memory, or a block left in use.
-Flags that this script does not know go to `paceline serve`.
+Each process of a server is held to 2 GB of data and 1,024 file descriptors. There are two parts:
+
+- The flood has ten clients for each place in the batch. Among ordinary requests they send bad ones
+  and grammars, hang up early and read slowly. A request that gets 503 is sent again.
+- The ordeals (see ordeals.py) are the requests and faults most likely to end or stall a server.
+  They come one after another, beside a few of the flood's clients and a liveness probe.
+
+The exit status is 1 on any other 5xx, a wrong answer, a hang, a restart, a traceback, growing
+memory, or a block left in use. Flags that this script does not know go to `paceline serve`.
 """
 
 import argparse
 import asyncio
+import itertools
 import json
 import random
 import re
+import resource
 import socket
 import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 import httpx
 import psutil
 from http_server import MODEL, serving
+from ordeals import ORDEALS, SERVER_FLAGS, Target
 
 MAX_GROWTH_MB = 32
+CAPS = {resource.RLIMIT_DATA: 2 * 10**9, resource.RLIMIT_NOFILE: 1024}
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 WORDS = "the a of cat river seven blue runs under why and é 🦜".split()  # noqa: SIM905
 BAD_FIELDS = [
@@ -137,9 +146,13 @@ def check_answer(job: Job, answer: str) -> None:
     assert reasons != ["stop"] or job.fits(text), text
 
 
-async def client(url: str, jobs: Iterator[Job], tally: Tally, patience_s: float) -> None:
+async def client(
+    url: str, jobs: Iterator[Job], tally: Tally, patience_s: float, is_bystander: bool = False
+) -> None:
+    """A bystander rests between requests, and keeps no connection for a full server to drop."""
     small_buffer = [(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)]
-    transport = httpx.AsyncHTTPTransport(verify=False, socket_options=small_buffer)
+    pool = httpx.Limits(max_keepalive_connections=0 if is_bystander else 1)
+    transport = httpx.AsyncHTTPTransport(verify=False, limits=pool, socket_options=small_buffer)
     async with httpx.AsyncClient(base_url=url, transport=transport, timeout=None) as http:
         for job in jobs:
             leaves = job.leaves_after_s is not None
@@ -155,6 +168,8 @@ async def client(url: str, jobs: Iterator[Job], tally: Tally, patience_s: float)
                 else:
                     tally.faults.append(f"{error!r} for {job.content[:200]!r}")
             tally.num_done += 1
+            if is_bystander:
+                await asyncio.sleep(0.3)
 
 
 def memory_mb() -> float:
@@ -167,12 +182,7 @@ def memory_mb() -> float:
     return total / 1e6
 
 
-def metric(url: str, name: str) -> float:
-    text = httpx.get(f"{url}/metrics", trust_env=False, timeout=60).text
-    return sum(map(float, re.findall(rf"(?m)^vllm:{name}{{.*}} (\S+)$", text)))
-
-
-async def soak(url: str, args: argparse.Namespace) -> tuple[Tally, list[float]]:
+async def send_flood(url: str, args: argparse.Namespace) -> tuple[Tally, list[float]]:
     """With the most memory that was in use during each tenth of the requests."""
     rng, tally, peaks = random.Random(args.seed), Tally(), [0.0] * 10
     jobs = (make_job(rng) for _ in range(args.requests))
@@ -186,44 +196,114 @@ async def soak(url: str, args: argparse.Namespace) -> tuple[Tally, list[float]]:
     return tally, peaks
 
 
-def leftovers(url: str) -> dict[str, float]:
+def leftovers(target: Target) -> dict[str, float]:
     names = "kv_cache_usage_perc num_requests_running num_requests_waiting engine_restarts_total"
     for _ in range(300):
-        found = {name: value for name in names.split() if (value := metric(url, name))}
+        found = {name: value for name in names.split() if (value := target.metric(name))}
         if not found:
             break
         time.sleep(0.1)
     return found
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--requests", type=int, default=10_000)
-    parser.add_argument("--max-num-seqs", type=int, default=64)
-    parser.add_argument("--patience", type=float, default=600, help="seconds that make a hang")
-    parser.add_argument("--seed", type=int, default=0)
-    args, flags = parser.parse_known_args()
-    batch = args.max_num_seqs
+def apply_caps() -> None:
+    for kind, cap in CAPS.items():
+        resource.setrlimit(kind, (cap, cap))
+
+
+@contextmanager
+def checked_server(args: argparse.Namespace, faults: list[str], *flags: str) -> Iterator[Target]:
+    """Adds to `faults` what the server has left over at the end, and tracebacks in its log."""
+    log: list[str] = []
+    with serving(args.model, *flags, *args.server_flags, log=log, setup=apply_caps) as url:
+        target = Target(url, args.patience)
+        yield target
+        try:
+            if left := leftovers(target):
+                faults.append(f"Not 0 at the end: {left}")
+            print(f"{target.metric('num_preemptions_total'):.0f} preemptions")
+        except httpx.TransportError:
+            faults.append(f"The server has gone. Its log ends:\n{''.join(log[-20:])}")
+    if starts := [number for number, line in enumerate(log) if "Traceback" in line]:
+        faults.append("".join(log[starts[0] : starts[0] + 60]))
+
+
+def flood(args: argparse.Namespace) -> list[str]:
+    batch, faults = args.max_num_seqs, []
     # The cache is small enough to preempt, and the queue to overflow.
     sizes = [f"--max-num-seqs={batch}", f"--max-num-queued-reqs={9 * batch}", "--block-size=16"]
     sizes += [f"--num-gpu-blocks-override={max(batch, 24)}", "--max-model-len=384"]
     # On a busy machine these clients lag by seconds, and would reuse connections as they close.
     sizes += [f"--http-timeout-keep-alive={args.patience:.0f}"]
-    with serving(args.model, *sizes, *flags) as url:
+    with checked_server(args, faults, *sizes) as target:
         started = time.monotonic()
-        tally, peaks = asyncio.run(soak(url, args))
+        tally, peaks = asyncio.run(send_flood(target.url, args))
         print(f"{tally.num_done} requests in {time.monotonic() - started:.0f} s")
-        if left := leftovers(url):
-            tally.faults.append(f"Not 0 at the end: {left}")
-        print(f"{metric(url, 'num_preemptions_total'):.0f} preemptions")
     for outcome, count in sorted(tally.outcomes.items()):
         print(f"{count:7} {outcome}")
     print("Peak MB in each tenth:", *(f"{peak:.0f}" for peak in peaks))
     if (growth := max(peaks[5:]) - max(peaks[:5])) > MAX_GROWTH_MB:
-        tally.faults.append(f"Memory grew by {growth:.0f} MB in the second half.")
-    print(f"{len(tally.faults)} faults", *tally.faults[:20], sep="\n")
-    sys.exit(bool(tally.faults))
+        faults.append(f"Memory grew by {growth:.0f} MB in the second half.")
+    return tally.faults + faults
+
+
+async def send_ordeals(target: Target, args: argparse.Namespace) -> Tally:
+    rng, tally, is_over = random.Random(args.seed), Tally(), False
+    # The ordeals count and freeze grammar processes, so the bystanders start none.
+    jobs = (make_job(rng) for _ in itertools.takewhile(lambda _: not is_over, itertools.count()))
+    jobs = (job for job in jobs if b"structured_outputs" not in job.content)
+    bystanders = asyncio.gather(
+        *(client(target.url, jobs, tally, args.patience, is_bystander=True) for _ in range(3))
+    )
+    for ordeal in args.rounds * [o for o in ORDEALS if re.search(args.only, o.__name__)]:
+        started, peak_mb, slowest_s = time.monotonic(), 0.0, 0.0
+        running = asyncio.create_task(asyncio.to_thread(ordeal, target))
+        try:
+            while True:
+                peak_mb = max(peak_mb, memory_mb())
+                slowest_s = max(slowest_s, await asyncio.to_thread(target.time_liveness))
+                if (await asyncio.wait([running], timeout=0.25))[0]:
+                    break
+            outcome = running.result()
+        except Exception as error:
+            await asyncio.wait([running])
+            outcome = "FAULT"
+            tally.faults.append(f"{ordeal.__name__}: {running.exception() or error!r}")
+        figures = f"{time.monotonic() - started:5.1f} s, {peak_mb:4.0f} MB, /live {slowest_s:.2f} s"
+        print(f"{ordeal.__name__:28}{figures}: {outcome}", flush=True)
+        if not memory_mb():  # the server has gone
+            break
+    is_over = True
+    await bystanders
+    return tally
+
+
+def ordeals(args: argparse.Namespace) -> list[str]:
+    faults: list[str] = []
+    with checked_server(args, faults, *SERVER_FLAGS) as target:
+        tally = asyncio.run(send_ordeals(target, args))
+    print(f"{tally.num_done} requests beside the ordeals")
+    return tally.faults + faults
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--model", default=MODEL, help="it needs a context of 4,096 tokens")
+    parser.add_argument("--requests", type=int, default=10_000, help="in the flood")
+    parser.add_argument("--max-num-seqs", type=int, default=64, help="in the flood")
+    parser.add_argument("--rounds", type=int, default=1, help="of the ordeals")
+    parser.add_argument("--only", default="", help="a pattern for the names of ordeals")
+    parser.add_argument("--patience", type=float, default=600, help="seconds that make a hang")
+    parser.add_argument("--seed", type=int, default=0)
+    args, flags = parser.parse_known_args()
+    args.server_flags = flags
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # the clients need more than 1,024
+    faults = flood(args) if args.requests else []
+    faults += ordeals(args) if args.rounds else []
+    shown = faults if len(faults) < 20 else faults[:10] + faults[-5:]  # the log's come last
+    print(f"{len(faults)} faults", *shown, sep="\n")
+    sys.exit(bool(faults))
 
 
 if __name__ == "__main__":

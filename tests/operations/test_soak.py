@@ -1,4 +1,4 @@
-"""A short, seeded run of benchmarks/soak.py."""
+"""A short, seeded run of each part of benchmarks/soak.py."""
 
 import re
 import subprocess
@@ -10,13 +10,28 @@ from paceline.children import child_environment
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "soak.py"
 
 
-def test_a_server_comes_through_a_flood_of_mixed_requests(model):
-    options = [f"--model={model}", "--requests=600", "--max-num-seqs=8", "--cpu-threads=1"]
-    options += ["--chat-template={% for m in messages %}{{ m.content }}{% endfor %}"]
+def soak(model, *options):
+    options += (
+        f"--model={model}",
+        "--cpu-threads=1",
+        "--hf-overrides.max_position_embeddings=4096",
+    )
+    options += ("--chat-template={% for m in messages %}{{ m.content }}{% endfor %}",)
     done = subprocess.run(
         [sys.executable, SCRIPT, *options], capture_output=True, text=True, env=child_environment()
     )
     assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_a_server_comes_through_a_flood_of_mixed_requests(model):
+    report = soak(model, "--requests=600", "--max-num-seqs=8", "--rounds=0")
     served = "plain: 200", "grammar: 200", "slow reader: 200"
     for outcome in (*served, "bad: 400", "early abort: hung up", "late abort: hung up"):
-        assert int(re.search(rf"(\d+) {outcome}", done.stdout)[1]) > 10
+        assert int(re.search(rf"(\d+) {outcome}", report)[1]) > 10
+
+
+def test_a_server_comes_through_the_ordeals(model):
+    report = soak(model, "--requests=0", "--only=^(?!many_large_bodies)")  # it sends a gigabyte
+    assert report.count("/live") == 13
+    assert int(re.search(r"(\d+) requests beside the ordeals", report)[1]) > 10
