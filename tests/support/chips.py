@@ -15,6 +15,7 @@ CHIPS = {
     "sm_120": Chip(170, 99 * 1024, **_NEWER),  # RTX 5090
     "gfx942": Chip(304, 64 * 1024, dependent_launch=False),  # MI300X
 }
+WITHOUT_FP8 = {"sm_80", "sm_86"}
 
 
 class AbsentDriver:

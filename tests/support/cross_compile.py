@@ -2,7 +2,7 @@
 
 A program of its own, because a process that interprets kernels cannot also compile them.
 Usage: python -m tests.support.cross_compile FOLDER_WITH_A_CONFIG [QUANTIZATION]
-           [--target sm_90|gfx942] [--all]
+           [--target sm_90|sm_120|gfx942|...] [--all]
 It compiles the kernels of the model's steps and of sampling, and with --all every other kernel.
 """
 
@@ -17,7 +17,6 @@ from dataclasses import replace
 import numpy as np
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
 from paceline.config import EngineArgs, ModelConfig
 from paceline.conformance import model as checks
@@ -25,37 +24,20 @@ from paceline.conformance.rig import Rig
 from paceline.models import find_model
 from paceline.models.checkpoint import DummyCheckpoint
 from paceline.ops import keep_columns
-from paceline.platforms.gpu.launcher import Chip, Launcher
+from paceline.platforms.gpu.launcher import Launcher
 from paceline.platforms.gpu.rocm import AmdLauncher, fp8_type
 from paceline.platforms.tensors import AttentionLayer, BatchShape, Routing
 from paceline.worker.rows import RowWriter
+from tests.support.chips import CHIPS, WITHOUT_FP8, AbsentDriver
 from tests.support.interpreter import InterpretedFnuzOps, InterpretedOps
-
-H100 = Chip(num_processors=132, shared_memory=227 * 1024, dependent_launch=True, copies_tiles=True)
-MI300X = Chip(num_processors=304, shared_memory=64 * 1024, dependent_launch=False)
-TARGETS = {"sm_90": GPUTarget("cuda", 90, 32), "gfx942": GPUTarget("hip", "gfx942", 64)}
-
-
-class AbsentDriver:
-    def __init__(self, target="sm_90"):
-        self.target = TARGETS[target]
-
-    def get_current_device(self):
-        return 0
-
-    def get_current_stream(self, device):
-        return 0
-
-    def get_current_target(self):
-        return self.target
 
 
 class Compiler(Launcher):
-    def __init__(self, chip=H100):
+    def __init__(self, chip):
         super().__init__(chip)
         self.seen = set()
 
-    def run(self, kernel, grid, *args, **settings):
+    def _launch(self, kernel, grid, args, settings):
         started = time.monotonic()
         compiled = kernel.warmup(*args, grid=grid, **settings)
         if compiled.hash not in self.seen:
@@ -98,9 +80,11 @@ def run_steps(ops, model, tables):
     ops.score(logits, chosen, no_ids, np.ones(2, np.float32), top_n=1, normalize=True)
 
 
-def run_other_products(ops):
+def run_other_products(ops, has_fp8):
     rig, chip = Rig("compiler", ops, torch.bfloat16), ops._launcher.chip
     for name, rows in (("int4", 1), ("int8", 1), ("fp8", 1), ("int4", 16), ("fp8", 16)):
+        if name == "fp8" and not has_fp8:
+            continue
         weight = ops.pack_linear(rig.weights(ops, 256, 1024, checks.FORMATS[name], seed=0))
         ops.linear(rig.random(rows, 1024, seed=0), weight)
     if chip.dependent_launch:
@@ -112,7 +96,7 @@ def run_other_products(ops):
     checks.mixture(rig, ops, rig.random(40, 256, seed=0), 8, Routing(2, True))
 
 
-def run_other_ops(ops, spec, tables, fp8):
+def run_other_ops(ops, spec, tables, narrowest):
     x, ids = torch.zeros(2, 1024, dtype=torch.bfloat16), ops.upload(np.zeros(2, np.int32))
     keep_columns(ops, ops.take(x, ids), ids, width=16)
     ops.following_tokens(tables, BatchShape(2, 2, 0))
@@ -123,7 +107,7 @@ def run_other_ops(ops, spec, tables, fp8):
     ops.look_up(tables, 2, 1, 4, 3)
 
     qkv = x.new_zeros(130, (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim)
-    for library, cache_dtype in ((None, fp8), (lambda q, *_: q, x.dtype)):
+    for library, cache_dtype in ((None, narrowest), (lambda q, *_: q, x.dtype)):
         ops._library, ops._cache_dtype = library, cache_dtype
         batch = ops.gather_inputs(tables, BatchShape(130, 2, 2), [spec])
         ops.attention(qkv, AttentionLayer(spec, None), ops.new_cache(spec, 1, 64), batch)
@@ -131,10 +115,10 @@ def run_other_ops(ops, spec, tables, fp8):
 
 def main(folder, quantization=None, target="sm_90", all=False):
     triton.runtime.driver.set_active(AbsentDriver(target))
-    if target == "sm_90":
-        ops = InterpretedOps(torch.bfloat16, Compiler())
+    if target.startswith("sm_"):
+        ops = InterpretedOps(torch.bfloat16, Compiler(CHIPS[target]))
     else:
-        ops = InterpretedFnuzOps(torch.bfloat16, AmdCompiler(MI300X, target))
+        ops = InterpretedFnuzOps(torch.bfloat16, AmdCompiler(CHIPS[target], target))
     if quantization == "fp8":
         ops._cache_dtype = fp8_type(target)
     args = EngineArgs(folder, hf_overrides={"num_hidden_layers": 1}, quantization=quantization)
@@ -143,14 +127,16 @@ def main(folder, quantization=None, target="sm_90", all=False):
     tables = RowWriter(ops, 1024, 128, 64).tables
     run_steps(ops, model, tables)
     if all:
-        run_other_products(ops)
-        run_other_ops(ops, model.attention_specs[0], tables, fp8_type(target))
+        has_fp8 = target not in WITHOUT_FP8
+        run_other_products(ops, has_fp8)
+        narrowest = fp8_type(target) if has_fp8 else torch.bfloat16
+        run_other_ops(ops, model.attention_specs[0], tables, narrowest)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("folder")
     parser.add_argument("quantization", nargs="?")
-    parser.add_argument("--target", choices=TARGETS, default="sm_90")
+    parser.add_argument("--target", choices=CHIPS, default="sm_90")
     parser.add_argument("--all", action="store_true")
     main(**vars(parser.parse_args()))

@@ -21,7 +21,7 @@ from paceline.platforms.gpu.launcher import Launcher
 from paceline.platforms.gpu.weights import GpuExperts, GpuWeight
 from paceline.platforms.tensors import AttentionLayer, AttentionSpec, BatchShape, Norm, Routing
 from paceline.worker.rows import RowWriter
-from tests.support.chips import CHIPS, AbsentDriver
+from tests.support.chips import CHIPS, WITHOUT_FP8, AbsentDriver
 from tests.support.interpreter import InterpretedOps
 
 TENSOR_MEMORY_COLUMNS = 512  # where sm_100 keeps its sums
@@ -111,12 +111,11 @@ def run_attention(ops, dtype):
 
 def collect(target):
     """Float16 takes the same tiles and memory as bfloat16."""
-    launches, capability = {}, int(target.removeprefix("sm_"))
-    has_fp8 = capability >= 89
+    launches, has_fp8 = {}, target not in WITHOUT_FP8
     forms = [form for form in _FORMATS if has_fp8 or "fp8" not in form]
     modes = product((torch.bfloat16, torch.float32), (False, True), {False, has_fp8})
     for dtype, deterministic, fp8_cache in modes:
-        rounds = fp8_cache and capability >= 90
+        rounds = fp8_cache and CHIPS[target].dependent_launch  # on Hopper and later
         chip = replace(CHIPS[target], deterministic=deterministic, rounds_activations=rounds)
         ops = InterpretedOps(dtype, Collector(chip, launches))
         ops._cache_dtype = _FP8 if fp8_cache else dtype
