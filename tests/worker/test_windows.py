@@ -27,8 +27,8 @@ SCORED = SamplingParams(
 )
 
 
-def write_gemma(folder):
-    layers = {"num_hidden_layers": 6, "layer_types": [SLIDING, SLIDING, FULL] * 2}
+def write_gemma(folder, kinds=(SLIDING, SLIDING, FULL) * 2):
+    layers = {"num_hidden_layers": len(kinds), "layer_types": list(kinds)}
     return write_tiny_model(folder, "gemma3_text", head_dim=32, sliding_window=17, **layers)
 
 
@@ -63,10 +63,12 @@ def test_windows_in_bfloat16_in_each_graph_mode(gemma, mode):
 
 
 @pytest.mark.parametrize("option", ["tensor_parallel_size", "pipeline_parallel_size"])
-def test_all_ranks_agree_on_the_block_tables(gemma, option):
-    results, groups, _ = run_in_a_tight_cache(gemma, distributed_timeout_seconds=120, **{option: 2})
-    assert groups == (CacheGroup(None, 1), CacheGroup(17, 2))
-    check(gemma, results)
+def test_all_ranks_agree_on_the_block_tables(tmp_path, option):
+    """As stages, these are three layers and two, and only one of the stages has full attention."""
+    model = write_gemma(tmp_path, [SLIDING] * 4 + [FULL])
+    results, groups, _ = run_in_a_tight_cache(model, distributed_timeout_seconds=120, **{option: 2})
+    assert groups == (CacheGroup(None, 1), CacheGroup(17, 4 if option.startswith("tensor") else 2))
+    check(model, results)
 
 
 @pytest.mark.parametrize("method", [None, "ngram", "draft_model", "eagle"])

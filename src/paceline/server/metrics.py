@@ -122,7 +122,9 @@ class _ReplicaMetrics:
         counter = series.counter
         self._prompt_tokens = counter("prompt_tokens", "Prompt tokens processed.")
         self._generation_tokens = counter("generation_tokens", "Tokens generated.")
-        self._preemptions = counter("num_preemptions", "Sequences put back for lack of cache.")
+        self._preemptions = counter(
+            "num_preemptions", "Sequences put back to make room for others."
+        )
         self._cache_queries = counter("prefix_cache_queries", "Tokens looked up in the cache.")
         self._cache_hits = counter("prefix_cache_hits", "Tokens found in the cache.")
         self._restarts = counter("engine_restarts", "Engine processes started after a failure.")

@@ -8,6 +8,7 @@ import torch
 
 from paceline.config import EngineArgs
 from paceline.conformance.attention import Paged
+from paceline.conformance.block_tables import check_shared_memory_and_freed_blocks
 from paceline.platforms import select_platform
 from paceline.platforms.tensors import AttentionSpec
 from tests.support.rig import Rig
@@ -41,3 +42,9 @@ def test_prefill_decode_and_mixed_steps(dtype, block_size, attention):
         ]
 
     rig.assert_close(procedure)
+
+
+def test_block_tables_share_memory_and_freed_blocks_are_not_read():
+    args = EngineArgs("unused", attention_backend="PALLAS")
+    rig = Rig("tpu", select_platform("tpu").create_ops(torch.float32, args), torch.float32)
+    check_shared_memory_and_freed_blocks(rig, 16)
