@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from paceline.children import child_environment
+from paceline.process import child_environment
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "soak.py"
 
