@@ -1,8 +1,13 @@
 """`paceline chat`, `complete` and `bench serve`, against the servers that these tests share."""
 
+import asyncio
 import json
 import socket
 
+import pytest
+
+from paceline.cli.client import Client, ServerError
+from paceline.exceptions import ConfigError
 from tests.server.launch import run, serving
 
 
@@ -44,6 +49,27 @@ def test_a_server_that_is_not_there():
         unused.bind(("127.0.0.1", 0))
         result = run("chat", "--url", f"http://127.0.0.1:{unused.getsockname()[1]}/v1", "-q", "Hi")
     assert result.returncode == 1 and "Is a server running there?" in result.stderr
+
+
+@pytest.mark.parametrize("url", ["localhost:8000", "ftp://127.0.0.1", "http://127.0.0.1:port"])
+def test_a_malformed_url(url):
+    with pytest.raises(ConfigError, match="is not a URL like"):
+        asyncio.run(Client(url, None).first_model("/models"))
+
+
+def test_a_reply_that_is_cut_short_is_an_error():
+    async def answer(reader, writer):
+        await reader.readuntil(b"{}")
+        writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: 99\r\n\r\ndata: {}\n\n")
+        writer.close()
+
+    async def ask():
+        async with await asyncio.start_server(answer, "127.0.0.1", 0) as server:
+            client = Client(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", None)
+            return [event async for event in client.events("/completions", {})]
+
+    with pytest.raises(ServerError, match="in the middle of a reply"):
+        asyncio.run(ask())
 
 
 def bench(server, tmp_path, *flags):
