@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Generic, TypeAlias, TypeVar
 
 from paceline import plugins
@@ -57,12 +58,21 @@ def found_natively(
     model: _Loaded, network: Network, weight_format: WeightFormat
 ) -> FoundModel[_Loaded]:
     """`model` is ready to run once `network` has loaded."""
+    # Not a closure: the traceback of a failed load would keep that, and so the weights, alive.
+    return FoundModel(weight_format, network, partial(_load, model, network, weight_format))
 
-    def load(ops: Ops, checkpoint: Checkpoint, dtype: str, max_len: int) -> _Loaded:
-        network.load(Loader(ops, checkpoint, weight_format, max_len))
-        return model
 
-    return FoundModel(weight_format, network, load)
+def _load(
+    model: _Loaded,
+    network: Network,
+    weight_format: WeightFormat,
+    ops: Ops,
+    checkpoint: Checkpoint,
+    dtype: str,
+    max_len: int,
+) -> _Loaded:
+    network.load(Loader(ops, checkpoint, weight_format, max_len))
+    return model
 
 
 def _find_family(config: ModelConfig, args: EngineArgs) -> Family | None:
