@@ -9,7 +9,7 @@ from benchmarks.compare.workloads import SETS, WORKLOADS
 from benchmarks.cpu import footprint, quality, speed
 from benchmarks.cpu.bench import FORMATS, Bench
 from paceline.platforms.cpu import kernels
-from paceline.platforms.host import usable_cores
+from paceline.process.host import usable_cores
 
 SUITES = {
     "rates": speed.rates,

@@ -12,7 +12,8 @@ from paceline.engine.scheduler import Scheduler
 from paceline.exceptions import ConfigError
 from paceline.messages import CacheGroup, EngineInfo, EngineRequest, SamplingSpec
 from paceline.platforms.cpu import CpuPlatform
-from paceline.platforms.tensors import AttentionSpec, MemoryUsage
+from paceline.platforms.tensors import AttentionSpec
+from paceline.process.host import MemoryUsage
 from paceline.worker.memory import CachePlanner, Limits
 from paceline.worker.protocol import StepResult
 from tests.speculation import heads, support

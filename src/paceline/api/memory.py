@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from paceline.platforms.host import HostMemory
+from paceline.process.host import HostMemory
 
 
 def process_memory() -> int:

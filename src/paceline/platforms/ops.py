@@ -25,7 +25,6 @@ from paceline.platforms.tensors import (
     ExpertWeights,
     LayerCache,
     LinearWeight,
-    MemoryUsage,
     Norm,
     Routing,
     RowTables,
@@ -33,6 +32,7 @@ from paceline.platforms.tensors import (
     Tensor,
 )
 from paceline.platforms.weights import Weights
+from paceline.process.host import MemoryUsage
 
 Fetch: TypeAlias = Callable[[], list[np.ndarray]]
 

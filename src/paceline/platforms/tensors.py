@@ -169,9 +169,3 @@ class Scores(NamedTuple):
     ranks: Tensor  # int32 [n, 1 + E]: 1 + the number of strictly greater logits
     top_ids: Tensor  # int32 [n, top_n]: best first, and the lower id first among equals
     top_values: Tensor  # float32 [n, top_n]
-
-
-class MemoryUsage(NamedTuple):
-    total: int  # bytes, within the container's limit
-    free: int
-    used: int  # taken since this `Ops` was made

@@ -17,7 +17,7 @@ from paceline.models.network import Network
 from paceline.models.shard import Shard
 from paceline.platforms import Platform, select_platform
 from paceline.platforms.collectives import Ranks
-from paceline.platforms.host import usable_cores
+from paceline.process.host import usable_cores
 from paceline.worker.setup import Setup
 
 logger = logging.getLogger(__name__)

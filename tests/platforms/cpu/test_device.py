@@ -15,8 +15,8 @@ from paceline.config import EngineArgs
 from paceline.exceptions import EngineDeadError
 from paceline.platforms.cpu import CpuPlatform
 from paceline.platforms.cpu.kernels import Kernels
-from paceline.platforms.host import usable_cores
 from paceline.platforms.tensors import AttentionSpec
+from paceline.process.host import usable_cores
 
 MIB = 1 << 20
 

@@ -13,8 +13,9 @@ from paceline.platforms.ascend.device import Npu, aligned, runtime
 from paceline.platforms.ascend.experts import Experts, stack_experts
 from paceline.platforms.ascend.graphs import Recorder
 from paceline.platforms.ops import Fetch, MemoryOps
-from paceline.platforms.tensors import Activation, AttentionSpec, MemoryUsage, Routing, Tensor
+from paceline.platforms.tensors import Activation, AttentionSpec, Routing, Tensor
 from paceline.platforms.weights import Weights
+from paceline.process.host import MemoryUsage
 
 # What a profile run does not see: graphs, HCCL's buffers, and copies of long contexts.
 _HEADROOM_BYTES = 2**30

@@ -15,8 +15,8 @@ from paceline.platforms.cpu.model_ops import CpuModelOps
 from paceline.platforms.cpu.products import Products
 from paceline.platforms.cpu.sampling_ops import CpuSamplingOps
 from paceline.platforms.cpu.sdpa import SDPA_PREFILL, TORCH_SDPA
-from paceline.platforms.host import usable_cores
 from paceline.platforms.ops import Ops
+from paceline.process.host import usable_cores
 
 __all__ = ["CpuPlatform", "KernelsUnavailable"]
 

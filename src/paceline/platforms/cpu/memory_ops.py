@@ -12,11 +12,11 @@ from paceline.platforms.cpu.device import Device
 from paceline.platforms.cpu.layouts import Cache, Format, PackedExperts, PackedWeight
 from paceline.platforms.cpu.memory import Array, ScratchPool, WordType
 from paceline.platforms.cpu.packing import Packer
-from paceline.platforms.host import HostMemory
 from paceline.platforms.ops import Fetch, MemoryOps
 from paceline.platforms.pieces import Graph
-from paceline.platforms.tensors import Activation, AttentionSpec, MemoryUsage, Routing
+from paceline.platforms.tensors import Activation, AttentionSpec, Routing
 from paceline.platforms.weights import Weights
+from paceline.process.host import HostMemory, MemoryUsage
 
 
 class CpuMemoryOps(MemoryOps):

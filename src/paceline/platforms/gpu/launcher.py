@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import triton
 
-from paceline.platforms.host import usable_cores
+from paceline.process.host import usable_cores
 
 
 @dataclass(frozen=True)

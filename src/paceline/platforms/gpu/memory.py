@@ -12,8 +12,9 @@ from paceline.platforms.gpu.attention import padded_dim
 from paceline.platforms.gpu.recorder import Recorder
 from paceline.platforms.ops import Fetch, MemoryOps
 from paceline.platforms.pieces import Graph
-from paceline.platforms.tensors import Activation, AttentionSpec, MemoryUsage, Routing, Tensor
+from paceline.platforms.tensors import Activation, AttentionSpec, Routing, Tensor
 from paceline.platforms.weights import Weights
+from paceline.process.host import MemoryUsage
 
 # What a profile run does not see: graphs, kernels loaded later, and the allocator's rounding.
 _HEADROOM_BYTES = 512 * 2**20

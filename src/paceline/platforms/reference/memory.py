@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from paceline.platforms.host import HostMemory
 from paceline.platforms.ops import Fetch, MemoryOps
-from paceline.platforms.tensors import Activation, AttentionSpec, MemoryUsage, Routing
+from paceline.platforms.tensors import Activation, AttentionSpec, Routing
 from paceline.platforms.weights import Quantized, Weights
+from paceline.process.host import HostMemory, MemoryUsage
 
 
 @dataclass(frozen=True)

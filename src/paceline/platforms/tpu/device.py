@@ -14,9 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from paceline.platforms.host import HostMemory
-from paceline.platforms.tensors import MemoryUsage
 from paceline.platforms.tpu.cells import Cell, Program, Signature, array_of
+from paceline.process.host import HostMemory, MemoryUsage
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from paceline.platforms.ops import Fetch, MemoryOps
-from paceline.platforms.tensors import Activation, AttentionSpec, MemoryUsage, Routing
+from paceline.platforms.tensors import Activation, AttentionSpec, Routing
 from paceline.platforms.tpu import graph
 from paceline.platforms.tpu.buckets import padded
 from paceline.platforms.tpu.cells import Cell
@@ -20,6 +20,7 @@ from paceline.platforms.tpu.programs.attention import cache_width
 from paceline.platforms.tpu.programs.experts import Experts
 from paceline.platforms.tpu.programs.layers import Matrix
 from paceline.platforms.weights import Quantized, Weights
+from paceline.process.host import MemoryUsage
 
 _TYPES_THAT_NUMPY_LACKS = {
     torch.bfloat16: (torch.int16, jnp.bfloat16),

@@ -5,10 +5,9 @@ import os
 import resource
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
-
-from paceline.platforms.tensors import MemoryUsage
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
@@ -34,6 +33,12 @@ def usable_cores(root: Path = _CGROUP_ROOT, membership: Path = _OWN_CGROUPS) -> 
         if len(quota) == 2 and quota[0].isdigit():
             cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
     return max(cores, 1)
+
+
+class MemoryUsage(NamedTuple):
+    total: int  # bytes, within the container's limit
+    free: int
+    used: int  # taken since the measuring began, which for a device is when its `Ops` was made
 
 
 class HostMemory:

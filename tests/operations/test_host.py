@@ -3,7 +3,7 @@ import resource
 import psutil
 import pytest
 
-from paceline.platforms.host import HostMemory, usable_cores
+from paceline.process.host import HostMemory, usable_cores
 
 MIB = 2**20
 VERSION_2 = {
