@@ -44,10 +44,17 @@ class Channel(Generic[T]):
         self.write(encode(message))
 
     def write(self, data: bytes) -> None:
-        had_backlog = bool(self._outbox)
-        self._outbox += data
-        if not had_backlog and not self._flush() and self._watch_writes:
-            self._watch_writes(True)
+        if self._outbox:
+            self._outbox += data
+            return
+        try:  # nearly always, the socket takes it all
+            num_sent = self.socket.send(data, _NO_SIGPIPE)
+        except OSError:  # it is full or closed, which `_flush` tells apart
+            num_sent = 0
+        if num_sent < len(data):
+            self._outbox += data[num_sent:]
+            if not self._flush() and self._watch_writes:
+                self._watch_writes(True)
 
     def receive(self) -> list[T] | None:
         """The messages that one read completes, or None once the peer has gone."""
