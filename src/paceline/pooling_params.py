@@ -13,7 +13,6 @@ Padding = Literal["max_length", "do_not_pad"]
 class PoolingParams:
     dimensions: int | None = None  # keep so many of a Matryoshka embedding's leading values
     use_activation: bool | None = None  # normalise an embedding, or apply a score's sigmoid
-    normalize: bool | None = None  # an older name of use_activation
     truncate_prompt_tokens: int | None = None  # -1 keeps what fits the context
     truncation_side: Side | None = None  # None is the tokenizer's, which is mostly "right"
     padding: Padding | None = None  # "max_length" fills the context with the pad token
@@ -24,11 +23,8 @@ class PoolingParams:
             self.dimensions = checks.integer("dimensions", self.dimensions, 1)
         if not isinstance(self.prompt_name, str | None):
             raise checks.wrong("prompt_name", "text", self.prompt_name)
-        for name in ("use_activation", "normalize"):
-            if getattr(self, name) is not None:
-                checks.flag(name, getattr(self, name))
-        if {self.use_activation, self.normalize} == {True, False}:
-            raise checks.wrong("normalize", "left out, or equal to use_activation", self.normalize)
+        if self.use_activation is not None:
+            checks.flag("use_activation", self.use_activation)
         if (keep := self.truncate_prompt_tokens) is not None:
             if not checks.is_integer(keep) or not (keep == -1 or keep > 0):
                 raise checks.wrong("truncate_prompt_tokens", "a positive integer, or -1", keep)

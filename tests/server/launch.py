@@ -150,7 +150,8 @@ class Server:
 def serving(folder, *flags, env=None, key=None, may_log_errors=False, **settings):
     log_path = folder / "server.log"
     with log_path.open("w") as log:
-        process = start("serve", *flags, "--port", "0", env=env, stdout=log, stderr=log, **settings)
+        words = "serve", "--seed=0", *flags, "--port", "0"  # so that sampling tests repeat
+        process = start(*words, env=env, stdout=log, stderr=log, **settings)
     try:
         server = Server(process, log_path, key)
         with server.http:

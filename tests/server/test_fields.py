@@ -169,7 +169,7 @@ FIELDS = [
             {"input": "Hi"},
             POOLING + "input add_special_tokens encoding_format dimensions",
             MEDIA + "messages add_generation_prompt continue_final_message chat_template "
-            "chat_template_kwargs embed_dtype endianness",
+            "chat_template_kwargs normalize embed_dtype endianness",
             "user",
         ),
     ),

@@ -25,7 +25,7 @@ class _Session:
     def __init__(self, engine: "Engine", parent: Channel[wire.Command]) -> None:
         self._engine = engine
         self._parent = parent
-        self._checks: dict[int, CompiledGrammar] = {}  # by ticket, until the parent has been told
+        self._checks: dict[int, CompiledGrammar] = {}  # by query_id, until the parent has been told
 
     def turn(self) -> bool:
         """Obey what has arrived, and take one step. False once the parent has gone."""
@@ -40,8 +40,10 @@ class _Session:
         if has_news:
             parent.send(wire.Stepped(engine.step(), engine.stats()))
         if checks:
-            for ticket in [ticket for ticket, grammar in checks.items() if not grammar.is_pending]:
-                parent.send(wire.Answer(ticket, checks.pop(ticket).error))
+            for query_id in [
+                query_id for query_id, grammar in checks.items() if not grammar.is_pending
+            ]:
+                parent.send(wire.Answer(query_id, checks.pop(query_id).error))
         return True
 
     def _obey(self, command: wire.Command) -> None:
@@ -51,30 +53,30 @@ class _Session:
         elif isinstance(command, wire.Abort):
             self._engine.abort(command.sequence_ids)
         elif isinstance(command, wire.Ask):
-            self._answer(command.ticket, command.question)
+            self._answer(command.query_id, command.query)
         elif isinstance(command, wire.Withdraw):
-            if grammar := self._checks.pop(command.ticket, None):
+            if grammar := self._checks.pop(command.query_id, None):
                 self._engine.grammars.abandon(grammar)
         else:
             self._engine.check_health()
             self._parent.send(wire.Pong())
 
-    def _answer(self, ticket: int, question: wire.Question) -> None:
+    def _answer(self, query_id: int, query: wire.Query) -> None:
         engine, send = self._engine, self._parent.send
-        if isinstance(question, wire.CheckGrammar):
-            self._checks[ticket] = engine.grammars.compile(question.grammar)
-        elif isinstance(question, wire.CheckAdapter):
-            send(wire.Answer(ticket, engine.check_adapter(question.adapter)))
-        elif isinstance(question, wire.ResetPrefixCache):
-            send(wire.Answer(ticket, engine.reset_prefix_cache()))
+        if isinstance(query, wire.CheckGrammar):
+            self._checks[query_id] = engine.grammars.compile(query.grammar)
+        elif isinstance(query, wire.CheckAdapter):
+            send(wire.Answer(query_id, engine.check_adapter(query.adapter)))
+        elif isinstance(query, wire.ResetPrefixCache):
+            send(wire.Answer(query_id, engine.reset_prefix_cache()))
         else:
-            arguments = question.method, question.timeout, tuple(question.args), question.kwargs
+            arguments = query.method, query.timeout, tuple(query.args), query.kwargs
             try:
-                send(wire.Answer(ticket, engine.collective_rpc(*arguments)))
+                send(wire.Answer(query_id, engine.collective_rpc(*arguments)))
             except EngineDeadError:
                 raise
             except Exception as error:
-                send(wire.Answer(ticket, error=wire.Failed(*encode_error(error))))
+                send(wire.Answer(query_id, error=wire.Failed(*encode_error(error))))
 
 
 def _serve(parent: Channel[wire.Command], cleanup: ExitStack) -> None:

@@ -14,7 +14,7 @@ _MAX_REMEMBERED = 4096
 
 
 class GrammarChecks:
-    def __init__(self, ask: Callable[[wire.Question], Awaitable[str | None]]) -> None:
+    def __init__(self, ask: Callable[[wire.Query], Awaitable[str | None]]) -> None:
         self._ask = ask
         self._passed: OrderedDict[bytes, None] = OrderedDict()  # digests, oldest first
 

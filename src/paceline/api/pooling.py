@@ -247,12 +247,12 @@ class PoolingAdmission:
             num_pads = self._max_model_len - len(prompt.token_ids)
             prompt.token_ids += [self._pad_token_id()] * num_pads
             token_types += (0,) * (num_pads if token_types else 0)
-        choices = params.use_activation, params.normalize, self._pooling.use_activation
-        use_activation = next(choice for choice in choices if choice is not None)
+        asked = params.use_activation
+        use_activation = self._pooling.use_activation if asked is None else asked
         # sentence-transformers cuts to truncate_dim after it normalises. A caller who asks for
         # unit length gets the cut first.
         size = self._pooling.size if self._pooling.task == "embed" else None
-        dimensions = params.dimensions or (size if any(choices[:2]) else None)
+        dimensions = params.dimensions or (size if asked else None)
         num_unpooled = min(num_unpooled, len(prompt.token_ids) - 1)
         return PoolingRequest(
             EngineRequest(

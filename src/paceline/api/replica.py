@@ -58,8 +58,8 @@ class Owner(Protocol):
 
 
 @dataclass
-class _Asked:
-    question: wire.Question
+class _Pending:
+    query: wire.Query
     answer: asyncio.Future[Any]
     num_failures: int = 0
 
@@ -79,8 +79,8 @@ class Replica:
         self.args = args
         self._owner = owner
         self._budget = RestartBudget(args.max_engine_restarts)
-        self._asked: dict[int, _Asked] = {}
-        self._tickets = itertools.count()
+        self._pending: dict[int, _Pending] = {}
+        self._query_ids = itertools.count()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._starting = threading.RLock()  # `hang_up` can come from any thread
@@ -138,17 +138,19 @@ class Replica:
         if sequence_ids:
             self._send(wire.Abort(sequence_ids))
 
-    async def ask(self, question: wire.Question) -> Any:
+    async def ask(self, query: wire.Query) -> Any:
         """During a restart, the next engine answers."""
-        ticket = next(self._tickets)
-        asked = self._asked[ticket] = _Asked(question, asyncio.get_running_loop().create_future())
-        self._send(wire.Ask(ticket, question))
+        query_id = next(self._query_ids)
+        pending = self._pending[query_id] = _Pending(
+            query, asyncio.get_running_loop().create_future()
+        )
+        self._send(wire.Ask(query_id, query))
         try:
-            return await asked.answer
+            return await pending.answer
         except asyncio.CancelledError:
-            if isinstance(question, wire.CheckGrammar) and ticket in self._asked:
-                del self._asked[ticket]
-                self._send(wire.Withdraw(ticket))
+            if isinstance(query, wire.CheckGrammar) and query_id in self._pending:
+                del self._pending[query_id]
+                self._send(wire.Withdraw(query_id))
             raise
 
     def sleep(self) -> None:
@@ -156,7 +158,7 @@ class Replica:
             self.state = "asleep"
             self._dismiss(EXIT_GRACE_S)
             self.in_flight.pause()
-            self._fail_questions(EngineAsleepError(ASLEEP))
+            self._fail_queries(EngineAsleepError(ASLEEP))
             self._owner.on_emptied(self, None)
 
     def wake(self, files: Fingerprint) -> None:
@@ -183,7 +185,7 @@ class Replica:
         if self._process is not None:
             self._process.channel.close()
         self._process = self._leaving = None
-        self._fail_questions(EngineDeadError(reason))
+        self._fail_queries(EngineDeadError(reason))
 
     def _send(self, command: wire.Command) -> None:
         if self.state == "serving" and self._process is not None:
@@ -214,8 +216,8 @@ class Replica:
             return
         self._watchdog.has_progressed = True
         if isinstance(event, wire.Answer):
-            asked = self._asked.pop(event.ticket, None)  # None if it was withdrawn
-            if asked is not None and not (answer := asked.answer).done():
+            pending = self._pending.pop(event.query_id, None)  # None if it was withdrawn
+            if pending is not None and not (answer := pending.answer).done():
                 if event.error is None:
                     answer.set_result(event.value)
                 else:
@@ -251,8 +253,8 @@ class Replica:
         self.state, self._backoff_s, self._files_differ = "serving", 0.0, False
         self._budget.note_ready()
         self._watchdog = self._new_watchdog()
-        for ticket, asked in self._asked.items():
-            self._send(wire.Ask(ticket, asked.question))
+        for query_id, pending in self._pending.items():
+            self._send(wire.Ask(query_id, pending.query))
         self._owner.on_ready(self)
         self.in_flight.resume()
 
@@ -262,7 +264,7 @@ class Replica:
         self._process.was_lost, self._failure = True, failure
         if self.state == "serving":
             self.state = "restarting"
-            self._fail_suspect_questions()
+            self._fail_suspect_queries()
             poison = self.in_flight.note_failure()
             self._budget.found_poison = poison is not None
             self._owner.on_emptied(self, poison)
@@ -351,33 +353,33 @@ class Replica:
         except Exception as error:
             self._owner.on_error(error)
 
-    def _fail_suspect_questions(self) -> None:
-        """Fail the pending questions that may have crashed the engine. The others are asked again.
+    def _fail_suspect_queries(self) -> None:
+        """Fail the pending queries that may have crashed the engine. The others are asked again.
 
         A worker call is never repeated, as it may have side effects. A grammar check always is,
         as it runs in another process. Anything else gets one more try.
         """
-        for ticket, asked in list(self._asked.items()):
-            asked.num_failures += not isinstance(asked.question, wire.CheckGrammar)
-            may_repeat = not isinstance(asked.question, wire.CallWorkers)
-            if asked.num_failures > may_repeat:
+        for query_id, pending in list(self._pending.items()):
+            pending.num_failures += not isinstance(pending.query, wire.CheckGrammar)
+            may_repeat = not isinstance(pending.query, wire.CallWorkers)
+            if pending.num_failures > may_repeat:
                 error = EngineDeadError("The engine failed during this call, and is restarting.")
-                _fail(self._asked.pop(ticket), error)
+                _fail(self._pending.pop(query_id), error)
 
     def _new_watchdog(self, allowance_s: float = 0.0) -> Watchdog:
         if num_ranks(self.args) > 1:  # let the executor time out first: it can name the rank
             allowance_s += self.args.distributed_timeout_seconds
         return Watchdog(self.args.engine_stall_timeout, allowance_s)
 
-    def _fail_questions(self, error: Exception) -> None:
-        while self._asked:
-            _fail(self._asked.popitem()[1], error)
+    def _fail_queries(self, error: Exception) -> None:
+        while self._pending:
+            _fail(self._pending.popitem()[1], error)
 
     def _log(self, level: int, message: str) -> None:
         name = f"Replica {self.index}: " if self.args.data_parallel_size > 1 else ""
         logger.log(level, "%s%s", name, message)
 
 
-def _fail(asked: _Asked, error: Exception) -> None:
-    if not asked.answer.done() and not asked.answer.get_loop().is_closed():
-        asked.answer.set_exception(error)
+def _fail(pending: _Pending, error: Exception) -> None:
+    if not pending.answer.done() and not pending.answer.get_loop().is_closed():
+        pending.answer.set_exception(error)

@@ -107,14 +107,14 @@ class ReplicaSet:
             for request in group:
                 self._close(request)
 
-    async def ask(self, question: wire.Question) -> Any:
+    async def ask(self, query: wire.Query) -> Any:
         """Ask the replica with the least load."""
         self.require_awake()
-        return await min(self._usable(), key=lambda r: r.in_flight.num_sequences).ask(question)
+        return await min(self._usable(), key=lambda r: r.in_flight.num_sequences).ask(query)
 
-    async def ask_all(self, question: wire.Question) -> list[Any]:
+    async def ask_all(self, query: wire.Query) -> list[Any]:
         self.require_awake()
-        return await asyncio.gather(*(r.ask(question) for r in self._remaining()))
+        return await asyncio.gather(*(r.ask(query) for r in self._remaining()))
 
     async def call_workers(self, call: wire.CallWorkers, read_only: bool) -> list[Any]:
         self.require_awake()

@@ -85,18 +85,18 @@ def checked(call: CallWorkers) -> CallWorkers:
         raise ValidationError(f"collective_rpc takes plain data only: {error}") from None
 
 
-Question = ResetPrefixCache | CheckGrammar | CheckAdapter | CallWorkers
+Query = ResetPrefixCache | CheckGrammar | CheckAdapter | CallWorkers
 
 
 class Ask(_Message):
-    ticket: int
-    question: Question
+    query_id: int
+    query: Query
 
 
 class Withdraw(_Message):
-    """Nobody waits for this ticket's answer any more, so work on it can stop."""
+    """Nobody waits for this query's answer any more, so work on it can stop."""
 
-    ticket: int
+    query_id: int
 
 
 class Ready(_Message):
@@ -124,7 +124,7 @@ class Failed(_Message):
 
 
 class Answer(_Message):
-    ticket: int
+    query_id: int
     value: Any = None
     error: Failed | None = None
 

@@ -150,6 +150,7 @@ EMBEDDINGS: Refusals = {
     "chat_template_kwargs": _CONVERSATION_INPUT,
     "add_generation_prompt": _CONVERSATION_INPUT._replace(harmless=(False,)),
     "continue_final_message": _CONVERSATION_INPUT._replace(harmless=(False,)),
+    "normalize": Unsupported("the form that `use_activation` replaced"),
     "embed_dtype": Unsupported("another number format", ("float32",)),
     "endianness": Unsupported("another byte order", ("native", "little")),
 }

@@ -54,7 +54,6 @@ class EmbeddingRequest(_PoolingRequest, kw_only=True):
     input: str | list[str | TokenId | list[TokenId]]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Count | None = None
-    normalize: bool | None = None
     prompt_name: str | None = None
     add_special_tokens: bool = True
 
@@ -138,7 +137,6 @@ async def create_embeddings(call: Call, request: EmbeddingRequest) -> EmbeddingL
     options = request.options(
         call,
         dimensions=request.dimensions,
-        normalize=request.normalize,
         prompt_name=request.prompt_name,
     )
     await request.begin(call, "input", prompts, sum(map(num_chars, prompts)))
