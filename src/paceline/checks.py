@@ -67,6 +67,8 @@ def convert(name: str, value: Any, kind: Any, subject: str = "") -> Any:
 
 
 def integer(name: str, value: Any, low: int, high: int = INT64_MAX) -> int:
+    if type(value) is int and low <= value <= high:  # every request makes a dozen of these calls
+        return value
     converted: int = _integers(low, high)(name, value, "")
     if converted > high:  # msgspec takes no bound beyond 64 bits with a sign
         raise wrong(name, f"an integer from {low} to {high}", value)
@@ -75,12 +77,14 @@ def integer(name: str, value: Any, low: int, high: int = INT64_MAX) -> int:
 
 def number(name: str, value: Any, low: float, high: float, *, above: bool = False) -> float:
     """With `above`, `low` itself is refused. So is NaN, always."""
+    if type(value) is float and (low < value if above else low <= value) and value <= high:
+        return value
     converted: float = _numbers(low, high, above)(name, value, "")
     return converted
 
 
 def flag(name: str, value: Any) -> bool:
-    return bool(convert(name, value, bool))
+    return value if type(value) is bool else bool(convert(name, value, bool))
 
 
 def choice(name: str, value: Any, choices: tuple[str, ...]) -> str:

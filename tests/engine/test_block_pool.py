@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from paceline.engine.cache.hashes import block_hash, root_hash
+from paceline.engine.cache.hashes import block_hashes, root_hash
 from paceline.engine.cache.pool import BlockPool
 
 
@@ -21,7 +21,7 @@ def test_no_block_is_lost_shared_by_mistake_or_found_stale(seed):
             width = rng.choice([1, 3])
             hashes = [root_hash(str(width))]
             for _ in range(rng.randint(1, 5)):
-                hashes.append(block_hash(hashes[-1], [rng.randrange(2)]))
+                hashes += block_hashes(hashes[-1], [rng.randrange(2)], 1)
             del hashes[0]
             shared = pool.cached_run(hashes)
             for stripe, digest in zip(shared, hashes, strict=False):

@@ -1,6 +1,6 @@
 """One request's progress through the engine."""
 
-from paceline.engine.cache.hashes import block_hash, root_hash
+from paceline.engine.cache.hashes import block_hashes, root_hash
 from paceline.messages import EngineRequest, FirstTokenInfo, RequestUpdate
 from paceline.worker.protocol import NO_ADAPTER
 
@@ -57,11 +57,11 @@ class Sequence:
 
     def hashes(self, num_blocks: int, block_size: int) -> list[bytes]:
         """The chained hashes of at least the first `num_blocks` blocks."""
-        request = self.request
-        for index in range(len(self._hashes), num_blocks):
-            parent = self._hashes[-1] if index else root_hash(request.cache_salt, request.adapter)
-            tokens = self.token_ids[index * block_size : (index + 1) * block_size + self._lookahead]
-            self._hashes.append(block_hash(parent, tokens))
+        request, done, ahead = self.request, len(self._hashes), self._lookahead
+        if num_blocks > done:
+            parent = self._hashes[-1] if done else root_hash(request.cache_salt, request.adapter)
+            tokens = self.token_ids[done * block_size : num_blocks * block_size + ahead]
+            self._hashes += block_hashes(parent, tokens, block_size, ahead)
         return self._hashes
 
     def append(self, token_id: int) -> RequestUpdate:

@@ -1,5 +1,6 @@
 """Keeps the device's row tables in step with the scheduler's plans."""
 
+import struct
 from collections.abc import Sequence
 
 import numpy as np
@@ -64,7 +65,7 @@ class RowWriter:
         self._write(tables.computed, 1, rows, [[new.num_computed] for new in new_rows])
         self._write(tables.ints, len(IntColumn), rows, [_ints(new) for new in new_rows])
         floats = [_floats(new) for new in new_rows]
-        self._write(tables.floats, len(FloatColumn), rows, floats, np.float32)
+        self._write(tables.floats, len(FloatColumn), rows, floats, "f")
 
     def _write(
         self,
@@ -72,19 +73,19 @@ class RowWriter:
         width: int,
         rows: list[int],
         lines: Sequence[Sequence[float]],
-        dtype: type = np.int32,
+        kind: str = "i",
     ) -> None:
-        """Set the leading elements of each row."""
-        indices = [
-            row * width + np.arange(len(line)) for row, line in zip(rows, lines, strict=True)
-        ]
-        values: list[np.ndarray] = [np.array(line, dtype) for line in lines]
-        self._ops.write(table, np.concatenate(indices), np.concatenate(values))
+        """Set the leading elements of each row. `kind` is "i" for int32, or "f" for float32."""
+        starts = [row * width for row in rows]
+        indices = [np.arange(at, at + len(line)) for at, line in zip(starts, lines, strict=True)]
+        # For a long prompt, struct is about three times as fast as NumPy.
+        data = bytearray().join(struct.pack(f"{len(line)}{kind}", *line) for line in lines)
+        self._ops.write(table, np.concatenate(indices), np.frombuffer(data, kind))
 
 
 def _ints(new: NewRow) -> list[int]:
     """In the order of `IntColumn`."""
-    seed_halves = np.array([new.sampling.seed], "<u8").view("<i4").tolist()
+    seed_halves = struct.unpack("<2i", struct.pack("<Q", new.sampling.seed))
     return [new.prompt_len, len(new.token_ids), new.sampling.top_k, *seed_halves]
 
 

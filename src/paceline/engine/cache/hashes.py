@@ -1,7 +1,7 @@
 """The names under which the prefix cache knows a sequence's blocks."""
 
 import hashlib
-from array import array
+import struct
 from collections.abc import Sequence
 
 from msgspec.msgpack import encode
@@ -16,6 +16,16 @@ def root_hash(cache_salt: str | None, adapter: AdapterSpec | None = None) -> byt
     return hashlib.blake2b(salt, digest_size=16, key=key, person=b"salt").digest()
 
 
-def block_hash(parent: bytes, token_ids: Sequence[int]) -> bytes:
-    """Names a full block and all before it. A collision would leak a prompt, hence BLAKE2."""
-    return hashlib.blake2b(parent + array("i", token_ids).tobytes(), digest_size=16).digest()
+def block_hashes(
+    parent: bytes, token_ids: Sequence[int], block_size: int, lookahead: int = 0
+) -> list[bytes]:
+    """Names each full block, with all before it and the `lookahead` tokens after it.
+
+    A collision would leak a prompt, hence BLAKE2.
+    """
+    data, hashes = struct.pack(f"{len(token_ids)}i", *token_ids), []
+    step, span = 4 * block_size, 4 * (block_size + lookahead)
+    for start in range(0, len(data) - span + 1, step):
+        parent = hashlib.blake2b(parent + data[start : start + span], digest_size=16).digest()
+        hashes.append(parent)
+    return hashes
