@@ -10,7 +10,7 @@ from paceline.api.model_version import start_engine
 from paceline.exceptions import EngineDeadError, PacelineError
 from paceline.heap import import_torch
 from paceline.process import Channel, run_child
-from paceline.process.payloads import decode_options, encode_error
+from paceline.process.payloads import decode_options
 
 if TYPE_CHECKING:
     from paceline.engine.core import Engine
@@ -76,7 +76,7 @@ class _Session:
             except EngineDeadError:
                 raise
             except Exception as error:
-                send(wire.Answer(query_id, error=wire.Failed(*encode_error(error))))
+                send(wire.Answer(query_id, error=wire.Failed.of(error)))
 
 
 def _serve(parent: Channel[wire.Command], cleanup: ExitStack) -> None:
@@ -99,7 +99,7 @@ def _failure(error: Exception) -> wire.Failed:
     if not isinstance(error, PacelineError):
         logger.error("The engine failed.", exc_info=error)
         message = f"The engine failed with {type(error).__name__}: {error}"
-    return wire.Failed(*encode_error(error, message))
+    return wire.Failed.of(error, message)
 
 
 def main(parent: Channel[wire.Command], needs_torch: str) -> int:

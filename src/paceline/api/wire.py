@@ -15,7 +15,8 @@ from paceline.messages import (
     GrammarSpec,
     RequestUpdate,
 )
-from paceline.process.payloads import decode_error
+from paceline.process.payloads import Answer as Answer
+from paceline.process.payloads import Failed as Failed
 from paceline.repeats import Repeats, restore_repeats, strip_repeats
 
 
@@ -111,22 +112,6 @@ class Stepped(_Message):
 
 class Pong(_Message):
     pass
-
-
-class Failed(_Message):
-    """The engine's last message, unless it is part of an answer."""
-
-    kind: str  # the nearest exception class that is paceline's or built in
-    message: str
-
-    def as_error(self) -> Exception:
-        return decode_error(self.kind, self.message)
-
-
-class Answer(_Message):
-    query_id: int
-    value: Any = None
-    error: Failed | None = None
 
 
 Command = Start | Add | Abort | Ping | Ask | Withdraw

@@ -112,9 +112,9 @@ class Rank:
 
     def _answer(self, question: wire.Call | wire.LoadAdapter, call: Callable[[], Any]) -> None:
         try:
-            data = _plain(wire.Answer(question.ticket, call()))
+            data = _plain(wire.Answer(question.query_id, call()))
         except Exception as error:
-            data = encode(wire.Answer(question.ticket, error=wire.Failed.from_error(error)))
+            data = encode(wire.Answer(question.query_id, error=wire.Failed.of(error)))
         self._channel.write(data)
 
     def _report(self, error: Exception) -> None:
@@ -122,7 +122,7 @@ class Rank:
         blames_peer = type(error).__name__ == "PeerLost"
         if not isinstance(error, PacelineError | ConnectionError) and not blames_peer:
             logger.error("A rank failed.", exc_info=error)
-        self._channel.send(wire.Failed.from_error(error, blames_peer))
+        self._channel.send(wire.Failed.of(error, blames_peer=blames_peer))
 
 
 def _plain(answer: wire.Answer) -> bytes:

@@ -30,7 +30,7 @@ class RemoteExecutor:
 
     def __init__(self, args: EngineArgs, launch: Callable[[], RankGroup]) -> None:
         self._args, self._launch = args, launch
-        self._tickets = itertools.count()
+        self._query_ids = itertools.count()
         self._start(args)
 
     def _start(self, args: EngineArgs) -> None:
@@ -43,7 +43,7 @@ class RemoteExecutor:
         self._unread: deque[MicroBatch] = deque()
         self._owes_read = False
         self._answers: dict[int, wire.Answer | wire.Ready] = {}  # by rank
-        self._ticket = next(self._tickets)
+        self._query_id = next(self._query_ids)
         self._supervisor = supervisor = Supervisor(
             self._launch(), args.distributed_timeout_seconds, self._on_event
         )
@@ -96,7 +96,7 @@ class RemoteExecutor:
             msgspec.msgpack.decode(msgspec.msgpack.encode(call), type=wire.Call)
         except (TypeError, OverflowError, msgspec.MsgspecError) as error:
             raise ValidationError(f"collective_rpc takes plain data only: {error}") from None
-        return self._ask(lambda ticket: msgspec.structs.replace(call, ticket=ticket), timeout)
+        return self._ask(lambda query_id: msgspec.structs.replace(call, query_id=query_id), timeout)
 
     def check_health(self) -> None:
         with self._noting_interrupts():
@@ -168,8 +168,8 @@ class RemoteExecutor:
     ) -> list[Any]:
         ranks = self._supervisor.ranks
         with self._noting_interrupts():
-            self._ticket, self._answers = next(self._tickets), {}
-            self._supervisor.send(ranks, question(self._ticket))
+            self._query_id, self._answers = next(self._query_ids), {}
+            self._supervisor.send(ranks, question(self._query_id))
             self._supervisor.wait(
                 lambda: len(self._answers) == len(ranks), is_step=is_step, limit_s=timeout
             )
@@ -186,7 +186,7 @@ class RemoteExecutor:
             self._unread.popleft().result = event.result
             self._advance()
         elif isinstance(event, wire.Ready) or (
-            isinstance(event, wire.Answer) and event.ticket == self._ticket
+            isinstance(event, wire.Answer) and event.query_id == self._query_id
         ):
             self._answers[rank] = event
 

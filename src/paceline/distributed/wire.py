@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from paceline.config.parallel import Place
 from paceline.messages import AdapterSpec, EngineInfo, TokenMask
-from paceline.process.payloads import decode_error, encode_error
+from paceline.process.payloads import Answer as Answer
+from paceline.process.payloads import Failed as Failed
 from paceline.repeats import Repeats, restore_repeats, strip_repeats
 from paceline.worker.protocol import Feedback, StepPlan, StepResult
 
@@ -48,13 +49,13 @@ class Read(_Message):
 
 
 class LoadAdapter(_Message):
-    ticket: int
+    query_id: int
     slot: int | None
     adapter: AdapterSpec
 
 
 class Call(_Message):
-    ticket: int
+    query_id: int
     method: str
     args: list[Any]
     kwargs: dict[str, Any]
@@ -70,25 +71,6 @@ class Ready(_Message):
 
 class Stepped(_Message):
     result: StepResult
-
-
-class Failed(_Message):
-    kind: str  # the name of a built-in exception, or of one of ours
-    message: str
-    blames_peer: bool = False
-
-    @classmethod
-    def from_error(cls, error: Exception, blames_peer: bool = False) -> "Failed":
-        return cls(*encode_error(error), blames_peer)
-
-    def as_error(self) -> Exception:
-        return decode_error(self.kind, self.message)
-
-
-class Answer(_Message):
-    ticket: int
-    value: Any = None
-    error: Failed | None = None
 
 
 Event = Ready | Stepped | Answer | Failed

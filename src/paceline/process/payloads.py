@@ -1,9 +1,12 @@
-"""Options and exceptions as plain data, in which form they pass between processes."""
+"""What every kind of child is sent or sends back: options, answers and exceptions."""
 
 import builtins
 import json
 from contextlib import suppress
 from dataclasses import fields
+from typing import Any, Self
+
+from msgspec import Struct
 
 from paceline import exceptions
 from paceline.config import EngineArgs
@@ -37,16 +40,31 @@ def _is_local(name: str) -> bool:
     return name.startswith("__main__:") or "<locals>" in name
 
 
-def encode_error(error: Exception, message: str | None = None) -> tuple[str, str]:
-    """The name of its nearest class that is ours or built in, and a message that can be sent."""
-    homes = "builtins", exceptions.__name__
-    kind = next(kind for kind in type(error).__mro__ if kind.__module__ in homes)
-    return kind.__name__, (message or str(error)).encode(errors="replace").decode()
+class Failed(Struct, tag=True, array_like=True):
+    """An exception in a child. It is the child's last message, unless it is part of an answer."""
+
+    kind: str  # the nearest exception class that is paceline's or built in
+    message: str
+    blames_peer: bool = False  # a rank failed only because it lost another
+
+    @classmethod
+    def of(cls, error: Exception, message: str | None = None, blames_peer: bool = False) -> Self:
+        homes = "builtins", exceptions.__name__
+        kind = next(kind for kind in type(error).__mro__ if kind.__module__ in homes)
+        text = (message or str(error)).encode(errors="replace").decode()
+        return cls(kind.__name__, text, blames_peer)
+
+    def as_error(self) -> Exception:
+        kind = getattr(exceptions, self.kind, None) or getattr(builtins, self.kind, None)
+        if isinstance(kind, type) and issubclass(kind, Exception):
+            with suppress(TypeError):  # a few built-in ones take more than a message
+                return kind(self.message)
+        return RuntimeError(self.message)
 
 
-def decode_error(name: str, message: str) -> Exception:
-    kind = getattr(exceptions, name, None) or getattr(builtins, name, None)
-    if isinstance(kind, type) and issubclass(kind, Exception):
-        with suppress(TypeError):  # a few built-in ones take more than a message
-            return kind(message)
-    return RuntimeError(message)
+class Answer(Struct, tag=True, array_like=True):
+    """To the query that had this id."""
+
+    query_id: int
+    value: Any = None
+    error: Failed | None = None
