@@ -236,7 +236,7 @@ def test_random_loads_give_the_plain_runs_tokens_and_lose_no_block(
     by_priority, late_share, has_windows
 ):
     preemptions = hits = 0
-    for seed in range(30 if has_windows else 150):
+    for seed in range(50 if has_windows else 150):
         *_, simulation = random_load(seed, by_priority, late_share, has_windows)
         simulation.drain()
         stats = simulation.scheduler.stats()
