@@ -11,7 +11,7 @@ from safetensors import safe_open
 
 from benchmarks.compare.engines import Contender, Engine
 from paceline import LLM, SamplingParams
-from paceline.models.quantize import quantize
+from paceline.models.loading.quantize import quantize
 from paceline.platforms.weights import Quantized
 from paceline.v1.sample.logits_processor import AdapterLogitsProcessor
 

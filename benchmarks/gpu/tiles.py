@@ -25,11 +25,11 @@ from triton import OutOfResources
 from benchmarks.compare.models import find_model
 from paceline.config import EngineArgs, ModelConfig
 from paceline.messages import SamplingSpec
-from paceline.models.checkpoint import DummyCheckpoint
 from paceline.models.families import FAMILIES
-from paceline.models.formats import WeightFormat
 from paceline.models.layers import Scope
-from paceline.models.loader import Loader
+from paceline.models.loading.checkpoint import DummyCheckpoint
+from paceline.models.loading.formats import WeightFormat
+from paceline.models.loading.loader import Loader
 from paceline.platforms import select_platform
 from paceline.platforms.gpu import tiles
 from paceline.platforms.gpu.tiles import AttentionTile, LinearTile

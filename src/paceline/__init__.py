@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from paceline.compat.import_paths import install_aliases
-from paceline.log import configure_logging
+from paceline.console.log import configure_logging
 from paceline.version import __version__ as __version__
 
 if TYPE_CHECKING:

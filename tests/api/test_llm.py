@@ -10,9 +10,9 @@ from tokenizers import Tokenizer
 from tokenizers.processors import TemplateProcessing
 
 from paceline import LLM, SamplingParams
-from paceline.api.stats_log import StatsLog
 from paceline.config.files import ModelFiles
 from paceline.exceptions import ConfigError, EngineDeadError, ValidationError
+from paceline.requests.stats_log import StatsLog
 from tests.api.processors import SMALL, Scripted, forcing
 
 HI = [{"role": "user", "content": "Hi"}]

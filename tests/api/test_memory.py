@@ -4,10 +4,10 @@ import asyncio
 
 import msgspec
 
-from paceline.api import wire
-from paceline.api.memory import MemoryBudget
 from paceline.distributed.wire import Forward
 from paceline.messages import EngineRequest, GrammarSpec, SamplingSpec
+from paceline.replicas import wire
+from paceline.requests.memory import MemoryBudget
 from paceline.worker.protocol import NewRow, StepPlan
 
 

@@ -9,7 +9,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 
-from paceline.api.adapters import AdapterFinder
 from paceline.config import EngineArgs, ModelConfig
 from paceline.config.commits import pin_commits
 from paceline.config.files import ModelFiles
@@ -17,6 +16,7 @@ from paceline.config.pooling import read_pooling
 from paceline.exceptions import ModelLoadError
 from paceline.lora.request import LoRARequest
 from paceline.process.payloads import decode_options, encode_options
+from paceline.requests.adapters import AdapterFinder
 
 OLD, NEW = "a" * 40, "b" * 40
 FILES = ("config.json", "model.safetensors", "modules.json", "adapter_config.json")

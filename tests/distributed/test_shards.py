@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from paceline import LLM
 from paceline.config.parallel import Place
 from paceline.exceptions import ValidationError
-from paceline.models.shard import Shard
+from paceline.models.loading.shard import Shard
 from tests.models.test_families import CASES, write
 from tests.models.test_quantized import PACKERS, SIZES
 from tests.support import packers, ranks

@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from paceline.engine.cache.hashes import block_hashes, root_hash
 from paceline.engine.cache.pool import BlockPool
+from paceline.engine.hashes import block_hashes, root_hash
 
 
 def blocks_of(holdings):

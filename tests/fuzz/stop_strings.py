@@ -3,8 +3,8 @@
 from codecs import getincrementaldecoder
 from types import SimpleNamespace
 
-from paceline.api.sample import Sample
 from paceline.messages import EngineRequest, RequestUpdate, SamplingSpec
+from paceline.requests.sample import Sample
 from paceline.sampling_params import RequestOutputKind, SamplingParams
 from paceline.text.pieces import Pieces
 

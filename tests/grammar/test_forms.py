@@ -3,7 +3,7 @@
 import pytest
 
 from paceline.grammar.errors import GrammarError
-from paceline.text.tokenizer import get_tokenizer
+from paceline.text.auto import get_tokenizer
 from tests.grammar.support import compiled, matches
 
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from paceline import LLM, SamplingParams
 from paceline.exceptions import ModelLoadError
-from paceline.models.weight_files import list_file
+from paceline.models.loading.weight_files import list_file
 
 WEIGHTS, UP = "model.safetensors", "model.layers.1.mlp.up_proj.weight"
 PICKLE = "pytorch_model.bin"

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from paceline import LLM, SamplingParams
 from paceline.exceptions import ConfigError, ModelLoadError
-from paceline.models.quantize import quantize
+from paceline.models.loading.quantize import quantize
 from paceline.platforms.weights import as_floats
 from tests.support import packers
 from tests.support.models import logits_of, write_tiny_model

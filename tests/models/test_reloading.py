@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from paceline import LLM, SamplingParams
 from paceline.config.files import ModelFiles
 from paceline.exceptions import ModelLoadError
-from paceline.models.checkpoint import StoredCheckpoint
+from paceline.models.loading.checkpoint import StoredCheckpoint
 from paceline.models.network import Network
 from tests.models.test_families import write
 from tests.support.parity import PLATFORMS

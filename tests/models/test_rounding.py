@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from paceline.models.quantize import quantize
+from paceline.models.loading.quantize import quantize
 
 # The relative error of a normal matrix, a little above what theory gives for the format.
 ERRORS = {"int4": 0.085, "int8": 0.0055, "fp8": 0.027}

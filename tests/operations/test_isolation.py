@@ -8,9 +8,9 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from paceline import LLM, SamplingParams
-from paceline.api.sample import Sample
 from paceline.engine.core import Engine
 from paceline.exceptions import PacelineError
+from paceline.requests.sample import Sample
 from paceline.server.errors import as_api_error
 from paceline.worker.worker import Worker
 from tests.operations import faults

@@ -14,8 +14,8 @@ from safetensors.torch import load_file, save_file
 
 from paceline import LLM, SamplingParams
 from paceline.exceptions import ConfigError, EngineAsleepError, ModelLoadError, ValidationError
-from paceline.heap import collector_paused
 from paceline.process import child_environment
+from paceline.process.heap import collector_paused
 from tests.operations.support import (
     PLATFORMS,
     SMALL,

@@ -14,10 +14,10 @@ from starlette.applications import Starlette
 from starlette.responses import PlainTextResponse, StreamingResponse
 from starlette.routing import Route
 
-from paceline.server.acceptor import Acceptor, raise_file_limit
 from paceline.server.args import ServerArgs
-from paceline.server.gate import Gate
-from paceline.server.listener import bound_socket
+from paceline.server.http.acceptor import Acceptor, raise_file_limit
+from paceline.server.http.gate import Gate
+from paceline.server.http.listener import bound_socket
 from tests.server.launch import HELLO, TOY_FLAGS, serving, wait_for
 
 COMPLETIONS = "/v1/completions"

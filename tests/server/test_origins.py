@@ -7,7 +7,7 @@ import pytest
 from starlette.responses import Response
 
 from paceline.server.args import ServerArgs
-from paceline.server.origins import OriginPolicy
+from paceline.server.http.origins import OriginPolicy
 
 FOREIGN, LISTED = "https://other.example", "https://app.example"
 

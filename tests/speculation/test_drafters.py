@@ -7,7 +7,7 @@ import torch
 
 from paceline import SamplingParams
 from paceline.engine.scheduler import Scheduler
-from paceline.models.eagle import EagleHead
+from paceline.models.drafters.eagle import EagleHead
 from paceline.speculation.draft_model import DraftModelProposer
 from paceline.speculation.pacing import Pacer
 from tests.speculation.heads import DRAFT_VOCAB, RandomHead

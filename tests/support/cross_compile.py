@@ -22,7 +22,7 @@ from paceline.config import EngineArgs, ModelConfig
 from paceline.conformance import model as checks
 from paceline.conformance.rig import Rig
 from paceline.models import find_model
-from paceline.models.checkpoint import DummyCheckpoint
+from paceline.models.loading.checkpoint import DummyCheckpoint
 from paceline.ops import keep_columns
 from paceline.platforms.gpu.launcher import Launcher
 from paceline.platforms.gpu.rocm import AmdLauncher, fp8_type

@@ -9,8 +9,8 @@ import torch
 from paceline.config import EngineArgs, ModelConfig
 from paceline.messages import SamplingSpec
 from paceline.models import find_model
-from paceline.models.checkpoint import StoredCheckpoint
-from paceline.models.shard import WHOLE, Shard
+from paceline.models.loading.checkpoint import StoredCheckpoint
+from paceline.models.loading.shard import WHOLE, Shard
 from paceline.platforms import GraphSizes, select_platform
 from paceline.platforms.collectives import Group
 from paceline.platforms.wires import DeviceWire

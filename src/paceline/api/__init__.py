@@ -1,1 +1,1 @@
-"""The front end: `LLM`, `LLMEngine` and `AsyncLLM`, admission, and turning tokens into outputs."""
+"""The classes that programs use: `LLM`, `LLMEngine` and `AsyncLLM`."""

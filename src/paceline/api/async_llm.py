@@ -7,24 +7,24 @@ from contextlib import ExitStack, closing
 from typing import Any, Literal, Self, TypeVar
 
 from paceline import checks
-from paceline.api import wire
-from paceline.api.admission import MAX_REQUEST_ID_CHARS, check_fan_out
-from paceline.api.front_end import FrontEnd, ModelText, checked_copy
-from paceline.api.grammar_checks import GrammarChecks
-from paceline.api.observer import Observer
-from paceline.api.pooling import PoolingJob, PoolingOptions
-from paceline.api.prompts import ChatOptions
-from paceline.api.replica import ReplicaStatus
-from paceline.api.replica_set import ReplicaSet
-from paceline.api.request import Request
-from paceline.api.sleep import check_sleep, check_tags
-from paceline.api.stream import OutputStream
 from paceline.config import EngineArgs
 from paceline.inputs import PromptType, TokensPrompt
 from paceline.lora.request import LoRARequest
 from paceline.messages import AdapterSpec, EngineStats
 from paceline.outputs import EmbeddingRequestOutput, RequestOutput, ScoringRequestOutput
 from paceline.pooling_params import PoolingParams
+from paceline.replicas import wire
+from paceline.replicas.grammar_checks import GrammarChecks
+from paceline.replicas.replica import ReplicaStatus
+from paceline.replicas.replica_set import ReplicaSet
+from paceline.replicas.sleep import check_sleep, check_tags
+from paceline.requests.admission import MAX_REQUEST_ID_CHARS, check_fan_out
+from paceline.requests.front_end import FrontEnd, ModelText, checked_copy
+from paceline.requests.observer import Observer
+from paceline.requests.pooling import PoolingJob, PoolingOptions
+from paceline.requests.prompts import ChatOptions
+from paceline.requests.request import Request
+from paceline.requests.stream import OutputStream
 from paceline.sampling_params import SamplingParams
 from paceline.text.reply.reasoning import ReasoningMarkers
 from paceline.text.tokenizer import LONG_TEXT_CHARS, Tokenizer

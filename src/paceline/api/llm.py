@@ -7,13 +7,13 @@ from typing import Any, Literal, NoReturn, Self
 from paceline import checks
 from paceline.api.llm_engine import LLMEngine, pooling_options
 from paceline.api.progress import Progress
-from paceline.api.prompts import ChatOptions, empty_prompt
 from paceline.config import EngineArgs
 from paceline.exceptions import ValidationError
 from paceline.inputs import PromptType
 from paceline.lora.request import LoRARequest
 from paceline.outputs import EmbeddingRequestOutput, RequestOutput, ScoringRequestOutput
 from paceline.pooling_params import PoolingParams
+from paceline.requests.prompts import ChatOptions, empty_prompt
 from paceline.sampling_params import SamplingParams
 from paceline.text.tokenizer import Tokenizer
 

@@ -9,24 +9,24 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from paceline import checks
-from paceline.api.admission import CheckedParams
-from paceline.api.constraints import refusal
-from paceline.api.front_end import FrontEnd, ModelText, checked_copy, has_local_worker
-from paceline.api.local_engine import LocalEngine, require_one_replica
-from paceline.api.observer import Observer
-from paceline.api.pooling import PoolingJob, PoolingOptions
 from paceline.api.progress import Progress
-from paceline.api.prompts import ChatOptions, Prompt, for_each
-from paceline.api.request import Request
-from paceline.api.sleep import Sleep, check_sleep, check_tags
 from paceline.config import EngineArgs
 from paceline.config.commits import pin_commits
 from paceline.exceptions import EngineDeadError
-from paceline.heap import import_torch
 from paceline.inputs import PromptType
 from paceline.lora.request import LoRARequest
 from paceline.messages import AdapterSpec, EngineStats
 from paceline.outputs import RequestOutput
+from paceline.process.heap import import_torch
+from paceline.replicas.local_engine import LocalEngine, require_one_replica
+from paceline.replicas.sleep import Sleep, check_sleep, check_tags
+from paceline.requests.admission import CheckedParams
+from paceline.requests.constraints import refusal
+from paceline.requests.front_end import FrontEnd, ModelText, checked_copy, has_local_worker
+from paceline.requests.observer import Observer
+from paceline.requests.pooling import PoolingJob, PoolingOptions
+from paceline.requests.prompts import ChatOptions, Prompt, for_each
+from paceline.requests.request import Request
 from paceline.sampling_params import RequestOutputKind, SamplingParams
 from paceline.text.tokenizer import Tokenizer
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any, Self
 
-from paceline.api.request import Request
+from paceline.requests.request import Request
 
 
 class Progress:

@@ -9,8 +9,8 @@ from importlib import import_module
 from types import FrameType
 from typing import NamedTuple
 
+from paceline.console.loading_bar import end_line
 from paceline.exceptions import PacelineError
-from paceline.loading_bar import end_line
 from paceline.version import __version__
 
 

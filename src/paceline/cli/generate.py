@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from paceline import checks
-from paceline.api.front_end import fresh_seed
 from paceline.api.llm import LLM
 from paceline.api.llm_engine import LLMEngine
 from paceline.cli import Invocation
@@ -13,6 +12,7 @@ from paceline.cli.flags import parse_with_engine, positional
 from paceline.cli.terminal import show
 from paceline.exceptions import PacelineError
 from paceline.inputs import TokensPrompt
+from paceline.requests.front_end import fresh_seed
 from paceline.sampling_params import RequestOutputKind, SamplingParams
 from paceline.server.args import option
 from paceline.server.fields import given

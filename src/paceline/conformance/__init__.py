@@ -55,14 +55,14 @@ def _on_ops(
     ops = platform.create_ops(dtype, args)
     rig, listed = Rig(platform.name, ops, dtype), list(cases)
 
-    def rehearse() -> None:
+    def launch_all() -> None:
         for case in listed:
             with suppress(AssertionError), np.errstate(all="ignore"):  # results are undefined
                 case(rig)
 
     try:
         with suppress(Exception):  # the check that meets the same error will report it
-            ops.warm_up(rehearse)
+            ops.warm_up(launch_all)
         for case in listed:
             settings = ", ".join(f"{key}={value!r}" for key, value in case.keywords.items())
             name = f"{case.func.__name__.removeprefix('check_')}({settings})"

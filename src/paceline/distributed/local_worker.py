@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from paceline.config import EngineArgs
 from paceline.config.parallel import Place
-from paceline.heap import collector_paused
+from paceline.process.heap import collector_paused
 from paceline.worker import rpc
 
 if TYPE_CHECKING:

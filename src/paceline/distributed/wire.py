@@ -9,7 +9,7 @@ from paceline.config.parallel import Place
 from paceline.messages import AdapterSpec, EngineInfo, TokenMask
 from paceline.process.payloads import Answer as Answer
 from paceline.process.payloads import Failed as Failed
-from paceline.repeats import Repeats, restore_repeats, strip_repeats
+from paceline.process.repeats import Repeats, restore_repeats, strip_repeats
 from paceline.worker.protocol import Feedback, StepPlan, StepResult
 
 

@@ -10,8 +10,8 @@ from paceline.engine.masks import Masks
 from paceline.engine.scheduler import Scheduler, Step
 from paceline.exceptions import ModelLoadError
 from paceline.grammar.service import GrammarService
-from paceline.heap import trim_heap
 from paceline.messages import AdapterSpec, EngineInfo, EngineRequest, EngineStats, RequestUpdate
+from paceline.process.heap import trim_heap
 from paceline.worker.protocol import PendingResult
 
 _IDLE_WAIT_S = 0.005  # for a grammar process, when nothing else can run

@@ -1,6 +1,6 @@
 """One request's progress through the engine."""
 
-from paceline.engine.cache.hashes import block_hashes, root_hash
+from paceline.engine.hashes import block_hashes, root_hash
 from paceline.messages import EngineRequest, FirstTokenInfo, RequestUpdate
 from paceline.worker.protocol import NO_ADAPTER
 

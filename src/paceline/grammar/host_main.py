@@ -20,9 +20,9 @@ from paceline.grammar.backends.base import Backend
 from paceline.grammar.host import Host, time_limit
 from paceline.grammar.protocol import NO_BACKEND, Command, Setup
 from paceline.grammar.vocabulary import Vocabulary
-from paceline.heap import collector_paused
 from paceline.process import Channel, run_child
-from paceline.text.tokenizer import load_tokenizer
+from paceline.process.heap import collector_paused
+from paceline.text.auto import load_tokenizer
 
 _LOAD_LIMIT_S = 60
 

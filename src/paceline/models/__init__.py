@@ -8,14 +8,14 @@ from typing import Generic, TypeAlias, TypeVar
 from paceline import plugins
 from paceline.config import EngineArgs, ModelConfig
 from paceline.exceptions import ConfigError
-from paceline.models.checkpoint import Checkpoint
 from paceline.models.families import FAMILIES, Family
-from paceline.models.formats import WeightFormat, choose_format
 from paceline.models.interface import Model
 from paceline.models.layers import Scope
-from paceline.models.loader import Loader
+from paceline.models.loading.checkpoint import Checkpoint
+from paceline.models.loading.formats import WeightFormat, choose_format
+from paceline.models.loading.loader import Loader
+from paceline.models.loading.shard import WHOLE, Shard
 from paceline.models.network import Network
-from paceline.models.shard import WHOLE, Shard
 from paceline.platforms.ops import Ops
 
 _Loaded = TypeVar("_Loaded")
@@ -49,7 +49,7 @@ def find_model(config: ModelConfig, args: EngineArgs, shard: Shard = WHOLE) -> F
             f"{args.model} runs through transformers, where quantization is not supported. "
             "Use its bfloat16, float16 or float32 weights."
         )
-    from paceline.models.fallback import find_in_transformers
+    from paceline.models.fallback.model import find_in_transformers
 
     return FoundModel(weight_format, None, find_in_transformers(config, args))
 

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from paceline.models.checkpoint import Naming
 from paceline.models.layers import Block, Forward, Norm, Scope, Table, Weight
 from paceline.models.layers.vocabulary import HEAD, Vocabulary
-from paceline.models.loader import Loader
+from paceline.models.loading.checkpoint import Naming
+from paceline.models.loading.loader import Loader
 from paceline.models.network import Network
 from paceline.platforms.tensors import Batch, LayerCache, Tensor
 

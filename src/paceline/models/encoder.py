@@ -6,11 +6,11 @@ import numpy as np
 import torch
 
 from paceline.config.pooling import first_position
-from paceline.models.checkpoint import Naming
 from paceline.models.layers import Attention, Block, Mlp, Norm, Scope, Table, Weight
 from paceline.models.layers.feed_forward import read_activation
 from paceline.models.layers.vocabulary import Vocabulary
-from paceline.models.loader import Loader
+from paceline.models.loading.checkpoint import Naming
+from paceline.models.loading.loader import Loader
 from paceline.models.network import Network
 from paceline.platforms.tensors import Batch, LayerCache, Tensor
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from paceline.models.checkpoint import Naming
 from paceline.models.layers.base import Forward, KvCache, Module, Scope, Weight
 from paceline.models.layers.vocabulary import HEAD
-from paceline.models.loader import Loader
+from paceline.models.loading.checkpoint import Naming
+from paceline.models.loading.loader import Loader
 from paceline.platforms.tensors import AttentionSpec, Batch, LayerCache
 
 

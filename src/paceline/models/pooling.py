@@ -11,10 +11,10 @@ from paceline.models import FoundModel, found_natively
 from paceline.models.decoder import Decoder
 from paceline.models.encoder import Encoder
 from paceline.models.families import FAMILIES
-from paceline.models.formats import choose_format
 from paceline.models.interface import PoolingModel
 from paceline.models.layers import Scope
-from paceline.models.shard import WHOLE, Shard
+from paceline.models.loading.formats import choose_format
+from paceline.models.loading.shard import WHOLE, Shard
 from paceline.platforms.tensors import Batch, LayerCache, Tensor
 
 

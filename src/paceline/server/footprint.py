@@ -5,7 +5,7 @@ The figures are the sizes of CPython's objects, rounded up.
 
 from collections.abc import Sequence
 
-from paceline.api.request import Request
+from paceline.requests.request import Request
 from paceline.sampling_params import SamplingParams
 from paceline.server import limits
 from paceline.server.errors import ApiError

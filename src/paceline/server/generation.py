@@ -5,9 +5,9 @@ from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from paceline.api.in_flight import POISON_REQUEST
-from paceline.api.stream import OutputStream
 from paceline.outputs import CompletionOutput, RequestOutput
+from paceline.requests.request import POISON_REQUEST
+from paceline.requests.stream import OutputStream
 from paceline.sampling_params import SamplingParams
 from paceline.server.errors import ApiError
 

@@ -4,7 +4,7 @@ import hashlib
 import hmac
 from collections.abc import Mapping, Sequence
 
-from paceline.api.prompts import check_salt
+from paceline.requests.prompts import check_salt
 
 
 def find_tenant(headers: Mapping[str, str], api_keys: Sequence[str]) -> str | None:

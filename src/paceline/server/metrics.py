@@ -8,9 +8,9 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.exposition import generate_latest
 
 from paceline.api.async_llm import AsyncLLM
-from paceline.api.observer import SequenceReport, StepReport
-from paceline.api.replica import ReplicaStatus
 from paceline.messages import EngineInfo, EngineStats
+from paceline.replicas.replica import ReplicaStatus
+from paceline.requests.observer import SequenceReport, StepReport
 from paceline.server.route import Document, Route
 from paceline.server.service import Call
 

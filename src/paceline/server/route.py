@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from paceline.api.front_end import wrong_task
 from paceline.exceptions import ValidationError
+from paceline.requests.front_end import wrong_task
 from paceline.server.body import parse
 from paceline.server.errors import OPENAI_ERRORS, ErrorStyle
 from paceline.server.keys import tenant_salt

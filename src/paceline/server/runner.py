@@ -14,12 +14,12 @@ import uvloop
 from paceline.api.async_llm import AsyncLLM
 from paceline.config import EngineArgs
 from paceline.exceptions import ConfigError
-from paceline.server.acceptor import Acceptor, raise_file_limit
 from paceline.server.app import build_app
 from paceline.server.args import ServerArgs
-from paceline.server.gate import Gate
-from paceline.server.listener import bound_socket, url_of
-from paceline.server.origins import OriginPolicy
+from paceline.server.http.acceptor import Acceptor, raise_file_limit
+from paceline.server.http.gate import Gate
+from paceline.server.http.listener import bound_socket, url_of
+from paceline.server.http.origins import OriginPolicy
 from paceline.server.service import Service
 from paceline.server.summary import summarize
 

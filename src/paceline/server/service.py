@@ -12,10 +12,11 @@ from urllib.parse import parse_qs
 
 from paceline import checks
 from paceline.api.async_llm import AsyncLLM
-from paceline.api.memory import MemoryBudget, process_memory
+from paceline.console.units import format_bytes
 from paceline.exceptions import ValidationError
 from paceline.inputs import TextPrompt, TokensPrompt
 from paceline.lora.request import LoRARequest
+from paceline.requests.memory import MemoryBudget, process_memory
 from paceline.sampling_params import RequestOutputKind, SamplingParams
 from paceline.server import footprint, limits
 from paceline.server.adapters import ServedAdapters
@@ -27,7 +28,6 @@ from paceline.server.fields import GenerationRequest
 from paceline.server.generation import Generation
 from paceline.text.reply import ReasoningMarkers, ReplyFormat
 from paceline.text.tokenizer import Tokenizer
-from paceline.units import format_bytes
 
 logger = logging.getLogger(__name__)
 

@@ -4,9 +4,9 @@ import json
 import shlex
 from typing import Any
 
+from paceline.console.units import format_bytes
 from paceline.server.args import ServerArgs
 from paceline.server.service import Service
-from paceline.units import format_bytes
 
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]", "": "127.0.0.1"}  # for every interface
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from paceline.models.eagle import EagleHead
+from paceline.models.drafters.eagle import EagleHead
 from paceline.platforms.schedule import shape_of
 from paceline.platforms.tensors import BatchShape, Tensor
 from paceline.speculation.chain import ChainProposer

@@ -8,12 +8,13 @@ from typing import NamedTuple, TypeAlias
 from paceline.config import ModelConfig
 from paceline.config.drafter import Speculation
 from paceline.exceptions import ConfigError
-from paceline.models import eagle, find_model
-from paceline.models.checkpoint import open_checkpoint
+from paceline.models import find_model
 from paceline.models.decoder import Decoder
-from paceline.models.formats import WeightFormat, choose_format
+from paceline.models.drafters import eagle
 from paceline.models.interface import Model
-from paceline.models.loader import Loader
+from paceline.models.loading.checkpoint import open_checkpoint
+from paceline.models.loading.formats import WeightFormat, choose_format
+from paceline.models.loading.loader import Loader
 from paceline.platforms.ops import Ops
 from paceline.platforms.tensors import AttentionSpec, Tensor
 from paceline.speculation.draft_model import DraftModelProposer

@@ -1,15 +1,12 @@
 """`Tokenizer`: the methods that transformers' users know, over either of two libraries."""
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any
 
 from paceline import checks
-from paceline.config import EngineArgs
-from paceline.config.files import ModelFiles
 from paceline.exceptions import ConfigError, ValidationError
-from paceline.text import loading, mistral_files
+from paceline.text import loading
 from paceline.text.conversation import check_ending
 from paceline.text.pieces import Pieces
 from paceline.text.template import ChatRenderer
@@ -214,23 +211,3 @@ class Tokenizer(ABC):
             "add_generation_prompt": add_generation_prompt,
         }
         return self._renderer.render(source, messages, variables, continue_final_message)
-
-
-def load_tokenizer(args: EngineArgs, model_files: ModelFiles | None = None) -> Tokenizer:
-    """`model_files` are used when the tokenizer is the model's own."""
-    name = args.tokenizer or args.model
-    revision = args.tokenizer_revision or (args.revision if name == args.model else None)
-    if model_files is None or (name, revision) != (args.model, args.revision):
-        model_files = ModelFiles(name, revision, args.download_dir)
-    if (path := mistral_files.choose(model_files, args.tokenizer_mode)) is not None:
-        from paceline.text.mistral import MistralTokenizer
-
-        return MistralTokenizer(name, path, args.chat_template)
-    from paceline.text.hugging_face import HuggingFaceTokenizer
-
-    return HuggingFaceTokenizer(model_files, args.chat_template)
-
-
-def get_tokenizer(tokenizer_name: str | os.PathLike[str], **options: Any) -> Tokenizer:
-    """A tokenizer without an engine. The options are `EngineArgs`', such as `revision`."""
-    return load_tokenizer(EngineArgs.from_options(tokenizer_name, **options))

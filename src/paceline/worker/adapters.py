@@ -8,8 +8,8 @@ from paceline.config import EngineArgs
 from paceline.exceptions import ConfigError, ModelLoadError
 from paceline.messages import AdapterSpec
 from paceline.models.decoder import Decoder
-from paceline.models.lora import AdaptedDecoder
-from paceline.models.peft import Adapter
+from paceline.models.lora.adapted import AdaptedDecoder
+from paceline.models.lora.peft import Adapter
 from paceline.platforms.base import GraphSizes
 from paceline.platforms.ops import Ops
 from paceline.worker.memory import Limits

@@ -10,9 +10,9 @@ from paceline.config.drafter import read_speculation
 from paceline.config.pooling import Pooling
 from paceline.exceptions import ConfigError
 from paceline.models import FoundModel
-from paceline.models.checkpoint import Checkpoint
 from paceline.models.interface import Model
-from paceline.models.lora import AdaptedDecoder
+from paceline.models.loading.checkpoint import Checkpoint
+from paceline.models.lora.adapted import AdaptedDecoder
 from paceline.platforms.base import GraphSizes
 from paceline.platforms.ops import Ops
 from paceline.platforms.tensors import AttentionSpec, BatchShape, LayerCache, Tensor

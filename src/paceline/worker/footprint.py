@@ -6,10 +6,10 @@ import torch
 
 from paceline.config import EngineArgs
 from paceline.config.parallel import num_ranks
+from paceline.console.units import format_bytes
 from paceline.exceptions import ConfigError
 from paceline.models import FoundModel
 from paceline.platforms.ops import Ops
-from paceline.units import format_bytes
 
 _QUANTIZED_BITS = {"int4": 4, "int8": 8, "fp8": 8}
 

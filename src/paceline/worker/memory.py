@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from functools import partial
 
 from paceline.config import EngineArgs
+from paceline.console.units import format_bytes
 from paceline.exceptions import ConfigError
 from paceline.platforms.base import GraphSizes, Platform
 from paceline.platforms.collectives import Ranks
 from paceline.platforms.ops import Ops
 from paceline.platforms.tensors import AttentionSpec
-from paceline.units import format_bytes
 from paceline.worker.cache_layout import CacheLayout
 
 # A cache is capped at what its sequences can hold, but keeps this much room for prefixes.

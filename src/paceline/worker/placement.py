@@ -13,8 +13,8 @@ from paceline.config.pooling import Pooling
 from paceline.exceptions import ConfigError
 from paceline.models.decoder import Decoder
 from paceline.models.layers import Experts
+from paceline.models.loading.shard import Shard
 from paceline.models.network import Network
-from paceline.models.shard import Shard
 from paceline.platforms import Platform, select_platform
 from paceline.platforms.collectives import Ranks
 from paceline.process.host import usable_cores

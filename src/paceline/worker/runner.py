@@ -6,7 +6,7 @@ from typing import Protocol
 
 from paceline.messages import TokenMask
 from paceline.models.interface import Model
-from paceline.models.lora import AdaptedDecoder
+from paceline.models.lora.adapted import AdaptedDecoder
 from paceline.platforms.base import GraphSizes
 from paceline.platforms.ops import Ops
 from paceline.platforms.tensors import Batch, BatchShape, LayerCache, Tensor

@@ -12,18 +12,18 @@ import torch
 from paceline.config import EngineArgs, ModelConfig
 from paceline.config.parallel import ALONE, Place
 from paceline.config.pooling import read_pooling
+from paceline.console.loading_bar import loading_bar
+from paceline.console.units import format_bytes
 from paceline.exceptions import ConfigError, EngineDeadError
-from paceline.loading_bar import loading_bar
 from paceline.messages import AdapterSpec, EngineInfo, TokenMask
 from paceline.models import FoundModel, find_model
-from paceline.models.checkpoint import open_checkpoint
+from paceline.models.loading.checkpoint import open_checkpoint
 from paceline.models.pooling import find_pooling_model
 from paceline.ops import Op, keep_columns, running_plainly
 from paceline.platforms.collectives import Ranks
 from paceline.platforms.fixed_shapes import FixedShapeOps
 from paceline.platforms.ops import Ops
 from paceline.platforms.tensors import Tensor
-from paceline.units import format_bytes
 from paceline.worker import placement, rpc
 from paceline.worker.adapters import Adapters
 from paceline.worker.dummy_steps import DummySteps

@@ -23,7 +23,8 @@ from paceline.cli.flags import parse
 from paceline.exceptions import ConfigError
 from paceline.server.args import option
 from paceline.server.fields import given
-from paceline.text.tokenizer import Tokenizer, get_tokenizer
+from paceline.text.auto import get_tokenizer
+from paceline.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-from paceline.models.checkpoint import Naming
 from paceline.models.decoder import Decoder
 from paceline.models.layers import Attention, Block, Mlp, Norm, Scope
 from paceline.models.layers.attention import read_window
 from paceline.models.layers.feed_forward import read_activation
+from paceline.models.loading.checkpoint import Naming
 
 _DEFAULTS = {
     "num_attention_heads": 8,

@@ -1,10 +1,10 @@
 """GPT-2: learned positions, LayerNorm, biases everywhere and an MLP with no gate."""
 
-from paceline.models.checkpoint import Naming
 from paceline.models.decoder import Decoder
 from paceline.models.layers import Attention, Block, Mlp, Norm, Scope, Table
 from paceline.models.layers.attention import head_sizes
 from paceline.models.layers.feed_forward import read_activation
+from paceline.models.loading.checkpoint import Naming
 
 _NAMING = Naming(foreign=(".attn.bias", ".attn.masked_bias"), transposed=True)  # causal masks
 

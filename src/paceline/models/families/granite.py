@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from paceline.models.checkpoint import Naming
 from paceline.models.decoder import Decoder
 from paceline.models.families.llama import llama_block, llama_mlp
 from paceline.models.layers import Experts, Layer, Mlp, Norm, Scope
+from paceline.models.loading.checkpoint import Naming
 
 # From the names that transformers 5 has in memory to those of published checkpoints.
 _NAMING = Naming(

@@ -1,10 +1,10 @@
 """Mistral and Ministral: sliding windows. Mixtral: experts too."""
 
-from paceline.models.checkpoint import Naming
 from paceline.models.decoder import Decoder
 from paceline.models.families.llama import llama_block
 from paceline.models.layers import Experts, Norm, Scope
 from paceline.models.layers.attention import read_window, window_size
+from paceline.models.loading.checkpoint import Naming
 
 
 def mistral(model: Scope) -> Decoder:

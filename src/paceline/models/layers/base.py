@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeVar
 
 from paceline.config import ModelConfig
-from paceline.models.loader import Loader
-from paceline.models.shard import WHOLE, Shard
+from paceline.models.loading.loader import Loader
+from paceline.models.loading.shard import WHOLE, Shard
 from paceline.platforms.collectives import Group
 from paceline.platforms.ops import Ops
 from paceline.platforms.tensors import AttentionSpec, Batch, LayerCache, Tensor

@@ -7,7 +7,7 @@ import torch
 
 from paceline.models.layers.base import Scope, Weight
 from paceline.models.layers.weights import Linear, Norm
-from paceline.models.loader import Loader
+from paceline.models.loading.loader import Loader
 from paceline.platforms.weights import as_floats
 
 _E4M3_LIMIT = 448  # what a checkpoint's scales were calibrated for

@@ -2,8 +2,8 @@
 
 from paceline.models.layers.base import Forward, Layer, Scope
 from paceline.models.layers.weights import MatrixWeight, Norm, from_stream, to_stream
-from paceline.models.loader import Loader
-from paceline.models.shard import Cut
+from paceline.models.loading.loader import Loader
+from paceline.models.loading.shard import Cut
 from paceline.platforms.expert_dispatch import mix_spread
 from paceline.platforms.split_ops import ExpertSpread
 from paceline.platforms.tensors import Activation, Routing, Tensor, is_gated

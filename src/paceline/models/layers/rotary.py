@@ -8,7 +8,7 @@ import torch
 
 from paceline.config import ModelConfig
 from paceline.models.layers.base import Weight
-from paceline.models.loader import Loader
+from paceline.models.loading.loader import Loader
 
 
 @dataclass(frozen=True, eq=False)

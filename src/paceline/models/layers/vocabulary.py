@@ -5,8 +5,8 @@ import numpy as np
 from paceline.exceptions import ModelLoadError
 from paceline.models.layers.base import Forward, Scope
 from paceline.models.layers.weights import MatrixWeight, Norm
-from paceline.models.loader import Loader
-from paceline.models.shard import as_slice, even_runs
+from paceline.models.loading.loader import Loader
+from paceline.models.loading.shard import as_slice, even_runs
 from paceline.platforms.tensors import Tensor
 
 HEAD = "lm_head"  # the output head's name, which is outside a model's root

@@ -8,8 +8,8 @@ import torch
 
 from paceline.exceptions import ModelLoadError
 from paceline.models.layers.base import Forward, Layer, Scope, Weight
-from paceline.models.loader import Loader
-from paceline.models.shard import Cut, as_slice
+from paceline.models.loading.loader import Loader
+from paceline.models.loading.shard import Cut, as_slice
 from paceline.ops import keep_columns
 from paceline.platforms import tensors
 from paceline.platforms.ops import Ops

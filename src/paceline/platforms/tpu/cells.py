@@ -15,7 +15,7 @@ class Cell:
     __slots__ = ("__weakref__", "array", "shape")
 
     def __init__(self, array: Any) -> None:
-        self.array = array  # in a rehearsal or a recording, only a shape and a type
+        self.array = array  # in a dry run or a recording, only a shape and a type
         self.shape: tuple[int, ...] = array.shape
 
     def __len__(self) -> int:

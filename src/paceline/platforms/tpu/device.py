@@ -38,7 +38,7 @@ class Executable:
 
 
 @dataclass
-class Rehearsal:
+class DryRun:
     """What a stretch of calls would launch, and the most that their results would hold."""
 
     executables: set[Executable] = field(default_factory=set)
@@ -59,7 +59,7 @@ class Device:
     def __init__(self, target: Any) -> None:
         self.target = target
         self.is_tpu: bool = target.platform == "tpu"
-        self.rehearsal: Rehearsal | None = None
+        self.dry_run: DryRun | None = None
         # While a graph is recorded, this takes the place of every launch.
         self.recorder: Callable[[Executable, Sequence[Any]], list[Cell]] | None = None
         self.is_warm = False  # whether every shape should have been compiled by now
@@ -97,16 +97,16 @@ class Device:
     def launch(self, executable: Executable, leaves: Sequence[Any]) -> list[Cell]:
         if self.recorder is not None:
             return self.recorder(executable, leaves)
-        if self.rehearsal is None:
+        if self.dry_run is None:
             return self.execute(executable, leaves)
-        self.rehearsal.executables.add(executable)
+        self.dry_run.executables.add(executable)
         cells = list(map(Cell, executable.results[executable.signature.program.updates :]))
         for cell in cells:
-            self.rehearsal.hold(cell)
+            self.dry_run.hold(cell)
         return cells
 
     def execute(self, executable: Executable, leaves: Sequence[Any]) -> list[Cell]:
-        """Launch, even in a rehearsal."""
+        """Launch, even in a dry run."""
         program, structure, *_ = executable.signature
         if executable.compiled is None and self.is_warm:
             logger.warning("A step waits while XLA compiles %s for a new shape.", program.name)
@@ -123,20 +123,20 @@ class Device:
         self._latest = [*updated, *cells][0]
         return cells
 
-    def rehearse(self, steps: Callable[[], object]) -> Rehearsal:
+    def run_dry(self, steps: Callable[[], object]) -> DryRun:
         """Compile what `steps` would launch, several programs at a time."""
-        self.rehearsal = rehearsal = Rehearsal()
+        self.dry_run = dry_run = DryRun()
         try:
             steps()
         finally:
-            self.rehearsal = None
+            self.dry_run = None
         pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_COMPILER_THREADS))
         try:
             with _memory_errors():
-                list(pool.map(Executable.compile, rehearsal.executables))
+                list(pool.map(Executable.compile, dry_run.executables))
         finally:
             pool.shutdown(cancel_futures=True)  # so that Ctrl-C waits for no more of them
-        return rehearsal
+        return dry_run
 
     def memory_usage(self) -> MemoryUsage:
         if self._is_host:

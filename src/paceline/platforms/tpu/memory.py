@@ -94,7 +94,7 @@ class TpuMemoryOps(MemoryOps):
             self._device.execute(*self._device.bind(tables.write, table, places, part))
 
     def fetch(self, *tensors: Cell) -> Fetch:
-        if self._device.rehearsal is not None:
+        if self._device.dry_run is not None:
             return list
         readers = list(map(_start_reading, tensors))
         return lambda: [read() for read in readers]
@@ -103,10 +103,10 @@ class TpuMemoryOps(MemoryOps):
         return self._device.memory_usage()
 
     def peak_bytes(self, step: Callable[[], object]) -> int:
-        rehearsal = self._device.rehearse(step)
-        analyses = [each.compiled.memory_analysis() for each in rehearsal.executables]
+        dry_run = self._device.run_dry(step)
+        analyses = [each.compiled.memory_analysis() for each in dry_run.executables]
         # Results are allocated at launch, and two steps are in flight.
-        return 2 * rehearsal.peak_bytes + max(int(a.temp_size_in_bytes) for a in analyses)
+        return 2 * dry_run.peak_bytes + max(int(a.temp_size_in_bytes) for a in analyses)
 
     def capture(self, step: Callable[[], Cell]) -> Callable[[], Cell]:
         return graph.capture(self._device, step)

@@ -30,5 +30,5 @@ class TpuOps(TpuMemoryOps, TpuModelOps, TpuSamplingOps, FixedShapeOps):
         return bucket(count)
 
     def compile_ahead(self, steps: Callable[[], object]) -> None:
-        self._device.rehearse(steps)
+        self._device.run_dry(steps)
         self._device.is_warm = True

@@ -83,7 +83,7 @@ class TpuSamplingOps(SamplingOps):
         )
 
     def edit_in_torch(self, logits: Cell, edit: Callable[[torch.Tensor], torch.Tensor]) -> Cell:
-        if self._device.rehearsal is not None:
+        if self._device.dry_run is not None:
             return logits
         edited = edit(torch.from_numpy(np.array(logits.array)[: len(logits)]))
         return self._device.put(padded(edited.detach().float().numpy())).showing(len(logits))

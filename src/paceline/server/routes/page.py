@@ -15,7 +15,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from paceline.api.async_llm import AsyncLLM
-from paceline.api.observer import SequenceReport, StepReport
+from paceline.requests.observer import SequenceReport, StepReport
 from paceline.server.route import Route
 from paceline.server.service import Call, Service
 from paceline.server.transport import BodyReader, Endpoint

@@ -1,0 +1,1 @@
+"""What paceline writes to a terminal: its log, its loading bar, and sizes in words."""

@@ -1,0 +1,1 @@
+"""Models that draft tokens from a target's hidden states."""

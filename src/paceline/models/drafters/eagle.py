@@ -1,0 +1,272 @@
+"""EAGLE and EAGLE-3 heads: a layer or two that guess the target's next state, and so its token.
+
+Where a head joins an embedding to a state, the weight is kept as two halves, each with its own
+norm in front. Their products add up to that of the joined input. A head's config does not say
+which norms and biases it has, so it is declared with its checkpoint at hand.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from paceline.config import ModelConfig
+from paceline.exceptions import ConfigError, ModelLoadError
+from paceline.models.decoder import Decoder
+from paceline.models.layers import Attention, Forward, Linear, Mlp, Norm, Scope, Weight
+from paceline.models.layers.vocabulary import HEAD, Vocabulary
+from paceline.models.loading.checkpoint import Checkpoint, Naming
+from paceline.models.loading.loader import Loader
+from paceline.models.loading.shard import Cut
+from paceline.models.network import Network
+from paceline.platforms.tensors import Batch, LayerCache, Tensor
+
+# The original layout, the speculators library's, and HASS's.
+_NAMING = Naming(
+    renames={
+        r"^model\.": "",
+        r"^(midlayer|transformer)\.": "layers.0.",
+        r"^fusion_fc\.": "fc.",
+        r"^embedding_layernorm\.": "embed_layernorm.",
+        r"^pre_lm_head_layernorm\.": "lm_head_layernorm.",
+    },
+    foreign=("t2d", "verifier"),
+)
+
+
+def check_fit(method: str, head: ModelConfig, target: ModelConfig) -> None:
+    """Reads no weights."""
+    field = "target_hidden_size" if method == "eagle3" else "hidden_size"
+    size, wanted = head.size(field, head.get("hidden_size")), target.size("hidden_size")
+    if size != wanted:
+        raise ConfigError(
+            f"{head.files.model} was made for a hidden size of {size}, but {target.files.model} "
+            f"has {wanted}. Use a head that was trained for this model."
+        )
+    if method == "eagle3":
+        tapped_layers(head, target)
+
+
+def tapped_layers(head: ModelConfig, target: ModelConfig) -> list[int]:
+    """The target's layers whose inputs an EAGLE-3 head reads."""
+    count, field = target.size("num_hidden_layers"), "eagle_aux_hidden_state_layer_ids"
+    usual = head.section("eagle_config").integers(field, [2, count // 2, count - 3])
+    numbers = head.integers(field, usual)
+    if not numbers or not all(0 <= number < count for number in numbers):
+        raise ConfigError(
+            f"{head.files.model} reads the layers {numbers}, but {target.files.model} has "
+            f"{count}. Use a head that was trained for this model."
+        )
+    return numbers
+
+
+class EagleHead(Network, ABC):
+    tapped_layers: Sequence[int] = ()  # if none, it reads the target's final states
+    final_norm: Norm | None
+
+    def __init__(
+        self, config: ModelConfig, target_config: ModelConfig, target: Decoder, stored: Checkpoint
+    ) -> None:
+        at = Scope(config.with_defaults(vocab_size=target_config.vocab_size))
+        super().__init__(at, _NAMING)
+        stored.use_names(self.naming)
+        self._target, self._checkpoint = target, stored
+        self.width, self.target_width = at.width, target_config.size("hidden_size")
+        # The speculators layout often has the target's count, from whose config it was copied.
+        if config.get("speculators_model_type") and not self._has(at / "layers.1.mlp.up_proj"):
+            at = at.with_fields(num_hidden_layers=1)
+        self.attentions = [self._attention(block) for block in at.blocks()]
+        self.mlps = [self._mlp(block) for block in at.blocks()]
+
+        # Where these two are None, the target's serve.
+        tokens, head, whole = at / "embed_tokens", at.named(HEAD), at.config.vocab_size
+        self.embedding = None if self._borrows(tokens) else Vocabulary(tokens)
+        size = config.size("draft_vocab_size", whole)
+        if size > whole:
+            raise config.bad_field("draft_vocab_size", size, f"at most the target's {whole}")
+        self.head = None if size == whole and self._borrows(head) else Vocabulary(head, size)
+        self.draft_tokens = _DraftTokens(at / "d2t", size, whole)
+        self._declare(at, target_config)
+        del self._checkpoint
+
+    @abstractmethod
+    def _declare(self, at: Scope, target_config: ModelConfig) -> None:
+        """Add the weights that join the target's states to the embedding."""
+
+    @abstractmethod
+    def fuse(self, states: Tensor) -> Tensor:
+        """From the target's states, side by side, to one that this head could have made."""
+
+    @abstractmethod
+    def _enter(self, embedded: Tensor, state: Tensor, step: Forward) -> tuple[Tensor, Tensor]:
+        """The residual stream and the projections that the first layer attends with."""
+
+    def attend(
+        self, token_ids: Tensor, state: Tensor, batch: Batch, caches: Sequence[LayerCache]
+    ) -> tuple[Tensor, Tensor]:
+        """All that the cache needs: the pass up to the last attention. `state` may be changed."""
+        step, own = self.begin(batch, caches), self.embedding
+        embedded = self._target.embed(token_ids) if own is None else own.embed(token_ids, step)
+        x, qkv = self._enter(embedded, state, step)
+        attended = self.attentions[0].attend(qkv, step)
+        for number, attention in enumerate(self.attentions[1:]):
+            x = self._finish_block(number, x, attended)
+            attended = attention.attend(attention.project(x, step), step)
+        return x, attended
+
+    def finish(self, x: Tensor, attended: Tensor) -> Tensor:
+        """The next states, from any rows of what `attend` gave."""
+        return self._finish_block(-1, x, attended)
+
+    def logits(self, state: Tensor) -> Tensor:
+        """Over the target's vocabulary."""
+        if self.head is None:
+            return self._target.project(state, self.final_norm)
+        logits = self.head.logits(state, self.begin(), self.final_norm)
+        sources = self.draft_tokens.packed
+        return logits if sources is None else self._ops.spread_logits(logits, sources)
+
+    def new_states(self, count: int) -> Tensor:
+        return self._zeros(count, self.width)
+
+    def new_inbox(self, count: int) -> Tensor:
+        """Room for the target's states."""
+        return self._zeros(count, self.target_width * max(len(self.tapped_layers), 1))
+
+    def _zeros(self, *shape: int) -> Tensor:
+        return self._ops.pack_activations(torch.zeros(shape, device=self._ops.load_device))
+
+    def _finish_block(self, number: int, x: Tensor, attended: Tensor) -> Tensor:
+        step = self.begin()
+        return self.mlps[number](self.attentions[number].output.add_to(x, attended, step), step)
+
+    def _attention(self, block: Scope) -> Attention:
+        at, norm = block / "self_attn", block / "input_layernorm"
+        return Attention(
+            at,
+            Norm(norm) if block.index else None,  # each kind of head has its own first norm
+            bias=self._has(at / "q_proj", "bias"),
+            output_bias=self._has(at / "o_proj", "bias"),
+            head_norm=Norm if self._has(at / "q_norm") else None,
+        )
+
+    def _mlp(self, block: Scope) -> Mlp:
+        bias = self._has(block / "mlp.up_proj", "bias")
+        return Mlp(block / "mlp", Norm(block / "post_attention_layernorm"), bias=bias)
+
+    def _fc(self, at: Scope, inputs: int) -> Linear:
+        whole = Cut.whole(self.width, inputs)
+        return Linear({(at / "fc").name: self.width}, inputs, whole, self._has(at / "fc", "bias"))
+
+    def _optional_norm(self, at: Scope) -> Norm | None:
+        return Norm(at) if self._has(at) else None
+
+    def _has(self, at: Scope, tensor: str = "weight") -> bool:
+        """False with dummy weights, which so give the plainest head."""
+        return self._checkpoint.shape_of(f"{at.name}.{tensor}") is not None
+
+    def _borrows(self, at: Scope) -> bool:
+        """Whether the target's matrix stands in for one that is not stored."""
+        if self.width != self.target_width and f"{at.name}.weight" not in self._checkpoint:
+            raise ConfigError(
+                f"{at.config.files.model} has no {at.name.removeprefix('model.')} and a hidden "
+                f"size of {self.width}, but the target's has {self.target_width}. "
+                "Use a head that was trained for this model."
+            )
+        return self.width == self.target_width and not self._has(at)
+
+
+class Eagle(EagleHead):
+    """The two outer norms are those of HASS, a variant."""
+
+    def _declare(self, at: Scope, target_config: ModelConfig) -> None:
+        first = self.attentions[0]
+        first.norm = self._optional_norm(at / "layers.0.input_layernorm")
+        first.norm = first.norm or self._optional_norm(at / "hidden_layernorm")
+        self.embedding_fc, self.state_fc = _halves(self._fc(at, self.width))
+        self.embedding_norm = self._optional_norm(at / "embed_layernorm")
+        self.final_norm = self._optional_norm(at / "lm_head_layernorm")
+
+    def fuse(self, states: Tensor) -> Tensor:
+        return self._target.normalized(states)
+
+    def _enter(self, embedded: Tensor, state: Tensor, step: Forward) -> tuple[Tensor, Tensor]:
+        x = self.embedding_fc(embedded, step, self.embedding_norm)
+        x = self.state_fc(state, step, residual=x)
+        return x, self.attentions[0].project(x, step)
+
+
+class Eagle3(EagleHead):
+    def _declare(self, at: Scope, target_config: ModelConfig) -> None:
+        config, first = at.config, self.attentions[0]
+        self.tapped_layers = layers = tapped_layers(config, target_config)
+        streams = len(layers) * self.target_width
+        self.fc = self._fc(at, streams)
+        self.input_norm = Norm(at / "input_norm", streams) if config.get("norm_before_fc") else None
+        self.stream_norms = [
+            Norm(at / f"fc_norm.{index}", self.target_width)
+            for index in range(len(layers) if config.get("fc_norm") else 0)
+        ]
+        first.qkv, self.state_qkv = _halves(first.qkv)
+        first.norm = Norm(at / "layers.0.input_layernorm")
+        self.state_norm = Norm(at / "layers.0.hidden_norm")
+        self._norms_residual = bool(config.get("norm_before_residual"))
+        # With norm_output, the next pass sees the normed state too, and not just the logits.
+        norm = Norm(at / "norm")
+        self.output_norm = norm if config.get("norm_output") else None
+        self.final_norm = None if self.output_norm else norm
+
+    def fuse(self, states: Tensor) -> Tensor:
+        step = self.begin()
+        if self.input_norm is not None:
+            states = self.input_norm(states, step)
+        for index, norm in enumerate(self.stream_norms):
+            states = step.ops.normalize(states, norm.packed, start=index * self.target_width)
+        return self.fc(states, step)
+
+    def finish(self, x: Tensor, attended: Tensor) -> Tensor:
+        x = super().finish(x, attended)
+        return x if self.output_norm is None else self.output_norm(x, self.begin())
+
+    def _enter(self, embedded: Tensor, state: Tensor, step: Forward) -> tuple[Tensor, Tensor]:
+        qkv = self.attentions[0].project(embedded, step)
+        if self._norms_residual:
+            state = self.state_norm(state, step)
+        norm = None if self._norms_residual else self.state_norm
+        return state, self.state_qkv(state, step, norm, qkv)
+
+
+def _halves(single: Linear) -> tuple[Linear, Linear]:
+    """The same modules with two inputs side by side, as one weight for each."""
+    rows, width = single.cut.rows, single.inputs
+    first, second = Cut(rows, range(width)), Cut(rows, range(width, 2 * width))
+    return replace(single, inputs=2 * width, cut=first), replace(
+        single, inputs=2 * width, cut=second
+    )
+
+
+class _DraftTokens(Weight):
+    """The `sources` of `Ops.spread_logits`, for a head with a vocabulary of its own; else None."""
+
+    def __init__(self, at: Scope, size: int, whole: int) -> None:
+        self.sources, self._model = (at.name,), at.config.files.model
+        self._count, self._whole = size, whole
+
+    def load(self, loader: Loader) -> None:
+        [name], checkpoint, count = self.sources, loader.checkpoint, self._count
+        is_stored = checkpoint.shape_of(name) is not None
+        if count == self._whole and not is_stored:
+            return
+        ids = np.arange(count)
+        if is_stored or name not in checkpoint:  # random weights need no real map
+            ids += checkpoint.read(name, (count,), torch.device("cpu"), ("I64", "I32")).numpy()
+        if ids.min() < 0 or ids.max() >= self._whole:
+            raise ModelLoadError(
+                f"d2t in {self._model} maps to ids from {ids.min()} to {ids.max()}, but the "
+                f"vocabulary has {self._whole}. Use a head that was trained for this model."
+            )
+        sources = np.full(self._whole, -1, np.int32)
+        sources[ids] = np.arange(count)
+        self._keep(loader.ops, loader.ops.upload(sources))

@@ -1,0 +1,1 @@
+"""Runs a decoder that no family covers through transformers."""

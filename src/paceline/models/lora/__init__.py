@@ -1,0 +1,1 @@
+"""LoRA: reading a PEFT adapter, and the slots that apply it."""

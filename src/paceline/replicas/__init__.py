@@ -1,0 +1,1 @@
+"""The engines behind a front end: starting, routing to, watching and replacing them."""

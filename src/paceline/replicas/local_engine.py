@@ -1,0 +1,142 @@
+"""An engine in the caller's process, whose failed steps cost only the request at fault."""
+
+import logging
+import signal
+import traceback
+from collections.abc import Iterable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from paceline.config import EngineArgs
+from paceline.exceptions import ConfigError, EngineDeadError
+from paceline.messages import EngineRequest, EngineStats
+from paceline.replicas.in_flight import InFlight, RestartBudget
+from paceline.replicas.model_version import ModelVersion, args_for_restart, start_engine
+from paceline.requests.front_end import ModelText
+from paceline.requests.request import POISON_REQUEST, Request
+from paceline.requests.tracker import Tracker
+
+if TYPE_CHECKING:
+    from paceline.engine.core import Engine
+
+logger = logging.getLogger(__name__)
+
+
+class LocalEngine:
+    tracker: Tracker  # the caller sets it
+
+    def __init__(self, args: EngineArgs) -> None:
+        args.seed = args.seed or 0  # as in vLLM, a script gives the same samples each time
+        core, files = start_engine(args, 0, None)
+        self.core: Engine | None = core  # None while asleep
+        self.version = ModelVersion(files)
+        self.info = self.core.info
+        self._args = args_for_restart(args, self.info)
+        self._past_stats = EngineStats()
+        self._budget = RestartBudget(args.max_engine_restarts)
+        self._in_flight = InFlight(partial(_add, self.core), self.info.max_num_seqs, probes=False)
+
+    def stats(self) -> EngineStats:
+        return self._past_stats if self.core is None else self._past_stats + self.core.stats()
+
+    def add(self, request: Request) -> None:
+        self.tracker.open(request)
+        self._in_flight.add([request])
+
+    def abort(self, requests: Iterable[Request]) -> None:
+        requests = list(dict.fromkeys(requests))
+        sequence_ids = self.tracker.cut_short(requests)
+        for request in requests:
+            self._in_flight.remove(request)
+        if self.core is not None:
+            self.core.abort(sequence_ids)
+            self._in_flight.after_updates()
+
+    def step(self) -> dict[Request, None]:
+        """Returns the requests that have an output."""
+        core, tracker = self.core, self.tracker
+        assert core is not None
+        if not core.has_work():
+            return {}
+        try:
+            updates = core.step()
+        except Exception as error:
+            return self._retry_after(core, error)
+        self._budget.has_served |= bool(updates)
+        self._in_flight.before_updates(updates)
+        ready, stopped = tracker.record(updates, self.stats() if tracker.observers else None)
+        if stopped:
+            core.abort(stopped)
+        for request in ready:
+            if request.finished:
+                self._in_flight.remove(request)
+        self._in_flight.after_updates()
+        return ready
+
+    def clear(self) -> None:
+        """Drop every request, in whatever state an interruption left things."""
+        self._in_flight = InFlight(self._in_flight.send, self.info.max_num_seqs, probes=False)
+        self._budget.used = 0
+        if self.core is not None:
+            self.core.recover()
+
+    def release(self) -> None:
+        """Give the device back. Open requests go on after `restore`."""
+        self._past_stats = self.stats().without_load()
+        core, self.core = self.core, None
+        self._in_flight.pause()
+        if core is not None:
+            core.shutdown()
+
+    def restore(self, text: ModelText, level: int) -> dict[Request, None]:
+        """Returns the kept requests that have failed because the model has changed."""
+        wake = self.version.plan_wake(self._args, text)
+        self.core = self.core or start_engine(self._args, 0, wake.files)[0]
+        self.version.note_wake(wake, level)
+        failed = {} if wake.failure is None else self._fail(self._in_flight.requests, wake.failure)
+        self._in_flight.send = partial(_add, self.core)
+        self._in_flight.resume()
+        return failed
+
+    def _fail(self, requests: Iterable[Request], cause: str) -> dict[Request, None]:
+        failed = dict.fromkeys(requests)
+        self.tracker.cut_short(failed, "error", cause)
+        for request in failed:
+            self._in_flight.remove(request)
+        return failed
+
+    def _retry_after(self, core: "Engine", error: Exception) -> dict[Request, None]:
+        """Empty the engine and add its requests again. Returns the poison request, if found."""
+        if isinstance(error, EngineDeadError) or _comes_from_a_signal(error):
+            raise error
+        poison = self._in_flight.note_failure()
+        self._budget.found_poison = poison is not None
+        if not self._budget.spend():
+            raise error
+        logger.error("A step failed. Its requests are run again.", exc_info=error)
+        core.recover()
+        self._budget.note_ready()
+        cause = f"{POISON_REQUEST} The error was {error!r}."
+        failed = self._fail([] if poison is None else [poison], cause)
+        self._in_flight.resume()
+        return failed
+
+
+def require_one_replica(args: EngineArgs) -> None:
+    if args.data_parallel_size > 1:
+        raise ConfigError(
+            f"data_parallel_size is {args.data_parallel_size}, but LLM and LLMEngine run one "
+            "engine, in the caller's process. For replicas, use AsyncLLM, `paceline serve` or "
+            "`paceline run-batch`."
+        )
+
+
+def _add(core: "Engine", sequences: list[EngineRequest]) -> None:
+    for sequence in sequences:
+        core.add(sequence)
+
+
+def _comes_from_a_signal(error: Exception) -> bool:
+    """Whether a signal handler raised it, as a caller's time limit does. That is no fault."""
+    handlers = {getattr(signal.getsignal(n), "__code__", None) for n in signal.valid_signals()}
+    return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))

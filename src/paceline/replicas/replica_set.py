@@ -1,0 +1,298 @@
+"""The replicas behind one `AsyncLLM`, and the open requests that they share out."""
+
+import asyncio
+import copy
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from paceline.config import EngineArgs
+from paceline.config.commits import pin_commits
+from paceline.exceptions import EngineDeadError, PacelineError
+from paceline.messages import EngineInfo, RequestUpdate
+from paceline.process import EXIT_GRACE_S
+from paceline.replicas import wire
+from paceline.replicas.model_version import ModelVersion, require_same_files
+from paceline.replicas.replica import Replica
+from paceline.replicas.router import Router
+from paceline.replicas.sleep import Sleep
+from paceline.requests.front_end import ModelText
+from paceline.requests.request import POISON_REQUEST, Request
+from paceline.requests.stream import Waker
+from paceline.requests.tracker import Tracker
+
+logger = logging.getLogger(__name__)
+
+_SHUT_DOWN = "The engine has been shut down. Make a new one."
+_POLL_S = 0.01
+_Result = TypeVar("_Result")
+
+
+class ReplicaSet:
+    """The loop's callbacks refer to this and not to the `AsyncLLM`, so `del` can free that one."""
+
+    tracker: Tracker  # the caller sets it, once the engines are ready
+
+    def __init__(self, args: EngineArgs) -> None:
+        self.replicas: list[Replica] = []
+        self.wakers: dict[Request, Waker] = {}  # of the open requests
+        self.sleep = Sleep()
+        self._args = args
+        self._owner_pid = os.getpid()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._failure: str | None = None
+        self._wake_failure: str | None = None  # during a wake: why kept requests cannot go on
+        self._last_change: asyncio.Task[Any] | None = None
+
+    def launch(self) -> None:
+        for index in range(self._args.data_parallel_size):
+            self.replicas.append(Replica(self._args, index, self))
+        pin_commits(self._args)  # while the processes import torch
+        for replica in self.replicas:
+            replica.load()
+
+    def wait_until_ready(self) -> EngineInfo:
+        """Returns the limits that hold on every replica."""
+        for replica in self.replicas:
+            replica.wait_until_ready()
+            require_same_files(
+                self.replicas[0].files, replica.files, "between two replicas' starts"
+            )
+        self.version = ModelVersion(self.replicas[0].files)
+        infos = [replica.info for replica in self.replicas]
+        self._router = Router(infos, self._args.enable_prefix_caching)
+        return replace(infos[0], max_model_len=min(info.max_model_len for info in infos))
+
+    def connect(self) -> None:
+        """Use the running loop from now on, or raise EngineDeadError."""
+        if self._failure is not None:
+            raise EngineDeadError(self._failure)
+        if (loop := asyncio.get_running_loop()) is self._loop:
+            return
+        if self._loop is not None and self._loop.is_running():
+            raise RuntimeError("This AsyncLLM is in use on another event loop. Use it from one.")
+        self._loop = loop
+        for replica in self.replicas:
+            replica.join_loop(loop)
+
+    def require_awake(self) -> None:
+        self.connect()
+        self.sleep.require_awake()
+
+    def submit(self, requests: Sequence[Request], rank: int | None = None) -> list[Waker]:
+        """`rank` names a replica, in place of the router's choice."""
+        self.require_awake()
+        if rank is not None and self.replicas[rank].state == "stopped":
+            raise EngineDeadError(f"Replica {rank} has stopped. Leave out data_parallel_rank.")
+        for request in requests:
+            self.version.admit(request)
+            self.tracker.open(request)
+            self.wakers[request] = Waker()
+        self._assign(requests, rank)
+        return [self.wakers[request] for request in requests]
+
+    def abort(self, requests: Sequence[Request]) -> None:
+        by_replica = defaultdict[int, list[Request]](list)
+        for request in requests:
+            if request in self.wakers:
+                by_replica[request.replica].append(request)
+        for index, group in by_replica.items():
+            self.replicas[index].abort(self.tracker.cut_short(group))
+            for request in group:
+                self._close(request)
+
+    async def ask(self, query: wire.Query) -> Any:
+        """Ask the replica with the least load."""
+        self.require_awake()
+        return await min(self._usable(), key=lambda r: r.in_flight.num_sequences).ask(query)
+
+    async def ask_all(self, query: wire.Query) -> list[Any]:
+        self.require_awake()
+        return await asyncio.gather(*(r.ask(query) for r in self._remaining()))
+
+    async def call_workers(self, call: wire.CallWorkers, read_only: bool) -> list[Any]:
+        self.require_awake()
+        self.version.note_call(call.method, read_only)
+        try:
+            return [result for results in await self.ask_all(call) for result in results]
+        finally:  # again, since a request that came meanwhile may have run before the call
+            self.version.note_call(call.method, read_only)
+
+    async def reset_prefix_cache(self) -> bool:
+        self.connect()
+        if self.sleep.level:
+            return True
+        if is_done := all(await self.ask_all(wire.ResetPrefixCache())):
+            for replica in self.replicas:
+                self._router.forget(replica.index)
+        return is_done
+
+    async def fall_asleep(self, level: int, mode: str) -> None:
+        async def change() -> None:
+            was_awake = not self.sleep.level
+            self.sleep.begin(level)
+            if mode == "abort":
+                self.abort(list(self.wakers))
+            elif mode == "wait" and was_awake:
+                await self._until(lambda: not self.wakers)
+            await self._release_devices()
+
+        await self._in_turn(change)
+
+    async def wake_up(self, tags: Sequence[str] | None, text: ModelText) -> None:
+        async def change() -> Exception | None:
+            if not self.sleep.is_ended_by(tags):
+                return None
+            try:
+                wake = await asyncio.to_thread(self.version.plan_wake, self.replicas[0].args, text)
+            except PacelineError as error:
+                return copy.copy(error)
+            self._wake_failure = wake.failure
+            for replica in self.replicas:
+                replica.wake(wake.files)
+            await self._until(lambda: all(r.state != "waking" for r in self.replicas))
+            self._wake_failure = None
+            if errors := [r.wake_error for r in self.replicas if r.wake_error is not None]:
+                await self._release_devices()
+                return errors[0]
+            self.version.note_wake(wake, self.sleep.level)
+            self.sleep.end()
+            return None
+
+        if error := await self._in_turn(change):
+            # The original is kept here, and with a traceback it would keep the `AsyncLLM` alive.
+            raise copy.copy(error)
+
+    def shutdown(self, grace_s: float = EXIT_GRACE_S, *, is_finalizer: bool = False) -> None:
+        """Any thread may call this. A finalizer can run in the middle of the loop's own work."""
+        if os.getpid() != self._owner_pid:  # a forked copy, on its way out
+            return
+        self._failure = self._failure or _SHUT_DOWN
+        for process in [p for replica in self.replicas for p in replica.hang_up(grace_s)]:
+            process.wait_until_gone()
+        loop = self._loop
+        if loop is not None and loop.is_running() and (is_finalizer or not _is_current(loop)):
+            with suppress(RuntimeError):  # it has closed just now
+                loop.call_soon_threadsafe(self._end_requests)
+                return
+        self._end_requests()
+
+    def on_step(self, replica: Replica, updates: list[RequestUpdate]) -> None:
+        ready, stopped = self.tracker.record(updates, replica.stats, replica.index)
+        replica.abort(stopped)
+        for request in ready:
+            if request.finished:
+                self._close(request)
+            else:
+                self.wakers[request].wake()
+
+    def on_ready(self, replica: Replica) -> None:
+        if self._wake_failure is not None:
+            self._fail_requests(list(replica.in_flight.requests), self._wake_failure)
+
+    def why_not_restart(self) -> str | None:
+        return self.version.why_not_restart()
+
+    def on_emptied(self, replica: Replica, poison: Request | None) -> None:
+        self._router.forget(replica.index)
+        if poison is not None:
+            logger.error("Request %r is failed. %s", poison.request_id, POISON_REQUEST)
+            self._fail_requests([poison], POISON_REQUEST)
+
+    def on_stopped(self, replica: Replica, reason: str) -> None:
+        if not self._remaining():
+            self._fail(reason)
+            return
+        logger.error("Replica %d: %s The others take its requests.", replica.index, reason)
+        requests = list(replica.in_flight.requests)
+        for request in requests:
+            replica.in_flight.remove(request)
+        self._assign(requests, None)
+
+    def on_error(self, error: Exception) -> None:
+        logger.error("The engine's output could not be handled.", exc_info=error)
+        self._fail(f"The front end failed with {type(error).__name__}: {error}")
+
+    def _assign(self, requests: Sequence[Request], rank: int | None) -> None:
+        if len(self.replicas) == 1:
+            self.replicas[0].in_flight.add(requests)
+            return
+        usable = self._usable() if rank is None else [self.replicas[rank]]
+        loads = {replica.index: replica.in_flight.num_sequences for replica in usable}
+        groups = defaultdict[int, list[Request]](list)
+        for request in requests:
+            request.replica = self._router.choose(request.sequences[0], loads)
+            loads[request.replica] += len(request.sequences)
+            groups[request.replica].append(request)
+        for index, group in groups.items():
+            self.replicas[index].in_flight.add(group)
+
+    def _remaining(self) -> list[Replica]:
+        return [replica for replica in self.replicas if replica.state != "stopped"]
+
+    def _usable(self) -> list[Replica]:
+        """If none can serve now, requests wait for one that is restarting."""
+        return [replica for replica in self.replicas if replica.is_healthy] or self._remaining()
+
+    def _fail_requests(self, requests: list[Request], cause: str) -> None:
+        """For requests that no engine holds."""
+        self.tracker.cut_short(requests, "error", cause)
+        for request in requests:
+            self._close(request)
+
+    def _close(self, request: Request) -> None:
+        self.replicas[request.replica].in_flight.remove(request)
+        self.wakers.pop(request).wake()
+
+    async def _release_devices(self) -> None:
+        for replica in self.replicas:
+            replica.sleep()
+        await self._until(lambda: not any(replica.has_process for replica in self.replicas))
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            await asyncio.sleep(_POLL_S)
+        self.connect()
+
+    async def _in_turn(self, change: Callable[[], Awaitable[_Result]]) -> _Result:
+        """Run a sleep or a wake after those before it. Cancelling the caller does not stop it."""
+        self.connect()
+        earlier = self._last_change
+
+        async def run() -> _Result:
+            if earlier is not None and not earlier.done():
+                await asyncio.wait([earlier])
+            self.connect()
+            return await change()
+
+        self._last_change = task = asyncio.create_task(run())
+        return await asyncio.shield(task)
+
+    def _fail(self, message: str) -> None:
+        if self._failure is None:
+            self._failure = message
+            logger.error("%s", message)
+        self.shutdown()
+
+    def _end_requests(self) -> None:
+        assert self._failure is not None
+        for replica in self.replicas:
+            replica.close(self._failure)
+        wakers, self.wakers = self.wakers, {}
+        for waker in wakers.values():
+            waker.failure = self._failure
+            waker.wake()
+        if wakers:
+            self.tracker.cut_short(wakers, "abort" if self._failure == _SHUT_DOWN else "error")
+
+
+def _is_current(loop: asyncio.AbstractEventLoop) -> bool:
+    try:
+        return asyncio.get_running_loop() is loop
+    except RuntimeError:
+        return False

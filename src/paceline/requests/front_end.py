@@ -1,0 +1,127 @@
+"""The parts that `LLMEngine` and `AsyncLLM` share, put together."""
+
+import dataclasses
+import logging
+import secrets
+from dataclasses import dataclass
+from typing import Self
+
+from paceline.checks import shown
+from paceline.compat.options import warn_about_variables
+from paceline.config import EngineArgs, ModelConfig
+from paceline.config.generation import GenerationConfig
+from paceline.config.pooling import Pooling, read_pooling
+from paceline.exceptions import ConfigError, ValidationError
+from paceline.messages import EngineInfo
+from paceline.requests.adapters import AdapterFinder
+from paceline.requests.admission import Admission
+from paceline.requests.constraints import configured_markers
+from paceline.requests.pooling import PoolingAdmission
+from paceline.requests.prompts import PromptReader
+from paceline.requests.stats_log import StatsLog
+from paceline.requests.tracker import Tracker
+from paceline.text.auto import load_tokenizer
+from paceline.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+_WRONG_TASK = {
+    "generate": "does not generate text: it gives embeddings or scores. Load one that generates",
+    "embed": "gives no embeddings. Load an embedding model, or set convert to 'embed'",
+    "score": "gives no scores. Load a cross-encoder or an embedding model",
+}
+
+
+def checked_copy(args: EngineArgs) -> EngineArgs:
+    """The engine's own copy of the options, checked again since the caller may have set some."""
+    if not isinstance(args, EngineArgs):
+        raise ConfigError(f"An engine is made from EngineArgs, but got {shown(args)}.")
+    warn_about_variables()
+    copy = dataclasses.replace(args)
+    configured_markers(copy)  # a wrong name fails before the model is loaded
+    return copy
+
+
+def fresh_seed() -> int:
+    seed = secrets.randbits(63)
+    logger.info("The seed is %d. Give it as --seed to draw the same samples again.", seed)
+    return seed
+
+
+def has_local_worker(args: EngineArgs) -> bool:
+    """Whether the engine's own process is sure to run the model, and so to need torch."""
+    is_whole = args.tensor_parallel_size == args.pipeline_parallel_size == 1
+    return is_whole and args.distributed_executor_backend in ("auto", "uni")
+
+
+@dataclass(frozen=True)
+class ModelText:
+    """What the front end reads from a model's files. It needs no engine, and no torch."""
+
+    vocab_size: int
+    tokenizer: Tokenizer | None
+    generation: GenerationConfig
+    pooling: Pooling | None
+
+    @classmethod
+    def load(cls, args: EngineArgs) -> Self:
+        config = ModelConfig.load(args)
+        pooling = read_pooling(args, config)
+        generation = GenerationConfig({}, ()) if pooling else GenerationConfig.load(args, config)
+        tokenizer = None if args.skip_tokenizer_init else load_tokenizer(args, config.files)
+        return cls(config.vocab_size, tokenizer, generation, pooling)
+
+    @property
+    def eos_token_ids(self) -> tuple[int, ...]:
+        own = self.tokenizer.eos_token_id if self.tokenizer else None
+        return self.generation.ending_ids(own, self.vocab_size)
+
+    def difference(self, other: Self) -> str | None:
+        """Names the first part that differs, if any does."""
+        ours, theirs = self._parts(), other._parts()
+        return next((name for name in ours if ours[name] != theirs[name]), None)
+
+    def _parts(self) -> dict[str, object]:
+        tokenizer = self.tokenizer
+        return {
+            "vocabulary": (self.vocab_size, tokenizer and tokenizer.get_vocab()),
+            "chat template": tokenizer and tokenizer.chat_template,
+            "end-of-sequence tokens": set(self.eos_token_ids),
+            "sampling defaults": self.generation.sampling_defaults,
+            "pooling": self.pooling,
+        }
+
+
+class FrontEnd:
+    def __init__(self, args: EngineArgs, model: ModelText, info: EngineInfo) -> None:
+        if args.seed is None:  # with a fixed one, two servers would give the same "random" samples
+            args.seed = fresh_seed()
+        self.prompts = PromptReader(model.tokenizer, model.vocab_size, info.max_model_len)
+        self.admission = Admission(
+            args,
+            self.prompts,
+            model.tokenizer,
+            model.eos_token_ids,
+            model.vocab_size,
+            info.max_model_len,
+        )
+        self.adapters = AdapterFinder(args)
+        self.tasks: tuple[str, ...] = ("generate",)
+        if model.pooling is not None:
+            self.tasks = ("embed", "score") if model.pooling.task == "embed" else ("score",)
+            self._pooling = PoolingAdmission(args, model.pooling, self.prompts, info.max_model_len)
+        self.tracker = Tracker()
+        if not args.disable_log_stats:
+            self.tracker.observers.append(StatsLog(info.num_blocks * args.data_parallel_size))
+
+    def require(self, task: str) -> None:
+        if task not in self.tasks:
+            raise wrong_task(task)
+
+    def pooling_for(self, task: str) -> PoolingAdmission:
+        self.require(task)
+        return self._pooling
+
+
+def wrong_task(task: str) -> ValidationError:
+    return ValidationError(f"This model {_WRONG_TASK[task]}.", parameter="model")

@@ -1,0 +1,1 @@
+"""From a socket to a route: accepting clients, bounding them, and the checks before a route."""
