@@ -11,6 +11,7 @@ from transformers import AutoConfig
 from benchmarks.compare.models import SHAPES, find_model
 from benchmarks.compare.report import Report
 from benchmarks.compare.workloads import SETS, WORKLOADS
+from tests.models.test_families import write
 
 
 @pytest.fixture
@@ -50,6 +51,13 @@ def test_every_workload_is_timed_beside_a_checkout_though_another_peer_fails(
 def test_a_workload_that_is_too_long_is_refused_before_any_engine_starts(compare, tiny_llama):
     result = compare(tiny_llama, "--workloads", "long_prefill")
     assert result.returncode == 1 and "needs a context of 32,001" in result.stderr
+
+
+def test_a_model_with_an_op_that_runs_plainly_is_not_timed(compare, tmp_path):
+    model = write(tmp_path, "olmoe with clipping")
+    result = compare(model, "--workloads", "cpu_decode")
+    assert result.returncode == 1 and "tok/s" not in result.stdout
+    assert "have no kernel, so a timing would mislead: clamp" in result.stdout + result.stderr
 
 
 def test_a_ratio_is_the_median_over_pairs_of_runs_and_can_fail(capsys):

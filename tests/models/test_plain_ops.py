@@ -6,6 +6,7 @@ import pytest
 
 from paceline import LLM
 from paceline.cli import main
+from paceline.exceptions import ConfigError
 from tests.models.test_families import write
 
 
@@ -22,3 +23,10 @@ def test_doctor_names_them(capsys):
     assert main(["doctor", "--platform", "cpu"]) == 0
     report = " ".join(capsys.readouterr().out.split())
     assert "clamp runs plainly" in report and "keep_columns has a kernel" in report
+
+
+@pytest.mark.slow
+def test_a_tpu_refuses_a_model_that_needs_one(tmp_path):
+    pytest.importorskip("jax")
+    with pytest.raises(ConfigError, match="needs the op clamp"):
+        LLM(str(write(tmp_path, "olmoe with clipping")), platform="tpu", skip_tokenizer_init=True)

@@ -70,7 +70,7 @@ class Weight:
 
 @dataclass(frozen=True, eq=False)
 class KvCache:
-    """A claim on the KV cache. Layers that hold the same one share their keys and values."""
+    """A layer's claim on the KV cache, and its key in `Forward.caches`."""
 
     spec: AttentionSpec
 
