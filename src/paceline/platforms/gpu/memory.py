@@ -75,7 +75,10 @@ class GpuLayoutOps(MemoryOps):
         return torch.zeros(shape, dtype=_TORCH_TYPES[dtype], device=self.load_device)
 
     def write(self, table: torch.Tensor, indices: np.ndarray, values: np.ndarray) -> None:
-        table.view(-1).index_copy_(0, self.upload(indices), self.upload(values))
+        # Both travel as the words of one array, since an upload costs far more than its bytes.
+        words = self.upload(np.concatenate([indices.view(np.int32), values.view(np.int32)]))
+        places, contents = words.split_with_sizes([2 * len(indices), len(values)])
+        table.view(-1).index_copy_(0, places.view(torch.int64), contents.view(table.dtype))
 
 
 @functools.cache
