@@ -76,7 +76,7 @@ def test_an_fp8_cache_holds_values_outside_its_own_range(
 def test_gemma_never_runs_in_float16(tmp_path, model_impl):
     folder = str(write(tmp_path, "gemma2", dtype=torch.float16))
     options = {"skip_tokenizer_init": True, "model_impl": model_impl, "num_gpu_blocks_override": 64}
-    with pytest.raises(ConfigError, match="activations of gemma2 models exceed its range"):
+    with pytest.raises(ConfigError, match="activations of gemma2 models exceed the range"):
         LLM(folder, dtype="float16", **options)
     with LLM(folder, **options) as llm:
         assert llm.llm_engine.info.dtype == "bfloat16"

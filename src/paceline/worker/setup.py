@@ -56,11 +56,13 @@ def resolve_setup(
     platform: Platform,
 ) -> Setup:
     backend = platform.attention_backend(args)
-    if args.dtype == "float16" and config.model_type in _OVERFLOW_FLOAT16:
-        raise ConfigError(
-            f"dtype is float16, but the activations of {config.model_type} models exceed its "
-            "range. Use bfloat16 or float32, or leave dtype out."
-        )
+    if config.model_type in _OVERFLOW_FLOAT16:
+        wider = " or ".join(dtype for dtype in platform.dtypes if dtype != "float16")
+        if args.dtype == "float16" or not wider:
+            cure = f"Set dtype to {wider}, or leave it out." if wider else "This chip has no other."
+            raise ConfigError(
+                f"The activations of {config.model_type} models exceed the range of float16. {cure}"
+            )
     if args.dtype != "auto":
         _require("dtype", args.dtype, platform, "dtypes", backend)
     if found.weight_format.kind is not None:

@@ -32,6 +32,12 @@ def models(tiny_qwen3, tmp_path_factory):
     return folders
 
 
+@pytest.fixture
+def gemma_in_float16(monkeypatch):
+    """A tiny Gemma does not overflow, and float16 holds its layers to a finer limit."""
+    monkeypatch.setattr("paceline.worker.setup._OVERFLOW_FLOAT16", ())
+
+
 def start(model, mode=None, sizes=(2, 4, 64), **options):
     config = {"cudagraph_capture_sizes": list(sizes)} | ({"cudagraph_mode": mode} if mode else {})
     return LLM(str(model), compilation_config=config, **SMALL | {"dtype": "float16"} | options)
@@ -101,6 +107,7 @@ def test_a_bfloat16_checkpoint_with_sampling_and_preemption(become, tiny_llama, 
     ("family", "case"),
     [("A2", "gemma2"), ("A2", "gemma3_text"), ("A3", "gpt2"), ("310P", "phi3")],
 )
+@pytest.mark.usefixtures("gemma_in_float16")
 def test_windows_caps_and_other_norms_in_graphs(become, tmp_path, family, case):
     become(family)
     with start(write(tmp_path, case)) as llm:
@@ -108,10 +115,17 @@ def test_windows_caps_and_other_norms_in_graphs(become, tmp_path, family, case):
 
 
 @pytest.mark.parametrize("family", ["310P", "A2"])
+@pytest.mark.usefixtures("gemma_in_float16")
 def test_a_prompt_longer_than_the_cache_runs_as_its_windows_free_blocks(become, tmp_path, family):
     become(family)
     with start(write_gemma(tmp_path), **TIGHT) as llm:
         check_greedy(tmp_path, run(llm))
+
+
+def test_a_chip_with_only_float16_refuses_gemma(become, tmp_path):
+    become("310P")
+    with pytest.raises(ConfigError, match=r"range of float16\. This chip has no other"):
+        start(write_gemma(tmp_path), dtype="auto")
 
 
 def test_graph_modes_give_the_eager_tokens_and_replay_what_they_should(become, tiny_llama):

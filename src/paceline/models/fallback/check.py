@@ -45,7 +45,7 @@ def measure_error(
     attention = _PlainAttention(specs, shrinks)
     errors = []
     for step_tokens in steps:
-        sequences, positions = torch.tensor(step_tokens, device=device).T
+        sequences, positions = torch.tensor(step_tokens).to(device).T
         attend = attention.for_step(sequences, positions)
         logits = step(tokens[sequences, positions % length], positions, attend)
         for (sequence, position), ours in zip(step_tokens, logits, strict=True):

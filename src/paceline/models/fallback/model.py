@@ -41,9 +41,9 @@ def find_in_transformers(config: ModelConfig, args: EngineArgs) -> "ModelBuilder
     def build(ops: Ops, checkpoint: Checkpoint, dtype: str, max_len: int) -> TransformersModel:
         _settle_longrope(settings.get_text_config(), max_len)
         network = _load(transformers, settings, config, args, getattr(torch, dtype))
-        for tensor in (*network.parameters(), *network.buffers()):
-            # Copied on the CPU too: a tensor that is mapped from a file changes when the file does.
-            tensor.data = tensor.data.to(ops.load_device, copy=True)
+        if ops.load_device.type == "cpu":  # a tensor that is mapped from a file changes with it
+            for tensor in (*network.parameters(), *network.buffers()):
+                tensor.data = tensor.data.clone()
         return TransformersModel(ops, network.to(ops.load_device).eval(), config, max_len)
 
     return build
