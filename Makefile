@@ -15,7 +15,7 @@ KERNELS := $(shell find src/paceline/platforms/cpu/csrc -name '*.[ch]')
 serve: $(VENV)/installed
 	$(BIN)/paceline serve "$(MODEL)" $(ARGS)
 
-# `test` leaves out the tests marked slow: emulators, interpreters, cross-compiles and Ray.
+# `test` leaves out the tests marked slow: emulators, interpreters, cross-compiles, Ray, long runs.
 test: MARKED := not slow
 
 # Many tests start processes, which would each compile the source where Python may not cache it.

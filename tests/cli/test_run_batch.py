@@ -94,6 +94,7 @@ def test_a_finished_run_is_left_whole(job, tail):
 def test_other_weights_keep_no_result(job, caplog):
     before = job.output.read_text()
     write_tiny_model(job.model, "llama", intermediate_size=32)
+    caplog.set_level("INFO", "paceline")
     job.flags = ["--seed=1", "--enable-log-requests", "--max-log-len=0"]
     assert job.run() == 0
     assert "SamplingParams" in caplog.text and "'Hi'" not in caplog.text

@@ -36,6 +36,7 @@ def test_other_real_models_on_the_cpu(model):
     check_engine(model, "cpu", "long chunks", real_prompts(model), model_impl="paceline")
 
 
+@pytest.mark.slow
 def test_a_real_mixture_of_experts_on_the_cpu():
     """Experts' scores come within 1e-4 of a tie, which any 16-bit cache can tip the other way."""
     model = "ibm-granite/granite-3.1-1b-a400m-instruct"

@@ -122,6 +122,7 @@ def test_during_speculation(speculating, number):
         ("pipeline_parallel_size", [("rank", SIGSTOP), ("engine", SIGKILL)]),
     ],
 )
+@pytest.mark.slow
 def test_with_a_split_executor(model, split, mishaps, caplog):
     before = descendants()
     with supervised(model, **{split: 2}, distributed_timeout_seconds=8) as engine:

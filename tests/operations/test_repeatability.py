@@ -46,6 +46,7 @@ def add_wave(engine, rng, names, probe, count):
 
 @pytest.mark.parametrize("platform", PLATFORMS)
 @pytest.mark.parametrize("probe", PROBES)
+@pytest.mark.slow
 def test_a_thousand_runs_give_one_output(tiny_qwen3, platform, probe, monkeypatch):
     rng, names, results = random.Random(0), itertools.count(), []
     company, chunks, restarts = set(), set(), Counter()

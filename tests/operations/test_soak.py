@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from paceline.process import child_environment
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "soak.py"
@@ -31,6 +33,7 @@ def test_a_server_comes_through_a_flood_of_mixed_requests(model):
         assert int(re.search(rf"(\d+) {outcome}", report)[1]) > 10
 
 
+@pytest.mark.slow
 def test_a_server_comes_through_the_ordeals(model):
     report = soak(model, "--requests=0", "--only=^(?!many_large_bodies)")  # it sends a gigabyte
     assert report.count("/live") == 13

@@ -29,6 +29,7 @@ VALID_FOR_POOLING["documents"] = ["Hi", "there"]
 NUM_CASES = {GenerationMode.POSITIVE: 50, GenerationMode.NEGATIVE: 10}
 
 
+@pytest.mark.slow
 def test_no_request_fails_the_server(toy):
     fuzz(toy, VALID)
     assert toy.chat(max_tokens=2, ignore_eos=True)["usage"]["completion_tokens"] == 2
@@ -37,6 +38,7 @@ def test_no_request_fails_the_server(toy):
 @pytest.mark.parametrize(
     "model", ["sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"]
 )
+@pytest.mark.slow
 def test_no_request_fails_a_pooling_server(tmp_path, model):
     flags = ["--load-format=dummy", "--hf-overrides.num_hidden_layers=1", "--api-key=toy"]
     with serving(tmp_path, model, *flags, "--max-model-len=32", key="toy") as server:
