@@ -35,6 +35,18 @@ def test_windows_caps_partial_rotation_and_no_mask(rig, dim, block_size, setting
     check_steps(rig, attention, block_size, dim == 128, rotated)
 
 
+@pytest.mark.parametrize(
+    ("attention", "rotated", "is_extended"),
+    [
+        (AttentionSpec(6, 2, 24, 0.2, has_sinks=True), None, False),
+        (AttentionSpec(4, 2, 64, 0.125, window=21, has_sinks=True), 16, True),
+        (AttentionSpec(2, 1, 512, 1 / 24, window=300), 128, True),
+    ],
+)
+def test_sinks_value_norms_query_scales_and_shared_keys(rig, attention, rotated, is_extended):
+    check_steps(rig, attention, 16, is_extended, rotated, is_extended)
+
+
 def test_a_sequence_reads_blocks_that_a_prefill_of_the_same_step_writes(rig):
     attention_checks.check_reading_what_the_same_step_writes(rig)
 

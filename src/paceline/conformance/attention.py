@@ -3,8 +3,10 @@
 import math
 import random
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import torch
 
 from paceline.conformance.block_tables import check_shared_memory_and_freed_blocks
@@ -35,14 +37,23 @@ class Paged:
         lengths: list[int],
         qk_norm: bool = False,
         rotated: int | None = None,
+        is_extended: bool = False,
     ) -> None:
-        self.rig, self.ops, self.seed = rig, ops, 0
+        """If extended, it norms values and scales queries. That needs `qk_norm`."""
+        self.rig, self.ops, self.seed, self.is_extended = rig, ops, 0, is_extended
         dim, max_len = attention.head_dim, max(lengths)
         pairs = torch.arange(0, dim if rotated is None else rotated, 2)
         table = ops.upload(Rotary(1000.0 ** -(pairs / dim)).table(max_len)) if len(pairs) else None
         weights = [rig.random(dim, seed=seed, scale=0.3, mean=1.2) for seed in (1, 2) if qk_norm]
         norms = [Norm(ops.pack_vector(weight), 1e-3) for weight in weights]
         self.layer = AttentionLayer(attention, table, *norms)
+        if attention.has_sinks:  # from one that counts for nothing to one above most scores
+            sinks = np.r_[-np.inf, np.linspace(6, -1, attention.num_heads - 1)]
+            self.layer = replace(self.layer, sinks=ops.upload(sinks.astype(np.float32)))
+        if is_extended:
+            gain = ops.pack_vector(rig.random(dim, seed=3, scale=0.3, mean=1.2))
+            scales = ops.upload((1 - np.arange(max_len) % 5 / 8).astype(np.float32))
+            self.layer = replace(self.layer, v_norm=Norm(gain, 1e-3), query_scales=scales)
         needs = [-(-length // block_size) for length in lengths]
         free = random.Random(0).sample(range(sum(needs)), sum(needs))
         self.cache = ops.new_cache(attention, len(free), block_size)
@@ -74,9 +85,15 @@ class Paged:
         shape = BatchShape(total + padding, len(counts) + padding, prefills and prefills + padding)
         self.batch = ops.gather_inputs(self.writer.tables, shape, [attention])
         self.seed += 1
-        width = (attention.num_heads + 2 * attention.num_kv_heads) * attention.head_dim
+        self._sizes = total, padding
+        return self.attend(self.layer, scale)
+
+    def attend(self, layer: AttentionLayer, scale: float = 1.5) -> Tensor:
+        """Run a layer in the step that began last."""
+        ops, (total, padding) = self.ops, self._sizes
+        width = layer.num_columns + 6 * self.is_extended  # gates would come after the values
         qkv = ops.pack_activations(self.rig.random(total + padding, width, seed=self.seed) * scale)
-        return ops.first_rows(ops.attention(qkv, self.layer, self.cache, self.batch), total)
+        return ops.first_rows(ops.attention(qkv, layer, self.cache, self.batch), total)
 
 
 def check_steps(
@@ -85,20 +102,27 @@ def check_steps(
     block_size: int,
     qk_norm: bool = False,
     rotated: int | None = None,
+    is_extended: bool = False,
 ) -> None:
+    """If extended, each step also has a layer that reads the first one's keys and values."""
     long, chunk, short = rig.prompt_lengths
     lengths = [long + chunk + 3, short + 2, 4]
 
     def procedure(ops: Ops) -> Sequence[Tensor]:
-        paged = Paged(rig, ops, attention, block_size, lengths, qk_norm, rotated)
+        paged = Paged(rig, ops, attention, block_size, lengths, qk_norm, rotated, is_extended)
         paged.poison()
-        return [
-            paged.step({1: short, 0: long}),
-            paged.step({2: 1, 0: 1, 1: 1}),
-            paged.step({1: 1, 0: chunk, 2: 2}, padding=2),
-            paged.step({0: 1}),
-            paged.step({2: 1, 0: 1}, padding=3),
-        ]
+        results = []
+        for counts, padding in (
+            ({1: short, 0: long}, 0),
+            ({2: 1, 0: 1, 1: 1}, 0),
+            ({1: 1, 0: chunk, 2: 2}, 2),
+            ({0: 1}, 0),
+            ({2: 1, 0: 1}, 3),
+        ):
+            results.append(paged.step(counts, padding))
+            if is_extended:
+                results.append(paged.attend(replace(paged.layer, k_norm=None, stores=False)))
+        return results
 
     rig.assert_close(procedure, oracle=RoundingOracle if rig.rounds_activations() else None)
 
@@ -146,6 +170,15 @@ def cases(platform: Platform, backend: AttentionBackend) -> Iterator[Case]:
                 qk_norm=qk_norm,
                 rotated=rotated,
             )
+    if Feature.EXTENDED_ATTENTION in platform.features:
+        extended = partial(check_steps, block_size=usual, qk_norm=True, is_extended=True)
+        for attention, rotated in (
+            (AttentionSpec(6, 2, 64, 0.125, window=21, has_sinks=True), None),
+            (AttentionSpec(4, 2, 256, 1 / 16), 64),
+            (AttentionSpec(2, 1, 512, 1 / 24), 128),
+        ):
+            if backend.why_unfit(attention) is None:
+                yield partial(extended, attention=attention, rotated=rotated)
     if platform.has_cache_groups:
         yield partial(
             check_shared_memory_and_freed_blocks, block_size=min(s for s in sizes if s >= 16)

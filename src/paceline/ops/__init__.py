@@ -4,8 +4,9 @@ The ops that every platform must have are the methods of `paceline.platforms.ops
 """
 
 from paceline.ops.columns import clamp, keep_columns
+from paceline.ops.gates import apply_gates
 from paceline.ops.op import Op, op, running_plainly
 
-ALL = (clamp, keep_columns)
+ALL = (apply_gates, clamp, keep_columns)
 
-__all__ = ["ALL", "Op", "clamp", "keep_columns", "op", "running_plainly"]
+__all__ = ["ALL", "Op", "apply_gates", "clamp", "keep_columns", "op", "running_plainly"]

@@ -20,6 +20,7 @@ class Feature(Enum):
     LORA = "LoRA"
     POOLING = "pooling models"
     EXPERTS = "mixture-of-experts models"
+    EXTENDED_ATTENTION = "extended attention (gates, sinks, value norms, query scales, shared keys)"
     TRANSFORMERS = "models run through transformers"
     LOGITS_PROCESSORS = "custom logits processors"
     TENSOR_PARALLEL = "tensor parallelism"

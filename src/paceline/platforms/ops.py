@@ -249,9 +249,9 @@ class ModelOps(ABC):
     ) -> Tensor:
         """Norm and rotate Q and K, store K and V, and attend through the cache.
 
-        `qkv` is [T, (heads + 2 * kv_heads) * head_dim] and may be overwritten; the result is
-        [T, heads * head_dim], undefined for padding. A sequence may read blocks that a
-        prefill of the same step writes.
+        `qkv` is [T, layer.num_columns] and may be overwritten. With extended attention it may have
+        further columns, which are left alone. The result is [T, heads * head_dim], undefined for
+        padding. A sequence may read blocks that a prefill of the same step writes.
         """
 
     @abstractmethod

@@ -51,6 +51,7 @@ class AttentionSpec:
     window: int | None = None  # a token sees this many positions, its own included
     softcap: float | None = None  # scaled scores become softcap * tanh(score / softcap)
     causal: bool = True  # if not, a token sees all of its sequence so far; never with a window
+    has_sinks: bool = False  # see `AttentionLayer.sinks`
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,21 @@ class AttentionLayer:
     # float32 [2], only where `Ops.cache_limit` is set: the cache holds keys and values divided by
     # these. The result is the same, but for rounding.
     cache_scales: Tensor | None = None
+    # The fields from here on are only for platforms with `Feature.EXTENDED_ATTENTION`.
+    # float32 [heads], if the spec has sinks: one more score in each head's softmax, with no value.
+    # It is neither scaled nor capped.
+    sinks: Tensor | None = None
+    v_norm: Norm | None = None  # RMS, per head; only beside the other two, and with their eps
+    query_scales: Tensor | None = None  # float32 [positions]: multiplies the queries there
+    # If not, there are only queries: another layer has already stored this step's keys and values
+    # in the same cache. The norms of keys and values are then ignored.
+    stores: bool = True
+
+    @property
+    def num_columns(self) -> int:
+        """Of the queries, keys and values together."""
+        spec = self.spec
+        return (spec.num_heads + 2 * spec.num_kv_heads * self.stores) * spec.head_dim
 
 
 class ScheduleColumn(IntEnum):

@@ -8,7 +8,7 @@ from paceline.config.graphs import CUDAGraphMode
 from paceline.config.pooling import Pooling
 from paceline.exceptions import ConfigError
 from paceline.models import FoundModel
-from paceline.models.layers import Experts
+from paceline.models.layers import Attention, Experts
 from paceline.platforms.base import AttentionBackend, Feature, GraphSizes, Platform
 from paceline.worker.graph_modes import Steps, resolve_graphs
 from paceline.worker.memory import Limits
@@ -71,10 +71,12 @@ def resolve_setup(
     limits = _resolve_limits(args, config, platform, backend, pooling)
 
     network = found.network
+    attentions = network.find(Attention) if network else []
     needs = _features_of_options(args) | {
         Feature.POOLING: pooling is not None,
         Feature.TRANSFORMERS: network is None,
         Feature.EXPERTS: bool(network and network.find(Experts)),
+        Feature.EXTENDED_ATTENTION: any(layer.is_extended for layer in attentions),
     }
     for feature in filter(needs.get, Feature):
         _require_feature(feature, platform, backend)

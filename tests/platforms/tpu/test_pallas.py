@@ -22,6 +22,7 @@ pytestmark = pytest.mark.slow
     [
         (torch.float32, 64, AttentionSpec(6, 2, 64, 0.125)),
         (torch.bfloat16, 128, AttentionSpec(4, 2, 128, 0.05, window=70, softcap=2.5)),
+        (torch.float32, 64, AttentionSpec(4, 2, 64, 0.125, window=70, has_sinks=True)),
         (torch.float32, 16, AttentionSpec(1, 1, 24, 0.2, causal=False)),
     ],
 )

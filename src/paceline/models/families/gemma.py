@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from paceline.models.decoder import Decoder
+from paceline.models.families.multimodal import TEXT_TOWER
 from paceline.models.layers import Attention, Block, Mlp, Norm, Scope
 from paceline.models.layers.attention import read_window
 from paceline.models.layers.feed_forward import read_activation
@@ -18,10 +19,6 @@ _DEFAULTS = {
     "sliding_window": 4096,
     "tie_word_embeddings": True,
 }
-_TEXT_TOWER = Naming(
-    renames={r"^(model\.)?language_model\.": ""},
-    foreign=("vision_tower.", "multi_modal_projector."),
-)
 _norm = partial(Norm, offset=1.0)
 
 
@@ -50,7 +47,7 @@ def gemma3(model: Scope, naming: Naming | None = None) -> Decoder:
 
 def gemma3_multimodal(model: Scope) -> Decoder:
     """The text tower alone. With a vision tower, transformers never caps the logits."""
-    return gemma3(model.with_fields(final_logit_softcapping=None), _TEXT_TOWER)
+    return gemma3(model.with_fields(final_logit_softcapping=None), TEXT_TOWER)
 
 
 def _with_rotation(at: Scope, slides: bool) -> Scope:

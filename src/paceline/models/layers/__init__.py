@@ -1,6 +1,6 @@
 """The layers that families are made of. They declare their weights and caches, and read none."""
 
-from paceline.models.layers.attention import Attention
+from paceline.models.layers.attention import Attention, Gate
 from paceline.models.layers.base import Block, Forward, KvCache, Layer, Scope, Weight
 from paceline.models.layers.feed_forward import Experts, Mlp
 from paceline.models.layers.weights import Linear, Norm, Table
@@ -10,6 +10,7 @@ __all__ = [
     "Block",
     "Experts",
     "Forward",
+    "Gate",
     "KvCache",
     "Layer",
     "Linear",

@@ -1,12 +1,26 @@
 """Attention through the KV cache, with the projections before and after it."""
 
-from typing import Literal
+from dataclasses import replace
+from typing import Literal, NamedTuple
 
-from paceline.models.layers.base import Forward, KvCache, Layer, Scope
+import torch
+
+from paceline.models.layers.base import Forward, KvCache, Layer, Scope, Weight
 from paceline.models.layers.cache_scales import CacheScales
-from paceline.models.layers.rotary import RotaryTable, read_rotary
-from paceline.models.layers.weights import Norm, NormKind, from_stream, to_stream
+from paceline.models.layers.rotary import QueryScales, RotaryTable, read_rotary
+from paceline.models.layers.weights import BareNorm, Linear, Norm, NormKind, from_stream, to_stream
+from paceline.models.loading.loader import Loader
+from paceline.models.loading.shard import as_slice
+from paceline.ops.gates import GateFunction, apply_gates
 from paceline.platforms.tensors import AttentionLayer, AttentionSpec, Tensor
+
+
+class Gate(NamedTuple):
+    """A projection of attention's input, whose `function` multiplies attention's result."""
+
+    module: str | None = None  # with none, the queries' module has each head's gates after it
+    per_head: bool = False  # whether a head has one gate, and not one for each dimension
+    function: GateFunction = "sigmoid"
 
 
 class Attention(Layer):
@@ -20,53 +34,125 @@ class Attention(Layer):
         bias: bool | None = None,
         output_bias: bool | None = None,
         head_norm: NormKind | None = None,
+        norms_values: bool = False,
         output_norm: Norm | None = None,
         rotary: Literal["whole", "partial"] | None = "whole",
         scale: float | None = None,
+        query_scales: QueryScales | None = None,
         window: int | None = None,
         softcap: float | None = None,
         causal: bool = True,
+        sinks: str | None = None,
+        gate: Gate | None = None,
+        source: "Attention | None" = None,
         qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj"),
         output: str = "o_proj",
     ) -> None:
         """The heads' sizes, the rotation and, by default, the biases come from the config.
 
-        `head_norm` norms each head's queries and keys. `qkv` may name one fused module. A
-        "partial" `rotary` lets the config's partial_rotary_factor leave a part of each head still.
+        `head_norm` norms each head's queries and keys, and `norms_values` adds a norm with no gain
+        for the values. A "partial" `rotary` lets the config's partial_rotary_factor leave a part
+        of each head still. `sinks` names a tensor. `qkv` may name one fused module, or two if the
+        keys' module gives the values too. With a `source`, the layer has only queries, and reads
+        the cache of that earlier layer, which has the same settings.
         """
         num_heads, num_kv_heads, dim = head_sizes(at)
         bias = bool(at.config.get("attention_bias")) if bias is None else bias
         output_bias = bias if output_bias is None else output_bias
         self.heads = heads = at.shard.heads(num_heads, num_kv_heads)
-        q, k = (range(run.start * dim, run.stop * dim) for run in (heads.queries, heads.keys))
+        q, k = (_columns(run, dim) for run in (heads.queries, heads.keys))
         self.parts = [(num_heads * dim, q), (num_kv_heads * dim, k), (num_kv_heads * dim, k)]
+        self._gate, self._stores = gate, source is None
+        rotation = read_rotary(at.config, dim, rotary == "partial") if rotary else None
+        order, gain = (rotation.order, rotation.gain) if rotation else (None, 1.0)
 
         self.norm = norm
-        self.qkv = from_stream(at, qkv, self.parts, bias)
-        self.head_norms = [head_norm(at / f"{x}_norm", dim) for x in "qk"] if head_norm else []
-        self.rotary = rotary and RotaryTable(read_rotary(at.config, dim, rotary == "partial"))
-        sizes, scale = (len(heads.queries), len(heads.keys), dim), scale or dim**-0.5
-        self.cache = KvCache(AttentionSpec(*sizes, scale, window, softcap, causal))
-        gain = self.rotary.rotary.gain if self.rotary else 1.0
-        self.cache_scales = CacheScales(at, self.qkv, norm, len(k), gain)
-        self.cache_scales.key_norm = self.head_norms[1] if head_norm else None
+        self.qkv = self._projection(at, qkv, bias, order)
+        normed = "qk" if self._stores else "q"
+        self.head_norms = [head_norm(at / f"{x}_norm", dim) for x in normed] if head_norm else []
+        for one in self.head_norms:
+            one.order = order
+        self.value_norm = BareNorm(at / "v_norm", dim) if norms_values and self._stores else None
+        self.rotary = rotation and RotaryTable(rotation)
+        self.query_scales = query_scales
+        self.sinks = _Sinks(at, sinks, num_heads, heads.queries) if sinks else None
+        if source is None:
+            sizes, scale = (len(heads.queries), len(heads.keys), dim), scale or dim**-0.5
+            self.cache = KvCache(AttentionSpec(*sizes, scale, window, softcap, causal, bool(sinks)))
+            rows = slice(len(q), len(q) + 2 * len(k))
+            self.cache_scales = CacheScales(at, self.qkv, norm, rows, gain)
+            self.cache_scales.key_norm = self.head_norms[1] if head_norm else None
+            self.cache_scales.value_norm = self.value_norm
+        else:
+            self.cache, self.cache_scales = source.cache, source.cache_scales
+        self.apply_gates = apply_gates if gate else None
         self.output = to_stream(at / output, num_heads * dim, q, output_bias)
         self.output_norm = output_norm
+        # Whether it needs `Feature.EXTENDED_ATTENTION`.
+        self.is_extended = any([gate, sinks, norms_values, query_scales, source])
 
     def __call__(self, x: Tensor, step: Forward) -> Tensor:
         x, attended = step.trim(x, self.attend(self.project(x, step), step))
         return self.output.add_to(x, attended, step, self.output_norm)
 
     def project(self, x: Tensor, step: Forward) -> Tensor:
-        """This rank's queries, keys and values, side by side."""
+        """This rank's queries, keys, values and gates, side by side."""
         return self.qkv(x, step, self.norm)
 
     def attend(self, qkv: Tensor, step: Forward) -> Tensor:
         assert step.batch is not None
-        q_norm, k_norm = [norm.packed for norm in self.head_norms] or [None, None]
-        rotary, scales = self.rotary.packed if self.rotary else None, self.cache_scales.packed
-        layer = AttentionLayer(self.cache.spec, rotary, q_norm, k_norm, scales)
-        return step.ops.attention(qkv, layer, step.caches[self.cache], step.batch)
+        q_norm, k_norm, *_ = *self.head_norms, None, None
+        weights = self.rotary, q_norm, k_norm, self.cache_scales
+        extensions = self.sinks, self.value_norm, self.query_scales
+        packed = (weight and weight.packed for weight in (*weights, *extensions))
+        layer = AttentionLayer(self.cache.spec, *packed)
+        layer = layer if self._stores else replace(layer, stores=False)
+        out = step.ops.attention(qkv, layer, step.caches[self.cache], step.batch)
+        if (gate := self._gate) is None:
+            return out
+        start, run = layer.num_columns, layer.spec.head_dim if gate.per_head else 1
+        return apply_gates(step.ops, out, qkv, start=start, run=run, function=gate.function)
+
+    def _projection(
+        self, at: Scope, names: tuple[str, ...], bias: bool, order: torch.Tensor | None
+    ) -> Linear:
+        """One product for all, with its outputs in the order that `project` promises."""
+        (num_heads, _, dim), own, gate = head_sizes(at), self.heads.queries, self._gate
+        names = names if self._stores else names[:1]
+        parts = self.parts[: (2 if len(names) == 2 else 3) if self._stores else 1]
+        num_parts, num_gates = len(parts), 1 if gate and gate.per_head else dim
+        if gate and gate.module:
+            if bias:
+                raise at.config.bad_field("attention_bias", True, f"false beside a {gate.module}")
+            names = (*names, gate.module)
+            parts.append((num_heads * num_gates, _columns(own, num_gates)))
+        elif gate:
+            parts[0] = num_heads * (dim + num_gates), _columns(own, dim + num_gates)
+        linear = from_stream(at, names, parts, bias)
+
+        sizes = [len(rows) for _, rows in parts]
+        stored = torch.arange(sum(sizes))
+        rows = torch.split(stored, sizes)
+        queries, gates = rows[0].view(len(own), -1).tensor_split([dim], dim=1)
+        turned = [queries, rows[1].view(-1, dim)] if self._stores else [queries]
+        values = [rows[num_parts - 1]] if self._stores else []
+        turned = turned if order is None else [part[:, order] for part in turned]
+        wanted = torch.cat([x.flatten() for x in (*turned, *values, gates, *rows[num_parts:])])
+        return linear if wanted.equal(stored) else replace(linear, order=wanted)
+
+
+class _Sinks(Weight):
+    def __init__(self, at: Scope, name: str, num_heads: int, own: range) -> None:
+        self.sources, self.size = (at.name,), len(own)
+        self._name, self._num_heads, self._own = (at / name).name, num_heads, own
+
+    def load(self, loader: Loader) -> None:
+        scores = loader.tensor(self._name, self._num_heads, window=(as_slice(self._own),))
+        self._keep(loader.ops, loader.ops.upload(scores.float().cpu().numpy()))
+
+
+def _columns(heads: range, dim: int) -> range:
+    return range(heads.start * dim, heads.stop * dim)
 
 
 def head_sizes(at: Scope) -> tuple[int, int, int]:

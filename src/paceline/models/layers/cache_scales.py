@@ -25,16 +25,15 @@ class CacheScales(Weight):
     input can overflow: FP8 has a floating point, so such a margin costs almost no precision.
     """
 
-    def __init__(
-        self, at: Scope, qkv: Linear, norm: Norm | None, kv_size: int, gain: float
-    ) -> None:
-        """`qkv` reads through `norm`, and ends in `kv_size` keys and as many values.
+    def __init__(self, at: Scope, qkv: Linear, norm: Norm | None, rows: slice, gain: float) -> None:
+        """`qkv` reads through `norm`, and its `rows` are the keys and then the values.
 
         The rotation multiplies keys by `gain`.
         """
         self._at, self._qkv, self._norm = at.name, qkv, norm
-        self._kv_size, self._gain = kv_size, gain
+        self._rows, self._gain = rows, gain
         self.key_norm: Norm | None = None  # between the projection and the rotation
+        self.value_norm: Norm | None = None
 
     def load(self, loader: Loader) -> None:
         if (limit := loader.ops.cache_limit) is None:
@@ -58,13 +57,15 @@ class CacheScales(Weight):
         if self._norm is None:
             return 0.0, 0.0
         (matrix, bias), (gain, shift) = self._qkv.read(loader), self._norm.read(loader)
-        rows = slice(-2 * self._kv_size, None)
+        rows = self._rows
         weights = as_floats(matrix[rows]).float()
         offsets = torch.zeros_like(weights[:, 0]) if bias is None else bias[rows].float()
         if shift is not None:
             offsets = offsets + weights @ shift.float()
         reach = (weights * gain).norm(dim=1) * math.sqrt(self._qkv.inputs) + offsets.abs()
         key, value = reach.nan_to_num(0, 0).view(2, -1).amax(1).tolist()
-        if self.key_norm is not None:
-            key = float(self.key_norm.read(loader)[0].abs().max()) * math.sqrt(self.key_norm.width)
+        key, value = (
+            bound if norm is None else float(norm.read(loader)[0].abs().max()) * norm.width**0.5
+            for bound, norm in ((key, self.key_norm), (value, self.value_norm))
+        )
         return key * math.sqrt(2) * self._gain, value  # a rotation mixes two elements

@@ -17,6 +17,9 @@ class Rotary:
     gain: float = 1.0
     # LongRoPE: the frequencies for an engine whose context is longer than so many positions.
     beyond: tuple[int, torch.Tensor] | None = None
+    # The kernels turn a head's leading dimensions. Where a model turns others, queries and keys
+    # take their dimensions in this order, which changes no score.
+    order: torch.Tensor | None = None
 
     def frequencies_for(self, num_positions: int) -> torch.Tensor:
         if self.beyond is not None and num_positions > self.beyond[0]:
@@ -44,8 +47,26 @@ class RotaryTable(Weight):
             self.packed = loader.constants[key]
 
 
+class QueryScales(Weight):
+    """1 + beta * log(1 + position // period), as in Llama 4. None if the context has one period."""
+
+    def __init__(self, beta: float, period: int) -> None:
+        self._beta, self._period = beta, period
+
+    def load(self, loader: Loader) -> None:
+        if self.packed is None and loader.max_len > self._period:
+            key = QueryScales, self._beta, self._period
+            if key not in loader.constants:
+                scales = 1 + self._beta * np.log1p(np.arange(loader.max_len) // self._period)
+                loader.constants[key] = loader.ops.upload(scales.astype(np.float32))
+            self.packed = loader.constants[key]
+
+
 def read_rotary(config: ModelConfig, head_dim: int, may_be_partial: bool) -> Rotary:
+    """Text has the same position on each axis of `mrope_section`, so that field changes nothing."""
     rope = config.rope
+    if rope.get("rope_type") == "proportional":
+        return _proportional(rope, head_dim)
     width = int(head_dim * rope.number("partial_rotary_factor", 1))
     share = rope.get("partial_rotary_factor")
     if width != head_dim and not may_be_partial:
@@ -56,8 +77,21 @@ def read_rotary(config: ModelConfig, head_dim: int, may_be_partial: bool) -> Rot
     plain = Rotary(1.0 / rope.number("rope_theta", 10000.0) ** exponents)
     kind = rope.get("rope_type")
     if kind not in _SCALINGS:
-        raise rope.bad_field("rope_type", kind, f"one of {', '.join(_SCALINGS)}")
+        raise rope.bad_field("rope_type", kind, f"one of {', '.join(_SCALINGS)}, proportional")
     return _SCALINGS[kind](plain, rope)
+
+
+def _proportional(rope: ModelConfig, head_dim: int) -> Rotary:
+    """The pairs and frequencies of a whole head, of which only the fastest turn."""
+    share, half = rope.number("partial_rotary_factor", 1), head_dim // 2
+    if not 0 < (pairs := int(share * half)) <= half:
+        raise rope.bad_field("partial_rotary_factor", share, f"a share of {half} pairs")
+    exponents = torch.arange(0, 2 * pairs, 2).float() / head_dim
+    frequencies = 1.0 / rope.number("rope_theta", 10000.0) ** exponents / rope.number("factor", 1)
+    dims = torch.arange(head_dim).view(2, half)
+    return Rotary(
+        frequencies, order=torch.cat([dims[:, :pairs].flatten(), dims[:, pairs:].flatten()])
+    )
 
 
 def _unscaled(plain: Rotary, rope: ModelConfig) -> Rotary:

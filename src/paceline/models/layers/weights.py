@@ -37,6 +37,7 @@ class Norm(Weight, Layer):
         self._eps = eps or at.config.number("rms_norm_eps", 1e-6)
         self._centers, self._offset = centers, offset
         self.scale = 1.0  # multiplies the result
+        self.order: torch.Tensor | None = None  # of its input's columns, as `Linear.order` has it
 
     def __call__(self, x: Tensor, step: Forward) -> Tensor:
         return step.ops.normalize(x, self.packed)
@@ -47,6 +48,8 @@ class Norm(Weight, Layer):
         gain = loader.tensor(f"{name}.weight", self.width, window=window)
         if (self._offset, self.scale) != (0, 1):
             gain = (gain.float() + self._offset) * self.scale
+        if self.order is not None:
+            gain = gain[self.order.to(gain.device)]
         if not self._centers:
             return gain, None
         return gain, loader.tensor(f"{name}.bias", self.width, window=window) * self.scale
@@ -55,6 +58,13 @@ class Norm(Weight, Layer):
         ops, (gain, bias) = loader.ops, self.read(loader)
         packed_bias = None if bias is None else ops.pack_vector(bias)
         self._keep(ops, tensors.Norm(ops.pack_vector(gain), self._eps, packed_bias))
+
+
+class BareNorm(Norm):
+    """An RMS norm with no stored gain."""
+
+    def read(self, loader: Loader) -> tuple[torch.Tensor, None]:
+        return torch.full((self.size,), self.scale, device=loader.ops.load_device), None
 
 
 # Makes a family's kind of norm, given its place and perhaps its size.
@@ -107,10 +117,12 @@ class Linear(MatrixWeight):
     has_bias: bool = False
     activation: Activation | None = None
     lora: LoraStack | None = None
+    order: torch.Tensor | None = None  # int64: for each output, its row of the cut; may repeat
 
     def __post_init__(self) -> None:
         self.sources = tuple(self.outputs)
-        self.size = sum(map(len, self.cut.rows)) * len(self.cut.columns)
+        rows = sum(map(len, self.cut.rows)) if self.order is None else len(self.order)
+        self.size = rows * len(self.cut.columns)
 
     def __call__(
         self, x: Tensor, step: Forward, norm: Norm | None = None, residual: Tensor | None = None
@@ -140,7 +152,11 @@ class Linear(MatrixWeight):
             if self.has_bias and self.cut.columns.start == 0
         ]
         matrix = loader.matrix(self.outputs, self.inputs, self.cut)
-        return matrix, torch.cat(biases) if biases else None
+        bias = torch.cat(biases) if biases else None
+        if self.order is None:
+            return matrix, bias
+        order = self.order.to(loader.ops.load_device)
+        return matrix[order], None if bias is None else bias[order]
 
     def load(self, loader: Loader) -> None:
         self._pack(loader.ops, *self.read(loader), self.activation)

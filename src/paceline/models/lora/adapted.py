@@ -79,4 +79,5 @@ class AdaptedDecoder:
                     a[run].copy_(pair.a)
                     part[:, run].copy_(pair.b)
         rows, columns = projection.cut.rows, as_slice(projection.cut.columns)
-        return a[:, columns], torch.cat([b[as_slice(run)] for run in rows])
+        b, order = torch.cat([b[as_slice(run)] for run in rows]), projection.order
+        return a[:, columns], b if order is None else b[order.to(device)]

@@ -39,6 +39,7 @@ class AscendPlatform(Platform):
             Feature.LORA,
             Feature.POOLING,
             Feature.EXPERTS,
+            Feature.EXTENDED_ATTENTION,
             Feature.LOGITS_PROCESSORS,
             Feature.TENSOR_PARALLEL,
             Feature.PIPELINE_PARALLEL,

@@ -16,7 +16,7 @@ from paceline.exceptions import ConfigError
 from paceline.platforms.ascend.device import Npu, aligned, kernels
 from paceline.platforms.ascend.graphs import Recording
 from paceline.platforms.ascend.inputs import Step
-from paceline.platforms.tensors import AttentionSpec, Batch
+from paceline.platforms.tensors import AttentionLayer, AttentionSpec, Batch
 
 _MASK_SIZE = 2048  # the kernel tiles one triangle of this size over any context
 _PLAIN_SCORES = 2**25  # the most that the plain path holds at once
@@ -60,12 +60,13 @@ class Attention:
     def record(
         self,
         q: torch.Tensor,
-        spec: AttentionSpec,
+        layer: AttentionLayer,
         cache: PagedCache,
         batch: Batch,
         recording: Recording,
     ) -> torch.Tensor:
         step: Step = batch.plan
+        spec = layer.spec
         step.pages(batch, spec.window)  # now, so that the graph refreshes them
         fits = self._is_fused and _has_kernel(spec) and not batch.shape.num_prefills
         if fits and recording.holds_attention:
@@ -73,15 +74,16 @@ class Attention:
         shared = recording.buffer(tuple(q.shape), q.dtype, q.device).copy_(q)  # by all layers
 
         def between_graphs() -> None:
-            shared.copy_(self.run(shared, spec, cache, batch))
+            shared.copy_(self.run(shared, layer, cache, batch))
 
         recording.split(between_graphs)
         return shared.clone()
 
     def run(
-        self, q: torch.Tensor, spec: AttentionSpec, cache: PagedCache, batch: Batch
+        self, q: torch.Tensor, layer: AttentionLayer, cache: PagedCache, batch: Batch
     ) -> torch.Tensor:
         step: Step = batch.plan
+        spec = layer.spec
         lengths = step.visible(step.decodes.ends, spec.window)
         out, alone = torch.empty_like(q), [step.prefills]
         if _has_kernel(spec) and lengths.max(initial=0) <= self._max_context:
@@ -96,7 +98,7 @@ class Attention:
         for seqs in alone:
             for row, start, count, end in np.stack(seqs, axis=1).tolist():
                 span, blocks = slice(start, start + count), batch.tables.blocks[row]
-                out[span] = self._one_sequence(q[span], spec, cache, blocks, end)
+                out[span] = self._one_sequence(q[span], layer, cache, blocks, end)
         return out
 
     def _record_decodes(
@@ -171,12 +173,12 @@ class Attention:
     def _one_sequence(
         self,
         q: torch.Tensor,
-        spec: AttentionSpec,
+        layer: AttentionLayer,
         cache: PagedCache,
         blocks: torch.Tensor,
         end: int,
     ) -> torch.Tensor:
-        size = cache.keys.shape[1]
+        spec, size = layer.spec, cache.keys.shape[1]
         oldest = max(end - len(q) + 1 - spec.window, 0) if spec.window else 0
         first = oldest // size
         k, v = (
@@ -185,7 +187,7 @@ class Attention:
         )
         seen = slice(oldest - first * size, end - first * size)
         if not (self._is_fused and _has_kernel(spec) and len(q) > 1):
-            return self._plain(q, k[seen], v[seen], spec)
+            return self._plain(q, k[seen], v[seen], layer)
         options: dict[str, object] = {"input_layout": "BSH"}
         if spec.causal:  # modes 3 and 4 line the last query up with the last key
             options |= {"atten_mask": self._future, "sparse_mode": 3}
@@ -194,9 +196,10 @@ class Attention:
         return _fused(q[None], k[None, seen], v[None, seen], spec, options)[0]
 
     def _plain(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, spec: AttentionSpec
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, layer: AttentionLayer
     ) -> torch.Tensor:
         """Matrix products and a softmax, for what no kernel takes. `q` ends where `k` does."""
+        spec = layer.spec
         heads, dim, length = spec.num_kv_heads, aligned(spec.head_dim), len(k)
         k, v = (x.float().view(length, heads, dim).transpose(0, 1) for x in (k, v))
         results, position, keys = [], length - len(q), self._npu.arange(length)
@@ -209,7 +212,10 @@ class Attention:
                 distances = (self._npu.arange(count) + position)[:, None, None] - keys
                 hidden = (distances < 0) | (distances >= (spec.window or length))
                 scores = scores.masked_fill(hidden, -math.inf)
-            mixed = torch.bmm(scores.softmax(-1).view(heads, -1, length), v)
+            if layer.sinks is not None:
+                sinks = layer.sinks.view(heads, 1, -1, 1).expand(-1, count, -1, -1)
+                scores = torch.cat([scores, sinks], dim=-1)
+            mixed = torch.bmm(scores.softmax(-1)[..., :length].reshape(heads, -1, length), v)
             results.append(mixed.view(heads, count, -1).transpose(0, 1).reshape(count, -1))
             position += count
         return torch.cat(results).to(q.dtype)
@@ -233,6 +239,7 @@ def _has_kernel(spec: AttentionSpec) -> bool:
     dim = aligned(spec.head_dim)
     return (
         spec.softcap is None
+        and not spec.has_sinks
         and dim <= 512
         and spec.num_heads <= min(256, 64 * spec.num_kv_heads)
         and spec.num_heads * dim < 65535

@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional
 
 from paceline.ops import keep_columns
+from paceline.ops.gates import GateFunction, apply_gates
 from paceline.platforms.ascend.attention import Attention, PagedCache, capped, padded_heads
 from paceline.platforms.ascend.device import Npu, kernels
 from paceline.platforms.ascend.experts import Experts, mix, route, swiglu
@@ -92,18 +93,18 @@ class AscendModelOps(ModelOps):
         self, qkv: torch.Tensor, layer: AttentionLayer, cache: PagedCache, batch: Batch
     ) -> torch.Tensor:
         cache, batch = select_table(cache, batch)
-        spec, step = layer.spec, batch.plan
-        heads = torch.unflatten(qkv, 1, (-1, spec.head_dim))
+        spec = layer.spec
+        heads = torch.unflatten(qkv[:, : layer.num_columns], 1, (-1, spec.head_dim))
         num_rotated = spec.num_heads + spec.num_kv_heads
-        qk = self._position(heads[:, :num_rotated], layer, step)
-        q, k, v = map(
-            padded_heads, (qk[:, : spec.num_heads], qk[:, spec.num_heads :], heads[:, num_rotated:])
-        )
-        self._attention.store(k, v, cache, batch)
+        qk = self._position(heads[:, :num_rotated], layer, batch)
+        q = padded_heads(qk[:, : spec.num_heads])
+        if layer.stores:
+            k, v = qk[:, spec.num_heads :], normalized(heads[:, num_rotated:], layer.v_norm)
+            self._attention.store(padded_heads(k), padded_heads(v), cache, batch)
         if recording := self._recorder.current:
-            out = self._attention.record(q, spec, cache, batch, recording)
+            out = self._attention.record(q, layer, cache, batch, recording)
         else:
-            out = self._attention.run(q, spec, cache, batch)
+            out = self._attention.run(q, layer, cache, batch)
         return torch.unflatten(out, 1, (spec.num_heads, -1))[:, :, : spec.head_dim].flatten(1)
 
     def take(self, x: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
@@ -112,15 +113,17 @@ class AscendModelOps(ModelOps):
     def first_rows(self, x: torch.Tensor, count: int) -> torch.Tensor:
         return x[:count]
 
-    def _position(self, qk: torch.Tensor, layer: AttentionLayer, step: Step) -> torch.Tensor:
+    def _position(self, qk: torch.Tensor, layer: AttentionLayer, batch: Batch) -> torch.Tensor:
         """Norm and rotate queries and keys in float32: sharp scores magnify each rounding."""
         x, split = qk.float().contiguous(), layer.spec.num_heads
-        if layer.q_norm is not None:
-            q, k = normalized(x[:, :split], layer.q_norm), normalized(x[:, split:], layer.k_norm)
-            x = torch.cat([q, k], dim=1)
+        if layer.q_norm is not None or layer.query_scales is not None:
+            q = normalized(x[:, :split], layer.q_norm)
+            if layer.query_scales is not None:
+                q = q * layer.query_scales.index_select(0, batch.positions)[:, None, None]
+            x = torch.cat([q, normalized(x[:, split:], layer.k_norm)], dim=1) if layer.stores else q
         if layer.rotary is None:
             return x.to(qk.dtype)
-        cos, sin = step.angles(layer.rotary)
+        cos, sin = batch.plan.angles(layer.rotary)
         width = cos.shape[-1]
         part = x[None, :, :, :width]
         if self._npu.soc.has_fused_ops and width < 896 and x.shape[1] < 1000:
@@ -147,6 +150,22 @@ def normalized(x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
 
 def _add(y: torch.Tensor, residual: torch.Tensor | None) -> torch.Tensor:
     return y if residual is None else residual + y
+
+
+@apply_gates.on(AscendModelOps)
+def _(
+    ops: AscendModelOps,
+    x: torch.Tensor,
+    gates: torch.Tensor,
+    *,
+    start: int,
+    run: int,
+    function: GateFunction,
+) -> torch.Tensor:
+    """The plain function, where a graph can record it."""
+    x = x.contiguous()
+    apply_gates.plain(x, gates, start=start, run=run, function=function)
+    return x
 
 
 @keep_columns.on(AscendModelOps)

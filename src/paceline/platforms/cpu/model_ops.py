@@ -3,10 +3,12 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import get_args
 
 import numpy as np
 
 from paceline.ops import keep_columns
+from paceline.ops.gates import GateFunction, apply_gates
 from paceline.platforms.base import AttentionBackend
 from paceline.platforms.cpu import products, sdpa
 from paceline.platforms.cpu.device import Device
@@ -137,24 +139,26 @@ class CpuModelOps(MemoryOps, ModelOps, CpuSplitOps):
             *(batch.positions.address, batch.slots.address),
             *norm_fields(layer.q_norm),
             *norm_fields(layer.k_norm),
+            *norm_fields(layer.v_norm),
+            *(qkv.shape[1], layer.stores),
         )
         is_prefill = batch.shape.num_prefills > 0
         if self._backend is sdpa.TORCH_SDPA or (self._backend is sdpa.SDPA_PREFILL and is_prefill):
-            self.outside_graph(partial(self._attend_in_torch, layer.spec, cache, batch), qkv, out)
+            self.outside_graph(partial(self._attend_in_torch, layer, cache, batch), qkv, out)
         else:
-            self._attend(layer.spec, cache, batch, qkv, out)
+            self._attend(layer, cache, batch, qkv, out)
 
     def _attend_in_torch(
-        self, spec: AttentionSpec, cache: Cache, batch: Batch, qkv: Array, out: Array
+        self, layer: AttentionLayer, cache: Cache, batch: Batch, qkv: Array, out: Array
     ) -> None:
         self._device.synchronize()
-        sdpa.attend(out, qkv, spec, cache, batch)
+        sdpa.attend(out, qkv, layer, cache, batch)
 
     def _attend(
-        self, spec: AttentionSpec, cache: Cache, batch: Batch, qkv: Array, out: Array
+        self, layer: AttentionLayer, cache: Cache, batch: Batch, qkv: Array, out: Array
     ) -> None:
         """See csrc/kernels/attention.h."""
-        device, kernels, spans = self._device, self._device.kernels, batch.plan
+        device, kernels, spans, spec = self._device, self._device.kernels, batch.plan, layer.spec
         partial_words = kernels.panel_width + round_up(spec.head_dim, kernels.panel_width)
         span_queries = kernels.span_tokens * spec.num_heads // spec.num_kv_heads
         workspace = device.workspace(4 * span_queries * (2 * partial_words + spec.head_dim))
@@ -165,6 +169,7 @@ class CpuModelOps(MemoryOps, ModelOps, CpuSplitOps):
             *table_fields(batch.tables.blocks),
             *(spans.address, spans.shape[0]),
             *workspace_fields(workspace),
+            *(qkv.shape[1], address_of(layer.sinks), address_of(layer.query_scales)),
         )
         jobs = spans.shape[0] * spec.num_kv_heads
         shares = math.ceil(4 * (device.threads - 1) / max(jobs, 1))
@@ -183,6 +188,20 @@ class CpuModelOps(MemoryOps, ModelOps, CpuSplitOps):
 
     def first_rows(self, x: Array, count: int) -> Array:
         return Array(x.address, (min(count, x.shape[0]), *x.shape[1:]), x.dtype, base=x)
+
+
+@apply_gates.on(CpuModelOps)
+def _(
+    ops: CpuModelOps, x: Array, gates: Array, *, start: int, run: int, function: GateFunction
+) -> Array:
+    out = ops._device.empty(*x.shape)
+    ops._device.launch(
+        "apply_gates",
+        x.shape[0],
+        *(out.address, x.address, gates.address, x.shape[1], gates.shape[1], start, run),
+        get_args(GateFunction).index(function),
+    )
+    return out
 
 
 @keep_columns.on(CpuModelOps)

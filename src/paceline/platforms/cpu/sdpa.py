@@ -9,10 +9,12 @@ from torch.nn import functional
 from paceline.platforms.base import AttentionBackend, Feature, GraphSupport
 from paceline.platforms.cpu.layouts import Cache, Format
 from paceline.platforms.cpu.memory import Array, tensor_at, view_of
-from paceline.platforms.tensors import AttentionSpec, Batch
+from paceline.platforms.tensors import AttentionLayer, AttentionSpec, Batch
 
 
 def _why_unfit(spec: AttentionSpec) -> str | None:
+    if spec.has_sinks:
+        return "PyTorch's attention has no sinks"
     return None if spec.softcap is None else "PyTorch's attention cannot cap scores"
 
 
@@ -25,10 +27,14 @@ TORCH_SDPA, SDPA_PREFILL = (
 )
 
 
-def attend(out: Array, qkv: Array, spec: AttentionSpec, cache: Cache, batch: Batch) -> None:
+def attend(out: Array, qkv: Array, layer: AttentionLayer, cache: Cache, batch: Batch) -> None:
     """The device is idle, the queries are rotated, and the step's keys and values are stored."""
-    tables, size = batch.tables, cache.block_size
-    queries, results = (view_of(x).view(x.shape[0], -1, spec.head_dim) for x in (qkv, out))
+    spec, tables, size = layer.spec, batch.tables, cache.block_size
+    queries, results = (
+        view_of(x)[:, : out.shape[1]].view(x.shape[0], -1, spec.head_dim) for x in (qkv, out)
+    )
+    if layer.query_scales is not None:
+        queries = queries * view_of(layer.query_scales)[view_of(batch.positions), None, None]
     results.zero_()
     for row, start, count in view_of(tables.schedule)[: batch.shape.num_seqs].tolist():
         if count == 0:
@@ -41,7 +47,7 @@ def attend(out: Array, qkv: Array, spec: AttentionSpec, cache: Cache, batch: Bat
         distances = torch.arange(length - count, length)[:, None] - torch.arange(length)
         visible = (distances >= 0) & (distances < (spec.window or length))
         mixed = functional.scaled_dot_product_attention(
-            queries[None, start : start + count, : spec.num_heads].transpose(1, 2),
+            queries[None, start : start + count].transpose(1, 2),
             keys[None],
             values[None],
             attn_mask=visible if spec.causal else None,

@@ -88,6 +88,14 @@ def _why_unavailable() -> str | None:
     return None
 
 
+def _why_unfit(spec: AttentionSpec) -> str | None:
+    if spec.has_sinks:
+        return "its layers have attention sinks"
+    if spec.head_dim > 256:
+        return f"its heads have {spec.head_dim} dimensions, more than 256"
+    return None
+
+
 BACKEND = AttentionBackend(
     "ROCM_AITER_FA",
     GraphSupport.UNIFORM_BATCH,
@@ -95,4 +103,5 @@ BACKEND = AttentionBackend(
     cache_dtypes=("auto",),
     lacks=frozenset({Feature.DETERMINISTIC, Feature.POOLING}),  # its attention is always causal
     why_unavailable=_why_unavailable,
+    why_unfit=_why_unfit,
 )

@@ -102,15 +102,16 @@ def store(
     batch: Batch,
 ) -> None:
     """Norm and rotate: queries go to `queries`, and keys and values to the cache."""
-    spec, gains = layer.spec, [norm and norm.weight for norm in (layer.q_norm, layer.k_norm)]
+    spec = layer.spec
     launcher.chain(
         rotate_and_store,
         (len(qkv),),
-        *(qkv, queries, cache, batch.positions, batch.slots, layer.rotary, *gains),
-        layer.cache_scales,
+        *(qkv, queries, cache, batch.positions, batch.slots, *_factors(layer)),
         layer.q_norm.eps if layer.q_norm else 0.0,
         *(spec.num_heads, spec.num_kv_heads, spec.head_dim, cache.shape[-1], cache.shape[-2]),
         ROTATED=0 if layer.rotary is None else layer.rotary.shape[1],
+        WIDTH=qkv.shape[1],
+        STORES=layer.stores,
         BLOCK_HEADS=8,
     )
 
@@ -121,7 +122,6 @@ def attention(
     spec, blocks = layer.spec, batch.tables.blocks
     work: AttentionPlan = batch.plan[spec]
     out = qkv.new_empty((len(qkv), spec.num_heads * spec.head_dim))
-    gains = [norm and norm.weight for norm in (layer.q_norm, layer.k_norm)]
     eps = layer.q_norm.eps if layer.q_norm else 0.0
     scale = spec.scale * math.log2(math.e)
     sizes = spec.num_heads, spec.num_kv_heads, spec.head_dim, cache.shape[-1], cache.shape[-2]
@@ -136,9 +136,8 @@ def attention(
             decode_attention,
             (len(work.decode_items) * spec.num_kv_heads,),
             *(qkv, out, cache, blocks, work.decode_items),
-            *(work.partials, work.log_masses, work.arrivals, layer.rotary, *gains),
-            layer.cache_scales,
-            *(blocks.shape[1], eps, scale, *sizes, rotated, *view),
+            *(work.partials, work.log_masses, work.arrivals, *_factors(layer), layer.sinks),
+            *(blocks.shape[1], eps, scale, *sizes, rotated, qkv.shape[1], layer.stores, *view),
             *(tile.queries, tile.positions, tile.prefetch),
             num_warps=tile.warps,
             num_stages=tile.stages,
@@ -148,12 +147,18 @@ def attention(
         launcher.chain(
             prefill_attention,
             (len(work.prefill_items) * spec.num_kv_heads,),
-            *(out, cache, blocks, work.prefill_items, layer.cache_scales),
+            *(out, cache, blocks, work.prefill_items, layer.cache_scales, layer.sinks),
             *(blocks.shape[1], scale, *sizes, spec.causal, *view, tile.queries, tile.positions),
             num_warps=tile.warps,
             num_stages=tile.stages,
         )
     return out
+
+
+def _factors(layer: AttentionLayer) -> tuple[torch.Tensor | None, ...]:
+    """What multiplies queries, keys and values, in the order that the kernels take it."""
+    gains = (norm and norm.weight for norm in (layer.q_norm, layer.k_norm, layer.v_norm))
+    return layer.rotary, *gains, layer.cache_scales, layer.query_scales
 
 
 def _max_seqs(tables: RowTables) -> int:

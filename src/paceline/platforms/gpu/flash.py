@@ -113,6 +113,8 @@ def backend(capability: int) -> AttentionBackend:
 
 
 def _why_unfit(spec: AttentionSpec) -> str | None:
+    if spec.has_sinks:
+        return "its layers have attention sinks"
     if spec.head_dim % 8 or spec.head_dim > 256:
         return f"its heads have {spec.head_dim} dimensions, not a multiple of 8 up to 256"
     return None

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 
 from paceline.ops import keep_columns
+from paceline.ops.gates import GateFunction, apply_gates
 from paceline.platforms.gpu import attention, library_attention, linear
 from paceline.platforms.gpu.experts import mix
 from paceline.platforms.gpu.kernels import rowwise
@@ -120,6 +121,21 @@ class GpuModelOps(MemoryOps, ModelOps, GpuSplitOps):
 
     def first_rows(self, x: torch.Tensor, count: int) -> torch.Tensor:
         return x[:count]
+
+
+@apply_gates.on(GpuModelOps)
+def _(
+    ops: GpuModelOps,
+    x: torch.Tensor,
+    gates: torch.Tensor,
+    *,
+    start: int,
+    run: int,
+    function: GateFunction,
+) -> torch.Tensor:
+    grid, widths = (len(x), -(-x.shape[1] // 1024)), (x.shape[1], gates.shape[1])
+    ops._launcher.chain(rowwise.apply_gates, grid, x, gates, *widths, start, run, function, 1024)
+    return x
 
 
 @keep_columns.on(GpuModelOps)

@@ -127,13 +127,17 @@ class ReferenceModelOps(ModelOps, SplitOps):
         self, qkv: torch.Tensor, layer: AttentionLayer, cache: torch.Tensor, batch: Batch
     ) -> torch.Tensor:
         spec, (cache, batch) = layer.spec, select_table(cache, batch)
-        heads = qkv.reshape(len(qkv), -1, spec.head_dim)
+        heads = qkv[:, : layer.num_columns].reshape(len(qkv), -1, spec.head_dim)
         q, k, v = heads.tensor_split([spec.num_heads, spec.num_heads + spec.num_kv_heads], dim=1)
         angles = None if layer.rotary is None else layer.rotary[batch.positions, None]
-        q = self._rotated(_normalize(q, layer.q_norm), angles)
-        k = self._rotated(_normalize(k, layer.k_norm), angles)
-        real = batch.slots >= 0
-        cache[batch.slots[real]] = torch.stack([k, v], dim=1)[real]
+        q = _normalize(q, layer.q_norm)
+        if layer.query_scales is not None:
+            q = q * layer.query_scales[batch.positions, None, None]
+        q = self._rotated(q, angles)
+        if layer.stores:
+            k, v = self._rotated(_normalize(k, layer.k_norm), angles), _normalize(v, layer.v_norm)
+            real = batch.slots >= 0
+            cache[batch.slots[real]] = torch.stack([k, v], dim=1)[real]
 
         out = torch.zeros_like(q)  # [T, heads, head_dim]
         for row, span in batch.plan:
@@ -143,7 +147,7 @@ class ReferenceModelOps(ModelOps, SplitOps):
                 first = max(int(positions[0]) + 1 - spec.window, 0) if spec.window else 0
                 seen = torch.arange(first, int(positions[-1]) + 1 if spec.causal else length)
                 context = cache[_slots(batch.tables.blocks[row], seen, batch.tables.block_size)]
-                result.copy_(_attend(queries, context, positions - first, spec))
+                result.copy_(_attend(queries, context, positions - first, layer))
         return out.flatten(1)
 
     def take(self, x: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
@@ -186,12 +190,17 @@ def _rotate(x: torch.Tensor, angles: torch.Tensor | None) -> torch.Tensor:
 
 
 def _attend(
-    q: torch.Tensor, context: torch.Tensor, positions: torch.Tensor, spec: AttentionSpec
+    q: torch.Tensor, context: torch.Tensor, positions: torch.Tensor, layer: AttentionLayer
 ) -> torch.Tensor:
     """One sequence's queries [n, heads, dim] over its keys and values [m, 2, kv_heads, dim]."""
+    spec = layer.spec
     groups = q.reshape(len(q), spec.num_kv_heads, -1, spec.head_dim)
     scores = _cap(torch.einsum("nhgd,mhd->hgnm", groups, context[:, 0]) * spec.scale, spec.softcap)
     distances = positions[:, None] - torch.arange(len(context))
     if spec.causal:
         scores.masked_fill_((distances < 0) | (distances >= (spec.window or math.inf)), -math.inf)
-    return torch.einsum("hgnm,mhd->nhgd", scores.softmax(-1), context[:, 1]).reshape(q.shape)
+    if layer.sinks is not None:
+        sinks = layer.sinks.view(spec.num_kv_heads, -1, 1, 1).expand(-1, -1, len(q), -1)
+        scores = torch.cat([scores, sinks], dim=-1)
+    weights = scores.softmax(-1)[..., : len(context)]
+    return torch.einsum("hgnm,mhd->nhgd", weights, context[:, 1]).reshape(q.shape)

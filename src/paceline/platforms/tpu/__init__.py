@@ -29,7 +29,13 @@ class TpuPlatform(Platform):
     has_cache_groups = True
     max_shared_cache_bytes = 2**32 - 1  # fewer than 2**31 elements
     features = frozenset(
-        {Feature.LORA, Feature.POOLING, Feature.EXPERTS, Feature.LOGITS_PROCESSORS}
+        {
+            Feature.LORA,
+            Feature.POOLING,
+            Feature.EXPERTS,
+            Feature.EXTENDED_ATTENTION,
+            Feature.LOGITS_PROCESSORS,
+        }
     )
     attention_backends = (_PALLAS, _XLA)
     graph_sizes = GraphSizes(decode=BUCKETS, mixed=BUCKETS)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from paceline.ops import keep_columns
+from paceline.ops.gates import GateFunction, apply_gates
 from paceline.platforms.ops import ModelOps
 from paceline.platforms.tensors import (
     AttentionLayer,
@@ -87,9 +88,10 @@ class TpuModelOps(ModelOps):
         cache, batch = select_table(cache, batch)
         [out] = self._device.run(
             attention.attention,
-            *(cache, qkv, layer.rotary, layer.q_norm, layer.k_norm),
-            *(batch.positions, batch.slots, batch.plan),
+            *(cache, qkv, layer.rotary, layer.q_norm, layer.k_norm, layer.v_norm),
+            *(layer.query_scales, layer.sinks, batch.positions, batch.slots, batch.plan),
             spec=layer.spec,
+            stores=layer.stores,
             kernel=self._kernel,
         )
         return out.showing(len(qkv))
@@ -99,6 +101,14 @@ class TpuModelOps(ModelOps):
 
     def first_rows(self, x: Cell, count: int) -> Cell:
         return self._device.run(layers.first_rows, x, count=bucket(count))[0].showing(count)
+
+
+@apply_gates.on(TpuModelOps)
+def _(
+    ops: TpuModelOps, x: Cell, gates: Cell, *, start: int, run: int, function: GateFunction
+) -> Cell:
+    [out] = ops._device.run(layers.apply_gates, x, gates, start=start, run=run, function=function)
+    return out.showing(len(x))
 
 
 @keep_columns.on(TpuModelOps)

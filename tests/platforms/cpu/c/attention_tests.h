@@ -3,7 +3,7 @@
 typedef struct {
     int rotated, window;
     double softcap;
-    bool causal;
+    bool causal, has_sinks;
 } Variant;
 
 /* One sequence, whose blocks run backwards through the cache. */
@@ -14,6 +14,7 @@ typedef struct {
     float *qkv, *rotary;
     Norm norm;
     Variant variant;
+    float *sinks;
 } Sequence;
 
 static Sequence new_sequence(Cache cache, int heads, int length, Variant variant) {
@@ -32,7 +33,8 @@ static Sequence new_sequence(Cache cache, int heads, int length, Variant variant
                   random_floats(length * width),
                   random_floats(length * dim),
                   {random_floats(dim), NULL, 0.1},
-                  variant};
+                  variant,
+                  variant.has_sinks ? random_floats(heads) : NULL};
     for (int i = 0; i < length * dim; i++) s.rotary[i] /= 2;
     return s;
 }
@@ -61,7 +63,7 @@ static void run_step(Sequence *s, int count, int shares, float *out) {
         memcpy(garbage(4 * tokens * s->width), s->qkv + start * s->width, 4 * count * s->width);
     RotateAndStore rotate = {
         qkv,         s->heads, s->cache, s->rotary, s->variant.rotated, batch.positions,
-        batch.slots, s->norm,  s->norm};
+        batch.slots, s->norm,  s->norm,  {0},       s->width,           true};
     RUN(rotate_and_store, tokens * kv_heads, rotate);
 
     int partial = partial_size(&s->cache), chunks = ceil_div(s->length, CHUNK_KEYS);
@@ -79,6 +81,9 @@ static void run_step(Sequence *s, int count, int shares, float *out) {
                       batch.spans,
                       spans,
                       workspace,
+                      s->width,
+                      s->sinks,
+                      NULL,
                       garbage(spans * s->heads * chunks * partial),
                       chunks,
                       shares};
@@ -105,7 +110,7 @@ static void plain_rotate(double *out, const Sequence *s, int position, int head)
 
 static void check_head(const Sequence *s, int position, int head, const float *actual) {
     int dim = s->cache.head_dim, key_head = s->heads + head / (s->heads / s->cache.kv_heads);
-    double query[dim], key[dim], sums[dim], total = 0;
+    double query[dim], key[dim], sums[dim], total = s->sinks ? exp(s->sinks[head]) : 0;
     memset(sums, 0, sizeof sums);
     plain_rotate(query, s, position, head);
     int last = s->variant.causal ? position : s->length - 1;
@@ -141,7 +146,7 @@ static void test_attention(Cache cache, int heads, int length, Variant variant) 
 
 /* Every number is the same, so no terms cancel. */
 static void test_attention_with_the_largest_sums(Cache cache) {
-    Sequence s = new_sequence(cache, cache.kv_heads, CHUNK_KEYS, (Variant){0, INT32_MAX, 0, true});
+    Sequence s = new_sequence(cache, cache.kv_heads, CHUNK_KEYS, (Variant){0, INT32_MAX, 0, true, false});
     for (int i = 0; i < s.length * s.width; i++) s.qkv[i] = -2;
     int count = s.length * s.heads * cache.head_dim;
     float *out = garbage(4 * count);

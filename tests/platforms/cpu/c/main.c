@@ -44,13 +44,13 @@ int main(void) {
         Format format = narrow ? INT16 : FLOAT32;
         Cache tiny = {NULL, format, 16, 1, 2}, odd = {NULL, format, 32, 2, 22};
         test_attention_with_the_largest_sums(odd);
-        test_attention(tiny, 1, 2 * CHUNK_KEYS + 3, (Variant){2, INT32_MAX, 0, true});
-        test_attention(odd, 6, CHUNK_KEYS + 4, (Variant){22, INT32_MAX, 0, true});
+        test_attention(tiny, 1, 2 * CHUNK_KEYS + 3, (Variant){2, INT32_MAX, 0, true, false});
+        test_attention(odd, 6, CHUNK_KEYS + 4, (Variant){22, INT32_MAX, 0, true, false});
         test_attention((Cache){NULL, format, 256, 1, 70}, 13, 19,
-                       (Variant){70, INT32_MAX, 0, true});
-        test_attention(tiny, 3, 2 * CHUNK_KEYS + 60, (Variant){2, CHUNK_KEYS + 7, 0, true});
-        test_attention(odd, 2, CHUNK_KEYS + 40, (Variant){6, 5, 1.5, true});
-        test_attention(tiny, 2, CHUNK_KEYS + 9, (Variant){0, INT32_MAX, 0, false});
+                       (Variant){70, INT32_MAX, 0, true, false});
+        test_attention(tiny, 3, 2 * CHUNK_KEYS + 60, (Variant){2, CHUNK_KEYS + 7, 0, true, true});
+        test_attention(odd, 2, CHUNK_KEYS + 40, (Variant){6, 5, 1.5, true, false});
+        test_attention(tiny, 2, CHUNK_KEYS + 9, (Variant){0, INT32_MAX, 0, false, false});
     }
 
     const int vocabs[] = {1, 7, 33, 1003};

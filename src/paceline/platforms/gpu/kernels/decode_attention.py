@@ -9,9 +9,10 @@ from paceline.platforms.gpu.kernels.rotary import (
     cache_offset,
     load_rotated,
     load_rotation,
+    load_values,
     scale_keys,
 )
-from paceline.platforms.gpu.kernels.softmax_tile import attend, cap_scores
+from paceline.platforms.gpu.kernels.softmax_tile import attend, cap_scores, load_sinks
 
 
 @triton.jit(do_not_specialize=["block_width"])
@@ -27,7 +28,10 @@ def decode_attention(
     rotary: tl.tensor,
     q_norm: tl.tensor,
     k_norm: tl.tensor,
+    v_norm: tl.tensor,
     cache_scales: tl.tensor,
+    query_scales: tl.tensor,
+    sinks: tl.tensor,
     block_width: tl.tensor,
     eps: tl.tensor,
     scale: tl.tensor,
@@ -37,6 +41,8 @@ def decode_attention(
     DIM: tl.constexpr,
     PAGE: tl.constexpr,
     ROTATED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    STORES: tl.constexpr,
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
     GROUP_TILE: tl.constexpr,
@@ -46,7 +52,8 @@ def decode_attention(
 ) -> None:
     """A program per KV head and span of earlier positions, for all the head's queries.
 
-    A sequence's first span also takes the new token, straight from registers.
+    A sequence's first span also takes the sinks, and the new token, straight from registers.
+    `qkv` has WIDTH columns. Without STORES, the new key and value are already in the cache.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     kv_head, index = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
@@ -68,29 +75,42 @@ def decode_attention(
     k_own, k_other = load_rotation(rotary, position, k_norm, HEAD_DIM, ROTATED, DIM)
     if cache_scales is not None:
         q_own, q_other, k_own, k_other = scale_keys(cache_scales, q_own, q_other, k_own, k_other)
+    if query_scales is not None:
+        factor = tl.load(query_scales + position)
+        q_own, q_other = q_own * factor, q_other * factor
     newest = cache_offset(tl.load(blocks + position // PAGE), kv_head, KV_HEADS, PAGE, DIM)
     await_inputs(PDL)
 
     members, dims = tl.arange(0, GROUP_TILE)[:, None], tl.arange(0, DIM)[None, :]
     heads, real = kv_head * GROUP + members, members < GROUP
-    source = qkv + token.to(tl.int64) * ((HEADS + 2 * KV_HEADS) * HEAD_DIM)
+    source = qkv + token.to(tl.int64) * WIDTH
     keys = source + (HEADS + kv_head) * HEAD_DIM
     queries = source + heads * HEAD_DIM
     q = load_rotated(queries, real, q_own, q_other, q_norm, eps, HEAD_DIM, ROTATED)
-    k = load_rotated(keys, True, k_own, k_other, k_norm, eps, HEAD_DIM, ROTATED)
-    v = tl.load(keys + KV_HEADS * HEAD_DIM + dims, dims < HEAD_DIM, 0.0)
-    q, k = q.to(v.dtype), k.to(v.dtype)
-    if cache_scales is not None:
-        v = (v.to(tl.float32) / tl.load(cache_scales + 1)).to(q.dtype)
+    if STORES:
+        k = load_rotated(keys, True, k_own, k_other, k_norm, eps, HEAD_DIM, ROTATED)
+        v = load_values(keys + KV_HEADS * HEAD_DIM, True, v_norm, eps, HEAD_DIM, DIM)
+        q, k = q.to(v.dtype), k.to(v.dtype)
+        if cache_scales is not None:
+            v = (v.to(tl.float32) / tl.load(cache_scales + 1)).to(q.dtype)
     is_first = index == first
     target = cache + newest + position % PAGE * DIM + dims
-    tl.store(target, k, is_first)
-    tl.store(target + PAGE * DIM, v, is_first)
+    if STORES:
+        tl.store(target, k, is_first)
+        tl.store(target + PAGE * DIM, v, is_first)
+    else:
+        q, k, v = q.to(qkv.dtype.element_ty), tl.load(target), tl.load(target + PAGE * DIM)
 
     own_scores = cap_scores(tl.sum(q.to(tl.float32) * k.to(tl.float32), 1), SOFTCAP)
     peak = tl.where(is_first, own_scores * scale, -1e30)
     mass = tl.where(is_first, tl.full((GROUP_TILE,), 1, tl.float32), 0.0)
     mixed = mass[:, None] * v.to(tl.float32)
+    if sinks is not None:
+        sink = load_sinks(sinks, kv_head * GROUP + tl.minimum(tl.arange(0, GROUP_TILE), GROUP - 1))
+        new_peak = tl.where(is_first, tl.maximum(peak, sink), peak)
+        decay = tl.exp2(peak - new_peak)
+        mass = tl.where(is_first, decay + tl.exp2(tl.minimum(sink - new_peak, 0.0)), 0.0)
+        peak, mixed = new_peak, mixed * decay[:, None]
     peak, mass, mixed = attend(
         q, peak, mass, mixed, cache, blocks, kv_head, begin, end, position, position,
         scale, KV_HEADS, PAGE, TILE, WINDOW, SOFTCAP,

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from paceline.platforms.gpu.kernels.common import await_inputs, stand_down
 from paceline.platforms.gpu.kernels.inputs import ITEM_WIDTH
-from paceline.platforms.gpu.kernels.softmax_tile import attend, first_tile
+from paceline.platforms.gpu.kernels.softmax_tile import attend, first_tile, load_sinks
 
 
 @triton.jit(do_not_specialize=["block_width"])
@@ -15,6 +15,7 @@ def prefill_attention(
     blocks: tl.tensor,
     items: tl.tensor,
     cache_scales: tl.tensor,
+    sinks: tl.tensor,
     block_width: tl.tensor,
     scale: tl.tensor,
     HEADS: tl.constexpr,
@@ -52,6 +53,9 @@ def prefill_attention(
     peak = tl.full((QUERY_TILE,), -1e30, tl.float32)
     mass = tl.zeros((QUERY_TILE,), tl.float32)
     mixed = tl.zeros((QUERY_TILE, DIM), tl.float32)
+    if sinks is not None:
+        peak = load_sinks(sinks, kv_head * GROUP + tl.arange(0, QUERY_TILE) % GROUP)
+        mass += 1
     blocks += row * block_width
     if CAUSAL:
         own, masked_from, end = position + tokens, position // TILE * TILE, position + count

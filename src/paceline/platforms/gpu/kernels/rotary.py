@@ -69,6 +69,25 @@ def scale_keys(
 
 
 @triton.jit
+def load_values(
+    heads: tl.tensor,
+    wanted: tl.tensor,
+    norm: tl.tensor,
+    eps: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    DIM: tl.constexpr,
+) -> tl.tensor:
+    """[n, DIM] in the activations' type, from the addresses `heads` [n, 1]."""
+    dims = tl.arange(0, DIM)[None, :]
+    v = tl.load(heads + dims, wanted & (dims < HEAD_DIM), 0.0)
+    if norm is not None:
+        x = v.to(tl.float32)
+        x *= tl.rsqrt(tl.sum(x * x, 1) / HEAD_DIM + eps)[:, None]
+        v = (x * tl.load(norm + dims, dims < HEAD_DIM, 0.0).to(tl.float32)).to(v.dtype)
+    return v
+
+
+@triton.jit
 def load_rotated(
     heads: tl.tensor,
     wanted: tl.tensor,
@@ -100,7 +119,9 @@ def rotate_and_store(
     rotary: tl.tensor,
     q_norm: tl.tensor,
     k_norm: tl.tensor,
+    v_norm: tl.tensor,
     cache_scales: tl.tensor,
+    query_scales: tl.tensor,
     eps: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -108,17 +129,25 @@ def rotate_and_store(
     DIM: tl.constexpr,
     PAGE: tl.constexpr,
     ROTATED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    STORES: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A program per token: rotated queries go to `queries`, keys and values to the cache."""
+    """A program per token: rotated queries go to `queries`, keys and values to the cache.
+
+    `qkv` has WIDTH columns. Without STORES, it has no keys and values.
+    """
     token = tl.program_id(0).to(tl.int64)
     slot, position = tl.load(slots + token), tl.load(positions + token)
     q_own, q_other = load_rotation(rotary, position, q_norm, HEAD_DIM, ROTATED, DIM)
     k_own, k_other = load_rotation(rotary, position, k_norm, HEAD_DIM, ROTATED, DIM)
     if cache_scales is not None:
         q_own, q_other, k_own, k_other = scale_keys(cache_scales, q_own, q_other, k_own, k_other)
-    source = qkv + token * ((HEADS + 2 * KV_HEADS) * HEAD_DIM)
+    if query_scales is not None:
+        factor = tl.load(query_scales + position)
+        q_own, q_other = q_own * factor, q_other * factor
+    source = qkv + token * WIDTH
     dims = tl.arange(0, DIM)[None, :]
     await_inputs(PDL)
 
@@ -129,12 +158,12 @@ def rotate_and_store(
             source + heads * HEAD_DIM, wanted, q_own, q_other, q_norm, eps, HEAD_DIM, ROTATED
         )
         tl.store(queries + (token * HEADS + heads) * HEAD_DIM + dims, q, wanted & (dims < HEAD_DIM))
-    for first in tl.static_range(0, KV_HEADS, BLOCK_HEADS):
+    for first in tl.static_range(0, KV_HEADS if STORES else 0, BLOCK_HEADS):
         heads = first + tl.arange(0, BLOCK_HEADS)[:, None]
         wanted = (heads < KV_HEADS) & (slot >= 0)
         keys = source + (HEADS + heads) * HEAD_DIM
         k = load_rotated(keys, wanted, k_own, k_other, k_norm, eps, HEAD_DIM, ROTATED)
-        v = tl.load(keys + KV_HEADS * HEAD_DIM + dims, wanted & (dims < HEAD_DIM), 0.0)
+        v = load_values(keys + KV_HEADS * HEAD_DIM, wanted, v_norm, eps, HEAD_DIM, DIM)
         if cache_scales is not None:
             v = v.to(tl.float32) / tl.load(cache_scales + 1)
         target = cache + cache_offset(slot // PAGE, heads, KV_HEADS, PAGE, DIM) + slot % PAGE * DIM

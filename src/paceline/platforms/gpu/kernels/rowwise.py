@@ -64,3 +64,29 @@ def keep_columns(
     token, k = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(WIDTH))
     await_inputs(PDL)
     tl.store(x + token * WIDTH + k, 0.0, (k < WIDTH) & (k // RUN != tl.load(choices + token)))
+
+
+@triton.jit
+def apply_gates(
+    x: tl.tensor,
+    gates: tl.tensor,
+    WIDTH: tl.constexpr,
+    GATES_WIDTH: tl.constexpr,
+    START: tl.constexpr,
+    RUN: tl.constexpr,
+    FUNCTION: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """A token's row is cut into programs of BLOCK columns."""
+    token, k = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    await_inputs(PDL)
+    gate = tl.load(gates + token * GATES_WIDTH + START + k // RUN, k < WIDTH, 0.0).to(tl.float32)
+    if FUNCTION == "sigmoid":
+        gate = tl.sigmoid(gate)
+    elif FUNCTION == "softplus":
+        e = tl.exp(-tl.abs(gate))  # where 1 + e would round it away, a series takes over
+        series = e * (1 - e * (1 / 2 - e * (1 / 3 - e / 4)))
+        gate = tl.maximum(gate, 0.0) + tl.where(e < 0.05, series, tl.log(1 + e))
+    own = x + token * WIDTH + k
+    tl.store(own, tl.load(own, k < WIDTH).to(tl.float32) * gate, k < WIDTH)

@@ -14,6 +14,12 @@ def cap_scores(scores: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def load_sinks(sinks: tl.tensor, heads: tl.tensor) -> tl.tensor:
+    """As scores in base 2, and finite, so that they can start a running softmax."""
+    return tl.maximum(tl.load(sinks + heads) * 1.4426950408889634, -1e30)
+
+
+@triton.jit
 def first_tile(position: tl.tensor, WINDOW: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
     """Where the earliest tile that `position` can see starts."""
     return 0 if WINDOW is None else tl.maximum(position - WINDOW + 1, 0) // TILE * TILE

@@ -29,28 +29,37 @@ def attention(
     rotary: Array | None,
     q_norm: Norm | None,
     k_norm: Norm | None,
+    v_norm: Norm | None,
+    query_scales: Array | None,
+    sinks: Array | None,
     positions: Array,
     slots: Array,
     plan: AttentionPlan,
     *,
     spec: AttentionSpec,
+    stores: bool,
     kernel: str,
 ) -> tuple[Array, Array]:
     (num_tokens, _), kv_heads, dim = qkv.shape, spec.num_kv_heads, spec.head_dim
-    heads = qkv.reshape(num_tokens, -1, dim)
-    q, k, v = jnp.split(heads, [spec.num_heads, spec.num_heads + kv_heads], axis=1)
+    heads = qkv[:, : (spec.num_heads + 2 * kv_heads * stores) * dim].reshape(num_tokens, -1, dim)
     angles = None if rotary is None else rotary[positions, None]
-    q = _rotate(normalized(q, q_norm), angles).astype(qkv.dtype)
-    k = _rotate(normalized(k, k_norm), angles).astype(qkv.dtype)
-    cache = _store(cache, jnp.concatenate([k, v], axis=1).reshape(num_tokens, -1), slots)
+    q = _rotate(normalized(heads[:, : spec.num_heads], q_norm), angles)
+    q = (q if query_scales is None else q * query_scales[positions, None, None]).astype(qkv.dtype)
+    if stores:
+        k, v = jnp.split(heads[:, spec.num_heads :], 2, axis=1)
+        k = _rotate(normalized(k, k_norm), angles).astype(qkv.dtype)
+        v = normalized(v, v_norm).astype(qkv.dtype)
+        cache = _store(cache, jnp.concatenate([k, v], axis=1).reshape(num_tokens, -1), slots)
 
     tile = query_tile(num_tokens)
     q = q.reshape(-1, tile, kv_heads, spec.num_heads // kv_heads, dim).transpose(0, 2, 3, 1, 4)
     tiles = q.reshape(len(q), kv_heads, -1, dim)  # [tiles, kv_heads, rows, head_dim]
+    if sinks is not None:
+        sinks = jnp.repeat(sinks[: spec.num_heads], tile).reshape(kv_heads, -1, 1)
     if kernel == "xla":
-        out = _attend(tiles, cache, plan, spec, tile)
+        out = _attend(tiles, sinks, cache, plan, spec, tile)
     else:
-        out = attend_with_pallas(tiles, cache, plan, spec, tile, kernel == "interpreted")
+        out = attend_with_pallas(tiles, sinks, cache, plan, spec, tile, kernel == "interpreted")
     return cache, out.reshape(q.shape).transpose(0, 3, 1, 2, 4).reshape(num_tokens, -1)
 
 
@@ -69,7 +78,9 @@ def _store(cache: Array, lines: Array, slots: Array) -> Array:
     return cache.at[blocks, slots % block_size].set(lines.view(cache.dtype), mode="drop")
 
 
-def _attend(q: Array, cache: Array, plan: AttentionPlan, spec: AttentionSpec, tile: int) -> Array:
+def _attend(
+    q: Array, sinks: Array | None, cache: Array, plan: AttentionPlan, spec: AttentionSpec, tile: int
+) -> Array:
     """The Pallas kernel's work as plain loops, which any XLA device can compile."""
     block_size, kv_heads = cache.shape[1], spec.num_kv_heads
     chunk = max(_CHUNK, block_size)
@@ -88,7 +99,7 @@ def _attend(q: Array, cache: Array, plan: AttentionPlan, spec: AttentionSpec, ti
             return absorb(sums, q[place], k, v, number * chunk)
 
         sums = lax.fori_loop(begin // chunk, -(-end // chunk), run_chunk, Sums.empty(q.shape[1:]))
-        result = (sums.values / sums.mass).astype(q.dtype)
+        result = sums.result(sinks).astype(q.dtype)
         return out.at[place].set(jnp.where(item.owns(result.shape), result, out[place]))
 
     out: Array = lax.fori_loop(0, plan.num_items, run_item, jnp.zeros_like(q))

@@ -118,6 +118,13 @@ def keep_columns(x: Array, choices: Array, *, width: int) -> tuple[Array]:
 
 
 @program()
+def apply_gates(x: Array, gates: Array, *, start: int, run: int, function: str) -> tuple[Array]:
+    own = gates[:, start : start + x.shape[1] // run].astype(jnp.float32)
+    own = getattr(jax.nn, function)(own)
+    return ((x * jnp.repeat(own, run, axis=1)).astype(x.dtype),)
+
+
+@program()
 def take(x: Array, indices: Array) -> tuple[Array]:
     return (x[indices],)
 

@@ -23,9 +23,15 @@ _BUFFER_BYTES = 2**20  # for each of the two, if a chunk of 128 tokens fits
 
 
 def attend_with_pallas(
-    q: Array, cache: Array, plan: AttentionPlan, spec: AttentionSpec, tile: int, interpret: bool
+    q: Array,
+    sinks: Array | None,
+    cache: Array,
+    plan: AttentionPlan,
+    spec: AttentionSpec,
+    tile: int,
+    interpret: bool,
 ) -> Array:
-    """`q` and the result are [tiles, kv_heads, rows, head_dim]."""
+    """`q` and the result are [tiles, kv_heads, rows, head_dim], and `sinks` [kv_heads, rows, 1]."""
     _, block_size, width = cache.shape
     fits = _BUFFER_BYTES // (width * cache.dtype.itemsize)
     chunk = max(256 if fits >= 256 else 128, block_size)
@@ -37,11 +43,12 @@ def attend_with_pallas(
         lambda item, _, seqs, *__: (seqs[item], 0, 0),
         memory_space=pltpu.SMEM,
     )
+    by_row = None if sinks is None else pl.BlockSpec(sinks.shape, lambda *_: (0, 0, 0))
     scalars = plan.item_tiles, plan.item_seqs, plan.starts, plan.counts, plan.lengths
     grid = pltpu.PrefetchScalarGridSpec(
         num_scalar_prefetch=len(scalars),
         grid=(jnp.maximum(plan.num_items, 1),),
-        in_specs=[blocks, by_tile, pl.BlockSpec(memory_space=pl.ANY)],
+        in_specs=[blocks, by_tile, by_row, pl.BlockSpec(memory_space=pl.ANY)],
         out_specs=by_tile,
         scratch_shapes=[
             pltpu.VMEM((2, chunk, width), cache.dtype),
@@ -59,7 +66,7 @@ def attend_with_pallas(
         ),
         interpret=pltpu.InterpretParams() if interpret else False,
         name="paged_attention",
-    )(*scalars, plan.blocks, q, cache)
+    )(*scalars, plan.blocks, q, sinks, cache)
     return out
 
 
@@ -71,7 +78,8 @@ def _vector_bytes(q: Array, cache: Array, chunk: int) -> int:
 
 
 def _kernel(*refs: Any, spec: AttentionSpec, tile: int) -> None:
-    tiles, seqs, starts, counts, lengths, blocks, q, cache, out, buffers, arrivals, sums = refs
+    tiles, seqs, starts, counts, lengths, blocks, q, sinks, cache, out = refs[:-3]
+    buffers, arrivals, sums = refs[-3:]
     index, block_size, chunk = pl.program_id(0), cache.shape[1], buffers.shape[1]
     seq = seqs[index]
     item = Item(spec, tile, starts[seq] - tiles[index] * tile, counts[seq], lengths[seq])
@@ -113,5 +121,6 @@ def _kernel(*refs: Any, spec: AttentionSpec, tile: int) -> None:
             ):
                 ref[head] = new
 
-    result, others = sums.values[...] / sums.mass[...], out[...].astype(jnp.float32)
+    result = Sums(*(ref[...] for ref in sums)).result(None if sinks is None else sinks[...])
+    others = out[...].astype(jnp.float32)
     out[...] = jnp.where(item.owns(result.shape), result, others).astype(out.dtype)

@@ -28,6 +28,12 @@ class Sums(NamedTuple):
             jnp.full(column, _LOWEST, dtype), jnp.zeros(column, dtype), jnp.zeros(shape, dtype)
         )
 
+    def result(self, sinks: Array | None) -> Array:
+        """`sinks` has the shape of `peak`."""
+        mass = self.mass if sinks is None else self.mass + jnp.exp(sinks - self.peak)
+        out: Array = self.values / mass
+        return out
+
 
 class Item(NamedTuple):
     """One sequence's part of one tile of queries. The arrays are scalars."""

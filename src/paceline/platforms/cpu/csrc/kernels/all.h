@@ -3,6 +3,7 @@
 
 #include "attention.h"
 #include "draw.h"
+#include "gates.h"
 #include "linear.h"
 #include "pack.h"
 #include "rotary.h"

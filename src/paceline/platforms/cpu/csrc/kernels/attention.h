@@ -19,6 +19,8 @@ typedef struct {
     const Span *spans;
     int64_t num_spans;
     Workspace workspace; /* for each of a span's queries: two partials and the query itself */
+    int64_t width;       /* of a row of `qkv` */
+    const float *sinks, *query_scales; /* [heads] and [positions]; either may be NULL */
     /* Only when split, and then every span is one token: */
     void *chunk_partials; /* [spans, kv_heads, max_chunks, group] */
     int64_t max_chunks, shares;
@@ -50,18 +52,22 @@ static Job job_of(const Attention *a, int64_t number) {
                  first_chunk, ceil_div(length, CHUNK_KEYS) - first_chunk};
 }
 
-/* Where a query lies in a matrix with `width` heads to a token. */
+INLINE int64_t head_of(const Job *job, int64_t query) {
+    return job->context.kv_head * job->group + query % job->group;
+}
+
+/* Where a query lies in a matrix with `width` columns. */
 INLINE int64_t query_offset(const Job *job, int64_t query, int64_t width) {
     int64_t token = job->span.token + query / job->group;
-    int64_t head = job->context.kv_head * job->group + query % job->group;
-    return (token * width + head) * job->context.cache->head_dim;
+    return token * width + head_of(job, query) * job->context.cache->head_dim;
 }
 
 static void gather_queries(const Attention *a, const Job *job, float *queries) {
     int64_t dim = a->cache.head_dim;
-    float scale = a->scale;
     for (int64_t query = 0; query < job->queries; query++) {
-        const float *source = a->qkv + query_offset(job, query, a->heads + 2 * a->cache.kv_heads);
+        const float *source = a->qkv + query_offset(job, query, a->width);
+        float scale = a->scale;
+        if (a->query_scales) scale *= a->query_scales[job->span.position + query / job->group];
         for (int64_t d = 0; d < dim; d += LANES)
             store_up_to(queries + query * dim + d, dim - d,
                         load_up_to(source + d, dim - d, 0) * scale);
@@ -100,9 +106,13 @@ static void merge_job_chunk(const Job *job, void *sums, void *next) {
 }
 
 static void finish_job(const Attention *a, const Job *job, void *sums) {
-    for (int64_t query = 0; query < job->queries; query++)
-        finish_partial(&a->cache, a->out + query_offset(job, query, a->heads),
-                       nth_partial(&a->cache, sums, query));
+    for (int64_t query = 0; query < job->queries; query++) {
+        Partial *sum = nth_partial(&a->cache, sums, query);
+        /* A sink far above every score makes the total infinite, and the result 0. */
+        if (a->sinks) sum->total += expf(a->sinks[head_of(job, query)] - sum->best);
+        float *out = a->out + query_offset(job, query, a->heads * a->cache.head_dim);
+        finish_partial(&a->cache, out, sum);
+    }
 }
 
 KERNEL(attend, Attention) { /* a task per span and KV head */

@@ -11,7 +11,9 @@ typedef struct {
     const float *rotary; /* [positions, rotated] */
     int64_t rotated;     /* a head's leading dimensions; if 0, there is no table */
     const int32_t *positions, *slots;
-    Norm q_norm, k_norm; /* the weights may be NULL */
+    Norm q_norm, k_norm, v_norm; /* the weights may be NULL */
+    int64_t width;               /* of a row of `qkv` */
+    int64_t stores;              /* if not, a row has no keys and values */
 } RotateAndStore;
 
 static void rotate_head(float *head, const RotateAndStore *a, Norm norm, int64_t position) {
@@ -33,11 +35,13 @@ KERNEL(rotate_and_store, RotateAndStore) { /* a task per token and KV head */
     for (int64_t task = begin; task < end; task++) {
         int64_t token = task / kv_heads, kv_head = task % kv_heads;
         if (a->slots[token] < 0) continue;
-        float *row = a->qkv + token * (a->heads + 2 * kv_heads) * dim;
+        float *row = a->qkv + token * a->width;
         for (int64_t head = kv_head * group; head < (kv_head + 1) * group; head++)
             rotate_head(row + head * dim, a, a->q_norm, a->positions[token]);
-        float *key = row + (a->heads + kv_head) * dim;
+        if (!a->stores) continue;
+        float *key = row + (a->heads + kv_head) * dim, *value = key + kv_heads * dim;
         rotate_head(key, a, a->k_norm, a->positions[token]);
-        store_token(&a->cache, a->slots[token], kv_head, key, key + kv_heads * dim);
+        if (a->v_norm.weight) normalize(value, value, dim, a->v_norm);
+        store_token(&a->cache, a->slots[token], kv_head, key, value);
     }
 }

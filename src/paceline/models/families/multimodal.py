@@ -1,0 +1,28 @@
+"""Reads a multimodal checkpoint as its text model. The other towers are never read."""
+
+from collections.abc import Mapping
+
+from paceline.models.loading.checkpoint import Naming
+
+# transformers 5 has `model.language_model.layers`. Earlier files have `language_model.model.layers`
+# and `language_model.lm_head`. With the prefix gone, `Network` restores the root.
+_PREFIX = {r"^(model\.)?language_model\.": ""}
+_TOWERS = (
+    "visual.",
+    "vision_tower.",
+    "vision_adapter.",
+    "vision_embedder.",
+    "vision_projection.",
+    "embed_vision.",
+    "audio_tower.",
+    "embed_audio.",
+    "multi_modal_projector.",
+)
+
+
+def text_tower(renames: Mapping[str, str] | None = None, foreign: tuple[str, ...] = ()) -> Naming:
+    """With a family's own `Naming` fields. It reads a checkpoint of the text model alone too."""
+    return Naming({**_PREFIX, **(renames or {})}, (*_TOWERS, *foreign))
+
+
+TEXT_TOWER = text_tower()
