@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from paceline.conformance.rig import Case, Rig, WeightForm
-from paceline.ops import ALL
+from paceline.ops import ALL, Op
+from paceline.ops.op import Case as OpCase
 from paceline.platforms.base import Feature, Platform
 from paceline.platforms.ops import Ops
 from paceline.platforms.tensors import (
@@ -117,14 +118,43 @@ def check_repack_and_to_torch(rig: Rig) -> None:
 def check_op(rig: Rig, name: str) -> None:
     """An `@op` on its own cases, beside its plain function. Some platforms refuse plain ops."""
     op, ops = _OPS[name], rig.ops
-    for tensors, settings in op.cases() if op.is_tuned(ops) or ops.has_torch_views else ():
-        packed = [
-            ops.pack_activations(one) if one.is_floating_point() else ops.upload(one.numpy())
-            for one in tensors
-        ]
-        [actual] = ops.fetch(op(ops, *packed, **settings))()
-        op.plain(*tensors, **settings)
-        np.testing.assert_allclose(actual, tensors[0].numpy(), rtol=rig.tolerance)
+    listed = op.cases() if op.is_tuned(ops) or ops.has_torch_views else ()
+    results = [(case, run_case(ops, op, case)) for case in listed]
+    for case, actual in results:  # only now, so that a warm-up meets the kernels of every case
+        check_results(rig, op, case, actual)
+
+
+def run_case(ops: Ops, op: Op, case: OpCase) -> list[np.ndarray]:
+    """Every tensor as the op leaves it."""
+    packed = [
+        ops.pack_activations(one)
+        if one.is_floating_point() and index not in case.in_float32
+        else ops.upload(one.numpy())
+        for index, one in enumerate(case.tensors)
+    ]
+    first, *others = ops.fetch(op(ops, *packed, **case.settings), *packed[1:])()
+    return [first[: case.num_rows], *others]
+
+
+def check_results(rig: Rig, op: Op, case: OpCase, results: list[np.ndarray]) -> None:
+    first, *others = (one.clone() for one in case.tensors)
+    op.plain(first, *others, **case.settings)
+    for index, tensor in enumerate([first[: case.num_rows], *others]):
+        actual, expected, where = results[index], tensor.numpy(), f"tensor {index}, {case.settings}"
+        if not tensor.is_floating_point():
+            np.testing.assert_array_equal(actual, expected, where)
+        elif not case.has_sums:
+            np.testing.assert_allclose(actual, expected, rtol=rig.tolerance, err_msg=where)
+        else:
+            np.testing.assert_array_equal(np.isnan(actual), np.isnan(expected), where)
+            # A row is a token's activations, or one entry of a block, such as a head's state.
+            shape = (*expected.shape[: min(expected.ndim - 1, 2)], -1)
+            error, size = (
+                np.linalg.norm(np.where(np.isnan(expected), 0, one).reshape(shape), axis=-1)
+                for one in (actual - expected, expected)
+            )
+            worst = np.max(error / np.maximum(size, 1e-30))
+            assert worst < rig.tolerance, f"{where}: {worst}"
 
 
 def mixture(

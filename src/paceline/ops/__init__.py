@@ -6,7 +6,20 @@ The ops that every platform must have are the methods of `paceline.platforms.ops
 from paceline.ops.columns import clamp, keep_columns
 from paceline.ops.gates import apply_gates
 from paceline.ops.op import Op, op, running_plainly
+from paceline.ops.recurrent import delta_rule, mamba2, plan_states, short_conv
 
-ALL = (apply_gates, clamp, keep_columns)
+ALL = (apply_gates, clamp, keep_columns, plan_states, short_conv, delta_rule, mamba2)
 
-__all__ = ["ALL", "Op", "apply_gates", "clamp", "keep_columns", "op", "running_plainly"]
+__all__ = [
+    "ALL",
+    "Op",
+    "apply_gates",
+    "clamp",
+    "delta_rule",
+    "keep_columns",
+    "mamba2",
+    "op",
+    "plan_states",
+    "running_plainly",
+    "short_conv",
+]

@@ -1,6 +1,6 @@
 """`@op`: makes a plain PyTorch function an op's specification, its oracle and its default."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from functools import partial, singledispatch
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -18,14 +18,17 @@ _Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
 class Case(NamedTuple):
     """Arguments on which a platform must agree with the plain function."""
 
-    tensors: tuple[torch.Tensor, ...]  # float32 activations, and int32 vectors
+    tensors: tuple[torch.Tensor, ...]  # float32 activations, and int32 tables
     settings: dict[str, Any]
+    in_float32: Container[int] = ()  # indices of the tensors that are tables, and not activations
+    num_rows: int | None = None  # of the first tensor that are defined, if not all
+    has_sums: bool = False  # which can cancel, so errors are measured against a whole row's size
 
 
 class Op:
     """The function takes tensors by position and settings by keyword, and updates its first tensor.
 
-    It is given activations and small vectors, never a packed matrix.
+    It is given activations and tables, never a packed matrix. It may update tables too, in place.
     """
 
     def __init__(self, plain: Callable[..., object], cases: Callable[[], Iterable[Case]]) -> None:
