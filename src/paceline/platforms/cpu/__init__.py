@@ -7,6 +7,7 @@ import torch
 from paceline.config import EngineArgs
 from paceline.exceptions import ConfigError
 from paceline.platforms.base import AttentionBackend, Feature, GraphSizes, GraphSupport, Platform
+from paceline.platforms.cpu import recurrent_ops  # noqa: F401  (registers its kernels)
 from paceline.platforms.cpu.build import KernelsUnavailable
 from paceline.platforms.cpu.device import Device
 from paceline.platforms.cpu.kernels import Kernels

@@ -3,6 +3,7 @@
 #include "expert_tests.h"
 #include "linear_tests.h"
 #include "queue_tests.h"
+#include "recurrent_tests.h"
 #include "sampling_tests.h"
 #include "vector_tests.h"
 
@@ -51,6 +52,14 @@ int main(void) {
         test_attention(tiny, 3, 2 * CHUNK_KEYS + 60, (Variant){2, CHUNK_KEYS + 7, 0, true, true});
         test_attention(odd, 2, CHUNK_KEYS + 40, (Variant){6, 5, 1.5, true, false});
         test_attention(tiny, 2, CHUNK_KEYS + 9, (Variant){0, INT32_MAX, 0, false, false});
+    }
+
+    test_short_conv(1, 1);
+    test_short_conv(37, 3);
+    for (int is_delta = 0; is_delta <= 1; is_delta++) {
+        test_scan(is_delta, 1, 1, 1, 1, 2);
+        test_scan(is_delta, 2, 4, 19, STRIP + LANES + 1, 4);
+        test_scan(is_delta, 1, 3, 16, 2 * STRIP, 3);
     }
 
     const int vocabs[] = {1, 7, 33, 1003};

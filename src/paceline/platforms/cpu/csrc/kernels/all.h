@@ -8,10 +8,13 @@
 #include "pack.h"
 #include "rotary.h"
 #include "rows.h"
+#include "scan.h"
 #include "score.h"
+#include "short_conv.h"
 #include "truncate.h"
 
 EXPORT const int64_t SYMBOL(panel_width) = PANEL;
 EXPORT const int64_t SYMBOL(chunk_keys) = CHUNK_KEYS;
 EXPORT const int64_t SYMBOL(block_inputs) = BLOCK_INPUTS;
 EXPORT const int64_t SYMBOL(block_words) = sizeof(Block) / 4;
+EXPORT const int64_t SYMBOL(strip_columns) = STRIP;
