@@ -34,7 +34,7 @@ class Layer:
 
         Tokens that a step takes back were wrong ones. Neighbours come first in each step.
         """
-        rng, seqs, length = random.Random(seed), neighbours + 1, len(self.inputs[0])
+        rng, seqs, length = random.Random(seed), neighbours + 1, len(self.inputs)
         slots = num_recent_slots(len(self.weights[0]) - 1, tail)
         shapes = [(slots, self.columns), *([self.state_shape] if self.state_shape else [])]
         memory = [ops.upload(np.full((seqs + 1, *one), np.nan, np.float32)) for one in shapes]
@@ -55,10 +55,10 @@ class Layer:
             uploaded = [ops.upload(np.array(table, np.int32)) for table in tables]
             plan_states(ops, plan, *uploaded, committed, tail=tail)
             rows = [0] * neighbours + [*range(done, done + kept)] + [0] * (count - kept)
-            inputs = [ops.pack_activations(one[rows]) for one in self.inputs]
-            out = ops.empty_like(inputs[0], len(rows), self.outputs)
+            x = ops.pack_activations(self.inputs[rows])
+            out = ops.empty_like(x, len(rows), self.outputs)
             settings = {"tail": tail, "has_prefills": count > 1, **self.settings}
-            out = self.op(ops, out, *inputs, *weights, *memory, plan, **settings)
+            out = self.op(ops, out, x, *weights, *memory, plan, **settings)
             results.append(ops.fetch(out)()[0][neighbours : neighbours + kept])
             done += kept
         return np.concatenate(results)
@@ -86,13 +86,10 @@ def qwen3_5(x):
     net = randomized(
         source.Qwen3_5GatedDeltaNet(source.Qwen3_5TextConfig(hidden_size=8, **fields), 0)
     )
-    inputs = [
-        torch.cat([net.in_proj_qkv(x), net.in_proj_z(x)], 1),
-        torch.cat([net.in_proj_b(x), net.in_proj_a(x)], 1),
-    ]
+    x = torch.cat([getattr(net, f"in_proj_{part}")(x) for part in ("z", "qkv", "b", "a")], 1)
     weights = taps(net.conv1d), torch.stack([-net.A_log.exp(), net.dt_bias]), net.norm.weight
     settings = {"key_heads": 2, "eps": net.layer_norm_epsilon}
-    return net, Layer(delta_rule, inputs, weights, 60, net.conv_dim + 12, (6, 12, 10), **settings)
+    return net, Layer(delta_rule, x, weights, 60, net.conv_dim + 12, (6, 12, 10), **settings)
 
 
 def nemotron_h(x):
@@ -104,14 +101,14 @@ def nemotron_h(x):
     weights = taps(net.conv1d), torch.stack([-net.A_log.exp(), net.dt_bias, net.D]), net.norm.weight
     settings = {"groups": 2, "step_limits": (0.1, 2.0), "eps": config.layer_norm_epsilon}
     sizes = 60, net.conv_dim + 6, (6, 12, 10)
-    return net, Layer(mamba2, [net.in_proj(x)], weights, *sizes, **settings)
+    return net, Layer(mamba2, net.in_proj(x), weights, *sizes, **settings)
 
 
 def lfm2(x):
     from transformers.models.lfm2 import modeling_lfm2 as source
 
     net = randomized(source.Lfm2ShortConv(source.Lfm2Config(hidden_size=8, conv_bias=True), 0))
-    return net, Layer(short_conv, [net.in_proj(x)], [taps(net.conv)], 8, 8)
+    return net, Layer(short_conv, net.in_proj(x), [taps(net.conv)], 8, 8)
 
 
 @pytest.mark.parametrize("family", [qwen3_5, nemotron_h, lfm2])
@@ -126,10 +123,9 @@ def test_the_plain_ops_match_transformers_through_rollbacks_and_snapshots(family
 
 def random_layer(case, op):
     """From a case's weights and inputs."""
-    first = case.in_float32[0]
-    out, *inputs = case.tensors[:first]
+    out, inputs = case.tensors[:2]
     recent, *states = case.tensors[-2 if op is short_conv else -3 : -1]
-    weights = case.tensors[first : -2 - len(states)]
+    weights = case.tensors[2 : -2 - len(states)]
     settings = {k: v for k, v in case.settings.items() if k not in ("tail", "has_prefills")}
     shapes = (one.shape[1:] for one in states)
     return Layer(op, inputs, weights, out.shape[1], recent.shape[2], *shapes, **settings)

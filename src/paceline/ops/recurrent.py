@@ -11,7 +11,7 @@ tokens, for rejected drafts or a late grammar mask, just by lowering its count o
 
 A step reads the block SOURCE and writes the block TARGET. They are usually the same. When they
 differ, SOURCE stays as it was, and that is how snapshots are taken and prefix hits are restored
-with no copy. Several sequences may have one SOURCE, but then it is nobody's TARGET.
+with no copy. Several sequences may have one SOURCE, but no SOURCE is another sequence's TARGET.
 
 Inputs before position 0, and the state at position 0, are zeros whatever a block holds.
 """
@@ -96,7 +96,6 @@ def short_conv(
 def delta_rule(
     out: torch.Tensor,
     x: torch.Tensor,
-    gates: torch.Tensor,
     conv: torch.Tensor,
     rates: torch.Tensor,
     gain: torch.Tensor,
@@ -111,15 +110,15 @@ def delta_rule(
 ) -> None:
     """A gated delta net between its projections. `out` is [T, heads * value_dim].
 
-    `x` is [T, q | k | v | z], with `key_heads` of q and k, each for a run of the heads. `gates` is
-    [T, b | a], with a column of each for each head. `recent` holds q | k | v | b | a.
+    `x` is [T, z | q | k | v | b | a], with `key_heads` of q and k, each for a run of the heads, and
+    a column of b and of a for each head. `recent` holds all of that but z.
     `rates` is float32 [2, heads]: the negative decay rate, and the bias of a.
     `gain` is float32 [value_dim], for the RMS norm of each head's result.
     """
     _, heads, key_dim, value_dim = states.shape
     channels, (rate, bias) = conv.shape[1], rates
-    mixed, z = x.float().tensor_split([channels], dim=1)
-    for line, span, inputs in _sequences(torch.cat([mixed, gates.float()], 1), conv, recent, plan):
+    z, mixed = x.float().tensor_split([heads * value_dim], dim=1)
+    for line, span, inputs in _sequences(mixed, conv, recent, plan):
         qk, v = functional.silu(_convolve(inputs, conv)).tensor_split([2 * key_heads * key_dim], 1)
         qk = qk.unflatten(1, (2, key_heads, key_dim)).repeat_interleave(heads // key_heads, dim=2)
         q, k = (qk * (qk.square().sum(3, keepdim=True) + 1e-6).rsqrt()).unbind(1)

@@ -134,7 +134,7 @@ def delta_rule_case(
 ) -> Case:
     make, inner = _Builder(step, width), heads * value_dim
     channels = 2 * key_heads * key_dim + inner
-    activations = [make.activations(size) for size in (inner, channels + inner, 2 * heads)]
+    activations = [make.activations(size) for size in (inner, inner + channels + 2 * heads)]
     tables = [make.conv(channels), make.rates(heads), make.gain(value_dim)]
     tables += [make.recent(channels + 2 * heads), make.states(heads, key_dim, value_dim)]
     return make.case(activations, tables, key_heads=key_heads, eps=1e-3)
@@ -186,8 +186,8 @@ def delta_rule() -> Iterator[Case]:
     # A repeated token that is written at full strength and barely decays. Its keys are as far
     # from independent as can be, which ruins a chunk that is solved by a power series.
     repeated = delta_rule_case(LONG, 1, 2, 128, 128)
-    _, x, gates, _, rates, *_ = repeated.tensors
-    x[1:], gates[:, :2], rates[0] = x[0], 4, -1e-3
+    _, x, _, rates, *_ = repeated.tensors
+    x[1:], x[:, -4:-2], rates[0] = x[0], 4, -1e-3
     yield repeated
 
 

@@ -1,11 +1,9 @@
 """The ops of recurrent layers, as calls to the C kernels."""
 
-from typing import Any
-
 from paceline.ops.recurrent import delta_rule, mamba2, plan_states, short_conv
 from paceline.platforms.cpu.device import Device
 from paceline.platforms.cpu.kernels import double_bits
-from paceline.platforms.cpu.layouts import address_of, workspace_fields
+from paceline.platforms.cpu.layouts import NULL, workspace_fields
 from paceline.platforms.cpu.memory import Array
 from paceline.platforms.cpu.model_ops import CpuModelOps
 
@@ -46,7 +44,7 @@ def _(
 def _(
     ops: CpuModelOps, *tensors: Array, key_heads: int, eps: float, tail: int, has_prefills: bool
 ) -> Array:
-    return _scan(ops._device, tensors, key_heads, (eps, 0, 0), tail, has_prefills)
+    return _scan(ops._device, tensors, key_heads, eps, None, tail, has_prefills)
 
 
 @mamba2.on(CpuModelOps)
@@ -59,33 +57,30 @@ def _(
     tail: int,
     has_prefills: bool,
 ) -> Array:
-    out, x, conv, rates, gain, recent, states, plan = tensors
-    arrays = out, x, None, conv, rates, None if eps is None else gain, recent, states, plan
-    return _scan(ops._device, arrays, groups, (eps or 0, *step_limits), tail, has_prefills)
+    return _scan(ops._device, tensors, groups, eps, step_limits, tail, has_prefills)
 
 
 def _scan(
     device: Device,
-    arrays: tuple[Any, ...],
+    tensors: tuple[Array, ...],
     groups: int,
-    numbers: tuple[float, float, float],
+    eps: float | None,
+    step_limits: tuple[float, float] | None,
     tail: int,
     has_prefills: bool,
 ) -> Array:
-    """`arrays` are the delta rule's, or None for one that Mamba-2 does without.
-
-    `numbers` are eps and the limits of Mamba-2's step. See `Scan` in csrc/kernels/scan.h.
-    """
-    out, _, _, conv, _, _, recent, states, plan = arrays
+    """The delta rule if there are no `step_limits`. See csrc/kernels/scan.h."""
+    out, x, conv, rates, gain, recent, states, plan = tensors
     (_, heads, key_dim, value_dim), tokens, seqs = states.shape, out.shape[0], plan.shape[0]
     strip = device.kernels.strip_columns
     prepared = device.empty(tokens + seqs * tail, conv.shape[1] + 2 * heads)
     workspace = device.workspace(4 * key_dim * strip)
     args = (
-        *map(address_of, arrays[:7]),
-        *(*recent.shape[1:], states.address, plan.address, seqs),
-        *(tail, conv.shape[0] - 1, groups, heads, key_dim, value_dim),
-        *map(double_bits, numbers),
+        *(out.address, x.address, conv.address, rates.address),
+        NULL if eps is None else gain.address,
+        *(recent.address, *recent.shape[1:], states.address, plan.address, seqs),
+        *(tail, conv.shape[0] - 1, groups, heads, key_dim, value_dim, step_limits is None),
+        *map(double_bits, (eps or 0, *(step_limits or (0, 0)))),
         *(prepared.address, *workspace_fields(workspace)),
     )
     strips = -(-value_dim // strip)

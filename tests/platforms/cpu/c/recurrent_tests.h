@@ -54,7 +54,7 @@ static double plain_length(const double *x, int count) {
 
 /* One token's results before the norm and the gate. `a` has the whole sequence's inputs. */
 static void plain_recurrence(const Scan *a, int t, double *states, float *y) {
-    int channels = channels_of(a), skipped = a->gates ? 0 : inner_of(a), dim = a->key_dim;
+    int channels = channels_of(a), skipped = inner_of(a), dim = a->key_dim;
     double mixed[channels];
     for (int c = 0; c < channels; c++) {
         double sum = a->conv[a->width * channels + c];
@@ -65,19 +65,18 @@ static void plain_recurrence(const Scan *a, int t, double *states, float *y) {
     for (int head = 0; head < a->heads; head++) {
         int keys = head / (a->heads / a->groups) * dim;
         const double *q = mixed + first_query(a) + keys, *k = mixed + first_key(a) + keys;
-        const float *gates =
-            a->gates ? a->gates + (2 * t + 1) * a->heads : x_row(a, t) + skipped + channels;
+        const float *gates = x_row(a, t + 1) - a->heads;
         double step = log1p(exp(gates[head] + a->rates[a->heads + head]));
-        if (!a->gates) step = fmin(fmax(step, a->min_step), a->max_step);
-        double strength = a->gates ? 1 / (1 + exp(-gates[head - a->heads])) : step;
-        double k_length = a->gates ? plain_length(k, dim) : 1;
-        double q_length = a->gates ? plain_length(q, dim) * sqrt(dim) : 1;
+        if (!a->is_delta) step = fmin(fmax(step, a->min_step), a->max_step);
+        double strength = a->is_delta ? 1 / (1 + exp(-gates[head - a->heads])) : step;
+        double k_length = a->is_delta ? plain_length(k, dim) : 1;
+        double q_length = a->is_delta ? plain_length(q, dim) * sqrt(dim) : 1;
         for (int c = head * a->value_dim; c < (head + 1) * a->value_dim; c++) {
             double *state = states + c * dim, news = mixed[first_value(a) + c];
-            double result = a->gates ? 0 : a->rates[2 * a->heads + head] * news;
+            double result = a->is_delta ? 0 : a->rates[2 * a->heads + head] * news;
             for (int i = 0; i < dim; i++) {
                 state[i] *= exp(a->rates[head] * step);
-                if (a->gates) news -= state[i] * k[i] / k_length;
+                if (a->is_delta) news -= state[i] * k[i] / k_length;
             }
             for (int i = 0; i < dim; i++) {
                 state[i] += k[i] / k_length * strength * news;
@@ -89,13 +88,12 @@ static void plain_recurrence(const Scan *a, int t, double *states, float *y) {
 }
 
 static void test_scan(bool is_delta, int groups, int heads, int key_dim, int value_dim, int width) {
-    Scan whole = {.tail = TAIL, width, groups, heads, key_dim, value_dim, 0.01, 0.2, 1.5};
+    Scan whole = {.tail = TAIL, width, groups, heads, key_dim, value_dim, is_delta, 0.01, 0.2, 1.5};
     int inner = inner_of(&whole), channels = channels_of(&whole), slots = width - 1 + 2 * TAIL;
     int columns = channels + (1 + is_delta) * heads, norm = is_delta ? value_dim : inner / groups;
     float *rates = random_floats((3 - is_delta) * heads);
     for (int head = 0; head < heads; head++) rates[head] = -fabsf(rates[head]);
-    whole.x = random_floats(LENGTH * (inner + (is_delta ? channels : columns)));
-    whole.gates = is_delta ? random_floats(LENGTH * 2 * heads) : NULL;
+    whole.x = random_floats(LENGTH * (inner + columns));
     whole.conv = random_floats((width + 1) * channels), whole.rates = rates;
     whole.gain = random_floats(is_delta ? value_dim : inner);
     whole.recent = (Recent){garbage(4 * 2 * slots * columns), slots, columns};
@@ -107,7 +105,6 @@ static void test_scan(bool is_delta, int groups, int heads, int key_dim, int val
         Scan a = whole;
         a.plan = (StatePlan){plan_step(position, count, blocks, committed), 2};
         a.x = x_row(&whole, position), a.out += position * inner;
-        if (is_delta) a.gates += position * 2 * heads;
         a.prepared = malloc(4 * (count + TAIL) * (channels + 2 * heads));
         RUN(prepare_scan, count * groups, a);
         RUN(scan, 2 * heads * ceil_div(value_dim, STRIP), a);
@@ -117,7 +114,7 @@ static void test_scan(bool is_delta, int groups, int heads, int key_dim, int val
     double *states = zeros(8 * inner * key_dim), expected[norm];
     for (int t = 0; t < LENGTH; t++) {
         float y[inner];
-        const float *z = x_row(&whole, t) + (is_delta ? channels : 0);
+        const float *z = x_row(&whole, t);
         plain_recurrence(&whole, t, states, y);
         for (int c = 0; !is_delta && c < inner; c++) y[c] *= plain_function(SILU, z[c]);
         for (int c = 0; c < inner; c++) {

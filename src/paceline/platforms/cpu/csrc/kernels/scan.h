@@ -12,12 +12,12 @@ enum { STRIP_VECTORS = LANES == 16 ? 2 : 4, STRIP = STRIP_VECTORS * LANES };
 
 typedef struct {
     float *out;
-    const float *x, *gates;           /* only the delta rule has `gates` */
-    const float *conv, *rates, *gain; /* without `gain`, Mamba-2 has no norm */
+    const float *x, *conv, *rates;
+    const float *gain; /* without it, Mamba-2 has no norm */
     Recent recent;
     float *states;
     StatePlan plan;
-    int64_t tail, width, groups, heads, key_dim, value_dim;
+    int64_t tail, width, groups, heads, key_dim, value_dim, is_delta;
     double eps, min_step, max_step;
     /* [tokens + sequences * tail, channels + 2 * heads]: a row for each position from COMMITTED on,
      * with the convolution's results, each head's decay, and each head's strength. */
@@ -30,25 +30,18 @@ INLINE int64_t keys_of(const Scan *a) { return a->groups * a->key_dim; }
 INLINE int64_t channels_of(const Scan *a) { return inner_of(a) + 2 * keys_of(a); }
 
 /* Where each part starts among the channels: q | k | v, or for Mamba-2, u | B | C. */
-INLINE int64_t first_query(const Scan *a) { return a->gates ? 0 : inner_of(a) + keys_of(a); }
-INLINE int64_t first_key(const Scan *a) { return a->gates ? keys_of(a) : inner_of(a); }
-INLINE int64_t first_value(const Scan *a) { return a->gates ? 2 * keys_of(a) : 0; }
+INLINE int64_t first_query(const Scan *a) { return a->is_delta ? 0 : inner_of(a) + keys_of(a); }
+INLINE int64_t first_key(const Scan *a) { return a->is_delta ? keys_of(a) : inner_of(a); }
+INLINE int64_t first_value(const Scan *a) { return a->is_delta ? 2 * keys_of(a) : 0; }
 
 INLINE const float *x_row(const Scan *a, int64_t token) {
-    return a->x + token * (channels_of(a) + inner_of(a) + (a->gates ? 0 : a->heads));
+    return a->x + token * (inner_of(a) + a->recent.columns);
 }
 
-/* A position's inputs to the convolution. */
-INLINE const float *channels_at(const Scan *a, const StateLine *line, int64_t position) {
+/* A position's inputs to the convolution, followed by its b | a, or its dt. */
+INLINE const float *inputs_at(const Scan *a, const StateLine *line, int64_t position) {
     if (position < line->position) return recent_row(a->recent, line->source, position);
-    return x_row(a, token_at(line, position)) + (a->gates ? 0 : inner_of(a));
-}
-
-/* Its b | a, or its dt. */
-INLINE const float *gates_at(const Scan *a, const StateLine *line, int64_t position) {
-    if (position < line->position || !a->gates)
-        return channels_at(a, line, position) + channels_of(a);
-    return a->gates + token_at(line, position) * 2 * a->heads;
+    return x_row(a, token_at(line, position)) + inner_of(a);
 }
 
 INLINE float *prepared_row(const Scan *a, const StateLine *line, int64_t position) {
@@ -70,7 +63,7 @@ static float *convolve(const Scan *a, const StateLine *line, int64_t position, i
     float *out = prepared_row(a, line, position) + first;
     const float *sums = a->conv + a->width * channels + first;
     for (int64_t tap = max(behind - position, 0); tap < a->width; tap++, sums = out) {
-        const float *x = channels_at(a, line, position - behind + tap) + first;
+        const float *x = inputs_at(a, line, position - behind + tap) + first;
         const float *weights = a->conv + tap * channels + first;
         for (int64_t i = 0; i < count; i += LANES) {
             int64_t left = count - i;
@@ -93,19 +86,19 @@ static void prepare_group(const Scan *a, const StateLine *line, int64_t position
     float *q = convolve(a, line, position, first_query(a) + group * dim, dim);
     float *k = convolve(a, line, position, first_key(a) + group * dim, dim);
     convolve(a, line, position, first_value(a) + group * values, values);
-    if (a->gates) {
+    if (a->is_delta) {
         scale_to_length(q, dim, 1 / sqrtf(dim));
         scale_to_length(k, dim, 1);
     }
-    const float *gates = gates_at(a, line, position);
+    const float *gates = inputs_at(a, line, position) + channels_of(a);
     float *decays = prepared_row(a, line, position) + channels_of(a);
     for (int64_t head = group * members; head < (group + 1) * members; head++) {
-        float raw = gates[a->gates ? a->heads + head : head] + a->rates[a->heads + head];
+        float raw = gates[a->is_delta ? a->heads + head : head] + a->rates[a->heads + head];
         float step = raw > 20 ? raw : log1pf(expf(raw));
-        if (!a->gates)
+        if (!a->is_delta)
             step = step < a->min_step ? a->min_step : step > a->max_step ? a->max_step : step;
         decays[head] = exponential(splat(a->rates[head] * step))[0];
-        decays[a->heads + head] = a->gates ? 1 / (1 + expf(-gates[head])) : step;
+        decays[a->heads + head] = a->is_delta ? 1 / (1 + expf(-gates[head])) : step;
     }
 }
 
@@ -246,7 +239,7 @@ KERNEL(scan, Scan) { /* a task per sequence, head and strip */
         if (!line->count) continue;
         int64_t head = task / strips % a->heads, first = task % strips * STRIP;
         bool prefetches = line->committed && head + 1 < a->heads && first + STRIP <= a->value_dim;
-        if (a->gates) scan_strip(a, line, head, first, strip, true, prefetches);
+        if (a->is_delta) scan_strip(a, line, head, first, strip, true, prefetches);
         else scan_strip(a, line, head, first, strip, false, prefetches);
     }
 }
@@ -258,20 +251,10 @@ static void gate_by_silu(float *y, const float *z, int64_t count) {
     }
 }
 
-/* Stores a group's share of a position's inputs in TARGET. */
-static void keep_inputs(const Scan *a, const StateLine *line, int64_t position, int64_t group) {
-    float *kept = recent_row(a->recent, line->target, position);
-    int64_t run = channels_of(a) / a->groups,
-            gates = (a->recent.columns - channels_of(a)) / a->groups;
-    memcpy(kept + group * run, channels_at(a, line, position) + group * run, run * sizeof(float));
-    memcpy(kept + channels_of(a) + group * gates, gates_at(a, line, position) + group * gates,
-           gates * sizeof(float));
-}
-
 /* The norm and the gate. Nothing reads `recent` any more, so it can be written. */
 KERNEL(finish_scan, Scan) { /* a task per token and group */
     const StateLine *line = NULL;
-    int64_t run = inner_of(a) / a->groups;
+    int64_t run = inner_of(a) / a->groups, share = a->recent.columns / a->groups;
     for (int64_t task = begin; task < end; task++) {
         int64_t token = task / a->groups, group = task % a->groups;
         if (task == begin || group == 0) line = line_of(a->plan, token);
@@ -280,13 +263,15 @@ KERNEL(finish_scan, Scan) { /* a task per token and group */
             memset(y, 0, run * sizeof(float)); /* else it could hold slow subnormal numbers */
             continue;
         }
-        for (int64_t i = 0; a->gates && i < run; i += a->value_dim)
+        for (int64_t i = 0; a->is_delta && i < run; i += a->value_dim)
             normalize(y + i, y + i, a->value_dim, (Norm){a->gain, NULL, a->eps});
-        gate_by_silu(y, x_row(a, token) + (a->gates ? channels_of(a) : 0) + group * run, run);
-        if (!a->gates && a->gain) normalize(y, y, run, (Norm){a->gain + group * run, NULL, a->eps});
+        gate_by_silu(y, x_row(a, token) + group * run, run);
+        if (!a->is_delta && a->gain)
+            normalize(y, y, run, (Norm){a->gain + group * run, NULL, a->eps});
 
         int64_t own = line->position + token - line->start, first = first_to_keep(line, a->width);
         for (int64_t at = token == line->start ? first : max(first, own); at <= own; at++)
-            keep_inputs(a, line, at, group);
+            memcpy(recent_row(a->recent, line->target, at) + group * share,
+                   inputs_at(a, line, at) + group * share, share * sizeof(float));
     }
 }
