@@ -18,7 +18,6 @@ CASES = {
     "opt": {"ffn_dim": 128, "word_embed_proj_dim": 64},
     "starcoder2": {"sliding_window": 24},
     "gemma2": {"head_dim": 64, "sliding_window": 24, "attn_logit_softcapping": 2.0},
-    "qwen2_moe": {"num_experts": 4, "moe_intermediate_size": 40, "num_experts_per_tok": 2},
     "afmoe": {
         "num_experts": 4,
         "moe_intermediate_size": 40,

@@ -56,6 +56,8 @@ CASES = {
     "smollm3": {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 24},
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "mixtral": EXPERTS | {"num_local_experts": 4, "sliding_window": 24},
+    "qwen2_moe": EXPERTS
+    | {"num_experts": 5, "moe_intermediate_size": 40, "shared_expert_intermediate_size": 88},
     "qwen3_moe": EXPERTS
     | {
         "num_experts": 6,

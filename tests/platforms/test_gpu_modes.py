@@ -7,8 +7,10 @@ import pytest
 import torch
 
 from paceline.conformance.attention import Paged, check_steps
-from paceline.conformance.model import FORMATS, check_linear, make_norm, mixture, routed_tokens
-from paceline.platforms.tensors import AttentionSpec, Norm, Routing
+from paceline.conformance.experts import mixture, routed_tokens
+from paceline.conformance.model import FORMATS, check_linear, make_norm
+from paceline.platforms.mixture import Routing
+from paceline.platforms.tensors import AttentionSpec, Norm
 
 FP8 = torch.float8_e4m3fn
 

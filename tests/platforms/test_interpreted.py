@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from paceline.conformance import attention, model, sampling
-from paceline.platforms.tensors import AttentionSpec, Routing
+from paceline.conformance import attention, experts, model, sampling
+from paceline.platforms.mixture import Routing
+from paceline.platforms.tensors import AttentionSpec
 from tests.platforms import test_speculation_ops as speculation
 from tests.support.attention_libraries import LIBRARIES, install
 from tests.support.kernels import HOPPER_ONLY, kernel_names
@@ -39,7 +40,7 @@ def test_every_portable_kernel_agrees_with_the_reference_in_the_interpreter(monk
     model.check_embed_take_and_first_rows(rig)
     model.check_op(rig, "keep_columns")
     model.check_op(rig, "apply_gates")
-    model.check_mix_experts(rig, 6, 5, Routing(2, True))
+    experts.check_mix_experts(rig, 6, 5, Routing(2, True))
 
     for check in (sampling.check_mask_and_bias, sampling.check_penalties):
         check(rig, vocab=100)

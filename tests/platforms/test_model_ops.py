@@ -5,7 +5,6 @@ import pytest
 from paceline.conformance import model
 from paceline.conformance.model import FORMATS, FUSIONS, RARE_FUSIONS, check_linear
 from paceline.ops import ALL
-from paceline.platforms.tensors import Routing
 
 
 @pytest.mark.parametrize("rows", [1, 5, 40, 150, 600])
@@ -59,22 +58,3 @@ def test_repack_and_to_torch(rig):
 @pytest.mark.parametrize("name", [op.name for op in ALL])
 def test_an_op_agrees_with_its_plain_function(rig, name):
     model.check_op(rig, name)
-
-
-@pytest.mark.parametrize("rows", [1, 3, 150])
-@pytest.mark.parametrize(
-    ("num_experts", "routing"), [(5, Routing(2, True)), (40, Routing(3, False))]
-)
-def test_mix_experts(rig, rows, num_experts, routing):
-    model.check_mix_experts(rig, rows, num_experts, routing)
-
-
-@pytest.mark.parametrize("rows", [1, 40])
-@pytest.mark.parametrize("weight_format", ["int4", "int4 with zeros", "int8", "fp8 in blocks"])
-def test_quantized_experts(rig, rows, weight_format):
-    model.check_quantized_experts(rig, rows, weight_format)
-
-
-@pytest.mark.parametrize("rows", [2, 40])
-def test_a_token_of_nan_harms_no_other_in_a_mixture(rig, rows):
-    model.check_nan_among_experts(rig, rows)

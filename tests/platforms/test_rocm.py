@@ -9,9 +9,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from paceline import EngineArgs
 from paceline.conformance import attention, engine, model
+from paceline.conformance.experts import check_quantized_experts
 from paceline.exceptions import ConfigError
 from paceline.platforms import registry, select_platform
-from paceline.platforms.tensors import AttentionSpec, Routing
+from paceline.platforms.mixture import Mixture, RouterWeights, Routing
+from paceline.platforms.tensors import AttentionSpec
 from tests.support.attention_libraries import LIBRARIES, install
 from tests.support.rig import Rig
 
@@ -90,7 +92,7 @@ def test_products(small, rows, weight_format):
 
 
 def test_experts(small):
-    model.check_quantized_experts(small, 5, "fp8 in blocks")
+    check_quantized_experts(small, 5, "fp8 in blocks")
 
 
 def test_fp8_weights_lose_nothing_in_cdna_3s_type(small):
@@ -98,7 +100,8 @@ def test_fp8_weights_lose_nothing_in_cdna_3s_type(small):
     ops = InterpretedFnuzOps(torch.float16)
     weight = small.weights(ops, 64, 128, model.FORMATS["fp8"], seed=0)
     assert len(weight.values.view(torch.int8).unique()) == 254  # all but the two of NaN
-    experts = ops.pack_experts(torch.zeros(1, 128), [weight], [weight], Routing(1, True))
+    router = RouterWeights(Routing(1, True), torch.zeros(1, 128))
+    experts = ops.pack_experts(Mixture(router, [weight], [weight]))
     for packed in (ops.pack_linear(weight), experts.down):
         assert packed.matrix.dtype == torch.float8_e4m3fnuz
         assert torch.equal(packed.matrix.float() * packed.scales, weight.dequantize())

@@ -20,13 +20,15 @@ import triton
 
 from paceline.config import EngineArgs, ModelConfig
 from paceline.conformance import model as checks
+from paceline.conformance.experts import mixture
 from paceline.conformance.rig import Rig
 from paceline.models import find_model
 from paceline.models.loading.checkpoint import DummyCheckpoint
 from paceline.ops import apply_gates, keep_columns
 from paceline.platforms.gpu.launcher import Launcher
 from paceline.platforms.gpu.rocm import AmdLauncher, fp8_type
-from paceline.platforms.tensors import AttentionLayer, BatchShape, Routing
+from paceline.platforms.mixture import Routing
+from paceline.platforms.tensors import AttentionLayer, BatchShape
 from paceline.worker.rows import RowWriter
 from tests.support.chips import CHIPS, WITHOUT_FP8, AbsentDriver
 from tests.support.interpreter import InterpretedFnuzOps, InterpretedOps
@@ -93,7 +95,7 @@ def run_other_products(ops, has_fp8):
         ops._launcher.chip = chip
     gated = ops.pack_linear(rig.random(64, 4096, seed=0), None, "gelu_tanh_gate")
     ops.linear(rig.random(600, 4096, seed=0), gated)
-    checks.mixture(rig, ops, rig.random(40, 256, seed=0), 8, Routing(2, True))
+    mixture(rig, ops, rig.random(40, 256, seed=0), 8, Routing(2, True))
 
 
 def run_other_ops(ops, spec, tables, narrowest):

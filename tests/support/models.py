@@ -75,6 +75,9 @@ def with_random_weights(config, kind=None, **options):
             tensor.uniform_(0.7, 1.5).sub_(float("gemma" in config.model_type))
         else:
             tensor.normal_(0, 1.2 * tensor.shape[-1] ** -0.5)
+    for name, tensor in model.named_buffers():
+        if name.endswith(("e_score_correction_bias", "expert_bias")):
+            tensor.normal_(0, 0.2)
     return model
 
 

@@ -19,7 +19,8 @@ from triton.backends.nvidia import compiler as backend
 from paceline.platforms.gpu import linear
 from paceline.platforms.gpu.launcher import Launcher
 from paceline.platforms.gpu.weights import GpuExperts, GpuWeight
-from paceline.platforms.tensors import AttentionLayer, AttentionSpec, BatchShape, Norm, Routing
+from paceline.platforms.mixture import Routing
+from paceline.platforms.tensors import AttentionLayer, AttentionSpec, BatchShape, Norm
 from paceline.worker.rows import RowWriter
 from tests.support.chips import CHIPS, WITHOUT_FP8, AbsentDriver
 from tests.support.interpreter import InterpretedOps
@@ -90,9 +91,8 @@ def run_products(ops, dtype, forms):
         x, norm = empty(rows, 2048, dtype=dtype), Norm(empty(2048, dtype=dtype), 1e-6)
         gate_up = make_weight(form, dtype, 1024, 2048, "silu_gate")
         router, down = make_weight("float", dtype, 64, 2048), make_weight(form, dtype, 2048, 512)
-        ops.mix_experts(
-            x, GpuExperts(router, gate_up, down, Routing(4, True)), norm=norm, residual=x
-        )
+        experts = GpuExperts(router, gate_up, down, Routing(4, True))
+        ops.apply_experts(ops.route(x, experts, norm=norm), experts, range(64), residual=x)
 
 
 def run_attention(ops, dtype):

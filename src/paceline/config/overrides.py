@@ -18,7 +18,7 @@ _SYNONYMS = (
     ("num_attention_heads", "n_head", "n_heads"),
     ("num_hidden_layers", "n_layer", "n_layers"),
     ("max_position_embeddings", "n_positions", "max_seq_len"),
-    ("num_local_experts", "num_experts"),
+    ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"),
 )
 # transformers 5 saves each of these beside the settings that it computed it from, and then
 # prefers it. When one of those settings is overridden, the saved result is stale.

@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from paceline.config import EngineArgs
-from paceline.conformance import attention, engine, model, sampling
+from paceline.conformance import attention, engine, experts, model, sampling
 from paceline.conformance.rig import Case, Rig
 from paceline.exceptions import ConfigError
 from paceline.platforms.base import Platform
@@ -34,7 +35,9 @@ def list_checks(platform: Platform, args: EngineArgs) -> Iterator[Check]:
         )
     args = replace(args, platform=platform.name, dtype=dtype)  # type: ignore[arg-type]
     named = platform.attention_backend(args)
-    yield from _on_ops("model ops", model.cases(platform), platform, args)
+    yield from _on_ops(
+        "model ops", chain(model.cases(platform), experts.cases(platform)), platform, args
+    )
     yield from _on_ops("sampling ops", sampling.cases(platform), platform, args)
     for backend in platform.list_backends() if args.attention_backend == "auto" else [named]:
         is_usable = dtype in (backend.dtypes or platform.dtypes) and not backend.why_unavailable()

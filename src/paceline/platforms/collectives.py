@@ -28,7 +28,7 @@ class Group:
 
     def sum(self, x: Tensor) -> Tensor:
         """In place. Every rank gets the same bits."""
-        self._in_torch(self.wire.sum, x)
+        self.in_torch(self.wire.sum, x)
         return x
 
     def gather_columns(self, x: Tensor, widths: Sequence[int]) -> Tensor:
@@ -40,20 +40,20 @@ class Group:
                 columns.copy_(part[:, : columns.shape[1]])
 
         out = self.ops.empty_like(x, x.shape[0], sum(widths))
-        self._in_torch(gather, out, self.ops.empty_like(x, self.size, *x.shape), x)
+        self.in_torch(gather, out, self.ops.empty_like(x, self.size, *x.shape), x)
         return out
 
     def own_rows(self, x: Tensor) -> Tensor:
-        """A copy of this rank's run of rows. Zeros make all ranks' runs equally long."""
+        """A copy of this rank's run of rows. Repeats of the last row make all runs equally long."""
         count = -(-x.shape[0] // self.size)
 
         def copy(out: torch.Tensor, x: torch.Tensor) -> None:
             rows = x[self.rank * count : (self.rank + 1) * count]
             out[: len(rows)].copy_(rows)
-            out[len(rows) :].zero_()
+            out[len(rows) :].copy_(x[-1:].expand(count - len(rows), -1))
 
         out = self.ops.empty_like(x, count, x.shape[1])
-        self._in_torch(copy, out, x)
+        self.in_torch(copy, out, x)
         return out
 
     def gather_rows(self, x: Tensor, count: int) -> Tensor:
@@ -63,7 +63,7 @@ class Group:
             self.wire.gather(out.view(self.size, *x.shape), x)
 
         out = self.ops.empty_like(x, self.size * x.shape[0], x.shape[1])
-        self._in_torch(gather, out, x)
+        self.in_torch(gather, out, x)
         return self.ops.first_rows(out, count)
 
     def normalize(self, x: Tensor, norm: Norm, start: int, divisor: int) -> Tensor:
@@ -79,7 +79,7 @@ class Group:
             self.wire.sum(mean)
             columns.copy_(columns * (mean + norm.eps).rsqrt() * gain)
 
-        self._in_torch(normalize, x, norm.weight)
+        self.in_torch(normalize, x, norm.weight)
         return x
 
     def duplicate(self) -> dist.ProcessGroup:
@@ -91,7 +91,8 @@ class Group:
         )
         return made
 
-    def _in_torch(self, call: Callable[..., None], *tensors: Tensor) -> None:
+    def in_torch(self, call: Callable[..., object], *tensors: Tensor) -> None:
+        """Call with torch's views of the tensors. The call must not make the host wait."""
         if self.wire.is_recordable:
             call(*map(self.ops.view_in_torch, tensors))
         else:

@@ -4,9 +4,10 @@ import torch
 
 from paceline.config.parallel import ALL_GATHER, ALL_TO_ALL
 from paceline.platforms.collectives import Group
+from paceline.platforms.mixture import Routed
 from paceline.platforms.ops import Ops
-from paceline.platforms.split_ops import ExpertMethod, ExpertSpread, ExpertStep, Routed
-from paceline.platforms.tensors import ExpertWeights, Norm, Tensor
+from paceline.platforms.split_ops import ExpertMethod, ExpertSpread, ExpertStep
+from paceline.platforms.tensors import ExpertWeights, Tensor
 from paceline.platforms.wires import Wire
 
 
@@ -14,50 +15,70 @@ def expert_methods(ops: Ops) -> dict[str, ExpertMethod]:
     return {ALL_GATHER: by_all_gather, ALL_TO_ALL: by_all_to_all, **ops.expert_methods()}
 
 
-def mix_spread(
-    group: Group,
-    x: Tensor,
-    experts: ExpertWeights,
-    norm: Norm,
-    spread: ExpertSpread,
-    method: str,
-    has_adapters: bool,
-) -> Tensor:
-    """By the named method; for "auto", by the platform's choice for this step."""
+def choose_method(
+    group: Group, routed: Routed, spread: ExpertSpread, name: str, has_adapters: bool
+) -> ExpertMethod:
+    """The named method; for "auto", the platform's choice for this step."""
     if len(spread.held[0]) == spread.num_experts:  # each rank has a slice of every expert
-        method = ALL_GATHER
-    elif method == "auto":
-        (tokens, hidden), (count, top_k, _) = x.shape, spread
+        name = ALL_GATHER
+    elif name == "auto":
+        (tokens, hidden), (count, top_k, _) = routed.x.shape, spread
         step = ExpertStep(tokens, group.size, count, top_k, hidden, has_adapters)
-        method = group.ops.pick_expert_method(step)
-    return expert_methods(group.ops)[method](group, x, experts, norm, spread)
+        name = group.ops.pick_expert_method(step)
+    return expert_methods(group.ops)[name]
 
 
 def by_all_gather(
-    group: Group, x: Tensor, experts: ExpertWeights, norm: Norm, spread: ExpertSpread
+    group: Group,
+    routed: Routed,
+    experts: ExpertWeights,
+    spread: ExpertSpread,
+    residual: Tensor | None,
+    shared: Tensor | None,
 ) -> Tensor:
     """Every rank sees every token, and adds what its own experts give.
 
     The sum that ends attention has gathered the tokens already.
     """
-    ops, residual = group.ops, x if group.rank == 0 else None
-    routed = ops.route(x, experts, norm=norm)
-    return group.sum(ops.apply_experts(routed, experts, spread.held[group.rank], residual=residual))
+    held, residual = spread.held[group.rank], residual if group.rank == 0 else None
+    term = group.ops.apply_experts(routed, experts, held, residual=residual, shared=shared)
+    return group.sum(term)
 
 
 def by_all_to_all(
-    group: Group, x: Tensor, experts: ExpertWeights, norm: Norm, spread: ExpertSpread
+    group: Group,
+    routed: Routed,
+    experts: ExpertWeights,
+    spread: ExpertSpread,
+    residual: Tensor | None,
+    shared: Tensor | None,
 ) -> Tensor:
-    """Each rank routes its share of the tokens, and sends each just to the ranks that it needs."""
-    ops, own = group.ops, group.own_rows(x)
-    routed = ops.route(own, experts, norm=norm)
-    most = group.size * own.shape[0]
-    arrived = Routed(*(ops.empty_like(part, most, part.shape[1]) for part in routed))
+    """Each rank takes its share of the tokens, and sends each just to the ranks that it needs."""
+    ops, own = group.ops, [*map(group.own_rows, (routed.x, routed.chosen, routed.shares))]
+    x, chosen, shares = (
+        ops.empty_like(part, group.size * part.shape[0], part.shape[1]) for part in own
+    )
     trip = _RoundTrip(group.wire, spread.held)
-    ops.run_in_torch(trip.out, *routed, *arrived)
+    ops.run_in_torch(trip.out, *own, x, chosen, shares)
+    arrived = Routed(x, routed.norm, chosen, shares)
     answers = ops.apply_experts(arrived, experts, spread.held[group.rank], residual=None)
-    ops.run_in_torch(trip.back, answers, own)
-    return group.gather_rows(own, x.shape[0])
+    mixed = ops.empty_like(x, *own[0].shape)
+    ops.run_in_torch(trip.back, answers, mixed)
+    return gather_mixture(group, mixed, routed, residual, shared)
+
+
+def gather_mixture(
+    group: Group, mixed: Tensor, routed: Routed, residual: Tensor | None, shared: Tensor | None
+) -> Tensor:
+    """Ends a method that has `mixed` the experts' answers for this rank's rows of `routed`."""
+    total = group.gather_rows(mixed, routed.x.shape[0])
+    if shared is not None:
+        if routed.gates is not None:
+            group.in_torch(torch.Tensor.mul_, shared, routed.gates)
+        group.in_torch(torch.Tensor.add_, total, group.sum(shared))
+    if residual is not None:
+        group.in_torch(torch.Tensor.add_, total, residual)
+    return total
 
 
 class _RoundTrip:
@@ -67,9 +88,9 @@ class _RoundTrip:
         self._wire, self._held = wire, held
 
     def out(self, *tensors: torch.Tensor) -> None:
-        """Takes the parts of two `Routed`: what leaves, and the room for what arrives."""
-        leaving, room = Routed(*tensors[:3]), Routed(*tensors[3:])
-        chosen, ones = leaving.chosen, [1] * len(self._held)
+        """Takes the tokens, choices and shares that leave, then room for those that arrive."""
+        leaving, room = tensors[:3], tensors[3:]
+        chosen, ones = leaving[1], [1] * len(self._held)
         wanted = torch.stack([((chosen >= h.start) & (chosen < h.stop)).any(1) for h in self._held])
         counts = wanted.sum(1).repeat(2, 1)
         self._wire.swap(counts[1], counts[0], ones, ones)
@@ -83,12 +104,13 @@ class _RoundTrip:
         fields = torch.split(arrived, [target.shape[1] for target in targets], 1)
         for target, field in zip(targets, fields, strict=True):
             target[: len(field)].copy_(field)
-        room.chosen[len(arrived) :].fill_(-1)
+        room[1][len(arrived) :].fill_(-1)
 
-    def back(self, answers: torch.Tensor, own: torch.Tensor) -> None:
-        """Add the answers to their tokens, in the order of the ranks."""
+    def back(self, answers: torch.Tensor, mixed: torch.Tensor) -> None:
+        """Add up each token's answers, in the order of the ranks."""
+        mixed.zero_()
         returned = answers.new_empty((len(self._tokens), answers.shape[1]))
         self._wire.swap(returned, answers[: sum(self._incoming)], self._outgoing, self._incoming)
         by_rank = (torch.split(one, self._outgoing) for one in (self._tokens, returned))
         for tokens, rows in zip(*by_rank, strict=True):
-            own.index_add_(0, tokens, rows)
+            mixed.index_add_(0, tokens, rows)

@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
+from paceline.platforms.mixture import Mixture, Routed
 from paceline.platforms.speculation_ops import SpeculationOps
 from paceline.platforms.split_ops import SplitOps
 from paceline.platforms.tensors import (
@@ -26,7 +27,6 @@ from paceline.platforms.tensors import (
     LayerCache,
     LinearWeight,
     Norm,
-    Routing,
     RowTables,
     Scores,
     Tensor,
@@ -68,25 +68,12 @@ class MemoryOps(ABC):
         self.overwrite(packed, self.pack_linear(weight, bias, activation))
 
     @abstractmethod
-    def pack_experts(
-        self,
-        router: torch.Tensor,
-        gate_ups: Sequence[Weights],
-        downs: Sequence[Weights],
-        routing: Routing,
-    ) -> ExpertWeights:
-        """`router` is [experts, hidden]. Experts are "silu_gate" MLPs; a list has one format."""
+    def pack_experts(self, mixture: Mixture) -> ExpertWeights:
+        """Copy a router and its experts into the platform's layout."""
 
-    def repack_experts(
-        self,
-        packed: ExpertWeights,
-        router: torch.Tensor,
-        gate_ups: Sequence[Weights],
-        downs: Sequence[Weights],
-        routing: Routing,
-    ) -> None:
+    def repack_experts(self, packed: ExpertWeights, mixture: Mixture) -> None:
         """`pack_experts` into the memory of `packed`, which has the same shapes and formats."""
-        self.overwrite(packed, self.pack_experts(router, gate_ups, downs, routing))
+        self.overwrite(packed, self.pack_experts(mixture))
 
     def overwrite(self, target: Any, source: Any) -> None:
         """Copy the tensors of one packed value over those of another, so that graphs see them."""
@@ -226,12 +213,26 @@ class ModelOps(ABC):
         """
 
     @abstractmethod
-    def mix_experts(
-        self, x: Tensor, experts: ExpertWeights, *, norm: Norm, residual: Tensor
-    ) -> Tensor:
-        """residual + the sum of share * expert(norm(x)) over each token's experts.
+    def route(self, x: Tensor, experts: ExpertWeights, *, norm: Norm) -> Routed:
+        """Choose experts for norm(x), and leave `x` as it is. Even NaN gets distinct experts.
 
-        It may be in place, and `residual` may be `x`. A token with NaN gives NaN, and no fault.
+        The result holds norm(x), or else `x` and `norm`, if the products will fuse the norm.
+        """
+
+    @abstractmethod
+    def apply_experts(
+        self,
+        routed: Routed,
+        experts: ExpertWeights,
+        held: range,
+        *,
+        residual: Tensor | None,
+        shared: Tensor | None = None,
+    ) -> Tensor:
+        """residual + gates * shared + the sum of share * expert(norm(x)) over a token's experts.
+
+        It may be in place of `residual`, which may be `routed.x`. `experts` was packed with the
+        `held` ones. Other choices add nothing, and a token that chose none may hold anything.
         """
 
     @abstractmethod

@@ -6,18 +6,11 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 import torch
 
 from paceline.config.parallel import ALL_GATHER
-from paceline.platforms.tensors import ExpertWeights, Norm, Tensor
+from paceline.platforms.mixture import Routed
+from paceline.platforms.tensors import ExpertWeights, Tensor
 
 if TYPE_CHECKING:
     from paceline.platforms.collectives import Group
-
-
-class Routed(NamedTuple):
-    """Tokens on their way to experts."""
-
-    x: Tensor  # [T, hidden], normalised
-    chosen: Tensor  # int32 [T, top_k]: numbered among all of the layer's experts; -1 for none
-    shares: Tensor  # float32 [T, top_k]
 
 
 class ExpertSpread(NamedTuple):
@@ -39,8 +32,11 @@ class ExpertStep(NamedTuple):
     has_adapters: bool
 
 
-# Gives x + mixture(norm(x)), perhaps in place. `x` and the result are the same on every rank.
-ExpertMethod: TypeAlias = Callable[["Group", Tensor, ExpertWeights, Norm, ExpertSpread], Tensor]
+# `Ops.apply_experts` over all ranks. Its last two arguments are the residual, which is the same on
+# every rank, as the tokens and the result are, and this rank's term of the shared expert's result.
+ExpertMethod: TypeAlias = Callable[
+    ["Group", Routed, ExpertWeights, ExpertSpread, Tensor | None, Tensor | None], Tensor
+]
 
 
 class SplitOps:
@@ -58,20 +54,6 @@ class SplitOps:
     def empty_like(self, x: Tensor, *shape: int) -> Tensor:
         """A tensor of `x`'s type, with any contents. It can be made inside `capture`."""
         return x.new_empty(shape)
-
-    def route(self, x: Tensor, experts: ExpertWeights, *, norm: Norm) -> Routed:
-        """The first half of `mix_experts`. It leaves `x` as it is."""
-        raise NotImplementedError(f"{type(self).__name__} cannot split experts")
-
-    def apply_experts(
-        self, routed: Routed, experts: ExpertWeights, held: range, *, residual: Tensor | None
-    ) -> Tensor:
-        """The second half, perhaps in place of `residual`, for a rank that has only `held`.
-
-        `experts` was packed from the whole router and those experts. Other choices add nothing,
-        and a token that chose none of them may hold anything.
-        """
-        raise NotImplementedError(f"{type(self).__name__} cannot split experts")
 
     def pick_expert_method(self, step: ExpertStep) -> str:
         """Attention leaves every token on every rank, so this method needs just one exchange."""

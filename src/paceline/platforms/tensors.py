@@ -14,13 +14,25 @@ LinearWeight: TypeAlias = Any
 ExpertWeights: TypeAlias = Any
 LayerCache: TypeAlias = Any
 
-# With "_gate", the weight's first half of rows is the gate, and the result is f(gate) * up.
-# "gelu" is the exact form, with erf.
-Activation: TypeAlias = Literal["silu_gate", "gelu_tanh_gate", "gelu_tanh", "gelu"]
+
+class ClampedGate(NamedTuple):
+    """g * sigmoid(slope * g) * (u + offset), once the gate g and the up value u are clamped."""
+
+    gate_limit: float  # from above only
+    up_limit: float  # on both sides
+    slope: float = 1.0
+    offset: float = 0.0
+
+
+# If gated, the weight's first half of rows is the gate. With "_gate", the result is f(gate) * up.
+# "gelu" is the exact form, with erf, and "relu2" is the square of ReLU.
+Activation: TypeAlias = (
+    Literal["silu_gate", "gelu_tanh_gate", "gelu_tanh", "gelu", "relu2"] | ClampedGate
+)
 
 
 def is_gated(activation: Activation | None) -> bool:
-    return activation is not None and activation.endswith("_gate")
+    return activation.endswith("_gate") if isinstance(activation, str) else activation is not None
 
 
 @dataclass(frozen=True)
@@ -30,14 +42,6 @@ class Norm:
     weight: Tensor  # from `pack_vector`
     eps: float
     bias: Tensor | None = None
-
-
-@dataclass(frozen=True)
-class Routing:
-    """A token goes to the `top_k` experts with the largest softmax shares, lowest index first."""
-
-    top_k: int
-    renormalize: bool  # whether the chosen shares are scaled to sum to 1
 
 
 @dataclass(frozen=True)

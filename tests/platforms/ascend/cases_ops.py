@@ -6,6 +6,7 @@ import torch
 from paceline.config import EngineArgs
 from paceline.platforms import select_platform
 from tests.platforms.test_attention_ops import *  # noqa: F403
+from tests.platforms.test_expert_ops import *  # noqa: F403
 from tests.platforms.test_model_ops import *  # noqa: F403
 from tests.platforms.test_sampling_ops import *  # noqa: F403
 from tests.support.rig import Rig

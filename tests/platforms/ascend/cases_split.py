@@ -8,12 +8,13 @@ import torch._dynamo  # shape functions import it, which would take each rank se
 
 from paceline.config import EngineArgs
 from paceline.config.parallel import ALL_GATHER, ALL_TO_ALL, Place
-from paceline.conformance.model import routed_tokens
+from paceline.conformance.experts import plain_mixture, routed_tokens
 from paceline.platforms import select_platform
 from paceline.platforms.collectives import Ranks
 from paceline.platforms.expert_dispatch import expert_methods
+from paceline.platforms.mixture import Routing
 from paceline.platforms.split_ops import ExpertSpread, ExpertStep
-from paceline.platforms.tensors import Norm, Routing
+from paceline.platforms.tensors import Norm
 from tests.models.test_families import write
 from tests.platforms.ascend.cases_engine import check_greedy, run, start
 from tests.support.rig import Rig
@@ -33,13 +34,10 @@ def check_rank(chip, place, num_experts, steps):
     spread = ExpertSpread(num_experts, TOP_K, held)
 
     def layer(on, numbers):
-        ups = [rig.weights(on, 2 * INNER, HIDDEN, None, seed=2 * e) for e in numbers]
-        downs = [rig.weights(on, HIDDEN, INNER, None, seed=2 * e + 1) for e in numbers]
-        router = torch.eye(num_experts, HIDDEN, device=on.load_device)
-        experts = on.pack_experts(router, ups, downs, Routing(TOP_K, True))
-        return experts, Norm(on.pack_vector(torch.ones(HIDDEN)), 0.5)
+        mixture = plain_mixture(rig, on, Routing(TOP_K, True), num_experts, numbers, HIDDEN, INNER)
+        return on.pack_experts(mixture), Norm(on.pack_vector(torch.ones(HIDDEN)), 0.5)
 
-    own = layer(ops, held[place.rank])
+    own, norm = layer(ops, held[place.rank])
     for count, expected in steps.items():
         sizes = {"num_ranks": group.size, "num_experts": num_experts, "hidden_size": HIDDEN}
         step = ExpertStep(num_tokens=count, top_k=TOP_K, has_adapters=False, **sizes)
@@ -51,7 +49,7 @@ def check_rank(chip, place, num_experts, steps):
         x = ops.pack_activations(tokens / 4)
 
         def split(method=method, x=x):
-            return method(group, x.clone(), *own, spread)
+            return method(group, ops.route(x, own, norm=norm), own, spread, x.clone(), x / 2)
 
         chip.calls.clear()
         eager, replay = split(), ops.capture(split)
@@ -64,7 +62,9 @@ def check_rank(chip, place, num_experts, steps):
             if on is ops:
                 return results
             (experts, norm), x = layer(on, range(num_experts)), on.pack_activations(tokens / 4)
-            return [on.mix_experts(x, experts, norm=norm, residual=x)] * 2
+            routed, shared = on.route(x, experts, norm=norm), x / 2 * group.size
+            held = range(num_experts)
+            return [on.apply_experts(routed, experts, held, residual=x, shared=shared)] * 2
 
         rig.assert_close(procedure)
     ranks.close()

@@ -38,6 +38,7 @@ FAMILIES = {
     "olmoe": Family("OlmoeForCausalLM", olmoe.olmoe),
     "phi3": Family("Phi3ForCausalLM", phi3.phi3),
     "qwen2": Family("Qwen2ForCausalLM", qwen.qwen2),
+    "qwen2_moe": Family("Qwen2MoeForCausalLM", qwen.qwen2_moe),
     "qwen3": Family("Qwen3ForCausalLM", qwen.qwen3),
     "qwen3_moe": Family("Qwen3MoeForCausalLM", qwen.qwen3_moe),
     "smollm3": Family("SmolLM3ForCausalLM", smollm3.smollm3),

@@ -5,7 +5,7 @@ from typing import Any
 
 from paceline.models.decoder import Decoder
 from paceline.models.families.llama import llama_block, llama_mlp
-from paceline.models.layers import Experts, Layer, Mlp, Norm, Scope
+from paceline.models.layers import Experts, Layer, Mlp, Norm, Router, Scope
 from paceline.models.loading.checkpoint import Naming
 
 # From the names that transformers 5 has in memory to those of published checkpoints.
@@ -24,14 +24,12 @@ def granite(model: Scope) -> Decoder:
 
 def granite_moe(model: Scope) -> Decoder:
     def experts(at: Scope, norm: Norm) -> Experts:
-        return Experts(
+        at, stacked = (
             at.sibling("block_sparse_moe"),
-            norm,
-            renormalize=True,
-            router="router.layer",
-            separate=None,
-            stacked=("input_linear.weight", "output_linear.weight"),
+            ("input_linear.weight", "output_linear.weight"),
         )
+        router = Router(at / "router.layer", renormalize=True)
+        return Experts(at, norm, router, separate=None, stacked=stacked)
 
     return _granite(model.with_defaults(num_experts_per_tok=2), experts)
 

@@ -2,7 +2,7 @@
 
 from paceline.models.decoder import Decoder
 from paceline.models.families.llama import llama_block
-from paceline.models.layers import Experts, Norm, Scope
+from paceline.models.layers import Experts, Norm, Router, Scope
 from paceline.models.layers.attention import read_window, window_size
 from paceline.models.loading.checkpoint import Naming
 
@@ -20,7 +20,7 @@ def mixtral(model: Scope) -> Decoder:
 
     def experts(at: Scope, norm: Norm) -> Experts:
         at = at.sibling("block_sparse_moe")
-        return Experts(at, norm, renormalize=True, separate=("w1", "w3", "w2"))
+        return Experts(at, norm, Router(at / "gate", renormalize=True), separate=("w1", "w3", "w2"))
 
     blocks = [llama_block(at, experts, bias=False, window=window_size(at)) for at in model.blocks()]
     return Decoder(model, blocks, naming=Naming({r"\.mlp\.": ".block_sparse_moe."}))

@@ -1,17 +1,19 @@
 """OLMoE: experts, and one norm across all query heads and one across all key heads."""
 
-from functools import partial
-
 from paceline.models.decoder import Decoder
 from paceline.models.families.llama import llama_block
-from paceline.models.layers import Attention, Experts, Forward, Norm, Scope
+from paceline.models.layers import Attention, Experts, Forward, Norm, Router, Scope
 from paceline.ops import clamp
 from paceline.platforms.tensors import Tensor
 
 
 def olmoe(model: Scope) -> Decoder:
     model = model.with_defaults(rms_norm_eps=1e-5, num_experts_per_tok=8)
-    experts = partial(Experts, renormalize=bool(model.config.get("norm_topk_prob")))
+
+    def experts(at: Scope, norm: Norm) -> Experts:
+        renormalize = bool(at.config.get("norm_topk_prob"))
+        return Experts(at, norm, Router(at / "gate", renormalize=renormalize))
+
     return Decoder(model, [llama_block(at, experts, _Attention) for at in model.blocks()])
 
 

@@ -1,10 +1,11 @@
 """Qwen2 and 2.5: biases on queries, keys and values. Qwen3: a norm on each head instead."""
 
+from collections.abc import Callable
 from functools import partial
 
 from paceline.models.decoder import Decoder
 from paceline.models.families.llama import llama_block
-from paceline.models.layers import Block, Experts, Mlp, Norm, Scope
+from paceline.models.layers import Block, Experts, Layer, Mlp, Norm, Router, Scope
 from paceline.models.layers.attention import read_window, window_size
 
 
@@ -20,18 +21,52 @@ def qwen3(model: Scope) -> Decoder:
     return Decoder(model, blocks)
 
 
-def qwen3_moe(model: Scope) -> Decoder:
-    model = _with_window(model.with_defaults(num_key_value_heads=4, num_experts_per_tok=8))
+def qwen2_moe(model: Scope) -> Decoder:
+    model = model.with_defaults(num_key_value_heads=16, num_experts_per_tok=4, qkv_bias=True)
+    model = _with_window(model)
     config = model.config
-    dense, period = config.integers("mlp_only_layers", []), config.size("decoder_sparse_step", 1)
-    inner, renormalize = config.size("moe_intermediate_size"), bool(config.get("norm_topk_prob"))
-    experts = partial(Experts, inner=inner, renormalize=renormalize)
+    experts = partial(experts_with_shared, renormalize=bool(config.get("norm_topk_prob")))
+    biases = partial(llama_block, bias=bool(config.get("qkv_bias")), output_bias=False)
 
     def block(at: Scope) -> Block:
-        is_dense = at.index in dense or (at.index + 1) % period
-        return llama_block(at, Mlp if is_dense else experts, head_norm=Norm, window=window_size(at))
+        slides = at.index % 2 == 0 and at.index < config.size("max_window_layers", 28, least=0)
+        return biases(at, dense_or(at, experts), window=read_window(at, slides))
 
     return Decoder(model, map(block, model.blocks()))
+
+
+def qwen3_moe(model: Scope) -> Decoder:
+    model = _with_window(model.with_defaults(num_key_value_heads=4, num_experts_per_tok=8))
+
+    def experts(at: Scope, norm: Norm) -> Experts:
+        router = Router(at / "gate", renormalize=bool(at.config.get("norm_topk_prob")))
+        return Experts(at, norm, router, inner=at.config.size("moe_intermediate_size"))
+
+    def block(at: Scope) -> Block:
+        return llama_block(at, dense_or(at, experts), head_norm=Norm, window=window_size(at))
+
+    return Decoder(model, map(block, model.blocks()))
+
+
+def experts_with_shared(at: Scope, norm: Norm, *, renormalize: bool) -> Experts:
+    """A mixture beside a shared expert, which has a sigmoid gate."""
+    config = at.config
+    return Experts(
+        at,
+        norm,
+        Router(at / "gate", renormalize=renormalize, shared_gate=at / "shared_expert_gate"),
+        inner=config.size("moe_intermediate_size"),
+        shared=Mlp(
+            at / "shared_expert", None, inner=config.size("shared_expert_intermediate_size")
+        ),
+    )
+
+
+def dense_or(at: Scope, experts: Callable[[Scope, Norm], Layer]) -> Callable[[Scope, Norm], Layer]:
+    """`experts`, unless the config gives the block at `at` a dense MLP."""
+    dense = at.config.integers("mlp_only_layers", [])
+    is_dense = at.index in dense or (at.index + 1) % at.config.size("decoder_sparse_step", 1)
+    return Mlp if is_dense else experts
 
 
 def _with_window(model: Scope) -> Scope:

@@ -2,7 +2,9 @@
 
 from paceline.models.layers.attention import Attention, Gate
 from paceline.models.layers.base import Block, Forward, KvCache, Layer, Scope, Weight
-from paceline.models.layers.feed_forward import Experts, Mlp
+from paceline.models.layers.experts import Experts
+from paceline.models.layers.feed_forward import Mlp
+from paceline.models.layers.router import Router, grouped_router
 from paceline.models.layers.weights import Linear, Norm, Table
 
 __all__ = [
@@ -16,7 +18,9 @@ __all__ = [
     "Linear",
     "Mlp",
     "Norm",
+    "Router",
     "Scope",
     "Table",
     "Weight",
+    "grouped_router",
 ]

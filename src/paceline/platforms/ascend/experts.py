@@ -1,57 +1,110 @@
 """Mixtures of experts: tokens are sorted by expert, and two grouped products run them all."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.nn import functional
 
+from paceline.platforms.ascend.activations import activate
+from paceline.platforms.ascend.attention import capped
 from paceline.platforms.ascend.device import Npu, aligned, kernels
-from paceline.platforms.split_ops import Routed
-from paceline.platforms.tensors import Routing
+from paceline.platforms.mixture import Mixture, Routed, RouterWeights, Routing
+from paceline.platforms.tensors import Activation, is_gated
+from paceline.platforms.weights import Weights, as_floats
 
 
 @dataclass(frozen=True)
 class Experts:
-    router: torch.Tensor  # float32 [all experts, hidden], so that rounding makes no ties
-    gate_ups: torch.Tensor  # [experts, hidden, 2 * aligned(inner)]
+    router: RouterWeights  # in float32, so that rounding makes no ties
+    ups: torch.Tensor  # [experts, hidden, aligned(inner)]; if gated, twice as wide
     downs: torch.Tensor  # [experts, aligned(inner), aligned(hidden)]
-    routing: Routing
+    activation: Activation
+    up_biases: torch.Tensor | None  # [experts, the matrices' last axis], as is the next
+    down_biases: torch.Tensor | None
+
+    @property
+    def count(self) -> int:
+        """Over all ranks."""
+        return len(self.router.matrix) - self.router.routing.gates_shared
 
 
-def stack_experts(
-    npu: Npu,
-    router: torch.Tensor,
-    pairs: Sequence[tuple[torch.Tensor, torch.Tensor]],
-    routing: Routing,
-) -> Experts:
-    hidden, inner = pairs[0][1].shape
-    wide = aligned(inner)
-    gate_ups = torch.zeros(len(pairs), hidden, 2, wide, dtype=npu.dtype, device=npu.device)
-    downs = torch.zeros(len(pairs), wide, aligned(hidden), dtype=npu.dtype, device=npu.device)
-    for index, (gate_up, down) in enumerate(pairs):
-        gate_ups[index, :, :, :inner] = torch.unflatten(gate_up.to(npu.dtype).T, 1, (2, inner))
-        downs[index, :inner, :hidden] = down.to(npu.dtype).T
-    return Experts(router.to(npu.dtype).float().to(npu.device), gate_ups.flatten(2), downs, routing)
+def stack_experts(npu: Npu, mixture: Mixture) -> Experts:
+    def stack(matrices: Sequence[Weights], inputs: int, parts: int) -> torch.Tensor:
+        """Transposed, with `inputs` rows, and with each of the `parts` of the outputs aligned."""
+        size, used = matrices[0].shape[0] // parts, matrices[0].shape[1]
+        shape = len(matrices), inputs, parts, aligned(size)
+        out = torch.zeros(shape, dtype=npu.dtype, device=npu.device)
+        for index, matrix in enumerate(matrices):
+            columns = as_floats(matrix).to(npu.dtype).T
+            out[index, :used, :, :size] = torch.unflatten(columns, 1, (parts, size))
+        return out.flatten(2)
+
+    def stack_biases(biases: torch.Tensor | None, parts: int) -> torch.Tensor | None:
+        return None if biases is None else stack(biases[:, :, None].unbind(), 1, parts).flatten(1)
+
+    def widen(values: torch.Tensor | None, dtype: torch.dtype = torch.float32) -> Any:
+        return None if values is None else values.to(dtype).float().to(npu.device)
+
+    router, (hidden, inner) = mixture.router, mixture.downs[0].shape
+    dtype = torch.float32 if router.routing.sigmoid else npu.dtype
+    parts = 1 + is_gated(mixture.activation)
+    return Experts(
+        RouterWeights(
+            router.routing,
+            *(widen(router.matrix, dtype), widen(router.bias, dtype)),
+            *(widen(router.selection_bias), widen(router.factors)),
+        ),
+        stack(mixture.ups, hidden, parts),
+        stack(mixture.downs, aligned(inner), 1),
+        mixture.activation,
+        stack_biases(mixture.up_biases, parts),
+        stack_biases(mixture.down_biases, 1),
+    )
 
 
 def route(npu: Npu, x: torch.Tensor, experts: Experts) -> Routed:
+    router, routing = experts.router, experts.router.routing
     # A token of NaN still needs real experts, and comes out of them as NaN.
-    logits = functional.linear(x.float(), experts.router).nan_to_num(0.0, 0.0, 0.0)
-    top_k = experts.routing.top_k
-    if npu.soc.has_fused_ops:
-        shares, chosen, _ = kernels.npu_moe_gating_top_k_softmax(logits, None, top_k)
+    logits = functional.linear(x.float(), router.matrix, router.bias).nan_to_num(0.0, 0.0, 0.0)
+    gates = None
+    if routing.gates_shared:
+        logits, gates = logits[:, :-1].contiguous(), logits[:, -1:].sigmoid()
+    logits = capped(logits, routing.softcap)
+    if npu.soc.has_fused_ops and not routing.sigmoid:
+        shares, chosen, _ = kernels.npu_moe_gating_top_k_softmax(logits, None, routing.top_k)
     else:
-        ranked = logits.softmax(1).sort(descending=True, stable=True)
-        shares, chosen = ranked.values[:, :top_k], ranked.indices[:, :top_k].int()
-    if experts.routing.renormalize:
-        shares = shares / shares.sum(1, keepdim=True)
-    return Routed(x, chosen.contiguous(), shares.contiguous())
+        scores = logits.sigmoid() if routing.sigmoid else logits.softmax(1)
+        keys = scores if router.selection_bias is None else scores + router.selection_bias
+        best = _ranked(_drop_other_groups(keys, routing))[:, : routing.top_k]
+        shares, chosen = scores.gather(1, best), best.int()
+    if routing.renormalize:
+        total = shares.sum(1, keepdim=True)
+        shares = shares / (total + routing.epsilon if routing.epsilon else total)
+    if router.factors is not None:
+        shares = shares * router.factors.index_select(0, chosen.flatten()).view(shares.shape)
+    return Routed(x, None, chosen.contiguous(), shares.contiguous(), gates)
 
 
-def mix(npu: Npu, routed: Routed, experts: Experts, held: range | None = None) -> torch.Tensor:
+def _ranked(keys: torch.Tensor) -> torch.Tensor:
+    return keys.sort(descending=True, stable=True).indices
+
+
+def _drop_other_groups(keys: torch.Tensor, routing: Routing) -> torch.Tensor:
+    if routing.top_groups == routing.groups:
+        return keys
+    grouped = torch.unflatten(keys, 1, (routing.groups, -1))
+    places = _ranked(grouped.topk(2).values.sum(2)).float().sort().indices
+    return grouped.masked_fill(places[:, :, None] >= routing.top_groups, -math.inf).flatten(1)
+
+
+def mix(
+    npu: Npu, x: torch.Tensor, routed: Routed, experts: Experts, held: range | None = None
+) -> torch.Tensor:
     """The sum of share * expert(x) over each token's experts, or over those in `held`."""
-    (x, chosen, shares), count = routed, len(experts.gate_ups)
+    chosen, shares, count = routed.chosen, routed.shares, len(experts.ups)
     if held is not None:  # other choices go to one more expert, whose results are zeros
         is_absent = (chosen < held.start) | (chosen >= held.stop)
         chosen = (chosen - held.start).masked_fill(is_absent, count)
@@ -91,18 +144,14 @@ def _sort(
 def run_sorted(npu: Npu, rows: torch.Tensor, experts: Experts, ends: torch.Tensor) -> torch.Tensor:
     """Expert e takes the rows up to int64 `ends[e]`. Results past the last end are undefined."""
 
-    def product(x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    def product(x: torch.Tensor, weights: torch.Tensor, biases: torch.Tensor | None) -> Any:
         grouping = {"group_list": ends, "group_list_type": 0, "group_type": 0, "split_item": 2}
-        results: list[torch.Tensor] = kernels.npu_grouped_matmul([x], [weights], **grouping)
-        return results[0]
+        [y] = kernels.npu_grouped_matmul([x], [weights], **grouping)
+        if biases is None:
+            return y
+        owners = (npu.arange(len(x))[:, None] >= ends[:-1]).sum(1)
+        return y + biases.index_select(0, owners)
 
-    inner = swiglu(npu, product(rows, experts.gate_ups))
-    return product(inner, experts.downs)[:, : rows.shape[1]]
-
-
-def swiglu(npu: Npu, x: torch.Tensor) -> torch.Tensor:
-    if npu.soc.has_fused_ops:
-        out: torch.Tensor = kernels.npu_swiglu(x)
-        return out
-    gate, up = x.chunk(2, dim=-1)
-    return functional.silu(gate) * up
+    inner = activate(npu, product(rows, experts.ups, experts.up_biases), experts.activation)
+    results: torch.Tensor = product(inner, experts.downs, experts.down_biases)
+    return results[:, : rows.shape[1]]

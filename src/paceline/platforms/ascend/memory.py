@@ -1,7 +1,7 @@
 """Allocation, transfers and graphs on an NPU, on the calling thread's stream."""
 
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,8 +12,9 @@ from paceline.platforms.ascend import attention
 from paceline.platforms.ascend.device import Npu, aligned, runtime
 from paceline.platforms.ascend.experts import Experts, stack_experts
 from paceline.platforms.ascend.graphs import Recorder
+from paceline.platforms.mixture import Mixture
 from paceline.platforms.ops import Fetch, MemoryOps
-from paceline.platforms.tensors import Activation, AttentionSpec, Routing, Tensor
+from paceline.platforms.tensors import Activation, AttentionSpec, Tensor
 from paceline.platforms.weights import Weights
 from paceline.process.host import MemoryUsage
 
@@ -45,15 +46,8 @@ class AscendMemoryOps(MemoryOps):
         packed_bias = None if bias is None else self.pack_activations(bias)
         return Linear(self.pack_activations(_floats(weight)), packed_bias, activation)
 
-    def pack_experts(
-        self,
-        router: torch.Tensor,
-        gate_ups: Sequence[Weights],
-        downs: Sequence[Weights],
-        routing: Routing,
-    ) -> Experts:
-        pairs = [(_floats(up), _floats(down)) for up, down in zip(gate_ups, downs, strict=True)]
-        return stack_experts(self._npu, router, pairs, routing)
+    def pack_experts(self, mixture: Mixture) -> Experts:
+        return stack_experts(self._npu, mixture)
 
     def pack_vector(self, values: torch.Tensor) -> torch.Tensor:
         dtype = values.dtype if values.dtype == self._npu.dtype else torch.float32

@@ -1,6 +1,5 @@
 """The forward pass on an NPU. Activations are torch tensors of the weights' type."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -8,12 +7,14 @@ from torch.nn import functional
 
 from paceline.ops import keep_columns
 from paceline.ops.gates import GateFunction, apply_gates
+from paceline.platforms.ascend.activations import activate
 from paceline.platforms.ascend.attention import Attention, PagedCache, capped, padded_heads
 from paceline.platforms.ascend.device import Npu, kernels
-from paceline.platforms.ascend.experts import Experts, mix, route, swiglu
+from paceline.platforms.ascend.experts import Experts, mix, route
 from paceline.platforms.ascend.graphs import Recorder
 from paceline.platforms.ascend.inputs import Step
 from paceline.platforms.ascend.memory import Linear
+from paceline.platforms.mixture import Routed
 from paceline.platforms.ops import ModelOps
 from paceline.platforms.tensors import (
     AttentionLayer,
@@ -65,24 +66,25 @@ class AscendModelOps(ModelOps):
         residual: torch.Tensor | None = None,
     ) -> torch.Tensor:
         y = _add(functional.linear(normalized(x, norm), weight.matrix, weight.bias), residual)
-        match weight.activation:
-            case "silu_gate":
-                return swiglu(self._npu, y)
-            case "gelu_tanh_gate":
-                gate, up = y.chunk(2, dim=-1)
-                return functional.gelu(gate, approximate="tanh") * up
-            case "gelu_tanh":
-                return functional.gelu(y, approximate="tanh")
-            case "gelu":  # some of torch_npu's `gelu` kernels ignore `approximate`
-                wide = y.float()
-                return (wide * 0.5 * (1 + (wide * math.sqrt(0.5)).erf())).to(y.dtype)
-        return y
+        return activate(self._npu, y, weight.activation)
 
-    def mix_experts(
-        self, x: torch.Tensor, experts: Experts, *, norm: Norm, residual: torch.Tensor
+    def route(self, x: torch.Tensor, experts: Experts, *, norm: Norm) -> Routed:
+        return route(self._npu, normalized(x, norm), experts)
+
+    def apply_experts(
+        self,
+        routed: Routed,
+        experts: Experts,
+        held: range,
+        *,
+        residual: torch.Tensor | None,
+        shared: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        x = normalized(x, norm)
-        return residual + mix(self._npu, route(self._npu, x, experts), experts)
+        x, holds_all = normalized(routed.x, routed.norm), len(held) == experts.count
+        mixed = mix(self._npu, x, routed, experts, None if holds_all else held)
+        if shared is not None and routed.gates is not None:
+            shared = (shared * routed.gates).to(shared.dtype)
+        return _add(_add(mixed, shared), residual)
 
     def logits(
         self, x: torch.Tensor, weight: Linear, *, norm: Norm | None, softcap: float | None = None

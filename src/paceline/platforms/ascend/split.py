@@ -3,27 +3,19 @@
 import torch
 
 from paceline.platforms.ascend.device import Npu, kernels
-from paceline.platforms.ascend.experts import Experts, mix, route, run_sorted
+from paceline.platforms.ascend.experts import Experts, run_sorted
 from paceline.platforms.ascend.model import normalized
 from paceline.platforms.ascend.soc import MC2
 from paceline.platforms.collectives import Group
-from paceline.platforms.split_ops import ExpertMethod, ExpertSpread, ExpertStep, Routed, SplitOps
-from paceline.platforms.tensors import Norm
+from paceline.platforms.expert_dispatch import gather_mixture
+from paceline.platforms.mixture import Routed
+from paceline.platforms.split_ops import ExpertMethod, ExpertSpread, ExpertStep, SplitOps
 
 
 class AscendSplitOps(SplitOps):
     _npu: Npu
     _largest_decode: int
     _communicator: str | None = None
-
-    def route(self, x: torch.Tensor, experts: Experts, *, norm: Norm) -> Routed:
-        return route(self._npu, normalized(x, norm), experts)
-
-    def apply_experts(
-        self, routed: Routed, experts: Experts, held: range, *, residual: torch.Tensor | None
-    ) -> torch.Tensor:
-        mixed = mix(self._npu, routed, experts, held)
-        return mixed if residual is None else residual + mixed
 
     def pick_expert_method(self, step: ExpertStep) -> str:
         return self._npu.soc.expert_method(step, self._largest_decode)
@@ -33,16 +25,22 @@ class AscendSplitOps(SplitOps):
         return {MC2: self._by_mc2} if self._npu.soc.mc2 else {}
 
     def _by_mc2(
-        self, group: Group, x: torch.Tensor, experts: Experts, norm: Norm, spread: ExpertSpread
+        self,
+        group: Group,
+        routed: Routed,
+        experts: Experts,
+        spread: ExpertSpread,
+        residual: torch.Tensor | None,
+        shared: torch.Tensor | None,
     ) -> torch.Tensor:
         """No count reaches the host, so a graph can hold all of it."""
-        limits, own = self._npu.soc.mc2, group.own_rows(x)
+        limits = self._npu.soc.mc2
         assert limits is not None
-        tokens, chosen, shares = self.route(own, experts, norm=norm)
+        tokens, chosen, shares = map(group.own_rows, (routed.x, routed.chosen, routed.shares))
         ranks = self._name_communicator(group), group.size, group.rank, spread.num_experts
         arrived, _, way_back, ends, counts, _, arrived_shares = (
             kernels.npu_moe_distribute_dispatch_v2(
-                tokens,
+                normalized(tokens, routed.norm),
                 chosen,
                 *ranks,
                 expert_scales=shares if limits.dispatches_shares else None,
@@ -58,7 +56,7 @@ class AscendSplitOps(SplitOps):
             *ranks,
             expand_scales=arrived_shares if limits.dispatches_shares else None,
         )
-        gathered: torch.Tensor = group.gather_rows(own + mixed, len(x))
+        gathered: torch.Tensor = gather_mixture(group, mixed, routed, residual, shared)
         return gathered
 
     def _name_communicator(self, group: Group) -> str:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from paceline.platforms.cpu.kernels import double_bits
 from paceline.platforms.cpu.memory import Array
-from paceline.platforms.tensors import Norm, Routing, RowTables
+from paceline.platforms.mixture import Routing
+from paceline.platforms.tensors import ClampedGate, Norm, RowTables
 
 NULL = 0
 
@@ -39,6 +40,8 @@ class Function(IntEnum):
     SILU = 1
     GELU_TANH = 2
     GELU = 3
+    RELU2 = 4
+    CLAMPED_GATE = 5
 
 
 class Matrix(NamedTuple):
@@ -64,13 +67,16 @@ class PackedWeight(NamedTuple):
     panels: int
     bias_address: int  # or NULL
     function: Function
+    clamps: ClampedGate | None = None  # for CLAMPED_GATE
 
 
 class PackedExperts(NamedTuple):
     router: PackedWeight
-    gate_ups: PackedWeight  # the first of a stack, as is the next
+    ups: PackedWeight  # the first of a stack, as is the next
     downs: PackedWeight
     routing: Routing
+    selection_bias: Array | None
+    factors: Array | None
 
 
 class Cache(NamedTuple):

@@ -1,7 +1,7 @@
 """Packing, transfers and graphs on the CPU."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,9 +12,10 @@ from paceline.platforms.cpu.device import Device
 from paceline.platforms.cpu.layouts import Cache, Format, PackedExperts, PackedWeight
 from paceline.platforms.cpu.memory import Array, ScratchPool, WordType
 from paceline.platforms.cpu.packing import Packer
+from paceline.platforms.mixture import Mixture
 from paceline.platforms.ops import Fetch, MemoryOps
 from paceline.platforms.pieces import Graph
-from paceline.platforms.tensors import Activation, AttentionSpec, Routing
+from paceline.platforms.tensors import Activation, AttentionSpec
 from paceline.platforms.weights import Weights
 from paceline.process.host import HostMemory, MemoryUsage
 
@@ -27,6 +28,7 @@ class CpuMemoryOps(MemoryOps):
         self._device = device
         self._packer = Packer(device, dtype, in_twins)
         self._router_packer = Packer(device, dtype)  # rounding would tip near-ties
+        self._float32_packer = Packer(device, torch.float32)
         self._cache_format = Format.FLOAT32 if dtype == torch.float32 else Format.INT16
         self._graph_pool = ScratchPool(device.arena)
         self._memory = HostMemory()
@@ -49,28 +51,23 @@ class CpuMemoryOps(MemoryOps):
         """Not through a new copy, since the arena never takes memory back."""
         self._packer.pack([weight], bias, activation, into=packed)
 
-    def pack_experts(
-        self,
-        router: torch.Tensor,
-        gate_ups: Sequence[Weights],
-        downs: Sequence[Weights],
-        routing: Routing,
-    ) -> PackedExperts:
-        pack = self._packer.pack
-        packed_router = self._router_packer.pack([router])
-        return PackedExperts(packed_router, pack(gate_ups, None, "silu_gate"), pack(downs), routing)
+    def pack_experts(self, mixture: Mixture, into: PackedExperts | None = None) -> PackedExperts:
+        router, pack = mixture.router, self._packer.pack
+        router_packer = self._float32_packer if router.routing.sigmoid else self._router_packer
+        old_router, old_ups, old_downs = into[:3] if into else (None, None, None)
+        vectors = router.selection_bias, router.factors
+        return PackedExperts(
+            router_packer.pack([router.matrix], router.bias, into=old_router),
+            pack(mixture.ups, mixture.up_biases, mixture.activation, into=old_ups),
+            pack(mixture.downs, mixture.down_biases, into=old_downs),
+            router.routing,
+            *(None if vector is None else self.pack_vector(vector) for vector in vectors),
+        )
 
-    def repack_experts(
-        self,
-        packed: PackedExperts,
-        router: torch.Tensor,
-        gate_ups: Sequence[Weights],
-        downs: Sequence[Weights],
-        routing: Routing,
-    ) -> None:
-        self._router_packer.pack([router], into=packed.router)
-        self._packer.pack(gate_ups, None, "silu_gate", into=packed.gate_ups)
-        self._packer.pack(downs, into=packed.downs)
+    def repack_experts(self, packed: PackedExperts, mixture: Mixture) -> None:
+        new = self.pack_experts(mixture, into=packed)
+        self.overwrite(packed.selection_bias, new.selection_bias)
+        self.overwrite(packed.factors, new.factors)
 
     def overwrite(self, target: Any, source: Any) -> None:
         if isinstance(target, Array):

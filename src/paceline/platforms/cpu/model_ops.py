@@ -12,12 +12,12 @@ from paceline.ops.gates import GateFunction, apply_gates
 from paceline.platforms.base import AttentionBackend
 from paceline.platforms.cpu import products, sdpa
 from paceline.platforms.cpu.device import Device
+from paceline.platforms.cpu.experts import CpuExpertOps
 from paceline.platforms.cpu.kernels import double_bits
 from paceline.platforms.cpu.layouts import (
     NULL,
     SPAN_WORDS,
     Cache,
-    PackedExperts,
     PackedWeight,
     address_of,
     norm_fields,
@@ -27,7 +27,7 @@ from paceline.platforms.cpu.layouts import (
 )
 from paceline.platforms.cpu.memory import Array, round_up
 from paceline.platforms.cpu.split_ops import CpuSplitOps
-from paceline.platforms.ops import MemoryOps, ModelOps
+from paceline.platforms.ops import MemoryOps
 from paceline.platforms.tensors import (
     AttentionLayer,
     AttentionSpec,
@@ -41,7 +41,7 @@ from paceline.platforms.tensors import (
 _NO_WINDOW = 2**31 - 1
 
 
-class CpuModelOps(MemoryOps, ModelOps, CpuSplitOps):
+class CpuModelOps(MemoryOps, CpuExpertOps, CpuSplitOps):
     _device: Device
     _products: products.Products
     _splits_attention: bool
@@ -106,11 +106,6 @@ class CpuModelOps(MemoryOps, ModelOps, CpuSplitOps):
     ) -> Array:
         x = self._products.prepare(x, weight.matrix, norm)
         return self._products.multiply(x, weight, residual=residual)
-
-    def mix_experts(
-        self, x: Array, experts: PackedExperts, *, norm: Norm, residual: Array
-    ) -> Array:
-        return self._products.mix_experts(x, experts, norm, residual)
 
     def logits(
         self, x: Array, weight: PackedWeight, *, norm: Norm | None, softcap: float | None = None

@@ -7,7 +7,7 @@ import torch
 
 from paceline.platforms.cpu.device import Device
 from paceline.platforms.cpu.layouts import NULL, Format, Function, Matrix, PackedWeight
-from paceline.platforms.tensors import Activation, is_gated
+from paceline.platforms.tensors import Activation, ClampedGate, is_gated
 from paceline.platforms.weights import Quantized, Weights
 
 _FLOAT_FORMATS = {
@@ -34,19 +34,22 @@ class Packer:
     ) -> PackedWeight:
         """Place matrices of one shape and format end to end. The result describes the first.
 
-        They go to new memory, or to that of `into`.
+        `bias` has a row for each. They go to new memory, or to that of `into`.
         """
         start, bias_start = (into.matrix.address, into.bias_address) if into else (NULL, NULL)
         gated = is_gated(activation)
-        function = Function[(activation or "identity").removesuffix("_gate").upper()]
+        if isinstance(activation, ClampedGate):
+            function, clamps = Function.CLAMPED_GATE, activation
+        else:
+            function = Function[(activation or "identity").removesuffix("_gate").upper()]
+            clamps = None
         panels = math.ceil(stack[0].shape[0] / self._device.kernels.panel_width)
         matrix = self._pack_stack(stack, self._dtype, panels, gated, start)
         if bias is None:
-            return PackedWeight(matrix, panels, NULL, function)
-        packed_bias = self._pack_stack(
-            [bias.to(self._dtype)[:, None]], torch.float32, panels, gated, bias_start
-        )
-        return PackedWeight(matrix, panels, packed_bias.address, function)
+            return PackedWeight(matrix, panels, NULL, function, clamps)
+        columns = bias.to(self._dtype).reshape(len(stack), -1, 1).unbind()
+        packed_bias = self._pack_stack(columns, torch.float32, panels, gated, bias_start)
+        return PackedWeight(matrix, panels, packed_bias.address, function, clamps)
 
     def _pack_stack(
         self, stack: Sequence[Weights], dtype: torch.dtype, panels: int, gated: bool, start: int

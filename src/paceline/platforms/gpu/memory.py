@@ -2,7 +2,7 @@
 
 import functools
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -10,9 +10,10 @@ import torch
 from paceline.platforms.gpu import weights
 from paceline.platforms.gpu.attention import padded_dim
 from paceline.platforms.gpu.recorder import Recorder
+from paceline.platforms.mixture import Mixture
 from paceline.platforms.ops import Fetch, MemoryOps
 from paceline.platforms.pieces import Graph
-from paceline.platforms.tensors import Activation, AttentionSpec, Routing, Tensor
+from paceline.platforms.tensors import Activation, AttentionSpec, Tensor
 from paceline.platforms.weights import Weights
 from paceline.process.host import MemoryUsage
 
@@ -39,19 +40,8 @@ class GpuLayoutOps(MemoryOps):
     ) -> weights.GpuWeight:
         return weights.pack([weight], bias, activation, self.load_device, self._dtype)
 
-    def pack_experts(
-        self,
-        router: torch.Tensor,
-        gate_ups: Sequence[Weights],
-        downs: Sequence[Weights],
-        routing: Routing,
-    ) -> weights.GpuExperts:
-        return weights.GpuExperts(
-            self.pack_linear(router),
-            weights.pack(gate_ups, None, "silu_gate", self.load_device, self._dtype),
-            weights.pack(downs, None, None, self.load_device, self._dtype),
-            routing,
-        )
+    def pack_experts(self, mixture: Mixture) -> weights.GpuExperts:
+        return weights.pack_experts(mixture, self.load_device, self._dtype)
 
     def pack_vector(self, values: torch.Tensor) -> torch.Tensor:
         return values.to(self.load_device).contiguous()

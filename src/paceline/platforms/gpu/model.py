@@ -8,13 +8,12 @@ import torch
 from paceline.ops import keep_columns
 from paceline.ops.gates import GateFunction, apply_gates
 from paceline.platforms.gpu import attention, library_attention, linear
-from paceline.platforms.gpu.experts import mix
+from paceline.platforms.gpu.experts import GpuExpertOps
 from paceline.platforms.gpu.kernels import rowwise
 from paceline.platforms.gpu.kernels.inputs import take_rows
 from paceline.platforms.gpu.launcher import Launcher
-from paceline.platforms.gpu.split_ops import GpuSplitOps
-from paceline.platforms.gpu.weights import GpuExperts, GpuWeight
-from paceline.platforms.ops import MemoryOps, ModelOps
+from paceline.platforms.gpu.weights import GpuWeight
+from paceline.platforms.ops import MemoryOps
 from paceline.platforms.tensors import (
     AttentionLayer,
     AttentionSpec,
@@ -26,7 +25,7 @@ from paceline.platforms.tensors import (
 )
 
 
-class GpuModelOps(MemoryOps, ModelOps, GpuSplitOps):
+class GpuModelOps(MemoryOps, GpuExpertOps):
     _launcher: Launcher
     _dtype: torch.dtype
     _splits_attention = False
@@ -74,11 +73,6 @@ class GpuModelOps(MemoryOps, ModelOps, GpuSplitOps):
         if out is None or weight.activation is not None:
             out = x.new_empty((len(x), weight.outputs))
         return linear.linear(self._launcher, x, weight, out, norm, residual)
-
-    def mix_experts(
-        self, x: torch.Tensor, experts: GpuExperts, *, norm: Norm, residual: torch.Tensor
-    ) -> torch.Tensor:
-        return mix(self._launcher, x, experts, norm, residual)
 
     def logits(
         self, x: torch.Tensor, weight: GpuWeight, *, norm: Norm | None, softcap: float | None = None

@@ -1,6 +1,5 @@
 """The ROCm platform: the same kernels as CUDA's, with AMD's launch settings and FP8 type."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,8 +13,9 @@ from paceline.platforms.gpu.base import TRITON_ATTN, GpuOps, GpuPlatform
 from paceline.platforms.gpu.launcher import Chip, Launcher
 from paceline.platforms.gpu.memory import GpuLayoutOps
 from paceline.platforms.gpu.weights import GpuExperts, GpuWeight
+from paceline.platforms.mixture import Mixture
 from paceline.platforms.ops import Ops
-from paceline.platforms.tensors import Activation, AttentionSpec, Routing
+from paceline.platforms.tensors import Activation, AttentionSpec
 from paceline.platforms.weights import Quantized, Weights
 
 
@@ -49,15 +49,9 @@ class FnuzLayoutOps(GpuLayoutOps):
     ) -> GpuWeight:
         return super().pack_linear(_to_fnuz(weight), bias, activation)
 
-    def pack_experts(
-        self,
-        router: torch.Tensor,
-        gate_ups: Sequence[Weights],
-        downs: Sequence[Weights],
-        routing: Routing,
-    ) -> GpuExperts:
-        gate_ups, downs = [*map(_to_fnuz, gate_ups)], [*map(_to_fnuz, downs)]
-        return super().pack_experts(router, gate_ups, downs, routing)
+    def pack_experts(self, mixture: Mixture) -> GpuExperts:
+        ups, downs = [*map(_to_fnuz, mixture.ups)], [*map(_to_fnuz, mixture.downs)]
+        return super().pack_experts(replace(mixture, ups=ups, downs=downs))
 
 
 def _to_fnuz(weight: Weights) -> Weights:

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from paceline.platforms.tensors import Activation, Routing, is_gated
+from paceline.platforms.mixture import Mixture, Routing
+from paceline.platforms.tensors import Activation, is_gated
 from paceline.platforms.weights import Quantized, Weights, stack_rows
 
 
@@ -38,16 +39,52 @@ class GpuWeight:
         return {"K": self.inputs, "GROUP": self.inputs // groups}
 
     def epilogue(self, softcap: float | None = None) -> dict[str, Any]:
-        function = self.activation.removesuffix("_gate") if self.activation else softcap
+        function: object = softcap
+        if isinstance(self.activation, str):
+            function = self.activation.removesuffix("_gate")
+        elif self.activation is not None:
+            function = tuple(map(float, self.activation))
         return {"N": self.rows, "FUNCTION": function, "GATED": is_gated(self.activation)}
 
 
 @dataclass(frozen=True)
 class GpuExperts:
     router: GpuWeight
-    gate_up: GpuWeight
+    up: GpuWeight
     down: GpuWeight
     routing: Routing
+    selection_bias: torch.Tensor | None = None
+    factors: torch.Tensor | None = None
+    router_terms: int = 1  # the router is the sum of this many matrices, one below the other
+
+    @property
+    def count(self) -> int:
+        """Over all ranks."""
+        return self.router.rows // self.router_terms - self.routing.gates_shared
+
+
+def pack_experts(mixture: Mixture, device: torch.device, dtype: torch.dtype) -> GpuExperts:
+    router = mixture.router
+    matrix, bias, terms = router.matrix, router.bias, 1
+    if router.routing.sigmoid and dtype != torch.float32:
+        # A float32 product would be slow. Two 16-bit terms are as exact as its own sum would be.
+        matrix, terms = _in_two_terms(matrix, dtype), 2
+        bias = None if bias is None else _in_two_terms(bias, dtype)
+    return GpuExperts(
+        pack([matrix], bias, None, device, dtype),
+        pack(mixture.ups, mixture.up_biases, mixture.activation, device, dtype),
+        pack(mixture.downs, mixture.down_biases, None, device, dtype),
+        router.routing,
+        None if router.selection_bias is None else router.selection_bias.to(device),
+        None if router.factors is None else router.factors.to(device),
+        terms,
+    )
+
+
+def _in_two_terms(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The values rounded to `dtype`, and below them what that rounding lost."""
+    rounded = values.to(dtype)
+    return torch.cat([rounded, (values.float() - rounded).to(dtype)])
 
 
 def pack(
@@ -57,7 +94,7 @@ def pack(
     device: torch.device,
     dtype: torch.dtype,
 ) -> GpuWeight:
-    """`parts` are one matrix, or one for each expert."""
+    """`parts` are one matrix, or one for each expert. `bias` has a row for each."""
     (rows, inputs), whole = parts[0].shape, stack_rows(parts)
 
     def place(tensor: torch.Tensor) -> torch.Tensor:

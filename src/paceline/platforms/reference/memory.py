@@ -2,15 +2,16 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
+from paceline.platforms.mixture import Mixture, RouterWeights
 from paceline.platforms.ops import Fetch, MemoryOps
-from paceline.platforms.tensors import Activation, AttentionSpec, Routing
+from paceline.platforms.tensors import Activation, AttentionSpec
 from paceline.platforms.weights import Quantized, Weights
 from paceline.process.host import HostMemory, MemoryUsage
 
@@ -24,10 +25,9 @@ class PlainWeight:
 
 @dataclass(frozen=True)
 class Experts:
-    router: PlainWeight
-    gate_ups: list[PlainWeight]
+    router: RouterWeights
+    ups: list[PlainWeight]
     downs: list[PlainWeight]
-    routing: Routing
 
 
 class ReferenceMemoryOps(MemoryOps):
@@ -49,15 +49,23 @@ class ReferenceMemoryOps(MemoryOps):
     def _round(self, values: torch.Tensor) -> torch.Tensor:
         return self.pack_activations(values.to(self._dtype))
 
-    def pack_experts(
-        self,
-        router: torch.Tensor,
-        gate_ups: Sequence[Weights],
-        downs: Sequence[Weights],
-        routing: Routing,
-    ) -> Experts:
-        packed = [self.pack_linear(weight, None, "silu_gate") for weight in gate_ups]
-        return Experts(self.pack_linear(router), packed, [*map(self.pack_linear, downs)], routing)
+    def pack_experts(self, mixture: Mixture) -> Experts:
+        def pack(
+            matrices: Sequence[Weights], biases: torch.Tensor | None, activation: Activation | None
+        ) -> list[PlainWeight]:
+            return [
+                self.pack_linear(matrix, None if biases is None else biases[index], activation)
+                for index, matrix in enumerate(matrices)
+            ]
+
+        router = mixture.router
+        keep = self.pack_activations if router.routing.sigmoid else self._round
+        bias = None if router.bias is None else keep(router.bias)
+        return Experts(
+            replace(router, matrix=keep(router.matrix), bias=bias),
+            pack(mixture.ups, mixture.up_biases, mixture.activation),
+            pack(mixture.downs, mixture.down_biases, None),
+        )
 
     def pack_vector(self, values: torch.Tensor) -> torch.Tensor:
         return self.pack_activations(values)

@@ -7,14 +7,16 @@ from functools import partial
 import torch
 from torch.nn import functional
 
+from paceline.platforms.mixture import Routed, Routing
 from paceline.platforms.ops import ModelOps
 from paceline.platforms.reference.memory import Experts, PlainWeight
-from paceline.platforms.split_ops import Routed, SplitOps
+from paceline.platforms.split_ops import SplitOps
 from paceline.platforms.tensors import (
     AttentionLayer,
     AttentionSpec,
     Batch,
     BatchShape,
+    ClampedGate,
     Norm,
     RowTables,
     is_gated,
@@ -27,6 +29,7 @@ _FUNCTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu2": lambda x: x.relu().square(),
 }
 
 
@@ -81,35 +84,48 @@ class ReferenceModelOps(ModelOps, SplitOps):
         y = _add(y, residual)
         if weight.activation is None:
             return y
+        if isinstance(weight.activation, ClampedGate):
+            (gate, up), (gate_limit, up_limit, slope, offset) = y.chunk(2, -1), weight.activation
+            gate, up = gate.clamp(max=gate_limit), up.clamp(-up_limit, up_limit)
+            return gate * (slope * gate).sigmoid() * (up + offset)
         function = _FUNCTIONS[weight.activation.removesuffix("_gate")]
         if is_gated(weight.activation):
             gate, up = y.chunk(2, dim=-1)
             return function(gate) * up
         return function(y)
 
-    def mix_experts(
-        self, x: torch.Tensor, experts: Experts, *, norm: Norm, residual: torch.Tensor
-    ) -> torch.Tensor:
-        routed = self.route(x, experts, norm=norm)
-        return self.apply_experts(routed, experts, range(len(experts.downs)), residual=residual)
-
     def route(self, x: torch.Tensor, experts: Experts, *, norm: Norm) -> Routed:
-        x, top_k = _normalize(x, norm), experts.routing.top_k
-        ranked = self.linear(x, experts.router).softmax(1).sort(descending=True, stable=True)
-        shares, chosen = ranked.values[:, :top_k], ranked.indices[:, :top_k]
-        if experts.routing.renormalize:
-            shares = shares / shares.sum(1, keepdim=True)
-        return Routed(x, chosen.int().contiguous(), shares.contiguous())
+        x, router, routing = _normalize(x, norm), experts.router, experts.router.routing
+        logits, gates = functional.linear(x, router.matrix, router.bias), None
+        if routing.gates_shared:
+            logits, gates = logits[:, :-1], logits[:, -1:].sigmoid()
+        logits = _cap(logits, routing.softcap)
+        scores = logits.sigmoid() if routing.sigmoid else logits.softmax(1)
+        chosen = _choose(_add(scores, router.selection_bias), routing)
+        shares = scores.gather(1, chosen)
+        if routing.renormalize:
+            shares /= shares.sum(1, keepdim=True) + routing.epsilon
+        if router.factors is not None:
+            shares *= router.factors[chosen]
+        return Routed(x, None, chosen.int().contiguous(), shares, gates)
 
     def apply_experts(
-        self, routed: Routed, experts: Experts, held: range, *, residual: torch.Tensor | None
+        self,
+        routed: Routed,
+        experts: Experts,
+        held: range,
+        *,
+        residual: torch.Tensor | None,
+        shared: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        x, chosen, shares = routed
+        x, norm, chosen, shares, gates = routed
         out = torch.zeros_like(x) if residual is None else residual.clone()
-        for index, gate_up, down in zip(held, experts.gate_ups, experts.downs, strict=True):
+        if shared is not None:
+            out += shared if gates is None else gates * shared
+        for index, up, down in zip(held, experts.ups, experts.downs, strict=True):
             tokens, places = torch.where(chosen == index)
             if len(tokens):
-                y = self.linear(self.linear(x[tokens], gate_up), down)
+                y = self.linear(self.linear(x[tokens], up, norm=norm), down)
                 out[tokens] += shares[tokens, places, None] * y
         return out
 
@@ -158,6 +174,19 @@ class ReferenceModelOps(ModelOps, SplitOps):
 
     def _rotated(self, x: torch.Tensor, angles: torch.Tensor | None) -> torch.Tensor:
         return _rotate(x, angles)
+
+
+def _choose(keys: torch.Tensor, routing: Routing) -> torch.Tensor:
+    """The indices of each row's best `keys`, within its best groups."""
+
+    def ranked(values: torch.Tensor) -> torch.Tensor:
+        return values.argsort(dim=1, descending=True, stable=True)
+
+    if routing.top_groups < routing.groups:
+        grouped = keys.reshape(len(keys), routing.groups, -1)
+        places = ranked(grouped.topk(2).values.sum(2)).argsort(1)
+        keys = grouped.masked_fill(places[:, :, None] >= routing.top_groups, -math.inf).flatten(1)
+    return ranked(keys)[:, : routing.top_k]
 
 
 def _slots(blocks: torch.Tensor, positions: torch.Tensor, block_size: int) -> torch.Tensor:

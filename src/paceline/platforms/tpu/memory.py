@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
+from paceline.platforms.mixture import Mixture
 from paceline.platforms.ops import Fetch, MemoryOps
-from paceline.platforms.tensors import Activation, AttentionSpec, Routing
+from paceline.platforms.tensors import Activation, AttentionSpec
 from paceline.platforms.tpu import graph
 from paceline.platforms.tpu.buckets import padded
 from paceline.platforms.tpu.cells import Cell
@@ -53,19 +54,28 @@ class TpuMemoryOps(MemoryOps):
         for old, new in zip(jax.tree.leaves(target), jax.tree.leaves(source), strict=True):
             old.array = new.array
 
-    def pack_experts(
-        self,
-        router: torch.Tensor,
-        gate_ups: Sequence[Weights],
-        downs: Sequence[Weights],
-        routing: Routing,
-    ) -> Experts:
-        def stacked(weights: Sequence[Weights], activation: Activation | None) -> Matrix:
-            matrices = [self._host_matrix(weight, None, activation) for weight in weights]
+    def pack_experts(self, mixture: Mixture) -> Experts:
+        def stacked(
+            weights: Sequence[Weights], biases: torch.Tensor | None, activation: Activation | None
+        ) -> Matrix:
+            matrices = [
+                self._host_matrix(weight, None if biases is None else biases[index], activation)
+                for index, weight in enumerate(weights)
+            ]
             return self._put(jax.tree.map(lambda *parts: np.stack(parts), *matrices))
 
-        gate_up, down = stacked(gate_ups, "silu_gate"), stacked(downs, None)
-        return Experts(self.pack_linear(router), gate_up, down, routing)
+        router, vectors = mixture.router, (mixture.router.selection_bias, mixture.router.factors)
+        dtype = torch.float32 if router.routing.sigmoid else self._torch_dtype
+        bias = None if router.bias is None else _to_numpy(router.bias.to(dtype))
+        selection_bias, factors = (None if v is None else self.pack_vector(v) for v in vectors)
+        return Experts(
+            self._put(Matrix(_to_numpy(router.matrix.to(dtype)), bias)),
+            stacked(mixture.ups, mixture.up_biases, mixture.activation),
+            stacked(mixture.downs, mixture.down_biases, None),
+            selection_bias,
+            factors,
+            router.routing,
+        )
 
     def pack_vector(self, values: torch.Tensor) -> Cell:
         array = _to_numpy(values.float())

@@ -6,6 +6,7 @@ from typing import Any
 
 from paceline.ops import keep_columns
 from paceline.ops.gates import GateFunction, apply_gates
+from paceline.platforms.mixture import Routed
 from paceline.platforms.ops import ModelOps
 from paceline.platforms.tensors import (
     AttentionLayer,
@@ -20,7 +21,7 @@ from paceline.platforms.tpu.buckets import bucket
 from paceline.platforms.tpu.cells import Cell
 from paceline.platforms.tpu.device import Device
 from paceline.platforms.tpu.programs import attention, layers
-from paceline.platforms.tpu.programs.experts import Experts, mix_experts
+from paceline.platforms.tpu.programs.experts import Experts, apply_experts, route
 from paceline.platforms.tpu.programs.layers import Matrix
 from paceline.platforms.tpu.programs.tables import gather_inputs
 from paceline.platforms.tpu.programs.work import AttentionPlan
@@ -76,8 +77,22 @@ class TpuModelOps(ModelOps):
     ) -> Cell:
         return self._device.run(layers.linear, x, weight, norm, residual)[0].showing(len(x))
 
-    def mix_experts(self, x: Cell, experts: Experts, *, norm: Norm, residual: Cell) -> Cell:
-        return self._device.run(mix_experts, x, experts, norm, residual)[0].showing(len(x))
+    def route(self, x: Cell, experts: Experts, *, norm: Norm) -> Routed:
+        normed, *rest = (cell.showing(len(x)) for cell in self._device.run(route, x, experts, norm))
+        return Routed(normed, None, *rest)
+
+    def apply_experts(
+        self,
+        routed: Routed,
+        experts: Experts,
+        held: range,
+        *,
+        residual: Cell | None,
+        shared: Cell | None = None,
+    ) -> Cell:
+        """A TPU does not split a model, so it holds every expert."""
+        [out] = self._device.run(apply_experts, routed, experts, residual, shared)
+        return out.showing(len(routed.x))
 
     def logits(
         self, x: Cell, weight: Matrix, *, norm: Norm | None, softcap: float | None = None

@@ -7,11 +7,21 @@ static void test_experts(int tokens, int experts, int top_k, int width) {
     logits[tokens * experts - 1] = NAN;
     Choice *choices = garbage(count * sizeof(Choice));
     float *copy = memcpy(zeros(4 * tokens * experts), logits, 4 * tokens * experts);
-    ChooseExperts choose = {choices, copy, experts, top_k, false};
+    ChooseExperts choose = {.chosen = garbage(4 * count),
+                            .shares = garbage(4 * count),
+                            .logits = copy,
+                            .experts = experts,
+                            .top_k = top_k,
+                            .groups = 1,
+                            .top_groups = 1,
+                            .workspace = {garbage(4 * (experts + 1)), 0}};
     RUN_PLAIN(choose_experts, tokens, choose);
     GroupChoices group = {choices,
+                          choose.chosen,
+                          choose.shares,
                           count,
                           top_k,
+                          0,
                           experts,
                           garbage(num_runs * sizeof(RowRun)),
                           garbage(4 * count),
@@ -29,7 +39,8 @@ static void test_experts(int tokens, int experts, int top_k, int width) {
                      .matrix = stack.matrix};
     linear.matrix.outputs = width;
     RUN(linear, num_runs * panel_count(&linear.matrix), linear);
-    SumExperts sum = {garbage(4 * tokens * width), x, linear.out, width, top_k, choices};
+    SumExperts sum = {
+        garbage(4 * tokens * width), x, linear.out, width, top_k, choices, NULL, NULL};
     RUN(sum_experts, tokens, sum);
 
     for (int i = 0; i < (tokens - 1) * width; i++) {

@@ -79,6 +79,7 @@ static double plain_function(Function function, double x) {
     switch (function) {
     case SILU: return x / (1 + exp(-x));
     case GELU_TANH: return x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
+    case RELU2: return x < 0 ? 0 : x * x;
     case GELU: return x / 2 * erfc(-x / M_SQRT2);
     default: return x;
     }

@@ -24,7 +24,7 @@ static void test_exponential(void) {
 
 static void test_functions(void) {
     for (float x = -70; x < 70; x += 0.0137f) {
-        for (Function function = IDENTITY; function <= GELU; function++)
+        for (Function function = IDENTITY; function <= RELU2; function++)
             CHECK_CLOSE(activate(function, splat(x))[1], plain_function(function, x), 3e-7);
         CHECK_CLOSE(soft_cap(splat(x), 30)[1], 30 * tanh(x / 30.0), 1e-6);
     }

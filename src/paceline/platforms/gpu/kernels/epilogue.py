@@ -50,9 +50,25 @@ def _apply(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
         x *= tl.sigmoid(1.5957691216 * (x + 0.044715 * x * x * x))
     elif FUNCTION == "gelu":
         x *= 0.5 + 0.5 * tl.erf(x * 0.7071067812)
+    elif FUNCTION == "relu2":
+        x = tl.where(x < 0, 0.0, x * x)
     elif FUNCTION is not None:
         x = soft_cap(x, FUNCTION)
     return x
+
+
+@triton.constexpr_function
+def _is_clamped(function: object) -> bool:
+    """A `ClampedGate` arrives as the tuple of its fields."""
+    return not isinstance(function, str)
+
+
+@triton.jit
+def _clamped_gate(gate: tl.tensor, up: tl.tensor, FIELDS: tl.constexpr) -> tl.tensor:
+    """NaN passes through the limits."""
+    gate = tl.where(gate > FIELDS[0], FIELDS[0], gate)
+    up = tl.where(up > FIELDS[1], FIELDS[1], tl.where(up < -FIELDS[1], -FIELDS[1], up))
+    return gate * tl.sigmoid(FIELDS[2] * gate) * (up + FIELDS[3])
 
 
 @triton.jit
@@ -70,7 +86,10 @@ def store_activated(
     WIDTH: tl.constexpr = N // 2 if GATED else N
     if GATED:
         gate, up = tl.split(tl.reshape(y, (y.shape[0], y.shape[1] // 2, 2)))
-        y = _apply(gate, FUNCTION) * up
+        if _is_clamped(FUNCTION):
+            y = _clamped_gate(gate, up, FUNCTION)
+        else:
+            y = _apply(gate, FUNCTION) * up
     else:
         y = _apply(y, FUNCTION)
     columns = tile * y.shape[1] + tl.arange(0, y.shape[1])[None, :]

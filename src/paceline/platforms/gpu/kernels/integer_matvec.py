@@ -109,7 +109,10 @@ def integer_matvec(
     lines = lines.to(tl.int64)[None, :, None]
     if experts is not None:
         await_inputs(PDL)
-        lines += tl.load(experts + tl.program_id(1)) * N
+        first_line = tl.load(experts + tl.program_id(1)) * N
+        lines += first_line
+        if bias is not None:
+            bias += first_line
         row += tl.program_id(1)
         x += tl.program_id(1) // FANOUT * K
     RUNS: tl.constexpr = BLOCK_K // RUN

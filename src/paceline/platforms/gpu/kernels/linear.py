@@ -1,7 +1,7 @@
 """Matrix products, for weights of any format. An argument that is None switches its stage off.
 
-Experts' weights are stacked, N rows for each. A pair is a token and one of its experts, and
-FANOUT pairs in a row read the same input.
+Experts' weights and biases are stacked, N rows for each. A pair is a token and one of its experts,
+and FANOUT pairs in a row read the same input.
 """
 
 import triton
@@ -49,7 +49,10 @@ def matvec(
     lines = tl.minimum(features, N - 1).to(tl.int64)
     if experts is not None:
         await_inputs(PDL)
-        lines += tl.load(experts + tl.program_id(1)) * N
+        first_line = tl.load(experts + tl.program_id(1)) * N
+        lines += first_line
+        if bias is not None:
+            bias += first_line
         row += tl.program_id(1)
         x += tl.program_id(1) // FANOUT * K
     k = tl.arange(0, BLOCK_K)[None, :]
@@ -184,6 +187,7 @@ def grouped_matmul(
     weight: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     order: tl.tensor,
     groups: tl.tensor,
@@ -211,4 +215,6 @@ def grouped_matmul(
         y = _multiply(
             x + pairs // FANOUT * K, real, weight, scales, zeros, lines, K, GROUP, BLOCK_K
         )
+        if bias is not None:
+            y += tl.load(bias + lines).to(tl.float32)[None, :]
         store_activated(y, out, pairs, real, tile, N, FUNCTION, GATED)

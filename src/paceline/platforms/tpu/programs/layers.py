@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from paceline.platforms.tensors import Activation, Norm, is_gated
+from paceline.platforms.tensors import Activation, ClampedGate, Norm, is_gated
 from paceline.platforms.tpu.cells import program
 
 jax.tree_util.register_dataclass(Norm, data_fields=["weight", "bias"], meta_fields=["eps"])
@@ -18,6 +18,7 @@ _FUNCTIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
     "gelu": partial(jax.nn.gelu, approximate=False),
     "gelu_tanh": partial(jax.nn.gelu, approximate=True),
+    "relu2": lambda x: jnp.square(jax.nn.relu(x)),
 }
 
 
@@ -72,6 +73,10 @@ def project(x: Array, weight: Matrix, residual: Array | None = None) -> Array:
     y = _add(_add(matmul(x, weight.floats().astype(x.dtype), 1), weight.bias), residual)
     if weight.activation is None:
         return y
+    if isinstance(weight.activation, ClampedGate):
+        (gate, up), (gate_limit, up_limit, slope, offset) = jnp.split(y, 2, 1), weight.activation
+        gate, up = jnp.minimum(gate, gate_limit), jnp.clip(up, -up_limit, up_limit)
+        return gate * jax.nn.sigmoid(slope * gate) * (up + offset)
     function = _FUNCTIONS[weight.activation.removesuffix("_gate")]
     if is_gated(weight.activation):
         gate, up = jnp.split(y, 2, axis=1)

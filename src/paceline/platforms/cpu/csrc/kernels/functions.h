@@ -3,7 +3,12 @@
 
 #include "vector.h"
 
-typedef enum { IDENTITY, SILU, GELU_TANH, GELU } Function;
+typedef enum { IDENTITY, SILU, GELU_TANH, GELU, RELU2, CLAMPED_GATE } Function;
+
+/* See platforms/tensors.py. */
+typedef struct {
+    double gate_limit, up_limit, slope, offset;
+} ClampedGate;
 
 /* x / (1 + e^-t) */
 INLINE vec times_sigmoid(vec x, vec t) {
@@ -27,8 +32,17 @@ INLINE vec activate(Function function, vec x) {
     case SILU: return times_sigmoid(x, x);
     case GELU_TANH: return times_sigmoid(x, 1.59576912f * (x + 0.044715f * x * x * x));
     case GELU: return gelu(x);
+    case RELU2: return blend(x < 0.0f, splat(0), x * x);
     default: return x;
     }
+}
+
+/* NaN passes through the limits. */
+INLINE vec clamped_gate(const ClampedGate *clamps, vec gate, vec up) {
+    vec top = splat(clamps->gate_limit), limit = splat(clamps->up_limit);
+    gate = blend(gate > top, top, gate);
+    up = blend(up > limit, limit, blend(up < -limit, -limit, up));
+    return times_sigmoid(gate, (float)clamps->slope * gate) * (up + (float)clamps->offset);
 }
 
 /* cap * tanh(x / cap). Near zero, where the exponential form cancels, a series takes over. */

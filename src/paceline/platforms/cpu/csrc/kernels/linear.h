@@ -11,12 +11,13 @@ typedef struct {
     int64_t terms; /* of those blocks */
     int64_t rows;
     int64_t num_runs; /* of rows: a tile or more, and few enough to stay in the cache */
-    /* If not NULL, these are the runs, and `matrix` is the first of a stack of experts. */
+    /* If not NULL, these are the runs, and `matrix` and `bias` start stacks of experts. */
     const RowRun *runs;
     Matrix matrix;
     const float *bias, *residual; /* either may be NULL */
     int64_t function;
-    double softcap; /* 0 for none */
+    double softcap;     /* 0 for none */
+    ClampedGate clamps; /* if that is the function */
 } Linear;
 
 enum { STREAM_AHEAD = 1024 /* bytes */ };
@@ -50,6 +51,10 @@ NOINLINE void finish_tile(const Linear *a, int64_t row, int rows, int64_t panel,
         if (a->bias) y = sum(y, load_pair(FLOAT32, (const char *)(a->bias + panel * PANEL)));
         if (a->residual) y = sum(y, load_residual(a, row + r, output));
         float *out = a->out + (row + r) * a->matrix.outputs + output;
+        if (a->function == CLAMPED_GATE) {
+            store_up_to(out, left, clamped_gate(&a->clamps, y.first, y.second));
+            continue;
+        }
         y.first = finish_vector(a, y.first);
         store_up_to(out, left, a->matrix.gated ? y.first * y.second : y.first);
         if (!a->matrix.gated && left > LANES)
@@ -127,7 +132,9 @@ KERNEL(linear, Linear) { /* a task per run of rows and panel */
         RowRun run = run_of(a, number);
         const char *panels = a->matrix.panels + run.expert * count * panel_size(&a->matrix);
         int64_t first = max(begin - number * count, 0), last = min(end - number * count, count);
-        if (run.count > TILE_ROWS) reuse_panels(a, run, panels, first, last);
-        else if (run.count) stream_panels(a, run, panels, first, last);
+        Linear own = *a;
+        if (own.bias) own.bias += run.expert * count * PANEL;
+        if (run.count > TILE_ROWS) reuse_panels(&own, run, panels, first, last);
+        else if (run.count) stream_panels(&own, run, panels, first, last);
     }
 }

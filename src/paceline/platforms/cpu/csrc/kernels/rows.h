@@ -64,6 +64,7 @@ typedef struct {
     const float *results;  /* a row for each choice */
     int64_t width, top_k;
     const Choice *choices;
+    const float *shared, *gates; /* a row and a factor for each token; either may be NULL */
 } SumExperts;
 
 KERNEL(sum_experts, SumExperts) { /* a task per token */
@@ -71,6 +72,8 @@ KERNEL(sum_experts, SumExperts) { /* a task per token */
         float *out = a->out + token * a->width;
         if (a->residual) memcpy(out, a->residual + token * a->width, a->width * sizeof(float));
         else memset(out, 0, a->width * sizeof(float));
+        if (a->shared)
+            add_scaled(out, a->shared + token * a->width, a->width, a->gates ? a->gates[token] : 1);
         for (int64_t rank = 0; rank < a->top_k; rank++) {
             Choice choice = a->choices[token * a->top_k + rank];
             if (choice.expert < 0) continue;

@@ -1,0 +1,154 @@
+"""A mixture of experts, with the shared expert and the latent projections that it may have."""
+
+from typing import Any
+
+from paceline.models.layers.base import Forward, Layer, Scope
+from paceline.models.layers.feed_forward import Mlp, read_activation
+from paceline.models.layers.router import Router
+from paceline.models.layers.weights import Linear, MatrixWeight, Norm
+from paceline.models.loading.loader import Loader
+from paceline.models.loading.shard import Cut
+from paceline.platforms.expert_dispatch import choose_method
+from paceline.platforms.mixture import Mixture, Routed
+from paceline.platforms.split_ops import ExpertSpread
+from paceline.platforms.tensors import Activation, Tensor, is_gated
+from paceline.platforms.weights import Weights, as_floats, format_of, stack_rows
+
+
+class Experts(MatrixWeight, Layer):
+    """x + shared(norm(x)) + the mixture of MLPs that the router picks for norm(x).
+
+    Ranks share out whole experts under expert parallelism, and otherwise each expert's columns.
+    They always share out the columns of the shared expert, which LoRA can adapt.
+    """
+
+    def __init__(
+        self,
+        at: Scope,
+        norm: Norm,
+        router: Router,
+        *,
+        inner: int | None = None,
+        activation: Activation | None = None,
+        shared: Mlp | None = None,
+        width: int | None = None,
+        separate: tuple[str, ...] | None = ("gate_proj", "up_proj", "down_proj"),
+        stacked: tuple[str, ...] = ("experts.gate_up_proj", "experts.down_proj"),
+    ) -> None:
+        """A checkpoint has `separate` modules for each expert, or `stacked` tensors for all.
+
+        In both lists, the last name is the down projection's, and the others are as `Mlp`'s `up`.
+        `shared` has no norm of its own. `width` is that of the experts' inputs and outputs.
+        """
+        shard, count = at.shard, router.count
+        self.norm, self.router, self.shared = norm, router, shared
+        self.activation = activation or read_activation(at, "silu_gate", "gelu_tanh_gate")
+        self._spread = ExpertSpread(count, router.routing.top_k, shard.experts(count))
+        self.held, self._method = self._spread.held[shard.place.shard], shard.expert_method
+        self.width, self.inner = width or at.width, inner or at.config.size("intermediate_size")
+        self.columns = range(self.inner)  # of each expert, those that this rank holds
+        if not shard.spreads_experts:
+            self.columns = shard.inner(self.inner, "columns in an expert")
+        self._separate, self._stacked = separate, stacked
+        self.sources = (at.name,)
+        each = (2 + is_gated(self.activation)) * self.width * len(self.columns)
+        self.size = router.size + len(self.held) * each
+
+    def __call__(self, x: Tensor, step: Forward) -> Tensor:
+        return self.mixture(x, step, residual=x)
+
+    def mixture(self, x: Tensor, step: Forward, residual: Tensor | None = None) -> Tensor:
+        """`residual` plus what the experts give, summed over ranks. Only it may be overwritten."""
+        routed, shared = self._route(x, step), None
+        if self.shared is not None:
+            inner = self.shared.up(routed.x, step, self.norm if routed.norm else None)
+            shared = self.shared.down(inner, step)
+        return self._apply(routed, step, residual, shared)
+
+    def _route(self, x: Tensor, step: Forward) -> Routed:
+        """The result's norm is this layer's, or None if that has been applied."""
+        if self.router.norm is None:
+            return step.ops.route(x, self.packed, norm=self.norm.packed)
+        routed = step.ops.route(x, self.packed, norm=self.router.norm.packed)
+        return routed._replace(x=x, norm=self.norm.packed)
+
+    def _apply(
+        self, routed: Routed, step: Forward, residual: Tensor | None, shared: Tensor | None
+    ) -> Tensor:
+        ops, group, packed = step.ops, step.group, self.packed
+        if group is None:
+            return ops.apply_experts(routed, packed, self.held, residual=residual, shared=shared)
+        has_adapters = step.adapter_slots is not None
+        method = choose_method(group, routed, self._spread, self._method, has_adapters)
+        return method(group, routed, packed, self._spread, residual, shared)
+
+    def load(self, loader: Loader) -> None:
+        mixture = self.read(loader)
+        self._keep_format(mixture.ups[0], mixture.downs[0])
+        if self.packed is None:
+            self.packed = loader.ops.pack_experts(mixture)
+        else:
+            loader.ops.repack_experts(self.packed, mixture)
+        if len(self.held) < self.router.count:
+            loader.checkpoint.pass_over(f"{self.sources[0]}.experts.")
+
+    def read(self, loader: Loader) -> Mixture:
+        """The router, and this rank's part of the experts."""
+        [at], cut = self.sources, Cut((range(self.width),), self.columns)
+        if self._separate is None or f"{at}.{self._stacked[0]}" in loader.checkpoint:
+            *names, down = (f"{at}.{name}" for name in self._stacked)
+            ups = self._read_stacked_ups(loader, names)
+            downs = loader.matrices(
+                down, (self.router.count, self.width, self.inner), self.held, cut
+            )
+        else:
+            ups, downs, up_cut = [], [], self._up_cut(1 + is_gated(self.activation))
+            for expert in self.held:
+                *names, down = (f"{at}.experts.{expert}.{name}" for name in self._separate)
+                ups.append(loader.matrix(dict.fromkeys(names, self.inner), self.width, up_cut))
+                downs.append(loader.matrix({down: self.width}, self.inner, cut))
+        router = self.router.read(loader)
+        return Mixture(router, _in_one_format(ups), _in_one_format(downs), self.activation)
+
+    def _read_stacked_ups(self, loader: Loader, names: list[str]) -> list[Weights]:
+        parts = (1 + is_gated(self.activation)) // len(names)  # in each tensor
+        shape, cut = (self.router.count, parts * self.inner, self.width), self._up_cut(parts)
+        stacks = [loader.matrices(name, shape, self.held, cut) for name in names]
+        return [stack_rows(matrices) for matrices in zip(*stacks, strict=True)]
+
+    def _up_cut(self, parts: int) -> Cut:
+        """This rank's rows of a matrix that has so many `parts` of `inner` rows."""
+        own, size = self.columns, parts * self.inner
+        if len(own) == self.inner:
+            return Cut.whole(size, self.width)
+        rows = (range(at + own.start, at + own.stop) for at in range(0, size, self.inner))
+        return Cut(tuple(rows), range(self.width))
+
+
+class LatentExperts(Experts):
+    """Experts that work in a narrower space. The router and the shared expert read the stream."""
+
+    def __init__(
+        self, at: Scope, norm: Norm, router: Router, *, width: int, bias: bool, **settings: Any
+    ) -> None:
+        """`bias` is for the two projections, which every rank holds whole."""
+        super().__init__(at, norm, router, width=width, **settings)
+
+        def projection(name: str, outputs: int, inputs: int) -> Linear:
+            return Linear({(at / name).name: outputs}, inputs, Cut.whole(outputs, inputs), bias)
+
+        self.narrow = projection("fc1_latent_proj", width, at.width)
+        self.widen = projection("fc2_latent_proj", at.width, width)
+
+    def __call__(self, x: Tensor, step: Forward) -> Tensor:
+        routed = self._route(x, step)
+        norm = self.norm if routed.norm else None
+        latent = routed._replace(x=self.narrow(routed.x, step, norm), norm=None)
+        if self.shared is not None:
+            x = self.shared.down.add_to(x, self.shared.up(routed.x, step, norm), step)
+        return self.widen(self._apply(latent, step, None, None), step, residual=x)
+
+
+def _in_one_format(matrices: list[Weights]) -> list[Weights]:
+    """A quantizer can leave out an expert that its samples never reached. Then all are widened."""
+    return matrices if len(set(map(format_of, matrices))) == 1 else [*map(as_floats, matrices)]
