@@ -40,6 +40,7 @@ def test_windows_caps_partial_rotation_and_no_mask(rig, dim, block_size, setting
     [
         (AttentionSpec(6, 2, 24, 0.2, has_sinks=True), None, False),
         (AttentionSpec(4, 2, 64, 0.125, window=21, has_sinks=True), 16, True),
+        (AttentionSpec(4, 2, 48, 0.125, value_padding=18), 16, True),
         (AttentionSpec(2, 1, 512, 1 / 24, window=300), 128, True),
     ],
 )
@@ -53,6 +54,12 @@ def test_a_sequence_reads_blocks_that_a_prefill_of_the_same_step_writes(rig):
 
 def test_block_tables_share_memory_and_freed_blocks_are_not_read(rig):
     check_shared_memory_and_freed_blocks(rig, 16)
+
+
+def test_layers_of_different_shapes_share_memory(rig):
+    if rig.name in ("tpu", "ascend"):
+        pytest.skip("such models get one block table")
+    check_shared_memory_and_freed_blocks(rig, 16, is_overlaid=True)
 
 
 def test_gather_inputs(rig):

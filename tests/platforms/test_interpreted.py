@@ -40,6 +40,7 @@ def test_every_portable_kernel_agrees_with_the_reference_in_the_interpreter(monk
     model.check_embed_take_and_first_rows(rig)
     model.check_op(rig, "keep_columns")
     model.check_op(rig, "apply_gates")
+    model.check_op(rig, "add_branches")
     experts.check_mix_experts(rig, 6, 5, Routing(2, True))
 
     for check in (sampling.check_mask_and_bias, sampling.check_penalties):

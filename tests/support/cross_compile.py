@@ -24,7 +24,7 @@ from paceline.conformance.experts import mixture
 from paceline.conformance.rig import Rig
 from paceline.models import find_model
 from paceline.models.loading.checkpoint import DummyCheckpoint
-from paceline.ops import apply_gates, keep_columns
+from paceline.ops import add_branches, apply_gates, keep_columns
 from paceline.platforms.gpu.launcher import Launcher
 from paceline.platforms.gpu.rocm import AmdLauncher, fp8_type
 from paceline.platforms.mixture import Routing
@@ -102,6 +102,7 @@ def run_other_ops(ops, spec, tables, narrowest):
     x, ids = torch.zeros(2, 1024, dtype=torch.bfloat16), ops.upload(np.zeros(2, np.int32))
     keep_columns(ops, ops.take(x, ids), ids, width=16)
     apply_gates(ops, x, x, start=0, run=1, function="softplus")
+    add_branches(ops, x, x.float(), x, x, run=1024, eps=1e-6)
     ops.following_tokens(tables, BatchShape(2, 2, 0))
     ops.copy_columns(x, x)
     ops.spread_logits(x.float(), ids)

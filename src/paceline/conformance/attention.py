@@ -39,7 +39,7 @@ class Paged:
         rotated: int | None = None,
         is_extended: bool = False,
     ) -> None:
-        """If extended, it norms values and scales queries. That needs `qk_norm`."""
+        """If extended, it norms values, and scales them and queries. That needs `qk_norm`."""
         self.rig, self.ops, self.seed, self.is_extended = rig, ops, 0, is_extended
         dim, max_len = attention.head_dim, max(lengths)
         pairs = torch.arange(0, dim if rotated is None else rotated, 2)
@@ -51,9 +51,11 @@ class Paged:
             sinks = np.r_[-np.inf, np.linspace(6, -1, attention.num_heads - 1)]
             self.layer = replace(self.layer, sinks=ops.upload(sinks.astype(np.float32)))
         if is_extended:
-            gain = ops.pack_vector(rig.random(dim, seed=3, scale=0.3, mean=1.2))
+            gain = ops.pack_vector(rig.random(attention.value_dim, seed=3, scale=0.3, mean=1.2))
             scales = ops.upload((1 - np.arange(max_len) % 5 / 8).astype(np.float32))
-            self.layer = replace(self.layer, v_norm=Norm(gain, 1e-3), query_scales=scales)
+            self.layer = replace(
+                self.layer, v_norm=Norm(gain, 1e-3), query_scales=scales, value_scale=0.75
+            )
         needs = [-(-length // block_size) for length in lengths]
         free = random.Random(0).sample(range(sum(needs)), sum(needs))
         self.cache = ops.new_cache(attention, len(free), block_size)
@@ -174,6 +176,7 @@ def cases(platform: Platform, backend: AttentionBackend) -> Iterator[Case]:
         extended = partial(check_steps, block_size=usual, qk_norm=True, is_extended=True)
         for attention, rotated in (
             (AttentionSpec(6, 2, 64, 0.125, window=21, has_sinks=True), None),
+            (AttentionSpec(4, 2, 192, 1 / 14, value_padding=64), 64),
             (AttentionSpec(4, 2, 256, 1 / 16), 64),
             (AttentionSpec(2, 1, 512, 1 / 24), 128),
         ):

@@ -20,12 +20,20 @@ from paceline.worker.rows import RowWriter
 _WINDOW = 21
 
 
-def check_shared_memory_and_freed_blocks(rig: Rig, block_size: int) -> None:
-    """Row 2 fills its blocks with NaN, and one of them replaces each block that a window frees."""
+def check_shared_memory_and_freed_blocks(
+    rig: Rig, block_size: int, is_overlaid: bool = False
+) -> None:
+    """Row 2 fills its blocks with NaN, and one of them replaces each block that a window frees.
+
+    If overlaid, table 0 has two layers with heads of another size, side by side in its blocks.
+    """
     long = block_size + _WINDOW + 9
     width = -(-(long + 12) // block_size)
     windows = None, _WINDOW, _WINDOW
-    specs = [AttentionSpec(2, 1, 32, 0.2, window) for window in windows]
+    bundles = [[AttentionSpec(4, 2, 32, 0.2, window)] for window in windows]
+    if is_overlaid:
+        bundles[0] = [AttentionSpec(2, 1, 64, 0.125), AttentionSpec(2, 1, 16, 0.25)]
+    specs = [*bundles[0], *bundles[1]]
     blocks = random.Random(0).sample(range(9 * width), 9 * width)
     runs = [
         NewBlocks(row, table, 0, tuple(blocks.pop() for _ in range(width)))
@@ -34,7 +42,15 @@ def check_shared_memory_and_freed_blocks(rig: Rig, block_size: int) -> None:
     ]
 
     def procedure(ops: Ops) -> Sequence[Tensor]:
-        memory = ops.new_cache(specs[0], 9 * width, block_size)
+        if is_overlaid:
+            memory = ops.new_overlaid_caches(bundles, 9 * width, block_size)
+        else:
+            memory = [[ops.new_cache(specs[0], 9 * width, block_size)]] * 3
+        layers = [
+            (AttentionLayer(one, None), SharedCache(own, table))
+            for table, bundle in enumerate(bundles)
+            for one, own in zip(bundle, memory[table], strict=True)
+        ]
         writer = RowWriter(ops, 5, width * block_size, block_size, windows)
         new_rows = [NewRow(row, [0], 1, 0, spec()) for row in range(3)]
         writer.apply(StepPlan(new_rows=new_rows, new_blocks=runs))
@@ -43,11 +59,10 @@ def check_shared_memory_and_freed_blocks(rig: Rig, block_size: int) -> None:
             writer.apply(StepPlan(list(counts), list(counts.values())))
             tokens, seqs, prefills = shape_of(list(counts.values()))
             shape = BatchShape(tokens + padding, seqs + padding, prefills and prefills + padding)
-            batch = ops.gather_inputs(writer.tables, shape, specs[:2])
+            batch = ops.gather_inputs(writer.tables, shape, specs)
             results = []
-            for table, layer in enumerate(AttentionLayer(one, None) for one in specs):
-                values = rig.random(shape.num_tokens, 4 * 32, seed=tokens + table) * scale
-                cache = SharedCache(memory, table)
+            for seed, (layer, cache) in enumerate(layers, tokens):
+                values = rig.random(shape.num_tokens, layer.num_columns, seed=seed) * scale
                 out = ops.attention(ops.pack_activations(values), layer, cache, batch)
                 results.append(ops.first_rows(out, tokens))
             return results

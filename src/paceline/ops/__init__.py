@@ -3,16 +3,18 @@
 The ops that every platform must have are the methods of `paceline.platforms.ops.Ops`.
 """
 
+from paceline.ops.branches import add_branches
 from paceline.ops.columns import clamp, keep_columns
 from paceline.ops.gates import apply_gates
 from paceline.ops.op import Op, op, running_plainly
 from paceline.ops.recurrent import delta_rule, mamba2, plan_states, short_conv
 
-ALL = (apply_gates, clamp, keep_columns, plan_states, short_conv, delta_rule, mamba2)
+ALL = (add_branches, apply_gates, clamp, keep_columns, plan_states, short_conv, delta_rule, mamba2)
 
 __all__ = [
     "ALL",
     "Op",
+    "add_branches",
     "apply_gates",
     "clamp",
     "delta_rule",

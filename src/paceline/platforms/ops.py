@@ -105,6 +105,16 @@ class MemoryOps(ABC):
     def new_cache(self, spec: AttentionSpec, num_blocks: int, block_size: int) -> LayerCache:
         """Reserve one layer's cache. Slots not yet written may hold anything, NaN included."""
 
+    def new_overlaid_caches(
+        self, bundles: Sequence[Sequence[AttentionSpec]], num_blocks: int, block_size: int
+    ) -> list[list[LayerCache]]:
+        """A cache for each spec, all in one allocation whose blocks fit the largest bundle.
+
+        A bundle's layers lie side by side in a block, and different bundles lie over each other.
+        Only platforms with `has_overlaid_caches` are asked.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has no overlaid caches")
+
     @abstractmethod
     def zeros(self, shape: tuple[int, ...], dtype: type[np.int32] | type[np.float32]) -> Tensor:
         """Make a table at a fixed address."""
@@ -251,7 +261,7 @@ class ModelOps(ABC):
         """Norm and rotate Q and K, store K and V, and attend through the cache.
 
         `qkv` is [T, layer.num_columns] and may be overwritten. With extended attention it may have
-        further columns, which are left alone. The result is [T, heads * head_dim], undefined for
+        further columns, which are left alone. The result is [T, heads * value_dim], undefined for
         padding. A sequence may read blocks that a prefill of the same step writes.
         """
 

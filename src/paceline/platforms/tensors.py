@@ -56,6 +56,13 @@ class AttentionSpec:
     softcap: float | None = None  # scaled scores become softcap * tanh(score / softcap)
     causal: bool = True  # if not, a token sees all of its sequence so far; never with a window
     has_sinks: bool = False  # see `AttentionLayer.sinks`
+    value_padding: int = (
+        0  # values lack so many of a head's dimensions; zeros fill them in the cache
+    )
+
+    @property
+    def value_dim(self) -> int:
+        return self.head_dim - self.value_padding
 
 
 @dataclass(frozen=True)
@@ -75,6 +82,7 @@ class AttentionLayer:
     sinks: Tensor | None = None
     v_norm: Norm | None = None  # RMS, per head; only beside the other two, and with their eps
     query_scales: Tensor | None = None  # float32 [positions]: multiplies the queries there
+    value_scale: float = 1.0  # multiplies the values, after their norm
     # If not, there are only queries: another layer has already stored this step's keys and values
     # in the same cache. The norms of keys and values are then ignored.
     stores: bool = True
@@ -83,7 +91,8 @@ class AttentionLayer:
     def num_columns(self) -> int:
         """Of the queries, keys and values together."""
         spec = self.spec
-        return (spec.num_heads + 2 * spec.num_kv_heads * self.stores) * spec.head_dim
+        stored = spec.num_kv_heads * (spec.head_dim + spec.value_dim) if self.stores else 0
+        return spec.num_heads * spec.head_dim + stored
 
 
 class ScheduleColumn(IntEnum):

@@ -35,6 +35,8 @@ class Attention(Layer):
         output_bias: bool | None = None,
         head_norm: NormKind | None = None,
         norms_values: bool = False,
+        value_dim: int | None = None,
+        value_scale: float = 1.0,
         output_norm: Norm | None = None,
         rotary: Literal["whole", "partial"] | None = "whole",
         scale: float | None = None,
@@ -51,45 +53,56 @@ class Attention(Layer):
         """The heads' sizes, the rotation and, by default, the biases come from the config.
 
         `head_norm` norms each head's queries and keys, and `norms_values` adds a norm with no gain
-        for the values. A "partial" `rotary` lets the config's partial_rotary_factor leave a part
-        of each head still. `sinks` names a tensor. `qkv` may name one fused module, or two if the
-        keys' module gives the values too. With a `source`, the layer has only queries, and reads
-        the cache of that earlier layer, which has the same settings.
+        for the values. A `value_dim` is at most the heads' size. A "partial" `rotary` lets the
+        config's partial_rotary_factor leave a part of each head still. `sinks` names a tensor.
+        `qkv` may name one fused module, or two if the keys' module gives the values too. With a
+        `source`, the layer has only queries, and reads the cache of that earlier layer, which has
+        the same settings.
         """
         num_heads, num_kv_heads, dim = head_sizes(at)
         bias = bool(at.config.get("attention_bias")) if bias is None else bias
         output_bias = bias if output_bias is None else output_bias
         self.heads = heads = at.shard.heads(num_heads, num_kv_heads)
-        q, k = (_columns(run, dim) for run in (heads.queries, heads.keys))
-        self.parts = [(num_heads * dim, q), (num_kv_heads * dim, k), (num_kv_heads * dim, k)]
-        self._gate, self._stores = gate, source is None
+        value_dim = value_dim or dim
+        q, k, v = (
+            _columns(heads.queries, dim),
+            _columns(heads.keys, dim),
+            _columns(heads.keys, value_dim),
+        )
+        self.parts = [(num_heads * dim, q), (num_kv_heads * dim, k), (num_kv_heads * value_dim, v)]
+        self._gate, self._stores, self._value_scale = gate, source is None, value_scale
         rotation = read_rotary(at.config, dim, rotary == "partial") if rotary else None
         order, gain = (rotation.order, rotation.gain) if rotation else (None, 1.0)
 
         self.norm = norm
-        self.qkv = self._projection(at, qkv, bias, order)
+        self.qkv = self._projection(at, qkv, bias, value_dim, order)
         normed = "qk" if self._stores else "q"
         self.head_norms = [head_norm(at / f"{x}_norm", dim) for x in normed] if head_norm else []
         for one in self.head_norms:
             one.order = order
-        self.value_norm = BareNorm(at / "v_norm", dim) if norms_values and self._stores else None
+        self.value_norm = BareNorm(at / "v_norm", value_dim) if norms_values else None
         self.rotary = rotation and RotaryTable(rotation)
         self.query_scales = query_scales
         self.sinks = _Sinks(at, sinks, num_heads, heads.queries) if sinks else None
         if source is None:
             sizes, scale = (len(heads.queries), len(heads.keys), dim), scale or dim**-0.5
-            self.cache = KvCache(AttentionSpec(*sizes, scale, window, softcap, causal, bool(sinks)))
-            rows = slice(len(q), len(q) + 2 * len(k))
-            self.cache_scales = CacheScales(at, self.qkv, norm, rows, gain)
+            spec = AttentionSpec(
+                *sizes, scale, window, softcap, causal, bool(sinks), dim - value_dim
+            )
+            self.cache = KvCache(spec)
+            sizes = len(q), len(k), len(v)
+            self.cache_scales = CacheScales(at, self.qkv, norm, sizes, (gain, value_scale))
             self.cache_scales.key_norm = self.head_norms[1] if head_norm else None
             self.cache_scales.value_norm = self.value_norm
         else:
             self.cache, self.cache_scales = source.cache, source.cache_scales
         self.apply_gates = apply_gates if gate else None
-        self.output = to_stream(at / output, num_heads * dim, q, output_bias)
+        own = _columns(heads.queries, value_dim)
+        self.output = to_stream(at / output, num_heads * value_dim, own, output_bias)
         self.output_norm = output_norm
         # Whether it needs `Feature.EXTENDED_ATTENTION`.
         self.is_extended = any([gate, sinks, norms_values, query_scales, source])
+        self.is_extended |= (value_dim, value_scale) != (dim, 1)
 
     def __call__(self, x: Tensor, step: Forward) -> Tensor:
         x, attended = step.trim(x, self.attend(self.project(x, step), step))
@@ -106,21 +119,26 @@ class Attention(Layer):
         extensions = self.sinks, self.value_norm, self.query_scales
         packed = (weight and weight.packed for weight in (*weights, *extensions))
         layer = AttentionLayer(self.cache.spec, *packed)
-        layer = layer if self._stores else replace(layer, stores=False)
+        layer = replace(layer, value_scale=self._value_scale, stores=self._stores)
         out = step.ops.attention(qkv, layer, step.caches[self.cache], step.batch)
         if (gate := self._gate) is None:
             return out
-        start, run = layer.num_columns, layer.spec.head_dim if gate.per_head else 1
+        start, run = layer.num_columns, layer.spec.value_dim if gate.per_head else 1
         return apply_gates(step.ops, out, qkv, start=start, run=run, function=gate.function)
 
     def _projection(
-        self, at: Scope, names: tuple[str, ...], bias: bool, order: torch.Tensor | None
+        self,
+        at: Scope,
+        names: tuple[str, ...],
+        bias: bool,
+        value_dim: int,
+        order: torch.Tensor | None,
     ) -> Linear:
         """One product for all, with its outputs in the order that `project` promises."""
         (num_heads, _, dim), own, gate = head_sizes(at), self.heads.queries, self._gate
         names = names if self._stores else names[:1]
         parts = self.parts[: (2 if len(names) == 2 else 3) if self._stores else 1]
-        num_parts, num_gates = len(parts), 1 if gate and gate.per_head else dim
+        num_parts, num_gates = len(parts), 1 if gate and gate.per_head else value_dim
         if gate and gate.module:
             if bias:
                 raise at.config.bad_field("attention_bias", True, f"false beside a {gate.module}")

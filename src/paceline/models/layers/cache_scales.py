@@ -25,13 +25,20 @@ class CacheScales(Weight):
     input can overflow: FP8 has a floating point, so such a margin costs almost no precision.
     """
 
-    def __init__(self, at: Scope, qkv: Linear, norm: Norm | None, rows: slice, gain: float) -> None:
-        """`qkv` reads through `norm`, and its `rows` are the keys and then the values.
+    def __init__(
+        self,
+        at: Scope,
+        qkv: Linear,
+        norm: Norm | None,
+        sizes: tuple[int, int, int],
+        gains: tuple[float, float],
+    ) -> None:
+        """`qkv` reads through `norm`, and starts with `sizes` queries, keys and values.
 
-        The rotation multiplies keys by `gain`.
+        Attention multiplies keys and values by `gains`.
         """
         self._at, self._qkv, self._norm = at.name, qkv, norm
-        self._rows, self._gain = rows, gain
+        self._sizes, self._gains = sizes, gains
         self.key_norm: Norm | None = None  # between the projection and the rotation
         self.value_norm: Norm | None = None
 
@@ -57,15 +64,18 @@ class CacheScales(Weight):
         if self._norm is None:
             return 0.0, 0.0
         (matrix, bias), (gain, shift) = self._qkv.read(loader), self._norm.read(loader)
-        rows = self._rows
+        rows = slice(self._sizes[0], sum(self._sizes))
         weights = as_floats(matrix[rows]).float()
         offsets = torch.zeros_like(weights[:, 0]) if bias is None else bias[rows].float()
         if shift is not None:
             offsets = offsets + weights @ shift.float()
         reach = (weights * gain).norm(dim=1) * math.sqrt(self._qkv.inputs) + offsets.abs()
-        key, value = reach.nan_to_num(0, 0).view(2, -1).amax(1).tolist()
+        key, value = (
+            float(x.max()) for x in torch.split(reach.nan_to_num(0, 0), [*self._sizes[1:]])
+        )
         key, value = (
             bound if norm is None else float(norm.read(loader)[0].abs().max()) * norm.width**0.5
             for bound, norm in ((key, self.key_norm), (value, self.value_norm))
         )
-        return key * math.sqrt(2) * self._gain, value  # a rotation mixes two elements
+        key *= math.sqrt(2)  # a rotation mixes two elements
+        return key * self._gains[0], value * self._gains[1]

@@ -6,6 +6,7 @@ import torch
 from torch.nn import functional
 
 from paceline.ops import keep_columns
+from paceline.ops.branches import add_branches
 from paceline.ops.gates import GateFunction, apply_gates
 from paceline.platforms.ascend.activations import activate
 from paceline.platforms.ascend.attention import Attention, PagedCache, capped, padded_heads
@@ -96,18 +97,20 @@ class AscendModelOps(ModelOps):
     ) -> torch.Tensor:
         cache, batch = select_table(cache, batch)
         spec = layer.spec
-        heads = torch.unflatten(qkv[:, : layer.num_columns], 1, (-1, spec.head_dim))
-        num_rotated = spec.num_heads + spec.num_kv_heads
-        qk = self._position(heads[:, :num_rotated], layer, batch)
+        rotated = (spec.num_heads + spec.num_kv_heads * layer.stores) * spec.head_dim
+        qk = self._position(torch.unflatten(qkv[:, :rotated], 1, (-1, spec.head_dim)), layer, batch)
         q = padded_heads(qk[:, : spec.num_heads])
         if layer.stores:
-            k, v = qk[:, spec.num_heads :], normalized(heads[:, num_rotated:], layer.v_norm)
+            v = torch.unflatten(qkv[:, rotated : layer.num_columns], 1, (-1, spec.value_dim))
+            k, v = qk[:, spec.num_heads :], normalized(v, layer.v_norm)
+            if spec.value_padding or layer.value_scale != 1:
+                v = functional.pad(v * layer.value_scale, (0, spec.value_padding))
             self._attention.store(padded_heads(k), padded_heads(v), cache, batch)
         if recording := self._recorder.current:
             out = self._attention.record(q, layer, cache, batch, recording)
         else:
             out = self._attention.run(q, layer, cache, batch)
-        return torch.unflatten(out, 1, (spec.num_heads, -1))[:, :, : spec.head_dim].flatten(1)
+        return torch.unflatten(out, 1, (spec.num_heads, -1))[:, :, : spec.value_dim].flatten(1)
 
     def take(self, x: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
         return x.index_select(0, indices)
@@ -152,6 +155,23 @@ def normalized(x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
 
 def _add(y: torch.Tensor, residual: torch.Tensor | None) -> torch.Tensor:
     return y if residual is None else residual + y
+
+
+@add_branches.on(AscendModelOps)
+def _(
+    ops: AscendModelOps,
+    x: torch.Tensor,
+    factors: torch.Tensor,
+    *branches: torch.Tensor,
+    run: int,
+    eps: float,
+) -> torch.Tensor:
+    *gains, scalar = torch.split(factors.float(), [run] * (2 * len(branches) - 1) + [1])
+    outer, *inner = (Norm(gain, eps) for gain in gains)
+    y, *other = (branch.float().reshape(-1, run) for branch in branches)
+    if other:
+        y = normalized(y, inner[0]) + normalized(other[0], inner[1])
+    return ((x.float() + normalized(y, outer).view(x.shape)) * scalar).to(x.dtype)
 
 
 @apply_gates.on(AscendModelOps)

@@ -40,6 +40,7 @@ class CpuPlatform(Platform):
     name = "cpu"
     block_sizes = (16, 32, 64, 128, 256)
     has_cache_groups = True
+    has_overlaid_caches = True
     features = frozenset(Feature)
     attention_backends = (
         AttentionBackend("CPU_ATTN", GraphSupport.ALWAYS),

@@ -87,6 +87,7 @@ class Cache(NamedTuple):
     block_size: int
     kv_heads: int
     head_dim: int
+    block_bytes: int
 
 
 def address_of(array: Array | None) -> int:

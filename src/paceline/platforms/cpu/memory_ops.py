@@ -1,7 +1,7 @@
 """Packing, transfers and graphs on the CPU."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -89,9 +89,22 @@ class CpuMemoryOps(MemoryOps):
         return 2 * spec.num_kv_heads * head_and_scale
 
     def new_cache(self, spec: AttentionSpec, num_blocks: int, block_size: int) -> Cache:
-        size = num_blocks * block_size * self.cache_bytes_per_token(spec)
-        address = self._device.arena.sparse(size)
-        return Cache(address, self._cache_format, block_size, spec.num_kv_heads, spec.head_dim)
+        return self.new_overlaid_caches([[spec]], num_blocks, block_size)[0][0]
+
+    def new_overlaid_caches(
+        self, bundles: Sequence[Sequence[AttentionSpec]], num_blocks: int, block_size: int
+    ) -> list[list[Cache]]:
+        def size(specs: Sequence[AttentionSpec]) -> int:
+            return block_size * sum(map(self.cache_bytes_per_token, specs))
+
+        stride = max(map(size, bundles))
+        start = self._device.arena.sparse(num_blocks * stride)
+
+        def cache(spec: AttentionSpec, before: Sequence[AttentionSpec]) -> Cache:
+            sizes = block_size, spec.num_kv_heads, spec.head_dim, stride
+            return Cache(start + size(before), self._cache_format, *sizes)
+
+        return [[cache(spec, one[:at]) for at, spec in enumerate(one)] for one in bundles]
 
     def zeros(self, shape: tuple[int, ...], dtype: WordType) -> Array:
         return Array(self._device.arena.sparse(4 * math.prod(shape)), shape, dtype)

@@ -8,6 +8,7 @@ from typing import get_args
 import numpy as np
 
 from paceline.ops import keep_columns
+from paceline.ops.branches import add_branches
 from paceline.ops.gates import GateFunction, apply_gates
 from paceline.platforms.base import AttentionBackend
 from paceline.platforms.cpu import products, sdpa
@@ -115,7 +116,7 @@ class CpuModelOps(MemoryOps, CpuExpertOps, CpuSplitOps):
 
     def attention(self, qkv: Array, layer: AttentionLayer, cache: Cache, batch: Batch) -> Array:
         cache, batch = select_table(cache, batch)
-        out = self._device.empty(qkv.shape[0], layer.spec.num_heads * layer.spec.head_dim)
+        out = self._device.empty(qkv.shape[0], layer.spec.num_heads * layer.spec.value_dim)
         if self._splits_attention:
             self.outside_graph(partial(self._attention, layer, cache, batch), qkv, out)
         else:
@@ -135,7 +136,7 @@ class CpuModelOps(MemoryOps, CpuExpertOps, CpuSplitOps):
             *norm_fields(layer.q_norm),
             *norm_fields(layer.k_norm),
             *norm_fields(layer.v_norm),
-            *(qkv.shape[1], layer.stores),
+            *(qkv.shape[1], layer.stores, layer.spec.value_dim, double_bits(layer.value_scale)),
         )
         is_prefill = batch.shape.num_prefills > 0
         if self._backend is sdpa.TORCH_SDPA or (self._backend is sdpa.SDPA_PREFILL and is_prefill):
@@ -164,7 +165,12 @@ class CpuModelOps(MemoryOps, CpuExpertOps, CpuSplitOps):
             *table_fields(batch.tables.blocks),
             *(spans.address, spans.shape[0]),
             *workspace_fields(workspace),
-            *(qkv.shape[1], address_of(layer.sinks), address_of(layer.query_scales)),
+            *(
+                qkv.shape[1],
+                address_of(layer.sinks),
+                address_of(layer.query_scales),
+                spec.value_dim,
+            ),
         )
         jobs = spans.shape[0] * spec.num_kv_heads
         shares = math.ceil(4 * (device.threads - 1) / max(jobs, 1))
@@ -183,6 +189,18 @@ class CpuModelOps(MemoryOps, CpuExpertOps, CpuSplitOps):
 
     def first_rows(self, x: Array, count: int) -> Array:
         return Array(x.address, (min(count, x.shape[0]), *x.shape[1:]), x.dtype, base=x)
+
+
+@add_branches.on(CpuModelOps)
+def _(ops: CpuModelOps, x: Array, factors: Array, *branches: Array, run: int, eps: float) -> Array:
+    out, (first, second, *_) = ops._device.empty(*x.shape), (*branches, None)
+    ops._device.launch(
+        "add_branches",
+        math.prod(x.shape) // run,
+        *map(address_of, (out, x, factors, first, second)),
+        *(run, double_bits(eps), *workspace_fields(ops._device.workspace(4 * run))),
+    )
+    return out
 
 
 @apply_gates.on(CpuModelOps)

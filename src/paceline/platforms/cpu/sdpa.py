@@ -30,9 +30,8 @@ TORCH_SDPA, SDPA_PREFILL = (
 def attend(out: Array, qkv: Array, layer: AttentionLayer, cache: Cache, batch: Batch) -> None:
     """The device is idle, the queries are rotated, and the step's keys and values are stored."""
     spec, tables, size = layer.spec, batch.tables, cache.block_size
-    queries, results = (
-        view_of(x)[:, : out.shape[1]].view(x.shape[0], -1, spec.head_dim) for x in (qkv, out)
-    )
+    results = view_of(out).view(-1, spec.num_heads, spec.value_dim)
+    queries = view_of(qkv)[:, : spec.num_heads * spec.head_dim].view(*results.shape[:2], -1)
     if layer.query_scales is not None:
         queries = queries * view_of(layer.query_scales)[view_of(batch.positions), None, None]
     results.zero_()
@@ -54,7 +53,7 @@ def attend(out: Array, qkv: Array, layer: AttentionLayer, cache: Cache, batch: B
             scale=spec.scale,
             enable_gqa=True,
         )
-        results[start : start + count] = mixed[0].transpose(0, 1)
+        results[start : start + count] = mixed[0, ..., : spec.value_dim].transpose(0, 1)
 
 
 def _read(cache: Cache, blocks: torch.Tensor, length: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -62,8 +61,12 @@ def _read(cache: Cache, blocks: torch.Tensor, length: int) -> tuple[torch.Tensor
     dtype = torch.float32 if cache.format == Format.FLOAT32 else torch.int16
     size, dim, per_word = cache.block_size, cache.head_dim, 4 // dtype.itemsize
     words = size * dim // per_word
-    shape = int(blocks.max()) + 1, cache.kv_heads, 2 * (words + size)
-    pages = tensor_at(cache.address, shape, torch.float32)[blocks].transpose(0, 1).contiguous()
+    count, stride, page = int(blocks.max()) + 1, cache.block_bytes // 4, 2 * (words + size)
+    memory = tensor_at(
+        cache.address, ((count - 1) * stride + cache.kv_heads * page,), torch.float32
+    )
+    pages = memory.as_strided((count, cache.kv_heads, page), (stride, page, 1))
+    pages = pages[blocks].transpose(0, 1).contiguous()
     keys, values, key_scales, value_scales = torch.split(pages, [words, words, size, size], -1)
     keys = torch.unflatten(keys.view(dtype), 2, (-1, size, per_word)).transpose(2, 3)
     values = torch.unflatten(values.view(dtype), 2, (-1, dim, per_word)).transpose(3, 4)

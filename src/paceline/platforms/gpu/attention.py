@@ -108,10 +108,12 @@ def store(
         (len(qkv),),
         *(qkv, queries, cache, batch.positions, batch.slots, *_factors(layer)),
         layer.q_norm.eps if layer.q_norm else 0.0,
-        *(spec.num_heads, spec.num_kv_heads, spec.head_dim, cache.shape[-1], cache.shape[-2]),
+        *_sizes(spec, cache),
         ROTATED=0 if layer.rotary is None else layer.rotary.shape[1],
         WIDTH=qkv.shape[1],
         STORES=layer.stores,
+        VALUE_DIM=spec.value_dim,
+        VALUE_SCALE=layer.value_scale,
         BLOCK_HEADS=8,
     )
 
@@ -121,15 +123,17 @@ def attention(
 ) -> torch.Tensor:
     spec, blocks = layer.spec, batch.tables.blocks
     work: AttentionPlan = batch.plan[spec]
-    out = qkv.new_empty((len(qkv), spec.num_heads * spec.head_dim))
+    out = queries = qkv.new_empty((len(qkv), spec.num_heads * spec.head_dim))
+    if spec.value_padding:
+        out = qkv.new_empty((len(qkv), spec.num_heads * spec.value_dim))
     eps = layer.q_norm.eps if layer.q_norm else 0.0
     scale = spec.scale * math.log2(math.e)
-    sizes = spec.num_heads, spec.num_kv_heads, spec.head_dim, cache.shape[-1], cache.shape[-2]
+    sizes, values = _sizes(spec, cache), (spec.value_dim, layer.value_scale)
     rotated = 0 if layer.rotary is None else layer.rotary.shape[1]
     view = spec.window, spec.softcap and spec.softcap / spec.scale
 
     if len(work.prefill_items):  # first, because any sequence may read what a prefill stores
-        store(launcher, qkv, out, layer, cache, batch)
+        store(launcher, qkv, queries, layer, cache, batch)
     if len(work.decode_items):
         tile = work.decode_tile
         launcher.chain(
@@ -137,7 +141,17 @@ def attention(
             (len(work.decode_items) * spec.num_kv_heads,),
             *(qkv, out, cache, blocks, work.decode_items),
             *(work.partials, work.log_masses, work.arrivals, *_factors(layer), layer.sinks),
-            *(blocks.shape[1], eps, scale, *sizes, rotated, qkv.shape[1], layer.stores, *view),
+            *(
+                blocks.shape[1],
+                eps,
+                scale,
+                *sizes,
+                rotated,
+                qkv.shape[1],
+                layer.stores,
+                *values,
+                *view,
+            ),
             *(tile.queries, tile.positions, tile.prefetch),
             num_warps=tile.warps,
             num_stages=tile.stages,
@@ -147,12 +161,23 @@ def attention(
         launcher.chain(
             prefill_attention,
             (len(work.prefill_items) * spec.num_kv_heads,),
-            *(out, cache, blocks, work.prefill_items, layer.cache_scales, layer.sinks),
-            *(blocks.shape[1], scale, *sizes, spec.causal, *view, tile.queries, tile.positions),
+            *(queries, None if out is queries else out, cache, blocks, work.prefill_items),
+            *(layer.cache_scales, layer.sinks, blocks.shape[1], scale, *sizes, spec.value_dim),
+            *(spec.causal, *view, tile.queries, tile.positions),
             num_warps=tile.warps,
             num_stages=tile.stages,
         )
     return out
+
+
+def gap_of(cache: torch.Tensor) -> int:
+    """The elements between one block and the next, in a cache that lies beside others."""
+    return cache.stride(0) - math.prod(cache.shape[1:]) if len(cache) > 1 else 0
+
+
+def _sizes(spec: AttentionSpec, cache: torch.Tensor) -> tuple[int, ...]:
+    *_, page, dim = cache.shape
+    return spec.num_heads, spec.num_kv_heads, spec.head_dim, dim, page, gap_of(cache)
 
 
 def _factors(layer: AttentionLayer) -> tuple[torch.Tensor | None, ...]:

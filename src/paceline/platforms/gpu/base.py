@@ -40,6 +40,7 @@ class GpuOps(CudaMemoryOps, GpuModelOps, GpuSamplingOps, Ops):
 class GpuPlatform(Platform):
     block_sizes = (16, 32, 64, 128, 256)
     has_cache_groups = True
+    has_overlaid_caches = True
     graph_sizes = GraphSizes(
         decode=(1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256, 384, 512),
         mixed=(16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 896, 1024),

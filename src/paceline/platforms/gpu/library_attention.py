@@ -66,8 +66,8 @@ def attend(
     queries = qkv.new_empty((len(qkv), spec.num_heads * spec.head_dim))
     attention.store(launcher, qkv, queries, layer, cache, batch)
     args = cache, step.blocks, step.query_starts, step.lengths, step.blocks.shape[1]
-    constants = kv_heads, page, dim, batch.tables.table_windows[0]
+    constants = kv_heads, page, dim, attention.gap_of(cache), batch.tables.table_windows[0]
     launcher.run(clear_page_tails, (len(step.lengths), kv_heads), *args, *constants)
     keys, values = cache[..., : spec.head_dim].permute(2, 0, 3, 1, 4)
     heads = queries.view(len(qkv), spec.num_heads, spec.head_dim)
-    return kernel(heads, keys, values, step, spec).flatten(1).contiguous()
+    return kernel(heads, keys, values, step, spec)[..., : spec.value_dim].flatten(1).contiguous()

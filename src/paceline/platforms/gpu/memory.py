@@ -2,7 +2,7 @@
 
 import functools
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from paceline.platforms.gpu.attention import padded_dim
 from paceline.platforms.gpu.recorder import Recorder
 from paceline.platforms.mixture import Mixture
 from paceline.platforms.ops import Fetch, MemoryOps
+from paceline.platforms.overlay import overlaid
 from paceline.platforms.pieces import Graph
 from paceline.platforms.tensors import Activation, AttentionSpec, Tensor
 from paceline.platforms.weights import Weights
@@ -58,6 +59,12 @@ class GpuLayoutOps(MemoryOps):
     def new_cache(self, spec: AttentionSpec, num_blocks: int, block_size: int) -> torch.Tensor:
         shape = num_blocks, spec.num_kv_heads, 2, block_size, padded_dim(spec)
         return torch.empty(shape, dtype=self._cache_dtype, device=self.load_device)
+
+    def new_overlaid_caches(
+        self, bundles: Sequence[Sequence[AttentionSpec]], num_blocks: int, block_size: int
+    ) -> list[list[torch.Tensor]]:
+        shapes = [[(x.num_kv_heads, 2, block_size, padded_dim(x)) for x in one] for one in bundles]
+        return overlaid(shapes, num_blocks, self._cache_dtype, self.load_device)
 
     def zeros(
         self, shape: tuple[int, ...], dtype: type[np.int32] | type[np.float32]

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 
 from paceline.ops import keep_columns
+from paceline.ops.branches import add_branches
 from paceline.ops.gates import GateFunction, apply_gates
 from paceline.platforms.gpu import attention, library_attention, linear
 from paceline.platforms.gpu.experts import GpuExpertOps
@@ -86,7 +87,7 @@ class GpuModelOps(MemoryOps, GpuExpertOps):
         cache, batch = select_table(cache, batch)
         if not self._splits_attention:
             return self._attend(qkv, layer, cache, batch)
-        out = qkv.new_empty((len(qkv), layer.spec.num_heads * layer.spec.head_dim))
+        out = qkv.new_empty((len(qkv), layer.spec.num_heads * layer.spec.value_dim))
         self.outside_graph(partial(self._attend_into, layer, cache), qkv, batch, out)
         return out
 
@@ -115,6 +116,21 @@ class GpuModelOps(MemoryOps, GpuExpertOps):
 
     def first_rows(self, x: torch.Tensor, count: int) -> torch.Tensor:
         return x[:count]
+
+
+@add_branches.on(GpuModelOps)
+def _(
+    ops: GpuModelOps,
+    x: torch.Tensor,
+    factors: torch.Tensor,
+    *branches: torch.Tensor,
+    run: int,
+    eps: float,
+) -> torch.Tensor:
+    args, warps = (x, factors, *(*branches, None)[:2], eps, run), min(max(run // 256, 1), 16)
+    warps = 1 << warps.bit_length() - 1
+    ops._launcher.chain(rowwise.add_branches, (x.numel() // run,), *args, num_warps=warps)
+    return x
 
 
 @apply_gates.on(GpuModelOps)

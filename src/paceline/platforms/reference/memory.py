@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from paceline.platforms.mixture import Mixture, RouterWeights
 from paceline.platforms.ops import Fetch, MemoryOps
+from paceline.platforms.overlay import overlaid
 from paceline.platforms.tensors import Activation, AttentionSpec
 from paceline.platforms.weights import Quantized, Weights
 from paceline.process.host import HostMemory, MemoryUsage
@@ -81,6 +82,12 @@ class ReferenceMemoryOps(MemoryOps):
 
     def new_cache(self, spec: AttentionSpec, num_blocks: int, block_size: int) -> torch.Tensor:
         return torch.empty(num_blocks * block_size, 2, spec.num_kv_heads, spec.head_dim)
+
+    def new_overlaid_caches(
+        self, bundles: Sequence[Sequence[AttentionSpec]], num_blocks: int, block_size: int
+    ) -> list[list[torch.Tensor]]:
+        shapes = [[(2, one.num_kv_heads, one.head_dim) for one in bundle] for bundle in bundles]
+        return overlaid(shapes, num_blocks * block_size, torch.float32, self.load_device)
 
     def zeros(
         self, shape: tuple[int, ...], dtype: type[np.int32] | type[np.float32]

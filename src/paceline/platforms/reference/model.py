@@ -143,15 +143,20 @@ class ReferenceModelOps(ModelOps, SplitOps):
         self, qkv: torch.Tensor, layer: AttentionLayer, cache: torch.Tensor, batch: Batch
     ) -> torch.Tensor:
         spec, (cache, batch) = layer.spec, select_table(cache, batch)
-        heads = qkv[:, : layer.num_columns].reshape(len(qkv), -1, spec.head_dim)
-        q, k, v = heads.tensor_split([spec.num_heads, spec.num_heads + spec.num_kv_heads], dim=1)
+        starts = [
+            heads * spec.head_dim for heads in (spec.num_heads, spec.num_heads + spec.num_kv_heads)
+        ]
+        q, k, v = qkv[:, : layer.num_columns].tensor_split(starts, dim=1)
+        q = q.reshape(len(qkv), -1, spec.head_dim)
         angles = None if layer.rotary is None else layer.rotary[batch.positions, None]
         q = _normalize(q, layer.q_norm)
         if layer.query_scales is not None:
             q = q * layer.query_scales[batch.positions, None, None]
         q = self._rotated(q, angles)
         if layer.stores:
+            k, v = (x.reshape(len(qkv), spec.num_kv_heads, -1) for x in (k, v))
             k, v = self._rotated(_normalize(k, layer.k_norm), angles), _normalize(v, layer.v_norm)
+            v = functional.pad(v * layer.value_scale, (0, spec.value_padding))
             real = batch.slots >= 0
             cache[batch.slots[real]] = torch.stack([k, v], dim=1)[real]
 
@@ -164,7 +169,7 @@ class ReferenceModelOps(ModelOps, SplitOps):
                 seen = torch.arange(first, int(positions[-1]) + 1 if spec.causal else length)
                 context = cache[_slots(batch.tables.blocks[row], seen, batch.tables.block_size)]
                 result.copy_(_attend(queries, context, positions - first, layer))
-        return out.flatten(1)
+        return out[..., : spec.value_dim].flatten(1)
 
     def take(self, x: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
         return x[indices]

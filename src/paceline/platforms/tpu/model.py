@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from paceline.ops import keep_columns
+from paceline.ops.branches import add_branches
 from paceline.ops.gates import GateFunction, apply_gates
 from paceline.platforms.mixture import Routed
 from paceline.platforms.ops import ModelOps
@@ -106,6 +107,7 @@ class TpuModelOps(ModelOps):
             *(cache, qkv, layer.rotary, layer.q_norm, layer.k_norm, layer.v_norm),
             *(layer.query_scales, layer.sinks, batch.positions, batch.slots, batch.plan),
             spec=layer.spec,
+            value_scale=layer.value_scale,
             stores=layer.stores,
             kernel=self._kernel,
         )
@@ -116,6 +118,12 @@ class TpuModelOps(ModelOps):
 
     def first_rows(self, x: Cell, count: int) -> Cell:
         return self._device.run(layers.first_rows, x, count=bucket(count))[0].showing(count)
+
+
+@add_branches.on(TpuModelOps)
+def _(ops: TpuModelOps, x: Cell, factors: Cell, *branches: Cell, run: int, eps: float) -> Cell:
+    [out] = ops._device.run(layers.add_branches, x, factors, branches, run=run, eps=eps)
+    return out.showing(len(x))
 
 
 @apply_gates.on(TpuModelOps)

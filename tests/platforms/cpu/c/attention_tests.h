@@ -20,7 +20,8 @@ typedef struct {
 static Sequence new_sequence(Cache cache, int heads, int length, Variant variant) {
     int blocks = ceil_div(length, cache.block_size), dim = cache.head_dim;
     int width = (heads + 2 * cache.kv_heads) * dim;
-    cache.pages = garbage(blocks * cache.kv_heads * page_size(&cache));
+    cache.block_bytes = cache.kv_heads * page_size(&cache);
+    cache.pages = garbage(blocks * cache.block_bytes);
     Tables tables = {.tokens = {zeros(4 * length), length},
                      .blocks = {zeros(4 * blocks), blocks},
                      .computed = zeros(4)};
@@ -62,8 +63,8 @@ static void run_step(Sequence *s, int count, int shares, float *out) {
     float *qkv =
         memcpy(garbage(4 * tokens * s->width), s->qkv + start * s->width, 4 * count * s->width);
     RotateAndStore rotate = {
-        qkv,         s->heads, s->cache, s->rotary, s->variant.rotated, batch.positions,
-        batch.slots, s->norm,  s->norm,  {0},       s->width,           true};
+        qkv,     s->heads, s->cache, s->rotary, s->variant.rotated, batch.positions, batch.slots,
+        s->norm, s->norm,  {0},      s->width,  true,               dim,             1};
     RUN(rotate_and_store, tokens * kv_heads, rotate);
 
     int partial = partial_size(&s->cache), chunks = ceil_div(s->length, CHUNK_KEYS);
@@ -84,6 +85,7 @@ static void run_step(Sequence *s, int count, int shares, float *out) {
                       s->width,
                       s->sinks,
                       NULL,
+                      dim,
                       garbage(spans * s->heads * chunks * partial),
                       chunks,
                       shares};

@@ -43,11 +43,11 @@ int main(void) {
 
     for (int narrow = 0; narrow <= 1; narrow++) {
         Format format = narrow ? INT16 : FLOAT32;
-        Cache tiny = {NULL, format, 16, 1, 2}, odd = {NULL, format, 32, 2, 22};
+        Cache tiny = {NULL, format, 16, 1, 2, 0}, odd = {NULL, format, 32, 2, 22, 0};
         test_attention_with_the_largest_sums(odd);
         test_attention(tiny, 1, 2 * CHUNK_KEYS + 3, (Variant){2, INT32_MAX, 0, true, false});
         test_attention(odd, 6, CHUNK_KEYS + 4, (Variant){22, INT32_MAX, 0, true, false});
-        test_attention((Cache){NULL, format, 256, 1, 70}, 13, 19,
+        test_attention((Cache){NULL, format, 256, 1, 70, 0}, 13, 19,
                        (Variant){70, INT32_MAX, 0, true, false});
         test_attention(tiny, 3, 2 * CHUNK_KEYS + 60, (Variant){2, CHUNK_KEYS + 7, 0, true, true});
         test_attention(odd, 2, CHUNK_KEYS + 40, (Variant){6, 5, 1.5, true, false});

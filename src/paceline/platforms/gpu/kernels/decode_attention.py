@@ -40,9 +40,12 @@ def decode_attention(
     HEAD_DIM: tl.constexpr,
     DIM: tl.constexpr,
     PAGE: tl.constexpr,
+    GAP: tl.constexpr,
     ROTATED: tl.constexpr,
     WIDTH: tl.constexpr,
     STORES: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    VALUE_SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
     GROUP_TILE: tl.constexpr,
@@ -69,7 +72,7 @@ def decode_attention(
     if PDL:
         PAGE_BYTES: tl.constexpr = 2 * PAGE * DIM * cache.dtype.element_ty.primitive_bitwidth // 8
         for at in range(begin, tl.minimum(end, begin + PREFETCH), PAGE):
-            page = cache_offset(tl.load(blocks + at // PAGE), kv_head, KV_HEADS, PAGE, DIM)
+            page = cache_offset(tl.load(blocks + at // PAGE), kv_head, KV_HEADS, PAGE, DIM, GAP)
             prefetch(cache + page, PAGE_BYTES)
     q_own, q_other = load_rotation(rotary, position, q_norm, HEAD_DIM, ROTATED, DIM)
     k_own, k_other = load_rotation(rotary, position, k_norm, HEAD_DIM, ROTATED, DIM)
@@ -78,7 +81,7 @@ def decode_attention(
     if query_scales is not None:
         factor = tl.load(query_scales + position)
         q_own, q_other = q_own * factor, q_other * factor
-    newest = cache_offset(tl.load(blocks + position // PAGE), kv_head, KV_HEADS, PAGE, DIM)
+    newest = cache_offset(tl.load(blocks + position // PAGE), kv_head, KV_HEADS, PAGE, DIM, GAP)
     await_inputs(PDL)
 
     members, dims = tl.arange(0, GROUP_TILE)[:, None], tl.arange(0, DIM)[None, :]
@@ -89,7 +92,10 @@ def decode_attention(
     q = load_rotated(queries, real, q_own, q_other, q_norm, eps, HEAD_DIM, ROTATED)
     if STORES:
         k = load_rotated(keys, True, k_own, k_other, k_norm, eps, HEAD_DIM, ROTATED)
-        v = load_values(keys + KV_HEADS * HEAD_DIM, True, v_norm, eps, HEAD_DIM, DIM)
+        values = keys + KV_HEADS * HEAD_DIM
+        if VALUE_DIM < HEAD_DIM:
+            values -= kv_head * (HEAD_DIM - VALUE_DIM)
+        v = load_values(values, True, v_norm, eps, VALUE_DIM, VALUE_SCALE, DIM)
         q, k = q.to(v.dtype), k.to(v.dtype)
         if cache_scales is not None:
             v = (v.to(tl.float32) / tl.load(cache_scales + 1)).to(q.dtype)
@@ -113,16 +119,16 @@ def decode_attention(
         peak, mixed = new_peak, mixed * decay[:, None]
     peak, mass, mixed = attend(
         q, peak, mass, mixed, cache, blocks, kv_head, begin, end, position, position,
-        scale, KV_HEADS, PAGE, TILE, WINDOW, SOFTCAP,
+        scale, KV_HEADS, PAGE, GAP, TILE, WINDOW, SOFTCAP,
     )  # fmt: skip
     mass = tl.maximum(mass, 1e-30)  # a span can be empty
     mixed *= (1 / mass)[:, None]
     if cache_scales is not None:
         mixed *= tl.load(cache_scales + 1)
 
-    out += token.to(tl.int64) * (HEADS * HEAD_DIM)
+    out += token.to(tl.int64) * (HEADS * VALUE_DIM)
     if parts == 1:
-        tl.store(out + heads * HEAD_DIM + dims, mixed, real & (dims < HEAD_DIM))
+        tl.store(out + heads * VALUE_DIM + dims, mixed, real & (dims < VALUE_DIM))
     else:
         tl.store(partials + (index * HEADS + heads) * DIM + dims, mixed, real)
         tl.store(log_masses + index * HEADS + heads, (peak + tl.log2(mass))[:, None], real)
@@ -130,7 +136,7 @@ def decode_attention(
         counter = arrivals + first * KV_HEADS + kv_head
         if tl.atomic_add(counter, 1, sem="acq_rel") == parts - 1:
             tl.store(counter, 0)
-            _merge(partials, log_masses, out, first, parts, kv_head, HEADS, GROUP, HEAD_DIM, DIM)
+            _merge(partials, log_masses, out, first, parts, kv_head, HEADS, GROUP, VALUE_DIM, DIM)
 
 
 @triton.jit
@@ -143,7 +149,7 @@ def _merge(
     kv_head: tl.tensor,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
     DIM: tl.constexpr,
 ) -> None:
     """The last span to arrive joins them all, in a fixed order whichever it is."""
@@ -166,4 +172,4 @@ def _merge(
         mass = mass * decay + tl.sum(weights, 0)
         mixed = mixed * decay + tl.sum(weights * values, 0)
         peak = new_peak
-    tl.store(out + heads * HEAD_DIM + dims, mixed / mass, (members < GROUP) & (dims < HEAD_DIM))
+    tl.store(out + heads * VALUE_DIM + dims, mixed / mass, (members < GROUP) & (dims < VALUE_DIM))

@@ -16,6 +16,7 @@ def clear_page_tails(
     KV_HEADS: tl.constexpr,
     PAGE: tl.constexpr,
     DIM: tl.constexpr,
+    GAP: tl.constexpr,
     WINDOW: tl.constexpr,
 ) -> None:
     """A program per sequence and head zeroes the unused end of a page that this step began.
@@ -37,7 +38,7 @@ def clear_page_tails(
     used = length % PAGE
     if used > 0 and used <= count:
         block = tl.load(blocks + seq * block_width + length // PAGE)
-        page = cache + cache_offset(block, kv_head, KV_HEADS, PAGE, DIM)
+        page = cache + cache_offset(block, kv_head, KV_HEADS, PAGE, DIM, GAP)
         for first in range(used, PAGE, 16):
             lines = first + tl.arange(0, 16)[:, None]
             keys = page + lines * DIM + tl.arange(0, DIM)[None, :]

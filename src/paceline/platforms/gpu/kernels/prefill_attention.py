@@ -11,6 +11,7 @@ from paceline.platforms.gpu.kernels.softmax_tile import attend, first_tile, load
 @triton.jit(do_not_specialize=["block_width"])
 def prefill_attention(
     queries: tl.tensor,
+    out: tl.tensor,
     cache: tl.tensor,
     blocks: tl.tensor,
     items: tl.tensor,
@@ -23,6 +24,8 @@ def prefill_attention(
     HEAD_DIM: tl.constexpr,
     DIM: tl.constexpr,
     PAGE: tl.constexpr,
+    GAP: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
     CAUSAL: tl.constexpr,
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
@@ -30,7 +33,7 @@ def prefill_attention(
     TILE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A program per KV head and tile of tokens. It replaces their rotated queries by the result.
+    """A program per KV head and tile of tokens. With no `out`, results replace the queries.
 
     Tiles of keys start at fixed positions, so a query's result does not depend on its neighbours.
     """
@@ -65,14 +68,17 @@ def prefill_attention(
     if WINDOW is None:
         peak, mass, mixed = attend(
             q, peak, mass, mixed, cache, blocks, kv_head, 0, masked_from, None, None,
-            scale, KV_HEADS, PAGE, TILE, None, SOFTCAP,
+            scale, KV_HEADS, PAGE, GAP, TILE, None, SOFTCAP,
         )  # fmt: skip
     else:
         masked_from = first_tile(position, WINDOW, TILE)
     peak, mass, mixed = attend(
         q, peak, mass, mixed, cache, blocks, kv_head, masked_from, end, own, position,
-        scale, KV_HEADS, PAGE, TILE, WINDOW, SOFTCAP,
+        scale, KV_HEADS, PAGE, GAP, TILE, WINDOW, SOFTCAP,
     )  # fmt: skip
     if cache_scales is not None:
         mixed *= tl.load(cache_scales + 1)
+    if out is not None:
+        heads = (start.to(tl.int64) + tokens) * HEADS + kv_head * GROUP + lanes % GROUP
+        addresses, real = out + heads * VALUE_DIM + dims, real & (dims < VALUE_DIM)
     tl.store(addresses, mixed * (1 / mass)[:, None], real)

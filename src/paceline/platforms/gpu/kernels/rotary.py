@@ -2,6 +2,7 @@
 
 A layer's cache is [blocks, kv_heads, 2 (keys, values), PAGE, DIM], where DIM is HEAD_DIM
 rounded up to a power of two and padded with zeros. A head's first ROTATED dimensions rotate.
+Between one block and the next lie GAP elements, which are other layers'.
 """
 
 import triton
@@ -17,9 +18,11 @@ def cache_offset(
     KV_HEADS: tl.constexpr,
     PAGE: tl.constexpr,
     DIM: tl.constexpr,
+    GAP: tl.constexpr,
 ) -> tl.tensor:
     """Where a block's keys start for one head. Its values start PAGE * DIM later."""
-    return (block.to(tl.int64) * KV_HEADS + kv_head) * (2 * PAGE * DIM)
+    offset = (block.to(tl.int64) * KV_HEADS + kv_head) * (2 * PAGE * DIM)
+    return offset + block.to(tl.int64) * GAP if GAP else offset
 
 
 @triton.jit
@@ -74,16 +77,19 @@ def load_values(
     wanted: tl.tensor,
     norm: tl.tensor,
     eps: tl.tensor,
-    HEAD_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    VALUE_SCALE: tl.constexpr,
     DIM: tl.constexpr,
 ) -> tl.tensor:
     """[n, DIM] in the activations' type, from the addresses `heads` [n, 1]."""
     dims = tl.arange(0, DIM)[None, :]
-    v = tl.load(heads + dims, wanted & (dims < HEAD_DIM), 0.0)
-    if norm is not None:
+    v = tl.load(heads + dims, wanted & (dims < VALUE_DIM), 0.0)
+    if norm is not None or VALUE_SCALE != 1:
         x = v.to(tl.float32)
-        x *= tl.rsqrt(tl.sum(x * x, 1) / HEAD_DIM + eps)[:, None]
-        v = (x * tl.load(norm + dims, dims < HEAD_DIM, 0.0).to(tl.float32)).to(v.dtype)
+        if norm is not None:
+            x *= tl.rsqrt(tl.sum(x * x, 1) / VALUE_DIM + eps)[:, None]
+            x *= tl.load(norm + dims, dims < VALUE_DIM, 0.0).to(tl.float32)
+        v = (x * VALUE_SCALE).to(v.dtype)
     return v
 
 
@@ -128,9 +134,12 @@ def rotate_and_store(
     HEAD_DIM: tl.constexpr,
     DIM: tl.constexpr,
     PAGE: tl.constexpr,
+    GAP: tl.constexpr,
     ROTATED: tl.constexpr,
     WIDTH: tl.constexpr,
     STORES: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    VALUE_SCALE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -163,9 +172,14 @@ def rotate_and_store(
         wanted = (heads < KV_HEADS) & (slot >= 0)
         keys = source + (HEADS + heads) * HEAD_DIM
         k = load_rotated(keys, wanted, k_own, k_other, k_norm, eps, HEAD_DIM, ROTATED)
-        v = load_values(keys + KV_HEADS * HEAD_DIM, wanted, v_norm, eps, HEAD_DIM, DIM)
+        values = keys + KV_HEADS * HEAD_DIM
+        if VALUE_DIM < HEAD_DIM:
+            values -= heads * (HEAD_DIM - VALUE_DIM)
+        v = load_values(values, wanted, v_norm, eps, VALUE_DIM, VALUE_SCALE, DIM)
         if cache_scales is not None:
             v = v.to(tl.float32) / tl.load(cache_scales + 1)
-        target = cache + cache_offset(slot // PAGE, heads, KV_HEADS, PAGE, DIM) + slot % PAGE * DIM
+        target = (
+            cache + cache_offset(slot // PAGE, heads, KV_HEADS, PAGE, DIM, GAP) + slot % PAGE * DIM
+        )
         tl.store(target + dims, k, wanted)
         tl.store(target + PAGE * DIM + dims, v, wanted)

@@ -90,3 +90,34 @@ def apply_gates(
         gate = tl.maximum(gate, 0.0) + tl.where(e < 0.05, series, tl.log(1 + e))
     own = x + token * WIDTH + k
     tl.store(own, tl.load(own, k < WIDTH).to(tl.float32) * gate, k < WIDTH)
+
+
+@triton.jit
+def _rms_normed(y: tl.tensor, gain: tl.tensor, eps: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    return y * tl.rsqrt(tl.sum(y * y) / K + eps) * gain.to(tl.float32)
+
+
+@triton.jit
+def add_branches(
+    x: tl.tensor,
+    factors: tl.tensor,
+    first: tl.tensor,
+    second: tl.tensor,
+    eps: tl.tensor,
+    K: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """A program for each run of K columns. `second` may be None."""
+    k = tl.arange(0, triton.next_power_of_2(K))
+    offsets, gain = tl.program_id(0).to(tl.int64) * K + k, tl.load(factors + k, k < K, 0.0)
+    scalar = tl.load(factors + (K if second is None else 3 * K)).to(tl.float32)
+    if second is not None:
+        first_gain = tl.load(factors + K + k, k < K, 0.0)
+        second_gain = tl.load(factors + 2 * K + k, k < K, 0.0)
+    await_inputs(PDL)
+    residual = tl.load(x + offsets, k < K, 0.0).to(tl.float32)
+    y = tl.load(first + offsets, k < K, 0.0).to(tl.float32)
+    if second is not None:
+        other = tl.load(second + offsets, k < K, 0.0).to(tl.float32)
+        y = _rms_normed(y, first_gain, eps, K) + _rms_normed(other, second_gain, eps, K)
+    tl.store(x + offsets, (residual + _rms_normed(y, gain, eps, K)) * scalar, k < K)

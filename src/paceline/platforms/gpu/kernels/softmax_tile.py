@@ -41,6 +41,7 @@ def attend(
     scale: tl.tensor,
     KV_HEADS: tl.constexpr,
     PAGE: tl.constexpr,
+    GAP: tl.constexpr,
     TILE: tl.constexpr,
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
@@ -68,7 +69,7 @@ def attend(
     slots = lanes[:, None] % PAGE
     for at in range(begin, end, TILE):
         positions = at + lanes
-        starts = cache + cache_offset(pages, kv_head, KV_HEADS, PAGE, DIM) + at % PAGE * DIM
+        starts = cache + cache_offset(pages, kv_head, KV_HEADS, PAGE, DIM, GAP) + at % PAGE * DIM
         pages = tl.load(blocks + (at + TILE + ahead) // PAGE, at + TILE + ahead < end, 0)
         keys = starts + (slots * DIM + dims[None, :])
         values = keys + PAGE * DIM

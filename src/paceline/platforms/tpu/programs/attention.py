@@ -37,18 +37,21 @@ def attention(
     plan: AttentionPlan,
     *,
     spec: AttentionSpec,
+    value_scale: float,
     stores: bool,
     kernel: str,
 ) -> tuple[Array, Array]:
     (num_tokens, _), kv_heads, dim = qkv.shape, spec.num_kv_heads, spec.head_dim
-    heads = qkv[:, : (spec.num_heads + 2 * kv_heads * stores) * dim].reshape(num_tokens, -1, dim)
+    rotated = (spec.num_heads + kv_heads * stores) * dim
+    heads = qkv[:, :rotated].reshape(num_tokens, -1, dim)
     angles = None if rotary is None else rotary[positions, None]
     q = _rotate(normalized(heads[:, : spec.num_heads], q_norm), angles)
     q = (q if query_scales is None else q * query_scales[positions, None, None]).astype(qkv.dtype)
     if stores:
-        k, v = jnp.split(heads[:, spec.num_heads :], 2, axis=1)
-        k = _rotate(normalized(k, k_norm), angles).astype(qkv.dtype)
-        v = normalized(v, v_norm).astype(qkv.dtype)
+        k = _rotate(normalized(heads[:, spec.num_heads :], k_norm), angles).astype(qkv.dtype)
+        v = qkv[:, rotated : rotated + kv_heads * spec.value_dim].reshape(num_tokens, kv_heads, -1)
+        v = (normalized(v, v_norm) * value_scale).astype(qkv.dtype)
+        v = jnp.pad(v, ((0, 0), (0, 0), (0, spec.value_padding)))
         cache = _store(cache, jnp.concatenate([k, v], axis=1).reshape(num_tokens, -1), slots)
 
     tile = query_tile(num_tokens)
@@ -60,7 +63,8 @@ def attention(
         out = _attend(tiles, sinks, cache, plan, spec, tile)
     else:
         out = attend_with_pallas(tiles, sinks, cache, plan, spec, tile, kernel == "interpreted")
-    return cache, out.reshape(q.shape).transpose(0, 3, 1, 2, 4).reshape(num_tokens, -1)
+    out = out.reshape(q.shape)[..., : spec.value_dim]
+    return cache, out.transpose(0, 3, 1, 2, 4).reshape(num_tokens, -1)
 
 
 def _rotate(x: Array, angles: Array | None) -> Array:

@@ -123,6 +123,18 @@ def keep_columns(x: Array, choices: Array, *, width: int) -> tuple[Array]:
 
 
 @program()
+def add_branches(
+    x: Array, factors: Array, branches: tuple[Array, ...], *, run: int, eps: float
+) -> tuple[Array]:
+    def norm(y: Array, index: int) -> Array:
+        return normalized(y.reshape(-1, run), Norm(factors[index * run : (index + 1) * run], eps))
+
+    y = branches[0] if len(branches) == 1 else norm(branches[0], 1) + norm(branches[1], 2)
+    scalar = factors[(2 * len(branches) - 1) * run]
+    return (((x + norm(y, 0).reshape(x.shape)) * scalar).astype(x.dtype),)
+
+
+@program()
 def apply_gates(x: Array, gates: Array, *, start: int, run: int, function: str) -> tuple[Array]:
     own = gates[:, start : start + x.shape[1] // run].astype(jnp.float32)
     own = getattr(jax.nn, function)(own)

@@ -21,6 +21,7 @@ typedef struct {
     Workspace workspace; /* for each of a span's queries: two partials and the query itself */
     int64_t width;       /* of a row of `qkv` */
     const float *sinks, *query_scales; /* [heads] and [positions]; either may be NULL */
+    int64_t value_dim;                 /* a head's part of `out` */
     /* Only when split, and then every span is one token: */
     void *chunk_partials; /* [spans, kv_heads, max_chunks, group] */
     int64_t max_chunks, shares;
@@ -56,16 +57,16 @@ INLINE int64_t head_of(const Job *job, int64_t query) {
     return job->context.kv_head * job->group + query % job->group;
 }
 
-/* Where a query lies in a matrix with `width` columns. */
-INLINE int64_t query_offset(const Job *job, int64_t query, int64_t width) {
+/* Where a query lies in a matrix with `width` columns, and `dim` for each head. */
+INLINE int64_t query_offset(const Job *job, int64_t query, int64_t width, int64_t dim) {
     int64_t token = job->span.token + query / job->group;
-    return token * width + head_of(job, query) * job->context.cache->head_dim;
+    return token * width + head_of(job, query) * dim;
 }
 
 static void gather_queries(const Attention *a, const Job *job, float *queries) {
     int64_t dim = a->cache.head_dim;
     for (int64_t query = 0; query < job->queries; query++) {
-        const float *source = a->qkv + query_offset(job, query, a->width);
+        const float *source = a->qkv + query_offset(job, query, a->width, dim);
         float scale = a->scale;
         if (a->query_scales) scale *= a->query_scales[job->span.position + query / job->group];
         for (int64_t d = 0; d < dim; d += LANES)
@@ -110,8 +111,8 @@ static void finish_job(const Attention *a, const Job *job, void *sums) {
         Partial *sum = nth_partial(&a->cache, sums, query);
         /* A sink far above every score makes the total infinite, and the result 0. */
         if (a->sinks) sum->total += expf(a->sinks[head_of(job, query)] - sum->best);
-        float *out = a->out + query_offset(job, query, a->heads * a->cache.head_dim);
-        finish_partial(&a->cache, out, sum);
+        float *out = a->out + query_offset(job, query, a->heads * a->value_dim, a->value_dim);
+        finish_partial(out, sum, a->value_dim);
     }
 }
 

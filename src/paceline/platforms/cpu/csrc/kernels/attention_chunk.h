@@ -244,7 +244,7 @@ static void merge_partial(const Cache *cache, Partial *sum, const Partial *next)
               load(sum->values + d) * old_share + load(next->values + d) * new_share);
 }
 
-static void finish_partial(const Cache *cache, float *out, const Partial *sum) {
-    for (int64_t d = 0; d < cache->head_dim; d += LANES)
-        store_up_to(out + d, cache->head_dim - d, load(sum->values + d) / sum->total);
+static void finish_partial(float *out, const Partial *sum, int64_t dim) {
+    for (int64_t d = 0; d < dim; d += LANES)
+        store_up_to(out + d, dim - d, load(sum->values + d) / sum->total);
 }

@@ -19,6 +19,7 @@ typedef struct {
     int64_t format;     /* FLOAT32 or INT16 */
     int64_t block_size; /* a power of two, at least 16 */
     int64_t kv_heads, head_dim;
+    int64_t block_bytes; /* from a block to the next; other layers' pages may lie between */
 } Cache;
 
 enum { WORD = 4 /* bytes */ };
@@ -40,7 +41,7 @@ typedef struct {
 } Place;
 
 INLINE Place place_of(const Cache *cache, int64_t block, int64_t kv_head, int64_t offset) {
-    char *page = cache->pages + (block * cache->kv_heads + kv_head) * page_size(cache);
+    char *page = cache->pages + block * cache->block_bytes + kv_head * page_size(cache);
     float *scale = (float *)(page + 2 * values_offset(cache)) + offset;
     int64_t half = cache->format == INT16 ? offset & 1 : 0;
     int64_t elements = (offset - half) * cache->head_dim + half;

@@ -14,6 +14,8 @@ typedef struct {
     Norm q_norm, k_norm, v_norm; /* the weights may be NULL */
     int64_t width;               /* of a row of `qkv` */
     int64_t stores;              /* if not, a row has no keys and values */
+    int64_t value_dim;           /* at most head_dim */
+    double value_scale;
 } RotateAndStore;
 
 static void rotate_head(float *head, const RotateAndStore *a, Norm norm, int64_t position) {
@@ -39,9 +41,16 @@ KERNEL(rotate_and_store, RotateAndStore) { /* a task per token and KV head */
         for (int64_t head = kv_head * group; head < (kv_head + 1) * group; head++)
             rotate_head(row + head * dim, a, a->q_norm, a->positions[token]);
         if (!a->stores) continue;
-        float *key = row + (a->heads + kv_head) * dim, *value = key + kv_heads * dim;
+        float *key = row + (a->heads + kv_head) * dim;
         rotate_head(key, a, a->k_norm, a->positions[token]);
-        if (a->v_norm.weight) normalize(value, value, dim, a->v_norm);
+        float *value = row + (a->heads + kv_heads) * dim + kv_head * a->value_dim;
+        if (a->v_norm.weight) normalize(value, value, a->value_dim, a->v_norm);
+        float padded[dim];
+        if (a->value_dim < dim || a->value_scale != 1) {
+            float scale = a->value_scale;
+            for (int64_t d = 0; d < dim; d++) padded[d] = d < a->value_dim ? value[d] * scale : 0;
+            value = padded;
+        }
         store_token(&a->cache, a->slots[token], kv_head, key, value);
     }
 }

@@ -31,6 +31,33 @@ KERNEL(normalize_rows, NormalizeRows) { /* a task per row */
     }
 }
 
+/* As ops/branches.py specifies it. Each run of columns counts as a row here. */
+typedef struct {
+    float *out;
+    const float *x, *factors, *first, *second; /* the second branch may be NULL */
+    int64_t width;
+    double eps;
+    Workspace workspace; /* float32 [width] */
+} AddBranches;
+
+KERNEL(add_branches, AddBranches) { /* a task per row */
+    int64_t width = a->width;
+    float scalar = a->factors[(a->second ? 3 : 1) * width];
+    for (int64_t at = begin * width; at < end * width; at += width) {
+        float *out = a->out + at, *scratch = workspace_of(a->workspace, thread);
+        if (a->second) {
+            normalize(out, a->first + at, width, (Norm){a->factors + width, NULL, a->eps});
+            normalize(scratch, a->second + at, width, (Norm){a->factors + 2 * width, NULL, a->eps});
+            add_scaled(out, scratch, width, 1);
+        }
+        normalize(out, a->second ? out : a->first + at, width, (Norm){a->factors, NULL, a->eps});
+        for (int64_t i = 0; i < width; i += LANES) {
+            vec sum = load_up_to(out + i, width - i, 0) + load_up_to(a->x + at + i, width - i, 0);
+            store_up_to(out + i, width - i, sum * scalar);
+        }
+    }
+}
+
 /* Makes the input of `linear` for a matrix that does not multiply floats. */
 typedef struct {
     void *out;
