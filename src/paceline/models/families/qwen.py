@@ -25,12 +25,16 @@ def qwen2_moe(model: Scope) -> Decoder:
     model = model.with_defaults(num_key_value_heads=16, num_experts_per_tok=4, qkv_bias=True)
     model = _with_window(model)
     config = model.config
+    is_windowed = config.get("use_sliding_window")  # if not, transformers has a window of 0
     experts = partial(experts_with_shared, renormalize=bool(config.get("norm_topk_prob")))
     biases = partial(llama_block, bias=bool(config.get("qkv_bias")), output_bias=False)
 
     def block(at: Scope) -> Block:
         slides = at.index % 2 == 0 and at.index < config.size("max_window_layers", 28, least=0)
-        return biases(at, dense_or(at, experts), window=read_window(at, slides))
+        window = read_window(at, slides)
+        if not is_windowed and "sliding_attention" in config.get("layer_types", []):
+            raise config.bad_field("use_sliding_window", False, "true, with sliding layers")
+        return biases(at, dense_or(at, experts), window=window)
 
     return Decoder(model, map(block, model.blocks()))
 
