@@ -201,6 +201,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     num_blocks: int  # the cache's size, in blocks that hold all layers
     kv_cache_bytes: int
     cache_groups: tuple[CacheGroup, ...] = (CacheGroup(),)
+    num_state_blocks: int = 0  # for recurrent layers; their memory counts in `kv_cache_bytes`
     num_adapter_slots: int = 0
     whole_prompts: bool = False  # a prompt is computed in one step, with nothing from the cache
     weight_bytes: int = 0  # the device memory that loading took

@@ -34,6 +34,33 @@ LONGROPE = {
     "long_factor": [1.0 + index for index in range(12)],
 }
 EXPERTS = {"num_experts_per_tok": 2, "intermediate_size": 72}
+DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 16,
+}
+DELTA_NET_EXPERTS = DELTA_NET | {
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 40,
+    "shared_expert_intermediate_size": 88,
+}
+NEMOTRON = {
+    "head_dim": 32,
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 16,
+    "n_groups": 3,
+    "ssm_state_size": 32,
+    "chunk_size": 16,
+    "n_routed_experts": 5,
+    "moe_intermediate_size": 40,
+    "moe_shared_expert_intermediate_size": 88,
+    "routed_scaling_factor": 1.5,
+}
+LFM2 = {"layer_types": ["conv", "full_attention"]}
 
 # A name, which starts with the model_type, and the config's values.
 CASES = {
@@ -67,6 +94,17 @@ CASES = {
     },
     "granitemoe": GRANITE | EXPERTS | {"num_local_experts": 5},
     "granitemoehybrid": GRANITE
+    | EXPERTS
+    | {
+        "layer_types": ["mamba", "attention"],
+        "num_local_experts": 5,
+        "shared_intermediate_size": 200,
+        "mamba_n_heads": 6,
+        "mamba_d_state": 16,
+        "mamba_chunk_size": 16,
+        "mamba_proj_bias": True,
+    },
+    "granitemoehybrid with attention only": GRANITE
     | {
         "layer_types": ["attention"] * 2,
         "position_embedding_type": "rope",
@@ -74,6 +112,18 @@ CASES = {
         "shared_intermediate_size": 200,
         "mamba_n_heads": 4,
     },
+    "qwen3_5": DELTA_NET,
+    "qwen3_5_text": DELTA_NET,
+    "qwen3_5_moe": DELTA_NET_EXPERTS,
+    "qwen3_5_moe_text": DELTA_NET_EXPERTS,
+    "qwen3_next": DELTA_NET_EXPERTS,
+    "nemotron_h": NEMOTRON | {"hybrid_override_pattern": "ME*-"},
+    "nemotron_h with latent experts": NEMOTRON
+    | {"hybrid_override_pattern": "*MEM", "moe_latent_size": 64, "time_step_limit": [0.4, 0.9]},
+    "lfm2": LFM2 | {"conv_bias": True},
+    "lfm2_moe": LFM2
+    | {"num_dense_layers": 1, "num_experts": 5, "num_experts_per_tok": 2}
+    | {"moe_intermediate_size": 40},
     "olmoe": EXPERTS | {"num_experts": 5},
     "olmoe with clipping": EXPERTS | {"num_experts": 5, "clip_qkv": 1.5},
 }

@@ -36,6 +36,7 @@ _FAMILIES = {
         "tie_word_embeddings": True,
     },
 }
+_GAINS_FROM_ONE = ("gemma", "qwen3_5", "qwen3_next")  # these add 1 to their norms' weights
 _SAVE_OPTIONS = ("max_shard_size", "save_original_format")
 _VISION = {
     "hidden_size": 16,
@@ -60,19 +61,27 @@ def tiny_config(family, **overrides):
         del fields["num_key_value_heads"], fields["intermediate_size"]
     if family == "gemma3":
         fields = {"text_config": fields, "vision_config": _VISION}
+    if family in ("qwen3_5", "qwen3_5_moe"):
+        vision = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 1}
+        vision |= {"out_hidden_size": 16, "num_position_embeddings": 4}
+        fields = {"text_config": fields, "vision_config": vision}
     return AutoConfig.for_model(family, **fields)
 
 
 @torch.no_grad()
 def with_random_weights(config, kind=None, **options):
     """Weights are large enough that attention is sharp and every norm and bias matters."""
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
     torch.manual_seed(0)
+    if hasattr(config, "vision_config"):
+        kind = kind or AutoModelForImageTextToText
     model = (kind or AutoModelForCausalLM).from_config(config, **options)
     for name, tensor in model.named_parameters():
         if tensor.ndim == 1 and name.endswith("weight"):
-            tensor.uniform_(0.7, 1.5).sub_(float("gemma" in config.model_type))
+            tensor.uniform_(0.7, 1.5).sub_(float(config.model_type.startswith(_GAINS_FROM_ONE)))
+        elif name.endswith("A_log"):  # some heads forget at once, and some remember a whole prompt
+            tensor.uniform_(-5, 1)
         else:
             tensor.normal_(0, 1.2 * tensor.shape[-1] ** -0.5)
     for name, tensor in model.named_buffers():
@@ -89,7 +98,8 @@ def logits_of(model, token_ids, dtype=torch.float32, device="cpu"):
 @torch.no_grad()
 def _logits(model, token_ids, dtype, device):
     network = _network(model, dtype, device)
-    return network(torch.tensor([token_ids], device=device)).logits[0].float().cpu()
+    inputs = torch.tensor([token_ids], device=device)
+    return network(inputs, use_cache=False).logits[0].float().cpu()
 
 
 @functools.lru_cache(2)

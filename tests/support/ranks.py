@@ -16,7 +16,7 @@ from paceline.platforms.collectives import Group
 from paceline.platforms.wires import DeviceWire
 from paceline.sampling.custom import LogitsProcessor
 from paceline.worker.factory import Recipe, RunnerFactory
-from paceline.worker.memory import CachePlanner, Limits
+from paceline.worker.memory import CachePlanner, CacheSize, Limits
 from paceline.worker.protocol import NewBlocks, NewRow, StepPlan
 
 
@@ -129,8 +129,9 @@ def _scores(args, shard, wire):
     sizes = GraphSizes(decode=(2,)) if platform.graph_sizes.decode else GraphSizes()
     limits = Limits(64, 2, 64, 16, 1, whole_prompts=True)  # so that there is one block table
     loaded = recipe.load(ops, checkpoint, "float32", limits, sizes)
-    cache = CachePlanner(args, limits, ops, platform, loaded.model.attention_specs)
-    runner = RunnerFactory(ops, loaded, limits, cache).for_serving(4, sizes)
+    specs, states = loaded.model.attention_specs, loaded.state_specs
+    cache = CachePlanner(args, limits, ops, platform, specs, state_specs=states)
+    runner = RunnerFactory(ops, loaded, limits, cache).for_serving(CacheSize(4, 1), sizes)
     spec = SamplingSpec(seed=0, max_tokens=4, temperature=0, logprobs=5, prompt_logprobs=5)
     prompt = [(37 * i * i + 11) % 1003 for i in range(39)] + [1002]
     first = StepPlan([0], [40], [NewRow(0, prompt, 40, 0, spec)], [NewBlocks(0, 0, 0, (0, 1, 2))])

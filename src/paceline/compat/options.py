@@ -68,6 +68,15 @@ LACKING = (
         },
     ),
     Lacking(
+        "paceline keeps recurrent state in float32, and takes its snapshots at block boundaries",
+        {
+            "mamba_backend": HARMLESS,
+            "mamba_block_size": HARMLESS,
+            "mamba_cache_dtype": HARMLESS,
+            "mamba_ssm_cache_dtype": HARMLESS,
+        },
+    ),
+    Lacking(
         "it is a key of structured_outputs_config, without the prefix guided_decoding_",
         {
             "guided_decoding_backend": (),

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
 
+from msgspec.structs import replace
+
 from paceline.messages import TokenMask
 from paceline.speculation import padded
 from paceline.worker.protocol import Feedback, StepPlan, StepResult
@@ -76,7 +78,7 @@ class MicroBatcher:
         for new in plan.new_rows:
             self._known[new.row] = len(new.token_ids) - new.num_computed
             self._draws.pop(new.row, None)
-        batches = [MicroBatch(StepPlan(new_rows=plan.new_rows, new_blocks=plan.new_blocks))]
+        batches = [MicroBatch(replace(plan, rows=[], counts=[], drafts=[], proposals=[]))]
         left, line = sum(plan.counts), 0
         room = -(-left // self._num_stages)
         for seq, (row, count) in enumerate(zip(plan.rows, plan.counts, strict=True)):

@@ -139,6 +139,7 @@ class Scheduler:
         return True
 
     def schedule(self) -> Step | None:
+        self._cache.begin_step()
         for sequence in self._prefilling:
             if sequence.row is not None:
                 self._cache.settle(sequence)
@@ -226,6 +227,8 @@ class Scheduler:
         if sequence.is_withdrawn:
             sequence.is_withdrawn = False
             plan.new_rows.append(_new_row(sequence))
+        if sequence.num_computed >= sequence.next_stop:
+            self._cache.go_on(sequence, plan)
         sequence.num_computed += count
         draws = count == owed
         sequence.num_in_flight += draws
@@ -245,12 +248,13 @@ class Scheduler:
         """Find blocks and budget, and return for how many tokens. A long prompt gets 0 for now."""
         if owed > 1 and not now.lets_in(sequence, owed):
             return 0
-        end = sequence.num_computed + min(owed, now.budget)
+        chunk = self._cache.longest_chunk(sequence, owed)
+        end = sequence.num_computed + min(chunk, now.budget)
         if end > sequence.capacity and not self._grow(now, sequence, end):
             return 0
         if owed > 1 and self._cache.frees_blocks:
             self._prefilling.append(sequence)
-        if owed <= now.budget or end > sequence.capacity:
+        if chunk <= now.budget or end > sequence.capacity:
             return min(end, sequence.capacity) - sequence.num_computed
         now.long_prompts.append((sequence, now.budget - now.budget // 2))
         now.budget //= 2
@@ -313,7 +317,8 @@ class Scheduler:
         if not self._may_take_slot(now, sequence):
             return "passed"
         prefix = self._cache.find_prefix(sequence)
-        if not now.lets_in(sequence, len(sequence.token_ids) - prefix.num_tokens):
+        owed = len(sequence.token_ids) - prefix.num_tokens
+        if prefix.is_growing or not now.lets_in(sequence, owed):
             now.num_passed += 1
             return "passed" if now.num_passed < _MAX_PASSED else "blocked"
         if not self._make_room(now, sequence, prefix):

@@ -4,6 +4,8 @@ from paceline.engine.hashes import block_hashes, root_hash
 from paceline.messages import EngineRequest, FirstTokenInfo, RequestUpdate
 from paceline.worker.protocol import NO_ADAPTER
 
+NEVER = 2**62  # a position that no sequence reaches
+
 
 class Sequence:
     """There is no prefill or decode phase: a sequence has tokens computed and tokens owed."""
@@ -30,6 +32,7 @@ class Sequence:
         self.row: int | None = None
         self.adapter_slot = NO_ADAPTER
         self.capacity = 0  # it has blocks for the positions before this
+        self.next_stop = NEVER  # the cache must be told before it runs on from here, or later
         self.num_computed = 0  # counts steps that are launched and not yet read
         self.num_published = 0  # leading blocks offered to the prefix cache
         self.is_withdrawn = False  # its row holds a draw that does not count, and must be reset

@@ -102,6 +102,6 @@ def _refuse_unsupported_layers(config: ModelConfig) -> None:
         raise config.unsupported("It uses latent attention (MLA). Choose a model without it.")
     is_recurrent = "mamba" in config.model_type or any(map(config.get, _RECURRENT_FIELDS))
     if is_recurrent or any(kind in _RECURRENT_LAYERS for kind in kinds):
-        raise config.unsupported("It has recurrent layers. Choose a model with attention only.")
+        raise config.unsupported("It has recurrent layers, which only built-in families can run.")
     if config.get("is_encoder_decoder"):
         raise config.unsupported("It is an encoder-decoder. Choose a decoder-only model.")

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from paceline.models.layers import Block, Forward, Norm, Scope, Table, Weight
+from paceline.models.layers import Block, Forward, KvCache, Norm, Scope, Table, Weight
+from paceline.models.layers.base import StateCache
 from paceline.models.layers.vocabulary import HEAD, Vocabulary
 from paceline.models.loading.checkpoint import Naming
 from paceline.models.loading.loader import Loader
@@ -39,6 +40,7 @@ class Decoder(Network):
             raise config.bad_field("is_causal", False, "true: a decoder's attention is causal")
         self._blocks = list(blocks)
         self._numbers = at.shard.layers(len(self._blocks))
+        self._last_block_mixes = any(map(self._blocks[-1].find, (KvCache, StateCache)))
         self._embedding_scale, self._logit_softcap = embedding_scale, logit_softcap
 
         is_tied = bool(config.get("tie_word_embeddings"))
@@ -90,6 +92,8 @@ class Decoder(Network):
                 self.taps[number](x)
             if block is self._blocks[-1]:
                 step.keep = keep
+                if not self._last_block_mixes:
+                    [x] = step.trim(x)
             x = block(x, step)
         return x
 

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from paceline.models.layers.base import Forward, KvCache, Module, Scope, Weight
+from paceline.models.layers.base import Forward, KvCache, Module, Scope, StateCache, Weight
 from paceline.models.layers.vocabulary import HEAD
 from paceline.models.loading.checkpoint import Naming
 from paceline.models.loading.loader import Loader
-from paceline.platforms.tensors import AttentionSpec, Batch, LayerCache
+from paceline.ops.recurrent import StateColumn, plan_states
+from paceline.platforms.tensors import AttentionSpec, Batch, LayerCache, StateSpec
 
 
 class Network(Module):
@@ -28,6 +29,14 @@ class Network(Module):
     @cached_property
     def attention_specs(self) -> list[AttentionSpec]:
         return [cache.spec for cache in self._caches]
+
+    @cached_property
+    def _states(self) -> list[StateCache]:
+        return self.find(StateCache)
+
+    @property
+    def state_specs(self) -> list[StateSpec]:
+        return [cache.spec for cache in self._states]
 
     @property
     def size(self) -> int:
@@ -49,7 +58,13 @@ class Network(Module):
     def begin(self, batch: Batch | None = None, caches: Sequence[LayerCache] = ()) -> Forward:
         """Start a pass. One that attends has a batch, and a cache for each of `attention_specs`."""
         held = {} if batch is None else dict(zip(self._caches, caches, strict=True))
-        return Forward(self._ops, self._group, batch, held)
+        step = Forward(self._ops, self._group, batch, held)
+        if batch is not None and (memory := batch.states) is not None:
+            step.states = dict(zip(self._states, memory.layers, strict=True))
+            plan = self._ops.empty_like(batch.token_ids, batch.shape.num_seqs, len(StateColumn))
+            tables = batch.tables.schedule, batch.tables.computed, memory.blocks, memory.committed
+            step.state_plan = plan_states(self._ops, plan, *tables, tail=memory.tail)
+        return step
 
     def _held_elsewhere(self) -> list[str]:
         """The modules that belong to the model, but not to this pipeline stage."""

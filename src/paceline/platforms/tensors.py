@@ -95,6 +95,29 @@ class AttentionLayer:
         return spec.num_heads * spec.head_dim + stored
 
 
+@dataclass(frozen=True)
+class StateSpec:
+    """What one recurrent layer remembers of a sequence. See `ops/recurrent.py`."""
+
+    conv_width: int
+    columns: int  # of the inputs that it keeps
+    shape: tuple[int, int, int] | None = None  # heads, key_dim, value_dim; None for a convolution
+
+
+class LayerState(NamedTuple):
+    recent: Tensor  # float32 [blocks, slots, columns]
+    states: Tensor | None  # float32 [blocks, *shape]
+
+
+class StateMemory(NamedTuple):
+    """The state blocks of all recurrent layers, and each row's place in them."""
+
+    blocks: Tensor  # int32 [rows, 2]: the block that a row's next step reads, and the one it writes
+    committed: Tensor  # int32 [blocks]: the position of each block's state
+    tail: int  # how many tokens of a step can still be taken back
+    layers: list[LayerState]
+
+
 class ScheduleColumn(IntEnum):
     ROW = 0
     START = 1  # index of the sequence's first token within the step
@@ -163,6 +186,7 @@ class Batch:
     plan: Any = None  # whatever the platform's attention prepares once a step
     table: int = 0  # the block table that `slots` and the leading rows of `tables.blocks` are for
     by_table: Sequence["Batch"] = ()  # with several block tables, the batch as each one sees it
+    states: StateMemory | None = None  # only with recurrent layers
 
     def split_by_table(self, blocks: Sequence[Tensor], slots: Sequence[Tensor]) -> None:
         """Fill `by_table`, from each table's part of `tables.blocks` and its slots."""

@@ -73,6 +73,11 @@ def _find_draft_model(speculation: Speculation) -> DrafterLoader:
     args, config = speculation.args, speculation.config
     assert args is not None and config is not None
     found = find_model(config, args)
+    if found.network is not None and found.network.state_specs:
+        raise ConfigError(
+            f"The draft model {args.model} has recurrent layers, whose state cannot go back as far "
+            "as a drafter must. Use a draft model with attention only, or the method ngram."
+        )
 
     def load(target: Target) -> Drafter:
         max_len = min(target.max_len, speculation.max_context)

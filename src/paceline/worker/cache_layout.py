@@ -38,11 +38,13 @@ class CacheLayout:
         places = zip(self._places, windows, strict=True)
         self.num_full_tables = max((at[0] + 1 for at, window in places if not window), default=0)
         sizes = [num_tables * ops.cache_bytes_per_token(spec) for spec in self._allocations]
-        self.token_bytes = sum(sizes)  # of a position that every table holds
-        self.largest_token_bytes = max(sizes)  # the share of that in one allocation
+        self.token_bytes = sum(sizes) or num_tables  # of a position in every table; never 0
+        self.largest_token_bytes = max(sizes, default=0)  # the share of that in one allocation
 
     def groups(self, num_full_tables: int, window: int) -> tuple[CacheGroup, ...]:
         """The arguments are the largest that any rank needs, as all ranks get the same blocks."""
+        if not window:  # also for a model with no attention, whose blocks only name its prefixes
+            return (CacheGroup(),)
         full = CacheGroup(None, num_full_tables)
         windowed = CacheGroup(window, self.num_tables - num_full_tables)
         return tuple(group for group in (full, windowed) if group.num_tables)

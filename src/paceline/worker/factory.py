@@ -15,7 +15,7 @@ from paceline.models.loading.checkpoint import Checkpoint
 from paceline.models.lora.adapted import AdaptedDecoder
 from paceline.platforms.base import GraphSizes
 from paceline.platforms.ops import Ops
-from paceline.platforms.tensors import AttentionSpec, BatchShape, LayerCache, Tensor
+from paceline.platforms.tensors import AttentionSpec, BatchShape, LayerCache, StateSpec, Tensor
 from paceline.sampling.custom import load_processor_classes
 from paceline.sampling.sampler import Sampler
 from paceline.speculation.loading import Drafter, Target, find_drafter
@@ -23,7 +23,7 @@ from paceline.speculation.proposer import Context, Pass
 from paceline.speculation.speculator import Speculator
 from paceline.worker.adapters import Adapters
 from paceline.worker.graphs import GraphDispatcher
-from paceline.worker.memory import CachePlanner, Limits
+from paceline.worker.memory import CachePlanner, CacheSize, Limits
 from paceline.worker.outputs import PooledOutput, SampledOutput, Send, SentOutput
 from paceline.worker.rows import RowWriter
 from paceline.worker.runner import Output, Runner
@@ -47,7 +47,7 @@ class Recipe:
                 "Leave out speculative_config."
             )
         self.args, self.vocab_size, self.pooling, self.send = args, config.vocab_size, pooling, send
-        self._found, self._load_drafter = found, None
+        self.found, self._load_drafter = found, None
         self.samples = pooling is None and send is None
         self.processors = load_processor_classes((self.samples and args.logits_processors) or [])
         if self.samples and (speculation := read_speculation(args)) is not None:
@@ -56,7 +56,7 @@ class Recipe:
     def load(
         self, ops: Ops, checkpoint: Checkpoint, dtype: str, limits: Limits, sizes: GraphSizes
     ) -> "LoadedModel":
-        model = self._found.load(ops, checkpoint, dtype, limits.max_model_len)
+        model = self.found.load(ops, checkpoint, dtype, limits.max_model_len)
         adapters = drafter = None
         if self.args.enable_lora and self.pooling is None:
             adapters = Adapters(ops, model, self.args, limits, sizes, dtype)
@@ -75,6 +75,11 @@ class LoadedModel:
     drafter: Drafter | None
 
     @property
+    def state_specs(self) -> Sequence[StateSpec]:
+        network = self.recipe.found.network
+        return network.state_specs if network else ()
+
+    @property
     def drafter_specs(self) -> Sequence[AttentionSpec]:
         return self.drafter.attention_specs if self.drafter else ()
 
@@ -90,6 +95,7 @@ class RunnerFactory:
         cache: CachePlanner,
     ) -> None:
         self._ops, self._loaded, self._layout, recipe = ops, loaded, cache.layout, loaded.recipe
+        self._states = cache.states
         self._adapted = loaded.adapters.model if loaded.adapters else None
         windows = tuple(group.window for group in cache.groups for _ in range(group.num_tables))
         self._rows = RowWriter(
@@ -98,9 +104,9 @@ class RunnerFactory:
         self._new_sampler = partial(Sampler, ops, self._rows.tables, recipe.vocab_size, recipe.args)
         self._sampler = self._new_sampler(recipe.processors)
 
-    def for_serving(self, num_blocks: int, sizes: GraphSizes) -> Runner:
+    def for_serving(self, size: CacheSize, sizes: GraphSizes) -> Runner:
         model, send = self._loaded.model, self._loaded.recipe.send
-        return self._runner(model, self._adapted, num_blocks, sizes, self._sampler, send)
+        return self._runner(model, self._adapted, size, sizes, self._sampler, send)
 
     def for_dummy_steps(self) -> list[Runner]:
         """One without adapters and, last, one that always applies them, over a tiny cache.
@@ -108,8 +114,9 @@ class RunnerFactory:
         They record no graph and run no user's logits processor. They send nothing to the next
         stage, so that all stages can warm up at once.
         """
+        tiny = CacheSize(num_blocks=1, num_state_blocks=1)
         return [
-            self._runner(model, None, 1, GraphSizes(), self._new_sampler([]), None)
+            self._runner(model, None, tiny, GraphSizes(), self._new_sampler([]), None)
             for model in (self._loaded.model, self._adapted)
             if model is not None
         ]
@@ -118,13 +125,14 @@ class RunnerFactory:
         self,
         model: Model,
         adapted: AdaptedDecoder | None,
-        num_blocks: int,
+        size: CacheSize,
         sizes: GraphSizes,
         sampler: Sampler,
         send: Send | None,
     ) -> Runner:
         ops, rows, recipe = self._ops, self._rows, self._loaded.recipe
-        caches = self._layout.allocate(num_blocks, rows.tables.block_size)
+        caches = self._layout.allocate(size.num_blocks, rows.tables.block_size)
+        states = self._states.allocate(size.num_state_blocks, rows.num_rows)
         num_layers = len(model.attention_specs)  # the drafter's come after these
         output: Output
         if recipe.samples:
@@ -133,7 +141,7 @@ class RunnerFactory:
             output = PooledOutput(ops, self._loaded.model, recipe.pooling.method, rows.num_rows)
         else:
             output = SentOutput(ops, rows.tables, rows.num_rows, send)
-        return Runner(ops, model, rows, caches[:num_layers], sizes, output, adapted)
+        return Runner(ops, model, rows, caches[:num_layers], sizes, output, adapted, states)
 
     def _speculator(self, caches: list[LayerCache], sizes: GraphSizes) -> Speculator | None:
         ops, rows, drafter = self._ops, self._rows, self._loaded.drafter

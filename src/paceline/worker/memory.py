@@ -1,24 +1,30 @@
-"""Lays out and sizes the KV cache, and finds the context that fits in it."""
+"""Lays out and sizes the KV cache and the recurrent state, and finds the limits that fit."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 from paceline.config import EngineArgs
+from paceline.config.drafter import read_speculation
 from paceline.console.units import format_bytes
 from paceline.exceptions import ConfigError
 from paceline.platforms.base import GraphSizes, Platform
 from paceline.platforms.collectives import Ranks
 from paceline.platforms.ops import Ops
-from paceline.platforms.tensors import AttentionSpec
+from paceline.platforms.tensors import AttentionSpec, StateSpec
 from paceline.worker.cache_layout import CacheLayout
+from paceline.worker.state_layout import StateLayout
 
 # A cache is capped at what its sequences can hold, but keeps this much room for prefixes.
 _PREFIX_ROOM_TOKENS = 2**20
 _SIZE_OPTIONS = "num_gpu_blocks_override", "kv_cache_memory_bytes"
 _SHARE = "gpu_memory_utilization"  # sets the size when neither of those does
 _NEAR_TIE = 1.25
+# With prefix caching, state blocks beyond the running sequences' own hold snapshots.
+_STATES_PER_SEQ = 4  # if memory allows; but a third of them are for snapshots in any case
+_SNAPSHOT_ROOM = 256
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,11 @@ class Limits:
         return max([self.max_num_batched_tokens + self.max_num_seqs, *sizes.decode, *sizes.mixed])
 
 
+class CacheSize(NamedTuple):
+    num_blocks: int
+    num_state_blocks: int = 0
+
+
 class CachePlanner:
     """Settles the cache's layout, and then its size. Every rank must make the same calls."""
 
@@ -49,6 +60,7 @@ class CachePlanner:
         specs: Sequence[AttentionSpec],
         drafter_specs: Sequence[AttentionSpec] = (),
         ranks: Ranks | None = None,
+        state_specs: Sequence[StateSpec] = (),
     ) -> None:
         self._args, self._limits, self._ops, self._ranks = args, limits, ops, ranks
         frees = platform.has_cache_groups and not limits.whole_prompts
@@ -58,35 +70,74 @@ class CachePlanner:
         ]
         windows += [None] * len(drafter_specs)  # a draft model may fall far behind, and catch up
         lay_out = partial(CacheLayout, ops, [*specs, *drafter_specs], windows)
-        window, num_layers = self._most(max(window or 0 for window in windows), len(windows))
+        window, num_layers, self._num_recurrent = self._most(
+            max(filter(None, windows), default=0), len(windows), len(state_specs)
+        )
+        speculation = read_speculation(args) if state_specs else None
+        self.states = StateLayout(ops, state_specs, speculation.max_length if speculation else 0)
         layouts = [lay_out(count) for count in range(1, num_layers + 1 if window else 2)]
         self.layout, num_full_tables = self._choose(layouts, platform.max_shared_cache_bytes)
         self.groups = self.layout.groups(num_full_tables, window)
 
-    def fit(self, largest_step: Callable[[], object]) -> tuple[int, int]:
-        """Return the number of blocks and the context length."""
+    def fit(self, largest_step: Callable[[], object]) -> tuple[CacheSize, Limits]:
+        """The limits come back with the context and the number of sequences that fit."""
         args, limits, token_bytes = self._args, self._limits, self.layout.token_bytes
         option = next((name for name in _SIZE_OPTIONS if getattr(args, name) is not None), _SHARE)
         spare = self._spare_after(largest_step) if option == _SHARE else 0
-        num_blocks = self._num_blocks(token_bytes, spare)
+        num_states = self._num_states(option, spare) if self._num_recurrent else 0
+        state_bytes = num_states * self.states.block_bytes
+        num_blocks = self._num_blocks(token_bytes, spare, state_bytes)
         size, free = num_blocks * limits.block_size * token_bytes, self._ops.memory_usage().free
-        if option != _SHARE and size > free:
+        if option != _SHARE and size + state_bytes > free:
             raise ConfigError(
-                f"{option} asks for a KV cache of {format_bytes(size)}, "
+                f"{option} asks for a KV cache of {format_bytes(size + state_bytes)}, "
                 f"but only {format_bytes(free)} of memory is free. Lower it."
             )
         lengths = range(1, limits.max_model_len + 1)
         longest = bisect_right(lengths, size, key=self._bytes_to_run)
         if longest < limits.max_model_len and not (args.max_model_len == -1 and longest):
             shorter = f"Set max_model_len to {longest} or less (-1 picks what fits), or raise"
+            states = f" beside {format_bytes(state_bytes)} of recurrent state" * bool(state_bytes)
             raise ConfigError(
                 f"A context of {limits.max_model_len} tokens needs a KV cache of "
                 f"{format_bytes(self._bytes_to_run(limits.max_model_len))}, but there is room for "
-                f"{format_bytes(size)}, which holds {longest}. "
+                f"{format_bytes(size)}{states}, which holds {longest}. "
                 f"{shorter if longest else 'Raise'} {option}."
             )
         num_blocks, longest = self._least(num_blocks, longest)
-        return num_blocks, longest
+        num_seqs = limits.max_num_seqs
+        if num_states:
+            num_seqs = min(num_seqs, num_states * 2 // 3 if self._snapshots else num_states)
+        fitted = replace(limits, max_model_len=longest, max_num_seqs=num_seqs)
+        return CacheSize(num_blocks, num_states), fitted
+
+    def bytes_of(self, size: CacheSize) -> int:
+        kv_bytes = size.num_blocks * self._limits.block_size * self.layout.token_bytes
+        return kv_bytes + size.num_state_blocks * self.states.block_bytes
+
+    @property
+    def _snapshots(self) -> bool:
+        return self._args.enable_prefix_caching and not self._limits.whole_prompts
+
+    def _num_states(self, option: str, spare: int) -> int:
+        """State blocks get half of the memory, and more if the KV cache has no use for it.
+
+        A `max_num_seqs` that the user gave may take more too. The context comes before all that.
+        """
+        args, limits, each = self._args, self._limits, self.states.block_bytes
+        least, needed, wanted = 1, limits.max_num_seqs, limits.max_num_seqs
+        if self._snapshots:
+            least, needed = 2, -(-3 * needed // 2)
+            wanted = max(_STATES_PER_SEQ * wanted, _SNAPSHOT_ROOM)
+        total = spare if option == _SHARE else args.kv_cache_memory_bytes or self._spare()
+        most_blocks = args.num_gpu_blocks_override or self._useful_blocks()
+        room = max(total // 2, total - self.bytes_of(CacheSize(most_blocks)))
+        if args.max_num_seqs is not None:
+            room = max(room, needed * each)
+        context = limits.max_model_len if args.max_model_len != -1 else limits.block_size
+        room = min(room, total - self._bytes_to_run(context) - self.bytes_of(CacheSize(1)))
+        [count] = self._least(min(wanted, max(room // each, least)) if each else wanted)
+        return count
 
     def _choose(self, layouts: list[CacheLayout], most_bytes: int) -> tuple[CacheLayout, int]:
         """The layout, and how many of its tables keep all blocks. The first has one table.
@@ -111,17 +162,21 @@ class CachePlanner:
         best = next(index for index, share in enumerate(kept) if share <= _NEAR_TIE * min(kept))
         return layouts[best], counts[best]
 
-    def _num_blocks(self, token_bytes: int, spare: int) -> int:
+    def _num_blocks(self, token_bytes: int, spare: int, state_bytes: int = 0) -> int:
         args, limits = self._args, self._limits
         block_bytes = token_bytes * limits.block_size
         if args.num_gpu_blocks_override is not None:
             return args.num_gpu_blocks_override
         if args.kv_cache_memory_bytes is not None:
-            return args.kv_cache_memory_bytes // block_bytes
+            return max(args.kv_cache_memory_bytes - state_bytes, 0) // block_bytes
+        return min(max(spare - state_bytes, 0) // block_bytes, self._useful_blocks())
+
+    def _useful_blocks(self) -> int:
+        limits = self._limits
         useful = max(limits.max_num_seqs * limits.max_model_len, _PREFIX_ROOM_TOKENS)
         if limits.whole_prompts:  # the cache serves only the two steps that are in flight
             useful = 2 * (limits.max_num_batched_tokens + limits.max_num_seqs * limits.block_size)
-        return min(spare // block_bytes, -(-useful // limits.block_size) + limits.max_num_seqs)
+        return -(-useful // limits.block_size) + limits.max_num_seqs
 
     def _bytes_to_run(self, length: int) -> int:
         """The least cache in which one sequence can reach this length."""

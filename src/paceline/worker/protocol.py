@@ -31,6 +31,14 @@ class NewBlocks(Struct, array_like=True, gc=False):
     blocks: tuple[int, ...]
 
 
+class StateMove(Struct, array_like=True, gc=False):
+    """A row's recurrent state is read from one block in this step, and stays in another."""
+
+    row: int
+    source: int
+    target: int
+
+
 class StepPlan(Struct):
     """Only changes are sent, so a plan does not grow with its sequences' contexts."""
 
@@ -41,6 +49,7 @@ class StepPlan(Struct):
     # Only with speculation, for each of `rows`.
     drafts: list[int] = []  # how many of its tokens, the last ones, are drafts
     proposals: list[int] = []  # drafts to make after the draw, for its next step
+    state_moves: list[StateMove] = []  # only with recurrent layers; of new rows too
 
     @property
     def is_uniform(self) -> bool:

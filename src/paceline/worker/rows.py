@@ -8,7 +8,7 @@ import numpy as np
 from paceline.platforms.ops import Ops
 from paceline.platforms.schedule import Schedule
 from paceline.platforms.tensors import FloatColumn, IntColumn, RowTables, Tensor
-from paceline.worker.protocol import NewBlocks, NewRow, StepPlan
+from paceline.worker.protocol import NewBlocks, NewRow, StateMove, StepPlan
 
 
 class RowWriter:
@@ -37,6 +37,7 @@ class RowWriter:
             table_windows=table_windows,
         )
         self.num_rows = num_rows
+        self._floats: dict[int, list[float]] = {}  # by row, as the device has them
 
     def apply(self, plan: StepPlan) -> None:
         """A steady step, with the same rows as the last and no new block, writes nothing."""
@@ -46,9 +47,15 @@ class RowWriter:
             self._write_blocks(plan.new_blocks)
         self._schedule.set(plan.rows, plan.counts)
 
+    def write_moves(self, table: Tensor, moves: list[StateMove]) -> None:
+        """`table` is `StateMemory.blocks`."""
+        lines = [(move.source, move.target) for move in moves]
+        self._write(table, 2, [move.row for move in moves], lines)
+
     def clear(self) -> None:
         """Make every line of the schedule padding."""
         self._schedule.clear()
+        self._floats.clear()  # a write may have been interrupted, or only traced
 
     def _write_blocks(self, runs: list[NewBlocks]) -> None:
         indices: list[int] = []
@@ -64,8 +71,11 @@ class RowWriter:
         self._write(tables.tokens, self._token_width, rows, [new.token_ids for new in new_rows])
         self._write(tables.computed, 1, rows, [[new.num_computed] for new in new_rows])
         self._write(tables.ints, len(IntColumn), rows, [_ints(new) for new in new_rows])
-        floats = [_floats(new) for new in new_rows]
-        self._write(tables.floats, len(FloatColumn), rows, floats, "f")
+        # Most requests have the settings of their row's last one, and each write delays the step.
+        lines = ((new.row, _floats(new)) for new in new_rows)
+        if floats := {row: line for row, line in lines if line != self._floats.get(row)}:
+            self._write(tables.floats, len(FloatColumn), [*floats], [*floats.values()], "f")
+            self._floats |= floats
 
     def _write(
         self,

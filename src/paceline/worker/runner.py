@@ -9,7 +9,7 @@ from paceline.models.interface import Model
 from paceline.models.lora.adapted import AdaptedDecoder
 from paceline.platforms.base import GraphSizes
 from paceline.platforms.ops import Ops
-from paceline.platforms.tensors import Batch, BatchShape, LayerCache, Tensor
+from paceline.platforms.tensors import Batch, BatchShape, LayerCache, StateMemory, Tensor
 from paceline.worker.graphs import GraphDispatcher
 from paceline.worker.protocol import NO_ADAPTER, PendingResult, StepPlan
 from paceline.worker.rows import RowWriter
@@ -19,13 +19,21 @@ class Passes:
     """A model's forward passes over the scheduled rows. They replay a graph where one fits."""
 
     def __init__(
-        self, ops: Ops, model: Model, rows: RowWriter, caches: list[LayerCache], sizes: GraphSizes
+        self,
+        ops: Ops,
+        model: Model,
+        rows: RowWriter,
+        caches: list[LayerCache],
+        states: StateMemory | None,
+        sizes: GraphSizes,
     ) -> None:
         tables, specs = rows.tables, list(dict.fromkeys(model.attention_specs))
 
         # These close over locals, not `self`: with no cycle, dropping the runner frees the cache.
         def gather(shape: BatchShape) -> Batch:
-            return ops.gather_inputs(tables, shape, specs)
+            batch = ops.gather_inputs(tables, shape, specs)
+            batch.states = states
+            return batch
 
         def last_hidden(shape: BatchShape) -> Tensor:
             batch = gather(shape)
@@ -68,17 +76,21 @@ class Runner:
         sizes: GraphSizes,
         output: Output,
         adapted: AdaptedDecoder | None = None,
+        states: StateMemory | None = None,
     ) -> None:
         """`adapted` runs the steps in which a sequence has an adapter, so others pay nothing."""
         self.output, self._rows, self._adapted = output, rows, adapted
-        self._base = Passes(ops, model, rows, caches, sizes)
-        self._with_adapters = Passes(ops, adapted, rows, caches, sizes) if adapted else self._base
+        self._states, shared = states, (rows, caches, states, sizes)
+        self._base = Passes(ops, model, *shared)
+        self._with_adapters = Passes(ops, adapted, *shared) if adapted else self._base
         self._row_slots = [NO_ADAPTER] * rows.num_rows
         self._assigned: tuple[list[int], list[int]] | None = None  # as the device has them
 
     def forward(self, plan: StepPlan) -> None:
         """Launch the forward pass. It needs no token that the host has yet to read."""
         self._rows.apply(plan)
+        if plan.state_moves and self._states is not None:  # a pipeline stage may have no state
+            self._rows.write_moves(self._states.blocks, plan.state_moves)
         has_adapters = self._adapted is not None and self._assign_slots(self._adapted, plan)
         self.output.forward(plan, self._with_adapters if has_adapters else self._base)
 

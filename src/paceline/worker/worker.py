@@ -109,13 +109,14 @@ class Worker:
         """Compile the kernels, do the profile run, and give the cache the memory that is left."""
         limits, vocab_size = setup.limits, loaded.recipe.vocab_size
         specs = loaded.model.attention_specs, loaded.drafter_specs
-        cache = CachePlanner(args, limits, ops, setup.platform, *specs, self.ranks)
+        states = loaded.state_specs
+        cache = CachePlanner(args, limits, ops, setup.platform, *specs, self.ranks, states)
         factory = RunnerFactory(ops, loaded, limits, cache)
         for runner in factory.for_dummy_steps():  # the last takes the most memory
             steps = DummySteps(runner, limits, args, vocab_size)
             ops.warm_up(partial(steps.run_every_size, setup.warm_up_sizes))
-        num_blocks, max_model_len = cache.fit(steps.run_largest)
-        self._runner = factory.for_serving(num_blocks, setup.graph_sizes)
+        size, fitted = cache.fit(steps.run_largest)
+        self._runner = factory.for_serving(size, setup.graph_sizes)
         if isinstance(ops, FixedShapeOps):
             steps = DummySteps(self._runner, limits, args, vocab_size)
             ops.compile_ahead(partial(steps.run_every_bucket, ops))
@@ -123,13 +124,14 @@ class Worker:
             platform=setup.platform.name,
             device=setup.platform.describe(),
             dtype=dtype,
-            max_model_len=max_model_len,
-            max_num_seqs=limits.max_num_seqs,
+            max_model_len=fitted.max_model_len,
+            max_num_seqs=fitted.max_num_seqs,
             max_num_batched_tokens=limits.max_num_batched_tokens,
             block_size=limits.block_size,
-            num_blocks=num_blocks,
-            kv_cache_bytes=num_blocks * limits.block_size * cache.layout.token_bytes,
+            num_blocks=size.num_blocks,
+            kv_cache_bytes=cache.bytes_of(size),
             cache_groups=cache.groups,
+            num_state_blocks=size.num_state_blocks,
             num_adapter_slots=args.max_loras if args.enable_lora else 0,
             whole_prompts=limits.whole_prompts,
             weight_bytes=self._weight_bytes,
@@ -225,6 +227,12 @@ def _log_start(model: str, info: EngineInfo, place: Place, seconds: float) -> No
         info.cudagraph_mode,
         split if place.num_ranks > 1 else "",
     )
+    if info.num_state_blocks:
+        logger.info(
+            "The cache includes %d recurrent states, for up to %d running sequences.",
+            info.num_state_blocks,
+            info.max_num_seqs,
+        )
     if info.plain_ops:
         names = ", ".join(info.plain_ops)
         logger.info("These ops have no kernel here, and run in plain PyTorch: %s.", names)

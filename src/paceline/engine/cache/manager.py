@@ -6,6 +6,7 @@ from itertools import accumulate, chain, zip_longest
 from typing import NamedTuple
 
 from paceline.engine.cache.pool import BlockPool, Stripe
+from paceline.engine.cache.states import StateBlocks
 from paceline.engine.sequence import Sequence
 from paceline.messages import CacheGroup, EngineInfo
 from paceline.worker.protocol import NewBlocks, StepPlan
@@ -16,6 +17,8 @@ class Prefix(NamedTuple):
 
     num_tokens: int
     stripes: list[list[Stripe]]  # for each group, those that it needs to go on from there
+    num_shared: int = 0  # tokens that attention has cached. Recurrent state may be further back.
+    is_growing: bool = False  # a running sequence is about to cache more of it
 
 
 @dataclass(slots=True)
@@ -49,6 +52,7 @@ class CacheManager:
         self.frees_blocks = any(group.window for group in self._groups)  # before the end
         self._pool = BlockPool(info.num_blocks * self._num_tables)
         self._holdings: dict[Sequence, list[_Holding]] = {}
+        self._states = StateBlocks(info, self.prefix_caching) if info.num_state_blocks else None
 
     @property
     def num_used_blocks(self) -> int:
@@ -62,6 +66,20 @@ class CacheManager:
         size = self._block_size
         stop = (len(sequence.token_ids) - 1) // size  # the last token's logits are not cached
         hashes = sequence.hashes(stop, size)
+        prefix = self._find_blocks(hashes, stop)
+        if (states := self._states) is None:
+            return prefix
+        num_shared, end = prefix.num_tokens, -1
+        while end * size != prefix.num_tokens:  # a window may lack what an earlier boundary needs
+            end = states.last_snapshot(hashes, prefix.num_tokens // size)
+            if end * size < prefix.num_tokens:
+                prefix = self._find_blocks(hashes, end)
+        is_growing = states.is_promised(sequence, hashes[end:stop])
+        return prefix._replace(num_shared=num_shared, is_growing=is_growing)
+
+    def _find_blocks(self, hashes: list[bytes], stop: int) -> Prefix:
+        """The last boundary, up to block `stop`, at which attention has what it needs."""
+        size = self._block_size
         found: list[list[Stripe]] = []
         while len(found) < len(self._groups):
             number = len(found)
@@ -81,6 +99,8 @@ class CacheManager:
 
         In the second case the answer may be a wrong yes, since their shared blocks count too.
         """
+        if self._states is not None and not self._states.has_room(sequence, prefix.num_tokens):
+            return False
         needed = self._pool.num_idle(chain.from_iterable(prefix.stripes))
         for group, cached in zip(self._groups, prefix.stripes, strict=True):
             needed += (len(self._opening(group, sequence, prefix)) - len(cached)) * group.num_tables
@@ -102,6 +122,23 @@ class CacheManager:
             _append(sequence, holdings[-1], cached + new, plan)
         sequence.capacity = min(holding.stop for holding in holdings) * self._block_size
         sequence.num_published = prefix.num_tokens // self._block_size
+        if self._states is not None:
+            self._states.admit(sequence, prefix.num_tokens, prefix.num_shared)
+
+    def begin_step(self) -> None:
+        if self._states is not None:
+            self._states.settle()
+
+    def longest_chunk(self, sequence: Sequence, owed: int) -> int:
+        """How many of the tokens that a running sequence owes may go into its next step."""
+        if self._states is None:
+            return owed
+        return min(owed, self._states.chunk_end(sequence) - sequence.num_computed)
+
+    def go_on(self, sequence: Sequence, plan: StepPlan) -> None:
+        """Call it as a sequence that has reached its `next_stop` joins a step."""
+        assert self._states is not None
+        self._states.go_on(sequence, plan)
 
     def extend(self, sequence: Sequence, length: int, plan: StepPlan) -> bool:
         """Raise `sequence.capacity` towards `length`. Returns False if not one block is free."""
@@ -151,6 +188,8 @@ class CacheManager:
         tails = zip_longest(*(reversed(h.stripes) for h in self._holdings.pop(sequence)))
         self._pool.release(filter(None, chain.from_iterable(tails)))
         sequence.capacity = 0
+        if self._states is not None:
+            self._states.release(sequence)
 
     def _opening(self, group: CacheGroup, sequence: Sequence, prefix: Prefix) -> range:
         """The block indices that a sequence starts with: enough to finish its prefill."""

@@ -23,6 +23,9 @@ class BlockPool:
         self._stripe_by_key: dict[bytes, Stripe] = {}
         self._key_by_stripe: dict[Stripe, bytes] = {}
 
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._stripe_by_key
+
     def cached_run(self, keys: Iterable[bytes]) -> list[Stripe]:
         """The stripes of the longest leading run of `keys` that is cached."""
         stripes = []
@@ -86,6 +89,19 @@ class BlockPool:
                 self._evict(twin)
             self._stripe_by_key[key] = stripe
             self._key_by_stripe[stripe] = key
+
+    def demote(self, keys: Iterable[bytes]) -> None:
+        """Those of the keys' stripes that are idle will be evicted first."""
+        for stripe in self._idle_among(keys):
+            self._idle.move_to_end(stripe, last=False)
+
+    def forget(self, keys: Iterable[bytes]) -> None:
+        """Evict those of the keys' stripes that are idle."""
+        for stripe in self._idle_among(keys):
+            self._evict(stripe)
+
+    def _idle_among(self, keys: Iterable[bytes]) -> list[Stripe]:
+        return [one for one in map(self._stripe_by_key.get, keys) if one and one in self._idle]
 
     def _evict(self, stripe: Stripe) -> None:
         del self._idle[stripe], self._stripe_by_key[self._key_by_stripe.pop(stripe)]

@@ -4,6 +4,7 @@ from paceline.models.layers.attention import Attention, Gate
 from paceline.models.layers.base import Block, Forward, KvCache, Layer, Scope, Weight
 from paceline.models.layers.experts import Experts
 from paceline.models.layers.feed_forward import Mlp
+from paceline.models.layers.recurrent import GatedDeltaNet, Mamba2, ShortConv
 from paceline.models.layers.router import Router, grouped_router
 from paceline.models.layers.weights import Linear, Norm, Table
 
@@ -13,13 +14,16 @@ __all__ = [
     "Experts",
     "Forward",
     "Gate",
+    "GatedDeltaNet",
     "KvCache",
     "Layer",
     "Linear",
+    "Mamba2",
     "Mlp",
     "Norm",
     "Router",
     "Scope",
+    "ShortConv",
     "Table",
     "Weight",
     "grouped_router",

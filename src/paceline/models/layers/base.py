@@ -10,9 +10,17 @@ from paceline.models.loading.loader import Loader
 from paceline.models.loading.shard import WHOLE, Shard
 from paceline.platforms.collectives import Group
 from paceline.platforms.ops import Ops
-from paceline.platforms.tensors import AttentionSpec, Batch, LayerCache, Tensor
+from paceline.platforms.tensors import (
+    AttentionSpec,
+    Batch,
+    LayerCache,
+    LayerState,
+    StateSpec,
+    Tensor,
+)
 
 _Part = TypeVar("_Part")
+_LAYER_TYPES = {"mamba": "linear_attention", "attention": "full_attention"}  # older names
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,16 @@ class Scope:
     def blocks(self, child: str = "layers") -> list[Self]:
         count = self.config.size("num_hidden_layers")
         return [replace(self / f"{child}.{index}", index=index) for index in range(count)]
+
+    def layer_type(self, *known: str, field: str = "layer_types") -> str | None:
+        """This block's entry in the config's list, by its present name. None without a list."""
+        if (kinds := self.config.get(field)) is None:
+            return None
+        count = self.config.size("num_hidden_layers")
+        listed = [_LAYER_TYPES.get(str(x), x) for x in kinds] if isinstance(kinds, list) else []
+        if len(listed) < count or any(kind not in known for kind in listed):
+            raise self.config.bad_field(field, kinds, f"a list of {count} from {known}")
+        return str(listed[self.index])
 
     def named(self, name: str) -> Self:
         return replace(self, name=name)
@@ -75,6 +93,13 @@ class KvCache:
     spec: AttentionSpec
 
 
+@dataclass(frozen=True, eq=False)
+class StateCache:
+    """A recurrent layer's claim on the state blocks, and its key in `Forward.states`."""
+
+    spec: StateSpec
+
+
 @dataclass
 class Forward:
     """One forward pass, as its layers see it."""
@@ -83,6 +108,8 @@ class Forward:
     group: Group | None = None  # the ranks that hold the other parts of these layers
     batch: Batch | None = None  # None in a pass that does not attend
     caches: Mapping[KvCache, LayerCache] = field(default_factory=dict)
+    states: Mapping[StateCache, LayerState] = field(default_factory=dict)
+    state_plan: Tensor | None = None  # from `plan_states`, if there are recurrent layers
     adapter_slots: Tensor | None = None  # int32 [T]: each token's LoRA slot, or -1
     keep: Tensor | None = None  # int32: set in the last block, to the rows that will be read
 

@@ -1,0 +1,174 @@
+"""Gives each running sequence a block for its recurrent state, and keeps snapshots for prefix hits.
+
+A state cannot be cut at a prefix, so a hit needs a snapshot from that very block boundary. To take
+one, a sequence moves on to a new block and leaves its old one behind. To use one, it moves from the
+snapshot to a block of its own. Both happen inside the step's ops: see `ops/recurrent.py`.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from paceline.engine.cache.pool import BlockPool, Stripe
+from paceline.engine.sequence import NEVER, Sequence
+from paceline.messages import EngineInfo
+from paceline.worker.protocol import StateMove, StepPlan
+
+# A conversation's next turn may differ in this many of a prompt's last tokens: those with which a
+# chat template opens the reply, such as an empty pair of thinking tags.
+_OPENING_TOKENS = 8
+
+
+@dataclass(slots=True)
+class _Holding:
+    block: Stripe
+    source: Stripe | None  # what its first step reads; None once that is scheduled
+    stops: dict[int, bytes]  # the snapshots that its prefill will take, by ascending position
+    latest: list[bytes] = field(default_factory=list)  # its last two snapshots of its output
+
+
+@dataclass(slots=True)
+class _Left:
+    """A block that a sequence has left, and whose last step may not have been read yet."""
+
+    sequence: Sequence
+    holding: _Holding
+    block: Stripe
+    positions: range  # it can be resumed from any of these that turn out to be confirmed
+
+    @property
+    def confirmed(self) -> int:
+        return min(self.positions[-1], len(self.sequence.token_ids) - 1)
+
+
+class StateBlocks:
+    """Every row can always have a block. Only the blocks beyond those are held for snapshots."""
+
+    def __init__(self, info: EngineInfo, prefix_caching: bool) -> None:
+        self._pool = BlockPool(info.num_state_blocks)
+        self._block_size, self._prefix_caching = info.block_size, prefix_caching
+        self._num_spare = info.num_state_blocks - info.max_num_seqs
+        self._holdings: dict[Sequence, _Holding] = {}
+        self._promises: dict[bytes, Sequence] = {}  # who will take each planned snapshot
+        # The spare blocks in use. They stay held until the step that reads them is launched.
+        self._left: list[_Left] = []
+        self._sources: Counter[Stripe] = Counter()
+        self._read: list[Stripe] = []
+
+    def last_snapshot(self, hashes: list[bytes], stop: int) -> int:
+        """The largest number of blocks, up to `stop`, after which there is a snapshot."""
+        while stop and hashes[stop - 1] not in self._pool:
+            stop -= 1
+        return stop
+
+    def is_promised(self, sequence: Sequence, hashes: list[bytes]) -> bool:
+        """Whether a sequence that is served earlier will take a snapshot at one of these blocks."""
+        promised = self._promises.keys() & hashes if self._promises else ()
+        return any(self._promises[key].order < sequence.order for key in promised)
+
+    def has_room(self, sequence: Sequence, num_cached: int) -> bool:
+        if not num_cached or self._has_spare():
+            return True
+        return self._snapshot(sequence, num_cached) in self._sources
+
+    def admit(self, sequence: Sequence, num_cached: int, num_shared: int) -> None:
+        """`num_shared` leading tokens were computed for others before, so more may want them."""
+        source = None
+        if num_cached:
+            source = self._snapshot(sequence, num_cached)
+            self._pool.hold([source])
+            self._sources[source] += 1
+        [block] = self._pool.allocate(1, 1)
+        size, last = self._block_size, len(sequence.token_ids) - 1
+        wanted = (num_shared, last - _OPENING_TOKENS, last) if self._prefix_caching else ()
+        ends = sorted(at // size * size for at in wanted)
+        stops = {end: self._key(sequence, end) for end in ends if end > num_cached}
+        for key in stops.values():
+            self._promises.setdefault(key, sequence)
+        self._holdings[sequence] = _Holding(block, source or block, stops)
+        sequence.next_stop = num_cached
+
+    def chunk_end(self, sequence: Sequence) -> int:
+        """The first snapshot position past what the sequence has computed."""
+        stops = self._holdings[sequence].stops
+        return next((end for end in stops if end > sequence.num_computed), NEVER)
+
+    def go_on(self, sequence: Sequence, plan: StepPlan) -> None:
+        """For a sequence that has reached its `next_stop`, and is in the step being planned."""
+        holding, size, end = self._holdings[sequence], self._block_size, sequence.num_computed
+        assert sequence.row is not None
+        if (source := holding.source) is not None:
+            holding.source = None
+            plan.state_moves.append(StateMove(sequence.row, *source, *holding.block))
+            if source != holding.block:
+                self._read.append(source)
+        elif self._has_spare():
+            old, [holding.block] = holding.block, self._pool.allocate(1, 1)
+            plan.state_moves.append(StateMove(sequence.row, *old, *holding.block))
+            self._left.append(_Left(sequence, holding, old, range(sequence.next_stop, end + 1)))
+        else:
+            self._break_promise(sequence, holding.stops.get(end))
+        if (stop := self.chunk_end(sequence)) == NEVER and self._prefix_caching:
+            stop = (end // size + 1) * size
+        sequence.next_stop = stop
+
+    def settle(self) -> None:
+        """Call it before a step is planned. All but the last of the earlier ones have been read."""
+        for source in self._read:
+            self._let_go(source)
+        self._read.clear()
+        for left in self._left:
+            sequence, holding, size = left.sequence, left.holding, self._block_size
+            key = self._publish(left)
+            if key is not None and key not in holding.stops.values():
+                # A next turn needs the last snapshot of the reply, or the one before if a stop
+                # string cut it. Older ones would only crowd out other conversations.
+                self._pool.demote(holding.latest[:1])
+                self._pool.forget(holding.latest[1:])
+                holding.latest = [key, *holding.latest[:1]]
+            if left.confirmed < left.positions[-1] and self._holdings.get(sequence) is holding:
+                sequence.next_stop = (left.confirmed // size + 1) * size  # drafts were rejected
+        self._left.clear()
+
+    def release(self, sequence: Sequence) -> None:
+        holding = self._holdings.pop(sequence)
+        positions = range(sequence.next_stop, sequence.num_computed + 1)
+        if holding.source is None and positions:
+            self._publish(_Left(sequence, holding, holding.block, positions))
+        else:
+            self._pool.release([holding.block])
+            if holding.source is not None and holding.source != holding.block:
+                self._let_go(holding.source)
+        for key in holding.stops.values():
+            self._break_promise(sequence, key)
+        sequence.next_stop = NEVER
+
+    def _publish(self, left: _Left) -> bytes | None:
+        """Free the block. If it has a confirmed boundary, it is a snapshot under the result."""
+        end, key = left.confirmed - left.confirmed % self._block_size, None
+        if end in left.positions:
+            key = self._key(left.sequence, end)
+            self._pool.publish([left.block], [key])
+            self._break_promise(left.sequence, key)
+        self._pool.release([left.block])
+        return key
+
+    def _has_spare(self) -> bool:
+        return len(self._left) + len(self._sources) < self._num_spare
+
+    def _let_go(self, source: Stripe) -> None:
+        self._pool.release([source])
+        self._sources[source] -= 1
+        if not self._sources[source]:
+            del self._sources[source]
+
+    def _break_promise(self, sequence: Sequence, key: bytes | None) -> None:
+        if key is not None and self._promises.get(key) is sequence:
+            del self._promises[key]
+
+    def _key(self, sequence: Sequence, end: int) -> bytes:
+        count = end // self._block_size
+        return sequence.hashes(count, self._block_size)[count - 1]
+
+    def _snapshot(self, sequence: Sequence, end: int) -> Stripe:
+        [block] = self._pool.cached_run([self._key(sequence, end)])
+        return block
