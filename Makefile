@@ -5,6 +5,7 @@ WORKERS ?= 2
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 PACKERS := autoawq==0.2.9 auto-gptq==0.7.1  # see tests/support/packers.py
+PACKERS += nvidia-modelopt==0.49.0 omegaconf antlr4-python3-runtime==4.9.3 'pulp<4' nvidia-ml-py
 # These two are unpacked beside the environment, where nothing loads them by accident.
 TORCH_NPU := torch_npu==2.13.0  # for its op schemas: see tests/support/npu
 LIBTPU := libtpu==0.0.42.1  # to compile for a TPU: see tests/platforms/tpu/test_v5e.py

@@ -27,6 +27,17 @@ PACKERS = {
         f"compressed-tensors {preset}": packers.compressed_tensors(preset)
         for preset in ("W4A16", "W4A16_ASYM", "W8A16", "W8A8", "FP8", "FP8_DYNAMIC", "FP8_BLOCK")
     },
+    "compressed-tensors NVFP4": packers.compressed_tensors("NVFP4", ignore=[]),
+    "compressed-tensors MXFP4": packers.compressed_tensors("MXFP4A16"),
+    "compressed-tensors mixed": packers.compressed_tensors(
+        {
+            "MXFP8A16": ["re:.*q_proj"],
+            "W4A16": ["model.layers.0.self_attn.v_proj", "re:.*o_proj"],
+            "W8A16": ["re:.*1.mlp.down_proj"],
+            "NVFP4A16": ["Linear"],
+        },
+        ignore=["lm_head", "re:.*1.self_attn.k_proj"],
+    ),
 }
 SIZES = {"hidden_size": 256, "intermediate_size": 384, "num_attention_heads": 4}
 
@@ -101,7 +112,15 @@ def test_quantizing_at_load_time_costs_only_the_rounding(tmp_path, platform, fam
         ({"quant_method": "gptq", "bits": 3}, "bits is 3, but must be 4 or 8"),
         ({"quant_method": "gptq", "bits": 4, "group_size": 0}, "group_size is 0"),
         ({"quant_method": "fp8", "weight_block_size": [128]}, "weight_block_size"),
-        ({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}, "nvfp4"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt is 'e5m2'"),
+        ({"quant_method": "fp8", "modules_to_not_convert": ["(a"]}, "modules_to_not_convert"),
+        ({"quant_method": "compressed-tensors", "format": "marlin-24"}, "format is 'marlin-24'"),
+        ({"quant_method": "compressed-tensors", "format": "mixed-precision"}, "config_groups"),
+        ({"quant_method": "modelopt"}, "quant_algo is missing.*hf_quant_config.json"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "quant_algo is 'NVFP4_AWQ'"),
+        ({"quant_algo": "NVFP4", "group_size": 32}, "group_size is 32, but must be 16"),
+        ({"quant_algo": "MIXED_PRECISION"}, "quantized_layers is missing"),
+        ({"quant_algo": "FP8", "ignore": "lm_head"}, "ignore is 'lm_head'"),
     ],
 )
 def test_other_formats_are_refused_by_name(source, settings, message):

@@ -34,7 +34,9 @@ def test_a_design(rig, design):
 
 
 @pytest.mark.parametrize("rows", [1, 40])
-@pytest.mark.parametrize("weight_format", ["int4", "int4 with zeros", "int8", "fp8 in blocks"])
+@pytest.mark.parametrize(
+    "weight_format", ["int4", "int4 with zeros", "int8", "fp8 in blocks", "mxfp4", "nvfp4"]
+)
 def test_quantized_experts(rig, rows, weight_format):
     experts.check_quantized_experts(rig, rows, weight_format)
 

@@ -37,6 +37,18 @@ def test_quantized_linear(rig, rows, fusion, weight_format):
     check_linear(rig, rows, fusion, 74, 640, weight_format)
 
 
+@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize("inputs", [32, 2880, 4128])
+@pytest.mark.parametrize("weight_format", ["mxfp4", "nvfp4"])
+def test_fp4_rows_that_end_inside_a_tile(rig, rows, inputs, weight_format):
+    check_linear(rig, rows, "norm", 10, inputs, weight_format)
+
+
+@pytest.mark.parametrize("rows", [1, 5, 600])
+def test_linear_side_by_side(rig, rows):
+    model.check_linear_side_by_side(rig, rows, ["nvfp4", None, "fp8 in blocks", "int4"])
+
+
 @pytest.mark.parametrize("weight_format", [None, *FORMATS])
 def test_scaled_embeddings_add_up(rig, weight_format):
     model.check_scaled_embeddings_add_up(rig, weight_format)

@@ -35,7 +35,7 @@ _TILED = {
     "decode_attention": ("DIM", "PAGE", "GROUP_TILE", "TILE"),
     "prefill_attention": ("DIM", "PAGE", "QUERY_TILE", "TILE"),
 }
-_OPERANDS = "x", "weight", "qkv", "queries", "cache"
+_OPERANDS = "x", "weight", "scales", "qkv", "queries", "cache"
 _FP8 = torch.float8_e4m3fn
 # A weight's stored type, the inputs that share a scale (0: a whole row), and whether it has zeros.
 _FORMATS = {
@@ -44,7 +44,10 @@ _FORMATS = {
     "int8": (torch.int8, 0, False),
     "fp8": (_FP8, 0, False),
     "fp8 in blocks": (_FP8, 128, False),
+    "mxfp4": (torch.uint8, 32, False),
+    "nvfp4": (torch.uint8, 16, False),
 }
+_FP4_SCALES = {"mxfp4": torch.uint8, "nvfp4": torch.int8}
 
 
 class Collector(Launcher):
@@ -61,7 +64,7 @@ class Collector(Launcher):
         facts = {"kernel": name} | {key: given[key] for key in _TILED[name]}
         facts |= {key: given[key] for key in ("num_warps", "num_stages")}
         for key in (*_OPERANDS, "out"):
-            if key in given:
+            if given.get(key) is not None:
                 facts[key] = str(given[key].dtype).removeprefix("torch.")
         facts["with"] = [k for k in ("x_tiles", "residual") if given.get(k) is not None]
         facts["with"] += ["groups"] * (given.get("GROUP") != given.get("K"))
@@ -74,10 +77,12 @@ def empty(*shape, dtype):
 
 def make_weight(form, dtype, rows, inputs, activation=None):
     stored, group, has_zeros = _FORMATS[form]
-    matrix = empty(rows, inputs // 2 if form == "int4" else inputs, dtype=stored or dtype)
-    scales = stored and empty(rows, inputs // (group or inputs), dtype=torch.float32)
+    matrix = empty(rows, inputs // 2 if stored == torch.uint8 else inputs, dtype=stored or dtype)
+    scale_type = _FP4_SCALES.get(form, torch.float32)
+    scales = stored and empty(rows, inputs // (group or inputs), dtype=scale_type)
+    factors = empty(rows, dtype=torch.float32) if form in _FP4_SCALES else None
     zeros = torch.empty_like(scales, dtype=torch.int8) if has_zeros else None
-    return GpuWeight(matrix, scales, zeros, None, activation, rows, inputs)
+    return GpuWeight(matrix, scales, zeros, None, activation, rows, inputs, factors)
 
 
 def run_products(ops, dtype, forms):

@@ -30,6 +30,7 @@ _TOKENIZER_FILES = (
 _CONFIG_FILES = (
     "config.json",
     "generation_config.json",
+    "hf_quant_config.json",
     "modules.json",
     "config_sentence_transformers.json",
     "sentence_*_config.json",

@@ -25,6 +25,7 @@ class ModelConfig:
 
     files: ModelFiles
     fields: dict[str, Any]
+    source: str = "config.json"  # the file that errors name
 
     @classmethod
     def load(cls, args: EngineArgs) -> Self:
@@ -129,7 +130,7 @@ class ModelConfig:
     def bad_field(self, name: str, value: object, expected: str) -> ModelLoadError:
         found = "is missing" if value is None else f"is {value!r}"
         return ModelLoadError(
-            f"In {self.files.model}'s config.json, {name} {found}, but must be {expected}."
+            f"In {self.files.model}'s {self.source}, {name} {found}, but must be {expected}."
         )
 
     def unsupported(self, advice: str) -> ModelLoadError:

@@ -189,6 +189,6 @@ def cases(platform: Platform) -> Iterator[Case]:
         yield partial(check_routing, rows=9, design=design)
         yield from (partial(check_design, rows=rows, design=design) for rows in (1, 9))
     yield from (partial(check_nan_among_experts, rows=40, design=one) for one in (None, "groups"))
-    for name in [name for name, form in FORMATS.items() if form[0] in platform.weight_kinds][:1]:
+    for name in [name for name in ("int4", "mxfp4", "nvfp4") if name in platform.weight_kinds]:
         yield partial(check_quantized_experts, rows=40, weight_format=name)
         yield partial(check_design, rows=1, design="biases", weight_format=name)

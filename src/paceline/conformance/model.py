@@ -45,6 +45,8 @@ FORMATS: dict[str | None, WeightForm] = {
     "int8 with zeros": ("int8", 64, torch.bfloat16, True),
     "fp8": ("fp8", None, torch.float32, False),
     "fp8 in blocks": ("fp8", 128, torch.float32, False),
+    "mxfp4": ("mxfp4", 32, torch.uint8, False),
+    "nvfp4": ("nvfp4", 16, torch.float8_e4m3fn, False),
 }
 
 
@@ -73,6 +75,21 @@ def check_linear(
         return [(ops.logits if "logits" in stages else ops.linear)(x, weight, **fused)]
 
     rig.assert_close(procedure, quantized=weight_format is not None)
+
+
+def check_linear_side_by_side(rig: Rig, rows: int, weight_formats: Sequence[str | None]) -> None:
+    def procedure(ops: Ops) -> Sequence[Tensor]:
+        weights = []
+        for seed, name in enumerate(weight_formats):
+            outputs = 10 + 27 * seed
+            bias = rig.random(outputs, seed=seed).to(ops.load_device)
+            matrix = rig.weights(ops, outputs, 256, FORMATS.get(name), seed)
+            weights.append(ops.pack_linear(matrix, bias))
+        x = ops.pack_activations(rig.random(rows, 256, seed=3, scale=3))
+        return [ops.linear_side_by_side(x, weights, norm=make_norm(rig, ops, 256))]
+
+    if rig.ops.multiplies_side_by_side:
+        rig.assert_close(procedure, quantized=True)
 
 
 def check_scaled_embeddings_add_up(rig: Rig, weight_format: str | None) -> None:
@@ -173,6 +190,8 @@ def cases(platform: Platform) -> Iterator[Case]:
             yield partial(check_linear, **sizes, fusion="norm silu_gate bias", weight_format=name)
     for name in [None, *formats]:
         yield partial(check_scaled_embeddings_add_up, weight_format=name)
+    for rows in (1, 5):
+        yield partial(check_linear_side_by_side, rows=rows, weight_formats=[*formats[-2:], None])
     yield partial(check_embed_take_and_first_rows)
     yield from (partial(check_normalize, centred=centred) for centred in (False, True))
     yield from (partial(check_op, name=name) for name in _OPS)

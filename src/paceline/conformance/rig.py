@@ -1,8 +1,9 @@
 """Runs one procedure on a platform's ops and on the reference's."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from typing import Any, Literal, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from paceline.platforms.cpu import CpuOps
 from paceline.platforms.ops import Ops
 from paceline.platforms.reference import ReferenceOps
 from paceline.platforms.tensors import RowTables, Tensor
-from paceline.platforms.weights import Quantized, Weights
+from paceline.platforms.weights import FP4_GROUPS, Kind, Quantized, Weights
 from paceline.worker.protocol import NewRow, StepPlan
 from paceline.worker.rows import RowWriter
 
@@ -22,7 +23,7 @@ _TOLERANCE = {torch.bfloat16: 1.2e-2, torch.float16: 2e-3, torch.float32: 2e-5}
 
 Case: TypeAlias = partial[None]  # a check that lacks only its rig
 Procedure: TypeAlias = Callable[[Ops], Sequence[Tensor]]
-WeightForm: TypeAlias = tuple[Literal["int4", "int8", "fp8"], int | None, torch.dtype, bool]
+WeightForm: TypeAlias = tuple[Kind, int | None, torch.dtype, bool]
 
 
 class RoundingOracle(ReferenceOps):
@@ -86,6 +87,8 @@ class Rig:
             return self.random(outputs, inputs, seed=seed, scale=inputs**-0.5).to(ops.load_device)
         kind, group, scale_type, has_zeros = form
         generator, groups = torch.Generator().manual_seed(seed), inputs // (group or inputs)
+        if kind in FP4_GROUPS:
+            return _random_fp4(kind, outputs, inputs, generator).to(ops.load_device)
         limit = {"int4": 8, "int8": 128, "fp8": 128}[kind]
         values = torch.randint(-limit, limit, (outputs, inputs), generator=generator).char()
         if kind == "fp8":  # every bit pattern but NaN
@@ -93,8 +96,26 @@ class Rig:
         scales = (torch.rand(outputs, groups, generator=generator) + 1) / limit * inputs**-0.5
         scales[::3, ::2] *= -1
         zeros = torch.randint(-limit // 2, limit // 2, scales.shape, generator=generator).char()
-        parts = values, scales.to(scale_type), *([zeros] if has_zeros else [])
-        return Quantized(kind, *(part.to(ops.load_device) for part in parts))
+        matrix = Quantized(kind, values, scales.to(scale_type), zeros if has_zeros else None)
+        return matrix.to(ops.load_device)
+
+
+def _random_fp4(kind: Kind, outputs: int, inputs: int, generator: torch.Generator) -> Quantized:
+    """Every value, with scales that span several binades, and groups that are all zeros."""
+
+    def draw(low: int, high: int, columns: int) -> torch.Tensor:
+        return torch.randint(low, high, (outputs, columns), generator=generator).byte()
+
+    values, groups = draw(0, 256, inputs // 2), inputs // FP4_GROUPS[kind]
+    if kind == "mxfp4":
+        scales = draw(119, 122, groups) + draw(0, 2, 1) - round(math.log2(inputs / 256) / 2)
+        scales[::5, 1::4] = 0
+        return Quantized(kind, values, scales)
+    scales = draw(0, 32, groups) + draw(0, 2, 1) * 95  # some rows' are subnormal, or reach 448
+    scales[::3, ::2] += 128
+    scales = scales.view(torch.float8_e4m3fn)
+    gains = (torch.rand(outputs, generator=generator) + 1) / 3 * inputs**-0.5
+    return Quantized(kind, values, scales, None, gains / scales.float().abs().amax(1))
 
 
 @lru_cache(maxsize=32)  # each procedure runs twice, and neighbouring cases share their inputs

@@ -1,7 +1,7 @@
 """Finds the implementation for a model's config, and refuses what none can run."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Generic, TypeAlias, TypeVar
 
@@ -37,14 +37,16 @@ class FoundModel(Generic[_Loaded]):
 
 def find_model(config: ModelConfig, args: EngineArgs, shard: Shard = WHOLE) -> FoundModel[Model]:
     if family := _find_family(config, args):
-        decoder = family.declare(Scope(config, shard))
-        return found_natively(decoder, decoder, choose_format(config, args))
+        weight_format = choose_format(config, args)
+        is_quantized = bool(weight_format.kinds)
+        decoder = family.declare(Scope(config, replace(shard, is_quantized=is_quantized)))
+        return found_natively(decoder, decoder, weight_format)
     _refuse_unsupported_layers(config)
     weight_format = choose_format(config, args)
     if args.model_impl == "paceline":
         names = ", ".join(family.architecture for family in FAMILIES.values())
         raise config.unsupported(f"With model_impl 'paceline', use one of these: {names}.")
-    if weight_format.kind is not None:
+    if weight_format.kinds:
         raise ConfigError(
             f"{args.model} runs through transformers, where quantization is not supported. "
             "Use its bfloat16, float16 or float32 weights."
@@ -58,6 +60,7 @@ def found_natively(
     model: _Loaded, network: Network, weight_format: WeightFormat
 ) -> FoundModel[_Loaded]:
     """`model` is ready to run once `network` has loaded."""
+    weight_format = replace(weight_format, naming=network.naming)
     # Not a closure: the traceback of a failed load would keep that, and so the weights, alive.
     return FoundModel(weight_format, network, partial(_load, model, network, weight_format))
 

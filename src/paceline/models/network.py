@@ -8,6 +8,7 @@ from functools import cached_property
 from paceline.models.layers.base import Forward, KvCache, Module, Scope, StateCache, Weight
 from paceline.models.layers.vocabulary import HEAD
 from paceline.models.loading.checkpoint import Naming
+from paceline.models.loading.formats import WeightFormat
 from paceline.models.loading.loader import Loader
 from paceline.ops.recurrent import StateColumn, plan_states
 from paceline.platforms.tensors import AttentionSpec, Batch, LayerCache, StateSpec
@@ -42,6 +43,11 @@ class Network(Module):
     def size(self) -> int:
         """The number of elements in this rank's weights."""
         return sum(weight.size for weight in self.find(Weight))
+
+    def least_bytes(self, weight_format: WeightFormat, float_bits: int) -> int:
+        """What this rank's weights will take in memory."""
+        weights = self.find(Weight)
+        return int(sum(weight.least_bits(weight_format, float_bits) for weight in weights)) // 8
 
     def load(self, loader: Loader) -> None:
         """Read every weight. A later call reads them again, in place, so graphs stay valid."""

@@ -1,6 +1,7 @@
 """Finds the implementation for a model that embeds or scores."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -55,5 +56,5 @@ def find_pooling_model(
     is_changed = "AutoModel" in config.section("auto_map").fields or not config.get("is_causal", 1)
     if is_changed or not known.issuperset(config.architectures):
         raise config.unsupported("Its attention may not be causal. Choose a plain decoder.")
-    decoder = family.declare(Scope(config, shard))
+    decoder = family.declare(Scope(config, replace(shard, is_quantized=bool(weight_format.kinds))))
     return found_natively(PooledDecoder(decoder), decoder, weight_format)

@@ -176,6 +176,8 @@ class MemoryOps(ABC):
 class ModelOps(ABC):
     """The forward pass. These can be recorded in a graph."""
 
+    multiplies_side_by_side = False  # if not, fused modules of unlike formats are widened
+
     @abstractmethod
     def gather_inputs(
         self, tables: RowTables, shape: BatchShape, specs: Sequence[AttentionSpec]
@@ -221,6 +223,12 @@ class ModelOps(ABC):
 
         `residual` has a column for each row of the weight, in the order they were packed in.
         """
+
+    def linear_side_by_side(
+        self, x: Tensor, weights: Sequence[LinearWeight], *, norm: Norm | None = None
+    ) -> Tensor:
+        """`linear` for each of some weights that have no activation, with their columns joined."""
+        raise NotImplementedError
 
     @abstractmethod
     def route(self, x: Tensor, experts: ExpertWeights, *, norm: Norm) -> Routed:

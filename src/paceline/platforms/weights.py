@@ -1,55 +1,110 @@
 """A matrix on its way from a checkpoint to a platform: plain floats, or quantized."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, TypeAlias
+from functools import cache
+from itertools import accumulate, groupby
+from typing import Literal, TypeAlias, get_args
 
 import torch
 
-QUANTUM = 32  # a quantized matrix's inputs and groups are multiples of this
+Kind: TypeAlias = Literal["int4", "int8", "fp8", "mxfp4", "nvfp4"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+
+QUANTUM = 32  # a quantized matrix's inputs are a multiple of this, as are all groups but NVFP4's
+FP4_GROUPS: dict[Kind, int] = {"mxfp4": 32, "nvfp4": 16}
+_E2M1_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)  # by a value's low three bits; the fourth negates
 
 
 @dataclass(frozen=True)
 class Quantized:
-    """Element [n, k] is `scales[n, g] * (values[n, k] - zeros[n, g])`, for k in group g.
+    """Element [n, k] is `global_scales[n] * scales[n, g] * (values[n, k] - zeros[n, g])`.
 
-    Groups are equal runs of inputs; there may be just one. Every checkpoint format maps to this.
+    Groups g are equal runs of inputs; there may be just one. Every checkpoint format maps to this.
+
+    | kind       | values                                 | scales                       |
+    | int4, int8 | int8 (-8 to 7 for int4)                | floats, of either sign       |
+    | fp8        | float8_e4m3fn                          | the same                     |
+    | mxfp4      | uint8: two e2m1 values, the first low  | uint8: e for 2 ** (e - 127)  |
+    | nvfp4      | the same                               | float8_e4m3fn                |
     """
 
-    kind: Literal["int4", "int8", "fp8"]
-    values: torch.Tensor  # [outputs, inputs]: int8 (-8 to 7 for int4), or float8_e4m3fn
-    scales: torch.Tensor  # [outputs, groups]: float16, bfloat16 or float32, of either sign
-    zeros: torch.Tensor | None = None  # int8 [outputs, groups], in the values' range; not for fp8
+    kind: Kind
+    values: torch.Tensor  # [outputs, inputs], or [outputs, inputs / 2] for FP4
+    scales: torch.Tensor  # [outputs, groups]
+    zeros: torch.Tensor | None = None  # int8 [outputs, groups], in the values' range; for integers
+    # float32 [outputs], for NVFP4. A checkpoint has one for a module, and modules get stacked.
+    global_scales: torch.Tensor | None = None
+
+    @property
+    def is_fp4(self) -> bool:
+        return self.kind in FP4_GROUPS
 
     @property
     def shape(self) -> torch.Size:
-        return self.values.shape
+        return torch.Size((len(self.values), self.values.shape[1] * (2 if self.is_fp4 else 1)))
 
     @property
     def group_size(self) -> int:
-        return self.values.shape[1] // self.scales.shape[1]
+        return self.shape[1] // self.scales.shape[1]
 
     def __getitem__(self, rows: slice | torch.Tensor) -> "Quantized":
-        zeros = None if self.zeros is None else self.zeros[rows]
-        values = self.values.view(torch.int8)[rows].view(self.values.dtype)
-        return replace(self, values=values, scales=self.scales[rows], zeros=zeros)
+        return _combine([self], lambda tensors: tensors[0][rows])
+
+    def to(self, device: torch.device) -> "Quantized":
+        return _combine([self], lambda tensors: tensors[0].to(device))
 
     def dequantize(self) -> torch.Tensor:
-        groups = self.values.float().reshape(*self.scales.shape, -1)
+        """float32"""
+        if self.is_fp4:
+            pairs = _e2m1_pairs(self.values.device).index_select(0, self.values.flatten().int())
+            groups = pairs.view(*self.scales.shape, -1)
+        else:
+            groups = self.values.float().reshape(*self.scales.shape, -1)
         if self.zeros is not None:
             groups -= self.zeros[..., None]
-        return groups.mul_(self.scales[..., None]).reshape(self.shape)
+        scales = powers_of_two(self.scales) if self.kind == "mxfp4" else self.scales.float()
+        matrix = groups.mul_(scales[..., None]).reshape(self.shape)
+        return matrix if self.global_scales is None else matrix.mul_(self.global_scales[:, None])
 
 
 Weights: TypeAlias = torch.Tensor | Quantized  # [outputs, inputs]
 
 
-def as_floats(weights: Weights) -> torch.Tensor:
+@dataclass(frozen=True)
+class Mixed:
+    """A matrix whose runs of rows differ in format. Each is packed and multiplied by itself."""
+
+    parts: tuple[Weights, ...]
+
+    @property
+    def heights(self) -> list[int]:
+        return [part.shape[0] for part in self.parts]
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((sum(self.heights), self.parts[0].shape[1]))
+
+    def __getitem__(self, rows: slice | torch.Tensor) -> "Weights | Mixed":
+        wanted = torch.arange(self.shape[0])[rows if isinstance(rows, slice) else rows.cpu()]
+        starts = torch.tensor([0, *accumulate(self.heights)])
+        owners, counts = torch.unique_consecutive(
+            torch.bucketize(wanted, starts[1:], right=True), return_counts=True
+        )
+        runs = zip(owners.tolist(), wanted.split_with_sizes(counts.tolist()), strict=True)
+        return join_rows([self.parts[owner][run - starts[owner]] for owner, run in runs])
+
+
+def as_floats(weights: Weights | Mixed) -> torch.Tensor:
+    if isinstance(weights, Mixed):
+        return torch.cat([as_floats(part) for part in weights.parts])
     return weights.dequantize() if isinstance(weights, Quantized) else weights
 
 
-def format_of(weights: Weights) -> object:
+def format_of(weights: Weights | Mixed) -> object:
     """Equal for matrices that one kernel reads alike."""
+    if isinstance(weights, Mixed):
+        return tuple((part.shape[0], format_of(part)) for part in weights.parts)
     if isinstance(weights, Quantized):
         return weights.kind, weights.group_size, weights.scales.dtype, weights.zeros is None
     return None
@@ -57,16 +112,40 @@ def format_of(weights: Weights) -> object:
 
 def stack_rows(parts: Sequence[Weights]) -> Weights:
     """One matrix with all the parts' rows. Parts of different formats are widened to floats."""
-    first = parts[0]
     if len(parts) == 1:
-        return first
-    if not isinstance(first, Quantized) or len(set(map(format_of, parts))) > 1:
-        return torch.cat([as_floats(part) for part in parts])
+        return parts[0]
     quantized = [part for part in parts if isinstance(part, Quantized)]
-    zeros = [part.zeros for part in quantized if part.zeros is not None]
-    return Quantized(
-        first.kind,
-        torch.cat([part.values.view(torch.int8) for part in quantized]).view(first.values.dtype),
-        torch.cat([part.scales for part in quantized]),
-        torch.cat(zeros) if zeros else None,
-    )
+    if quantized and len(set(map(format_of, parts))) == 1:
+        return _combine(quantized, torch.cat)
+    return torch.cat([as_floats(part) for part in parts])
+
+
+def join_rows(parts: Sequence[Weights]) -> Weights | Mixed:
+    """As `stack_rows`, but every part keeps its format."""
+    runs = tuple(stack_rows(list(run)) for _, run in groupby(parts, format_of))
+    return runs[0] if len(runs) == 1 else Mixed(runs)
+
+
+def powers_of_two(exponents: torch.Tensor) -> torch.Tensor:
+    """e8m0 bytes as float32. The least, 2 ** -127, is subnormal there, and is taken as 0."""
+    return (exponents.int() << 23).view(torch.float32)
+
+
+@cache
+def _e2m1_pairs(device: torch.device) -> torch.Tensor:
+    """[256, 2]: the two values in each byte."""
+    values = torch.tensor([*_E2M1_MAGNITUDES, *(-one for one in _E2M1_MAGNITUDES)], device=device)
+    return torch.cartesian_prod(values, values).flip(1)
+
+
+def _combine(
+    parts: Sequence[Quantized], function: Callable[[list[torch.Tensor]], torch.Tensor]
+) -> Quantized:
+    """Applies a function of rows to each field. FP8 goes as bytes, which more ops can take."""
+    fields = {}
+    for name, first in vars(parts[0]).items():
+        if isinstance(first, torch.Tensor):
+            as_type = torch.uint8 if first.element_size() == 1 else first.dtype
+            tensors = [getattr(part, name).view(as_type) for part in parts]
+            fields[name] = function(tensors).view(first.dtype)
+    return replace(parts[0], **fields)  # type: ignore[arg-type]

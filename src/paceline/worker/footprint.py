@@ -11,18 +11,17 @@ from paceline.exceptions import ConfigError
 from paceline.models import FoundModel
 from paceline.platforms.ops import Ops
 
-_QUANTIZED_BITS = {"int4": 4, "int8": 8, "fp8": 8}
-
 
 class Footprint:
     """Made before a model is loaded. A host that runs out of memory kills without a word."""
 
     def __init__(self, args: EngineArgs, found: FoundModel[Any], dtype: str, ops: Ops) -> None:
-        self._args, kind = args, found.weight_format.kind
+        self._args, network = args, found.network
         self._free = ops.memory_usage().free
-        self._is_quantized = kind is not None
-        bits = _QUANTIZED_BITS[kind] if kind else 8 * getattr(torch, dtype).itemsize
-        self._least_bytes = found.network.size * bits // 8 if found.network else 0  # 0: unknown
+        self._is_quantized = bool(found.weight_format.kinds)
+        bits = 8 * getattr(torch, dtype).itemsize
+        # 0 stands for unknown.
+        self._least_bytes = network.least_bytes(found.weight_format, bits) if network else 0
 
     def require_room(self) -> None:
         if self._least_bytes > self._free:

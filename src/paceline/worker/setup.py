@@ -9,6 +9,7 @@ from paceline.config.pooling import Pooling
 from paceline.exceptions import ConfigError
 from paceline.models import FoundModel
 from paceline.models.layers import Attention, Experts
+from paceline.models.loading.formats import WeightFormat
 from paceline.platforms.base import AttentionBackend, Feature, GraphSizes, Platform
 from paceline.worker.graph_modes import Steps, resolve_graphs
 from paceline.worker.memory import Limits
@@ -65,8 +66,7 @@ def resolve_setup(
             )
     if args.dtype != "auto":
         _require("dtype", args.dtype, platform, "dtypes", backend)
-    if found.weight_format.kind is not None:
-        _require("quantization", found.weight_format.kind, platform, "weight_kinds")
+    _require_weight_kinds(args, found.weight_format, platform)
     _require("kv_cache_dtype", args.kv_cache_dtype, platform, "cache_dtypes", backend)
     limits = _resolve_limits(args, config, platform, backend, pooling)
 
@@ -152,6 +152,17 @@ def _require(
     if value not in choices:
         cure = f"Choose from: {', '.join(map(str, choices))}." if choices else "Leave it out."
         raise ConfigError(f"{option} {value} is not supported {where}. {cure}")
+
+
+def _require_weight_kinds(args: EngineArgs, weights: WeightFormat, platform: Platform) -> None:
+    if weights.rounding:
+        _require("quantization", weights.rounding, platform, "weight_kinds")
+    elif lacking := [kind for kind in weights.kinds if kind not in platform.weight_kinds]:
+        raise ConfigError(
+            f"The quantization_config of {args.model} has {' and '.join(lacking)} weights, which "
+            f"are not supported on platform {platform.name!r}. Use a checkpoint in "
+            f"{' or '.join([*platform.weight_kinds, 'floats'])}."
+        )
 
 
 def _require_feature(feature: Feature, platform: Platform, backend: AttentionBackend) -> None:

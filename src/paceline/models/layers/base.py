@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeVar
 
 from paceline.config import ModelConfig
+from paceline.models.loading.formats import WeightFormat
 from paceline.models.loading.loader import Loader
 from paceline.models.loading.shard import WHOLE, Shard
 from paceline.platforms.collectives import Group
@@ -77,6 +78,10 @@ class Weight:
     def load(self, loader: Loader) -> None:
         """Set `packed`. A later call writes to the same addresses, so that graphs stay valid."""
         raise NotImplementedError
+
+    def least_bits(self, weight_format: WeightFormat, float_bits: int) -> float:
+        """What it will take in memory, where a float takes `float_bits`."""
+        return self.size * float_bits
 
     def _keep(self, ops: Ops, value: Any) -> None:
         """Make a small value that is already on the device the `packed` one."""

@@ -6,13 +6,14 @@ from paceline.models.layers.base import Forward, Layer, Scope
 from paceline.models.layers.feed_forward import Mlp, read_activation
 from paceline.models.layers.router import Router
 from paceline.models.layers.weights import Linear, MatrixWeight, Norm
+from paceline.models.loading.formats import WeightFormat
 from paceline.models.loading.loader import Loader
 from paceline.models.loading.shard import Cut
 from paceline.platforms.expert_dispatch import choose_method
 from paceline.platforms.mixture import Mixture, Routed
 from paceline.platforms.split_ops import ExpertSpread
 from paceline.platforms.tensors import Activation, Tensor, is_gated
-from paceline.platforms.weights import Weights, as_floats, format_of, stack_rows
+from paceline.platforms.weights import Weights, stack_rows
 
 
 class Experts(MatrixWeight, Layer):
@@ -82,6 +83,10 @@ class Experts(MatrixWeight, Layer):
         method = choose_method(group, routed, self._spread, self._method, has_adapters)
         return method(group, routed, packed, self._spread, residual, shared)
 
+    def least_bits(self, weight_format: WeightFormat, float_bits: int) -> float:
+        bits = weight_format.least_bits(f"{self.sources[0]}.{self._stacked[-1]}", float_bits)
+        return (self.size - self.router.size) * bits + self.router.size * float_bits
+
     def load(self, loader: Loader) -> None:
         mixture = self.read(loader)
         self._keep_format(mixture.ups[0], mixture.downs[0])
@@ -95,7 +100,7 @@ class Experts(MatrixWeight, Layer):
     def read(self, loader: Loader) -> Mixture:
         """The router, and this rank's part of the experts."""
         [at], cut = self.sources, Cut((range(self.width),), self.columns)
-        if self._separate is None or f"{at}.{self._stacked[0]}" in loader.checkpoint:
+        if self._separate is None or loader.has_stack(f"{at}.{self._stacked[0]}"):
             *names, down = (f"{at}.{name}" for name in self._stacked)
             ups = self._read_stacked_ups(loader, names)
             downs = loader.matrices(
@@ -107,8 +112,9 @@ class Experts(MatrixWeight, Layer):
                 *names, down = (f"{at}.experts.{expert}.{name}" for name in self._separate)
                 ups.append(loader.matrix(dict.fromkeys(names, self.inner), self.width, up_cut))
                 downs.append(loader.matrix({down: self.width}, self.inner, cut))
-        router = self.router.read(loader)
-        return Mixture(router, _in_one_format(ups), _in_one_format(downs), self.activation)
+        # A quantizer can leave out an expert that its samples never reached.
+        ups, downs = (loader.in_one_format(f"{at}.experts", each) for each in (ups, downs))
+        return Mixture(self.router.read(loader), ups, downs, self.activation)
 
     def _read_stacked_ups(self, loader: Loader, names: list[str]) -> list[Weights]:
         parts = (1 + is_gated(self.activation)) // len(names)  # in each tensor
@@ -147,8 +153,3 @@ class LatentExperts(Experts):
         if self.shared is not None:
             x = self.shared.down.add_to(x, self.shared.up(routed.x, step, norm), step)
         return self.widen(self._apply(latent, step, None, None), step, residual=x)
-
-
-def _in_one_format(matrices: list[Weights]) -> list[Weights]:
-    """A quantizer can leave out an expert that its samples never reached. Then all are widened."""
-    return matrices if len(set(map(format_of, matrices))) == 1 else [*map(as_floats, matrices)]

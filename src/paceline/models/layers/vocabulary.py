@@ -5,6 +5,7 @@ import numpy as np
 from paceline.exceptions import ModelLoadError
 from paceline.models.layers.base import Forward, Scope
 from paceline.models.layers.weights import MatrixWeight, Norm
+from paceline.models.loading.formats import WeightFormat
 from paceline.models.loading.loader import Loader
 from paceline.models.loading.shard import as_slice, even_runs
 from paceline.platforms.tensors import Tensor
@@ -49,6 +50,9 @@ class Vocabulary(MatrixWeight):
         if step.group is None:
             return logits
         return step.group.gather_columns(logits, [len(run) for run in self._runs])
+
+    def least_bits(self, weight_format: WeightFormat, float_bits: int) -> float:
+        return self.size * weight_format.least_bits(self.sources[0], float_bits, is_vocabulary=True)
 
     def load(self, loader: Loader) -> None:
         name, twin = self._stored_name(loader), self._twin

@@ -8,13 +8,14 @@ import torch
 
 from paceline.exceptions import ModelLoadError
 from paceline.models.layers.base import Forward, Layer, Scope, Weight
+from paceline.models.loading.formats import WeightFormat
 from paceline.models.loading.loader import Loader
 from paceline.models.loading.shard import Cut, as_slice
 from paceline.ops import keep_columns
 from paceline.platforms import tensors
 from paceline.platforms.ops import Ops
 from paceline.platforms.tensors import Activation, LinearWeight, Tensor
-from paceline.platforms.weights import Weights, format_of
+from paceline.platforms.weights import Mixed, Weights, format_of
 
 
 class Norm(Weight, Layer):
@@ -76,7 +77,7 @@ class MatrixWeight(Weight):
 
     _formats: list[object] | None = None
 
-    def _keep_format(self, *matrices: Weights) -> None:
+    def _keep_format(self, *matrices: Weights | Mixed) -> None:
         formats = [format_of(matrix) for matrix in matrices]
         if self._formats not in (None, formats):
             raise ModelLoadError(
@@ -123,17 +124,31 @@ class Linear(MatrixWeight):
         self.sources = tuple(self.outputs)
         rows = sum(map(len, self.cut.rows)) if self.order is None else len(self.order)
         self.size = rows * len(self.cut.columns)
+        self._is_mixed = False  # if so, `packed` is a list, with an entry for each run of rows
 
     def __call__(
         self, x: Tensor, step: Forward, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
         """As `Ops.linear`, plus what each token's adapter adds before the activation."""
-        ops, lora, fused = step.ops, self.lora, norm.packed if norm else None
-        if lora is not None and step.adapter_slots is not None:
-            low = ops.linear(x, lora.a, norm=fused)
-            low = keep_columns(ops, low, step.adapter_slots, width=lora.width)
-            residual = ops.linear(low, lora.b, residual=residual)
-        return ops.linear(x, self.packed, norm=fused, residual=residual)
+        ops, fused = step.ops, norm.packed if norm else None
+        if self._is_mixed:  # it has no activation, so the adapter's part can come after
+            assert residual is None, "what adds to the stream is a single module"
+            y = ops.linear_side_by_side(x, self.packed, norm=fused)
+            return self._adapted(x, step, fused, y)
+        return ops.linear(
+            x, self.packed, norm=fused, residual=self._adapted(x, step, fused, residual)
+        )
+
+    def _adapted(
+        self, x: Tensor, step: Forward, norm: tensors.Norm | None, y: Tensor | None
+    ) -> Tensor | None:
+        """y, plus what each token's adapter makes of x."""
+        ops, lora = step.ops, self.lora
+        if lora is None or step.adapter_slots is None:
+            return y
+        low = ops.linear(x, lora.a, norm=norm)
+        low = keep_columns(ops, low, step.adapter_slots, width=lora.width)
+        return ops.linear(low, lora.b, residual=y)
 
     def add_to(self, x: Tensor, inner: Tensor, step: Forward, norm: Norm | None = None) -> Tensor:
         """x + norm(self(inner)). Ranks that each hold some columns add up their results."""
@@ -144,14 +159,21 @@ class Linear(MatrixWeight):
             y = group.sum(y)
         return y if norm is None else step.ops.normalize(y, norm.packed, residual=x)
 
-    def read(self, loader: Loader) -> tuple[Weights, torch.Tensor | None]:
+    def least_bits(self, weight_format: WeightFormat, float_bits: int) -> float:
+        return len(self.cut.columns) * sum(
+            len(rows) * weight_format.least_bits(name, float_bits)
+            for name, rows in self.cut.by_module(self.outputs)
+        )
+
+    def read(self, loader: Loader) -> tuple[Weights | Mixed, torch.Tensor | None]:
         """The matrix and the bias. Of ranks that add up their results, the first has the bias."""
         biases = [
             loader.tensor(f"{name}.bias", self.outputs[name], window=(as_slice(rows),))
             for name, rows in self.cut.by_module(self.outputs)
             if self.has_bias and self.cut.columns.start == 0
         ]
-        matrix = loader.matrix(self.outputs, self.inputs, self.cut)
+        read = loader.matrix if self.activation else loader.mixed_matrix
+        matrix = read(self.outputs, self.inputs, self.cut)
         bias = torch.cat(biases) if biases else None
         if self.order is None:
             return matrix, bias
@@ -159,7 +181,19 @@ class Linear(MatrixWeight):
         return matrix[order], None if bias is None else bias[order]
 
     def load(self, loader: Loader) -> None:
-        self._pack(loader.ops, *self.read(loader), self.activation)
+        ops, (matrix, bias) = loader.ops, self.read(loader)
+        if not isinstance(matrix, Mixed):
+            self._pack(ops, matrix, bias, self.activation)
+            return
+        self._keep_format(matrix)
+        heights = matrix.heights
+        biases = [None] * len(heights) if bias is None else bias.split_with_sizes(heights)
+        parts = list(zip(matrix.parts, biases, strict=True))
+        if self.packed is None:
+            self.packed, self._is_mixed = [ops.pack_linear(*part) for part in parts], True
+        else:
+            for packed, part in zip(self.packed, parts, strict=True):
+                ops.repack_linear(packed, *part)
 
 
 def from_stream(

@@ -45,6 +45,7 @@ class Checkpoint(ABC):
     """The methods that keep track of unread tensors do nothing where none are stored."""
 
     dtype: str  # of most of the weights that are not quantized
+    is_random = False
 
     def use_names(self, naming: Naming) -> None:  # noqa: B027
         """From now on, know each tensor by its declared name."""
@@ -132,7 +133,7 @@ class StoredCheckpoint(Checkpoint):
             raise ModelLoadError(
                 f"The tensor {self._stored_names[name]} in {entry.path} is {entry.dtype} "
                 f"{list(entry.shape)}, but config.json calls for "
-                f"{'floats' if types == FLOATS else ' or '.join(types)} of shape {list(shape)}. "
+                f"{'floats' if 'F32' in types else ' or '.join(types)} of shape {list(shape)}. "
                 "Check that the config belongs to these weights."
             )
         self.ignore(name)
@@ -166,6 +167,8 @@ class StoredCheckpoint(Checkpoint):
 class DummyCheckpoint(Checkpoint):
     """Random values at the scale of trained ones: zeros would run faster and hide faults."""
 
+    is_random = True
+
     def __init__(self, dtype: str, seed: int) -> None:
         self.dtype = dtype if dtype in _FLOAT_TYPES.values() else "float32"
         self._seed = seed % 2**32
@@ -189,8 +192,18 @@ class DummyCheckpoint(Checkpoint):
             return torch.stack([self.read(n, shape[1:], device, types, window[1:]) for n in names])
         # Seeded by name, so that ranks, which read different tensors, hold parts of one model.
         generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode(), self._seed))
+        if "U8" in types:  # random bytes, which are drawn eight at a time
+            words = torch.empty(-(-math.prod(shape) // 8), dtype=torch.int64, device=device)
+            words.random_(-(2**63), None, generator=generator)
+            return _own_part(words.view(torch.uint8)[: math.prod(shape)].view(shape), window)
         is_gain = len(shape) == 1 and name.endswith(".weight")
         low, high = (0.9, 1.1) if is_gain else (-0.035, 0.035)
         values = torch.empty(shape, dtype=getattr(torch, self.dtype), device=device)
         values.uniform_(low, high, generator=generator)
-        return values[window].clone() if window else values
+        return _own_part(values, window)
+
+
+def _own_part(whole: torch.Tensor, window: Window) -> torch.Tensor:
+    """A copy, so that the rest can be freed."""
+    part = whole[window]
+    return part if part.shape == whole.shape else part.clone()

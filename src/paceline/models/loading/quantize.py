@@ -1,25 +1,29 @@
 """Quantizes a matrix as it loads, for the `quantization` option."""
 
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import torch
 
 from paceline.platforms.weights import QUANTUM, Quantized, Weights
+
+RoundedKind: TypeAlias = Literal["int4", "int8", "fp8"]
+ROUNDED_BITS = {"int4": 4.5, "int8": 8.5, "fp8": 8.0}  # for each weight, with the scales
 
 _LARGEST_FP8 = 448
 # Elements at a time. On a CPU, the float32 copies then stay in the cache and add no peak memory.
 _CPU_PIECE, _DEVICE_PIECE = 1 << 19, 1 << 26
 
 
-def quantize(
-    weight: torch.Tensor, kind: Literal["int4", "int8", "fp8"], *, is_vocabulary: bool = False
-) -> Weights:
+def rounded_kind(kind: RoundedKind, is_vocabulary: bool) -> RoundedKind:
     """`is_vocabulary` marks an embedding or an output head, which suffer most from 4 bits."""
+    return "int8" if kind == "int4" and is_vocabulary else kind
+
+
+def quantize(weight: torch.Tensor, kind: RoundedKind, *, is_vocabulary: bool = False) -> Weights:
     outputs, inputs = weight.shape
     if inputs % QUANTUM:
         return weight
-    if kind == "int4" and is_vocabulary:
-        kind = "int8"
+    kind = rounded_kind(kind, is_vocabulary)
     if kind == "fp8":
         values = weight.new_empty(weight.shape, dtype=torch.float8_e4m3fn)
         scales = weight.new_empty(outputs, 1, dtype=torch.float32)

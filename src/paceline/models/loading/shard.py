@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from paceline.config.parallel import ALONE, Place
 from paceline.exceptions import ConfigError
+from paceline.platforms.weights import QUANTUM
 
 # An MLP is cut at multiples of the first of these that leaves the shares nearly equal. The large
 # ones keep quantized groups whole, and rows aligned.
-_CUT_UNITS = (128, 32, 8, 1)
+_CUT_UNITS = (128, QUANTUM, 8, 1)
 _MOST_EXCESS = 1.07
 
 
@@ -57,6 +58,7 @@ class Shard:
     place: Place
     spreads_experts: bool = False  # whole experts to each rank, in place of a slice of each
     expert_method: str = "auto"
+    is_quantized: bool = False  # then a cut through a group would widen the matrix
 
     def layers(self, count: int) -> range:
         """Spare layers go to the stages before the last, and from there towards the first."""
@@ -85,7 +87,12 @@ class Shard:
         _require("tensor_parallel_size", ranks, size, things)
         for unit in _CUT_UNITS:
             runs = even_runs(size // unit, ranks)
-            if not size % unit and runs[-1] and len(runs[0]) * unit * ranks <= _MOST_EXCESS * size:
+            is_even = len(runs[0]) * unit * ranks <= _MOST_EXCESS * size
+            if (
+                not size % unit
+                and runs[-1]
+                and (is_even or (self.is_quantized and unit == QUANTUM))
+            ):
                 break
         mirrored = runs[ranks - 1 - self.place.shard]
         return range(size - mirrored.stop * unit, size - mirrored.start * unit)

@@ -17,6 +17,7 @@ from paceline.platforms.cpu.products import Products
 from paceline.platforms.cpu.sampling_ops import CpuSamplingOps
 from paceline.platforms.cpu.sdpa import SDPA_PREFILL, TORCH_SDPA
 from paceline.platforms.ops import Ops
+from paceline.platforms.weights import KINDS
 from paceline.process.host import usable_cores
 
 __all__ = ["CpuPlatform", "KernelsUnavailable"]
@@ -39,6 +40,7 @@ class CpuOps(CpuMemoryOps, CpuModelOps, CpuSamplingOps, Ops):
 class CpuPlatform(Platform):
     name = "cpu"
     block_sizes = (16, 32, 64, 128, 256)
+    weight_kinds = KINDS
     has_cache_groups = True
     has_overlaid_caches = True
     features = frozenset(Feature)

@@ -22,17 +22,20 @@ class Format(IntEnum):
     BFLOAT16 = 2
     INT16 = 3  # scaled; for the cache
     FLOAT8 = 4
-    INT8 = 5
-    INT4 = 6
-    BFLOAT16_TWINS = 7  # multiplied by activations in bfloat16
+    EXPONENT = 5  # for scales
+    INT8 = 6
+    INT4 = 7
+    FLOAT4 = 8
+    BFLOAT16_TWINS = 9  # multiplied by activations in bfloat16
 
     @property
     def bits(self) -> int:
-        return (32, 16, 16, 16, 8, 8, 4, 16)[self]
+        return (32, 16, 16, 16, 8, 8, 8, 4, 4, 16)[self]
 
     @property
-    def is_integer(self) -> bool:
-        return self in (Format.INT8, Format.INT4)
+    def takes_blocks(self) -> bool:
+        """Whether it multiplies activations that are rounded to integers."""
+        return self in (Format.INT8, Format.INT4, Format.FLOAT4)
 
 
 class Function(IntEnum):
@@ -59,7 +62,8 @@ class Matrix(NamedTuple):
     @property
     def row_bytes(self) -> int:
         header_bits = self.scale_format.bits + 16 * self.has_zeros if self.format.bits < 16 else 0
-        return (self.inputs * self.format.bits + self.inputs // self.group_size * header_bits) // 8
+        bits = self.inputs * self.format.bits + self.inputs // self.group_size * header_bits
+        return bits // 8 + 4 * (self.format is Format.FLOAT4)  # which has a global scale
 
 
 class PackedWeight(NamedTuple):

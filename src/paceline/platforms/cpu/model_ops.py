@@ -43,6 +43,7 @@ _NO_WINDOW = 2**31 - 1
 
 
 class CpuModelOps(MemoryOps, CpuExpertOps, CpuSplitOps):
+    multiplies_side_by_side = True
     _device: Device
     _products: products.Products
     _splits_attention: bool
@@ -107,6 +108,18 @@ class CpuModelOps(MemoryOps, CpuExpertOps, CpuSplitOps):
     ) -> Array:
         x = self._products.prepare(x, weight.matrix, norm)
         return self._products.multiply(x, weight, residual=residual)
+
+    def linear_side_by_side(
+        self, x: Array, weights: Sequence[PackedWeight], *, norm: Norm | None = None
+    ) -> Array:
+        out, start = self._device.empty(x.shape[0], sum(one.matrix.outputs for one in weights)), 0
+        for weight in weights:
+            part = self.linear(x, weight, norm=norm)
+            self._device.launch(
+                "copy_columns", x.shape[0], *table_fields(out), *table_fields(part), start
+            )
+            start += weight.matrix.outputs
+        return out
 
     def logits(
         self, x: Array, weight: PackedWeight, *, norm: Norm | None, softcap: float | None = None

@@ -15,7 +15,14 @@ _FLOAT_FORMATS = {
     torch.float16: Format.FLOAT16,
     torch.bfloat16: Format.BFLOAT16,
 }
-_QUANTIZED_FORMATS = {"fp8": Format.FLOAT8, "int8": Format.INT8, "int4": Format.INT4}
+_QUANTIZED_FORMATS = {
+    "fp8": Format.FLOAT8,
+    "int8": Format.INT8,
+    "int4": Format.INT4,
+    "mxfp4": Format.FLOAT4,
+    "nvfp4": Format.FLOAT4,
+}
+_SCALE_FORMATS = _FLOAT_FORMATS | {torch.float8_e4m3fn: Format.FLOAT8, torch.uint8: Format.EXPONENT}
 
 
 class Packer:
@@ -67,10 +74,13 @@ class Packer:
         parts: list[torch.Tensor | None]
         if isinstance(weights, Quantized):
             zeros = None if weights.zeros is None else weights.zeros.bfloat16()
-            parts = [weights.values, weights.scales, zeros]
+            factors = weights.global_scales
+            if factors is None and weights.is_fp4:
+                factors = torch.ones(weights.shape[0])
+            parts = [weights.values, weights.scales, zeros, factors]
         else:
             dtype = torch.float32 if matrix.format is Format.FLOAT32 else self._dtype
-            parts = [weights.to(dtype), None, None]
+            parts = [weights.to(dtype), None, None, None]
         addresses = [NULL if part is None else self._hold(part) for part in parts]
         self._device.launch("pack", panels, *matrix, *addresses)
         self._device.synchronize()
@@ -91,6 +101,6 @@ def _describe(weights: Weights, dtype: torch.dtype, gated: bool) -> Matrix:
     return matrix._replace(
         format=_QUANTIZED_FORMATS[weights.kind],
         group_size=weights.group_size,
-        scale_format=_FLOAT_FORMATS[weights.scales.dtype],
+        scale_format=_SCALE_FORMATS[weights.scales.dtype],
         has_zeros=weights.zeros is not None,
     )

@@ -29,17 +29,18 @@ class Products:
 
     def prepare(self, x: Array, matrix: Matrix, norm: Norm | None = None) -> Array:
         """norm(x), in the form that `matrix` multiplies."""
-        if not matrix.format.is_integer and matrix.format is not Format.BFLOAT16_TWINS:
+        if not matrix.format.takes_blocks and matrix.format is not Format.BFLOAT16_TWINS:
             return x if norm is None else normalize(self._device, x, norm)
         device, (rows, width) = self._device, x.shape
-        blocks = width // device.kernels.block_inputs * self._terms
-        words = blocks * device.kernels.block_words if matrix.format.is_integer else width // 2
+        terms = self._terms_for(matrix)
+        blocks = width // device.kernels.block_inputs * terms
+        words = blocks * device.kernels.block_words if matrix.format.takes_blocks else width // 2
         out = device.empty(rows, words, dtype=np.int32)
         workspace = device.workspace(4 * width)
         device.launch(
             "round_rows",
             rows,
-            *(out.address, x.address, width, matrix.format, self._terms),
+            *(out.address, x.address, width, matrix.format, terms),
             *norm_fields(norm),
             *workspace_fields(workspace),
         )
@@ -62,13 +63,18 @@ class Products:
         self._device.launch(
             "linear",
             num_runs * weight.panels,
-            *(out.address, prepared.address, self._terms, rows, num_runs, address_of(runs)),
+            *(out.address, prepared.address, self._terms_for(weight.matrix)),
+            *(rows, num_runs, address_of(runs)),
             *weight.matrix,
             *(weight.bias_address, address_of(residual), weight.function),
             double_bits(softcap or 0),
             *map(double_bits, weight.clamps or ()),
         )
         return out
+
+    def _terms_for(self, matrix: Matrix) -> int:
+        """FP4's shorts take the room of two terms."""
+        return 2 if matrix.format is Format.FLOAT4 else self._terms
 
 
 def normalize(

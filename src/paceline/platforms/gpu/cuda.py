@@ -11,6 +11,7 @@ from paceline.platforms.gpu import flash
 from paceline.platforms.gpu.base import TRITON_ATTN, GpuOps, GpuPlatform
 from paceline.platforms.gpu.launcher import Chip, Launcher
 from paceline.platforms.ops import Ops
+from paceline.platforms.weights import KINDS
 
 
 class CudaPlatform(GpuPlatform):
@@ -54,4 +55,4 @@ class CudaPlatform(GpuPlatform):
             )
         has_fp8 = (self._device.major, self._device.minor) >= (8, 9)
         self.cache_dtypes = ("auto", "fp8") if has_fp8 else ("auto",)
-        self.weight_kinds = ("int4", "int8", "fp8") if has_fp8 else ("int4", "int8")
+        self.weight_kinds = tuple(kind for kind in KINDS if has_fp8 or kind != "fp8")

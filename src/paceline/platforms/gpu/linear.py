@@ -1,5 +1,6 @@
 """`Ops.linear` on a GPU: fused Triton kernels for few rows, and cuBLAS for many."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -42,6 +43,20 @@ def linear(
     if x_scales is not None:
         return _through_fp8_blas(launcher, x, x_scales, weight, out, residual)
     return _through_blas(launcher, x, weight, out, residual, softcap)
+
+
+def side_by_side(
+    launcher: Launcher, x: torch.Tensor, weights: Sequence[GpuWeight], norm: Norm | None
+) -> torch.Tensor:
+    widths = [weight.rows for weight in weights]
+    x, norm = normalize_unless_fused(launcher, x, norm)
+    if uses_matvec(launcher, x):  # the parts of one row are contiguous, so they need no copy
+        out = x.new_empty((1, sum(widths)))
+        for weight, part in zip(weights, out.split_with_sizes(widths, 1), strict=True):
+            matvec(launcher, x, weight, part, norm)
+        return out
+    parts = [linear(launcher, x, one, x.new_empty((len(x), one.rows))) for one in weights]
+    return torch.cat(parts, 1)
 
 
 def uses_matvec(launcher: Launcher, x: torch.Tensor) -> bool:

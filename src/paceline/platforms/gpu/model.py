@@ -27,6 +27,7 @@ from paceline.platforms.tensors import (
 
 
 class GpuModelOps(MemoryOps, GpuExpertOps):
+    multiplies_side_by_side = True
     _launcher: Launcher
     _dtype: torch.dtype
     _splits_attention = False
@@ -74,6 +75,11 @@ class GpuModelOps(MemoryOps, GpuExpertOps):
         if out is None or weight.activation is not None:
             out = x.new_empty((len(x), weight.outputs))
         return linear.linear(self._launcher, x, weight, out, norm, residual)
+
+    def linear_side_by_side(
+        self, x: torch.Tensor, weights: Sequence[GpuWeight], *, norm: Norm | None = None
+    ) -> torch.Tensor:
+        return linear.side_by_side(self._launcher, x, weights, norm)
 
     def logits(
         self, x: torch.Tensor, weight: GpuWeight, *, norm: Norm | None, softcap: float | None = None

@@ -8,7 +8,7 @@ import torch
 
 from paceline.platforms.mixture import Mixture, Routing
 from paceline.platforms.tensors import Activation, is_gated
-from paceline.platforms.weights import Quantized, Weights, stack_rows
+from paceline.platforms.weights import Quantized, Weights, powers_of_two, stack_rows
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class GpuWeight:
     activation: Activation | None
     rows: int  # for each expert, where several are stacked
     inputs: int
+    global_scales: torch.Tensor | None = None  # for FP4
 
     @property
     def outputs(self) -> int:
@@ -30,8 +31,8 @@ class GpuWeight:
         return 8 * self.matrix.element_size() * self.matrix.shape[1] // self.inputs
 
     @property
-    def tensors(self) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
-        return self.matrix, self.scales, self.zeros
+    def tensors(self) -> tuple[torch.Tensor | None, ...]:
+        return self.matrix, self.scales, self.zeros, self.global_scales
 
     @property
     def layout(self) -> dict[str, int]:
@@ -106,8 +107,21 @@ def pack(
     if not isinstance(whole, Quantized):
         return GpuWeight(place(whole.to(dtype)), None, None, bias, activation, rows, inputs)
     matrix = place(whole.values.view(torch.int8)).view(whole.values.dtype)
+    if whole.is_fp4:
+        scales, factors = map(place, _fp4_scales(whole))
+        return GpuWeight(matrix, scales, None, bias, activation, rows, inputs, factors.flatten())
     if whole.kind == "int4":
         halves = (matrix + 8).view(torch.uint8)
         matrix = halves[:, 0::2] | halves[:, 1::2] << 4
     zeros = None if whole.zeros is None else place(whole.zeros)
     return GpuWeight(matrix, place(whole.scales), zeros, bias, activation, rows, inputs)
+
+
+def _fp4_scales(weight: Quantized) -> tuple[torch.Tensor, torch.Tensor]:
+    """The bits of the groups' scales, and the factor for each row that the kernels leave out."""
+    if weight.global_scales is not None:
+        return weight.scales.view(torch.int8), weight.global_scales * 256
+    # A row's largest exponent becomes that of 2^126, so that none overflows. 0 stays 0.
+    largest = weight.scales.amax(1, keepdim=True).clamp_(max=253)
+    raised = weight.scales.clamp(max=253) + (253 - largest)
+    return raised.masked_fill_(weight.scales == 0, 0), powers_of_two(largest)

@@ -8,6 +8,7 @@ from paceline.platforms.ops import Ops
 from paceline.platforms.reference.memory import ReferenceMemoryOps
 from paceline.platforms.reference.model import ReferenceModelOps
 from paceline.platforms.reference.sampling import ReferenceSamplingOps
+from paceline.platforms.weights import KINDS
 
 
 class ReferenceOps(ReferenceMemoryOps, ReferenceModelOps, ReferenceSamplingOps, Ops):
@@ -17,6 +18,7 @@ class ReferenceOps(ReferenceMemoryOps, ReferenceModelOps, ReferenceSamplingOps, 
 class ReferencePlatform(Platform):
     name = "reference"
     block_sizes = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+    weight_kinds = KINDS
     has_cache_groups = True
     features = frozenset(Feature) - {Feature.DETERMINISTIC}  # PyTorch's sums vary with the shape
     attention_backends = (AttentionBackend("REFERENCE", GraphSupport.NEVER),)

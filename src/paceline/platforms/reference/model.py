@@ -34,6 +34,8 @@ _FUNCTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 
 
 class ReferenceModelOps(ModelOps, SplitOps):
+    multiplies_side_by_side = True
+
     def gather_inputs(
         self, tables: RowTables, shape: BatchShape, specs: Sequence[AttentionSpec]
     ) -> Batch:
@@ -128,6 +130,11 @@ class ReferenceModelOps(ModelOps, SplitOps):
                 y = self.linear(self.linear(x[tokens], up, norm=norm), down)
                 out[tokens] += shares[tokens, places, None] * y
         return out
+
+    def linear_side_by_side(
+        self, x: torch.Tensor, weights: Sequence[PlainWeight], *, norm: Norm | None = None
+    ) -> torch.Tensor:
+        return torch.cat([self.linear(x, weight, norm=norm) for weight in weights], dim=1)
 
     def logits(
         self,

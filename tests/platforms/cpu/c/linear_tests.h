@@ -43,7 +43,24 @@ static Pack random_quantized(Matrix m, int count, float *plain) {
         plain[i] = scales[g] * (m.format == FLOAT8 ? plain_f8(value) : value - points[g]);
     }
     return (Pack){m, values, encode(scales, m.scale_format, groups),
-                  encode(points, BFLOAT16, groups)};
+                  encode(points, BFLOAT16, groups), NULL};
+}
+
+static Pack random_float4s(Matrix m, int count, float *plain) {
+    static const float sizes[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+    int groups = count / m.group_size;
+    uint8_t *values = zeros(count / 2), *scales = zeros(groups);
+    float *globals = random_floats(count / m.inputs);
+    for (int row = 0; row < count / m.inputs; row++) globals[row] /= 1024;
+    for (int g = 0; g < groups; g++)
+        scales[g] = m.scale_format == FLOAT8 ? rand() % 127 + rand() % 2 * 128 : 128 + rand() % 7;
+    for (int i = 0; i < count; i++) {
+        int code = rand() % 16, bits = scales[i / m.group_size];
+        float scale = m.scale_format == FLOAT8 ? plain_f8(bits) : ldexpf(1, bits - 127);
+        values[i / 2] |= code << i % 2 * 4;
+        plain[i] = (code & 8 ? -1 : 1) * sizes[code & 7] * scale * globals[i / m.inputs];
+    }
+    return (Pack){m, (char *)values, (char *)scales, NULL, (char *)globals};
 }
 
 static Weight random_weight(Matrix m) {
@@ -52,8 +69,9 @@ static Weight random_weight(Matrix m) {
     m.panels = zeros(panel_count(&m) * panel_size(&m));
     float *plain = random_floats(count);
     Format source = m.format == BFLOAT16_TWINS ? BFLOAT16 : m.format;
-    Pack args = is_quantized(m.format) ? random_quantized(m, count, plain)
-                                       : (Pack){m, encode(plain, source, count), NULL, NULL};
+    Pack args = m.format == FLOAT4       ? random_float4s(m, count, plain)
+                : is_quantized(m.format) ? random_quantized(m, count, plain)
+                                         : (Pack){m, encode(plain, source, count), 0, 0, 0};
     RUN(pack, panel_count(&m), args);
     return (Weight){m, plain};
 }
@@ -63,6 +81,12 @@ static Matrix odd_matrix(Format format, int outputs, bool gated) {
     Matrix m = {.format = format, .inputs = 1 + rand() % 40, .outputs = outputs, .gated = gated};
     if (format == BFLOAT16_TWINS) m.inputs *= 2;
     if (!is_quantized(format)) return m;
+    if (format == FLOAT4) {
+        m.scale_format = rand() % 2 ? FLOAT8 : EXPONENT;
+        m.group_size = m.scale_format == FLOAT8 ? 16 : 32;
+        m.inputs = BLOCK_INPUTS * (1 + rand() % 5);
+        return m;
+    }
     m.group_size = BLOCK_INPUTS * (int[]){1, 1, 2, 5}[rand() % 4];
     m.inputs = m.group_size * (1 + rand() % 3);
     m.scale_format = rand() % (BFLOAT16 + 1);
@@ -76,7 +100,7 @@ static double dot(const float *a, const float *b, int count) {
     return sum;
 }
 
-/* Rounds `x` for an integer matrix, and overwrites it with what the blocks hold. */
+/* Rounds `x` for a matrix that takes blocks, and overwrites it with what the blocks hold. */
 static const char *prepare(float *x, int rows, const Matrix *m, int terms) {
     int count = rows * m->inputs;
     if (m->format == BFLOAT16_TWINS) { /* which holds these values exactly */
@@ -84,7 +108,7 @@ static const char *prepare(float *x, int rows, const Matrix *m, int terms) {
         RUN(round_rows, rows, args);
         return args.out;
     }
-    if (!is_integer(m->format)) return (char *)x;
+    if (!takes_blocks(m->format)) return (char *)x;
     RoundRows args = {garbage(count / BLOCK_INPUTS * terms * sizeof(Block)),
                       x,
                       m->inputs,
@@ -95,7 +119,12 @@ static const char *prepare(float *x, int rows, const Matrix *m, int terms) {
     RUN(round_rows, rows, args);
     for (int i = 0; i < count; i++) {
         double held = 0;
-        for (int term = 0; term < terms; term++) {
+        if (m->format == FLOAT4) {
+            const Block *block = (Block *)args.out + i / BLOCK_SHORTS;
+            int32_t word = block->words[i % BLOCK_SHORTS / 8 * 4 + i % 4];
+            held = (double)block->scale * (int16_t)(word >> (i & 4) * 4);
+        }
+        for (int term = 0; term < terms && m->format != FLOAT4; term++) {
             const Block *block = (Block *)args.out + i / BLOCK_INPUTS * terms + term;
             held += (double)block->scale * ((int8_t *)block->words)[i % BLOCK_INPUTS];
         }
@@ -108,7 +137,8 @@ static const char *prepare(float *x, int rows, const Matrix *m, int terms) {
 static void test_linear(Format format, int rows, int outputs, bool gated) {
     Weight weight = random_weight(odd_matrix(format, outputs, gated));
     Weight bias = random_weight((Matrix){.inputs = 1, .outputs = outputs, .gated = gated});
-    int inputs = weight.matrix.inputs, width = outputs << gated, terms = 1 + rand() % 2;
+    int inputs = weight.matrix.inputs, width = outputs << gated;
+    int terms = format == FLOAT4 ? 2 : 1 + rand() % 2;
     float *x = random_floats(rows * inputs), *residual = random_floats(rows * width);
     Linear args = {
         .out = garbage(4 * rows * outputs),
@@ -138,6 +168,24 @@ static void test_linear(Format format, int rows, int outputs, bool gated) {
     alone.rows = alone.num_runs = 1;
     RUN(linear, panel_count(&args.matrix), alone);
     CHECK(memcmp(alone.out, args.out, 4 * outputs) == 0);
+    free_all();
+}
+
+/* The largest weights times the largest shorts, all of one sign. */
+static void test_float4_sums_do_not_overflow(void) {
+    enum { INPUTS = 64 };
+    Matrix m = {.format = FLOAT4, .inputs = INPUTS, .outputs = 1, .group_size = 32};
+    m.scale_format = EXPONENT;
+    m.panels = zeros(panel_size(&m));
+    char values[INPUTS / 2], scales[] = {127, 0};
+    float x[INPUTS], global = 0.5, out;
+    memset(values, 0xFF, sizeof values);
+    for (int i = 0; i < INPUTS; i++) x[i] = -1;
+    RUN(pack, 1, ((Pack){m, values, scales, NULL, (char *)&global}));
+    Linear args = {.out = &out, .x = prepare(x, 1, &m, 2), .terms = 2, .rows = 1, .num_runs = 1};
+    args.matrix = m;
+    RUN(linear, 1, args);
+    CHECK_CLOSE(out, 32 * 6 * global, 1e-6);
     free_all();
 }
 

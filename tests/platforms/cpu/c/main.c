@@ -19,7 +19,8 @@ int main(void) {
     test_shorts_hold_any_finite_range_and_their_products_fit();
     test_rounding_to_bfloat16();
 
-    const Format formats[] = {FLOAT32, FLOAT16, BFLOAT16, FLOAT8, INT8, INT4, BFLOAT16_TWINS};
+    const Format formats[] = {FLOAT32, FLOAT16, BFLOAT16, FLOAT8,
+                              INT8,    INT4,    FLOAT4,   BFLOAT16_TWINS};
     int num_formats = COUNT(formats);
 #if defined(NATIVE_BFLOAT16_DOT) && !defined(SIMDE_NO_NATIVE)
     num_formats -= !paceline_avx512_has_bfloat16_dot();
@@ -36,6 +37,7 @@ int main(void) {
         test_normalize(131, 0, 131, centred);
         test_normalize(40, 7, 19, centred);
     }
+    test_float4_sums_do_not_overflow();
     test_keep_columns();
     test_experts(2, 1, 1, 1);
     test_experts(2, 40, 3, 37);

@@ -1,10 +1,12 @@
-"""`matvec` for int4 and int8 weights, where converting each one to a float would take longer
-than reading it.
+"""`matvec` for weights that are stored as integers: int4, int8 and FP4. Converting each one to a
+float would take longer than reading it.
 
 A masked field of a word, taken as a float32 with no conversion, is a subnormal number in exact
 proportion to the field. So a weight costs one AND and one multiply-add, by an input that is scaled
 up to match. Offsets and scales are applied to the sum over a run: the 16 bytes that a thread holds
 of a row, which lie in one group. Runs are the first axis, which Triton spreads over threads.
+
+FP4's fields straddle a float32's exponent, so each also needs a shift. NVFP4 has two groups a run.
 """
 
 import triton
@@ -12,6 +14,7 @@ import triton.language as tl
 
 from paceline.platforms.gpu.kernels.common import await_inputs
 from paceline.platforms.gpu.kernels.epilogue import load_addends, store_activated
+from paceline.platforms.gpu.kernels.weights import E2M1_PLACES, fp4_factors
 
 # Inputs are multiplied by 2^_LIFT, which leaves room for them and for their products.
 _LIFT = tl.constexpr(80)
@@ -39,13 +42,54 @@ def _load_runs(
         weight.to(tl.pointer_type(tl.int32)) + starts + tl.arange(0, 4)[None, None, :],
         eviction_policy="evict_first",
     )
-    groups = lines * (K // GROUP) + runs // (GROUP // RUN)
+    if GROUP < RUN:  # a run's two scales are read as one
+        scales = scales.to(tl.pointer_type(tl.int16))
+    SPAN: tl.constexpr = max(GROUP, RUN)
+    groups = lines * (K // SPAN) + runs // (SPAN // RUN)
     zero_points = tl.zeros(groups.shape, tl.int8) if zeros is None else tl.load(zeros + groups)
     return words, tl.load(scales + groups), zero_points
 
 
 @triton.jit
-def _multiply_runs(
+def _widen_fp4_word(word: tl.tensor, fields: tl.tensor) -> tl.tensor:
+    """Its eight values, 2^126 times too small.
+
+    A sign must end up six bits further from its magnitude. A byte has room for that only in the
+    next one, so alternate bytes are spread apart together.
+    """
+    even = (word & 0x00770077) | (word << 6 & ~0x00770077)
+    odd = (word >> 6 & 0x01DC01DC) | (word & ~0x01DC01DC)
+    is_odd = (fields & 2) != 0
+    shifts = 22 - 4 * fields + tl.where(is_odd, 6, 0)
+    return (tl.where(is_odd, odd, even) << shifts & E2M1_PLACES).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _multiply_fp4_runs(
+    loaded: tl.tuple, x: tl.tensor, norm: tl.tensor, runs: tl.tensor, K: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """As `_multiply_integer_runs`, but the products are 2^_LIFT times too large."""
+    words, scale_bits, _ = loaded
+    fields = tl.arange(0, 8)[None, None, :]
+    total, products, squares = 0.0, 0.0, 0.0
+    for index in tl.static_range(4):
+        k = runs * 32 + index * 8 + fields
+        v = tl.load(x + k, runs < K // 32, 0.0).to(tl.float32)
+        if norm is not None:
+            squares += tl.sum(v * v, 2, keep_dims=True)
+            v *= tl.load(norm + k, runs < K // 32, 0.0).to(tl.float32)
+        word = tl.sum(tl.where(tl.arange(0, 4)[None, None, :] == index, words, 0), 2)[:, :, None]
+        products += tl.sum(_widen_fp4_word(word, fields) * (v * 2.0**_LIFT), 2, keep_dims=True)
+        if scale_bits.dtype == tl.int16 and index % 2 == 1:
+            total += products * fp4_factors((scale_bits >> index // 2 * 8).to(tl.int8))
+            products = 0.0
+    if scale_bits.dtype == tl.uint8:
+        total = products * fp4_factors(scale_bits)
+    return total, squares
+
+
+@triton.jit
+def _multiply_integer_runs(
     loaded: tl.tuple,
     x: tl.tensor,
     norm: tl.tensor,
@@ -80,11 +124,28 @@ def _multiply_runs(
 
 
 @triton.jit
+def _multiply_runs(
+    loaded: tl.tuple,
+    x: tl.tensor,
+    norm: tl.tensor,
+    runs: tl.tensor,
+    K: tl.constexpr,
+    RUN: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    if loaded[1].dtype.is_int():  # only FP4's scales are
+        products, squares = _multiply_fp4_runs(loaded, x, norm, runs, K)
+    else:
+        products, squares = _multiply_integer_runs(loaded, x, norm, runs, K, RUN)
+    return products, squares
+
+
+@triton.jit
 def integer_matvec(
     x: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
+    global_scales: tl.tensor,
     bias: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
@@ -118,6 +179,8 @@ def integer_matvec(
     RUNS: tl.constexpr = BLOCK_K // RUN
     runs = tl.arange(0, RUNS)[:, None, None]
     loaded = _load_runs(weight, scales, zeros, lines, runs, K, GROUP, RUN)
+    if global_scales is not None:
+        factors = tl.reshape(tl.load(global_scales + lines), (1, BLOCK_N))
     if experts is None:
         await_inputs(PDL)
 
@@ -130,6 +193,8 @@ def integer_matvec(
         y, squares, loaded = y + products, squares + more_squares, following
     products, more_squares = _multiply_runs(loaded, x, norm, runs + LAST, K, RUN)
     total = tl.sum(tl.sum(y + products, 2), 0)[None, :]
+    if global_scales is not None:
+        total = total * 2.0**-_LIFT * factors
     if norm is not None:
         total *= tl.rsqrt(tl.sum(squares + more_squares) / K + eps)
     store_activated(total + addends, out, row, True, tile, N, FUNCTION, GATED)

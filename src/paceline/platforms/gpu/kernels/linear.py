@@ -23,6 +23,7 @@ def matvec(
     weight: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
+    global_scales: tl.tensor,
     bias: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
@@ -62,7 +63,7 @@ def matvec(
         early += (load_stored(weight, lines, at, K, BLOCK_K, "evict_first"),)
     if norm is not None:
         gain = _load_columns(norm + k, k < K, EVEN)
-    factors = row_scales(scales, lines[None, :], K, GROUP)
+    factors = row_scales(scales, global_scales, lines[None, :], K, GROUP)
     if experts is None:
         await_inputs(PDL)
 
@@ -98,6 +99,7 @@ def _multiply(
     weight: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
+    global_scales: tl.tensor,
     lines: tl.tensor,
     K: tl.constexpr,
     GROUP: tl.constexpr,
@@ -115,11 +117,11 @@ def _multiply(
         if AS_STORED:
             y = tl.dot(v, tl.trans(stored), y, input_precision="ieee")
         else:
-            w = widen(stored, scales, zeros, lines, at, K, GROUP)
+            w = widen(stored, scales, zeros, global_scales, lines, at, K, GROUP)
             y = tl.dot(w.to(v.dtype), tl.trans(v), y, input_precision="ieee")
     if not AS_STORED:
         y = tl.trans(y)
-    return y * row_scales(scales, lines[None, :], K, GROUP)
+    return y * row_scales(scales, global_scales, lines[None, :], K, GROUP)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -131,6 +133,7 @@ def matmul(
     weight: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
+    global_scales: tl.tensor,
     bias: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
@@ -165,13 +168,15 @@ def matmul(
     if HOLDS_RESIDUAL:
         held = load_residual(residual, rows, real, features[None, :], N, GATED)
     if x_tiles is None:
-        y = _multiply(x + rows * K, real, weight, scales, zeros, lines, K, GROUP, BLOCK_K)
+        y = _multiply(
+            x + rows * K, real, weight, scales, zeros, global_scales, lines, K, GROUP, BLOCK_K
+        )
     else:
         y = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for at in range(0, K, BLOCK_K):  # past an edge, the copies give zeros
             w = weight_tiles.load([tile * BLOCK_N, at])
             y = tl.dot(x_tiles.load([first_row, at]), tl.trans(w), y)
-        y *= row_scales(scales, lines[None, :], K, GROUP)
+        y *= row_scales(scales, global_scales, lines[None, :], K, GROUP)
     if x_scales is not None:
         y *= tl.load(x_scales + rows, real, 0.0)
     if HOLDS_RESIDUAL:
@@ -187,6 +192,7 @@ def grouped_matmul(
     weight: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
+    global_scales: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     order: tl.tensor,
@@ -213,7 +219,16 @@ def grouped_matmul(
         pairs = tl.load(order + start + lanes, real, 0).to(tl.int64)
         lines = tl.minimum(tile * BLOCK_N + tl.arange(0, BLOCK_N), N - 1).to(tl.int64) + expert * N
         y = _multiply(
-            x + pairs // FANOUT * K, real, weight, scales, zeros, lines, K, GROUP, BLOCK_K
+            x + pairs // FANOUT * K,
+            real,
+            weight,
+            scales,
+            zeros,
+            global_scales,
+            lines,
+            K,
+            GROUP,
+            BLOCK_K,
         )
         if bias is not None:
             y += tl.load(bias + lines).to(tl.float32)[None, :]

@@ -2,10 +2,18 @@
 
 `weight` is [N, K] of floats, int8 or fp8, or [N, K / 2] of uint8 that hold two values plus 8, the
 first in the low half. `scales` and `zeros` are [N, K / GROUP], or None.
+
+FP4 is told by its `global_scales`, float32 [N]. Its bytes hold two e2m1 values. Its `scales` are
+bits, which any card can load: e4m3 in int8, or a float32's exponent in uint8.
+
+A value's bits, set in their places in a float32, make a number that is 2^126 times too small. The
+factors that `fp4_factors` reads make up for that, and `global_scales` for the rest.
 """
 
 import triton
 import triton.language as tl
+
+E2M1_PLACES = tl.constexpr(-0x7E400000)  # 0x81C00000: the sign, two of the exponent, and one
 
 
 @triton.jit
@@ -32,6 +40,36 @@ def load_stored(
 def _to_float(unsigned: tl.tensor, OFFSET: tl.constexpr) -> tl.tensor:
     """Set in the low bits of 2^23: a real conversion runs at a quarter of the rate."""
     return (unsigned.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + OFFSET)
+
+
+@triton.jit
+def fp4_factors(bits: tl.tensor) -> tl.tensor:
+    """float32: 2^118 times an e4m3 scale, or the power of two with that exponent."""
+    if bits.dtype == tl.uint8:
+        factors = (bits.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    else:  # in their places in a float16, they make a number that is 256 times too small
+        shrunken = ((bits.to(tl.int16) << 7) & ~0x4000).to(tl.float16, bitcast=True)
+        factors = shrunken.to(tl.float32) * 2.0**126
+    return factors
+
+
+@triton.jit
+def _widen_fp4(
+    stored: tl.tensor,
+    scales: tl.tensor,
+    rows: tl.tensor,
+    at: tl.tensor,
+    K: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> tl.tensor:
+    """The results have six significant bits at most, so any 16-bit type holds them exactly."""
+    GROUPS: tl.constexpr = 2 * stored.shape[1] // GROUP
+    groups = tl.minimum(at // GROUP + tl.arange(0, GROUPS), K // GROUP - 1)
+    factors = fp4_factors(tl.load(scales + rows[:, None] * (K // GROUP) + groups[None, :]))
+    signed = stored.to(tl.int8, bitcast=True).to(tl.int32)
+    places = tl.interleave(signed << 28 >> 6, signed << 18) & E2M1_PLACES
+    values = tl.reshape(places.to(tl.float32, bitcast=True), (stored.shape[0], GROUPS, GROUP))
+    return tl.reshape(values * factors[:, :, None], places.shape)
 
 
 @triton.jit
@@ -74,6 +112,7 @@ def widen(
     stored: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
+    global_scales: tl.tensor,
     rows: tl.tensor,
     at: tl.tensor,
     K: tl.constexpr,
@@ -81,7 +120,9 @@ def widen(
 ) -> tl.tensor:
     """The values of `load_stored`, short of `row_scales`."""
     values = stored
-    if GROUP < K or stored.dtype.is_int():
+    if global_scales is not None:
+        values = _widen_fp4(stored, scales, rows, at, K, GROUP)
+    elif GROUP < K or stored.dtype.is_int():
         runs, factors = split_runs(stored, scales, zeros, rows, at, K, GROUP)
         values = tl.reshape(
             runs * factors[:, :, None], (runs.shape[0], runs.shape[1] * runs.shape[2])
@@ -91,10 +132,19 @@ def widen(
 
 @triton.jit
 def row_scales(
-    scales: tl.tensor, rows: tl.tensor, K: tl.constexpr, GROUP: tl.constexpr
+    scales: tl.tensor,
+    global_scales: tl.tensor,
+    rows: tl.tensor,
+    K: tl.constexpr,
+    GROUP: tl.constexpr,
 ) -> tl.tensor:
     """What `widen` leaves out, because it is cheaper to apply to a sum."""
-    return tl.load(scales + rows).to(tl.float32) if scales is not None and GROUP == K else 1.0
+    factors = 1.0
+    if global_scales is not None:
+        factors = tl.load(global_scales + rows)
+    elif scales is not None and GROUP == K:
+        factors = tl.load(scales + rows).to(tl.float32)
+    return factors
 
 
 @triton.jit
@@ -102,6 +152,7 @@ def read_rows(
     weight: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
+    global_scales: tl.tensor,
     indices: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
@@ -114,8 +165,10 @@ def read_rows(
     line, at = tl.program_id(0).to(tl.int64) + tl.arange(0, 1), tl.program_id(1) * BLOCK
     row = line if indices is None else tl.load(indices + line).to(tl.int64)
     stored = load_stored(weight, row, at, K, BLOCK, "")
-    values = widen(stored, scales, zeros, row, at, K, GROUP)
-    values = values.to(tl.float32) * (scale * row_scales(scales, row[:, None], K, GROUP))
+    values = widen(stored, scales, zeros, global_scales, row, at, K, GROUP)
+    values = values.to(tl.float32) * (
+        scale * row_scales(scales, global_scales, row[:, None], K, GROUP)
+    )
     k = at + tl.arange(0, BLOCK)[None, :]
     if residual is not None:
         values += tl.load(residual + line[:, None] * K + k, k < K)

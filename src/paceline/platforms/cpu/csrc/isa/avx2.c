@@ -36,6 +36,11 @@ INLINE void store_low_bytes(int8_t *target, ivec x) {
     memcpy(target, (int32_t[]){packed[0], packed[4]}, LANES);
 }
 
+INLINE ivec look_up(const int8_t table[16], ivec bytes) {
+    __m256i twice = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table));
+    return (ivec)_mm256_shuffle_epi8(twice, (__m256i)bytes);
+}
+
 typedef __m256i Register;
 #define MM(name) _mm256_##name
 INLINE Register with_signs(Register x, Register w) { return _mm256_sign_epi8(x, w); }

@@ -21,3 +21,8 @@ INLINE ivec load_i8(const int8_t *source) {
 INLINE void store_low_bytes(int8_t *target, ivec x) {
     _mm_storeu_si128((void *)target, _mm512_cvtepi32_epi8((__m512i)x));
 }
+
+INLINE ivec look_up(const int8_t table[16], ivec bytes) {
+    __m512i four_times = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table));
+    return (ivec)_mm512_shuffle_epi8(four_times, (__m512i)bytes);
+}

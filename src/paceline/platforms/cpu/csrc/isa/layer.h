@@ -25,6 +25,9 @@ INLINE vec load_f16(const uint16_t *source);
 INLINE ivec load_i8(const int8_t *source); /* 2 * LANES of them, widened to 16 bits */
 INLINE void store_low_bytes(int8_t *target, ivec x);
 
+/* Replaces each byte, which is from 0 to 15, with that entry of the table. */
+INLINE ivec look_up(const int8_t table[16], ivec bytes);
+
 /* Each lane of `sums`, plus the products of that lane's four bytes in `weights` and in `x`. The
  * bytes of `x` are signed, and never -128. For `dot_nibbles`, the weights are from 0 to 15. */
 INLINE ivec dot_bytes(ivec sums, ivec weights, ivec x);
@@ -50,3 +53,11 @@ INLINE vec dot_bfloat16s(vec sums, uvec weights, uvec x) {
     return multiply_add((vec)(weights << 16), (vec)(x << 16), sums);
 }
 #endif
+
+/* Keeps a sum in its place in the order: GCC would do all the products first, and spill them. */
+INLINE ivec in_order(ivec sum) {
+#if defined(__x86_64__) && LANES > 4 && !defined(SIMDE_NO_NATIVE) /* emulated, it fits no register */
+    __asm__ volatile("" : "+v"(sum));
+#endif
+    return sum;
+}

@@ -38,6 +38,10 @@ INLINE void store_low_bytes(int8_t *target, ivec x) {
     memcpy(target, &bytes, LANES);
 }
 
+INLINE ivec look_up(const int8_t table[16], ivec bytes) {
+    return (ivec)vqtbl1q_s8(vld1q_s8(table), (uint8x16_t)bytes);
+}
+
 INLINE ivec dot_bytes(ivec sums, ivec weights, ivec x) {
     return vdotq_s32(sums, (int8x16_t)weights, (int8x16_t)x);
 }

@@ -41,6 +41,14 @@ INLINE void store_low_bytes(int8_t *target, ivec x) {
     for (int lane = 0; lane < LANES; lane++) target[lane] = x[lane];
 }
 
+INLINE ivec look_up(const int8_t table[16], ivec bytes) {
+    int8_t each[4 * LANES];
+    memcpy(each, &bytes, sizeof each);
+    for (int i = 0; i < 4 * LANES; i++) each[i] = table[each[i]];
+    memcpy(&bytes, each, sizeof each);
+    return bytes;
+}
+
 INLINE Shorts even_bytes(ivec x) { return (Shorts)((uvec)x << 8) >> 8; }
 INLINE Shorts odd_bytes(ivec x) { return (Shorts)x >> 8; }
 

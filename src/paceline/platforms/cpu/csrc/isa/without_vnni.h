@@ -5,17 +5,9 @@
  *   with_signs   the bytes of `x`, negated where those of `w` are negative */
 #pragma once
 
-/* Keeps a sum in its place in the order: GCC would do all the products first, and spill them. */
-INLINE ivec in_order(Register sum) {
-#ifndef SIMDE_NO_NATIVE /* an emulated vector fits no register */
-    __asm__ volatile("" : "+v"(sum));
-#endif
-    return (ivec)sum;
-}
-
 INLINE ivec dot_nibbles(ivec sums, ivec weights, ivec x) {
     Register pairs = MM(maddubs_epi16)((Register)weights, (Register)x);
-    return in_order(MM(add_epi16)((Register)sums, pairs));
+    return in_order((ivec)MM(add_epi16)((Register)sums, pairs));
 }
 
 INLINE ivec widen_sums(ivec sums) {
@@ -26,7 +18,7 @@ INLINE ivec widen_sums(ivec sums) {
 INLINE ivec dot_bytes(ivec sums, ivec weights, ivec x) {
     Register w = (Register)weights, bytes = with_signs((Register)x, w);
     Register pairs = MM(maddubs_epi16)(MM(abs_epi8)(w), bytes);
-    return in_order((Register)(sums + widen_sums((ivec)pairs)));
+    return in_order(sums + widen_sums((ivec)pairs));
 }
 
 INLINE ivec dot_shorts(ivec sums, ivec weights, int32_t x) {

@@ -63,7 +63,7 @@ NOINLINE void finish_tile(const Linear *a, int64_t row, int rows, int64_t panel,
 }
 
 INLINE int64_t row_size(const Linear *a) {
-    if (!is_integer(a->matrix.format)) return 4 * step_count(&a->matrix, 1);
+    if (!takes_blocks(a->matrix.format)) return 4 * step_count(&a->matrix, 1);
     return a->matrix.inputs / BLOCK_INPUTS * a->terms * sizeof(Block);
 }
 

@@ -8,10 +8,12 @@
  *
  *   INT8  four inputs, each plus BYTE_OFFSET
  *   INT4  eight inputs, each plus NIBBLE_OFFSET: four in the low nibbles, then four in the high
+ *   FLOAT4  eight inputs, in order from the lowest nibble
  *   BFLOAT16_TWINS  two inputs, for activations that are rounded to bfloat16 too
  *
  * In a quantized panel, each group of inputs begins with a header: a pair of scales and then,
- * if there are zero points, a bfloat16 pair of those. */
+ * if there are zero points, a bfloat16 pair of those. A FLOAT4 panel ends with a float32 pair,
+ * of its rows' global scales. */
 #pragma once
 
 #include "tile.h"
@@ -28,13 +30,15 @@ typedef struct {
 } Matrix;
 
 INLINE bool is_integer(Format format) { return format == INT8 || format == INT4; }
-INLINE bool is_quantized(Format format) { return is_integer(format) || format == FLOAT8; }
+INLINE bool takes_blocks(Format format) { return is_integer(format) || format == FLOAT4; }
+INLINE bool is_quantized(Format format) { return takes_blocks(format) || format == FLOAT8; }
 INLINE int64_t integer_offset(Format format) {
     return format == INT4 ? NIBBLE_OFFSET : BYTE_OFFSET;
 }
 
 INLINE int64_t pair_inputs(Format format) {
-    return format == INT4 ? 8 : format == INT8 ? 4 : format == BFLOAT16_TWINS ? 2 : 1;
+    if (format == INT4 || format == FLOAT4) return 8;
+    return format == INT8 ? 4 : format == BFLOAT16_TWINS ? 2 : 1;
 }
 
 INLINE int64_t pair_size(Format format) { return PANEL * element_size(format); }
@@ -48,14 +52,20 @@ INLINE int64_t group_stride(const Matrix *m) {
     return header_size(m) + m->group_size / pair_inputs(m->format) * pair_size(m->format);
 }
 
-INLINE int64_t panel_size(const Matrix *m) { return m->inputs / m->group_size * group_stride(m); }
+INLINE int64_t groups_size(const Matrix *m) { return m->inputs / m->group_size * group_stride(m); }
+
+INLINE int64_t panel_size(const Matrix *m) {
+    return groups_size(m) + (m->format == FLOAT4 ? pair_size(FLOAT32) : 0);
+}
+
 INLINE int64_t panel_outputs(const Matrix *m) { return m->gated ? LANES : PANEL; }
 INLINE int64_t panel_count(const Matrix *m) { return ceil_div(m->outputs, panel_outputs(m)); }
 
 /* Where a pair keeps its `column`. bfloat16 interleaves the vectors, so that a shift widens one
- * and a mask the other. */
+ * and a mask the other. Exponents are widened to bfloat16 first. */
 INLINE int64_t place_in_pair(Format format, int64_t column) {
-    return format == BFLOAT16 ? column % LANES * 2 + column / LANES : column;
+    bool is_interleaved = format == BFLOAT16 || format == EXPONENT;
+    return is_interleaved ? column % LANES * 2 + column / LANES : column;
 }
 
 /* A float8's bits, moved to their places in a float16, make a number this much smaller. */
@@ -80,6 +90,20 @@ INLINE Pair load_pair(Format format, const char *pair) {
 
 INLINE Pair load_scales(const Matrix *m, const char *header) {
     return load_pair(m->scale_format, header);
+}
+
+/* Twice the value of each e2m1 code, which is a whole number. */
+static const int8_t DOUBLED_FLOAT4[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+
+/* The scales of a FLOAT4 group, divided by `float4_shrinkage`. The least exponent reads as 0. */
+INLINE Pair load_float4_scales(const Matrix *m, const char *header) {
+    if (m->scale_format == FLOAT8) return load_shrunken_f8(header);
+    uvec both = (uvec)load_i8((const int8_t *)header);
+    return (Pair){(vec)(both << 23 & 0x7F800000), (vec)(both << 7 & 0x7F800000)};
+}
+
+INLINE float float4_shrinkage(const Matrix *m) {
+    return m->scale_format == FLOAT8 ? FLOAT8_SHRINKAGE : 1;
 }
 
 INLINE Pair load_zeros(const Matrix *m, const char *header) {

@@ -5,8 +5,9 @@
 
 typedef struct {
     Matrix matrix; /* all zeros, or an earlier matrix of the same shape */
-    /* Row-major. Integers take a byte each, and zero points are bfloat16. */
+    /* Row-major. Integers take a byte each, FLOAT4 values a nibble, and zero points are bfloat16. */
     const char *values, *scales, *zeros;
+    const char *global_scales; /* float32, for FLOAT4 */
 } Pack;
 
 /* One lane's word of an integer format. */
@@ -40,8 +41,8 @@ INLINE void pack_run(const Pack *a, Format format, char *panel, int64_t column, 
     int64_t group = start / m->group_size, within = start % m->group_size;
     char *header = panel + group * group_stride(m);
     char *pairs = header + header_size(m) + within / pair_inputs(format) * pair_size(format);
-    int64_t source_size = is_integer(format) ? 1 : element_size(format) / pair_inputs(format);
-    const char *source = a->values + (row * m->inputs + start) * source_size;
+    int64_t source_bits = is_integer(format) ? 8 : 8 * element_size(format) / pair_inputs(format);
+    const char *source = a->values + (row * m->inputs + start) * source_bits / 8;
     pack_column(format, pairs, column, source, count / pair_inputs(format));
     if (!is_quantized(format) || within) return;
 
@@ -49,6 +50,8 @@ INLINE void pack_run(const Pack *a, Format format, char *panel, int64_t column, 
     pack_column(m->scale_format, header, column, a->scales + at * element_size(m->scale_format), 1);
     if (m->has_zeros)
         pack_column(BFLOAT16, header + pair_size(m->scale_format), column, a->zeros + 2 * at, 1);
+    if (format == FLOAT4 && !start)
+        pack_column(FLOAT32, panel + groups_size(m), column, a->global_scales + 4 * row, 1);
 }
 
 INLINE void pack_panel(const Pack *a, Format format, int64_t panel) {
@@ -92,18 +95,27 @@ INLINE float stored_value(Format format, const char *pairs, int64_t input, int64
     if (format == BFLOAT16_TWINS) /* read as plain bfloat16, the halves are the two inputs */
         return column_of(load_pair(BFLOAT16, pair + column / LANES * sizeof(vec)),
                          input % 2 * LANES + column % LANES);
+    if (format == FLOAT4)
+        return DOUBLED_FLOAT4[pair[4 * column + input % 8 / 2] >> input % 2 * 4 & 15] * 0.5f;
     if (!is_integer(format)) return column_of(load_pair(format, pair), column);
     uint8_t byte = pair[4 * column + input % 4];
     if (format == INT8) return (int8_t)(byte ^ BYTE_OFFSET);
     return (input & 4 ? byte >> 4 : byte & 15) - NIBBLE_OFFSET;
 }
 
+INLINE float group_scale(const Matrix *m, const char *panel, const char *header, int64_t column) {
+    if (m->format != FLOAT4)
+        return is_quantized(m->format) ? column_of(load_scales(m, header), column) : 1;
+    float global = column_of(load_pair(FLOAT32, panel + groups_size(m)), column);
+    return column_of(load_float4_scales(m, header), column) * float4_shrinkage(m) * global;
+}
+
 INLINE void embed_token(const Embed *a, Format format, int64_t token) {
     const Matrix *m = &a->matrix;
     int64_t column = a->token_ids[token] % PANEL;
-    const char *header = m->panels + a->token_ids[token] / PANEL * panel_size(m);
+    const char *panel = m->panels + a->token_ids[token] / PANEL * panel_size(m), *header = panel;
     for (int64_t start = 0; start < m->inputs; start += m->group_size, header += group_stride(m)) {
-        float scale = is_quantized(format) ? column_of(load_scales(m, header), column) : 1;
+        float scale = group_scale(m, panel, header, column);
         float zero = m->has_zeros ? column_of(load_zeros(m, header), column) : 0;
         const char *pairs = header + header_size(m);
         for (int64_t input = 0; input < m->group_size; input++) {

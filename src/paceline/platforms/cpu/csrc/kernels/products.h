@@ -9,7 +9,7 @@
 
 typedef struct {
     const Matrix *matrix;
-    const void *x; /* the first row: floats, twins, or blocks for an integer format */
+    const void *x; /* the first row: floats, twins, or blocks */
     int64_t terms; /* of those blocks */
     const char *panel;
     int64_t gap; /* bytes from each of the tile's panels to the next */
@@ -19,7 +19,7 @@ typedef struct {
 
 /* How many steps a product takes through a panel. */
 INLINE int64_t step_count(const Matrix *m, int64_t terms) {
-    if (is_integer(m->format)) return terms * m->inputs / BLOCK_INPUTS;
+    if (takes_blocks(m->format)) return terms * m->inputs / BLOCK_INPUTS;
     return m->inputs / pair_inputs(m->format);
 }
 
@@ -155,10 +155,65 @@ INLINE void multiply_integers(Pair *sums, const Tile *tile, Format format, int r
     }
 }
 
+/* The shorts of a FLOAT4 word, in the order of `round_to_shorts`, are its values times this. */
+#define FLOAT4_GROWTH 512.0f
+
+/* dots[r] += the values in `word`, times words `first` to `first` + 3 of x[r * stride]. Each value
+ * is looked up as a byte, and is then the high half of a short. A block's sum stays under 2^31. */
+INLINE void dot_float4_word(ivec *dots, int rows, const Block *x, int64_t stride, int first,
+                            uvec word) {
+    typedef uint16_t Shorts __attribute__((vector_size(4 * LANES)));
+    UNROLLED for (int nibble = 0; nibble < 2; nibble++) {
+        Shorts bytes = (Shorts)look_up(DOUBLED_FLOAT4, (ivec)(word >> 4 * nibble & 0x0F0F0F0F));
+        ivec even = (ivec)(bytes << 8), odd = (ivec)(bytes & 0xFF00);
+        UNROLLED for (int r = 0; r < rows; r++) {
+            const int32_t *words = x[r * stride].words + first + nibble;
+            dots[r] = in_order(dot_shorts(dots[r], even, words[0]));
+            dots[r] = in_order(dot_shorts(dots[r], odd, words[2]));
+        }
+    }
+}
+
+/* One block of each row, times the two pairs that hold its inputs. */
+INLINE void add_float4_block(Pair *sums, int rows, const Block *x, int64_t stride, const char *pair,
+                             Pair scales) {
+    UNROLLED for (int side = 0; side < 2; side++) {
+        ivec dots[TILE_ROWS] = {0};
+        UNROLLED for (int i = 0; i < 2; i++) dot_float4_word(
+            dots, rows, x, stride, 4 * i, (uvec)load(pair + (2 * i + side) * sizeof(vec)));
+        UNROLLED for (int r = 0; r < rows; r++) {
+            vec *sum = side ? &sums[r].second : &sums[r].first;
+            vec both = (side ? scales.second : scales.first) * splat(x[r * stride].scale);
+            *sum = multiply_add(to_floats(dots[r]), both, *sum);
+        }
+    }
+}
+
+INLINE void multiply_float4s(Pair *sums, const Tile *tile, int rows, int streams) {
+    const Matrix *m = tile->matrix;
+    int64_t stride = m->inputs / BLOCK_SHORTS, ahead = tile->ahead, gap = tile->gap;
+    int64_t skip = header_size(m), size = group_stride(m);
+    const char *header = tile->panel, *pair = header + skip;
+    for (const Block *x = tile->x, *end = x + stride; x < end; x++, ahead += tile->step) {
+        for (int64_t line = 0; line < tile->step; line += CACHE_LINE)
+            UNROLLED for (int s = 0; s < streams; s++) prefetch(tile->panel, ahead + s * gap + line);
+        UNROLLED for (int s = 0; s < streams; s++) add_float4_block(
+            sums + s * rows, rows, x, stride, pair + s * gap, load_float4_scales(m, header + s * gap));
+        pair += 2 * pair_size(FLOAT4);
+        if (pair < header + size) continue;
+        header = pair;
+        pair += skip;
+    }
+    vec rest = splat(float4_shrinkage(m) / FLOAT4_GROWTH);
+    UNROLLED for (int i = 0; i < rows * streams; i++) sums[i] =
+        product(sums[i], scaled(load_pair(FLOAT32, header + i / rows * gap), rest));
+}
+
 /* `out` is [streams, rows, PANEL]. */
 INLINE void multiply_tile(float *out, Tile tile, Format format, int rows, int streams) {
     Pair sums[TILE_ROWS] = {0};
     if (is_integer(format)) multiply_integers(sums, &tile, format, rows, streams);
+    else if (format == FLOAT4) multiply_float4s(sums, &tile, rows, streams);
     else if (format == BFLOAT16_TWINS) multiply_twins(sums, &tile, rows, streams);
     else multiply_floats(sums, &tile, format, rows, streams);
     UNROLLED for (int i = 0; i < rows * streams; i++) store_pair(out + i * PANEL, sums[i]);

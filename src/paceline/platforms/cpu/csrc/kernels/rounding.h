@@ -1,12 +1,13 @@
-/* Activations as bytes, for products with integer weights, or as bfloat16.
+/* Activations as bytes for integer weights, as shorts for FLOAT4 weights, or as bfloat16.
  *
  * A row of bytes is a run of blocks. With two terms, each is followed by another that holds what
- * the first lost, so that together they have 16 bits. */
+ * the first lost, so that together they have 16 bits. A block of shorts holds half as many
+ * inputs, so a row of those is as long as one of two terms. */
 #pragma once
 
 #include "vector.h"
 
-enum { BLOCK_INPUTS = 32 };
+enum { BLOCK_INPUTS = 32, BLOCK_SHORTS = BLOCK_INPUTS / 2 };
 
 typedef struct {
     int32_t words[BLOCK_INPUTS / 4]; /* bytes from -127 to 127 */
@@ -39,6 +40,22 @@ static void round_row(Block *blocks, const float *x, float *scratch, int64_t wid
         block = blocks + term;
         for (int64_t at = 0; at < width; at += BLOCK_INPUTS, block += terms)
             round_block(block, x + at, term + 1 < terms ? scratch + at : NULL, weight_offset);
+    }
+}
+
+/* Of each eight inputs, word i holds inputs i and i + 4: the nibbles of a FLOAT4 word that are 16
+ * bits apart. */
+static void round_to_shorts(Block *blocks, const float *x, int64_t width) {
+    for (int64_t i = 0; i < width / BLOCK_SHORTS; i++)
+        blocks[i].scale = largest_magnitude(x + i * BLOCK_SHORTS, BLOCK_SHORTS) * (1.0f / INT16_MAX);
+    for (Block *block = blocks; block < blocks + width / BLOCK_SHORTS; block++, x += BLOCK_SHORTS) {
+        typedef uint32_t Four __attribute__((vector_size(16)));
+        Four fours[BLOCK_SHORTS / 4];
+        vec inverse = splat(1 / block->scale);
+        UNROLLED for (int i = 0; i < BLOCK_SHORTS; i += LANES)
+            store((float *)(fours + i / 4), multiply_add(load(x + i), inverse, splat(ROUNDER)));
+        Four words[] = {(fours[0] & 0xFFFF) | fours[1] << 16, (fours[2] & 0xFFFF) | fours[3] << 16};
+        memcpy(block->words, words, sizeof words);
     }
 }
 

@@ -80,7 +80,8 @@ KERNEL(round_rows, RoundRows) { /* a task per row */
             continue;
         }
         Block *blocks = (Block *)a->out + row * (a->width / BLOCK_INPUTS) * a->terms;
-        round_row(blocks, x, scratch, a->width, a->terms, integer_offset(a->format));
+        if (a->format == FLOAT4) round_to_shorts(blocks, x, a->width);
+        else round_row(blocks, x, scratch, a->width, a->terms, integer_offset(a->format));
     }
 }
 

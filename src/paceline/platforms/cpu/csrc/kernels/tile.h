@@ -17,12 +17,24 @@ INLINE Pair sum(Pair a, Pair b) { return (Pair){a.first + b.first, a.second + b.
 INLINE Pair product(Pair a, Pair b) { return (Pair){a.first * b.first, a.second * b.second}; }
 INLINE Pair scaled(Pair a, vec scale) { return product(a, (Pair){scale, scale}); }
 
-/* How numbers are stored. INT16 is for the cache, and the rest for weights. */
-typedef enum { FLOAT32, FLOAT16, BFLOAT16, INT16, FLOAT8, INT8, INT4, BFLOAT16_TWINS } Format;
+/* How numbers are stored. */
+typedef enum {
+    FLOAT32,
+    FLOAT16,
+    BFLOAT16,
+    INT16,    /* only for the cache */
+    FLOAT8,   /* e4m3 */
+    EXPONENT, /* e8m0, only for scales */
+    INT8,
+    INT4,
+    FLOAT4, /* e2m1 */
+    BFLOAT16_TWINS,
+} Format;
 
 /* Of what one lane holds: from INT8 on, a word of several numbers. */
 INLINE int64_t element_size(Format format) {
-    return format == FLOAT8 ? 1 : format == FLOAT32 || format >= INT8 ? 4 : 2;
+    if (format == FLOAT8 || format == EXPONENT) return 1;
+    return format == FLOAT32 || format >= INT8 ? 4 : 2;
 }
 
 /* Runs `action(n)`, with n a constant equal to `rows`, which is from 1 to TILE_ROWS. */
@@ -41,7 +53,7 @@ INLINE int64_t element_size(Format format) {
     switch (format) {                                                                           \
         FORMAT_CASE(FLOAT32, action) FORMAT_CASE(FLOAT16, action) FORMAT_CASE(BFLOAT16, action) \
         FORMAT_CASE(FLOAT8, action) FORMAT_CASE(INT8, action) FORMAT_CASE(INT4, action)         \
-        FORMAT_CASE(BFLOAT16_TWINS, action)                                                     \
+        FORMAT_CASE(FLOAT4, action) FORMAT_CASE(BFLOAT16_TWINS, action)                         \
     }
 // clang-format on
 
