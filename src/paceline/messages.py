@@ -41,7 +41,7 @@ class GrammarSpec(Struct, frozen=True, omit_defaults=True):
     form: Literal["json", "regex", "choice", "gbnf", "lark", "structural_tag"]
     source: str  # JSON text, for json, choice and structural_tag
     whitespace: str | None = None  # a regex for what may stand between the parts of a JSON value
-    closed_objects: bool = False  # no properties but those named, unless a schema says otherwise
+    closed_objects: bool | None = None  # `disable_additional_properties`, or None for the default
     any_spelling: bool = False  # fixed text may be cut into tokens in any way
     may_fall_back: bool = True
 

@@ -32,7 +32,7 @@ class StructuredOutputsParams:
     structural_tag: str | dict[str, Any] | None = None
 
     disable_any_whitespace: bool = False
-    disable_additional_properties: bool = False
+    disable_additional_properties: bool | None = None
     whitespace_pattern: str | None = None
     disable_fallback: bool = False
 

@@ -1,4 +1,7 @@
-"""JSON schemas: refused with a GrammarError, or rewritten to allow nothing that they forbid."""
+"""JSON schemas: refused with a GrammarError, or compiled to allow nothing that they forbid.
+
+A lenient grammar is never refused, and allows all that they do.
+"""
 
 import json
 import traceback
@@ -7,15 +10,16 @@ import jsonschema
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
-from paceline.grammar.schema import keywords
+from paceline.grammar.schema import FORMATS, keywords
 from paceline.messages import GrammarSpec
-from tests.fuzz.matching import compiled, translations, walk
+from tests.fuzz.matching import accepts, compiled, translations, walk
 
 NAMES = "a", "b", "ab", "", 'q"', "é", "$ref", "type", "enum", "default", "title", "a/b"
 _TYPES = sorted(keywords.TYPES)
 _PATTERNS = "^a", "^ab?$", "^b", "a|b", "^[ab]+$", "^a*$", "b$", "^(a|b){2}$", "[", ""
 _PATTERNS += "^a$", "^(a|b)$"
 _REFERENCES = "#/$defs/a", "#/$defs/b", "#", "#/properties/a", "#/anyOf/0", "#/$defs/a~1b", "#x", ""
+_CLOSINGS = None, False, None, True
 _KEYWORDS = sorted(keywords.KEYWORDS | {"$defs", "$anchor", "dependencies", "title", "default"})
 _COMMON = ("type", "type", "properties", "required", "anyOf", "oneOf", "enum", "const", "$ref")
 _COMMON += ("items", "additionalProperties", "allOf")
@@ -61,7 +65,7 @@ def _entry(choices, keyword, depth):
         "dependentRequired": lambda: {_name(choices): names()},
         "dependencies": lambda: {_name(choices): choices.pick((names, inner))()},
         "pattern": lambda: choices.pick(_PATTERNS),
-        "format": lambda: choices.pick(sorted(keywords.FORMATS)),
+        "format": lambda: choices.pick(sorted(FORMATS)),
         "uniqueItems": lambda: choices.one_in(2),
         "$ref": lambda: choices.pick(_REFERENCES),
         "$anchor": lambda: "x",
@@ -112,28 +116,29 @@ def _is_well_formed(schema):
 
 def check(choices):
     schema = make_schema(choices)
-    grammar = GrammarSpec("json", json.dumps(schema), closed_objects=choices.one_in(4))
-    found = translations(grammar)
-    if not found:
+    grammar = GrammarSpec("json", json.dumps(schema), closed_objects=choices.pick(_CLOSINGS))
+    translations(grammar)
+    new_matcher, lenient = compiled(grammar), compiled(_lenient(schema))
+    assert lenient, schema
+    for value in choices.some(lambda: choices.value(NAMES), 6, least=2):
+        text = json.dumps(value, ensure_ascii=False)
+        if new_matcher and accepts(new_matcher(), text):
+            assert not is_forbidden(value, schema), (schema, value)
+        if not accepts(lenient(), text) and "format" not in grammar.source:
+            assert not (fits(value, schema) and _is_well_formed(schema)), (schema, value)
+    if not new_matcher:
         return "refused"
-    new_matcher = compiled(grammar)
-    if "guidance" in found:
-        lark = json.loads(found["guidance"])["grammars"][0]["lark_grammar"]
-        found["guidance"] = lark.removeprefix("start: %json ")
-    values = choices.some(lambda: choices.value(NAMES), 6, least=2)
-    for name, text in found.items():
-        rewritten = json.loads(text)
-        # These two anchor patterns and leave unnamed properties out, without being told.
-        if name == "guidance" or (name != "outlines" and "pattern" not in text):
-            for value in values:
-                is_let_in = fits(value, rewritten) and is_forbidden(value, schema)
-                assert not is_let_in, (name, schema, rewritten, value)
-    text = new_matcher and walk(new_matcher(), choices.generator(), [n.encode() for n in NAMES])
+    text = walk(new_matcher(), choices.generator(), [name.encode() for name in NAMES])
     if text is None:
-        return "rewritten"
+        return "compiled"
     value = loads_unless_repeated(text)
     assert value is NotImplemented or not is_forbidden(value, schema), (schema, text)
     return "written"
+
+
+def _lenient(schema):
+    tag = {"format": {"type": "json_schema", "json_schema": schema, "lenient": True}}
+    return GrammarSpec("structural_tag", json.dumps(tag))
 
 
 def loads_unless_repeated(text):

@@ -19,7 +19,7 @@ def array(items, **more):
 OPTIONAL = {"type": "object", "properties": {"a": NULL, "b": NULL, "c": NULL}}
 NODE = {"type": "object", "properties": {"n": NULL, "next": {"$ref": "#/$defs/node"}}}
 
-# The guidance backend takes all of these.
+# Every backend takes all of these.
 ENFORCEABLE = {
     "bounds": array({"type": "integer", "minimum": -3, "exclusiveMaximum": 12}, minItems=1),
     "fraction bounds": closed(a={"type": "number", "exclusiveMinimum": 0.25, "maximum": 0.5}),
@@ -110,16 +110,58 @@ ENFORCEABLE = {
     "not required": OPTIONAL | {"not": {"required": ["a", "b"]}},
     "if required": OPTIONAL | {"if": {"required": ["a"]}, "then": {"required": ["c"]}},
     "dependency": OPTIONAL | {"dependentRequired": {"a": ["c"]}},
+    "one of optional tags": {
+        "oneOf": [{"type": "object", "properties": {"k": {"const": k}}} for k in "ab"]
+    },
+    "one of constants": {"oneOf": [{"enum": [1, 2]}, {"enum": [2.0, 3]}]},
+    "look-ahead": STRING | {"pattern": r"^(?!a)(?=.*b)[abc]{2,3}$"},
+    "set": array({"enum": ["a", "b", 1]}, uniqueItems=True, minItems=2),
+    "set of booleans": array(BOOLEAN, uniqueItems=True, maxItems=2),
+    "listed keys": {"type": "object", "propertyNames": {"enum": ["a", "b"]}}
+    | {"additionalProperties": NULL, "minProperties": 2},
+    "short keys": {"propertyNames": {"maxLength": 1}, "additionalProperties": NULL},
+    "two of three": OPTIONAL | {"minProperties": 2, "maxProperties": 2},
+    "one more key": record(a=NULL) | {"minProperties": 2, "patternProperties": {"^x.$": NULL}},
+    "evaluated": {"allOf": [record(a=NULL), record(b=NULL)], "unevaluatedProperties": False},
+    "quarters": array({"type": "number", "multipleOf": 0.25, "minimum": -1, "maximum": 120.5}),
+}
+
+# In each, no value that fits the rest can break the keyword that names it.
+SIX = closed(**dict.fromkeys("abcdef", NULL))
+UNBREAKABLE = {
+    "minProperties": SIX | {"minProperties": 1, "maxProperties": 10},
+    "maxProperties": OPTIONAL | {"additionalProperties": False, "maxProperties": 3},
+    "propertyNames": SIX | {"propertyNames": {"pattern": "^[a-z]$"}},
+    "patternProperties": SIX | {"patternProperties": {"^[ab]$": NULL}},
+    "dependentRequired": SIX | {"dependentRequired": {"a": ["b"], "z": ["y"]}},
+    "dependentSchemas": SIX | {"dependentSchemas": {"z": {"not": {"const": 1}}}},
+    "unevaluatedProperties": SIX | {"unevaluatedProperties": False, "anyOf": [{}]},
+    "unevaluatedItems": {"allOf": [array(NULL)], "unevaluatedItems": False},
+    "not": SIX | {"not": {"type": "object", "required": ["z"], "minProperties": 9}},
+    "not of another type": STRING | {"not": {"enum": [1, None]}},
+    "not beside enum": {"enum": ["a", "b"], "not": {"const": "c"}},
+    "if never": SIX | {"if": {"properties": {"a": INTEGER}}, "then": False},
+    "if with no effect": SIX | {"if": {"minProperties": 3}, "then": {"required": ["a"]}},
+    "uniqueItems": array(STRING, uniqueItems=True, maxItems=1),
+    "uniqueItems in a tuple": {"prefixItems": [NULL, STRING], "items": False}
+    | {"type": "array", "minItems": 2, "uniqueItems": True},
+    "contains": array(INTEGER, minItems=1, contains={"type": "number"}),
+    "minContains": array(INTEGER, contains={"const": 1}, minContains=0),
+    "multipleOf": INTEGER | {"multipleOf": 0.5},
+    "minimum beside enum": {"enum": [1, 2], "minimum": 0, "multipleOf": 1},
+    "pattern beside const": {"const": "ab", "pattern": "^a", "maxLength": 2, "format": "hostname"},
+    "maxLength beside format": STRING | {"format": "uuid", "maxLength": 36},
+    "of another type": {"$defs": {"n": NULL}, "$ref": "#/$defs/n", "contains": NULL},
+    "where no item goes": array({"not": {"const": 1}}, maxItems=0),
 }
 
 # No backend takes these. Each is refused with this word.
 REFUSED = {
-    "uniqueItems": array(BOOLEAN, uniqueItems=True),
+    "uniqueItems": array(array(NULL), uniqueItems=True, minItems=2),
     "contains": array(BOOLEAN, contains={"const": True}),
     "not": {"not": {"const": 1}},
     "if": {"if": {"const": 1}, "then": False},
-    "propertyNames": {"type": "object", "propertyNames": {"maxLength": 1}},
-    "unevaluatedProperties": {"type": "object", "unevaluatedProperties": False},
+    "unevaluatedProperties": {"anyOf": [record(a=NULL), {}], "unevaluatedProperties": False},
     "minProperties": {"type": "object", "minProperties": 2},
     "oneOf": {"oneOf": [INTEGER, {"type": "number"}]},
     "$dynamicRef": {"$dynamicRef": "#a"},

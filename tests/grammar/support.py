@@ -1,11 +1,14 @@
 import json
+from functools import cache
 
 import jsonschema
 import psutil
 
 from paceline import SamplingParams
+from paceline.grammar.backends import BACKENDS
 from paceline.grammar.host import compile_grammar
 from paceline.messages import GrammarSpec
+from tests.fuzz.matching import VOCABULARY
 
 PERSON = {
     "type": "object",
@@ -38,6 +41,12 @@ def check_json(text, schema):
 def compiled(backend, vocabulary, form, source, **options):
     text = source if isinstance(source, str) else json.dumps(source)
     return compile_grammar(backend, GrammarSpec(form, text, **options), vocabulary)
+
+
+@cache
+def over_bytes(name):
+    """A backend whose tokens are single bytes, for which any schema compiles quickly."""
+    return BACKENDS[name](VOCABULARY)
 
 
 def matches(new_matcher, token_ids):

@@ -159,7 +159,7 @@ def test_deep_gbnf_is_refused_plainly(load_backend, vocabulary):
         (NUMBER | {"style": "qwen_xml"}, "qwen_xml"),
         (TRIGGERED | {"triggers": ["<g"]}, "trigger"),
         (TRIGGERED | {"tags": []}, "tags"),
-        (tag("<", NUMBER | {"json_schema": {"uniqueItems": True}}, ">"), "uniqueItems"),
+        (tag("<", NUMBER | {"json_schema": {"contains": {"const": 1}}}, ">"), "contains"),
     ],
 )
 def test_what_a_tag_cannot_do_is_refused_by_name(verdicts, form, word):

@@ -82,7 +82,6 @@ def answers(llm, cases):
 def test_json_schemas(llm):
     named = {"type": "object", "properties": {"adult": {"type": "boolean"}}, "required": ["adult"]}
     person = "Describe a person in JSON, on several lines, with many fields."
-    closed = {"json": named, "disable_additional_properties": True}
     from_dict, from_text, car, compact, bare = answers(
         llm,
         [
@@ -90,7 +89,7 @@ def test_json_schemas(llm):
             (person, shaped({"json": json.dumps(PERSON)}, seed=1)),
             ("Describe a Mercedes-Benz in JSON.", shaped(StructuredOutputsParams(json=Car))),
             (person, shaped({"json": PERSON, "disable_any_whitespace": True})),
-            (person, shaped(closed)),
+            (person, shaped({"json": named})),
         ],
     )
     for text in from_dict, from_text, compact:
@@ -163,17 +162,15 @@ def test_a_bad_grammar_is_refused(llm, constraint):
     assert not llm.llm_engine.has_unfinished_requests()
 
 
-def test_a_feature_is_enforced_or_refused_by_name(llm, backend):
+def test_a_feature_is_enforced_or_refused_by_name(llm):
     schema = {"type": "integer", "multipleOf": 7, "minimum": 8, "maximum": 99}
     params = shaped(StructuredOutputsParams(json=schema))
     before = copy.deepcopy(params)
     for _ in range(2):
-        if backend in ("auto", "guidance"):
-            check_json(answers(llm, [("Pick a number.", params)])[0], schema)
-        else:
-            with pytest.raises(ValidationError, match=f"multipleOf.* {backend} backend"):
-                complete(llm, params)
+        check_json(answers(llm, [("Pick a number.", params)])[0], schema)
         assert params == before
+    with pytest.raises(ValidationError, match="uses contains"):
+        complete(llm, shaped({"json": {"type": "array", "contains": schema}}))
 
 
 def test_json_begins_when_reasoning_ends(llm):

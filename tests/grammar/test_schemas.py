@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import random
 
 import jsonschema
 import numpy as np
@@ -9,25 +10,24 @@ import pytest
 
 from paceline.config.structured import BACKENDS
 from paceline.grammar.errors import GrammarError, Unsupported
+from tests.fuzz import matching
+from tests.fuzz.schemas import loads_unless_repeated
 from tests.grammar.schemas import (
     BOOLEAN,
     ENFORCEABLE,
     INTEGER,
     NULL,
+    OPTIONAL,
     REFUSED,
     STRING,
+    UNBREAKABLE,
     array,
     record,
 )
-from tests.grammar.support import PERSON, check_json, compiled, matches
+from tests.grammar.support import PERSON, check_json, compiled, matches, over_bytes
 
-# Walks for each schema, and how many of the schemas a backend must take.
-PLAN = {
-    "guidance": (6, len(ENFORCEABLE)),
-    "xgrammar": (4, 41),
-    "outlines": (4, 32),
-    "lm-format-enforcer": (1, 25),
-}
+# Over a real vocabulary: walks for each schema, and which of the schemas are walked.
+PLAN = {"guidance": (6, 1), "xgrammar": (4, 2), "outlines": (4, 4), "lm-format-enforcer": (1, 6)}
 
 
 @pytest.fixture(scope="module")
@@ -58,20 +58,28 @@ def walk(matcher, vocabulary, weights, rng):
 
 @pytest.mark.parametrize("name", BACKENDS)
 def test_what_a_backend_accepts_it_enforces(load_backend, vocabulary, weights, name):
-    (num_walks, least_accepted), rng = PLAN[name], np.random.default_rng(0)
-    num_accepted = num_finished = 0
-    for schema in ENFORCEABLE.values():
-        try:
-            new_matcher = compiled(load_backend(name), vocabulary, "json", schema)
-        except Unsupported:
-            continue
-        num_accepted += 1
+    (num_walks, stride), rng = PLAN[name], np.random.default_rng(0)
+    schemas, num_finished = list(ENFORCEABLE.values())[::stride], 0
+    for schema in schemas:
+        new_matcher = compiled(load_backend(name), vocabulary, "json", schema)
         for _ in range(num_walks):
             if (text := walk(new_matcher(), vocabulary, weights, rng)) is not None:
                 check_json(text, schema)
                 num_finished += 1
-    assert num_accepted >= least_accepted
-    assert num_finished >= 0.9 * num_accepted * num_walks
+    assert num_finished >= 0.9 * len(schemas) * num_walks
+
+
+@pytest.mark.parametrize("name", BACKENDS)
+@pytest.mark.parametrize("schemas", [ENFORCEABLE, UNBREAKABLE], ids=["enforceable", "unbreakable"])
+def test_every_backend_takes_the_same_schemas(name, schemas):
+    rng = random.Random(0)
+    for case, schema in schemas.items():
+        new_matcher = compiled(over_bytes(name), matching.VOCABULARY, "json", schema)
+        texts = list(filter(None, (matching.walk(new_matcher(), rng) for _ in range(4))))
+        assert texts, case
+        for text in texts:
+            if loads_unless_repeated(text) is not NotImplemented:
+                check_json(text, schema)
 
 
 @pytest.mark.parametrize("name", BACKENDS)
@@ -103,13 +111,12 @@ def test_rewritten_logic_allows_the_same_objects(fits, case):
 @pytest.mark.parametrize(
     "branches",
     [
-        [{"enum": [1, 2]}, {"enum": [2.0, 3]}],
         [INTEGER | {"maximum": 2}, INTEGER | {"minimum": 2}],
         [STRING | {"pattern": "^ab?"}, STRING | {"pattern": "^ac"}],
         [STRING | {"pattern": "^a|b"}, STRING | {"pattern": "^b"}],
         [record(a=NULL), record(b=NULL)],
         [{"properties": {"k": {"const": k}}, "required": ["k"]} for k in "ab"],  # both take null
-        [{"type": "object", "properties": {"k": {"const": k}}} for k in "ab"],  # both take {}
+        [{"type": "object", "properties": {"k": {"enum": [k, "c"]}}} for k in "ab"],
     ],
     ids=str,
 )
@@ -130,9 +137,42 @@ def test_overlapping_branches_are_never_taken_for_disjoint(fits, branches):
 )
 def test_closing_an_object_keeps_all_that_it_names(fits, schema):
     value = {"a": True, "b": None}
-    assert fits(schema, value | {"z": 1})
-    assert fits(schema, value, closed_objects=True)
-    assert not fits(schema, value | {"z": 1}, closed_objects=True)
+    assert fits(schema, value | {"z": 1}, closed_objects=False)
+    assert fits(schema, value) and not fits(schema, value | {"z": 1})
+
+
+@pytest.mark.parametrize(
+    "schema, allowed, masked",
+    [
+        (record(a=NULL) | {"required": ["a", "b"]}, "ab", "abz"),
+        (record(a=NULL) | {"additionalProperties": True}, "az", "z"),
+        (record(a=NULL) | {"minProperties": 2}, "az", "a"),
+        (OPTIONAL | {"minProperties": 2}, "ac", "az"),
+        (record(a=NULL) | {"patternProperties": {"^x": NULL}}, "ax", "az"),
+        (OPTIONAL | {"dependentRequired": {"a": ["y"]}}, "ay", "ayz"),
+        (OPTIONAL | {"anyOf": [{"required": ["x"]}, record(y=NULL)]}, "axy", "axz"),
+        ({"anyOf": [record(a=NULL), record(b=NULL)]}, "b", "ab"),
+        ({"type": "object", "properties": {}, "minProperties": 1}, "z", ""),
+        ({"type": "object", "properties": {"a": False}}, "z", "a"),
+        ({"type": "object", "required": ["a"]}, "az", "z"),
+        ({"type": "object", "dependentRequired": {"a": ["b"]}}, "z", "a"),
+        (record(a=NULL) | {"unevaluatedProperties": NULL}, "az", "z"),
+    ],
+    ids=str,
+)
+def test_by_default_an_object_gets_only_the_keys_that_it_lists(fits, schema, allowed, masked):
+    assert fits(schema, dict.fromkeys(allowed)) and not fits(schema, dict.fromkeys(masked))
+
+
+def test_parts_that_describe_one_inner_object_are_closed_together(fits):
+    schema = {"allOf": [record(inner=record(a=NULL)), record(inner=record(b=NULL))]}
+    assert fits(schema, {"inner": dict.fromkeys("ab")})
+    assert not fits(schema, {"inner": dict.fromkeys("abz")})
+
+
+def test_a_tag_with_a_default_must_be_written(fits):
+    schema = ENFORCEABLE["one of optional tags"]
+    assert fits(schema, {"k": "b"}) and not fits(schema, {})
 
 
 @pytest.mark.parametrize("name", BACKENDS)
@@ -143,37 +183,27 @@ def test_whitespace_is_bounded(fits, name):
     assert fits(PERSON, spaced(1), name) and not fits(PERSON, spaced(60), name)
     assert fits(PERSON, spaced(0), name, whitespace="")
     assert not fits(PERSON, spaced(1), name, whitespace="")
-    if name in ("guidance", "outlines"):
-        assert fits(PERSON, spaced(60), name, whitespace=" {0,60}")
+    assert fits(PERSON, spaced(60), name, whitespace=" {0,60}")
 
 
 @pytest.mark.parametrize("name", BACKENDS)
 @pytest.mark.parametrize("number", [2**53 + 1, 2**63 - 1, 2**63, 10**21 + 1])
-def test_a_long_integer_is_written_exactly_or_refused(fits, name, number):
-    is_rounded = number >= 2**63 or (name, number) == ("guidance", 2**53 + 1)
-    if is_rounded and name != "lm-format-enforcer":
-        with pytest.raises(Unsupported, match="too many digits"):
-            fits({"enum": [{"id": number}]}, "0", name)
-    else:
-        assert fits({"const": number}, number, name)
+def test_a_long_integer_is_written_exactly(fits, name, number):
+    assert fits({"const": number}, number, name) and not fits({"const": number}, number - 1, name)
 
 
 @pytest.mark.parametrize(
     "bound, inside, outside",
     [
-        ({"minimum": 2**53 + 1}, 2**53 + 2, 2**53),
-        ({"exclusiveMinimum": 2**53}, 2**53 + 4, 2**53),
-        ({"maximum": 10**18 - 1}, 10**18 - 1000, 10**18),
+        ({"minimum": 2**53 + 1}, 2**53 + 1, 2**53),
+        ({"exclusiveMinimum": 2**53}, 2**53 + 1, 2**53),
+        ({"maximum": 10**18 - 1}, 10**18 - 1, 10**18),
+        ({"minimum": 2**63, "maximum": 2**64}, 2**64, 2**63 - 1),
         ({"maximum": 2**63 - 1}, 2**63 - 1, 2**63),
     ],
 )
-def test_a_long_bound_is_never_rounded_outward(fits, bound, inside, outside):
+def test_a_long_bound_is_never_rounded(fits, bound, inside, outside):
     assert fits(INTEGER | bound, inside) and not fits(INTEGER | bound, outside)
-
-
-def test_a_range_beyond_64_bits_is_refused(fits):
-    with pytest.raises(Unsupported, match="minimum"):
-        fits(INTEGER | {"minimum": 2**63, "maximum": 2**64}, "0")
 
 
 def test_dependencies_of_two_drafts_both_hold(fits):
@@ -188,8 +218,8 @@ def test_dependencies_of_two_drafts_both_hold(fits):
 def test_an_escaped_key_cannot_stand_in_for_a_named_one(fits, case):
     start = '{"a":true,' if case == "open object" else '{"a":null,'
     value = "1" if case == "open object" else "true"
-    assert fits(ENFORCEABLE[case], f'{start}"Z":{value}}}')
-    assert not fits(ENFORCEABLE[case], rf'{start}"\u0061":{value}}}')
+    assert fits(ENFORCEABLE[case], f'{start}"Z":{value}}}', closed_objects=False)
+    assert not fits(ENFORCEABLE[case], rf'{start}"\u0061":{value}}}', closed_objects=False)
 
 
 def test_a_string_may_escape_any_character(fits):
@@ -201,6 +231,11 @@ def test_a_schema_that_never_ends_is_refused(fits):
     for schema in record(next={"$ref": "#"}), array({"$ref": "#"}, minItems=1):
         with pytest.raises(GrammarError, match="without end"):
             fits(schema, "0")
+
+
+def test_a_contradiction_is_refused_with_its_place(fits):
+    with pytest.raises(GrammarError, match="property 'b', nothing fits type and minimum and max"):
+        fits(record(a=record(b=INTEGER | {"minimum": 2, "maximum": 1})), "0")
 
 
 def test_an_object_may_have_a_thousand_optional_properties(fits):

@@ -13,7 +13,7 @@ BACKENDS: tuple[str, ...] = get_args(Backend)[1:]  # in the order that `auto` tr
 class StructuredOutputsConfig:
     backend: Backend = "auto"
     disable_any_whitespace: bool = False
-    disable_additional_properties: bool = False
+    disable_additional_properties: bool | None = None
     disable_fallback: bool = False
     reasoning_parser: Text | None = None
     enable_in_reasoning: bool = False

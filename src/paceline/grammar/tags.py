@@ -18,6 +18,9 @@ class Literal:
 class Embedded:
     form: str  # json, regex, gbnf or lark
     source: Any
+    # For JSON. Either lets keys come in any order, and strings have any escape.
+    any_order: bool = False
+    is_lenient: bool = False  # no valid value is masked, and what cannot be enforced is allowed
 
 
 @dataclass
@@ -131,10 +134,15 @@ def _format(value: dict[str, Any], default_type: Any = _REQUIRED) -> Node:
     return node
 
 
-def _json_schema(fields: _Fields) -> Node:
+def read_json_schema(value: dict[str, Any]) -> Embedded:
+    return _json_schema(_Fields(value, "json_schema"))
+
+
+def _json_schema(fields: _Fields) -> Embedded:
     if (style := fields.take("style", str, "json")) != "json":
         raise GrammarError(f"The json_schema style {shown(style)} is not supported. Use 'json'.")
-    return Embedded("json", fields.take("json_schema", dict | bool))
+    manner = (fields.take(key, bool, False) for key in ("any_order", "lenient"))
+    return Embedded("json", fields.take("json_schema", dict | bool), *manner)
 
 
 def _grammar(fields: _Fields) -> Node:

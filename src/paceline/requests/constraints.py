@@ -46,12 +46,12 @@ class ConstraintReader:
         form, source = _form_and_source(given)
         _check_size(len(source), num_prompts * params.n)
         is_compact = given.disable_any_whitespace or config.disable_any_whitespace
+        closed = given.disable_additional_properties
         return GrammarSpec(
             form,
             checks.unicode_text(FIELD, source),
             whitespace="" if is_compact else given.whitespace_pattern,
-            closed_objects=not given.json_object
-            and (given.disable_additional_properties or config.disable_additional_properties),
+            closed_objects=config.disable_additional_properties if closed is None else closed,
             any_spelling=bool(params.allowed_token_ids or params.bad_words),
             may_fall_back=not (given.disable_fallback or config.disable_fallback),
         )

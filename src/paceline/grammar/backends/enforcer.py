@@ -6,41 +6,21 @@ from contextlib import suppress
 from itertools import product
 from typing import Any
 
-from paceline.grammar import schema
 from paceline.grammar.backends.base import MAX_WHITESPACE, Backend, Matcher, MatcherFactory
+from paceline.grammar.backends.enforcer_json import RegexParser, library_schema
+from paceline.grammar.backends.json_grammar import JsonWriter, Notation
 from paceline.grammar.backends.json_syntax import JsonSyntax, Place
-from paceline.grammar.backends.regexes import escaped, needs_escape, plain_regex
+from paceline.grammar.backends.notations import Gbnf, Regex
+from paceline.grammar.backends.regexes import escaped, plain_regex
 from paceline.grammar.errors import Unsupported
-from paceline.grammar.schema.simple import spell_out_anything
 from paceline.grammar.vocabulary import TokenSet, Vocabulary, token_set
 from paceline.messages import GrammarSpec
 
 _NAME = "lm-format-enforcer"
 
 
-def _adapt(part: dict[str, Any]) -> str | None:
-    spell_out_anything(part)  # it has no reading of {}
-    values = part.get("enum", ())
-    if part.get("type") == "object" and part.get("additionalProperties") is False:
-        part.setdefault("properties", {})  # or it would allow any
-    if {type(value) for value in values} not in (set(), {str}, {int}):
-        return "an enum of other than strings or integers"
-    names = [*part.get("properties", ()), *(v for v in values if isinstance(v, str))]
-    if any(not name[:1].strip() or needs_escape(name) for name in names):
-        return "a property name or enum value that is empty, starts with a space or needs an escape"
-    if 0 in (part.get("maxLength"), part.get("maxItems")) or part.get("items") is False:
-        return "a maxLength or maxItems of 0"
-    return None
-
-
-_RULES = schema.Rules(
-    _NAME,
-    keywords=schema.BASIC_KEYWORDS - {"prefixItems", "pattern", "format"},
-    formats=frozenset(),
-    needs_simple=True,
-    keeps_integer=lambda number: True,
-    adapt=_adapt,
-)
+class _SpacedRegex(Regex):
+    spaces = Notation.spaces  # as the library's own parser allows
 
 
 class Enforcer(Backend):
@@ -69,12 +49,11 @@ class Enforcer(Backend):
 
     @classmethod
     def translate(cls, grammar: GrammarSpec) -> str:
-        if grammar.whitespace:
-            raise Unsupported(f"The {_NAME} backend has no whitespace_pattern. Leave it out.")
         if grammar.form == "json":
-            return json.dumps(
-                schema.prepare(json.loads(grammar.source), _RULES, grammar.closed_objects)
-            )
+            document = json.loads(grammar.source)
+            values = JsonWriter(Gbnf(), grammar).values(document)
+            schema = None if grammar.whitespace else library_schema(values)
+            return json.dumps(schema or _SpacedRegex.of(grammar, document))
         if grammar.form == "regex":
             return plain_regex(grammar.source, _NAME)
         if grammar.form == "choice":
@@ -89,9 +68,12 @@ class Enforcer(Backend):
             force_json_field_order=False,
             max_json_array_length=0,
         )
+        schema = json.loads(translated) if grammar.form == "json" else None
         try:
-            if grammar.form == "json":
-                parser = library.JsonSchemaParser(json.loads(translated), config)
+            if isinstance(schema, dict):
+                parser = library.JsonSchemaParser(schema, config)
+            elif schema:
+                parser = RegexParser.of(schema, config.alphabet)
             else:
                 parser = library.RegexParser(translated, config)
         except Exception as error:  # it raises nothing narrower
@@ -100,7 +82,7 @@ class Enforcer(Backend):
         enforcer = library.TokenEnforcer(self._tokens, parser)
         parser.config = config  # the enforcer has just replaced it
         syntax = None
-        if grammar.form == "json":
+        if isinstance(schema, dict):
             syntax = self._syntaxes[grammar.whitespace == "", "Length" in translated]
         return lambda: _Matcher(enforcer, parser, self._texts, syntax)
 

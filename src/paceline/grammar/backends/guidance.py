@@ -8,8 +8,8 @@ from typing import Any
 
 from paceline.grammar import tags
 from paceline.grammar.backends.base import Backend, Matcher, MatcherFactory
-from paceline.grammar.backends.guidance_json import json_rule
 from paceline.grammar.backends.lark import LarkWriter, gbnf_to_lark, literal, regex_terminal
+from paceline.grammar.backends.notations import Lark
 from paceline.grammar.errors import GrammarError, Unsupported
 from paceline.grammar.vocabulary import TokenSet, Vocabulary
 from paceline.messages import GrammarSpec
@@ -43,21 +43,22 @@ class Guidance(Backend):
     def translate(cls, grammar: GrammarSpec) -> str:
         source = grammar.source
         nested: dict[str, str] = {}
-        may_force = not grammar.any_spelling
+        may_force, json_rules = not grammar.any_spelling, Lark()
         if grammar.form == "json":
-            lark = f"start: {json_rule(grammar, json.loads(source))}"
+            lark = "start: " + json_rules.add(grammar, tags.Embedded("json", json.loads(source)))
         elif grammar.form == "regex":
             lark = f"start: {regex_terminal(source)}"
         elif grammar.form == "choice":
             lark = f"start: CHOICE\nCHOICE: {' | '.join(map(literal, json.loads(source)))}"
         elif grammar.form == "structural_tag":
-            writer = LarkWriter(partial(json_rule, grammar))
+            writer = LarkWriter(partial(json_rules.add, grammar))
             lark, nested = writer.write(tags.parse(json.loads(source))), writer.nested
             may_force &= not writer.has_open_lexeme  # or the search for forced bytes may never end
         else:
             lark = gbnf_to_lark(source) if grammar.form == "gbnf" else source
         if any(map(_SETS_TEMPERATURE.search, [lark, *nested.values()])):
             raise GrammarError("A Lark rule cannot set a temperature. Set the request's.")
+        lark = "\n".join([lark, *json_rules.lines()])
         if not may_force:
             lark += '\n%llguidance {"no_forcing": true}\n'
         parts = [{"name": name, "lark_grammar": text} for name, text in nested.items()]

@@ -149,7 +149,7 @@ def _begins_with_pattern(node: tags.Node) -> bool:
 class LarkWriter:
     """Writes a node given the ways that may follow it, since they are what ends free text."""
 
-    def __init__(self, json_rule: Callable[[Any], str]) -> None:
+    def __init__(self, json_rule: Callable[[tags.Embedded], str]) -> None:
         self._json_rule = json_rule
         self._lines: list[str] = []
         self._names: dict[tuple[str, str], str] = {}
@@ -277,7 +277,7 @@ class LarkWriter:
     def _embed(self, node: tags.Embedded) -> str:
         if id(node) not in self._embedded:
             if node.form == "json":
-                body = self._json_rule(node.source)
+                body = self._json_rule(node)
             else:
                 name = f"nested{len(self.nested)}"
                 is_gbnf = node.form == "gbnf"

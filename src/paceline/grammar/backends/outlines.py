@@ -1,59 +1,14 @@
 """outlines-core: schemas, regexes and choices, as a table of each state's tokens."""
 
 import json
-from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
-from paceline.grammar import schema
 from paceline.grammar.backends.base import Backend, Matcher, MatcherFactory
-from paceline.grammar.backends.regexes import (
-    adapt_pasted_pattern,
-    escaped,
-    needs_escape,
-    plain_regex,
-)
+from paceline.grammar.backends.notations import Regex
+from paceline.grammar.backends.regexes import escaped, plain_regex
 from paceline.grammar.errors import Unsupported
-from paceline.grammar.schema.formats import FORMAT_PATTERNS
-from paceline.grammar.schema.keywords import REF_PREFIX, walk
-from paceline.grammar.schema.simple import spell_out_anything
 from paceline.grammar.vocabulary import TokenSet, Vocabulary, token_set
 from paceline.messages import GrammarSpec
-
-
-def _adapt(part: dict[str, Any]) -> str | None:
-    spell_out_anything(part)  # its regex for {} lacks the outer parentheses
-    if _is_recursive(part.get("$defs", {})):
-        return "a recursive $ref"
-    if any(map(needs_escape, part.get("properties", ()))):
-        return "a property name that needs an escape"
-    if part.get("items") is False:
-        return "items: false"
-    if part.get("additionalProperties") is False:
-        del part["additionalProperties"]  # it writes no others once there are `properties`
-        part.setdefault("properties", {})
-    return adapt_pasted_pattern(part, "outlines")
-
-
-def _is_recursive(definitions: dict[str, Any]) -> bool:
-    """The library would cut the recursion short, and drop what is required at the cut."""
-    uses = {
-        REF_PREFIX + name: [part["$ref"] for part in walk(definition) if "$ref" in part]
-        for name, definition in definitions.items()
-    }
-    try:
-        TopologicalSorter(uses).prepare()
-    except CycleError:
-        return True
-    return False
-
-
-_RULES = schema.Rules(
-    "outlines",
-    keywords=schema.BASIC_KEYWORDS - {"prefixItems"},
-    formats=frozenset(FORMAT_PATTERNS),
-    needs_simple=True,
-    adapt=_adapt,
-)
 
 
 class Outlines(Backend):
@@ -73,8 +28,7 @@ class Outlines(Backend):
     @classmethod
     def translate(cls, grammar: GrammarSpec) -> str:
         if grammar.form == "json":
-            prepared = schema.prepare(json.loads(grammar.source), _RULES, grammar.closed_objects)
-            return json.dumps(prepared, ensure_ascii=False)
+            return Regex.of(grammar, json.loads(grammar.source))
         if grammar.form == "regex":
             return plain_regex(grammar.source, "outlines")
         if grammar.form == "choice":
@@ -83,10 +37,6 @@ class Outlines(Backend):
 
     def compile(self, grammar: GrammarSpec, translated: str) -> MatcherFactory:
         try:
-            if grammar.form == "json":
-                spaces = grammar.whitespace
-                spaces = "[ ]?" if spaces is None else spaces and f"(?:{spaces})?"
-                translated = self._library.json_schema.build_regex_from_schema(translated, spaces)
             index = self._library.Index(translated, self._vocabulary)
         except (TypeError, ValueError) as error:
             reason = str(error)[:600]

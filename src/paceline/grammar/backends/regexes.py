@@ -1,10 +1,8 @@
 """Regexes as the optional backends need them."""
 
 import re
-from typing import Any
 
 from paceline.grammar.errors import GrammarError, Unsupported
-from paceline.grammar.schema.formats import FORMAT_PATTERNS
 
 _PART = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\(\?<?[=!]|.", re.S)
 _ASCII_CLASSES = {r"\d": "0-9", r"\w": "0-9A-Za-z_"}
@@ -44,26 +42,3 @@ def escaped(text: str) -> str:
 
 def needs_escape(text: str) -> bool:
     return re.search(r'["\\\x00-\x1f]', text) is not None
-
-
-def adapt_pasted_pattern(part: dict[str, Any], backend: str) -> str | None:
-    """For a backend that pastes a string's pattern or format between quotes, and nothing more."""
-    shaping = sorted(part.keys() & {"pattern", "format"})
-    if shaping and (others := part.keys() & {"format", "minLength", "maxLength"} - {shaping[-1]}):
-        return f"{shaping[-1]} beside {min(others)}"
-    if part.get("format") in FORMAT_PATTERNS:
-        part["pattern"] = FORMAT_PATTERNS[part.pop("format")]
-    elif "pattern" in part:
-        part["pattern"] = f"({plain_regex(part['pattern'], backend)})"
-        if _can_break_json(part["pattern"]):
-            return "a pattern that can match a quote, a backslash or a control character"
-    return None
-
-
-def _can_break_json(pattern: str) -> bool:
-    hazards = '"\\' + "".join(map(chr, range(32)))
-    atoms = (p for p in _PART.findall(pattern) if len(p) > 1 or p == "." or p in hazards)
-    try:
-        return any(re.search(atom, hazards) for atom in atoms if not atom.startswith("("))
-    except re.error:
-        return True

@@ -4,23 +4,13 @@ import json
 import re
 from typing import Any
 
-from paceline.grammar import schema, tags
-from paceline.grammar.backends.base import MAX_WHITESPACE, Backend, Matcher, MatcherFactory
-from paceline.grammar.backends.regexes import adapt_pasted_pattern, escaped, plain_regex
+from paceline.grammar import tags
+from paceline.grammar.backends.base import Backend, Matcher, MatcherFactory
+from paceline.grammar.backends.notations import Gbnf
+from paceline.grammar.backends.regexes import escaped, plain_regex
 from paceline.grammar.errors import Unsupported
-from paceline.grammar.schema.keywords import walk
 from paceline.grammar.vocabulary import TokenSet, Vocabulary
 from paceline.messages import GrammarSpec, grammar_form
-
-# In its GBNF: a string or a class, or else a rule of a grammar made from a regex.
-_RULE_NAME = re.compile(r'("(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\])|\broot')
-_RULES = schema.Rules(
-    "xgrammar",
-    keywords=schema.BASIC_KEYWORDS | schema.BOUNDS,
-    formats=schema.FORMATS,
-    needs_simple=True,
-    adapt=lambda part: adapt_pasted_pattern(part, "xgrammar"),
-)
 
 
 class XGrammar(Backend):
@@ -40,10 +30,8 @@ class XGrammar(Backend):
 
     @classmethod
     def translate(cls, grammar: GrammarSpec) -> str:
-        if grammar.whitespace:
-            raise Unsupported("The xgrammar backend has no whitespace_pattern. Leave it out.")
         if grammar.form == "json":
-            return json.dumps(_prepared(json.loads(grammar.source), grammar), ensure_ascii=False)
+            return Gbnf.of(grammar, tags.Embedded("json", json.loads(grammar.source)))
         if grammar.form == "regex":
             return plain_regex(grammar.source, "xgrammar")
         if grammar.form == "choice":
@@ -51,65 +39,25 @@ class XGrammar(Backend):
         if grammar.form == "structural_tag":
             document = json.loads(grammar.source)
             tags.parse(document)
-            return json.dumps(_checked_formats(_new_form(document), grammar), ensure_ascii=False)
+            formats = _checked_formats(_new_form(document), grammar)
+            return json.dumps({"type": "structural_tag", "format": formats}, ensure_ascii=False)
         return grammar.source
 
     def compile(self, grammar: GrammarSpec, translated: str) -> MatcherFactory:
         compiler = self._compiler
+        methods = {
+            "json": compiler.compile_grammar,
+            "gbnf": compiler.compile_grammar,
+            "lark": compiler.compile_lark,
+            "structural_tag": compiler.compile_structural_tag,
+        }
         try:
-            if grammar.form == "json":
-                compiled = compiler.compile_grammar(
-                    self._json_grammar(json.loads(translated), grammar)
-                )
-            elif grammar.form == "structural_tag":
-                formats = self._with_json_as_grammars(json.loads(translated), grammar)
-                document = {"type": "structural_tag", "format": formats}
-                compiled = compiler.compile_structural_tag(json.dumps(document, ensure_ascii=False))
-            else:
-                method = {"gbnf": compiler.compile_grammar, "lark": compiler.compile_lark}
-                compiled = method.get(grammar.form, compiler.compile_regex)(translated)
+            compiled = methods.get(grammar.form, compiler.compile_regex)(translated)
         except (RuntimeError, ValueError) as error:
             reason = re.sub(r"^\[[\d:]+\] \S+:\d+: ", "", str(error).strip())[:600]
             message = f"The xgrammar backend cannot compile the {grammar.noun}: {reason}"
             raise Unsupported(message) from None
         return lambda: _Matcher(self._library.GrammarMatcher(compiled), self._size)
-
-    def _json_grammar(self, prepared: dict[str, Any], grammar: GrammarSpec) -> str:
-        """GBNF. Inside a schema the library matches `(ab+)?` and the like too widely, so each
-        pattern is a stand-in there, and is then replaced by the rules of the regex alone."""
-        patterns: dict[str, str] = {}
-        for part in walk(prepared):
-            if "pattern" in part:
-                part["pattern"] = patterns.setdefault(part["pattern"], f"pattern{len(patterns)}x+")
-            elif part.keys() & {"minLength", "maxLength"}:  # or control characters would get in
-                counts = f"{part.pop('minLength', 0)},{part.pop('maxLength', '')}"
-                part["pattern"] = rf'([^"\\\x00-\x1f]|\\["\\/bfnrt]){{{counts}}}'
-        is_compact = grammar.whitespace == ""
-        made = self._library.Grammar.from_json_schema(
-            json.dumps(prepared, ensure_ascii=False),
-            any_whitespace=not is_compact,
-            separators=(",", ":") if is_compact else None,
-            max_whitespace_cnt=None if is_compact else MAX_WHITESPACE,
-            strict_mode=False,
-        )
-        text = str(made)
-        for pattern, stand_in in patterns.items():
-            name = stand_in.removesuffix("+")
-            text = text.replace(f'Regex("{stand_in}", json_string=true)', name)
-            if stand_in in text:
-                raise ValueError("this version of it writes patterns in an unknown way")
-            text += _renamed(str(self._library.Grammar.from_regex(pattern)), name)
-        return text
-
-    def _with_json_as_grammars(self, value: Any, grammar: GrammarSpec) -> Any:
-        """Its json_schema format would not follow the whitespace options."""
-        if isinstance(value, list):
-            return [self._with_json_as_grammars(item, grammar) for item in value]
-        if not isinstance(value, dict):
-            return value
-        if value.get("type") == "json_schema":
-            return {"type": "grammar", "grammar": self._json_grammar(value["json_schema"], grammar)}
-        return {key: self._with_json_as_grammars(item, grammar) for key, item in value.items()}
 
 
 class _Matcher(Matcher):
@@ -133,14 +81,6 @@ class _Matcher(Matcher):
         self._matcher.rollback(count)
 
 
-def _renamed(rules: str, name: str) -> str:
-    return "\n" + _RULE_NAME.sub(lambda found: found[1] or name, rules)
-
-
-def _prepared(document: Any, grammar: GrammarSpec) -> dict[str, Any]:
-    return schema.prepare(document, _RULES, grammar.closed_objects)
-
-
 def _new_form(document: dict[str, Any]) -> Any:
     if "format" in document:
         return document["format"]
@@ -162,7 +102,7 @@ def _checked_formats(value: Any, grammar: GrammarSpec) -> Any:
         return value
     kind = value.get("type")
     if kind == "json_schema":
-        return {"type": kind, "json_schema": _prepared(value["json_schema"], grammar)}
+        return {"type": "grammar", "grammar": Gbnf.of(grammar, tags.read_json_schema(value))}
     if kind == "regex":
         return {"type": kind, "pattern": plain_regex(value["pattern"], "xgrammar")}
     if kind == "grammar" and grammar_form(value["grammar"]) == "lark":

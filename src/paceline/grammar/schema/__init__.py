@@ -1,6 +1,7 @@
-"""JSON schemas, checked and rewritten into the part of the standard that a backend enforces."""
+"""JSON schemas, checked and read into a graph of the values that a grammar is to allow."""
 
-from paceline.grammar.schema.keywords import BASIC_KEYWORDS, BOUNDS, FORMATS, Rules
-from paceline.grammar.schema.rewrite import prepare
+from paceline.grammar.schema.formats import FORMATS
+from paceline.grammar.schema.reading import read
+from paceline.grammar.schema.values import Reading
 
-__all__ = ["BASIC_KEYWORDS", "BOUNDS", "FORMATS", "Rules", "prepare"]
+__all__ = ["FORMATS", "Reading", "read"]

@@ -3,11 +3,9 @@
 import math
 import re
 from collections.abc import Iterable
-from typing import Any, TypeAlias
+from typing import Any
 
-from paceline.grammar.schema.keywords import TYPES, Schema, target_of, type_of, types_of
-
-_Facts: TypeAlias = list[dict[str, Any]]  # schemas that one value must fit, all of them
+from paceline.grammar.schema.keywords import TYPES, Facts, Schema, target_of, type_of, types_of
 
 _MAX_DEPTH = 6
 _MAX_STEPS = 2000
@@ -42,7 +40,7 @@ class _Prover:
                 return True
         return False
 
-    def _flattened(self, schemas: list[Schema]) -> _Facts | None:
+    def _flattened(self, schemas: list[Schema]) -> Facts | None:
         """With what `$ref` and `allOf` bring in. None if any is the schema `false`."""
         facts: dict[int, dict[str, Any]] = {}
         pending = list(schemas)
@@ -57,7 +55,7 @@ class _Prover:
                     pending.append(target_of(schema, self._definitions))
         return list(facts.values())
 
-    def _rules_out(self, kind: str, facts: _Facts, depth: int) -> bool:
+    def _rules_out(self, kind: str, facts: Facts, depth: int) -> bool:
         if kind in ("integer", "number"):
             return _numbers_clash(facts)
         if kind == "string":
@@ -74,7 +72,7 @@ def _without_combinators(fact: dict[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in fact.items() if k not in ("anyOf", "oneOf", "allOf", "$ref")}
 
 
-def _possible_types(facts: _Facts) -> frozenset[str]:
+def _possible_types(facts: Facts) -> frozenset[str]:
     types = TYPES.intersection(*map(types_of, facts))
     lists = [fact["enum"] for fact in facts if "enum" in fact]
     lists += [[fact["const"]] for fact in facts if "const" in fact]
@@ -84,7 +82,7 @@ def _possible_types(facts: _Facts) -> frozenset[str]:
     return types & {type_of(v) for v in lists[0] if all(v in other for other in lists[1:])}
 
 
-def _property(facts: _Facts, name: str) -> list[Schema]:
+def _property(facts: Facts, name: str) -> list[Schema]:
     """Schemas that the property must fit. What a pattern might add is left out."""
     return [
         fact.get("properties", {}).get(
@@ -94,7 +92,7 @@ def _property(facts: _Facts, name: str) -> list[Schema]:
     ]
 
 
-def _numbers_clash(facts: _Facts) -> bool:
+def _numbers_clash(facts: Facts) -> bool:
     def bounds(keyword: str, nudge: int) -> list[tuple[float, int]]:
         return [(fact[keyword], nudge) for fact in facts if keyword in fact]
 
@@ -103,11 +101,11 @@ def _numbers_clash(facts: _Facts) -> bool:
     return low > high
 
 
-def _counts_clash(facts: _Facts, least: str, most: str) -> bool:
+def _counts_clash(facts: Facts, least: str, most: str) -> bool:
     return any(a.get(least, 0) > b.get(most, math.inf) for a in facts for b in facts)
 
 
-def _prefixes_clash(facts: _Facts) -> bool:
+def _prefixes_clash(facts: Facts) -> bool:
     patterns = [fact["pattern"] for fact in facts if "|" not in fact.get("pattern", "|")]
     found = filter(None, map(_PREFIX.match, patterns))
     prefixes = [re.sub(r"\\(.)", r"\1", match[1]) for match in found]

@@ -1,10 +1,9 @@
 """The keywords that constrain a value. Any other is an annotation, as the standard says."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 Schema: TypeAlias = dict[str, Any] | bool
+Facts: TypeAlias = list[dict[str, Any]]  # schemas that one value must fit, all of them
 
 REF_PREFIX = "#/$defs/"
 TYPES = frozenset({"null", "boolean", "integer", "number", "string", "array", "object"})
@@ -22,9 +21,13 @@ COUNTS = frozenset(
     | {"minContains", "maxContains"}
 )
 NUMBERS = frozenset({"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"})
+# From drafts that are not read, or with a meaning that depends on the path to them.
+UNREAD = frozenset({"$dynamicRef", "$recursiveRef", "extends", "disallow", "divisibleBy"})
+# Those whose schemas describe the same value as the schema that holds them.
+IN_PLACE = frozenset({"$ref", "allOf", "anyOf", "oneOf", "if", "dependentSchemas"})
 KEYWORDS = (HOLD_ONE | HOLD_LIST | HOLD_MAP | COUNTS | NUMBERS).union(
     {"type", "enum", "const", "required", "pattern", "format", "uniqueItems", "dependentRequired"},
-    {"$ref", "$dynamicRef", "$recursiveRef", "extends", "disallow", "divisibleBy"},
+    {"$ref", *UNREAD},
 )
 
 # The keywords that say nothing about a value of another type.
@@ -41,53 +44,6 @@ BY_TYPE = {
         | {"unevaluatedProperties"}
     ),
 }
-
-BASIC_KEYWORDS = frozenset(
-    {"type", "enum", "const", "$ref", "anyOf", "properties", "required", "additionalProperties"}
-    | {"items", "prefixItems", "minItems", "maxItems", "minLength", "maxLength", "pattern"}
-    | {"format"}
-)
-BOUNDS = NUMBERS - {"multipleOf"}
-
-# These are enforced, or refused by a backend that cannot. Any other format is an annotation.
-FORMATS = frozenset(
-    {"date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
-)
-
-
-def fits_int64(number: float) -> bool:
-    return -(2**63) <= number < 2**63
-
-
-@dataclass(frozen=True)
-class Rules:
-    """What one backend enforces."""
-
-    backend: str
-    keywords: frozenset[str]
-    formats: frozenset[str]
-    needs_simple: bool = False  # see simple.py
-    keeps_integer: Callable[[int], bool] = fits_int64  # whether one in an enum is written exactly
-    # Changes one object of a schema to suit the library, or names what it would get wrong.
-    adapt: Callable[[dict[str, Any]], str | None] = lambda schema: None
-
-
-def children(schema: dict[str, Any]) -> Iterator[Schema]:
-    for keyword, value in schema.items():
-        if keyword in HOLD_ONE:
-            yield value
-        elif keyword in HOLD_LIST:
-            yield from value
-        elif keyword in HOLD_MAP or keyword == "$defs":
-            yield from value.values()
-
-
-def walk(schema: Schema) -> Iterator[dict[str, Any]]:
-    """A normal schema's objects, each before those inside it. The caller may change each."""
-    if isinstance(schema, dict):
-        yield schema
-        for child in list(children(schema)):
-            yield from walk(child)
 
 
 def type_of(value: Any) -> str:

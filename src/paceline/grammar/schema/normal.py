@@ -4,27 +4,37 @@ A normal schema has no annotations and no keyword that says nothing, and each `$
 an entry of the root's `$defs`. Nothing is ever fetched.
 """
 
+import math
 from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
 
 from paceline.checks import shown
 from paceline.grammar.errors import GrammarError
 from paceline.grammar.schema import keywords
+from paceline.grammar.schema.formats import FORMAT_PATTERNS
 from paceline.grammar.schema.keywords import REF_PREFIX, Schema
 
 _BASE = "https://schema.invalid/root"  # stands for the address of a schema that has none
 _DATA_KEYWORDS = ("enum", "const", "default", "examples")
+_UNEVALUATED = {"unevaluatedProperties": "additionalProperties", "unevaluatedItems": "items"}
+# What stands in for a malformed keyword, where leaving it out would make another one stricter.
+_WIDEST: dict[str, dict[str, Any]] = {
+    "properties": {"patternProperties": {"": True}},
+    "patternProperties": {"patternProperties": {"": True}},
+}
 
 
-def normalize(document: Any) -> dict[str, Any]:
+def normalize(document: Any, is_lenient: bool = False) -> dict[str, Any]:
+    """A lenient reading skips each keyword that is malformed, and knows OpenAPI's `nullable`."""
     if not isinstance(document, dict | bool):
         raise GrammarError(f"A JSON schema must be an object, but got {shown(document)}.")
-    return _Normalizer(document).run()
+    return _Normalizer(document, is_lenient).run()
 
 
 class _Normalizer:
-    def __init__(self, document: Schema) -> None:
+    def __init__(self, document: Schema, is_lenient: bool) -> None:
         self._document = document
+        self._is_lenient = is_lenient
         draft = str(document.get("$schema")) if isinstance(document, dict) else ""
         self._is_old = any(f"draft-0{number}" in draft for number in "34")
         self._ref_stands_alone = "draft-0" in draft
@@ -68,14 +78,20 @@ class _Normalizer:
                 f"In the JSON schema, {path} must be a schema (an object), but is {shown(value)}."
             )
         given = {"$ref": value["$ref"]} if self._ref_stands_alone and "$ref" in value else value
-        schema = {
-            keyword: self._entry(keyword, entry, f"{path}/{keyword}")
-            for keyword, entry in _modernized(given, path).items()
-            if keyword in keywords.KEYWORDS
-        }
-        if "$ref" in schema:
-            schema["$ref"] = self._reference(schema["$ref"], self._bases.get(id(value), _BASE))
-        return _without_idle_keywords(schema)
+        schema = {}
+        for keyword, entry in _modernized(given, path).items():
+            try:
+                if keyword in keywords.KEYWORDS:
+                    entry = self._entry(keyword, entry, f"{path}/{keyword}")
+                    base = self._bases.get(id(value), _BASE)
+                    schema[keyword] = self._reference(entry, base) if keyword == "$ref" else entry
+            except GrammarError:
+                if not self._is_lenient:
+                    raise
+                schema |= _WIDEST.get(keyword, {})
+        schema = _without_idle_keywords(schema)
+        is_nullable = self._is_lenient and value.get("nullable") is True
+        return {"anyOf": [schema, {"type": "null"}]} if is_nullable else schema
 
     def _entry(self, keyword: str, value: Any, path: str) -> Any:
         if keyword in keywords.HOLD_ONE:
@@ -176,14 +192,21 @@ def _without_idle_keywords(schema: dict[str, Any]) -> dict[str, Any]:
     for kind, names in keywords.BY_TYPE.items():
         if ("integer" if kind == "number" else kind) not in types:
             idle |= names
-    if schema.get("format") not in keywords.FORMATS:
+    if schema.get("format") not in FORMAT_PATTERNS:
         idle.add("format")
     if not schema.get("uniqueItems") or schema.get("maxItems", 2) < 2:
         idle.add("uniqueItems")
-    if "if" not in schema or not schema.keys() & {"then", "else"}:
+    if "if" not in schema or all(schema.get(key, {}) in (True, {}) for key in ("then", "else")):
         idle |= {"if", "then", "else"}
-    if "contains" not in schema:
-        idle |= {"minContains", "maxContains"}
+    if schema.get("maxContains", math.inf) >= schema.get("maxItems", math.inf):
+        idle.add("maxContains")
+    if "contains" not in schema or (schema.get("minContains") == 0 and "maxContains" in idle):
+        idle |= {"contains", "minContains", "maxContains"}
+    for keyword, plain in _UNEVALUATED.items():
+        if schema.get(keyword) in (True, {}) or plain in schema:
+            idle.add(keyword)
+        elif keyword in schema and keyword not in idle and not schema.keys() & keywords.IN_PLACE:
+            schema[plain] = schema.pop(keyword)
     if schema.get("propertyNames") in (True, {}, {"type": "string"}):
         idle.add("propertyNames")
     for keyword in ("minLength", "minItems", "minProperties", "required", *keywords.HOLD_MAP):
