@@ -127,6 +127,12 @@ class ModelConfig:
         value = self.fields.get(name)
         return default if value is None else value
 
+    def require(self, **values: Any) -> None:
+        """Refuses any of these fields that is stated with another value."""
+        for name, value in values.items():
+            if (stated := self.get(name, value)) != value:
+                raise self.bad_field(name, stated, "left out" if value is None else repr(value))
+
     def bad_field(self, name: str, value: object, expected: str) -> ModelLoadError:
         found = "is missing" if value is None else f"is {value!r}"
         return ModelLoadError(

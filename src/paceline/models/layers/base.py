@@ -55,6 +55,23 @@ class Scope:
             raise self.config.bad_field(field, kinds, f"a list of {count} from {known}")
         return str(listed[self.index])
 
+    def blocks_after(self, count: int) -> tuple[str, ...]:
+        """Name prefixes of so many blocks past the last, where checkpoints keep MTP heads.
+
+        No model has more than a few, so a wrong count costs nothing.
+        """
+        first = self.config.size("num_hidden_layers")
+        return tuple(f"layers.{index}." for index in range(first, first + min(count, 64)))
+
+    def own(self, field: str, default: Any = None) -> Any:
+        """This block's entry in a config's list that has one for each block."""
+        if (entries := self.config.get(field)) is None:
+            return default
+        count = self.config.size("num_hidden_layers")
+        if not isinstance(entries, list) or len(entries) < count:
+            raise self.config.bad_field(field, entries, f"a list of {count}, one for each layer")
+        return entries[self.index]
+
     def named(self, name: str) -> Self:
         return replace(self, name=name)
 
@@ -66,6 +83,16 @@ class Scope:
 
     def with_defaults(self, **fields: Any) -> Self:
         return replace(self, config=self.config.with_defaults(**fields))
+
+    def with_default_rope(self, parameters: dict[str, Any]) -> Self:
+        """For a config that states no rotary setting at all."""
+        is_unstated = self.config.get("rope_parameters") == {"rope_type": "default"}
+        return self.with_fields(rope_parameters=parameters) if is_unstated else self
+
+    def with_rope_of(self, layer_type: str) -> Self:
+        """Where layer types rotate differently, layers made here rotate as this type does."""
+        stated = self.config.section("rope_parameters")
+        return self.with_fields(rope_parameters=stated.get(layer_type, stated.fields))
 
 
 class Weight:

@@ -15,6 +15,8 @@ from paceline.platforms.split_ops import ExpertSpread
 from paceline.platforms.tensors import Activation, Tensor, is_gated
 from paceline.platforms.weights import Weights, stack_rows
 
+_STACKS = ("experts.gate_up_proj", "experts.down_proj")  # as transformers 5 has them in memory
+
 
 class Experts(MatrixWeight, Layer):
     """x + shared(norm(x)) + the mixture of MLPs that the router picks for norm(x).
@@ -34,7 +36,7 @@ class Experts(MatrixWeight, Layer):
         shared: Mlp | None = None,
         width: int | None = None,
         separate: tuple[str, ...] | None = ("gate_proj", "up_proj", "down_proj"),
-        stacked: tuple[str, ...] = ("experts.gate_up_proj", "experts.down_proj"),
+        stacked: tuple[str, ...] = _STACKS,
     ) -> None:
         """A checkpoint has `separate` modules for each expert, or `stacked` tensors for all.
 
@@ -100,8 +102,10 @@ class Experts(MatrixWeight, Layer):
     def read(self, loader: Loader) -> Mixture:
         """The router, and this rank's part of the experts."""
         [at], cut = self.sources, Cut((range(self.width),), self.columns)
-        if self._separate is None or loader.has_stack(f"{at}.{self._stacked[0]}"):
-            *names, down = (f"{at}.{name}" for name in self._stacked)
+        stacked = [[f"{at}.{name}" for name in names] for names in (self._stacked, _STACKS)]
+        stored = [names for names in stacked if loader.has_stack(names[0])]
+        if stored or self._separate is None:
+            *names, down = (stored or stacked)[0]
             ups = self._read_stacked_ups(loader, names)
             downs = loader.matrices(
                 down, (self.router.count, self.width, self.inner), self.held, cut
@@ -153,3 +157,9 @@ class LatentExperts(Experts):
         if self.shared is not None:
             x = self.shared.down.add_to(x, self.shared.up(routed.x, step, norm), step)
         return self.widen(self._apply(latent, step, None, None), step, residual=x)
+
+
+def has_experts(at: Scope, default: bool) -> bool:
+    """Whether the block at `at` does, for a family that reads `mlp_layer_types`."""
+    kind = at.layer_type("dense", "sparse", field="mlp_layer_types")
+    return default if kind is None else kind == "sparse"
