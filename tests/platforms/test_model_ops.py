@@ -70,3 +70,9 @@ def test_repack_and_to_torch(rig):
 @pytest.mark.parametrize("name", [op.name for op in ALL])
 def test_an_op_agrees_with_its_plain_function(rig, name):
     model.check_op(rig, name)
+
+
+def test_norms_over_several_ranks(rig):
+    if rig.name == "tpu":
+        pytest.skip("a TPU does not split a model")
+    model.check_split_norms(rig)

@@ -12,6 +12,7 @@ from paceline.ops import ALL, Op
 from paceline.ops.op import Case as OpCase
 from paceline.platforms.base import Feature, Platform
 from paceline.platforms.ops import Ops
+from paceline.platforms.split_ops import SplitNorms
 from paceline.platforms.tensors import (
     ClampedGate,
     Norm,
@@ -124,6 +125,16 @@ def check_normalize(rig: Rig, centred: bool) -> None:
     rig.assert_close(procedure)
 
 
+def check_split_norms(rig: Rig) -> None:
+    def procedure(ops: Ops) -> Sequence[Tensor]:
+        x = ops.pack_activations(rig.random(3, 110, seed=0, mean=2))
+        norms = SplitNorms(make_norm(rig, ops, 70), make_norm(rig, ops, 22), (140, 66))
+        means = ops.mean_squares(x, norms)
+        return means, ops.normalize_by(x, norms, means)
+
+    rig.assert_close(procedure)
+
+
 def check_repack_and_to_torch(rig: Rig) -> None:
     def procedure(ops: Ops) -> Sequence[Tensor]:
         weight = ops.pack_linear(torch.zeros(36, 50, device=ops.load_device))
@@ -195,5 +206,7 @@ def cases(platform: Platform) -> Iterator[Case]:
     yield partial(check_embed_take_and_first_rows)
     yield from (partial(check_normalize, centred=centred) for centred in (False, True))
     yield from (partial(check_op, name=name) for name in _OPS)
+    if Feature.TENSOR_PARALLEL in platform.features:
+        yield partial(check_split_norms)
     if Feature.LORA in platform.features:
         yield partial(check_repack_and_to_torch)

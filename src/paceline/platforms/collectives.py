@@ -12,7 +12,8 @@ import torch.distributed as dist
 
 from paceline.config.parallel import ALONE, Place
 from paceline.platforms.ops import Ops
-from paceline.platforms.tensors import Norm, Tensor
+from paceline.platforms.split_ops import SplitNorms
+from paceline.platforms.tensors import Tensor
 from paceline.platforms.wires import Activity, DeviceWire, HostWire, Wire
 
 # The executor notices a stuck rank, and can name it. One rank may download for long.
@@ -66,21 +67,9 @@ class Group:
         self.in_torch(gather, out, x)
         return self.ops.first_rows(out, count)
 
-    def normalize(self, x: Tensor, norm: Norm, start: int, divisor: int) -> Tensor:
-        """`Ops.normalize`, in place, for an RMS norm whose columns are spread over the ranks.
-
-        The mean square is the sum over ranks of each one's squares over its own `divisor`.
-        """
-
-        def normalize(x: torch.Tensor, gain: torch.Tensor) -> None:
-            columns = x[:, start : start + len(gain)]
-            # In double, the order of additions, which varies with the batch, is lost in rounding.
-            mean = (columns.double().square().sum(1, keepdim=True) / divisor).float()
-            self.wire.sum(mean)
-            columns.copy_(columns * (mean + norm.eps).rsqrt() * gain)
-
-        self.in_torch(normalize, x, norm.weight)
-        return x
+    def normalize(self, x: Tensor, norms: SplitNorms) -> Tensor:
+        """In place, with one exchange for both norms."""
+        return self.ops.normalize_by(x, norms, self.sum(self.ops.mean_squares(x, norms)))
 
     def duplicate(self) -> dist.ProcessGroup:
         """Another process group of the same ranks, for a kernel that needs one to itself."""

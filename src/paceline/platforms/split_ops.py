@@ -7,10 +7,18 @@ import torch
 
 from paceline.config.parallel import ALL_GATHER
 from paceline.platforms.mixture import Routed
-from paceline.platforms.tensors import ExpertWeights, Tensor
+from paceline.platforms.tensors import ExpertWeights, Norm, Tensor
 
 if TYPE_CHECKING:
     from paceline.platforms.collectives import Group
+
+
+class SplitNorms(NamedTuple):
+    """RMS norms of two runs of leading columns, of which each rank holds a part."""
+
+    first: Norm  # with this rank's gains, as is the next; their `eps` is the same
+    second: Norm
+    divisors: tuple[int, int]  # a run's mean square is the sum over ranks of squares / divisor
 
 
 class ExpertSpread(NamedTuple):
@@ -55,6 +63,18 @@ class SplitOps:
         """A tensor of `x`'s type, with any contents. It can be made inside `capture`."""
         return x.new_empty(shape)
 
+    def mean_squares(self, x: Tensor, norms: SplitNorms) -> Tensor:
+        """float32 [T, 2]: this rank's term of each run's mean square."""
+        # In double, the order of additions, which varies with the batch, is lost in rounding.
+        runs = zip(_runs(x, norms), norms.divisors, strict=True)
+        return torch.stack([(run.double().square().sum(1) / n).float() for run, n in runs], 1)
+
+    def normalize_by(self, x: Tensor, norms: SplitNorms, means: Tensor) -> Tensor:
+        """Normalise both runs in place, given the sum of all ranks' `mean_squares`."""
+        for run, norm, mean in zip(_runs(x, norms), norms[:2], means.T, strict=True):
+            run.copy_(run * (mean[:, None] + norm.eps).rsqrt() * norm.weight)
+        return x
+
     def pick_expert_method(self, step: ExpertStep) -> str:
         """Attention leaves every token on every rank, so this method needs just one exchange."""
         return ALL_GATHER
@@ -62,3 +82,8 @@ class SplitOps:
     def expert_methods(self) -> dict[str, ExpertMethod]:
         """The platform's own, beyond those in `expert_dispatch`."""
         return {}
+
+
+def _runs(x: torch.Tensor, norms: SplitNorms) -> tuple[torch.Tensor, torch.Tensor]:
+    first, second = len(norms.first.weight), len(norms.second.weight)
+    return x[:, :first], x[:, first : first + second]

@@ -3,8 +3,9 @@
 import torch
 
 from paceline.platforms.cpu.device import Device
+from paceline.platforms.cpu.kernels import double_bits
 from paceline.platforms.cpu.memory import Array, view_of
-from paceline.platforms.split_ops import SplitOps
+from paceline.platforms.split_ops import SplitNorms, SplitOps
 
 
 class CpuSplitOps(SplitOps):
@@ -16,3 +17,21 @@ class CpuSplitOps(SplitOps):
 
     def empty_like(self, x: Array, *shape: int) -> Array:
         return self._device.empty(*shape, dtype=x.dtype)
+
+    def mean_squares(self, x: Array, norms: SplitNorms) -> Array:
+        means = self._device.empty(x.shape[0], 2)
+        self._device.launch("mean_squares", x.shape[0], *_fields(x, norms, means))
+        return means
+
+    def normalize_by(self, x: Array, norms: SplitNorms, means: Array) -> Array:
+        self._device.launch("normalize_by", x.shape[0], *_fields(x, norms, means))
+        return x
+
+
+def _fields(x: Array, norms: SplitNorms, means: Array) -> tuple[int, ...]:
+    """See csrc/kernels/split_norm.h."""
+    first, second = norms.first.weight, norms.second.weight
+    return (
+        *(x.address, x.shape[1], means.address, first.address, second.address),
+        *(first.shape[0], second.shape[0], *norms.divisors, double_bits(norms.first.eps)),
+    )

@@ -13,6 +13,7 @@ from paceline.platforms.gpu.experts import GpuExpertOps
 from paceline.platforms.gpu.kernels import rowwise
 from paceline.platforms.gpu.kernels.inputs import take_rows
 from paceline.platforms.gpu.launcher import Launcher
+from paceline.platforms.gpu.split_ops import GpuSplitOps
 from paceline.platforms.gpu.weights import GpuWeight
 from paceline.platforms.ops import MemoryOps
 from paceline.platforms.tensors import (
@@ -26,7 +27,7 @@ from paceline.platforms.tensors import (
 )
 
 
-class GpuModelOps(MemoryOps, GpuExpertOps):
+class GpuModelOps(MemoryOps, GpuExpertOps, GpuSplitOps):
     multiplies_side_by_side = True
     _launcher: Launcher
     _dtype: torch.dtype

@@ -11,6 +11,7 @@
 #include "scan.h"
 #include "score.h"
 #include "short_conv.h"
+#include "split_norm.h"
 #include "truncate.h"
 
 EXPORT const int64_t SYMBOL(panel_width) = PANEL;
