@@ -41,7 +41,7 @@ def test_nothing_means_off(value):
 @pytest.mark.parametrize(
     ("keys", "complaint"),
     [
-        ({"method": "medusa"}, "one of ngram, draft_model, eagle, eagle3, but got 'medusa'"),
+        ({"method": "medusa"}, "one of none, ngram, draft_model, .*, but got 'medusa'"),
         ({"method": ["ngram"]}, "method must be one of"),
         ({"num_speculative_token": 3}, "Did you mean 'num_speculative_tokens'"),
         ({"num_speculative_tokens": 0}, "from 1 to 32"),

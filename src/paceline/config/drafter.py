@@ -10,6 +10,7 @@ from paceline.exceptions import ConfigError
 
 MAX_STEP_DRAFTS = 512  # bounds the logits; a step this large has no compute to spare anyway
 _UNLIMITED = 2**31
+_MTP_LENGTH = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +27,7 @@ class Speculation:
     @property
     def reads_ahead(self) -> bool:
         """Whether the drafter's cache entry at a position depends on the next token."""
-        return self.method in ("eagle", "eagle3")
+        return self.method in ("eagle", "eagle3", "mtp")
 
 
 def read_speculation(args: EngineArgs) -> Speculation | None:
@@ -52,7 +53,7 @@ def read_speculation(args: EngineArgs) -> Speculation | None:
     assert method is not None
     return Speculation(
         method=method,
-        max_length=keys.get("num_speculative_tokens") or _suggested_length(config),
+        max_length=keys.get("num_speculative_tokens") or _suggested_length(method, config),
         is_adaptive=keys.get("adaptive", True),
         max_context=max_context,
         lookup=(keys.get("prompt_lookup_min", 5), keys.get("prompt_lookup_max", 5)),
@@ -90,7 +91,9 @@ def _settle_method(asked: str | None, config: ModelConfig) -> str:
     return str(asked or stated or guess)
 
 
-def _suggested_length(config: ModelConfig | None) -> int:
+def _suggested_length(method: str, config: ModelConfig | None) -> int:
+    if method == "mtp":
+        return _MTP_LENGTH
     proposals: Any = config and config.section("speculators_config").get("proposal_methods")
     first = proposals[0] if isinstance(proposals, list) and proposals else None
     length = first.get("speculative_tokens") if isinstance(first, dict) else None

@@ -12,7 +12,7 @@ from paceline.exceptions import ConfigError
 if TYPE_CHECKING:
     from paceline.config.args import EngineArgs
 
-METHODS = ("ngram", "draft_model", "eagle", "eagle3")
+METHODS = ("none", "ngram", "draft_model", "eagle", "eagle3", "mtp")
 MAX_DRAFT_LENGTH = 32
 
 _NGRAM_NAMES = ("ngram", "[ngram]", "ngram_gpu")
@@ -26,12 +26,16 @@ _SHORTCUTS = {
 
 
 def read_method(name: str, value: Any) -> str:
+    if isinstance(value, str) and value.endswith("_mtp"):  # vLLM has such a name for each family
+        return "mtp"
     return checks.choice(name, "ngram" if value in _NGRAM_NAMES else value, METHODS)
 
 
 def _read_one_rank(name: str, value: Any) -> int:
     if checks.integer(name, value, 1) > 1:
-        raise ConfigError(f"{name} must be 1: every rank holds the whole drafter. Leave it out.")
+        raise ConfigError(
+            f"{name} must be 1: a drafter's split follows from its kind. Leave it out."
+        )
     return 1
 
 
@@ -66,18 +70,22 @@ def combine(args: "EngineArgs") -> dict[str, Any]:
         value = getattr(args, option)
         if value is not None and keys.setdefault(key, value) != value:
             raise ConfigError(f"{option} differs from speculative_config.{key}. Set only one.")
-    if not keys:
-        return keys
+    if not keys or keys.get("method") == "none":
+        return {}
     if keys.get("model") in _NGRAM_NAMES and keys.setdefault("method", "ngram") == "ngram":
         del keys["model"]
     if keys.get("method") == "ngram":
         _refuse(keys, _MODEL_KEYS, "the method ngram, which has no model")
         _settle_lookup(keys)
+    elif keys.get("method") == "mtp" and keys.get("model", args.model) == args.model:
+        keys.pop("model", None)
+        _refuse(keys, (*_NGRAM_KEYS, "revision", "quantization"), "a checkpoint's own MTP head")
     elif "model" in keys:
         _refuse(keys, _NGRAM_KEYS, "a drafter with a model")
     else:
         raise ConfigError(
-            "speculative_config needs a drafter. Set its key model, or its key method to 'ngram'."
+            "speculative_config needs a drafter. Set its key model, or its key method to one "
+            "that has no model, such as 'ngram' or 'mtp'."
         )
     if args.logits_processors:
         raise ConfigError(

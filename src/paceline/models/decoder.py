@@ -5,6 +5,7 @@ has the norm and the head.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,16 @@ from paceline.models.loading.checkpoint import Naming
 from paceline.models.loading.loader import Loader
 from paceline.models.network import Network
 from paceline.platforms.tensors import Batch, LayerCache, Tensor
+
+
+class MtpParts(NamedTuple):
+    """A checkpoint's own multi-token prediction head. See `drafters/mtp.py`."""
+
+    embedding_norm: Norm
+    state_norm: Norm
+    join: Scope  # the projection of those two results, side by side
+    block: Block  # which starts with its only attention
+    final_norm: Norm
 
 
 class Decoder(Network):
@@ -32,13 +43,17 @@ class Decoder(Network):
         logit_scale: float = 1.0,
         logit_softcap: float | None = None,
         naming: Naming | None = None,
+        mtp: Callable[[], MtpParts] | None = None,
     ) -> None:
-        """`blocks` are those of all stages. `norm` is the final one, by default Llama's."""
+        """`blocks` are those of all stages. `norm` is the final one, by default Llama's.
+
+        `mtp` declares the MTP head, if the config lists one. Only speculation calls it.
+        """
         super().__init__(at, naming or Naming())
         config, place = at.config, at.shard.place
         if not config.get("is_causal", True):
             raise config.bad_field("is_causal", False, "true: a decoder's attention is causal")
-        self._blocks = list(blocks)
+        self._blocks, self.declare_mtp = list(blocks), mtp
         self._numbers = at.shard.layers(len(self._blocks))
         self._last_block_mixes = any(map(self._blocks[-1].find, (KvCache, StateCache)))
         self._embedding_scale, self._logit_softcap = embedding_scale, logit_softcap

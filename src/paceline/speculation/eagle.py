@@ -1,4 +1,4 @@
-"""Drafts from an EAGLE or EAGLE-3 head, which reads the target's states.
+"""Drafts from an EAGLE, EAGLE-3 or MTP head, which reads the target's states.
 
 Its entry at position i pairs the target's state there with token i + 1. States last for one
 step, so every step stores their keys and values, even with no draft to make.
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from paceline.models.drafters.eagle import EagleHead
+from paceline.models.drafters.base import ChainHead
 from paceline.platforms.schedule import shape_of
 from paceline.platforms.tensors import BatchShape, Tensor
 from paceline.speculation.chain import ChainProposer
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 class EagleProposer(ChainProposer):
     def __init__(
-        self, context: Context, head: EagleHead, shares_noise: bool, inbox: Tensor
+        self, context: Context, head: ChainHead, shares_noise: bool, inbox: Tensor
     ) -> None:
         """`inbox` is where the target's states for a step arrive."""
         super().__init__(context, head.attention_specs, shares_noise, lead=1)

@@ -3,16 +3,18 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from paceline.config import ModelConfig
 from paceline.config.drafter import Speculation
 from paceline.exceptions import ConfigError
-from paceline.models import find_model
+from paceline.models import FoundModel, find_model
 from paceline.models.decoder import Decoder
 from paceline.models.drafters import eagle
+from paceline.models.drafters.base import ChainHead
+from paceline.models.drafters.mtp import MtpHead
 from paceline.models.interface import Model
-from paceline.models.loading.checkpoint import open_checkpoint
+from paceline.models.loading.checkpoint import Checkpoint, open_checkpoint
 from paceline.models.loading.formats import WeightFormat, choose_format
 from paceline.models.loading.loader import Loader
 from paceline.platforms.ops import Ops
@@ -30,6 +32,7 @@ class Target(NamedTuple):
     max_len: int
     max_step_tokens: int  # as scheduled
     max_padded_tokens: int
+    checkpoint: Checkpoint
 
 
 @dataclass(frozen=True)
@@ -43,9 +46,13 @@ class Drafter:
 DrafterLoader: TypeAlias = Callable[[Target], Drafter]
 
 
-def find_drafter(speculation: Speculation, target: ModelConfig, is_native: bool) -> DrafterLoader:
-    """Reads no weights. `is_native` says that the target is of a built-in family."""
+def find_drafter(
+    speculation: Speculation, target: ModelConfig, found: FoundModel[Any]
+) -> DrafterLoader:
+    """Reads no weights. `found` is the target's."""
     args, config = speculation.args, speculation.config
+    if speculation.method == "mtp":
+        return _find_mtp(speculation, target, found)
     if args is None or config is None:
         return lambda _: Drafter(partial(NgramProposer, speculation=speculation))
     if (size := config.size("vocab_size", target.vocab_size)) != target.vocab_size:
@@ -55,7 +62,7 @@ def find_drafter(speculation: Speculation, target: ModelConfig, is_native: bool)
         )
     if speculation.method == "draft_model":
         return _find_draft_model(speculation)
-    if not is_native:
+    if found.network is None:
         raise ConfigError(
             f"{target.files.model} runs through transformers, whose states an EAGLE head cannot "
             "read. Use the method ngram or draft_model."
@@ -88,6 +95,29 @@ def _find_draft_model(speculation: Speculation) -> DrafterLoader:
     return load
 
 
+def _find_mtp(
+    speculation: Speculation, target: ModelConfig, found: FoundModel[Any]
+) -> DrafterLoader:
+    model = found.network
+    if speculation.args is not None:
+        raise ConfigError(
+            f"The method mtp uses the head inside {target.files.model}. Leave out the key model."
+        )
+    if not isinstance(model, Decoder) or model.declare_mtp is None:
+        raise ConfigError(
+            f"{target.files.model} has no MTP head that can run here. Those of Qwen3.5, "
+            "Qwen3-Next, GLM-4.5 and Nemotron 3 can. Use another method of speculation."
+        )
+    return partial(_load_mtp, speculation, MtpHead(model, model.declare_mtp()), found.weight_format)
+
+
+def _load_mtp(
+    speculation: Speculation, head: MtpHead, weight_format: WeightFormat, target: Target
+) -> Drafter:
+    head.load(Loader(target.ops, target.checkpoint, weight_format, target.max_len))
+    return _chain(speculation, head, head.new_inbox(target.max_padded_tokens))
+
+
 def _load_eagle(
     speculation: Speculation,
     weight_format: WeightFormat,
@@ -104,6 +134,10 @@ def _load_eagle(
     for number in set(head.tapped_layers):
         places = [index for index, other in enumerate(head.tapped_layers) if other == number]
         model.taps[number] = partial(_post, ops, inbox, [head.target_width * i for i in places])
+    return _chain(speculation, head, inbox)
+
+
+def _chain(speculation: Speculation, head: ChainHead, inbox: Tensor) -> Drafter:
     settings = head, speculation.shares_noise, inbox
     return Drafter(lambda lent: EagleProposer(lent, *settings), head.attention_specs)
 

@@ -51,7 +51,7 @@ class Recipe:
         self.samples = pooling is None and send is None
         self.processors = load_processor_classes((self.samples and args.logits_processors) or [])
         if self.samples and (speculation := read_speculation(args)) is not None:
-            self._load_drafter = find_drafter(speculation, config, found.network is not None)
+            self._load_drafter = find_drafter(speculation, config, found)
 
     def load(
         self, ops: Ops, checkpoint: Checkpoint, dtype: str, limits: Limits, sizes: GraphSizes
@@ -62,7 +62,7 @@ class Recipe:
             adapters = Adapters(ops, model, self.args, limits, sizes, dtype)
         if self._load_drafter is not None:
             budget, padded = limits.max_num_batched_tokens, limits.largest_step(sizes)
-            target = Target(ops, model, dtype, limits.max_model_len, budget, padded)
+            target = Target(ops, model, dtype, limits.max_model_len, budget, padded, checkpoint)
             drafter = self._load_drafter(target)
         return LoadedModel(self, model, adapters, drafter)
 

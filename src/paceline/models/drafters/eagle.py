@@ -1,13 +1,11 @@
 """EAGLE and EAGLE-3 heads: a layer or two that guess the target's next state, and so its token.
 
-Where a head joins an embedding to a state, the weight is kept as two halves, each with its own
-norm in front. Their products add up to that of the joined input. A head's config does not say
-which norms and biases it has, so it is declared with its checkpoint at hand.
+A head's config does not say which norms and biases it has, so it is declared with its checkpoint
+at hand.
 """
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -15,12 +13,12 @@ import torch
 from paceline.config import ModelConfig
 from paceline.exceptions import ConfigError, ModelLoadError
 from paceline.models.decoder import Decoder
+from paceline.models.drafters.base import ChainHead, halves
 from paceline.models.layers import Attention, Forward, Linear, Mlp, Norm, Scope, Weight
 from paceline.models.layers.vocabulary import HEAD, Vocabulary
 from paceline.models.loading.checkpoint import Checkpoint, Naming
 from paceline.models.loading.loader import Loader
 from paceline.models.loading.shard import Cut
-from paceline.models.network import Network
 from paceline.platforms.tensors import Batch, LayerCache, Tensor
 
 # The original layout, the speculators library's, and HASS's.
@@ -62,8 +60,7 @@ def tapped_layers(head: ModelConfig, target: ModelConfig) -> list[int]:
     return numbers
 
 
-class EagleHead(Network, ABC):
-    tapped_layers: Sequence[int] = ()  # if none, it reads the target's final states
+class EagleHead(ChainHead):
     final_norm: Norm | None
 
     def __init__(
@@ -96,17 +93,12 @@ class EagleHead(Network, ABC):
         """Add the weights that join the target's states to the embedding."""
 
     @abstractmethod
-    def fuse(self, states: Tensor) -> Tensor:
-        """From the target's states, side by side, to one that this head could have made."""
-
-    @abstractmethod
     def _enter(self, embedded: Tensor, state: Tensor, step: Forward) -> tuple[Tensor, Tensor]:
         """The residual stream and the projections that the first layer attends with."""
 
     def attend(
         self, token_ids: Tensor, state: Tensor, batch: Batch, caches: Sequence[LayerCache]
     ) -> tuple[Tensor, Tensor]:
-        """All that the cache needs: the pass up to the last attention. `state` may be changed."""
         step, own = self.begin(batch, caches), self.embedding
         embedded = self._target.embed(token_ids) if own is None else own.embed(token_ids, step)
         x, qkv = self._enter(embedded, state, step)
@@ -117,26 +109,14 @@ class EagleHead(Network, ABC):
         return x, attended
 
     def finish(self, x: Tensor, attended: Tensor) -> Tensor:
-        """The next states, from any rows of what `attend` gave."""
         return self._finish_block(-1, x, attended)
 
     def logits(self, state: Tensor) -> Tensor:
-        """Over the target's vocabulary."""
         if self.head is None:
             return self._target.project(state, self.final_norm)
         logits = self.head.logits(state, self.begin(), self.final_norm)
         sources = self.draft_tokens.packed
         return logits if sources is None else self._ops.spread_logits(logits, sources)
-
-    def new_states(self, count: int) -> Tensor:
-        return self._zeros(count, self.width)
-
-    def new_inbox(self, count: int) -> Tensor:
-        """Room for the target's states."""
-        return self._zeros(count, self.target_width * max(len(self.tapped_layers), 1))
-
-    def _zeros(self, *shape: int) -> Tensor:
-        return self._ops.pack_activations(torch.zeros(shape, device=self._ops.load_device))
 
     def _finish_block(self, number: int, x: Tensor, attended: Tensor) -> Tensor:
         step = self.begin()
@@ -185,7 +165,7 @@ class Eagle(EagleHead):
         first = self.attentions[0]
         first.norm = self._optional_norm(at / "layers.0.input_layernorm")
         first.norm = first.norm or self._optional_norm(at / "hidden_layernorm")
-        self.embedding_fc, self.state_fc = _halves(self._fc(at, self.width))
+        self.embedding_fc, self.state_fc = halves(self._fc(at, self.width))
         self.embedding_norm = self._optional_norm(at / "embed_layernorm")
         self.final_norm = self._optional_norm(at / "lm_head_layernorm")
 
@@ -209,7 +189,7 @@ class Eagle3(EagleHead):
             Norm(at / f"fc_norm.{index}", self.target_width)
             for index in range(len(layers) if config.get("fc_norm") else 0)
         ]
-        first.qkv, self.state_qkv = _halves(first.qkv)
+        first.qkv, self.state_qkv = halves(first.qkv)
         first.norm = Norm(at / "layers.0.input_layernorm")
         self.state_norm = Norm(at / "layers.0.hidden_norm")
         self._norms_residual = bool(config.get("norm_before_residual"))
@@ -236,15 +216,6 @@ class Eagle3(EagleHead):
             state = self.state_norm(state, step)
         norm = None if self._norms_residual else self.state_norm
         return state, self.state_qkv(state, step, norm, qkv)
-
-
-def _halves(single: Linear) -> tuple[Linear, Linear]:
-    """The same modules with two inputs side by side, as one weight for each."""
-    rows, width = single.cut.rows, single.inputs
-    first, second = Cut(rows, range(width)), Cut(rows, range(width, 2 * width))
-    return replace(single, inputs=2 * width, cut=first), replace(
-        single, inputs=2 * width, cut=second
-    )
 
 
 class _DraftTokens(Weight):

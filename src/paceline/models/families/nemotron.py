@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from paceline.models.decoder import Decoder
+from paceline.models.decoder import Decoder, MtpParts
 from paceline.models.layers import Attention, Block, Experts, Layer, Mamba2, Mlp, Norm, Scope
 from paceline.models.layers.experts import LatentExperts
 from paceline.models.layers.feed_forward import read_activation
@@ -39,8 +39,24 @@ def nemotron_h(model: Scope) -> Decoder:
         rms_norm_eps=config.number("layer_norm_epsilon", 1e-5),
     )
     blocks = [Block(_layer(at / "mixer", Norm(at / "norm"))) for at in model.blocks()]
+    mtp = partial(_mtp, model / "mtp") if config.get("num_nextn_predict_layers") else None
     norm = Norm(model / "norm_f")
-    return Decoder(model, blocks, norm=norm, embedding="embeddings", naming=_NAMING)
+    return Decoder(model, blocks, norm=norm, embedding="embeddings", naming=_NAMING, mtp=mtp)
+
+
+def _mtp(at: Scope) -> MtpParts:
+    """Its attention and its experts are stored as a block each."""
+    kinds = ["full_attention", "moe"]
+    for field, known in (
+        ("mtp_hybrid_override_pattern", ["*E"]),
+        ("mtp_layers_block_type", [kinds, ["attention", "moe"]]),
+    ):
+        if (stated := at.config.get(field, known[0])) not in known:
+            raise at.config.bad_field(field, stated, repr(known[0]))
+    first, last = at.with_fields(layers_block_type=kinds, num_hidden_layers=2).blocks()
+    block = Block(*(_layer(one / "mixer", Norm(one / "norm")) for one in (first, last)))
+    norms = Norm(first / "enorm"), Norm(first / "hnorm")
+    return MtpParts(*norms, first / "eh_proj", block, Norm(last / "final_layernorm"))
 
 
 def _layer_types(model: Scope) -> list[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from paceline.models.decoder import Decoder
+from paceline.models.decoder import Decoder, MtpParts
 from paceline.models.families.multimodal import text_tower
 from paceline.models.families.qwen import dense_or, experts_with_shared
 from paceline.models.layers import Attention, Block, Gate, GatedDeltaNet, Layer, Mlp, Norm, Scope
@@ -59,5 +59,15 @@ def _hybrid(
             )
         return Block(mixer, feed_forward(at / "mlp", _Norm(at / "post_attention_layernorm")))
 
-    naming = text_tower(foreign=("mtp.",))
-    return Decoder(model, map(block, model.blocks()), norm=_Norm(model / "norm"), naming=naming)
+    def mtp() -> MtpParts:
+        at = model.with_fields(num_hidden_layers=1, layer_types=[_FULL]) / "mtp"
+        norms = _Norm(at / "pre_fc_norm_embedding"), _Norm(at / "pre_fc_norm_hidden")
+        return MtpParts(*norms, at / "fc", block(at / "layers.0"), _Norm(at / "norm"))
+
+    return Decoder(
+        model,
+        map(block, model.blocks()),
+        norm=_Norm(model / "norm"),
+        naming=text_tower(foreign=("mtp.",)),
+        mtp=mtp if config.get("mtp_num_hidden_layers", 1) else None,
+    )

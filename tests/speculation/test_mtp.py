@@ -1,0 +1,154 @@
+"""The heads inside checkpoints, beside the same family's layers in transformers with no cache."""
+
+import functools
+from dataclasses import dataclass
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch.nn import functional
+
+from paceline import SamplingParams
+from paceline.exceptions import ConfigError, ModelLoadError
+from paceline.models.drafters.mtp import MtpHead
+from tests.models.test_families import CASES
+from tests.speculation.support import PLATFORMS, generate, num_accepted, prompts, start
+from tests.speculation.test_drafters import Spy
+from tests.speculation.test_same_output import SETTINGS, assert_close, assert_same, run_all
+from tests.support.models import tiny_config, with_random_weights
+from tests.support.tokenizers import write_tiny_tokenizer
+
+MTP = {"method": "mtp", "adaptive": False}
+TIGHT = {"max_num_batched_tokens": 24, "num_gpu_blocks_override": 7, "max_model_len": 112}
+
+
+@dataclass
+class Layout:
+    target: dict  # beyond the family's usual case
+    head: dict  # a model of the same family, whose trunk is the head's block and final norm
+    renames: dict  # from the trunk's names to the published ones
+    joining: tuple  # the norms of the embedding and of the state, and the projection
+    eps: float = 1e-5
+    gain_offset: float = 0.0
+
+
+LAYOUTS = {
+    "qwen3_5_moe_text": Layout(
+        {},
+        {"num_hidden_layers": 1, "layer_types": ["full_attention"]},
+        {"": "mtp."},
+        ("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc"),
+        eps=1e-6,
+        gain_offset=1.0,
+    ),
+    "nemotron_h": Layout(
+        {"num_nextn_predict_layers": 1},
+        {"hybrid_override_pattern": "*E"},
+        {"layers.": "mtp.layers.", "norm_f.": "mtp.layers.1.final_layernorm."},
+        ("mtp.layers.0.enorm", "mtp.layers.0.hnorm", "mtp.layers.0.eh_proj"),
+    ),
+}
+
+
+class Checkpoint:
+    """A random target with a random head, in the published layout."""
+
+    def __init__(self, folder, family):
+        layout, self.folder = LAYOUTS[family], folder
+        self._target = with_random_weights(tiny_config(family, **CASES[family] | layout.target))
+        self._trunk = with_random_weights(tiny_config(family, **CASES[family] | layout.head)).model
+        width, self._eps = self._target.config.hidden_size, layout.eps
+        self._joining = *torch.rand(2, width) + 0.5, torch.randn(width, 2 * width) / width**0.5
+        self._target.eval().save_pretrained(folder)
+        write_tiny_tokenizer(folder)
+
+        tensors = load_file(folder / "model.safetensors")
+        for name, tensor in self._trunk.eval().state_dict().items():
+            for old, new in layout.renames.items():
+                if name.startswith(old) and not name.startswith("embed"):
+                    tensors[new + name.removeprefix(old)] = tensor
+        for name, tensor in zip(layout.joining, self._joining, strict=True):
+            tensors[f"{name}.weight"] = tensor - layout.gain_offset * (tensor.ndim == 1)
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+    @torch.no_grad()
+    def logits(self, token_ids, drafts):
+        """Of each draft. The head's entry at a position has the state there and the next token."""
+        target, (embedding_gain, state_gain, join) = self._target, self._joining
+        inputs = torch.tensor([token_ids[:-1]])
+        states, found = target.model(inputs, use_cache=False).last_hidden_state[0], []
+        for depth in range(len(drafts)):
+            following = torch.tensor(token_ids[1:] + drafts[:depth])
+            parts = (target.get_input_embeddings()(following), embedding_gain), (states, state_gain)
+            normed = [functional.rms_norm(x, gain.shape, gain, self._eps) for x, gain in parts]
+            joined = torch.cat(normed, dim=1) @ join.T
+            last = self._trunk(inputs_embeds=joined[None], use_cache=False).last_hidden_state[0, -1]
+            states = torch.cat([states, last[None]])
+            found.append(target.lm_head(last))
+        return torch.stack(found)
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return functools.cache(lambda family: Checkpoint(tmp_path_factory.mktemp("mtp"), family))
+
+
+@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("family", LAYOUTS)
+def test_a_head_matches_its_family_in_transformers(
+    checkpoint, family, platform, monkeypatch, caplog
+):
+    model, spy = checkpoint(family), Spy(monkeypatch, MtpHead, "logits")
+    params = SamplingParams(temperature=2.0, seed=0, max_tokens=20, ignore_eos=True)
+    with start(model.folder, MTP, platform=platform, **TIGHT) as llm:
+        spy.patch()
+        generate(llm, params)
+        [first] = generate(llm, params, [prompts()[3]])
+        [second] = generate(llm, params, [[*prompts()[3], *first.outputs[0].token_ids, 11]])
+        assert second.num_cached_tokens == 16 and num_accepted(llm) > 5
+    assert "does not call for" not in caplog.text and len(spy.proposals) > 15
+    for token_ids, drafts, logits in spy.proposals[::4]:
+        torch.testing.assert_close(logits, model.logits(token_ids, drafts), atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_the_output_is_that_of_a_plain_run(checkpoint, platform):
+    folder = checkpoint("qwen3_5_moe_text").folder
+    with start(folder, {"method": "none"}, platform=platform) as llm:
+        expected = run_all(llm)
+        assert llm.llm_engine.stats.num_drafts == 0
+    tight = {"num_gpu_blocks_override": 9, "max_num_batched_tokens": 40}
+    with start(folder, MTP | {"method": "qwen3_5_mtp"}, platform=platform, **tight) as llm:
+        results, stats = run_all(llm), llm.llm_engine.stats
+    assert stats.num_accepted_tokens > 50 and stats.num_preemptions and stats.prefix_cache_hits
+    if platform == "cpu":
+        assert_same(results, expected)
+    else:
+        assert_close(results, expected, tolerance=0.005, least_whole=0.9)
+
+
+def test_ranks_split_the_head_as_they_do_its_target(checkpoint):
+    folder, found = checkpoint("nemotron_h").folder, []
+    for options in ({}, {"tensor_parallel_size": 2, "enable_expert_parallel": True}):
+        with start(folder, MTP, platform="cpu", **options) as llm:
+            found.append((run_all(llm, SETTINGS[2:4]), num_accepted(llm)))
+    (alone, accepted_alone), (split, accepted) = found
+    assert_close(split, alone, tolerance=1e-3, least_whole=1)
+    assert accepted == accepted_alone > 50
+
+
+def test_a_head_is_quantized_with_its_target(checkpoint):
+    folder, options = checkpoint("nemotron_h").folder, {"platform": "cpu", "quantization": "int8"}
+    with start(folder, **options) as llm:
+        expected = run_all(llm, SETTINGS[2:3])
+    with start(folder, MTP, **options) as llm:
+        assert_same(run_all(llm, SETTINGS[2:3]), expected)
+        assert num_accepted(llm) > 10
+
+
+def test_a_model_with_no_head_is_refused(target, tmp_path):
+    with pytest.raises(ConfigError, match="has no MTP head that can run here"):
+        start(target, MTP)
+    with_random_weights(tiny_config("qwen3_next", **CASES["qwen3_next"])).save_pretrained(tmp_path)
+    with pytest.raises(ModelLoadError, match=r"has no MTP head, though its config\.json lists"):
+        start(tmp_path, MTP, skip_tokenizer_init=True)
