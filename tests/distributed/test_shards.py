@@ -61,7 +61,7 @@ def test_biases_and_a_pickled_checkpoint(llm, tmp_path):
 @pytest.mark.parametrize("platform", ["cpu", "reference"])
 @pytest.mark.parametrize("method", ["allgather_reducescatter", "all_to_all"])
 @pytest.mark.parametrize(
-    "case", ["mixtral", "granitemoe", "qwen2_moe"]
+    "case", ["mixtral", "granitemoe", "qwen2_moe", "gpt_oss"]
 )  # separate, stacked, shared
 def test_whole_experts(llm, tmp_path, case, method, platform):
     options = {"enable_expert_parallel": True, "all2all_backend": method, "platform": platform}

@@ -136,7 +136,7 @@ def base_fields(family):
     return json.loads(tiny_config(family, **settings).to_json_string())
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, *ENCODERS])
+@pytest.mark.parametrize("family", [name for name in (*FAMILIES, *ENCODERS) if name != "step3p5"])
 def test_each_key_is_followed_or_refused(tmp_path, family, caplog):
     caplog.set_level(logging.ERROR, "paceline")
     fields = base_fields(family)

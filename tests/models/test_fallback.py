@@ -166,7 +166,7 @@ def test_a_missing_or_misshapen_tensor_is_named(tmp_path, replacement):
 )
 def test_attention_that_is_not_ordinary_is_refused(tmp_path, family, fields, message):
     with pytest.raises(ModelLoadError, match=f"unsupported architecture.*{family}.*{message}"):
-        start(write_tiny_model(tmp_path, family, **fields))
+        start(write_tiny_model(tmp_path, family, **fields), model_impl="transformers")
 
 
 def test_what_stands_in_the_way_is_named(tmp_path, monkeypatch):

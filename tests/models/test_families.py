@@ -61,6 +61,7 @@ NEMOTRON = {
     "routed_scaling_factor": 1.5,
 }
 LFM2 = {"layer_types": ["conv", "full_attention"]}
+SMALL_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 40}
 
 # A name, which starts with the model_type, and the config's values.
 CASES = {
@@ -124,6 +125,47 @@ CASES = {
     "lfm2_moe": LFM2
     | {"num_dense_layers": 1, "num_experts": 5, "num_experts_per_tok": 2}
     | {"moe_intermediate_size": 40},
+    "gpt_oss": EXPERTS
+    | {"num_local_experts": 5, "head_dim": 32, "sliding_window": 24, "swiglu_limit": 1.5},
+    "glm4_moe": SMALL_EXPERTS
+    | {
+        "n_routed_experts": 12,
+        "num_experts_per_tok": 3,
+        "n_group": 3,
+        "topk_group": 2,
+        "routed_scaling_factor": 2.5,
+        "attention_bias": True,
+        "use_qk_norm": True,
+    },
+    "minimax_m2": EXPERTS | {"num_local_experts": 5, "head_dim": 32, "partial_rotary_factor": 0.5},
+    "hy_v3": SMALL_EXPERTS | {"num_experts": 5, "head_dim": 32},
+    "laguna": SMALL_EXPERTS
+    | {
+        "num_experts": 5,
+        "shared_expert_intermediate_size": 56,
+        "moe_router_logit_softcapping": 2.0,
+        "moe_routed_scaling_factor": 2.5,
+        "head_dim": 32,
+        "layer_types": ALTERNATING,
+        "sliding_window": 24,
+        "num_attention_heads_per_layer": [12, 6],
+    },
+    "step3p7": SMALL_EXPERTS
+    | {
+        "n_routed_experts": 5,
+        "share_expert_dim": 56,
+        "moe_router_scaling_factor": 3.0,
+        "mlp_layer_types": ["dense", "sparse"],
+        "swiglu_limits": [0, 0.8],
+        "swiglu_limits_shared": [1.5, 1.0],
+        "head_dim": 32,
+        "layer_types": ALTERNATING,
+        "sliding_window": 24,
+        "num_sliding_attention_heads": 12,
+        "rope_theta": [500.0, 1e6],
+        "rope_scaling": {"rope_type": "linear", "factor": 2.0},
+        "partial_rotary_factors": [1.0, 0.5],
+    },
     "olmoe": EXPERTS | {"num_experts": 5},
     "olmoe with clipping": EXPERTS | {"num_experts": 5, "clip_qkv": 1.5},
 }
@@ -134,7 +176,8 @@ def write(folder, case, **options):
 
 
 def test_no_family_is_left_out():
-    assert {case.split()[0] for case in CASES} | {"qwen3"} == set(FAMILIES)
+    """transformers cannot write a step3p5, so test_mixtures.py makes one from a step3p7."""
+    assert {case.split()[0] for case in CASES} | {"qwen3", "step3p5"} == set(FAMILIES)
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from paceline import LLM, SamplingParams
 from paceline.exceptions import ValidationError
 from paceline.lora.request import LoRARequest
+from tests.models.test_families import write
 from tests.support.adapters import write_adapter
 from tests.support.models import write_tiny_model
 from tests.support.parity import NUM_OUTPUTS, SCENARIOS, check, random_prompts
@@ -90,6 +91,15 @@ def test_other_families(tmp_path, platform, family, targets):
     fields = {"olmoe": {"num_experts": 4, "num_experts_per_tok": 4}, "gemma2": {"head_dim": 64}}
     model = write_tiny_model(tmp_path / "base", family, **fields.get(family, {}))
     path, merged = write_adapter(tmp_path, model, 1, target_modules=targets)
+    check_batch(model, {LoRARequest("a", 1, path): merged}, platform)
+
+
+@pytest.mark.parametrize("case", ["hy_v3", "laguna"])
+@pytest.mark.parametrize("platform", PLATFORMS[::2])
+def test_shared_experts(tmp_path, platform, case):
+    model, targets = write(tmp_path / "base", case), r".*\.(shared_experts?|self_attn)\.\w+_proj"
+    path, merged = write_adapter(tmp_path, model, 1, target_modules=targets)
+    assert any("shared_expert" in name for name in load_file(path / WEIGHTS))
     check_batch(model, {LoRARequest("a", 1, path): merged}, platform)
 
 

@@ -57,6 +57,8 @@ def scores(llm):
         ("gemma3_text", None),
         ("qwen2", "int4"),
         ("olmoe", None),
+        ("glm4_moe", None),
+        ("gpt_oss", None),
         ("mixtral", "int8"),
     ],
 )

@@ -5,10 +5,16 @@ import math
 import pytest
 import torch
 
+from paceline.config import EngineArgs, ModelConfig
 from paceline.conformance import experts
 from paceline.conformance.model import FORMATS
+from paceline.models import find_model
+from paceline.models.layers import Experts
+from paceline.models.loading.checkpoint import StoredCheckpoint
 from paceline.platforms.mixture import Routing
 from paceline.platforms.tensors import Norm
+from tests.models.test_families import CASES
+from tests.support.models import write_tiny_model
 
 
 @pytest.mark.parametrize("rows", [1, 3, 150])
@@ -76,3 +82,18 @@ def test_two_ranks_experts_add_up_to_the_mixture(rig, rows, cut, form):
         return [total]
 
     rig.assert_close(procedure, quantized=form is not None)
+
+
+@pytest.mark.parametrize("case", ["qwen2_moe", "step3p7"])
+def test_a_whole_layer(rig, tmp_path, case):
+    """One token takes another path on a GPU, where products fuse the norm and work in place."""
+    fields = CASES[case] | {"num_experts_per_tok": 5}  # all of them, so that no tie can tip
+    args = EngineArgs(str(write_tiny_model(tmp_path, case.split()[0], **fields)))
+    config = ModelConfig.load(args)
+
+    def procedure(ops):
+        network = find_model(config, args).load(ops, StoredCheckpoint(config.files), "float32", 16)
+        tokens = [ops.pack_activations(rig.random(rows, 192, seed=0, scale=0.5)) for rows in (1, 3)]
+        return [network.find(Experts)[-1](x, network.begin()) for x in tokens]
+
+    rig.assert_close(procedure)

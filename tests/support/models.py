@@ -36,13 +36,18 @@ _FAMILIES = {
         "tie_word_embeddings": True,
     },
 }
-_GAINS_FROM_ONE = ("gemma", "qwen3_5", "qwen3_next")  # these add 1 to their norms' weights
+_GAINS_FROM_ONE = ("gemma", "qwen3_5", "qwen3_next", "step3")  # these add 1 to their norms' weights
 _SAVE_OPTIONS = ("max_shard_size", "save_original_format")
 _VISION = {
     "hidden_size": 16,
     "intermediate_size": 16,
     "num_hidden_layers": 1,
     "num_attention_heads": 1,
+}
+
+# What a multimodal config has beside its text_config.
+_TOWERS = {
+    "step3p7": {"vision_config": _VISION | {"image_size": 28, "max_position_embeddings": 4}},
 }
 
 
@@ -65,6 +70,8 @@ def tiny_config(family, **overrides):
         vision = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 1}
         vision |= {"out_hidden_size": 16, "num_position_embeddings": 4}
         fields = {"text_config": fields, "vision_config": vision}
+    if family in _TOWERS:
+        fields = {"text_config": fields, **copy.deepcopy(_TOWERS[family])}
     return AutoConfig.for_model(family, **fields)
 
 
@@ -104,7 +111,14 @@ def _logits(model, token_ids, dtype, device):
 
 @functools.lru_cache(2)
 def _network(model, dtype, device):
-    from transformers import AutoModelForCausalLM
-
     options = {"dtype": dtype, "attn_implementation": "eager"}  # others drop Gemma's softcap
-    return AutoModelForCausalLM.from_pretrained(model, **options).to(device)
+    return load_in_transformers(model, **options).to(device)
+
+
+def load_in_transformers(model, **options):
+    """Some multimodal types have no class of their own for text."""
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+    is_multimodal = AutoConfig.from_pretrained(model).model_type in _TOWERS
+    kind = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
+    return kind.from_pretrained(model, **options)

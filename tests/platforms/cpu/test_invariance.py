@@ -6,6 +6,7 @@ import pytest
 
 from paceline import LLM, SamplingParams
 from paceline.platforms.cpu.kernels import Kernels
+from tests.models.test_families import CASES
 from tests.support.models import write_tiny_model
 
 RNG = random.Random(0)
@@ -26,6 +27,8 @@ MODELS = {
     "gpt2": ("gpt2", {}, {}),
     "experts": ("granitemoe", {}, EXPERTS),
     "experts by the bfloat16 dot": ("granitemoe", ROUNDED, EXPERTS),
+    "experts with biases": ("gpt_oss", {}, CASES["gpt_oss"]),
+    "grouped and shared experts": ("glm4_moe", {}, CASES["glm4_moe"]),
     "experts in int4": ("mixtral", {"quantization": "int4"}, EXPERTS),
 }
 

@@ -6,10 +6,15 @@ from typing import NamedTuple
 from paceline.models.decoder import Decoder
 from paceline.models.families import (
     gemma,
+    glm,
     gpt2,
+    gpt_oss,
     granite,
+    hunyuan,
+    laguna,
     lfm2,
     llama,
+    minimax,
     mistral,
     nemotron,
     olmoe,
@@ -17,6 +22,7 @@ from paceline.models.families import (
     qwen,
     qwen3_5,
     smollm3,
+    step,
 )
 from paceline.models.layers import Scope
 
@@ -30,13 +36,18 @@ FAMILIES = {
     "gemma2": Family("Gemma2ForCausalLM", gemma.gemma2),
     "gemma3": Family("Gemma3ForConditionalGeneration", gemma.gemma3_multimodal),
     "gemma3_text": Family("Gemma3ForCausalLM", gemma.gemma3),
+    "glm4_moe": Family("Glm4MoeForCausalLM", glm.glm4_moe),
     "gpt2": Family("GPT2LMHeadModel", gpt2.gpt2),
+    "gpt_oss": Family("GptOssForCausalLM", gpt_oss.gpt_oss),
     "granite": Family("GraniteForCausalLM", granite.granite),
     "granitemoe": Family("GraniteMoeForCausalLM", granite.granite_moe),
     "granitemoehybrid": Family("GraniteMoeHybridForCausalLM", granite.granite_4),
     "lfm2": Family("Lfm2ForCausalLM", lfm2.lfm2),
     "lfm2_moe": Family("Lfm2MoeForCausalLM", lfm2.lfm2_moe),
+    "hy_v3": Family("HYV3ForCausalLM", hunyuan.hy_v3),
+    "laguna": Family("LagunaForCausalLM", laguna.laguna),
     "llama": Family("LlamaForCausalLM", llama.llama),
+    "minimax_m2": Family("MiniMaxM2ForCausalLM", minimax.minimax_m2),
     "ministral": Family("MinistralForCausalLM", mistral.mistral),
     "mistral": Family("MistralForCausalLM", mistral.mistral),
     "mixtral": Family("MixtralForCausalLM", mistral.mixtral),
@@ -53,4 +64,6 @@ FAMILIES = {
     "qwen3_moe": Family("Qwen3MoeForCausalLM", qwen.qwen3_moe),
     "qwen3_next": Family("Qwen3NextForCausalLM", qwen3_5.qwen3_next),
     "smollm3": Family("SmolLM3ForCausalLM", smollm3.smollm3),
+    "step3p5": Family("Step3p5ForCausalLM", step.step3p5),
+    "step3p7": Family("Step3p7ForConditionalGeneration", step.step3p5),
 }
