@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from paceline.conformance import attention, experts, model, sampling
+from paceline.ops import delta_rule, recurrent_cases, short_conv
+from paceline.ops.recurrent_cases import Line
 from paceline.platforms.mixture import Routing
 from paceline.platforms.tensors import AttentionSpec
 from tests.platforms import test_speculation_ops as speculation
@@ -41,6 +43,13 @@ def test_every_portable_kernel_agrees_with_the_reference_in_the_interpreter(monk
     model.check_op(rig, "keep_columns")
     model.check_op(rig, "apply_gates")
     model.check_op(rig, "add_branches")
+    model.check_op(rig, "plan_states")
+    step = recurrent_cases.Step(1, [Line(1, 3, 1, 0, 0), Line(17, 5, 1, 1, 1)])
+    for op, case in (
+        (short_conv, recurrent_cases.short_conv_case(step, 16)),
+        (delta_rule, recurrent_cases.delta_rule_case(step, 1, 1, 16, 16)),
+    ):
+        model.check_results(rig, op, case, model.run_case(rig.ops, op, case))
     experts.check_mix_experts(rig, 6, 5, Routing(2, True))
 
     for check in (sampling.check_mask_and_bias, sampling.check_penalties):

@@ -1,13 +1,16 @@
 """Recurrent layers over whole sequences. test_model_ops.py checks single steps."""
 
+import math
 import random
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
 from paceline.config import EngineArgs
+from paceline.conformance.model import check_results, run_case
 from paceline.ops import recurrent_cases as cases
 from paceline.ops.recurrent import (
     StateColumn,
@@ -29,17 +32,18 @@ class Layer:
         self.op, self.inputs, self.weights, self.settings = op, inputs, weights, settings
         self.outputs, self.columns, self.state_shape = outputs, columns, state_shape
 
-    def run(self, ops, tail, sizes, seed=0, neighbours=0):
+    def run(self, ops, tail, sizes, seed=0, neighbours=0, unused=0):
         """The results, from steps of the given sizes that go back and change blocks at random.
 
         Tokens that a step takes back were wrong ones. Neighbours come first in each step.
+        `unused` blocks come before those in use.
         """
         rng, seqs, length = random.Random(seed), neighbours + 1, len(self.inputs)
         slots = num_recent_slots(len(self.weights[0]) - 1, tail)
         shapes = [(slots, self.columns), *([self.state_shape] if self.state_shape else [])]
-        memory = [ops.upload(np.full((seqs + 1, *one), np.nan, np.float32)) for one in shapes]
+        memory = [ops.zeros((unused + seqs + 1, *one), np.float32) for one in shapes]
         weights = [ops.pack_vector(one.detach()) for one in self.weights]
-        committed = ops.upload(np.full(seqs + 1, 99, np.int32))
+        committed = ops.upload(np.full(unused + seqs + 1, 99, np.int32))
         plan = ops.zeros((seqs, len(StateColumn)), np.int32)
         results, done, block, others = [], 0, 0, 0
         while done < length:
@@ -50,7 +54,7 @@ class Layer:
             tables = (
                 [[seq, seq, 1] for seq in range(neighbours)] + [[neighbours, neighbours, count]],
                 [others] * neighbours + [done + count],
-                [[seq + 2] * 2 for seq in range(neighbours)] + [[source, block]],
+                np.add([[seq + 2] * 2 for seq in range(neighbours)] + [[source, block]], unused),
             )
             uploaded = [ops.upload(np.array(table, np.int32)) for table in tables]
             plan_states(ops, plan, *uploaded, committed, tail=tail)
@@ -131,16 +135,18 @@ def random_layer(case, op):
     return Layer(op, inputs, weights, out.shape[1], recent.shape[2], *shapes, **settings)
 
 
-def small_layer(name, length):
+def make_layer(name, length, sizes=(1, 2, 24, 40)):
     step = cases.Step(1, [cases.Line(length, 0, 0, 0, 0)])
     if name == "short_conv":
         return random_layer(cases.short_conv_case(step, 300), short_conv)
-    make = {"delta_rule": cases.delta_rule_case, "mamba2": cases.mamba2_case}[name]
-    return random_layer(
-        make(step, 1, 2, 24, 40), {"delta_rule": delta_rule, "mamba2": mamba2}[name]
-    )
+    if name == "delta_rule":
+        return random_layer(cases.delta_rule_case(step, *sizes), delta_rule)
+    return random_layer(cases.mamba2_case(step, *sizes), mamba2)
 
 
+# Groups, heads, key_dim and value_dim. The real ones are Qwen3.5's and Nemotron-H's.
+TINY = 1, 1, 16, 16
+REAL_SIZES = {"delta_rule": (16, 32, 128, 128), "mamba2": (8, 64, 128, 64)}
 NAMES = ["short_conv", "delta_rule", "mamba2"]
 
 
@@ -149,7 +155,7 @@ NAMES = ["short_conv", "delta_rule", "mamba2"]
 def test_on_the_cpu_no_bit_depends_on_steps_neighbours_or_threads(instruction_set, name):
     if instruction_set not in Kernels().usable_instruction_sets:
         pytest.skip(f"this processor has no {instruction_set}")
-    layer, platform, results = small_layer(name, 60), CpuPlatform(Kernels(instruction_set)), []
+    layer, platform, results = make_layer(name, 60), CpuPlatform(Kernels(instruction_set)), []
     for threads, tail, sizes in ((1, 1, [60]), (2, 1, [1]), (3, 4, [1, 2, 3, 4, 5, 23])):
         args = EngineArgs("unused", cpu_threads=threads)
         with closing(platform.create_ops(torch.float32, args)) as ops:
@@ -157,3 +163,39 @@ def test_on_the_cpu_no_bit_depends_on_steps_neighbours_or_threads(instruction_se
     expected = layer.run(ReferenceOps(torch.float32), 1, [60])
     np.testing.assert_allclose(results[0], expected, rtol=1e-5, atol=1e-5)
     np.testing.assert_array_equal(results[1:], results[:2])
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_deterministic_gpu_results_do_not_depend_on_steps_or_neighbours(rig, name):
+    if rig.name not in ("cuda", "interpreter"):
+        pytest.skip("for the Triton kernels")
+    launcher, is_real = rig.ops._launcher, rig.name == "cuda"
+    launcher.chip = replace(launcher.chip, deterministic=True)
+    layer = make_layer(name, 200, REAL_SIZES.get(name)) if is_real else make_layer(name, 18, TINY)
+    whole = layer.run(rig.ops, 3, [200], seed=2)
+    np.testing.assert_array_equal(layer.run(rig.ops, 3, [1, 4], neighbours=8 * is_real), whole)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(("tail", "neighbours"), [(1, 0), (1, 40), (17, 5)])
+def test_published_shapes_on_a_gpu(rig, name, tail, neighbours):
+    """The blocks in use lie more than 2**31 elements into their table."""
+    if rig.name != "cuda":
+        pytest.skip("too large")
+    layer = make_layer(name, 700, REAL_SIZES.get(name))
+    unused = 2**31 // math.prod(layer.state_shape or (2 + 2 * tail, layer.columns))
+    sizes = [1, 1, 1, tail, tail + 1, 17, 63, 64, 65, 200]
+    actual = layer.run(rig.ops, tail, sizes, neighbours=neighbours, unused=unused)
+    expected = layer.run(ReferenceOps(torch.float32), 1, [700])
+    # In runs of ten tokens: a norm magnifies the error of one whose terms happen to cancel.
+    error, size = (np.linalg.norm(a.reshape(70, -1), axis=1) for a in (actual - expected, expected))
+    assert (error / size).max() < rig.tolerance
+
+
+def test_a_state_may_outgrow_float16(rig):
+    if rig.name == "tpu":
+        pytest.skip("a TPU refuses recurrent layers")
+    case = cases.mamba2_case(cases.Step(1, [cases.Line(20, 9, 1, 0, 0)]), *TINY)
+    case.tensors[-2].mul_(1e6)
+    check_results(rig, mamba2, case, run_case(rig.ops, mamba2, case))

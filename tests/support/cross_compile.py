@@ -24,12 +24,13 @@ from paceline.conformance.experts import mixture
 from paceline.conformance.rig import Rig
 from paceline.models import find_model
 from paceline.models.loading.checkpoint import DummyCheckpoint
-from paceline.ops import add_branches, apply_gates, keep_columns
+from paceline.ops import add_branches, apply_gates, keep_columns, plan_states
 from paceline.platforms.gpu.launcher import Launcher
 from paceline.platforms.gpu.rocm import AmdLauncher, fp8_type
 from paceline.platforms.mixture import Routing
 from paceline.platforms.tensors import AttentionLayer, BatchShape
 from paceline.worker.rows import RowWriter
+from tests.support import scan_sweep
 from tests.support.chips import CHIPS, WITHOUT_FP8, AbsentDriver
 from tests.support.interpreter import InterpretedFnuzOps, InterpretedOps
 
@@ -135,6 +136,9 @@ def main(folder, quantization=None, target="sm_90", all=False):
         run_other_products(ops, has_fp8)
         narrowest = fp8_type(target) if has_fp8 else torch.bfloat16
         run_other_ops(ops, model.attention_specs[0], tables, narrowest)
+        plan_states(ops, *next(plan_states.cases()).tensors, tail=1)
+        for shape in ("qwen3.5 with 32 heads", "nemotron with 64 heads", "lfm2"):
+            scan_sweep.run_steps(ops, shape, scan_sweep.STEPS[1:])
 
 
 if __name__ == "__main__":

@@ -69,6 +69,9 @@ MIXED = Step(
     ],
     padding=2,
 )
+# So many lines that a GPU takes the tiles of a large batch.
+BATCH = Step(1, [Line(1, 7, 1, 0, 1)], padding=70)
+BATCH_OF_DRAFTS = Step(2, [Line(2, 7, 1, 0, 0)], padding=70)
 LONG = Step(1, [Line(200, 64, 1, 0, 0)])
 
 
@@ -182,6 +185,8 @@ def delta_rule() -> Iterator[Case]:
         yield delta_rule_case(step, 2, 4, 22, 19, width=3)
     for step in (ALONE, LONG):
         yield delta_rule_case(step, 1, 2, 128, 128)
+    for step in (BATCH, BATCH_OF_DRAFTS):
+        yield delta_rule_case(step, 2, 4, 128, 128)
 
     # A repeated token that is written at full strength and barely decays. Its keys are as far
     # from independent as can be, which ruins a chunk that is solved by a power series.
@@ -196,4 +201,4 @@ def mamba2() -> Iterator[Case]:
         yield mamba2_case(step, 2, 4, 22, 19, width=3, step_limits=(0.2, 1.5))
     for step in (ALONE, LONG):
         yield mamba2_case(step, 1, 3, 128, 64)
-    yield mamba2_case(ALONE, 1, 3, 128, 64, eps=None)
+    yield mamba2_case(BATCH, 1, 4, 128, 64, eps=None)

@@ -32,6 +32,7 @@ class AmdLauncher(Launcher):
     def run(self, kernel: Any, grid: tuple[int, ...], *args: Any, **settings: Any) -> None:
         # Each further stage keeps a copy of the tiles, in a quarter of Hopper's shared memory.
         settings["num_stages"] = min(settings.get("num_stages", 2), 2)
+        settings.pop("maxnreg", None)  # which only NVIDIA's compiler takes
         if self._is_cdna:
             settings["num_warps"] = max(settings.get("num_warps", 4) // 2, 1)  # of 64 threads
             settings["matrix_instr_nonkdim"] = 16

@@ -1,0 +1,61 @@
+"""Tiles of the recurrent kernels. `benchmarks/gpu/scans.py` times the choices."""
+
+from typing import NamedTuple
+
+import triton
+
+from paceline.platforms.gpu.kernels.scan_chunks import CHUNK
+from paceline.platforms.gpu.kernels.scan_tokens import Heads
+from paceline.platforms.gpu.launcher import Chip
+
+_HOPPER_SHARED_MEMORY = 200 * 1024
+
+
+class ScanTile(NamedTuple):
+    size: int  # a strip's columns; for a convolution, the rows
+    warps: int
+    stages: int = 1
+    registers: int | None = None  # the most that a thread may use
+
+    @property
+    def settings(self) -> dict[str, int | None]:
+        """For a launch. `stages` is for one loop, so the kernel takes it as a constant."""
+        return {"num_warps": self.warps, "num_stages": 1, "maxnreg": self.registers}
+
+
+def _is_large(chip: Chip) -> bool:
+    return chip.shared_memory >= _HOPPER_SHARED_MEMORY
+
+
+def for_tokens(chip: Chip, num_seqs: int, shape: Heads) -> ScanTile:
+    """Whole heads if there are enough of them, since each strip convolves the keys again."""
+    is_few = chip.deterministic or num_seqs * shape.heads < 0.9 * chip.num_processors
+    most = (4096 if is_few else 16384) // shape.key_tile
+    # No two threads may hold one element, or one could read what the other has written back.
+    strip = max(min(triton.next_power_of_2(shape.value_dim), most, 128), 16)
+    # With memory as fast as Hopper's, one program must load its state while another computes.
+    registers = 128 if _is_large(chip) else None
+    return ScanTile(strip, 8 if strip * shape.key_tile > 8192 else 4, registers=registers)
+
+
+def for_convolving(chip: Chip, shape: Heads) -> ScanTile:
+    return ScanTile(max(min(4096 // shape.key_tile, CHUNK.value), 1), 4)
+
+
+def for_solving(chip: Chip, shape: Heads) -> ScanTile:
+    return ScanTile(CHUNK.value, 4 if shape.key_tile <= 128 else 8)
+
+
+def for_chunks(chip: Chip, shape: Heads) -> ScanTile:
+    """The narrowest strip with which one sequence fits in one wave, and the stages that fit."""
+    strip, most = 16, (8192 if _is_large(chip) else 4096) // shape.key_tile
+    while strip < min(shape.value_dim, most, 64):
+        if shape.heads * -(-shape.value_dim // strip) <= chip.num_processors:
+            break
+        strip *= 2
+    stage_bytes = 2 * CHUNK.value * ((2 + shape.is_delta) * shape.key_tile + CHUNK.value + strip)
+    stages = (chip.shared_memory - 32 * 1024) // stage_bytes
+    warps = 4 if strip * shape.key_tile <= 4096 else 8
+    if not _is_large(chip):  # its products read their operands from registers, which holds a stage
+        stages, warps = stages + 1, 8
+    return ScanTile(strip, warps, max(min(stages, 3), 1))
