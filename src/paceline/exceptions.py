@@ -29,6 +29,10 @@ class ValidationError(PacelineError, ValueError):
         self.parameter = parameter
 
 
+class PromptTooLongError(ValidationError):
+    """A shorter prompt would be taken."""
+
+
 class EngineDeadError(PacelineError, RuntimeError):
     """The engine has stopped, through a shutdown or a failure."""
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Annotated, Any
 
 import msgspec
@@ -11,9 +11,10 @@ import msgspec
 from paceline import checks
 from paceline.checks import did_you_mean
 from paceline.console.units import format_bytes
-from paceline.exceptions import ValidationError
+from paceline.exceptions import PromptTooLongError, ValidationError
 from paceline.requests.memory import ThreadBudget, process_memory
-from paceline.text.conversation import read_messages, read_objects
+from paceline.text.conversation import read_objects
+from paceline.text.history import PROBE_TOOL, HistoryFitter
 from paceline.text.tokenizer import LONG_TEXT_CHARS, Tokenizer
 
 MAX_CACHE_SALT_CHARS = 1024
@@ -71,6 +72,7 @@ class PromptReader:
         self._max_model_len = max_model_len
         self._max_chars = max(_MIN_CHAR_LIMIT, _MAX_CHARS_PER_TOKEN * max_model_len)
         self._memory = ThreadBudget(process_memory() // 4)
+        self._fitter = lru_cache(maxsize=8)(self._new_fitter)
         token_id = Annotated[int, msgspec.Meta(ge=0, lt=vocab_size)]
         self._ids_type = msgspec.defstruct("Ids", [("ids", list[token_id])])
 
@@ -128,7 +130,7 @@ class PromptReader:
             return nullcontext()
         needed = sum(map(_utf8_length, texts)) * _TOKENIZING_BYTES_PER_BYTE
         if needed > self._memory.largest:
-            raise ValidationError(
+            raise PromptTooLongError(
                 f"Tokenizing the prompt could take {format_bytes(needed)}, and the limit is "
                 f"{format_bytes(self._memory.largest)}, a quarter of the memory. Shorten it.",
                 parameter="prompt",
@@ -182,7 +184,7 @@ class PromptReader:
         if not isinstance(text, str):
             raise checks.wrong(name, "text", text)
         if len(text) > self._max_chars:
-            raise ValidationError(
+            raise PromptTooLongError(
                 f"The model's maximum context length is {self._max_model_len} tokens, but the "
                 f"prompt has {len(text)} characters, over the limit of {self._max_chars}. "
                 "Shorten it.",
@@ -225,12 +227,20 @@ class PromptReader:
         variables |= {"tools": tools, "documents": documents}
         text = tokenizer.render(
             source,
-            read_messages(messages, "'developer'" in source or '"developer"' in source),
+            self._fitter(source, bool(tools)).fit(messages),
             checks.flag("add_generation_prompt", options.add_generation_prompt),
             checks.flag("continue_final_message", options.continue_final_message),
             variables,
         )
         return self.check_text("messages", text)
+
+    def _new_fitter(self, source: str, has_tools: bool) -> HistoryFitter:
+        tokenizer = self.tokenizer_for("messages")
+        variables = {"tools": [PROBE_TOOL] if has_tools else None, "documents": None}
+        return HistoryFitter(
+            lambda messages: tokenizer.render(source, messages, True, False, variables),
+            knows_developer="'developer'" in source or '"developer"' in source,
+        )
 
 
 def _utf8_length(text: str) -> int:
@@ -284,7 +294,7 @@ def empty_prompt() -> ValidationError:
 
 
 def too_long(length: int | str, max_model_len: int, parameter: str = "prompt") -> ValidationError:
-    return ValidationError(
+    return PromptTooLongError(
         f"The model's maximum context length is {max_model_len} tokens, output included, but the "
         f"prompt has {length}. Shorten it, set truncate_prompt_tokens, or raise max_model_len.",
         parameter=parameter,

@@ -8,6 +8,8 @@ from paceline import checks
 from paceline.exceptions import ValidationError
 
 MAX_MESSAGES = 65536
+CUSTOM_INPUT = "input"  # the one argument of the function that stands for a custom tool
+_UNPARSED = "unparsed_arguments"
 _TEXT_PARTS = {
     "text": "text",
     "input_text": "text",
@@ -51,6 +53,12 @@ def _message(where: str, given: Any, knows_developer: bool) -> dict[str, Any]:
         raise _wrong(f"{where}.role", "a role such as 'user'", role)
     if role == "developer" and not knows_developer:
         message["role"] = "system"
+    if role == "function":  # the older form of a tool's result, as `function_call` is of a call
+        role = message["role"] = "tool"
+        message.setdefault("tool_call_id", message.get("name", ""))
+    if isinstance(older := message.pop("function_call", None), Mapping):
+        call = {"id": older.get("name"), "type": "function", "function": older}
+        message.setdefault("tool_calls", [call])
     if "content" not in message and role not in ("assistant", "tool"):
         raise _wrong(f"{where}.content", "text", None)
     message["content"] = _content(f"{where}.content", message.get("content", ""))
@@ -91,17 +99,26 @@ def _part(where: str, part: Any) -> str:
 
 
 def _tool_call(where: str, call: Any) -> dict[str, Any]:
-    """OpenAI sends arguments as JSON text, and templates expect the object."""
-    function = call.get("function") if isinstance(call, Mapping) else None
-    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise _wrong(f"Each of {where}", "an object with a function that has a name", call)
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError):
-            raise _wrong(f"The arguments in {where}", "valid JSON", arguments) from None
-    return {**call, "function": {**function, "arguments": arguments}}
+    """A call of a custom tool becomes one of a function, which is all that templates know."""
+    match call:
+        case {"custom": {"name": str(name), "input": str(text)}}:
+            function = {"name": name, "arguments": {CUSTOM_INPUT: text}}
+            return {"id": call.get("id"), "type": "function", "function": function}
+        case {"function": {"name": str()} as function}:
+            arguments = _arguments(function.get("arguments"))
+            return {**call, "function": {**function, "arguments": arguments}}
+    raise _wrong(f"Each of {where}", "an object with a function that has a name", call)
+
+
+def _arguments(given: Any) -> Any:
+    """OpenAI sends JSON text, and templates expect the object. A call that was cut has none."""
+    if not isinstance(given, str):
+        return given or {}
+    try:
+        arguments = json.loads(given.strip() or "{}")
+    except (ValueError, RecursionError):
+        arguments = given
+    return arguments if isinstance(arguments, dict) else {_UNPARSED: given}
 
 
 def _wrong(subject: str, expected: str, value: object) -> ValidationError:

@@ -1,6 +1,5 @@
 """A conversation as token ids, by mistral-common's rules."""
 
-import hashlib
 import json
 from typing import Any
 
@@ -9,8 +8,7 @@ from mistral_common.tokens.tokenizers.base import TokenizerVersion
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
 from paceline.exceptions import ValidationError
-
-CALL_ID_CHARS = 9
+from paceline.text.history import short_call_id
 
 
 def encode(
@@ -50,7 +48,7 @@ def _fitted(given: dict[str, Any], version: TokenizerVersion, can_think: bool) -
         message.pop("reasoning", None)
         message.pop("reasoning_content", None)
     if "tool_call_id" in message:
-        message["tool_call_id"] = _call_id(message["tool_call_id"])
+        message["tool_call_id"] = short_call_id(message["tool_call_id"])
     if calls := message.get("tool_calls"):
         message["tool_calls"] = [_call(call) for call in calls]
         if version < TokenizerVersion.v7 or not message.get("content"):
@@ -63,14 +61,6 @@ def _call(call: dict[str, Any]) -> dict[str, Any]:
     arguments = function.get("arguments") or {}
     text = arguments if isinstance(arguments, str) else json.dumps(arguments)
     return {
-        "id": _call_id(call.get("id")),
+        "id": short_call_id(call.get("id")),
         "function": {"name": function["name"], "arguments": text},
     }
-
-
-def _call_id(given: Any) -> str:
-    """The same id always gives the same one, so that a call and its result still pair."""
-    text = str(given)
-    if len(text) == CALL_ID_CHARS and text.isascii() and text.isalnum():
-        return text
-    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:CALL_ID_CHARS]
