@@ -48,10 +48,7 @@ def tight(smollm, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tight")
     _write_other_layout(smollm, folder)
     (folder / "flags.yaml").write_text(TIGHT_CONFIG)
-    env = {
-        "VLLM_ENABLE_RESPONSES_API_STORE": "1",
-        "VLLM_SERVER_DEV_MODE": "1",
-    }
+    env = {"VLLM_SERVER_DEV_MODE": "1"}
     with serving(
         folder, folder, "--config", folder / "flags.yaml", env=env, key="s3cret"
     ) as server:
@@ -62,7 +59,7 @@ def tight(smollm, tmp_path_factory):
 def toy(smollm, tmp_path_factory):
     flags = [*TOY_FLAGS, "--max-model-len=96", "--logprobs-mode=processed_logits"]
     flags += ["--override-generation-config", '{"max_new_tokens": 3}']
-    flags += ["--enable-responses-store", "--enable-dev-routes", "--scheduling-policy=priority"]
+    flags += ["--enable-dev-routes", "--scheduling-policy=priority"]
     flags += ["--tool-call-parser=hermes", "--reasoning-parser=qwen3", "--enable-auto-tool-choice"]
     env = {"VLLM_API_KEY": "toy"}
     with serving(tmp_path_factory.mktemp("toy"), smollm, *flags, env=env, key="toy") as server:
@@ -74,7 +71,7 @@ def agent(smollm, tmp_path_factory):
     """The real model with a template for tools and reasoning, from which the parsers are chosen."""
     flags = ["--chat-template", Path(__file__).with_name("agent.jinja"), "--enable-log-requests"]
     flags += ["--served-model-name=agent", "--override-generation-config.temperature=0"]
-    flags += ["--enable-responses-store", "--trust-request-chat-template"]
+    flags += ["--trust-request-chat-template"]
     flags += ["--exclude-tools-when-tool-choice-none", "--max-model-len=768"]
     with serving(tmp_path_factory.mktemp("agent"), smollm, *flags) as server:
         yield server

@@ -8,6 +8,7 @@ from tests.server.launch import HELLO
 
 GREEDY = {"extra_body": {"temperature": 0}}
 REQUEST = {"model": "tight", "messages": HELLO, "max_tokens": 20, **GREEDY}
+SEARCH = {"name": "web_search", "type": "web_search_20250305"}
 
 
 @pytest.fixture(scope="module")
@@ -72,8 +73,9 @@ def test_a_history_counts_as_its_chat_equivalent(messages, tight):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"tools": [{"name": "web_search", "type": "web_search_20250305"}]}, "tools"),
-        ({"thinking": {"type": "enabled", "budget_tokens": 1024}}, "--reasoning-parser"),
+        ({"tools": [SEARCH], "tool_choice": {"type": "tool", "name": "web_search"}}, "tool_choice"),
+        ({"tools": [SEARCH], "tool_choice": {"type": "any"}}, "web_search_20250305"),
+        ({"extra_body": {"thread": {"type": "continue", "previous_message_id": "m"}}}, "thread"),
         ({"container": "c"}, "container"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "image"),
         ({"messages": [], "system": "Hi"}, "messages"),

@@ -73,9 +73,9 @@ FIELDS = [
         CHAT,
         Fields(
             {"messages": HELLO},
-            "role content name tool_call_id tool_calls reasoning refusal tools task",
-            "audio function_call",
-            "annotations",
+            "role content name tool_call_id tool_calls reasoning refusal tools task function_call",
+            "",
+            "annotations audio",
             ("messages", 0),
         ),
     ),
@@ -96,21 +96,20 @@ FIELDS = [
             + QUEUE
             + """background include input instructions max_output_tokens metadata
             parallel_tool_calls previous_response_id reasoning include_reasoning store stream text
-            tool_choice tools top_logprobs vllm_xargs chat_template_kwargs""",
-            TRANSFER + MEDIA + "watermarking max_tool_calls prompt truncation "
+            tool_choice tools top_logprobs vllm_xargs chat_template_kwargs truncation""",
+            TRANSFER + MEDIA + "watermarking prompt "
             "enable_response_messages previous_input_messages",
             RENDER + "service_tier user prompt_cache_key prompt_cache_options "
-            "prompt_cache_retention safety_identifier session_id",
+            "prompt_cache_retention safety_identifier session_id max_tool_calls",
         ),
     ),
     (
         RESPONSES,
         Fields(
             {"input": HELLO},
-            "type role content call_id name arguments output summary encrypted_content",
-            "namespace",
+            "type role content call_id name arguments output summary encrypted_content namespace "
             "id status",
-            ("input", 0),
+            within=("input", 0),
         ),
     ),
     (
@@ -281,13 +280,6 @@ def test_keys_of_a_message_reach_the_template(tight):
 
 def test_documents_that_the_template_would_drop_are_refused(toy):
     assert toy.refusal(CHAT, messages=HELLO, documents=[{"text": "a"}])["param"] == "documents"
-
-
-def test_reasoning_that_cannot_be_read_is_refused(toy):
-    item = {"type": "reasoning", "summary": [], "encrypted_content": "abc"}
-    assert "encrypted_content" in toy.refusal(RESPONSES, input=[item, *HELLO])["message"]
-    item["summary"] = [{"type": "summary_text", "text": "Think."}]
-    toy.post(RESPONSES, input=[item, *HELLO], max_output_tokens=1)
 
 
 def test_generate_returns_the_prompts_ids(toy):

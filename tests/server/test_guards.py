@@ -23,11 +23,18 @@ INPUTS = {
 
 def test_the_key_guards_every_route_but_probes_and_metrics(tight):
     paths = tight.http.get("/openapi.json").json()["paths"]
-    assert len(paths) == 23
+    assert len(paths) == 27
     with httpx.Client(base_url=tight.url, trust_env=False) as stranger:
         for path, operations in paths.items():
             for method, operation in operations.items():
-                is_public = path in ("/health", "/ready", "/live", "/ping", "/metrics")
+                is_public = path in (
+                    "/health",
+                    "/ready",
+                    "/live",
+                    "/ping",
+                    "/metrics",
+                    "/api/hello",
+                )
                 assert ("security" in operation) != is_public
                 for headers in ({}, {"authorization": "Bearer s3cre"}, {"x-api-key": b"\xff"}):
                     reply = stranger.request(method, path, headers=headers)
@@ -64,9 +71,9 @@ def test_only_loopback_is_bound_and_torch_is_never_loaded(server):
         (COMPLETIONS, {"logprob_token_ids": [5]}),
         (COMPLETIONS, {"prompt_logprobs": 1, "stream": True}),
         (COMPLETIONS, {"prompt": ["Hi", 5]}),
-        ("/v1/responses", {"tools": [{"type": "web_search"}]}),
-        ("/v1/responses", {"reasoning": {"effort": "low"}}),
-        ("/v1/responses", {"reasoning": {"summary": "detailed"}}),
+        ("/v1/responses", {"tool_choice": {"type": "web_search"}}),
+        ("/v1/responses", {"tools": [{"type": "functoin", "name": "f", "parameters": {}}]}),
+        ("/v1/responses", {"conversation": "conv_1"}),
         ("/inference/v1/generate", {"sampling_params": {"use_beam_search": True}}),
         ("/inference/v1/generate", {"output_mode": "derender"}),
     ],

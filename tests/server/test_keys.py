@@ -84,5 +84,5 @@ def test_cached_prefixes_are_apart(tight, path):
 def test_every_route_that_runs_the_model_takes_a_salt():
     """A key's prefixes are kept apart through this field, on pooling routes too."""
     for route in model_routes():
-        if route.task and route.request and not route.path.endswith("count_tokens"):
+        if route.task and route.request and not route.path.endswith("_tokens"):
             assert "cache_salt" in route.request.__struct_fields__, route.path

@@ -117,9 +117,3 @@ def test_messages(agent_anthropic, thought):
         assert message.stop_reason == "end_turn"
     thinking["display"] = "omitted"
     assert [block.type for block in agent_anthropic.messages.create(**request).content] == ["text"]
-
-
-def test_a_model_that_does_not_reason_is_not_asked_to(server):
-    error = server.refusal(CHAT, messages=HELLO, reasoning_effort="low")
-    assert error["param"] == "reasoning_effort" and "--reasoning-parser" in error["message"]
-    assert "Paris" in server.chat(reasoning_effort="none")["choices"][0]["message"]["content"]

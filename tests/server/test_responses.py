@@ -3,10 +3,10 @@
 import openai
 import psutil
 import pytest
-from openai.types.responses import Response, ResponseStreamEvent
+from openai.types.responses import Response, ResponseItemList, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from tests.server.launch import HELLO, wait_for
+from tests.server.launch import HELLO, TOY_FLAGS, serving, wait_for
 
 QUESTION = HELLO[0]["content"]
 
@@ -55,12 +55,68 @@ def test_items_count_as_their_chat_equivalent(client, server, smollm):
     assert response.usage.input_tokens == server.post("/tokenize", messages=as_chat)["count"]
 
 
-@pytest.mark.parametrize(
-    "field", [{"store": True}, {"background": True}, {"previous_response_id": "x"}]
-)
-def test_storage_is_refused_unless_enabled(server, field):
-    error = server.refusal("/v1/responses", input="Hi", **field)
-    assert error["param"] in field and "--enable-responses-store" in error["message"]
+def test_with_the_store_off_only_what_needs_it_is_refused(smollm, tmp_path):
+    env = {"VLLM_ENABLE_RESPONSES_API_STORE": "0"}
+    with serving(tmp_path, smollm, *TOY_FLAGS, "--max-model-len=64", env=env) as server:
+        response = server.post("/v1/responses", input="Hi", store=True, max_output_tokens=1)
+        assert response["store"] is False and "`store` has no effect" in server.log()
+        assert server.http.get(f"/v1/responses/{response['id']}").status_code == 404
+        for field in {"background": True}, {"previous_response_id": "x"}, {"input": [{"id": "x"}]}:
+            error = server.refusal("/v1/responses", **{"input": "Hi"} | field)
+            assert error["param"] in field and "--enable-responses-store" in error["message"]
+
+
+def test_with_no_key_an_id_that_others_could_guess_is_stored_only_on_request(server):
+    def is_stored(**fields):
+        response = server.post("/v1/responses", input="Hi", max_output_tokens=1, **fields)
+        return server.http.get(f"/v1/responses/{response['id']}").status_code == 200
+
+    assert is_stored() and not is_stored(request_id="1") and is_stored(request_id="2", store=True)
+
+
+def test_items_are_referred_to_counted_listed_and_deleted(stored, tight):
+    request = {"model": "tight", "max_output_tokens": 2, "temperature": 0}
+    first = stored.create(input=QUESTION, **request)
+    spelled = [*HELLO, {"role": "assistant", "content": first.output_text}, *HELLO]
+    referring = [*HELLO, {"type": "item_reference", "id": first.output[0].id}, *HELLO]
+    second = stored.create(input=referring, **request)
+    counts = [
+        stored.input_tokens.count(input=spelled).input_tokens,
+        stored.input_tokens.count(input=[*HELLO, {"id": first.output[0].id}, *HELLO]).input_tokens,
+        stored.input_tokens.count(input=QUESTION, previous_response_id=first.id).input_tokens,
+    ]
+    assert counts == [second.usage.input_tokens] * 3
+
+    ResponseItemList.model_validate(stored.input_items.list(second.id).to_dict())
+    listed = stored.input_items.list(second.id, limit=2, order="asc")
+    assert [item.content[0].text for item in listed] == [m["content"] for m in spelled]
+
+    other = {"authorization": "Bearer other"}
+    assert (
+        tight.http.post("/v1/responses", json={"input": referring}, headers=other).status_code
+        == 404
+    )
+    assert tight.http.delete(f"/v1/responses/{first.id}", headers=other).status_code == 404
+    stored.delete(first.id)
+    for use in stored.retrieve, stored.delete, lambda _: stored.create(input=referring, **request):
+        with pytest.raises(openai.NotFoundError):
+            use(first.id)
+
+
+def test_a_deleted_background_response_ends_and_stays_gone(stored, tight):
+    response = stored.create(input="Hi", background=True, extra_body={"ignore_eos": True})
+    stored.delete(response.id)
+    wait_for(tight.is_idle)
+    assert tight.http.get(f"/v1/responses/{response.id}").status_code == 404
+
+
+def test_a_short_request_cannot_name_more_than_a_body_holds(toy):
+    padding = [{"type": "reasoning", "encrypted_content": "x" * 9 * 2**20}, *HELLO]
+    request = {"input": padding, "max_output_tokens": 1}
+    first = toy.post("/v1/responses", **request)
+    second = toy.post("/v1/responses", **request, previous_response_id=first["id"])
+    error = toy.refusal("/v1/responses", input="Hi", previous_response_id=second["id"])
+    assert "16,777,216 bytes" in error["message"]
 
 
 def test_a_stored_response_can_be_fetched_and_continued(stored, tight):
@@ -95,8 +151,12 @@ def test_background_responses_finish_or_are_cancelled(stored, tight):
 
 def test_old_responses_make_way_for_new_ones(toy):
     padding = {"metadata": {"padding": "x" * 15 * 2**20}, "max_output_tokens": 1}
-    ids = [toy.post("/v1/responses", input="Hi", **padding)["id"] for _ in range(5)]
+    first = toy.post("/v1/responses", input="Hi", **padding)
+    referring = [*HELLO, {"id": first["output"][0]["id"]}]
+    ids = [first["id"]]
+    ids += [toy.post("/v1/responses", input=referring, **padding)["id"] for _ in range(4)]
     assert [toy.http.get(f"/v1/responses/{id}").status_code for id in ids[:2]] == [404, 200]
+    toy.post("/v1/responses/input_tokens", input=referring)  # an item that is in use stays
 
 
 def test_stored_responses_take_about_their_size_as_json(toy):

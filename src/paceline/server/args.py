@@ -112,8 +112,8 @@ class ServerArgs(ServiceArgs):
     )
     shutdown_timeout: int = option(25, "Seconds that open requests get to finish on shutdown.")
     enable_responses_store: bool = option(
-        False,
-        "Keep /v1/responses results in memory, for retrieval and previous_response_id.",
+        True,
+        "Keep recent /v1/responses results in memory, for later requests to refer to.",
         env=("VLLM_ENABLE_RESPONSES_API_STORE",),
     )
     allow_runtime_lora_updating: bool = option(

@@ -35,7 +35,7 @@ def describe(routes: Sequence[Route], *, root_path: str, needs_key: bool) -> dic
             operation["security"] = [{name: []} for name in _KEY_SCHEMES]
             refusal = {"description": "No valid API key.", "content": content[Unauthorized]}
             operation["responses"]["401"] = refusal
-        paths.setdefault(route.path, {})[route.method.lower()] = operation
+        paths.setdefault(route.path.replace(":path}", "}"), {})[route.method.lower()] = operation
     return {
         "openapi": "3.1.0",
         "info": {"title": "paceline", "version": __version__, "description": _DESCRIPTION},
@@ -56,7 +56,7 @@ def _operation(route: Route, content: dict[type, dict[str, Any]]) -> dict[str, A
     failures["408"] = "The body stopped coming."
     failures["503"] = "The queue is full, or the engine has stopped. See Retry-After."
     operation: dict[str, Any] = {"summary": route.summary}
-    if names := re.findall(r"{(\w+)}", route.path):
+    if names := re.findall(r"{(\w+)", route.path):
         operation["parameters"] = [
             {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
             for name in names
@@ -70,6 +70,8 @@ def _operation(route: Route, content: dict[type, dict[str, Any]]) -> dict[str, A
     if route.refusals:
         refused = ", ".join(f"`{name}`" for name in route.refusals)
         operation["description"] = f"Not supported, and refused with 400: {refused}."
+        if unused := ", ".join(f"`{name}`" for name in route.preferences):
+            operation["description"] += f" Accepted, with no effect: {unused}."
 
     operation["responses"] = {"200": {"description": "Success.", "content": success}} | {
         status: {"description": meaning, "content": content[route.errors.schema]}

@@ -13,7 +13,7 @@ from paceline.server.errors import OPENAI_ERRORS, ErrorStyle
 from paceline.server.keys import tenant_salt
 from paceline.server.service import Call, Service
 from paceline.server.sse import Events
-from paceline.server.unsupported import Refusals
+from paceline.server.unsupported import Preferences, Refusals, note_preferences
 
 
 class Document(NamedTuple):
@@ -38,6 +38,7 @@ class Route:
     request: type[Struct] | None = None
     response: type[Struct] | str | None = None  # a JSON shape, another media type, or no body
     refusals: Refusals = field(default_factory=dict)
+    preferences: Preferences = field(default_factory=dict)
     our_names: Mapping[str, str] = field(default_factory=dict)  # for parameters in engine errors
     errors: ErrorStyle = OPENAI_ERRORS
     public: bool = False  # served without the API key
@@ -52,6 +53,7 @@ class Route:
         if not self.suits(call.service):
             raise wrong_task(str(self.task))
         request = parse(body, self.request, self.refusals)
+        note_preferences(body, self.preferences)
         call.adapter = call.service.find_model(getattr(request, "model", None))
         try:
             if call.tenant is not None and hasattr(request, "cache_salt"):

@@ -53,7 +53,9 @@ class Service:
         self._queue_limit = queue_limit
         # A request reserves from each once, in this order, so that waiting cannot deadlock.
         share = process_memory() // 8
-        self.body_memory, self.reply_memory = MemoryBudget(share), MemoryBudget(share)
+        self.body_memory = MemoryBudget(share)
+        self.recall_memory = MemoryBudget(share // 2)  # for stored items, once they are parsed
+        self.reply_memory = MemoryBudget(share)
 
     async def load_adapters(self) -> None:
         """Those that the options name. A bad one raises ValidationError."""
@@ -133,7 +135,13 @@ class Call:
 
     async def read_body(self, data: bytes | bytearray) -> dict[str, Any]:
         """Parse JSON once there is memory for it. The largest bodies are answered one at a time."""
-        budget = self.service.body_memory
+        return await self._read(data, self.service.body_memory)
+
+    async def read_stored(self, data: bytes) -> dict[str, Any]:
+        """The same for JSON that the body names. A call may do this once."""
+        return await self._read(data, self.service.recall_memory)
+
+    async def _read(self, data: bytes | bytearray, budget: MemoryBudget) -> dict[str, Any]:
         needed = min(footprint.body_bytes(data), budget.largest)
         self._reservations.callback(await budget.reserve(needed))
         return decode_object(data)

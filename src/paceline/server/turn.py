@@ -19,10 +19,11 @@ from paceline.server.constraints import Constraint
 from paceline.server.errors import ApiError
 from paceline.server.fields import Effort, GenerationRequest, given
 from paceline.server.generation import Generation
+from paceline.server.notes import note_once
 from paceline.server.service import Call, Service
+from paceline.server.tools import function_choice, held_tools, shown_tools, tools_with_grammars
 from paceline.server.transcript import Transcript
 from paceline.text.reply import ReasoningState, ReplyFormat, ReplyPlan
-from paceline.text.reply.tools import MAX_NAME_CHARS
 
 HISTORY = Meta(max_length=limits.MAX_MESSAGES)
 
@@ -42,31 +43,13 @@ class Message(TypedDict, total=False):
     tool_calls: list[dict[str, Any]] | None
     tool_call_id: str | None
     refusal: str | None
+    function_call: dict[str, Any] | None
     # Some templates read these two.
     tools: list[dict[str, Any]] | None
     task: str | None
 
 
 Messages = Annotated[list[Message], HISTORY]
-
-# Tools reach the template as they were sent, and `ReplyPlan` checks them. These describe them.
-_NAME = {"pattern": r"^[A-Za-z0-9_.:/@-]+$", "maxLength": MAX_NAME_CHARS}
-_FUNCTION = {
-    "type": "object",
-    "required": ["name"],
-    "properties": {
-        "name": {"type": "string", **_NAME},
-        "description": {"type": ["string", "null"]},
-        "parameters": {"type": ["object", "null"]},
-        "strict": {"type": ["boolean", "null"]},
-    },
-}
-_TOOL = {
-    "required": ["function"],
-    "properties": {"type": {"const": "function"}, "function": _FUNCTION},
-}
-ToolName = Annotated[str, Meta(extra_json_schema=_NAME)]
-ChatTool = Annotated[dict[str, Any], Meta(extra_json_schema=_TOOL)]
 
 
 @dataclass
@@ -107,19 +90,6 @@ class StartedTurn:
     new_transcript: Callable[[], Transcript]  # one for each sample
 
 
-def tool_call(call_id: str, name: str, arguments: str) -> dict[str, Any]:
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-def function_tool(name: str, description: str | None, schema: Any, **flags: bool | None) -> Any:
-    function = {"name": name, "description": description or "", "parameters": schema or {}}
-    return {"type": "function", "function": function | given(**flags)}
-
-
-def named_choice(name: str | None) -> dict[str, Any]:
-    return {"type": "function", "function": {"name": name}}
-
-
 async def render_turn(service: Service, turn: Turn, *, must_fit: bool = False) -> TokensPrompt:
     args = service.args
     if turn.chat_template and not args.trust_request_chat_template:
@@ -139,7 +109,7 @@ async def render_turn(service: Service, turn: Turn, *, must_fit: bool = False) -
         if opens_reply is None
         else opens_reply,
         continue_final_message=turn.continue_final_message,
-        tools=None if hides_tools else turn.tools or None,
+        tools=None if hides_tools else shown_tools(turn.tools) or None,
         documents=turn.documents,
         chat_template_kwargs=dict(args.default_chat_template_kwargs or {})
         | thinking
@@ -188,10 +158,9 @@ async def start_turn(
 
 def _reasoning_settings(turn: Turn, reply_format: ReplyFormat, prompt: str) -> dict[str, Any]:
     if turn.thinks() and reply_format.reasoning is None:
-        raise ValidationError(
-            "The request asks for reasoning, and the model's chat template shows none. Leave that "
-            "out, or start the server with --reasoning-parser.",
-            parameter="reasoning_effort",
+        note_once(
+            "A request asks for reasoning, and the model's chat template shows none. If the model "
+            "does reason, start the server with --reasoning-parser."
         )
     if turn.thinks() is False and reply_format.reasoning_state(prompt) is not ReasoningState.CLOSED:
         return {"thinking_token_budget": 0}  # the template has no switch for it
@@ -204,8 +173,8 @@ def _plan(
     """With the reply's constraint, and perhaps a looser one in case no backend can enforce it."""
     plan = ReplyPlan(
         reply_format,
-        turn.tools,
-        turn.tool_choice,
+        held_tools(turn.tools),
+        function_choice(turn.tool_choice),
         turn.parallel_tool_calls,
         service.has_structural_tags,
     )
@@ -219,6 +188,11 @@ def _plan(
     if asked and is_for_all_text and plan.use.is_forced:
         raise ValidationError(
             f"`{asked.field}` and `tool_choice` both constrain the reply. Leave one out.",
+            parameter=asked.field,
+        )
+    if asked and is_for_all_text and tools_with_grammars(turn.tools) & plan.use.tools.keys():
+        raise ValidationError(
+            f"`{asked.field}` and a tool's grammar both constrain the reply. Leave one out.",
             parameter=asked.field,
         )
     if is_for_all_text or not plan.use.tools:

@@ -1,9 +1,14 @@
-"""Request fields that we know and cannot honour. They are refused by name, never ignored."""
+"""Request fields that we know and cannot honour.
+
+One is refused by name if going on would give the caller something other than what it asked for. A
+preference or an offer is accepted, and the log says once that it has no effect.
+"""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from paceline.server.errors import ApiError
+from paceline.server.notes import note_unused
 
 
 class Unsupported(NamedTuple):
@@ -13,9 +18,9 @@ class Unsupported(NamedTuple):
 
 
 Refusals = Mapping[str, Unsupported]  # by field; dots lead into objects, and lists of objects
+Preferences = Mapping[str, tuple[Any, ...]]  # the same, to the values that hold here anyway
 
 _TEXT_ONLY = Unsupported("input or output other than text")
-_SUMMARY = Unsupported("a summary of the reasoning", ("auto",))
 _HOSTED = Unsupported("this hosted service")
 _TRANSFER = Unsupported("cache transfer between servers")
 _SOME_PROMPT_SCORES = Unsupported("a part of the prompt logprobs")
@@ -55,11 +60,7 @@ _SAMPLING: Refusals = {
     "routed_experts_prompt_start": Unsupported("a report of the experts chosen", (0,)),
 }
 
-CONVERSATION: Refusals = {
-    **_MEDIA,
-    "messages.audio": _TEXT_ONLY,
-    "messages.function_call": _replaced("tool_calls"),
-}
+CONVERSATION = _MEDIA
 
 COMPLETIONS: Refusals = {
     **_SAMPLING,
@@ -74,32 +75,36 @@ CHAT: Refusals = {
     "function_call": _replaced("tool_choice", "none"),
     "audio": _TEXT_ONLY,
     "modalities": _TEXT_ONLY._replace(harmless=(["text"],)),
-    "verbosity": Unsupported("a verbosity setting", ("medium",)),
-    "store": Unsupported("storing chat completions", (False,)),
     "moderation": _HOSTED,
-    "web_search_options": _HOSTED,
+    "web_search_options": _HOSTED,  # unlike a listed tool, this makes the vendor search
 }
+
+CHAT_PREFERENCES: Preferences = {"verbosity": ("medium",), "store": (False,), "messages.audio": ()}
 
 RESPONSES: Refusals = {
     **_SAMPLING,
     **_MEDIA,
-    "text.verbosity": CHAT["verbosity"],
-    "reasoning.summary": _SUMMARY,
-    "reasoning.generate_summary": _SUMMARY,
-    "reasoning.context": Unsupported("choosing which earlier reasoning is read", ("auto",)),
-    "reasoning.mode": Unsupported("another mode of reasoning", ("standard",)),
-    "input.namespace": Unsupported("a namespace of tools"),
     "n": Unsupported("several samples in one response", (1,)),
     "prompt_logprobs": Unsupported("prompt logprobs in a response"),
     "prompt_cache_options.prewarm": Unsupported("filling the cache without a reply", (False,)),
     "enable_response_messages": Unsupported("the model's raw messages", (False,)),
     "previous_input_messages": Unsupported("raw messages", instead="input"),
-    "max_tool_calls": _HOSTED,
-    "truncation": Unsupported("dropping input to fit the context", ("disabled",)),
-    "context_management": _HOSTED,
     "conversation": _HOSTED,
     "moderation": _HOSTED,
     "prompt": _HOSTED,
+}
+
+RESPONSES_PREFERENCES: Preferences = {
+    "text.verbosity": ("medium",),
+    "reasoning.summary": (),
+    "reasoning.generate_summary": (),
+    "reasoning.context": ("auto",),
+    "reasoning.mode": ("standard",),
+    "reasoning.experimental": (),
+    "max_tool_calls": (),  # it counts only those of hosted tools
+    "context_management": (),
+    "multi_agent": (),
+    "personality": (),
 }
 
 MESSAGES: Refusals = {
@@ -108,10 +113,20 @@ MESSAGES: Refusals = {
         ["structured_outputs", "response_format", *(n for n in _SAMPLING if "guided" in n)],
         Unsupported("another API's constraint", instead="output_config.format"),
     ),
-    "tools.input_examples": Unsupported("examples beside a tool's description"),
     "container": _HOSTED,
-    "context_management": _HOSTED,
-    "mcp_servers": _HOSTED,
+    "compaction": Unsupported("a summary in place of a reply"),
+    "thread.previous_message_id": Unsupported("a conversation that the server holds"),
+}
+
+MESSAGES_PREFERENCES: Preferences = {
+    "context_management": (),
+    "mcp_servers": (),
+    "output_config.task_budget": (),
+    "speed": ("standard",),
+    "fallbacks": (),
+    "resumption": ({"type": "disabled"},),
+    "server_timeout_minutes": (),
+    "thread": (),
 }
 
 GENERATE: Refusals = {
@@ -160,14 +175,24 @@ LOAD_ADAPTER: Refusals = {"is_3d_lora_weight": Unsupported("an adapter on expert
 
 def refuse_unsupported(body: dict[str, Any], refusals: Refusals) -> None:
     for path, (feature, harmless, instead) in refusals.items():
-        if path.partition(".")[0] not in body:
-            continue
-        if any(value not in (None, [], {}, *harmless) for value in _values_at(body, path)):
+        if _asks(body, path, harmless):
             cure = f"Leave it out or set it to {harmless[0]!r}" if harmless else "Leave it out"
             cure = f"Use `{instead}`" if instead else cure
             raise ApiError(
                 400, f"`{path}` asks for {feature}, which is not supported. {cure}.", path
             )
+
+
+def note_preferences(body: dict[str, Any], preferences: Preferences) -> None:
+    for path, harmless in preferences.items():
+        if _asks(body, path, harmless):
+            note_unused(path)
+
+
+def _asks(body: dict[str, Any], path: str, harmless: tuple[Any, ...]) -> bool:
+    if path.partition(".")[0] not in body:
+        return False
+    return any(value not in (None, [], {}, *harmless) for value in _values_at(body, path))
 
 
 def _values_at(body: dict[str, Any], path: str) -> list[Any]:

@@ -20,9 +20,11 @@ from paceline.server.logprobs import (
 from paceline.server.route import Route
 from paceline.server.service import Call
 from paceline.server.sse import DONE, Events, data_event, event_parts
-from paceline.server.transcript import Step, Transcript
-from paceline.server.turn import ChatTool, Messages, StartedTurn, Turn, start_turn
+from paceline.server.tools import ChatTool, InputReader, custom_input, custom_names
+from paceline.server.transcript import Part, Step, Transcript
+from paceline.server.turn import Messages, StartedTurn, Turn, start_turn
 from paceline.server.usage import Usage, UsageReport
+from paceline.text.reply import CallStart
 
 _ROLE = "assistant"
 
@@ -80,11 +82,21 @@ class ToolCall(Struct, tag="function"):
     function: Function
 
 
+class Custom(Struct, omit_defaults=True):
+    input: str
+    name: str | None = None  # in a stream, only at first
+
+
+class CustomCall(Struct, tag="custom"):
+    id: str
+    custom: Custom
+
+
 class ChatMessage(Struct, omit_defaults=True):
     role: str
     content: str | None
     reasoning: str | None
-    tool_calls: list[ToolCall] | None = None
+    tool_calls: list[ToolCall | CustomCall] | None = None
 
 
 class ChatChoice(Struct):
@@ -116,9 +128,10 @@ class CallDelta(Struct, omit_defaults=True):
     """Only a call's first delta has its id, type and name."""
 
     index: int
-    function: FunctionDelta
+    function: FunctionDelta | None = None
     id: str | None = None
     type: str | None = None
+    custom: Custom | None = None
 
 
 class Delta(Struct, omit_defaults=True):
@@ -162,6 +175,7 @@ class _Reply:
         self._request = request
         self._turn = turn
         self._usage = usage
+        self._custom_names = custom_names(request.tools)
         self._head = (f"chatcmpl-{call.id}", int(time.time()), call.model_name)
         self._names = TokenNames(call.service, request.return_tokens_as_token_ids)
 
@@ -179,6 +193,7 @@ class _Reply:
     async def events(self) -> Events:
         request, usage, head = self._request, self._usage, self._head
         transcripts: dict[int, Transcript] = {}
+        inputs: dict[str, InputReader] = {}  # of custom tools' calls, by id
         async for piece in self._turn.generation:
             if piece.is_first:
                 text = (
@@ -191,7 +206,7 @@ class _Reply:
                     Chunk(*head, [opening], usage.for_opening(piece), prompt_ids, text)
                 )
             transcript = transcripts[piece.index]
-            delta = _delta(transcript.add(piece.output))
+            delta = _delta(transcript.add(piece.output), self._custom_names, inputs)
             choice = ChunkChoice(piece.index, delta, *self._details(piece, transcript))
             for part in event_parts(Chunk(*head, [choice], usage.for_chunk(piece))):
                 yield part
@@ -205,13 +220,14 @@ class _Reply:
         content = transcript.text("content")
         if echoed := self._request.echoed_text():
             content = echoed + (content or "")
-        calls = [
-            ToolCall(part.call.id, Function(part.call.name, part.text))
-            for part in transcript.parts
-            if part.call
-        ]
+        calls = [self._whole_call(part, part.call) for part in transcript.parts if part.call]
         message = ChatMessage(_ROLE, content, transcript.text("reasoning"), calls or None)
         return ChatChoice(piece.index, message, *self._details(piece, transcript))
+
+    def _whole_call(self, part: Part, call: CallStart) -> ToolCall | CustomCall:
+        if call.name in self._custom_names:
+            return CustomCall(call.id, Custom(custom_input(part.text, part.arguments()), call.name))
+        return ToolCall(call.id, Function(call.name, part.text))
 
     def _details(
         self, piece: Piece, transcript: Transcript
@@ -234,16 +250,30 @@ class _Reply:
         return ChatLogprobs(self._names.content(flat(piece.output.logprobs), top))
 
 
-def _delta(steps: list[Step]) -> Delta:
+def _delta(steps: list[Step], customs: set[str], inputs: dict[str, InputReader]) -> Delta:
     """A call appears once in a delta: clients do not merge entries within one."""
     delta = Delta()
     calls: dict[int, CallDelta] = {}
     for action, part, text in steps:
-        if part.call and action == "open":
+        if part.call and part.call.name in customs:
+            if action == "open":
+                inputs[part.call.id] = InputReader()
+                custom = Custom("", part.call.name)
+                calls[part.index] = CallDelta(part.call.index, None, part.call.id, "custom", custom)
+            elif action == "grow":
+                text = inputs[part.call.id].feed(text)
+            else:
+                text = inputs.pop(part.call.id).finish(part.arguments())
+            if text:
+                entry = calls.setdefault(part.index, CallDelta(part.call.index))
+                entry.custom = entry.custom or Custom("")
+                entry.custom.input += text
+        elif part.call and action == "open":
             function = FunctionDelta("", part.call.name)
             calls[part.index] = CallDelta(part.call.index, function, part.call.id, "function")
         elif part.call and text:
-            entry = calls.setdefault(part.index, CallDelta(part.call.index, FunctionDelta("")))
+            entry = calls.setdefault(part.index, CallDelta(part.call.index))
+            entry.function = entry.function or FunctionDelta("")
             entry.function.arguments += text
         elif part.kind == "reasoning" and text:
             delta.reasoning = (delta.reasoning or "") + text
@@ -265,6 +295,7 @@ ROUTES = [
         request=ChatRequest,
         response=ChatCompletion,
         refusals=unsupported.CHAT,
+        preferences=unsupported.CHAT_PREFERENCES,
         our_names={"prompt": "messages", "logprobs": "top_logprobs", "extra_args": "vllm_xargs"},
     )
 ]

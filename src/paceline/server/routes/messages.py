@@ -37,7 +37,8 @@ _ERROR_TYPES = {
 
 
 async def create_message(call: Call, request: MessagesRequest) -> AssistantMessage | Events:
-    turn = await start_turn(call, request, request.turn(), request.sampling())
+    sampling = request.sampling(can_reason=call.service.reply_format.reasoning is not None)
+    turn = await start_turn(call, request, request.turn(), sampling)
     generation, transcript = turn.generation, turn.new_transcript()
     if request.stream:
         return _events(call, generation, transcript)
@@ -69,7 +70,12 @@ def _step_event(step: Step) -> bytes:
         empty = _block(Part(part.kind, part.index, part.call))
         return _event("content_block_start", index=part.index, content_block=empty)
     if action == "close":
-        return _event("content_block_stop", index=part.index)
+        stop = _event("content_block_stop", index=part.index)
+        if part.kind != "reasoning":
+            return stop
+        # Some clients send back only the thinking that has had a signature, even an empty one.
+        signature = {"type": "signature_delta", "signature": ""}
+        return _event("content_block_delta", index=part.index, delta=signature) + stop
     kind, field = _DELTAS[part.kind]
     return _event("content_block_delta", index=part.index, delta={"type": kind, field: text})
 
@@ -131,6 +137,7 @@ ROUTES = [
         request=MessagesRequest,
         response=AssistantMessage,
         refusals=unsupported.MESSAGES,
+        preferences=unsupported.MESSAGES_PREFERENCES,
         errors=_ERRORS,
     ),
     Route(
@@ -141,6 +148,7 @@ ROUTES = [
         request=CountTokensRequest,
         response=TokenCount,
         refusals=unsupported.MESSAGES,
+        preferences=unsupported.MESSAGES_PREFERENCES,
         errors=_ERRORS,
     ),
 ]

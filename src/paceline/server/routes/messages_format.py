@@ -2,21 +2,14 @@
 
 from typing import Annotated, Any, Literal
 
-import msgspec
 from msgspec import Struct, field
 
 from paceline.server.constraints import Schema, answer_format, only_one
 from paceline.server.errors import ApiError
 from paceline.server.fields import Count, Effort, RequestId, Share, Temperature, given
-from paceline.server.turn import (
-    HISTORY,
-    Message,
-    ToolName,
-    Turn,
-    function_tool,
-    named_choice,
-    tool_call,
-)
+from paceline.server.routes.messages_input import Block, Conversation, InputMessage, InputTool
+from paceline.server.tools import named_choice, refuse_forced
+from paceline.server.turn import HISTORY, Turn
 
 
 class TextBlock(Struct, tag="text"):
@@ -34,45 +27,24 @@ class ToolUseBlock(Struct, tag="tool_use"):
     input: dict[str, Any]
 
 
-class ToolResultBlock(Struct, tag="tool_result"):
-    tool_use_id: str
-    content: str | list[TextBlock] = ""
-    is_error: bool | None = None
-
-
-class InputMessage(Struct):
-    role: Literal["user", "assistant", "system"]
-    content: str | list[TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock]
-
-
-class Tool(Struct):
-    name: ToolName
-    type: Literal["custom"] | None = None
-    description: str | None = None
-    input_schema: Schema | None = None
-    strict: bool | None = None
-    defer_loading: bool | None = None  # for the chat template
-
-    def for_chat(self) -> Any:
-        flags = {"strict": self.strict, "defer_loading": self.defer_loading}
-        return function_tool(self.name, self.description, self.input_schema, **flags)
-
-
 class ToolChoice(Struct):
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
-    def for_chat(self) -> str | dict[str, Any]:
+    def for_chat(self, tools: list[InputTool]) -> str | dict[str, Any]:
+        forced = [tool for tool in tools if self.type == "any" or tool.name == self.name]
+        if self.type in ("any", "tool") and forced and all(tool.is_vendors for tool in forced):
+            refuse_forced(forced[0].type or "")
         if self.type == "tool":
             return named_choice(self.name)
         return "required" if self.type == "any" else self.type
 
 
 class Thinking(Struct):
-    type: Literal["enabled", "disabled", "adaptive"] = "adaptive"
+    type: Literal["enabled", "disabled", "adaptive", "between_tools"] = "adaptive"
     budget_tokens: Count | None = None
-    display: Literal["summarized", "omitted"] | None = None
+    display: Literal["summarized", "omitted", "updates", "titles"] | None = None
 
 
 class OutputFormat(Struct):
@@ -88,8 +60,8 @@ class OutputConfig(Struct):
 class CountTokensRequest(Struct, kw_only=True):
     model: str
     messages: Annotated[list[InputMessage], HISTORY]
-    system: str | list[TextBlock] | None = None
-    tools: list[Tool] | None = None
+    system: str | list[Block] | None = None
+    tools: list[InputTool] | None = None
     tool_choice: ToolChoice = field(default_factory=lambda: ToolChoice("auto"))
     thinking: Thinking = field(default_factory=Thinking)
     output_config: OutputConfig = field(default_factory=OutputConfig)
@@ -98,19 +70,19 @@ class CountTokensRequest(Struct, kw_only=True):
     def turn(self) -> Turn:
         if not self.messages:
             raise ApiError(400, "`messages` is empty. Give at least one.", "messages")
-        messages = [Message(role="system", content=_text(self.system))] if self.system else []
-        for message in self.messages:
-            messages += _chat_messages(message)
+        conversation = Conversation(self.system, self.messages, self.tools or [])
+        messages = conversation.messages
+        settings = [self.output_config, *(message.output_config for message in self.messages)]
         return Turn(
             messages,
-            tools=[tool.for_chat() for tool in self.tools or ()],
-            tool_choice=self.tool_choice.for_chat(),
+            tools=conversation.tools(),
+            tool_choice=self.tool_choice.for_chat(self.tools or []),
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
-            reasoning_effort=self.output_config.effort,
+            reasoning_effort=next((s.effort for s in reversed(settings) if s and s.effort), None),
             enable_thinking={"enabled": True, "disabled": False}.get(self.thinking.type),
             include_reasoning=self.thinking.display != "omitted",
             chat_template_kwargs=self.chat_template_kwargs,
-            continue_final_message=messages[-1]["role"] == "assistant",  # a prefilled reply
+            continue_final_message=bool(messages) and messages[-1]["role"] == "assistant",
         )
 
 
@@ -128,7 +100,8 @@ class MessagesRequest(CountTokensRequest, kw_only=True):
     cache_salt: str | None = None
     request_id: RequestId | None = None
 
-    def sampling(self) -> dict[str, Any]:
+    def sampling(self, can_reason: bool) -> dict[str, Any]:
+        """Any budget for thinking is kept by a model that does not reason."""
         formats = {"output_config": self.output_config.format, "output_format": self.output_format}
         constraints = (answer_format(name, f.type, f.schema) for name, f in formats.items() if f)
         return given(
@@ -139,38 +112,9 @@ class MessagesRequest(CountTokensRequest, kw_only=True):
             top_p=self.top_p,
             top_k=self.top_k,
             stop=self.stop_sequences,
-            thinking_token_budget=self.thinking.budget_tokens,
+            thinking_token_budget=self.thinking.budget_tokens if can_reason else None,
             structured_outputs=only_one(*constraints),
         )
-
-
-def _text(content: str | list[TextBlock]) -> str:
-    return content if isinstance(content, str) else "\n".join(block.text for block in content)
-
-
-def _chat_messages(message: InputMessage) -> list[Message]:
-    """Tool results become messages of their own, ahead of the rest."""
-    if isinstance(message.content, str):
-        return [Message(role=message.role, content=message.content)]
-    results: list[Message] = []
-    texts, thoughts, calls = [], [], []
-    for block in message.content:
-        match block:
-            case TextBlock():
-                texts.append(block)
-            case ThinkingBlock(thinking):
-                thoughts.append(thinking)
-            case ToolUseBlock(call_id, name, arguments):
-                calls.append(tool_call(call_id, name, msgspec.json.encode(arguments).decode()))
-            case ToolResultBlock(call_id, content, is_error):
-                text = f"Error: {_text(content)}" if is_error else _text(content)
-                results.append(Message(role="tool", tool_call_id=call_id, content=text))
-    rest = Message(role=message.role, content=_text(texts))
-    if thoughts:
-        rest["reasoning"] = "\n".join(thoughts)
-    if calls:
-        rest["tool_calls"] = calls
-    return [*results, rest] if texts or calls or not results else results
 
 
 class MessageUsage(Struct, omit_defaults=True):

@@ -6,48 +6,76 @@ import time
 import uuid
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator
+from functools import partial
 
 from paceline.server import unsupported
 from paceline.server.errors import ApiError, as_api_error
-from paceline.server.route import Route
+from paceline.server.notes import note_unused
+from paceline.server.route import Document, Route
 from paceline.server.routes.responses_format import (
+    DeletedResponse,
     IncompleteDetails,
+    InputTokens,
     InputTokensDetails,
+    InputTokensRequest,
+    ItemList,
     OutputTokensDetails,
     Response,
     ResponseError,
     ResponsesRequest,
     ResponseUsage,
 )
+from paceline.server.routes.responses_history import History, list_items, read_history
 from paceline.server.routes.responses_output import Event, Output
 from paceline.server.routes.responses_store import ResponseStore, Stored
 from paceline.server.service import Call
 from paceline.server.sse import Events, event_parts
-from paceline.server.turn import Message, StartedTurn, start_turn
+from paceline.server.turn import StartedTurn, render_turn, start_turn
+
+_OUR_NAMES = {
+    "prompt": "input",
+    "messages": "input",
+    "max_tokens": "max_output_tokens",
+    "logprobs": "top_logprobs",
+    "extra_args": "vllm_xargs",
+    "reasoning_effort": "reasoning.effort",
+}
 
 
 def routes(*, enable_store: bool) -> list[Route]:
     api = _ResponsesApi(enable_store)
     one = "/v1/responses/{response_id}"
+    posting = partial(
+        Route,
+        "POST",
+        refusals=unsupported.RESPONSES,
+        preferences=unsupported.RESPONSES_PREFERENCES,
+        our_names=_OUR_NAMES,
+    )
     return [
-        Route(
-            "POST",
+        posting(
             "/v1/responses",
             "Reply to a conversation, in the format of OpenAI's responses.",
             api.create,
             request=ResponsesRequest,
             response=Response,
-            refusals=unsupported.RESPONSES,
-            our_names={
-                "prompt": "input",
-                "messages": "input",
-                "max_tokens": "max_output_tokens",
-                "logprobs": "top_logprobs",
-                "extra_args": "vllm_xargs",
-                "reasoning_effort": "reasoning.effort",
-            },
+        ),
+        posting(
+            "/v1/responses/input_tokens",
+            "Count the tokens that a response's input takes.",
+            api.count_tokens,
+            request=InputTokensRequest,
+            response=InputTokens,
         ),
         Route("GET", one, "Fetch a stored response.", api.retrieve, response=Response),
+        Route("DELETE", one, "Forget a stored response.", api.delete, response=DeletedResponse),
+        Route(
+            "GET",
+            f"{one}/input_items",
+            "List what a stored response replies to. The query takes after, limit and order.",
+            api.input_items,
+            response=ItemList,
+        ),
         Route(
             "POST", f"{one}/cancel", "Stop a background response.", api.cancel, response=Response
         ),
@@ -60,12 +88,11 @@ class _ResponsesApi:
         self._stores = defaultdict[str | None, ResponseStore](ResponseStore)  # by tenant
 
     async def create(self, call: Call, request: ResponsesRequest) -> Response | Events:
-        store = self._store_for(call, request)
-        history = request.messages()
-        if earlier := request.previous_response_id:
-            field = "previous_response_id"
-            history = self._need_store(call, field).get(earlier, field).conversation() + history
-        turn = await start_turn(call, request, request.turn(history), request.sampling())
+        store, sampling = self._store_for(call, request), request.sampling()
+        history = await read_history(call, request, partial(self._need_store, call))
+        if request.truncation == "auto":
+            await history.truncate(call.service, sampling.get("max_tokens"))
+        turn = await start_turn(call, request, history.turn(), sampling)
         run = _Run(call, request, turn, history, store)
         if request.stream:
             return run.events()
@@ -75,23 +102,47 @@ class _ResponsesApi:
             await run.complete()
         return run.response
 
-    async def retrieve(self, call: Call) -> Response:
-        return self._named_in_path(call).response
+    async def count_tokens(self, call: Call, request: InputTokensRequest) -> InputTokens:
+        history = await read_history(call, request, partial(self._need_store, call))
+        if request.truncation == "auto":
+            await history.truncate(call.service, None)
+        prompt = await render_turn(call.service, history.turn())
+        return InputTokens(len(prompt["prompt_token_ids"]))
 
-    async def cancel(self, call: Call) -> Response:
+    async def retrieve(self, call: Call) -> Document:
+        if "true" in call.query_values("stream"):
+            raise ApiError(400, "A stored response cannot be streamed. Fetch it whole.", "stream")
+        return Document(self._named_in_path(call).response, "application/json")
+
+    async def delete(self, call: Call) -> DeletedResponse:
+        response_id = call.path_params["response_id"]
+        self._need_store(call, "response_id", status=404).delete(response_id)
+        return DeletedResponse(response_id, deleted=True)
+
+    async def input_items(self, call: Call) -> ItemList:
+        return await list_items(call, self._named_in_path(call))
+
+    async def cancel(self, call: Call) -> Document:
         stored = self._named_in_path(call)
-        if stored.task is None:
+        if not stored.is_background:
             raise ApiError(400, "Only a background response can be cancelled.", "response_id")
-        if stored.task.cancel():
-            stored.response.status = "cancelled"
-        return stored.response
+        if task := stored.task:
+            task.cancel()
+            await asyncio.wait([task])
+        return await self.retrieve(call)
 
     def _store_for(self, call: Call, request: ResponsesRequest) -> ResponseStore | None:
-        if request.background and (request.stream or request.store is False):
-            raise ApiError(400, "A `background` response is stored, not streamed.", "background")
-        if request.background or request.store:
-            return self._need_store(call, "background" if request.background else "store")
-        return self._stores[call.tenant] if self._has_stores and request.store is None else None
+        if request.background:
+            if request.stream or request.store is False:
+                message = "A `background` response is stored, not streamed."
+                raise ApiError(400, message, "background")
+            return self._need_store(call, "background")
+        if request.store and not self._has_stores:
+            note_unused("store")
+        # With no keys, only a random id keeps one client's response from the others.
+        is_guessable = call.tenant is None and bool(request.request_id)
+        is_wanted = not is_guessable if request.store is None else request.store
+        return self._stores[call.tenant] if self._has_stores and is_wanted else None
 
     def _named_in_path(self, call: Call) -> Stored:
         store = self._need_store(call, "response_id", status=404)
@@ -99,7 +150,7 @@ class _ResponsesApi:
 
     def _need_store(self, call: Call, field: str, status: int = 400) -> ResponseStore:
         if not self._has_stores:
-            message = f"`{field}` needs a server started with --enable-responses-store."
+            message = f"`{field}` needs stored responses, which --enable-responses-store turns on."
             raise ApiError(status, message, field)
         return self._stores[call.tenant]
 
@@ -112,7 +163,7 @@ class _Run:
         call: Call,
         request: ResponsesRequest,
         turn: StartedTurn,
-        history: list[Message],
+        history: History,
         store: ResponseStore | None,
     ) -> None:
         self.response = Response(
@@ -127,12 +178,14 @@ class _Run:
             tool_choice=request.tool_choice,
             parallel_tool_calls=request.parallel_tool_calls,
             background=request.background,
+            store=store is not None,
+            truncation=request.truncation,
             previous_response_id=request.previous_response_id,
             metadata=request.metadata,
         )
         self._generation = turn.generation
-        self._output = Output(call.service, request, turn)
-        self._stored = Stored(self.response, history)
+        self._output = Output(call.service, request, turn, history.toolbox)
+        self._items = history.items
         self._store = store
         self._numbers = itertools.count()
 
@@ -141,15 +194,21 @@ class _Run:
             pass
 
     def continue_in_background(self, call: Call) -> None:
-        async def run() -> None:
-            try:
-                await self.complete()
-            except Exception as error:
-                self._fail(error)
+        store, self._store = self._store, None  # it is saved when its task ends, however that is
+        assert store is not None
 
-        self._stored.task = asyncio.create_task(run())
-        self._stored.task.add_done_callback(lambda _: call.close())
-        self._save()
+        def end(task: asyncio.Task[None]) -> None:
+            call.close()
+            if task.cancelled():
+                self.response.status = "cancelled"
+            elif isinstance(error := task.exception(), Exception):
+                self._fail(error)
+            if store.is_filled_by(self.response.id, task):  # not deleted or replaced meanwhile
+                store.put(self.response, self._items, task)
+
+        task = asyncio.create_task(self.complete())
+        task.add_done_callback(end)
+        store.put(self.response, self._items, task)
 
     async def events(self) -> Events:
         async for kind, fields in self._all_events():
@@ -186,12 +245,9 @@ class _Run:
         cached = InputTokensDetails(generation.cached_tokens)
         reasoned = OutputTokensDetails(self._output.count_reasoning_tokens())
         response.usage = ResponseUsage(read, written, read + written, cached, reasoned)
-        self._save()
+        if self._store is not None:
+            self._store.put(response, self._items)
 
     def _fail(self, error: Exception) -> None:
         self.response.status = "failed"
         self.response.error = ResponseError(as_api_error(error).message)
-
-    def _save(self) -> None:
-        if self._store is not None:
-            self._store.put(self._stored)

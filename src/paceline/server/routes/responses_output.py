@@ -4,10 +4,13 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
+from msgspec import UNSET
+
 from paceline.logprobs import FlatLogprobs
 from paceline.outputs import CompletionOutput
 from paceline.server.logprobs import TokenNames, flat
 from paceline.server.routes.responses_format import (
+    CustomToolCall,
     FunctionCall,
     OutputItem,
     OutputMessage,
@@ -15,10 +18,14 @@ from paceline.server.routes.responses_format import (
     OutputText,
     ReasoningText,
     ResponsesRequest,
+    ToolSearchCall,
 )
+from paceline.server.routes.responses_tools import SEARCH, Toolbox
 from paceline.server.service import Service
+from paceline.server.tools import InputReader, custom_input
 from paceline.server.transcript import Part
 from paceline.server.turn import StartedTurn
+from paceline.text.reply import CallStart
 
 Event = tuple[str, dict[str, Any]]  # the type without "response.", and the fields
 
@@ -26,16 +33,20 @@ Event = tuple[str, dict[str, Any]]  # the type without "response.", and the fiel
 class Output:
     """An event holds items that go on changing: encode it before taking the next."""
 
-    def __init__(self, service: Service, request: ResponsesRequest, turn: StartedTurn) -> None:
+    def __init__(
+        self, service: Service, request: ResponsesRequest, turn: StartedTurn, toolbox: Toolbox
+    ) -> None:
         self.items: list[OutputItem] = []
         self._service = service
         self._request = request
+        self._toolbox = toolbox
         self._markers = turn.reply_format.reasoning
         self._transcript = turn.new_transcript()
         self._names = TokenNames(service)
         self._logprobs = FlatLogprobs(None)  # of every token so far
         self._num_placed = 0  # how many of those are past: in a text, or the reasoning's
         self._text = OutputText("", [])  # of the latest message
+        self._input = InputReader()  # of the latest call, if its tool is a custom one
 
     def add(self, output: CompletionOutput) -> Iterator[Event]:
         if self._request.wants_logprobs:
@@ -45,7 +56,7 @@ class Output:
             if step.action == "open":
                 yield from self._open(step.part)
             elif step.action == "grow":
-                yield self._grow(step.part, step.text)
+                yield from self._grow(step.part, step.text)
             else:
                 was_cut = output.finish_reason in ("length", "abort") and step is steps[-1]
                 yield from self._close(step.part, was_cut=was_cut)
@@ -60,7 +71,7 @@ class Output:
         name = uuid.uuid4().hex
         item: OutputItem
         if part.call:
-            item = FunctionCall(f"fc_{name}", part.call.id, part.call.name)
+            item = self._new_call(name, part.call)
         elif part.kind == "reasoning":
             item = OutputReasoning(f"rs_{name}", [])
         else:
@@ -75,11 +86,31 @@ class Output:
                 self._num_placed = max(self._num_placed, self.count_reasoning_tokens())
             yield self._event("content_part.added", part, part=self._text)
 
-    def _grow(self, part: Part, text: str) -> Event:
-        if part.call:
-            return self._event("function_call_arguments.delta", part, delta=text)
-        if part.kind == "reasoning":
-            return self._event("reasoning_text.delta", part, delta=text)
+    def _new_call(self, name: str, call: CallStart) -> OutputItem:
+        tool = self._toolbox.origin(call.name)
+        if tool.type == SEARCH:
+            return ToolSearchCall(f"tsc_{name}", call.id)
+        if tool.type == "custom":
+            self._input = InputReader()
+            return CustomToolCall(f"ctc_{name}", call.id, tool.name, tool.namespace or UNSET)
+        return FunctionCall(f"fc_{name}", call.id, tool.name, tool.namespace or UNSET)
+
+    def _grow(self, part: Part, text: str) -> Iterator[Event]:
+        match self.items[-1]:
+            case FunctionCall():
+                yield self._event("function_call_arguments.delta", part, delta=text)
+            case CustomToolCall():
+                yield from self._grow_input(part, self._input.feed(text))
+            case OutputReasoning():
+                yield self._event("reasoning_text.delta", part, delta=text)
+            case OutputMessage():
+                yield self._grow_text(part, text)
+
+    def _grow_input(self, part: Part, text: str) -> Iterator[Event]:
+        if text:
+            yield self._event("custom_tool_call_input.delta", part, delta=text)
+
+    def _grow_text(self, part: Part, text: str) -> Event:
         top = self._request.logprob_token_ids or self._request.top_logprobs
         logprobs = self._names.content(self._logprobs, top)
         new = logprobs[self._num_placed :]
@@ -89,22 +120,28 @@ class Output:
 
     def _close(self, part: Part, *, was_cut: bool) -> Iterator[Event]:
         item, text = self.items[-1], part.text
-        if isinstance(item, FunctionCall):
+        arguments = part.arguments() if part.call else {}
+        if isinstance(item, ToolSearchCall):
+            item.arguments = arguments or {}
+        elif isinstance(item, CustomToolCall):
+            yield from self._grow_input(part, self._input.finish(arguments))
+            item.input = custom_input(text, arguments)
+            yield self._event("custom_tool_call_input.done", part, input=item.input)
+        elif isinstance(item, FunctionCall):
             item.arguments = text
-            was_cut = was_cut or part.arguments() is None
             yield self._event("function_call_arguments.done", part, name=item.name, arguments=text)
         elif isinstance(item, OutputReasoning):
             item.content.append(ReasoningText(text))
             yield self._event("reasoning_text.done", part, text=text)
         else:
             if self._num_placed < len(self._logprobs):  # tokens with no text, as the last is
-                yield self._grow(part, "")
+                yield self._grow_text(part, "")
             self._text.text = text
             item.content.append(self._text)
             yield self._event("output_text.done", part, text=text, logprobs=self._text.logprobs)
-        if not isinstance(item, FunctionCall):
+        if isinstance(item, OutputMessage | OutputReasoning):
             yield self._event("content_part.done", part, part=item.content[0])
-        item.status = "incomplete" if was_cut else "completed"
+        item.status = "incomplete" if was_cut or arguments is None else "completed"
         yield "output_item.done", {"output_index": part.index, "item": item}
 
     def _event(self, kind: str, part: Part, /, **fields: Any) -> Event:

@@ -52,6 +52,12 @@ async def list_models(call: Call) -> ModelList:
     return ModelList(cards)
 
 
+async def describe_model(call: Call) -> ModelCard:
+    name, cards = call.path_params["model"], (await list_models(call)).data
+    call.service.find_model(name)
+    return next((card for card in cards if card.id == name), cards[0])
+
+
 async def live(call: Call) -> None:
     await call.service.engine.check_health()
 
@@ -101,8 +107,10 @@ _LIVE = "Liveness: 200 unless the engine has stopped for good."
 
 ROUTES = [
     Route("GET", "/v1/models", "The model and its adapters.", list_models, response=ModelList),
+    Route("GET", "/v1/models/{model:path}", "One of them.", describe_model, response=ModelCard),
     *(Route("GET", path, _READY, ready, public=True) for path in _READINESS_PATHS),
     Route("POST", "/ping", _READY, ready, public=True),
+    Route("GET", "/api/hello", f"{_LIVE} Claude Code asks as it starts.", live, public=True),
     Route("GET", LIVENESS_PATH, _LIVE, live, public=True),
     Route("GET", "/version", "paceline's version.", version, response=Version),
     Route("GET", "/load", "How many requests are generating.", load, response=Load),

@@ -16,7 +16,8 @@ from paceline.server.logprobs import PromptLogprobs, alternatives, flat, floored
 from paceline.server.route import Route
 from paceline.server.service import Call
 from paceline.server.sse import DONE, Events, data_event, event_parts
-from paceline.server.turn import ChatTool, Messages, Turn, render_turn
+from paceline.server.tools import ChatTool
+from paceline.server.turn import Messages, Turn, render_turn
 from paceline.server.usage import Usage, UsageReport
 
 
