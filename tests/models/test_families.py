@@ -61,6 +61,29 @@ NEMOTRON = {
     "routed_scaling_factor": 1.5,
 }
 LFM2 = {"layer_types": ["conv", "full_attention"]}
+GEMMA_4 = {
+    "layer_types": ALTERNATING,
+    "sliding_window": 24,
+    "head_dim": 32,
+    "global_head_dim": 64,
+    "final_logit_softcapping": 3.0,
+}
+KEYS_AS_VALUES = {
+    "attention_k_eq_v": True,
+    "num_key_value_heads": 6,
+    "num_global_key_value_heads": 3,
+}
+SMALL_GEMMA_4 = GEMMA_4 | {
+    "hidden_size_per_layer_input": 8,
+    "vocab_size_per_layer_input": 1003,
+    "use_double_wide_mlp": True,
+}
+MINISTRAL_3 = {
+    "head_dim": 32,
+    "rope_parameters": YARN
+    | {"original_max_position_embeddings": 12, "llama_4_scaling_beta": 0.3, "rope_theta": 1000.0}
+    | {"mscale": 1.0, "mscale_all_dim": 1.0},
+}
 SMALL_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 40}
 
 # A name, which starts with the model_type, and the config's values.
@@ -74,6 +97,25 @@ CASES = {
     "gemma2": GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
     "gemma3_text": GEMMA_3,
     "gemma3 with a vision tower": GEMMA_3,
+    "gemma4": GEMMA_4
+    | KEYS_AS_VALUES
+    | {"hidden_size_per_layer_input": 0, "enable_moe_block": True, "num_experts": 5}
+    | {"top_k_experts": 2, "moe_intermediate_size": 40},
+    "gemma4_text": SMALL_GEMMA_4
+    | {"layer_types": ["full_attention"] * 2, "num_kv_shared_layers": 1},
+    "gemma4_text with shared windows": SMALL_GEMMA_4
+    | {"num_hidden_layers": 5, "layer_types": ["sliding_attention", *ALTERNATING * 2]}
+    | {"num_kv_shared_layers": 2, "num_key_value_heads": 1},
+    "gemma4_unified": GEMMA_4 | KEYS_AS_VALUES,
+    "gemma4_unified_text": GEMMA_4 | {"attention_bias": True},
+    "ministral3": MINISTRAL_3,
+    "mistral3": MINISTRAL_3 | {"text_model_type": "ministral3"},
+    "mistral3 with a Mistral tower": {"text_model_type": "mistral", "sliding_window": None},
+    "muse_glimmer": {"head_dim": 32, "sliding_window": 24, "output_multiplier": 0.8}
+    | {"final_logit_softcapping": 3.0, "qk_scale_factor": 1.7},
+    "mimo_v2_flash": EXPERTS
+    | {"head_dim": 48, "v_head_dim": 6, "num_key_value_heads": 3, "sliding_window": 24}
+    | {"n_routed_experts": 6, "moe_intermediate_size": 40},
     "phi3": {"sliding_window": 24},
     "phi3 with LongRoPE": {"rope_parameters": LONGROPE, "original_max_position_embeddings": 256},
     "phi3 past LongRoPE's switch": {

@@ -3,13 +3,13 @@
 import pytest
 import torch
 
+from tests.support.models import load_in_transformers
+
 
 def write_adapter(folder, model, seed, safe_serialization=True, **settings):
     """Returns the adapter's folder, and that of the float32 model that `peft` merges it into."""
-    from transformers import AutoModelForCausalLM
-
     peft = pytest.importorskip("peft")
-    base = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    base = load_in_transformers(model, dtype=torch.float32)
     settings = {"target_modules": "all-linear", "r": 8, "lora_alpha": 12} | settings
     is_transposed = base.config.model_type == "gpt2"
     torch.manual_seed(seed)

@@ -36,7 +36,8 @@ _FAMILIES = {
         "tie_word_embeddings": True,
     },
 }
-_GAINS_FROM_ONE = ("gemma", "qwen3_5", "qwen3_next", "step3")  # these add 1 to their norms' weights
+# These add 1 to their norms' weights.
+_GAINS_FROM_ONE = ("gemma2", "gemma3", "muse_glimmer", "qwen3_5", "qwen3_next", "step3")
 _SAVE_OPTIONS = ("max_shard_size", "save_original_format")
 _VISION = {
     "hidden_size": 16,
@@ -47,6 +48,24 @@ _VISION = {
 
 # What a multimodal config has beside its text_config.
 _TOWERS = {
+    "gemma4": {"vision_config": _VISION | {"num_key_value_heads": 1, "position_embedding_size": 4}},
+    "gemma4_unified": {
+        "vision_config": {
+            "patch_size": 2,
+            "mm_embed_dim": 16,
+            "output_proj_dims": 16,
+            "mm_posemb_size": 4,
+        }
+    },
+    "mistral3": {
+        "vision_config": _VISION | {"model_type": "pixtral", "head_dim": 16, "patch_size": 2},
+        "image_token_index": 1002,
+    },
+    "muse_glimmer": {
+        "vision_config": _VISION | {"patch_size": 2, "pos_emb_height": 2, "pos_emb_width": 2},
+        "out_hidden_size": 64,
+        "projector_hidden_size": 16,
+    },
     "step3p7": {"vision_config": _VISION | {"image_size": 28, "max_position_embeddings": 4}},
 }
 
@@ -71,7 +90,8 @@ def tiny_config(family, **overrides):
         vision |= {"out_hidden_size": 16, "num_position_embeddings": 4}
         fields = {"text_config": fields, "vision_config": vision}
     if family in _TOWERS:
-        fields = {"text_config": fields, **copy.deepcopy(_TOWERS[family])}
+        text = {"model_type": fields.pop("text_model_type")} if family == "mistral3" else {}
+        fields = {"text_config": fields | text, **copy.deepcopy(_TOWERS[family])}
     return AutoConfig.for_model(family, **fields)
 
 
@@ -87,6 +107,10 @@ def with_random_weights(config, kind=None, **options):
     for name, tensor in model.named_parameters():
         if tensor.ndim == 1 and name.endswith("weight"):
             tensor.uniform_(0.7, 1.5).sub_(float(config.model_type.startswith(_GAINS_FROM_ONE)))
+            if config.model_type.startswith("gemma4") and "k_norm" in name:
+                tensor.mul_(0.15)  # its scores are not scaled, so its keys' gains are small
+        elif name.endswith(("router.scale", "per_expert_scale")):
+            tensor.uniform_(0.5, 1.5).mul_(10 if name.endswith(".scale") else 1)
         elif name.endswith("A_log"):  # some heads forget at once, and some remember a whole prompt
             tensor.uniform_(-5, 1)
         else:
@@ -94,6 +118,8 @@ def with_random_weights(config, kind=None, **options):
     for name, tensor in model.named_buffers():
         if name.endswith(("e_score_correction_bias", "expert_bias")):
             tensor.normal_(0, 0.2)
+        elif name.endswith("layer_scalar"):
+            tensor.uniform_(0.4, 0.9)
     return model
 
 

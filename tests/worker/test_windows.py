@@ -56,6 +56,28 @@ def test_freed_blocks_are_reused_and_still_give_prefix_hits(gemma, platform):
     check(gemma, results)
 
 
+@pytest.mark.parametrize(
+    ("platform", "backend"),
+    [
+        ("cpu", "auto"),
+        ("cpu", "TORCH_SDPA"),
+        ("reference", "auto"),
+        pytest.param("cuda", "auto", marks=pytest.mark.gpu),
+    ],
+)
+def test_layers_of_two_shapes_free_their_blocks(tmp_path, platform, backend):
+    """Two of the full layers fit in a windowed layer's block."""
+    layers = {"num_hidden_layers": 6, "layer_types": [SLIDING, SLIDING, FULL] * 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 4, "num_global_key_value_heads": 1}
+    heads |= {"head_dim": 16, "global_head_dim": 32, "attention_k_eq_v": True}
+    model = write_tiny_model(tmp_path, "gemma4_unified_text", sliding_window=17, **layers, **heads)
+    results, groups, stats = run_in_a_tight_cache(
+        model, platform=platform, attention_backend=backend
+    )
+    assert groups == (CacheGroup(None, 1), CacheGroup(17, 4)) and stats.num_preemptions > 0
+    check(model, results)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", ["NONE", "PIECEWISE", "FULL"])
 def test_windows_in_bfloat16_in_each_graph_mode(gemma, mode):
@@ -169,6 +191,25 @@ def test_layers_that_cannot_share_memory_evenly_get_one_table():
     other = replace(gemma_layers(1)[0], num_kv_heads=2)
     assert plan(gemma_layers(62), drafter=[other] * 3).cache_groups == (CacheGroup(),)
     assert plan(gemma_layers(62), max_model_len=1024).cache_groups == (CacheGroup(),)
+
+
+@pytest.mark.parametrize(
+    ("windowed", "full", "count", "period", "groups"),
+    [
+        ((8, 256), (2, 512), 30, 6, (3, 25)),
+        ((16, 256), (4, 512), 60, 6, (1, 10)),
+        ((1, 256), (1, 512), 15, 5, (3, 6)),
+    ],
+    ids=["26B-A4B", "31B", "E2B"],
+)
+def test_gemma_4s_two_shapes_share_blocks(windowed, full, count, period, groups):
+    kinds = AttentionSpec(32, *windowed, 1.0, 1024), AttentionSpec(32, *full, 1.0)
+    specs = [kinds[index % period == period - 1] for index in range(count)]
+    grouped, plain = (
+        plan(specs, 8192, has_groups=has, kv_cache_memory_bytes=16 * GIB) for has in (True, False)
+    )
+    assert grouped.cache_groups == (CacheGroup(None, groups[0]), CacheGroup(1024, groups[1]))
+    assert grouped.num_blocks >= 0.98 * plain.num_blocks
 
 
 def test_the_longest_context_counts_what_windows_free():

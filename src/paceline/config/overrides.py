@@ -57,6 +57,10 @@ def canonical(stored: Fields, overrides: Fields) -> Fields:
     fields = merge(stored, overrides)
     for name, value in (fields.pop("text_config", None) or {}).items():
         outer_wins = name == "eos_token_id" or value is None
+        if name == "tie_word_embeddings":  # the whole owns the head, so either may tie it
+            outer_wins |= bool(fields.get(name))
+        if name == "model_type":
+            fields["text_model_type"] = value
         if name not in _OUTER and not (outer_wins and fields.get(name) is not None):
             fields[name] = value
     for names in _SYNONYMS:

@@ -28,7 +28,13 @@ _SLIDING_THETAS = ("local_rope_theta", "rope_local_base_freq")
 KEYS = (*SECTIONS, *_GLOBAL_KEYS, *_SLIDING_THETAS, ORIGINAL_LENGTH)
 
 # These describe the trained model, so they stay when another kind of scaling is chosen.
-_UNSCALED = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
+_UNSCALED = (
+    "rope_theta",
+    "partial_rotary_factor",
+    "mrope_section",
+    "mrope_interleaved",
+    "llama_4_scaling_beta",
+)
 # Families whose sliding layers rotate differently, even if a transformers 4 file does not say so.
 _LAYERED_FAMILIES = ("gemma3", "olmo3", "modernbert")
 

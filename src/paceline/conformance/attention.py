@@ -186,6 +186,8 @@ def cases(platform: Platform, backend: AttentionBackend) -> Iterator[Case]:
         yield partial(
             check_shared_memory_and_freed_blocks, block_size=min(s for s in sizes if s >= 16)
         )
+    if platform.has_overlaid_caches:
+        yield partial(check_shared_memory_and_freed_blocks, block_size=usual, is_overlaid=True)
     if 16 in sizes:
         yield partial(check_reading_what_the_same_step_writes)
         yield partial(check_gather_inputs)

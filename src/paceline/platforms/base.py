@@ -89,6 +89,7 @@ class Platform(ABC):
     # Whether its attention takes a `SharedCache` and ignores stale entries of a block table.
     # If not, a model gets one block table, and keeps all of its blocks.
     has_cache_groups: bool = False
+    has_overlaid_caches: bool = False  # whether its ops have `new_overlaid_caches`
     max_shared_cache_bytes: int = 2**63  # the most that its kernels reach in one `new_cache`
     distributed_backend: str | None = None  # torch.distributed's name for it
     visibility_variable: str | None = None  # the environment's list of the devices to use

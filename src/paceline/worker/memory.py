@@ -14,7 +14,7 @@ from paceline.platforms.base import GraphSizes, Platform
 from paceline.platforms.collectives import Ranks
 from paceline.platforms.ops import Ops
 from paceline.platforms.tensors import AttentionSpec, StateSpec
-from paceline.worker.cache_layout import CacheLayout
+from paceline.worker.cache_layout import CacheLayout, has_mixed_shapes
 from paceline.worker.state_layout import StateLayout
 
 # A cache is capped at what its sequences can hold, but keeps this much room for prefixes.
@@ -22,6 +22,7 @@ _PREFIX_ROOM_TOKENS = 2**20
 _SIZE_OPTIONS = "num_gpu_blocks_override", "kv_cache_memory_bytes"
 _SHARE = "gpu_memory_utilization"  # sets the size when neither of those does
 _NEAR_TIE = 1.25
+_MOST_PADDING = 1 / 8  # of the cache, that bundles may leave unused so that windows can free blocks
 # With prefix caching, state blocks beyond the running sequences' own hold snapshots.
 _STATES_PER_SEQ = 4  # if memory allows; but a third of them are for snapshots in any case
 _SNAPSHOT_ROOM = 256
@@ -76,6 +77,12 @@ class CachePlanner:
         speculation = read_speculation(args) if state_specs else None
         self.states = StateLayout(ops, state_specs, speculation.max_length if speculation else 0)
         layouts = [lay_out(count) for count in range(1, num_layers + 1 if window else 2)]
+        if platform.has_overlaid_caches and has_mixed_shapes(specs):
+            for index, plain in enumerate(layouts[1:], 1):
+                overlaid = lay_out(plain.num_tables, is_overlaid=True)
+                is_tight = overlaid.padding_bytes <= _MOST_PADDING * layouts[0].token_bytes
+                if is_tight and overlaid.token_bytes < plain.token_bytes:
+                    layouts[index] = overlaid
         self.layout, num_full_tables = self._choose(layouts, platform.max_shared_cache_bytes)
         self.groups = self.layout.groups(num_full_tables, window)
 
@@ -150,9 +157,10 @@ class CachePlanner:
         [most_token_bytes] = self._most(plain_bytes)
 
         def is_free(layout: CacheLayout) -> bool:
+            token_bytes = layout.token_bytes - layout.padding_bytes
             return layout is layouts[0] or (
-                layout.token_bytes <= most_token_bytes
-                and self._num_blocks(layout.token_bytes, spare) >= num_blocks
+                token_bytes <= most_token_bytes
+                and self._num_blocks(token_bytes, spare) >= num_blocks
                 and layout.largest_token_bytes * num_blocks * self._limits.block_size <= most_bytes
             )
 

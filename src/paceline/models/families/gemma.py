@@ -25,7 +25,7 @@ _norm = partial(Norm, offset=1.0)
 def gemma2(model: Scope) -> Decoder:
     caps = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
     model = model.with_defaults(**_DEFAULTS, **caps)
-    softcap = _softcap(model, "attn_logit_softcapping")
+    softcap = read_softcap(model, "attn_logit_softcapping")
     blocks = [
         _block(at, window=read_window(at, at.index % 2 == 0), softcap=softcap)
         for at in model.blocks()
@@ -84,10 +84,10 @@ def _decoder(model: Scope, blocks: Iterable[Block], naming: Naming | None = None
         blocks,
         norm=_norm(model / "norm"),
         embedding_scale=model.width**0.5,
-        logit_softcap=_softcap(model, "final_logit_softcapping"),
+        logit_softcap=read_softcap(model, "final_logit_softcapping"),
         naming=naming,
     )
 
 
-def _softcap(model: Scope, field: str) -> float | None:
+def read_softcap(model: Scope, field: str) -> float | None:
     return None if model.config.get(field) is None else model.config.number(field)

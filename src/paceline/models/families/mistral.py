@@ -1,16 +1,38 @@
-"""Mistral and Ministral: sliding windows. Mixtral: experts too."""
+"""Mistral and Ministral: sliding windows. Ministral 3: scaled queries. Mixtral: experts."""
+
+from functools import partial
 
 from paceline.models.decoder import Decoder
 from paceline.models.families.llama import llama_block
+from paceline.models.families.multimodal import TEXT_TOWER
 from paceline.models.layers import Experts, Norm, Router, Scope
 from paceline.models.layers.attention import read_window, window_size
+from paceline.models.layers.rotary import QueryScales
 from paceline.models.loading.checkpoint import Naming
 
 
 def mistral(model: Scope) -> Decoder:
     model = model.with_defaults(sliding_window=4096, num_key_value_heads=8)
     blocks = [llama_block(at, bias=False, window=read_window(at, True)) for at in model.blocks()]
-    return Decoder(model, blocks)
+    return Decoder(model, blocks, naming=TEXT_TOWER)
+
+
+def ministral3(model: Scope) -> Decoder:
+    """Queries grow with each multiple of the original context that their position has passed."""
+    model = model.with_defaults(num_key_value_heads=8, head_dim=128, rms_norm_eps=1e-5)
+    rope, scales = model.config.rope, None
+    if rope.get("llama_4_scaling_beta") != 0:
+        scales = QueryScales(rope.number("llama_4_scaling_beta"), rope.original_context_length)
+    block = partial(llama_block, bias=False, window=window_size(model), query_scales=scales)
+    return Decoder(model, map(block, model.blocks()), naming=TEXT_TOWER)
+
+
+def mistral3(model: Scope) -> Decoder:
+    """The text tower of Mistral Small 3.1 and 3.2, Ministral 3 and Medium 3.5."""
+    towers = {"mistral": mistral, "ministral": mistral, "ministral3": ministral3}
+    if (kind := str(model.config.get("text_model_type", "mistral"))) not in towers:
+        raise model.config.bad_field("text_config.model_type", kind, f"one of {', '.join(towers)}")
+    return towers[kind](model)
 
 
 def mixtral(model: Scope) -> Decoder:

@@ -144,6 +144,7 @@ class Forward:
     state_plan: Tensor | None = None  # from `plan_states`, if there are recurrent layers
     adapter_slots: Tensor | None = None  # int32 [T]: each token's LoRA slot, or -1
     keep: Tensor | None = None  # int32: set in the last block, to the rows that will be read
+    block_inputs: Tensor | None = None  # [T, any]: what the first block leaves for all to read
 
     def trim(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         """Drop the rows that are not in `keep`. A layer calls this once it has mixed tokens."""
@@ -152,6 +153,8 @@ class Forward:
             return tensors
         if self.adapter_slots is not None:
             self.adapter_slots = self.ops.take(self.adapter_slots, keep)
+        if self.block_inputs is not None:
+            self.block_inputs = self.ops.take(self.block_inputs, keep)
         return tuple(self.ops.take(tensor, keep) for tensor in tensors)
 
 

@@ -139,6 +139,8 @@ def for_decode(
 ) -> AttentionTile:
     queries = max(triton.next_power_of_2(group), 16)
     positions, warps = 64 if key_bytes <= 256 else 32, min(queries // 8, 4)
+    if key_bytes > 512:  # with fewer, the sums for a head of 512 do not fit in registers
+        warps = 4
     waves = num_seqs * num_kv_heads / chip.num_processors
     if num_seqs == 1 or key_bytes > 512:
         tile = AttentionTile(queries, positions, warps, 2, 512 if num_seqs == 1 else 0)
@@ -153,7 +155,7 @@ def for_decode(
 
 def for_prefill(chip: Chip, mean_tokens: int, group: int, key_bytes: int) -> AttentionTile:
     """Its queries are those of a KV head's whole group, for as many tokens as fit."""
-    tile = AttentionTile(64 if key_bytes <= 256 else 32, 32, 4, 2)
+    tile = AttentionTile(64 if key_bytes <= 256 else 32, 32, 4 if key_bytes <= 512 else 8, 2)
     if key_bytes <= 256 and chip.shared_memory >= 160 * 1024:
         is_short = chip.deterministic or mean_tokens * group <= 64
         tile = AttentionTile(64, 64, 4, 3) if is_short else AttentionTile(128, 64, 8, 3)

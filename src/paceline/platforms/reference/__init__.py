@@ -20,6 +20,7 @@ class ReferencePlatform(Platform):
     block_sizes = (1, 2, 4, 8, 16, 32, 64, 128, 256)
     weight_kinds = KINDS
     has_cache_groups = True
+    has_overlaid_caches = True
     features = frozenset(Feature) - {Feature.DETERMINISTIC}  # PyTorch's sums vary with the shape
     attention_backends = (AttentionBackend("REFERENCE", GraphSupport.NEVER),)
     distributed_backend = "gloo"
