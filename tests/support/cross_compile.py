@@ -20,7 +20,7 @@ import triton
 
 from paceline.config import EngineArgs, ModelConfig
 from paceline.conformance import model as checks
-from paceline.conformance.experts import mixture
+from paceline.conformance.experts import DESIGNS, designed_mixture, mixture
 from paceline.conformance.rig import Rig
 from paceline.models import find_model
 from paceline.models.loading.checkpoint import DummyCheckpoint
@@ -28,6 +28,7 @@ from paceline.ops import add_branches, apply_gates, keep_columns, plan_states
 from paceline.platforms.gpu.launcher import Launcher
 from paceline.platforms.gpu.rocm import AmdLauncher, fp8_type
 from paceline.platforms.mixture import Routing
+from paceline.platforms.split_ops import SplitNorms
 from paceline.platforms.tensors import AttentionLayer, BatchShape
 from paceline.worker.rows import RowWriter
 from tests.support import scan_sweep
@@ -97,6 +98,13 @@ def run_other_products(ops, has_fp8):
     gated = ops.pack_linear(rig.random(64, 4096, seed=0), None, "gelu_tanh_gate")
     ops.linear(rig.random(600, 4096, seed=0), gated)
     mixture(rig, ops, rig.random(40, 256, seed=0), 8, Routing(2, True))
+    for name in ("groups", "biases"):
+        designed_mixture(rig, ops, rig.random(1, 256, seed=0), DESIGNS[name])
+    norms = SplitNorms(
+        checks.make_norm(rig, ops, 768), checks.make_norm(rig, ops, 128), (6144, 1024)
+    )
+    x = rig.random(2, 1024, seed=0)
+    ops.normalize_by(x, norms, ops.mean_squares(x, norms))
 
 
 def run_other_ops(ops, spec, tables, narrowest):
