@@ -29,7 +29,9 @@ def main():
     )
     parser.add_argument("suites", nargs="+", choices=SUITES)
     parser.add_argument("--llama-cpp", metavar="PYTHON", help="a peer for the quality suite")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument(
+        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="or, for timing, a shape"
+    )
     parser.add_argument("--weights", nargs="+", choices=FORMATS, default=["bf16", "int8", "int4"])
     parser.add_argument(
         "--workloads", nargs="+", choices=WORKLOADS, default=SETS["cpu"], help="for rates, memory"

@@ -1,9 +1,11 @@
-"""What the suites share: a real model, with its weights in one format."""
+"""What the suites share: a real model or a shape, with its weights in one format."""
 
+import tempfile
 from contextlib import ExitStack
 from functools import cached_property
+from pathlib import Path
 
-from benchmarks.compare.models import download, read_config
+from benchmarks.compare.models import find_model
 from benchmarks.compare.runner import time_batch
 from benchmarks.compare.workloads import WORKLOADS
 from paceline import LLM, SamplingParams
@@ -14,9 +16,17 @@ FORMATS = "bf16", "bf16dot", "int8", "int4", "fp8"
 class Bench(ExitStack):
     def __init__(self, args, weights):
         super().__init__()
-        self.args, self.weights, self.folder = args, weights, download(args.model)
-        self.config = read_config(self.folder)
+        model = find_model(args.model, Path(self.enter_context(tempfile.TemporaryDirectory())))
+        self.args, self.weights, self.folder, self.config = (
+            args,
+            weights,
+            model.folder,
+            model.config,
+        )
         self.options = {"cpu_threads": args.threads, "platform": "cpu"}
+        if not model.has_weights:
+            self.options |= {"load_format": "dummy", "skip_tokenizer_init": True}
+            self.options["max_model_len"] = model.context
         if weights == "bf16dot":
             self.options["cpu_bfloat16_dot"] = True
         elif weights != "bf16":

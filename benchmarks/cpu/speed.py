@@ -9,6 +9,10 @@ from pathlib import Path
 
 from safetensors import safe_open
 
+from paceline.config import EngineArgs, ModelConfig
+from paceline.models import find_model
+from paceline.models.layers.base import Weight
+
 
 def rates(bench):
     """The best run of each workload, to compare the instruction sets."""
@@ -41,8 +45,19 @@ def neighbour(bench):
     bench.report("beside a busy process", f"decode keeps {share:.0%} of its speed")
 
 
+def declared_weights(bench):
+    """For a shape, which has no files to count them in."""
+    if "num_experts_per_tok" in bench.config or not bench.config.get("tie_word_embeddings"):
+        raise SystemExit("A token must read all of a shape's weights: use a dense, tied one.")
+    args = EngineArgs(str(bench.folder))
+    network = find_model(ModelConfig.load(args), args).network
+    return sum(weight.size for weight in network.find(Weight))
+
+
 def active_bytes(bench):
     """The 16-bit weights that one token reads. Experts are the tensors with three axes."""
+    if "load_format" in bench.options:
+        return 2 * declared_weights(bench)
     share = bench.config.get("num_experts_per_tok", 1) / bench.config.get("num_local_experts", 1)
     shapes = []
     for path in bench.folder.glob("*.safetensors"):
