@@ -27,7 +27,10 @@ def test_doctor_names_them(capsys):
 
 
 @pytest.mark.slow
-def test_a_tpu_refuses_a_model_that_needs_one(tmp_path):
+@pytest.mark.parametrize(
+    ("case", "op"), [("olmoe with clipping", "clamp"), ("nemotron_h", "mamba2")]
+)
+def test_a_tpu_refuses_a_model_that_needs_one(tmp_path, case, op):
     pytest.importorskip("jax")
-    with pytest.raises(ConfigError, match="needs the op clamp"):
-        LLM(str(write(tmp_path, "olmoe with clipping")), platform="tpu", skip_tokenizer_init=True)
+    with pytest.raises(ConfigError, match=f"needs the op {op}"):
+        LLM(str(write(tmp_path, case)), platform="tpu", skip_tokenizer_init=True)

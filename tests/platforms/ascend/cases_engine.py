@@ -77,6 +77,15 @@ def experts_tie(model, token_ids):
     return (ranked[..., -2] - ranked[..., -1] < 0.01).any(0)
 
 
+def test_recurrent_layers_run_plainly(become, tmp_path):
+    become("A2")
+    model = write(tmp_path, "qwen3_5_text")
+    with start(model) as llm:
+        assert {"delta_rule", "plan_states"} <= set(llm.llm_engine.info.plain_ops)
+        results = run(llm)
+    check(model, results)
+
+
 @pytest.mark.parametrize("kind", ["dense", "moe"])
 @pytest.mark.parametrize("family", CODES)
 def test_each_family_generates_and_waits_only_to_read_tokens(become, models, family, kind):
