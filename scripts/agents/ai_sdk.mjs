@@ -24,5 +24,6 @@ const options = { model, system, tools: { read_file }, stopWhen: stepCountIs(3),
 
 const messages = [{ role: "user", content: "What does note.txt say?" }];
 const first = streamText({ ...options, messages });
-messages.push(...(await first.response).messages, { role: "user", content: "Say that again." });
+const replies = (await first.responseMessages) ?? (await first.response).messages; // ai 7, or 6
+messages.push(...replies, { role: "user", content: "Say that again." });
 console.log((await generateText({ ...options, messages })).text);

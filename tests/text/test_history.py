@@ -78,6 +78,16 @@ CASES = {
         [*ONE_CALL[:2], *says("user:go")],
         '<user>q<assistant>({"a": 1})<tool>The call was not run.<user>go',
     ),
+    "one of two calls has a result": (
+        template(f"m.role == 'user' and {AFTER} == 'assistant' and loop.previtem.tool_calls"),
+        [*TWO_CALLS[:3], *says("user:go")],
+        '<user>q<assistant>({"a": 1})({"b": 2})<tool>r1<tool>The call was not run.<user>go',
+    ),
+    "arguments hold half of a character": (
+        template(),
+        [calling(r'{"a": "\ud83d"}')],
+        r'<assistant>({"unparsed_arguments": "{\"a\": \"\\ud83d\"}"})',
+    ),
     "parallel calls are refused": (template("m.tool_calls | length > 1"), TWO_CALLS, SPLIT),
     "parallel calls are dropped": (
         template(

@@ -1,8 +1,9 @@
 """Checking OpenAI-style messages, and putting them in the form that chat templates expect."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
+
+import msgspec
 
 from paceline import checks
 from paceline.exceptions import ValidationError
@@ -115,10 +116,9 @@ def _arguments(given: Any) -> Any:
     if not isinstance(given, str):
         return given or {}
     try:
-        arguments = json.loads(given.strip() or "{}")
-    except (ValueError, RecursionError):
-        arguments = given
-    return arguments if isinstance(arguments, dict) else {_UNPARSED: given}
+        return msgspec.json.decode(given.strip() or "{}", type=dict)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return {_UNPARSED: given}
 
 
 def _wrong(subject: str, expected: str, value: object) -> ValidationError:

@@ -118,13 +118,14 @@ def _drop_empty_replies(messages: Messages) -> Messages:
 def _answer_open_calls(messages: Messages) -> Messages:
     """Such as one that was cut, which the client could not run."""
     fitted: Messages = []
-    unanswered: list[Any] = []
+    unanswered: dict[str, Any] = {}  # calls by their ids
     for message in messages:
         if message["role"] == "tool":
-            unanswered = []
+            if unanswered.pop(str(message.get("tool_call_id")), None) is None:
+                unanswered.clear()  # the client does not pair them by id
         else:
-            fitted += [_result(call, _NOT_RUN) for call in unanswered]
-            unanswered = _calls(message)
+            fitted += [_result(call, _NOT_RUN) for call in unanswered.values()]
+            unanswered = {str(call.get("id")): call for call in _calls(message)}
         fitted.append(message)
     return fitted
 
