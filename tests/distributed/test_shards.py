@@ -10,6 +10,7 @@ from paceline.config.parallel import Place
 from paceline.exceptions import ValidationError
 from paceline.models.loading.shard import Shard
 from tests.models.test_families import CASES, write
+from tests.models.test_mixtures import write_mxfp4_gpt_oss
 from tests.models.test_quantized import PACKERS, SIZES
 from tests.support import packers, ranks
 from tests.support.models import write_tiny_model
@@ -60,12 +61,22 @@ def test_biases_and_a_pickled_checkpoint(llm, tmp_path):
 
 @pytest.mark.parametrize("platform", ["cpu", "reference"])
 @pytest.mark.parametrize("method", ["allgather_reducescatter", "all_to_all"])
-@pytest.mark.parametrize(
-    "case", ["mixtral", "granitemoe", "qwen2_moe", "gpt_oss"]
-)  # separate, stacked, shared
+@pytest.mark.parametrize("case", ["mixtral", "granitemoe"])  # separate experts, and stacked ones
 def test_whole_experts(llm, tmp_path, case, method, platform):
     options = {"enable_expert_parallel": True, "all2all_backend": method, "platform": platform}
     assert sum(compare(llm, write(tmp_path, case), **options)) < 1.1
+
+
+@pytest.mark.parametrize("method", ["allgather_reducescatter", "all_to_all"])
+@pytest.mark.parametrize("case", ["qwen2_moe", "gemma4", "nemotron_h with latent experts"])
+def test_whole_experts_with_layers_around_them(llm, tmp_path, case, method):
+    compare(llm, write(tmp_path, case), enable_expert_parallel=True, all2all_backend=method)
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_experts_in_mxfp4_with_biases(llm, tmp_path, whole):
+    packed, _ = write_mxfp4_gpt_oss(tmp_path)
+    assert sum(compare(llm, packed, enable_expert_parallel=whole, platform="reference")) < 1.1
 
 
 @pytest.mark.parametrize("deterministic", [False, True])

@@ -10,10 +10,17 @@ from safetensors.torch import load_file, save_file
 from paceline import LLM
 from paceline.exceptions import ModelLoadError
 from tests.models.test_families import CASES, write
-from tests.support.models import tiny_config
+from tests.support import packers
+from tests.support.models import tiny_config, write_tiny_model
 from tests.support.parity import PLATFORMS, check, check_engine, generate, random_prompts
 
 MIXTURES = ["qwen2_moe", "gpt_oss", "glm4_moe", "minimax_m2", "hy_v3", "laguna", "step3p7"]
+
+
+def write_untied(folder, case, **fields):
+    """Each token takes all five experts, so that rounding can tip no choice."""
+    top_k = "top_k_experts" if case == "gemma4" else "num_experts_per_tok"
+    return write_tiny_model(folder, case.split()[0], **CASES[case] | {top_k: 5} | fields)
 
 
 @pytest.mark.slow
@@ -23,6 +30,19 @@ def test_hard_schedules(tmp_path, platform, case):
     model = write(tmp_path, case)
     for scenario in ("tiny chunks", "warm prefix cache", "preemption"):
         check_engine(model, platform, scenario)
+
+
+def write_mxfp4_gpt_oss(folder):
+    """Returns it and its twin in floats."""
+    source = write_untied(folder / "source", "gpt_oss", intermediate_size=96)
+    return packers.write_quantized(source, folder, packers.gpt_oss_mxfp4)
+
+
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_gpt_oss_in_mxfp4(tmp_path, platform):
+    packed, plain = write_mxfp4_gpt_oss(tmp_path)
+    results = generate(packed, platform, "long chunks", random_prompts())
+    check(plain, results, bfloat16_on="cuda" if platform == "cuda" else None)
 
 
 def as_minimax_publishes(config):

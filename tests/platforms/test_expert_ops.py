@@ -13,8 +13,7 @@ from paceline.models.layers import Experts
 from paceline.models.loading.checkpoint import StoredCheckpoint
 from paceline.platforms.mixture import Routing
 from paceline.platforms.tensors import Norm
-from tests.models.test_families import CASES
-from tests.support.models import write_tiny_model
+from tests.models.test_mixtures import write_untied
 
 
 @pytest.mark.parametrize("rows", [1, 3, 150])
@@ -84,11 +83,10 @@ def test_two_ranks_experts_add_up_to_the_mixture(rig, rows, cut, form):
     rig.assert_close(procedure, quantized=form is not None)
 
 
-@pytest.mark.parametrize("case", ["qwen2_moe", "step3p7"])
+@pytest.mark.parametrize("case", ["qwen2_moe", "gemma4", "nemotron_h with latent experts"])
 def test_a_whole_layer(rig, tmp_path, case):
     """One token takes another path on a GPU, where products fuse the norm and work in place."""
-    fields = CASES[case] | {"num_experts_per_tok": 5}  # all of them, so that no tie can tip
-    args = EngineArgs(str(write_tiny_model(tmp_path, case.split()[0], **fields)))
+    args = EngineArgs(str(write_untied(tmp_path, case)))
     config = ModelConfig.load(args)
 
     def procedure(ops):

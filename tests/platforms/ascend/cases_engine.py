@@ -11,6 +11,7 @@ from paceline.exceptions import ConfigError
 from paceline.lora.request import LoRARequest
 from paceline.platforms.ascend import graphs
 from tests.models.test_families import write
+from tests.models.test_mixtures import write_untied
 from tests.models.test_pooling import network, pooled, write_encoder, write_modules
 from tests.support.adapters import write_adapter
 from tests.support.models import logits_of, write_tiny_model
@@ -121,6 +122,14 @@ def test_windows_caps_and_other_norms_in_graphs(become, tmp_path, family, case):
     become(family)
     with start(write(tmp_path, case)) as llm:
         check_greedy(tmp_path, run(llm))
+
+
+@pytest.mark.parametrize(("family", "case"), [("310P", "gpt_oss"), ("A3", "laguna")])
+def test_newer_mixtures_in_graphs(become, tmp_path, family, case):
+    become(family)
+    with start(write_untied(tmp_path, case)) as llm:
+        results = run(llm)
+    check(tmp_path, results, bfloat16_on="cpu")
 
 
 @pytest.mark.parametrize("family", ["310P", "A2"])

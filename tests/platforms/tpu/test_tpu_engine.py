@@ -15,6 +15,7 @@ from paceline.exceptions import ConfigError
 from paceline.lora.request import LoRARequest
 from paceline.sampling_params import StructuredOutputsParams
 from tests.api.processors import Scripted, forcing
+from tests.models.test_families import write
 from tests.models.test_pooling import embeddings, network, pooled, write_encoder, write_modules
 from tests.support.adapters import write_adapter
 from tests.support.models import write_tiny_model
@@ -136,6 +137,13 @@ def test_experts_and_a_window_in_bfloat16_leave_no_array_behind(started, tmp_pat
         assert llm.llm_engine.info.dtype == "bfloat16"
     check(model, results, bfloat16_on="cpu")
     assert len(jax.live_arrays()) <= before
+
+
+@pytest.mark.parametrize("case", ["gpt_oss", "laguna"])
+def test_newer_mixtures(started, tmp_path, case):
+    with started(write(tmp_path, case), **ONE_BUCKET) as llm:
+        results = generate(llm, random_prompts(), SamplingParams(**SCORED))
+    check(tmp_path, results)
 
 
 def test_a_prompt_longer_than_the_cache_runs_as_its_windows_free_blocks(started, tmp_path):
