@@ -20,6 +20,8 @@ TOLERANCE = 1e-3  # both sides are float32
 PROMPT = [(7 * at * at + 3) % 40 + 3 for at in range(30)]
 SIZES = {"vocab_size": 48, "hidden_size": 48, "intermediate_size": 40, "num_hidden_layers": 2}
 ENCODERS = ("bert", "roberta", "xlm-roberta")
+# These take long, and share most of their keys with a text model that is tested every day.
+AROUND_A_TEXT_MODEL = ("gemma4", "gemma4_unified", "gemma4_unified_text", "mistral3")
 ABSENT = object()
 
 # Keys that any config may be given, whether or not its family declares them.
@@ -136,7 +138,14 @@ def base_fields(family):
     return json.loads(tiny_config(family, **settings).to_json_string())
 
 
-@pytest.mark.parametrize("family", [name for name in (*FAMILIES, *ENCODERS) if name != "step3p5"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name in AROUND_A_TEXT_MODEL))
+        for name in (*FAMILIES, *ENCODERS)
+        if name != "step3p5"
+    ],
+)
 def test_each_key_is_followed_or_refused(tmp_path, family, caplog):
     caplog.set_level(logging.ERROR, "paceline")
     fields = base_fields(family)

@@ -141,6 +141,7 @@ def test_a_config_is_refused_by_its_field(refusal, case, field, value):
     assert f"config.json, {named} is" in refusal(case, hf_overrides={field: value})
 
 
+@pytest.mark.slow
 def test_blocks_that_share_a_cache_refuse_pipeline_stages(refusal):
     message = refusal(SHARED, pipeline_parallel_size=2)
     assert "num_kv_shared_layers" in message and "pipeline_parallel_size must be 1" in message

@@ -115,7 +115,16 @@ def test_a_bfloat16_checkpoint_with_sampling_and_preemption(become, tiny_llama, 
 
 @pytest.mark.parametrize(
     ("family", "case"),
-    [("A2", "gemma2"), ("A2", "gemma3_text"), ("A3", "gpt2"), ("310P", "phi3")],
+    [
+        ("A2", "gemma2"),
+        ("A2", "gemma3_text"),
+        ("A3", "gpt2"),
+        ("310P", "phi3"),
+        ("A2", "gemma4_text with shared windows"),
+        ("A3", "mimo_v2_flash"),
+        ("310P", "muse_glimmer"),
+        ("A2", "ministral3"),
+    ],
 )
 @pytest.mark.usefixtures("gemma_in_float16")
 def test_windows_caps_and_other_norms_in_graphs(become, tmp_path, family, case):

@@ -16,6 +16,7 @@ from paceline.lora.request import LoRARequest
 from paceline.sampling_params import StructuredOutputsParams
 from tests.api.processors import Scripted, forcing
 from tests.models.test_families import write
+from tests.models.test_families import write
 from tests.models.test_pooling import embeddings, network, pooled, write_encoder, write_modules
 from tests.support.adapters import write_adapter
 from tests.support.models import write_tiny_model
@@ -124,6 +125,12 @@ def test_any_mix_of_requests_draws_what_the_reference_does(started, tiny_llama):
     for ours, theirs in zip(actual, expected, strict=True):
         assert ours.token_ids == theirs.token_ids
         assert ours.cumulative_logprob == pytest.approx(theirs.cumulative_logprob, abs=1e-3)
+
+
+@pytest.mark.parametrize("case", ["gemma4_text", "mimo_v2_flash", "muse_glimmer"])
+def test_shared_keys_sinks_and_gates(started, tmp_path, case):
+    with started(write(tmp_path, case), **ONE_BUCKET) as llm:
+        check(tmp_path, generate(llm, random_prompts()[1:], SamplingParams(**SCORED)))
 
 
 def test_experts_and_a_window_in_bfloat16_leave_no_array_behind(started, tmp_path):
