@@ -16,7 +16,6 @@ from paceline.lora.request import LoRARequest
 from paceline.sampling_params import StructuredOutputsParams
 from tests.api.processors import Scripted, forcing
 from tests.models.test_families import write
-from tests.models.test_families import write
 from tests.models.test_pooling import embeddings, network, pooled, write_encoder, write_modules
 from tests.support.adapters import write_adapter
 from tests.support.models import write_tiny_model
