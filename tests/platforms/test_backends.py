@@ -25,10 +25,11 @@ LAYERS = {
     "window": (AttentionSpec(3, 1, 24, 0.2, window=21), False, 16),
     "cap": (AttentionSpec(2, 2, 32, 0.2, softcap=2.5), False, None),
     "no mask": (AttentionSpec(2, 1, 32, 0.2, causal=False), False, 0),
+    "window behind": (AttentionSpec(2, 1, 32, 0.2, window=9, causal=False), False, 0),
 }
 
 
-@pytest.mark.parametrize("layer", ["plain", "window", "no mask"])
+@pytest.mark.parametrize("layer", ["plain", "window", "no mask", "window behind"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_sdpa_reads_the_cache_of_the_c_kernels(layer, dtype):
     args = EngineArgs("unused", attention_backend="TORCH_SDPA", cpu_threads=1)
@@ -36,7 +37,7 @@ def test_sdpa_reads_the_cache_of_the_c_kernels(layer, dtype):
     rig.prompt_lengths = 150, 31, 17
     attention, *settings = LAYERS[layer]
     checks.check_steps(rig, attention, 32, *settings)
-    if attention.window:
+    if layer == "window":
         check_shared_memory_and_freed_blocks(rig, 16)
     rig.ops.close()
 
@@ -52,10 +53,8 @@ def test_sdpa_reads_the_cache_of_the_c_kernels(layer, dtype):
 )
 def test_a_library_gets_the_step_in_its_own_terms(monkeypatch, where, library, layer):
     attention, *settings = LAYERS[layer]
-    if (where == "cuda") != torch.cuda.is_available() or (library, layer) == (
-        "new AITER",
-        "no mask",
-    ):
+    is_unfit = library == "new AITER" and not attention.causal
+    if (where == "cuda") != torch.cuda.is_available() or is_unfit:
         pytest.skip("not such a machine, or not such a library")
     install(monkeypatch, LIBRARIES[library])
     if where == "cuda":
@@ -67,7 +66,7 @@ def test_a_library_gets_the_step_in_its_own_terms(monkeypatch, where, library, l
     if where == "interpreter":
         rig.prompt_lengths = 15, 3, 2
     checks.check_steps(rig, attention, 256 if library.endswith("2") else 16, *settings)
-    if attention.window and library == "FlashAttention 3":  # the others get the same tables
+    if layer == "window" and library == "FlashAttention 3":  # the others get the same tables
         check_shared_memory_and_freed_blocks(rig, 16)
     ops.close()
 

@@ -6,8 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from paceline.conformance.attention import Paged, check_steps
 from paceline.platforms.schedule import Schedule
-from paceline.platforms.tensors import BatchShape
+from paceline.platforms.tensors import AttentionSpec, BatchShape
 from paceline.worker.protocol import NewRow, StepPlan
 from paceline.worker.rows import RowWriter
 from tests.support.rig import spec
@@ -68,6 +69,42 @@ def test_copy_columns(rig):
 
     for [found] in rig.both(copy):
         np.testing.assert_array_equal(found, expected.numpy())
+
+
+def test_store_keys_leaves_what_attention_would(rig):
+    attention = AttentionSpec(4, 2, 32, 0.2)
+
+    def store(ops):
+        paged = Paged(rig, ops, attention, 16, [22, 4], qk_norm=True)
+        paged.poison()
+        paged.writer.apply(StepPlan([0, 1], [20, 1]))
+        batch = ops.gather_inputs(paged.writer.tables, BatchShape(24, 3, 2), [])
+        layer = replace(paged.layer, spec=replace(attention, num_heads=0))
+        ops.store_keys(ops.pack_activations(rig.random(24, 128, seed=9)), layer, paged.cache, batch)
+        return [paged.step({0: 2, 1: 1})]
+
+    rig.assert_close(store)
+
+
+def test_attention_that_sees_ahead_and_has_a_window(rig):
+    check_steps(rig, AttentionSpec(2, 1, 32, 0.2, window=21, causal=False), 16)
+
+
+@pytest.mark.parametrize("rows", [1, 5, 300])  # on a GPU, each takes another kind of product
+def test_add_logits(rig, rows):
+    """These are too large for an activation's type to hold the sum."""
+    if rig.name == "interpreter" and rows == 300:
+        pytest.skip("only a GPU's BLAS has results wider than its inputs")
+    logits = rig.random(rows, 70, seed=0).float() + 4096
+    x, matrix = rig.random(rows, 32, seed=1), rig.random(70, 32, seed=2)
+
+    def add(ops):
+        weight = ops.pack_linear(matrix.to(ops.load_device))
+        return [ops.add_logits(ops.pack_vector(logits.clone()), ops.pack_activations(x), weight)]
+
+    for [found] in rig.both(add):
+        expected = x.float() @ matrix.float().T
+        np.testing.assert_allclose(found - logits.numpy(), expected.numpy(), atol=2e-3)
 
 
 def test_spread_logits(rig):

@@ -4,7 +4,15 @@ Those also honour `RowTables.offsets`. Where a number of sequences is given, the
 leading lines of `tables.schedule`, and none of them is padding.
 """
 
-from paceline.platforms.tensors import BatchShape, RowTables, Tensor
+from paceline.platforms.tensors import (
+    AttentionLayer,
+    Batch,
+    BatchShape,
+    LayerCache,
+    LinearWeight,
+    RowTables,
+    Tensor,
+)
 
 
 class SpeculationOps:
@@ -20,6 +28,19 @@ class SpeculationOps:
 
         It can be recorded in a graph, and carries activations from one graph to another.
         """
+        raise NotImplementedError
+
+    def store_keys(
+        self, kv: Tensor, layer: AttentionLayer, cache: LayerCache, batch: Batch
+    ) -> None:
+        """What `attention` does to the cache, for a layer whose spec has no query heads.
+
+        `kv` may be overwritten. It can be recorded in a graph, and `batch` needs no specs.
+        """
+        raise NotImplementedError
+
+    def add_logits(self, logits: Tensor, x: Tensor, weight: LinearWeight) -> Tensor:
+        """logits + x @ weight.T, in float32 and perhaps in place."""
         raise NotImplementedError
 
     def spread_logits(self, logits: Tensor, sources: Tensor) -> Tensor:

@@ -54,7 +54,9 @@ class AttentionSpec:
     scale: float
     window: int | None = None  # a token sees this many positions, its own included
     softcap: float | None = None  # scaled scores become softcap * tanh(score / softcap)
-    causal: bool = True  # if not, a token sees all of its sequence so far; never with a window
+    # If not, a token also sees the later ones of its step. A window then limits only the earlier
+    # ones, which takes a platform with `Feature.SPECULATION`.
+    causal: bool = True
     has_sinks: bool = False  # see `AttentionLayer.sinks`
     value_padding: int = (
         0  # values lack so many of a head's dimensions; zeros fill them in the cache

@@ -114,17 +114,26 @@ class Attention(Layer):
 
     def attend(self, qkv: Tensor, step: Forward) -> Tensor:
         assert step.batch is not None
-        q_norm, k_norm, *_ = *self.head_norms, None, None
-        weights = self.rotary, q_norm, k_norm, self.cache_scales
-        extensions = self.sinks, self.value_norm, self.query_scales
-        packed = (weight and weight.packed for weight in (*weights, *extensions))
-        layer = AttentionLayer(self.cache.spec, *packed)
-        layer = replace(layer, value_scale=self._value_scale, stores=self._stores)
+        layer = self._layer(self.cache.spec)
         out = step.ops.attention(qkv, layer, step.caches[self.cache], step.batch)
         if (gate := self._gate) is None:
             return out
         start, run = layer.num_columns, layer.spec.value_dim if gate.per_head else 1
         return apply_gates(step.ops, out, qkv, start=start, run=run, function=gate.function)
+
+    def store(self, kv: Tensor, step: Forward) -> None:
+        """Put keys and values that come from elsewhere into the cache, as if they were its own."""
+        assert step.batch is not None
+        layer = self._layer(replace(self.cache.spec, num_heads=0))
+        step.ops.store_keys(kv, layer, step.caches[self.cache], step.batch)
+
+    def _layer(self, spec: AttentionSpec) -> AttentionLayer:
+        q_norm, k_norm, *_ = *self.head_norms, None, None
+        weights = self.rotary, q_norm, k_norm, self.cache_scales
+        extensions = self.sinks, self.value_norm, self.query_scales
+        packed = (weight and weight.packed for weight in (*weights, *extensions))
+        layer = AttentionLayer(spec, *packed)
+        return replace(layer, value_scale=self._value_scale, stores=self._stores)
 
     def _projection(
         self,

@@ -136,8 +136,14 @@ class CpuModelOps(MemoryOps, CpuExpertOps, CpuSplitOps):
             self._attention(layer, cache, batch, qkv, out)
         return out
 
-    def _attention(
-        self, layer: AttentionLayer, cache: Cache, batch: Batch, qkv: Array, out: Array
+    def store_keys(self, kv: Array, layer: AttentionLayer, cache: Cache, batch: Batch) -> None:
+        self._rotate_and_store(layer, *select_table(cache, batch), kv)
+
+    def add_logits(self, logits: Array, x: Array, weight: PackedWeight) -> Array:
+        return self.linear(x, weight, residual=logits)  # activations are float32 too
+
+    def _rotate_and_store(
+        self, layer: AttentionLayer, cache: Cache, batch: Batch, qkv: Array
     ) -> None:
         self._device.launch(
             "rotate_and_store",
@@ -151,6 +157,11 @@ class CpuModelOps(MemoryOps, CpuExpertOps, CpuSplitOps):
             *norm_fields(layer.v_norm),
             *(qkv.shape[1], layer.stores, layer.spec.value_dim, double_bits(layer.value_scale)),
         )
+
+    def _attention(
+        self, layer: AttentionLayer, cache: Cache, batch: Batch, qkv: Array, out: Array
+    ) -> None:
+        self._rotate_and_store(layer, cache, batch, qkv)
         is_prefill = batch.shape.num_prefills > 0
         if self._backend is sdpa.TORCH_SDPA or (self._backend is sdpa.SDPA_PREFILL and is_prefill):
             self.outside_graph(partial(self._attend_in_torch, layer, cache, batch), qkv, out)

@@ -44,12 +44,12 @@ def attend(out: Array, qkv: Array, layer: AttentionLayer, cache: Cache, batch: B
         length -= first * size  # the blocks before those may have been freed
         keys, values = _read(cache, blocks, length)
         distances = torch.arange(length - count, length)[:, None] - torch.arange(length)
-        visible = (distances >= 0) & (distances < (spec.window or length))
+        visible = ((distances >= 0) | (not spec.causal)) & (distances < (spec.window or length))
         mixed = functional.scaled_dot_product_attention(
             queries[None, start : start + count].transpose(1, 2),
             keys[None],
             values[None],
-            attn_mask=visible if spec.causal else None,
+            attn_mask=visible if spec.causal or spec.window else None,
             scale=spec.scale,
             enable_gqa=True,
         )

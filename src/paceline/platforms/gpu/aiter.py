@@ -91,6 +91,8 @@ def _why_unavailable() -> str | None:
 def _why_unfit(spec: AttentionSpec) -> str | None:
     if spec.has_sinks:
         return "its layers have attention sinks"
+    if not spec.causal:
+        return "its attention is not causal"
     if spec.head_dim > 256:
         return f"its heads have {spec.head_dim} dimensions, more than 256"
     return None

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import triton
@@ -100,10 +101,12 @@ def store(
     layer: AttentionLayer,
     cache: torch.Tensor,
     batch: Batch,
+    chained: bool = True,
 ) -> None:
     """Norm and rotate: queries go to `queries`, and keys and values to the cache."""
     spec = layer.spec
-    launcher.chain(
+    launch = launcher.chain if chained else partial(launcher.run, PDL=False)
+    launch(
         rotate_and_store,
         (len(qkv),),
         *(qkv, queries, cache, batch.positions, batch.slots, *_factors(layer)),

@@ -33,7 +33,7 @@ PagedKernel: TypeAlias = Callable[
 
 def window_of(spec: AttentionSpec) -> tuple[int, int]:
     """How many positions a token sees before and after its own; -1 for all."""
-    return (-1, -1) if spec.window is None else (spec.window - 1, 0)
+    return (-1, -1) if spec.window is None else (spec.window - 1, 0 if spec.causal else -1)
 
 
 def plan(batch: Batch) -> PagedStep:

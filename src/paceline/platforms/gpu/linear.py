@@ -213,7 +213,9 @@ def _through_blas(
     if weight.scales is not None:  # with this many rows, widening once costs little
         matrix = read(launcher, weight, x.new_empty((weight.rows, weight.inputs)))
     y = out if weight.activation is None else x.new_empty((len(x), weight.rows))
-    if residual is y:
+    if residual is y and y.dtype != x.dtype:  # logits, which have no bias
+        y += torch.mm(x, matrix.T, out_dtype=y.dtype)
+    elif residual is y:
         y.addmm_(x, matrix.T)
         if bias is not None:
             y += bias

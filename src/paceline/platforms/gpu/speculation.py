@@ -2,10 +2,12 @@
 
 import torch
 
+from paceline.platforms.gpu import attention, linear
 from paceline.platforms.gpu.kernels import speculation as kernels
 from paceline.platforms.gpu.launcher import Launcher
+from paceline.platforms.gpu.weights import GpuWeight
 from paceline.platforms.speculation_ops import SpeculationOps
-from paceline.platforms.tensors import BatchShape, RowTables
+from paceline.platforms.tensors import AttentionLayer, Batch, BatchShape, RowTables, select_table
 
 _BLOCK = 1024
 
@@ -23,6 +25,15 @@ class GpuSpeculationOps(SpeculationOps):
         assert len(x) <= len(buffer)
         grid, widths = (len(x), -(-x.shape[1] // _BLOCK)), (buffer.shape[1], x.shape[1])
         self._launcher.chain(kernels.copy_columns, grid, buffer, x, start, *widths, _BLOCK)
+
+    def store_keys(
+        self, kv: torch.Tensor, layer: AttentionLayer, cache: torch.Tensor, batch: Batch
+    ) -> None:
+        # It reads the batch early if it is chained, and no `embed` need have come before it.
+        attention.store(self._launcher, kv, kv, layer, *select_table(cache, batch), chained=False)
+
+    def add_logits(self, logits: torch.Tensor, x: torch.Tensor, weight: GpuWeight) -> torch.Tensor:
+        return linear.linear(self._launcher, x, weight, logits, residual=logits)
 
     def spread_logits(self, logits: torch.Tensor, sources: torch.Tensor) -> torch.Tensor:
         out = logits.new_empty((len(logits), len(sources)))

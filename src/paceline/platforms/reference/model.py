@@ -150,10 +150,7 @@ class ReferenceModelOps(ModelOps, SplitOps):
         self, qkv: torch.Tensor, layer: AttentionLayer, cache: torch.Tensor, batch: Batch
     ) -> torch.Tensor:
         spec, (cache, batch) = layer.spec, select_table(cache, batch)
-        starts = [
-            heads * spec.head_dim for heads in (spec.num_heads, spec.num_heads + spec.num_kv_heads)
-        ]
-        q, k, v = qkv[:, : layer.num_columns].tensor_split(starts, dim=1)
+        q, kv = qkv[:, : layer.num_columns].tensor_split([spec.num_heads * spec.head_dim], dim=1)
         q = q.reshape(len(qkv), -1, spec.head_dim)
         angles = None if layer.rotary is None else layer.rotary[batch.positions, None]
         q = _normalize(q, layer.q_norm)
@@ -161,11 +158,7 @@ class ReferenceModelOps(ModelOps, SplitOps):
             q = q * layer.query_scales[batch.positions, None, None]
         q = self._rotated(q, angles)
         if layer.stores:
-            k, v = (x.reshape(len(qkv), spec.num_kv_heads, -1) for x in (k, v))
-            k, v = self._rotated(_normalize(k, layer.k_norm), angles), _normalize(v, layer.v_norm)
-            v = functional.pad(v * layer.value_scale, (0, spec.value_padding))
-            real = batch.slots >= 0
-            cache[batch.slots[real]] = torch.stack([k, v], dim=1)[real]
+            self.store_keys(kv, layer, cache, batch)
 
         out = torch.zeros_like(q)  # [T, heads, head_dim]
         for row, span in batch.plan:
@@ -177,6 +170,23 @@ class ReferenceModelOps(ModelOps, SplitOps):
                 context = cache[_slots(batch.tables.blocks[row], seen, batch.tables.block_size)]
                 result.copy_(_attend(queries, context, positions - first, layer))
         return out[..., : spec.value_dim].flatten(1)
+
+    def store_keys(
+        self, kv: torch.Tensor, layer: AttentionLayer, cache: torch.Tensor, batch: Batch
+    ) -> None:
+        spec, (cache, batch) = layer.spec, select_table(cache, batch)
+        angles = None if layer.rotary is None else layer.rotary[batch.positions, None]
+        k, v = kv.tensor_split([spec.num_kv_heads * spec.head_dim], dim=1)
+        k, v = (x.reshape(len(kv), spec.num_kv_heads, -1) for x in (k, v))
+        k, v = self._rotated(_normalize(k, layer.k_norm), angles), _normalize(v, layer.v_norm)
+        v = functional.pad(v * layer.value_scale, (0, spec.value_padding))
+        real = batch.slots >= 0
+        cache[batch.slots[real]] = torch.stack([k, v], dim=1)[real]
+
+    def add_logits(
+        self, logits: torch.Tensor, x: torch.Tensor, weight: PlainWeight
+    ) -> torch.Tensor:
+        return self.linear(x, weight, residual=logits)
 
     def take(self, x: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
         return x[indices]
@@ -238,8 +248,8 @@ def _attend(
     groups = q.reshape(len(q), spec.num_kv_heads, -1, spec.head_dim)
     scores = _cap(torch.einsum("nhgd,mhd->hgnm", groups, context[:, 0]) * spec.scale, spec.softcap)
     distances = positions[:, None] - torch.arange(len(context))
-    if spec.causal:
-        scores.masked_fill_((distances < 0) | (distances >= (spec.window or math.inf)), -math.inf)
+    hidden = ((distances < 0) & spec.causal) | (distances >= (spec.window or math.inf))
+    scores.masked_fill_(hidden, -math.inf)
     if layer.sinks is not None:
         sinks = layer.sinks.view(spec.num_kv_heads, -1, 1, 1).expand(-1, -1, len(q), -1)
         scores = torch.cat([scores, sinks], dim=-1)

@@ -64,7 +64,7 @@ def prefill_attention(
         own, masked_from, end = position + tokens, position // TILE * TILE, position + count
     else:
         end = tl.load(item + 4)
-        own, masked_from = end, end // TILE * TILE
+        own, masked_from = end if WINDOW is None else position + tokens, end // TILE * TILE
     if WINDOW is None:
         peak, mass, mixed = attend(
             q, peak, mass, mixed, cache, blocks, kv_head, 0, masked_from, None, None,
@@ -74,7 +74,7 @@ def prefill_attention(
         masked_from = first_tile(position, WINDOW, TILE)
     peak, mass, mixed = attend(
         q, peak, mass, mixed, cache, blocks, kv_head, masked_from, end, own, position,
-        scale, KV_HEADS, PAGE, GAP, TILE, WINDOW, SOFTCAP,
+        scale, KV_HEADS, PAGE, GAP, TILE, WINDOW, SOFTCAP, not CAUSAL and WINDOW is not None,
     )  # fmt: skip
     if cache_scales is not None:
         mixed *= tl.load(cache_scales + 1)
