@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from tests.speculation import heads
+from tests.speculation.block_heads import FULL, SLIDING, RandomBlockHead
 from tests.support.models import write_tiny_model
 
 
@@ -55,11 +56,14 @@ def speculations(sibling, tmp_path_factory):
     """A `speculative_config` for each method, with a fixed length so that drafts are certain."""
     folder = tmp_path_factory.mktemp("heads")
     third = heads.RandomHead("eagle3", draft_vocab_size=heads.DRAFT_VOCAB)
+    spark = RandomBlockHead("dspark", kinds=[SLIDING, FULL], draft_vocab_size=heads.DRAFT_VOCAB)
     drafters = {
         "ngram": {"prompt_lookup_min": 1, "prompt_lookup_max": 3},
         "draft_model": {"model": str(sibling)},
         "eagle": {"model": heads.RandomHead("eagle").write(folder / "first")},
         "eagle3": {"model": third.write(folder / "third")},
+        "dflash": {"model": RandomBlockHead("dflash").write(folder / "flash")},
+        "dspark": {"model": spark.write(folder / "spark", "speculators")},
     }
     fixed = {"num_speculative_tokens": 3, "adaptive": False}
     return {method: {"method": method, **keys, **fixed} for method, keys in drafters.items()}

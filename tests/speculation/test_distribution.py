@@ -7,7 +7,7 @@ import torch
 
 from paceline import SamplingParams
 from tests.sampling.test_distributions import SIGNIFICANCE, p_value
-from tests.speculation.support import METHODS, PLATFORMS, generate, start
+from tests.speculation.support import MOSTLY_QUICK, PLATFORMS, generate, start
 from tests.support.plain_sampling import processed_logits
 
 PROMPT, LENGTH, DRAWS = [10, 11, 12, 10, 12, 11, 11, 10], 4, 2500
@@ -29,7 +29,7 @@ def shares(target):
     return torch.tensor(steps).double().prod(1)
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", MOSTLY_QUICK)
 @pytest.mark.parametrize("platform", PLATFORMS)
 def test_whole_outputs_follow_the_target(target, speculations, shares, platform, method):
     params = SamplingParams(n=DRAWS, seed=0, max_tokens=LENGTH + 4, ignore_eos=True, **SETTINGS)

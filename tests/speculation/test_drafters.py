@@ -58,7 +58,7 @@ class Spy:
 
         def compute_and_keep(drafter, *args):
             logits = compute(drafter, *args)
-            self._logits.append(torch.tensor(drafter._ops.fetch(logits)()[0]))
+            self._logits.extend(torch.tensor(drafter._ops.fetch(logits)()[0]))
             return logits
 
         def record_and_match(scheduler, step, result):
@@ -72,10 +72,15 @@ class Spy:
         )
 
     def _match(self, step, result):
-        by_depth = [self._logits.popleft() for _ in range(max(step.plan.proposals))]
-        for line, (index, drafts) in enumerate(result.drafts.items()):
+        """Lines of logits come for all first drafts, then for all second ones, and so on."""
+        lines = {index: [] for index in result.drafts}
+        for depth in range(max(step.plan.proposals)):
+            for index, drafts in result.drafts.items():
+                if depth < len(drafts):
+                    lines[index].append(self._logits.popleft())
+        for index, drafts in result.drafts.items():
             if not (sequence := step.sequences[index]).closed:
-                logits = torch.stack([by_depth[depth][line] for depth in range(len(drafts))])
+                logits = torch.stack(lines[index])
                 self.proposals.append((sequence.token_ids.copy(), drafts, logits))
 
     def watch(self, llm):

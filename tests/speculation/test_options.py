@@ -73,7 +73,7 @@ def test_the_method_is_found_from_the_drafter(sibling, tmp_path):
     named = RandomHead("eagle").write(tmp_path / "EAGLE-tiny")
     for model, method in [(sibling, "draft_model"), (third, "eagle3"), (named, "eagle")]:
         assert read(spec_model=str(model), spec_tokens=1).method == method
-    with pytest.raises(ConfigError, match=r"is 'eagle', but .* is an 'eagle3' head"):
+    with pytest.raises(ConfigError, match=r"is 'eagle', but .* is a head for 'eagle3'"):
         read(spec_model=third, spec_tokens=1, spec_method="eagle")
 
 
@@ -86,6 +86,8 @@ def test_the_method_is_found_from_the_drafter(sibling, tmp_path):
         ("eagle3", {"hidden_size": 32}, "hidden size of 32, but .* has 64"),
         ("eagle3", {"target_hidden_size": 96}, "hidden size of 96, but .* has 64"),
         ("eagle3", {"eagle_aux_hidden_state_layer_ids": [1, 9]}, r"\[1, 9\], but .* has 7"),
+        ("dflash", {"hidden_size": 32}, "hidden size of 32, but .* has 64"),
+        ("dspark", {"aux_hidden_state_layer_ids": [1, 8]}, r"\[1, 8\] layers, but .* has 7"),
     ],
 )
 def test_a_misfit_is_refused_before_any_weights_are_read(
@@ -119,7 +121,7 @@ def test_a_target_in_transformers_takes_drafts_but_no_head(target, speculations)
     with start(target, speculations["draft_model"], **options) as llm:
         assert generate(llm, params, [[5, 6]])[0].outputs == expected.outputs
         assert llm.llm_engine.stats.num_accepted_tokens > 0
-    with pytest.raises(ConfigError, match="whose states an EAGLE head cannot read"):
+    with pytest.raises(ConfigError, match="whose states a head for eagle cannot read"):
         start(target, speculations["eagle"], **options)
 
 

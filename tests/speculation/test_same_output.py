@@ -6,7 +6,15 @@ import pytest
 
 from paceline import SamplingParams
 from paceline.lora.request import LoRARequest
-from tests.speculation.support import METHODS, PLATFORMS, generate, num_accepted, samples, start
+from tests.speculation.support import (
+    METHODS,
+    MOSTLY_QUICK,
+    PLATFORMS,
+    generate,
+    num_accepted,
+    samples,
+    start,
+)
 from tests.support.adapters import write_adapter
 
 FEW = list(range(40, 44))  # with so few tokens to choose from, text repeats itself
@@ -80,7 +88,7 @@ def test_the_cpu_gives_the_same_bits(target, speculations, method, scenario):
     assert stats.num_used_blocks == 0 and (stats.num_preemptions > 0) == (scenario == "preemption")
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", MOSTLY_QUICK)
 @pytest.mark.parametrize("platform", ["reference", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_other_platforms_differ_only_at_near_ties(target, speculations, platform, method):
     """Each engine starts after a plain one was closed, whose graphs and memory are gone."""
@@ -127,7 +135,9 @@ def test_in_the_other_logprobs_modes(target, speculations, mode):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("method", ["draft_model", "eagle3"])
+@pytest.mark.parametrize(
+    "method", ["draft_model", "eagle3", pytest.param("dspark", marks=pytest.mark.slow)]
+)
 def test_whatever_the_drafter_is_told(target, speculations, method, keys):
     with start(target, speculations[method] | keys, platform="cpu") as llm:
         assert_same(run_all(llm), plain_results(target, platform="cpu"))
@@ -153,7 +163,7 @@ def test_bad_words_that_begin_inside_a_draft(target, speculations):
         assert num_accepted(llm) > 0
 
 
-@pytest.mark.parametrize("method", ["ngram", "eagle3"])
+@pytest.mark.parametrize("method", ["ngram", "eagle3", "dflash"])
 def test_with_an_adapter(target, speculations, method, tmp_path):
     adapter, _ = write_adapter(tmp_path, target, seed=0)
     params = [SamplingParams(**s, seed=1, max_tokens=30) for s in SETTINGS[1:3] * 2]

@@ -4,6 +4,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from paceline.config.args import EngineArgs
+from paceline.config.block_drafter import (
+    BLOCK_METHODS,
+    BlockSettings,
+    block_method,
+    read_block_settings,
+)
 from paceline.config.model import ModelConfig
 from paceline.config.speculation import MAX_DRAFT_LENGTH, combine
 from paceline.exceptions import ConfigError
@@ -11,6 +17,7 @@ from paceline.exceptions import ConfigError
 MAX_STEP_DRAFTS = 512  # bounds the logits; a step this large has no compute to spare anyway
 _UNLIMITED = 2**31
 _MTP_LENGTH = 3
+_SPECULATORS = ("eagle", "eagle3", *BLOCK_METHODS)  # the methods that its layout can state
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +30,12 @@ class Speculation:
     shares_noise: bool = True  # whether a drafter draws as the target will, or is greedy
     args: EngineArgs | None = None  # the drafter's, as is the next
     config: ModelConfig | None = None
+    blocks: BlockSettings | None = None  # of a head that drafts a block at a time
+
+    @property
+    def reads_states(self) -> bool:
+        """Whether the drafter reads the target's hidden states."""
+        return self.reads_ahead or self.blocks is not None
 
     @property
     def reads_ahead(self) -> bool:
@@ -34,7 +47,7 @@ def read_speculation(args: EngineArgs) -> Speculation | None:
     """Reads no weights."""
     if not (keys := combine(args)):
         return None
-    draft_args = config = None
+    draft_args = config = blocks = None
     method, max_context = keys.get("method"), keys.get("max_model_len", _UNLIMITED)
     if "model" in keys:
         draft_args = EngineArgs(
@@ -50,16 +63,20 @@ def read_speculation(args: EngineArgs) -> Speculation | None:
         method = _settle_method(method, config)
         if method == "draft_model":
             max_context = min(max_context, config.default_context_length)
+        elif method in BLOCK_METHODS:
+            blocks = read_block_settings(method, config)
     assert method is not None
+    length = keys.get("num_speculative_tokens") or _suggested_length(method, config, blocks)
     return Speculation(
         method=method,
-        max_length=keys.get("num_speculative_tokens") or _suggested_length(method, config),
+        max_length=length,
         is_adaptive=keys.get("adaptive", True),
         max_context=max_context,
         lookup=(keys.get("prompt_lookup_min", 5), keys.get("prompt_lookup_max", 5)),
         shares_noise=keys.get("draft_sample_method") != "greedy",
         args=draft_args,
         config=config,
+        blocks=blocks,
     )
 
 
@@ -76,14 +93,14 @@ def _flatten(config: ModelConfig) -> ModelConfig:
 def _settle_method(asked: str | None, config: ModelConfig) -> str:
     """An original EAGLE head has a plain Llama's config, so only its name can give it away."""
     model, labels = config.files.model, " ".join([config.model_type, *config.architectures]).lower()
-    stated = config.get("speculators_model_type")
+    stated = config.get("speculators_model_type") or block_method(config)
     if stated is None and ("eagle3" in labels or config.get("draft_vocab_size")):
         stated = "eagle3"
-    if stated not in (None, "eagle", "eagle3"):
-        raise config.bad_field("speculators_model_type", stated, "'eagle' or 'eagle3'")
+    if stated not in (None, *_SPECULATORS):
+        raise config.bad_field("speculators_model_type", stated, f"one of {_SPECULATORS}")
     if asked and stated and asked != stated:
         raise ConfigError(
-            f"speculative_config.method is {asked!r}, but {model} is an {stated!r} head. "
+            f"speculative_config.method is {asked!r}, but {model} is a head for {stated!r}. "
             "Change the method, or leave it out."
         )
     hints = f"{labels} {model.rstrip('/').rpartition('/')[2].lower()}"
@@ -91,12 +108,14 @@ def _settle_method(asked: str | None, config: ModelConfig) -> str:
     return str(asked or stated or guess)
 
 
-def _suggested_length(method: str, config: ModelConfig | None) -> int:
+def _suggested_length(method: str, config: ModelConfig | None, blocks: BlockSettings | None) -> int:
     if method == "mtp":
         return _MTP_LENGTH
     proposals: Any = config and config.section("speculators_config").get("proposal_methods")
     first = proposals[0] if isinstance(proposals, list) and proposals else None
     length = first.get("speculative_tokens") if isinstance(first, dict) else None
+    if length is None and blocks is not None and blocks.num_drafts:
+        length = min(blocks.num_drafts, MAX_DRAFT_LENGTH)
     if type(length) is not int or not 1 <= length <= MAX_DRAFT_LENGTH:
         raise ConfigError("speculative_config needs the key num_speculative_tokens. Try 4.")
     return length

@@ -12,7 +12,7 @@ from paceline.exceptions import ConfigError
 if TYPE_CHECKING:
     from paceline.config.args import EngineArgs
 
-METHODS = ("none", "ngram", "draft_model", "eagle", "eagle3", "mtp")
+METHODS = ("none", "ngram", "draft_model", "eagle", "eagle3", "mtp", "dflash", "dspark")
 MAX_DRAFT_LENGTH = 32
 
 _NGRAM_NAMES = ("ngram", "[ngram]", "ngram_gpu")

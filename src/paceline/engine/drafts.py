@@ -23,12 +23,13 @@ class Drafts:
         self._looks_up = speculation.method == "ngram"
         self._last_read = 0.0
         self._length = 0
+        self._room = 0  # for more of this step's proposals
 
     def begin_step(self, step: "Step", num_running: int) -> None:
         """Settle the draft length. Drafts never take the place of a running sequence."""
         step.start_time = time.monotonic()
         length = self._pacer.length(num_running) if self._pacer else self._speculation.max_length
-        spare = min(self._max_tokens - num_running, MAX_STEP_DRAFTS)
+        self._room = spare = min(self._max_tokens - num_running, MAX_STEP_DRAFTS)
         self._counters.draft_length = self._length = min(length, spare // max(num_running, 1))
 
     def to_check(self, sequence: Sequence) -> int:
@@ -40,7 +41,12 @@ class Drafts:
     def to_propose(self, sequence: Sequence) -> int:
         """As many as could be checked, even if all that are on their way hold."""
         end = min(sequence.final_len - 1, self._speculation.max_context)
-        return max(min(self._length, end - sequence.num_computed - 1), 0)
+        count = max(min(self._length, end - sequence.num_computed - 1), 0)
+        # Blocks have logits for all drafts at once, and the length allows for no newcomers.
+        if self._speculation.blocks is not None:
+            count = min(count, self._room)
+            self._room -= count
+        return count
 
     def settle(self, step: "Step", index: int, result: StepResult, update: RequestUpdate) -> None:
         """Add the tokens that follow accepted drafts to an update, which has the first."""

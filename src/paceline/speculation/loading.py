@@ -10,8 +10,8 @@ from paceline.config.drafter import Speculation
 from paceline.exceptions import ConfigError
 from paceline.models import FoundModel, find_model
 from paceline.models.decoder import Decoder
-from paceline.models.drafters import eagle
-from paceline.models.drafters.base import ChainHead
+from paceline.models.drafters import dflash, eagle
+from paceline.models.drafters.base import ChainHead, Head
 from paceline.models.drafters.mtp import MtpHead
 from paceline.models.interface import Model
 from paceline.models.loading.checkpoint import Checkpoint, open_checkpoint
@@ -19,6 +19,7 @@ from paceline.models.loading.formats import WeightFormat, choose_format
 from paceline.models.loading.loader import Loader
 from paceline.platforms.ops import Ops
 from paceline.platforms.tensors import AttentionSpec, Tensor
+from paceline.speculation.block import BlockProposer
 from paceline.speculation.draft_model import DraftModelProposer
 from paceline.speculation.eagle import EagleProposer
 from paceline.speculation.ngram import NgramProposer
@@ -64,14 +65,17 @@ def find_drafter(
         return _find_draft_model(speculation)
     if found.network is None:
         raise ConfigError(
-            f"{target.files.model} runs through transformers, whose states an EAGLE head cannot "
-            "read. Use the method ngram or draft_model."
+            f"{target.files.model} runs through transformers, whose states a head for "
+            f"{speculation.method} cannot read. Use the method ngram or draft_model."
         )
     if config.get("quantization_config"):
         raise ConfigError(
-            f"{args.model} is a quantized EAGLE head, which is not supported. Use its original "
+            f"{args.model} is a quantized head, which is not supported. Use its original "
             "weights, and set speculative_config.quantization to shrink them as they load."
         )
+    if speculation.blocks is not None:
+        dflash.check_fit(config, speculation.blocks, target)
+        return partial(_load_block_head, speculation, choose_format(config, args), target)
     eagle.check_fit(speculation.method, config, target)
     return partial(_load_eagle, speculation, choose_format(config, args), target)
 
@@ -130,11 +134,32 @@ def _load_eagle(
     kind = eagle.Eagle3 if speculation.method == "eagle3" else eagle.Eagle
     head = kind(config, target_config, model, checkpoint)
     head.load(Loader(ops, checkpoint, weight_format, target.max_len))
-    inbox = head.new_inbox(target.max_padded_tokens)
+    return _chain(speculation, head, _tap(head, model, target))
+
+
+def _load_block_head(
+    speculation: Speculation,
+    weight_format: WeightFormat,
+    target_config: ModelConfig,
+    target: Target,
+) -> Drafter:
+    args, config, model = speculation.args, speculation.config, target.model
+    blocks = speculation.blocks
+    assert args and config and blocks and isinstance(model, Decoder)
+    checkpoint = open_checkpoint(config, args)
+    head = dflash.BlockHead(config, blocks, target_config, model, checkpoint)
+    head.load(Loader(target.ops, checkpoint, weight_format, target.max_len))
+    settings = head, speculation.shares_noise, _tap(head, model, target)
+    return Drafter(lambda lent: BlockProposer(lent, *settings), head.attention_specs)
+
+
+def _tap(head: Head, model: Decoder, target: Target) -> Tensor:
+    """Makes the head's inbox, and has the target post to it."""
+    ops, inbox = target.ops, head.new_inbox(target.max_padded_tokens)
     for number in set(head.tapped_layers):
         places = [index for index, other in enumerate(head.tapped_layers) if other == number]
         model.taps[number] = partial(_post, ops, inbox, [head.target_width * i for i in places])
-    return _chain(speculation, head, inbox)
+    return inbox
 
 
 def _chain(speculation: Speculation, head: ChainHead, inbox: Tensor) -> Drafter:

@@ -29,7 +29,7 @@ def choose_shard(args: EngineArgs, pooling: Pooling | None, place: Place) -> Sha
         raise ConfigError(
             "A pooling model cannot be pipelined. Use tensor_parallel_size or data_parallel_size."
         )
-    if place.num_stages > 1 and (spec := read_speculation(args)) and spec.reads_ahead:
+    if place.num_stages > 1 and (spec := read_speculation(args)) and spec.reads_states:
         raise ConfigError(
             f"Speculation by {spec.method} reads layers on other pipeline stages. "
             "Use tensor_parallel_size, or the method ngram or draft_model."

@@ -1,24 +1,15 @@
-"""EAGLE and EAGLE-3 heads: a layer or two that guess the target's next state, and so its token.
-
-A head's config does not say which norms and biases it has, so it is declared with its checkpoint
-at hand.
-"""
+"""EAGLE and EAGLE-3 heads: a layer or two that guess the target's next state, and so its token."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
 
-import numpy as np
-import torch
-
 from paceline.config import ModelConfig
-from paceline.exceptions import ConfigError, ModelLoadError
+from paceline.exceptions import ConfigError
 from paceline.models.decoder import Decoder
 from paceline.models.drafters.base import ChainHead, halves
-from paceline.models.layers import Attention, Forward, Linear, Mlp, Norm, Scope, Weight
-from paceline.models.layers.vocabulary import HEAD, Vocabulary
+from paceline.models.drafters.separate import SeparateHead, check_width
+from paceline.models.layers import Attention, Forward, Mlp, Norm, Scope
 from paceline.models.loading.checkpoint import Checkpoint, Naming
-from paceline.models.loading.loader import Loader
-from paceline.models.loading.shard import Cut
 from paceline.platforms.tensors import Batch, LayerCache, Tensor
 
 # The original layout, the speculators library's, and HASS's.
@@ -36,13 +27,7 @@ _NAMING = Naming(
 
 def check_fit(method: str, head: ModelConfig, target: ModelConfig) -> None:
     """Reads no weights."""
-    field = "target_hidden_size" if method == "eagle3" else "hidden_size"
-    size, wanted = head.size(field, head.get("hidden_size")), target.size("hidden_size")
-    if size != wanted:
-        raise ConfigError(
-            f"{head.files.model} was made for a hidden size of {size}, but {target.files.model} "
-            f"has {wanted}. Use a head that was trained for this model."
-        )
+    check_width(head, "target_hidden_size" if method == "eagle3" else "hidden_size", target)
     if method == "eagle3":
         tapped_layers(head, target)
 
@@ -60,36 +45,22 @@ def tapped_layers(head: ModelConfig, target: ModelConfig) -> list[int]:
     return numbers
 
 
-class EagleHead(ChainHead):
-    final_norm: Norm | None
-
+class EagleHead(SeparateHead, ChainHead):
     def __init__(
         self, config: ModelConfig, target_config: ModelConfig, target: Decoder, stored: Checkpoint
     ) -> None:
-        at = Scope(config.with_defaults(vocab_size=target_config.vocab_size))
-        super().__init__(at, _NAMING)
-        stored.use_names(self.naming)
-        self._target, self._checkpoint = target, stored
-        self.width, self.target_width = at.width, target_config.size("hidden_size")
+        super().__init__(config, target_config, target, stored, _NAMING)
+
+    def _declare(self, at: Scope, target_config: ModelConfig) -> None:
         # The speculators layout often has the target's count, from whose config it was copied.
-        if config.get("speculators_model_type") and not self._has(at / "layers.1.mlp.up_proj"):
+        if at.config.get("speculators_model_type") and not self._has(at / "layers.1.mlp.up_proj"):
             at = at.with_fields(num_hidden_layers=1)
         self.attentions = [self._attention(block) for block in at.blocks()]
         self.mlps = [self._mlp(block) for block in at.blocks()]
-
-        # Where these two are None, the target's serve.
-        tokens, head, whole = at / "embed_tokens", at.named(HEAD), at.config.vocab_size
-        self.embedding = None if self._borrows(tokens) else Vocabulary(tokens)
-        size = config.size("draft_vocab_size", whole)
-        if size > whole:
-            raise config.bad_field("draft_vocab_size", size, f"at most the target's {whole}")
-        self.head = None if size == whole and self._borrows(head) else Vocabulary(head, size)
-        self.draft_tokens = _DraftTokens(at / "d2t", size, whole)
-        self._declare(at, target_config)
-        del self._checkpoint
+        self._declare_join(at, target_config)
 
     @abstractmethod
-    def _declare(self, at: Scope, target_config: ModelConfig) -> None:
+    def _declare_join(self, at: Scope, target_config: ModelConfig) -> None:
         """Add the weights that join the target's states to the embedding."""
 
     @abstractmethod
@@ -99,9 +70,8 @@ class EagleHead(ChainHead):
     def attend(
         self, token_ids: Tensor, state: Tensor, batch: Batch, caches: Sequence[LayerCache]
     ) -> tuple[Tensor, Tensor]:
-        step, own = self.begin(batch, caches), self.embedding
-        embedded = self._target.embed(token_ids) if own is None else own.embed(token_ids, step)
-        x, qkv = self._enter(embedded, state, step)
+        step = self.begin(batch, caches)
+        x, qkv = self._enter(self.embed(token_ids), state, step)
         attended = self.attentions[0].attend(qkv, step)
         for number, attention in enumerate(self.attentions[1:]):
             x = self._finish_block(number, x, attended)
@@ -110,13 +80,6 @@ class EagleHead(ChainHead):
 
     def finish(self, x: Tensor, attended: Tensor) -> Tensor:
         return self._finish_block(-1, x, attended)
-
-    def logits(self, state: Tensor) -> Tensor:
-        if self.head is None:
-            return self._target.project(state, self.final_norm)
-        logits = self.head.logits(state, self.begin(), self.final_norm)
-        sources = self.draft_tokens.packed
-        return logits if sources is None else self._ops.spread_logits(logits, sources)
 
     def _finish_block(self, number: int, x: Tensor, attended: Tensor) -> Tensor:
         step = self.begin()
@@ -136,32 +99,14 @@ class EagleHead(ChainHead):
         bias = self._has(block / "mlp.up_proj", "bias")
         return Mlp(block / "mlp", Norm(block / "post_attention_layernorm"), bias=bias)
 
-    def _fc(self, at: Scope, inputs: int) -> Linear:
-        whole = Cut.whole(self.width, inputs)
-        return Linear({(at / "fc").name: self.width}, inputs, whole, self._has(at / "fc", "bias"))
-
     def _optional_norm(self, at: Scope) -> Norm | None:
         return Norm(at) if self._has(at) else None
-
-    def _has(self, at: Scope, tensor: str = "weight") -> bool:
-        """False with dummy weights, which so give the plainest head."""
-        return self._checkpoint.shape_of(f"{at.name}.{tensor}") is not None
-
-    def _borrows(self, at: Scope) -> bool:
-        """Whether the target's matrix stands in for one that is not stored."""
-        if self.width != self.target_width and f"{at.name}.weight" not in self._checkpoint:
-            raise ConfigError(
-                f"{at.config.files.model} has no {at.name.removeprefix('model.')} and a hidden "
-                f"size of {self.width}, but the target's has {self.target_width}. "
-                "Use a head that was trained for this model."
-            )
-        return self.width == self.target_width and not self._has(at)
 
 
 class Eagle(EagleHead):
     """The two outer norms are those of HASS, a variant."""
 
-    def _declare(self, at: Scope, target_config: ModelConfig) -> None:
+    def _declare_join(self, at: Scope, target_config: ModelConfig) -> None:
         first = self.attentions[0]
         first.norm = self._optional_norm(at / "layers.0.input_layernorm")
         first.norm = first.norm or self._optional_norm(at / "hidden_layernorm")
@@ -179,7 +124,7 @@ class Eagle(EagleHead):
 
 
 class Eagle3(EagleHead):
-    def _declare(self, at: Scope, target_config: ModelConfig) -> None:
+    def _declare_join(self, at: Scope, target_config: ModelConfig) -> None:
         config, first = at.config, self.attentions[0]
         self.tapped_layers = layers = tapped_layers(config, target_config)
         streams = len(layers) * self.target_width
@@ -216,28 +161,3 @@ class Eagle3(EagleHead):
             state = self.state_norm(state, step)
         norm = None if self._norms_residual else self.state_norm
         return state, self.state_qkv(state, step, norm, qkv)
-
-
-class _DraftTokens(Weight):
-    """The `sources` of `Ops.spread_logits`, for a head with a vocabulary of its own; else None."""
-
-    def __init__(self, at: Scope, size: int, whole: int) -> None:
-        self.sources, self._model = (at.name,), at.config.files.model
-        self._count, self._whole = size, whole
-
-    def load(self, loader: Loader) -> None:
-        [name], checkpoint, count = self.sources, loader.checkpoint, self._count
-        is_stored = checkpoint.shape_of(name) is not None
-        if count == self._whole and not is_stored:
-            return
-        ids = np.arange(count)
-        if is_stored or name not in checkpoint:  # random weights need no real map
-            ids += checkpoint.read(name, (count,), torch.device("cpu"), ("I64", "I32")).numpy()
-        if ids.min() < 0 or ids.max() >= self._whole:
-            raise ModelLoadError(
-                f"d2t in {self._model} maps to ids from {ids.min()} to {ids.max()}, but the "
-                f"vocabulary has {self._whole}. Use a head that was trained for this model."
-            )
-        sources = np.full(self._whole, -1, np.int32)
-        sources[ids] = np.arange(count)
-        self._keep(loader.ops, loader.ops.upload(sources))
