@@ -64,6 +64,8 @@ class ReasoningSpec(Struct, frozen=True):
     num_tokens: int  # of open reasoning, in the prompt
     budget: int | None
     is_constrained: bool  # whether a grammar governs the reasoning too
+    lead: str = ""  # forced after `end`, before the grammar begins
+    may_hold_calls: bool = False  # if so, and the grammar allows no text, it may end inside
 
 
 class TokenMask(NamedTuple):

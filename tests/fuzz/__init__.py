@@ -4,4 +4,7 @@ A harness is a module with `check(choices)`. It builds an input from the choices
 hold for any input, and returns a word for how far the input got.
 """
 
-HARNESSES = ("tool_calls", "reasoning", "stop_strings", "schemas", "grammars", "forced_calls")
+HARNESSES = (
+    *("tool_calls", "reasoning", "stop_strings", "schemas", "grammars", "forced_calls"),
+    "templates",
+)

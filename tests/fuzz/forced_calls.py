@@ -4,23 +4,28 @@ import json
 
 from paceline.exceptions import ValidationError
 from paceline.messages import GrammarSpec
+from paceline.text.reply.markup.catalog import FORMATS
+from paceline.text.reply.markup.layout import KEY
 from tests.fuzz.matching import compiled, walk
 from tests.fuzz.schemas import NAMES, is_forbidden, loads_unless_repeated, make_schema
-from tests.text.replies import FORMATS, plan_for, tool
+from tests.text.replies import plan_for, tool
 
-_LIKELY = [word.encode() for word in ("\n</parameter>", "</parameter>", "null", "None", "1", "\n")]
+_FORMATS = (*{markup: name for name, markup in FORMATS.items()}.values(), "mistral_array")
+_WORDS = ("null", "None", "1", "\n")
 
 
 def check(choices):
     schema = make_schema(choices) if choices.one_in(4) else _parameters(choices)
     try:
         tools = [tool("f", schema, strict=True)]
-        plan = plan_for(choices.pick(FORMATS), tools, "required", parallel=False)
+        plan = plan_for(name := choices.pick(_FORMATS), tools, "required", parallel=False)
         source = plan.constraint()["structural_tag"]
     except ValidationError:
         return "refused"
     new_matcher = compiled(GrammarSpec("structural_tag", source, whitespace=""))
-    text = new_matcher and walk(new_matcher(), choices.generator(), _LIKELY)
+    markers = FORMATS[name.removesuffix("_array")].markers
+    likely = [word.replace(KEY, "a").encode() for word in (*_WORDS, *markers)]
+    text = new_matcher and walk(new_matcher(), choices.generator(), likely, longest=900)
     if text is None:
         return "translated"
     reply = plan.parser("").parse(text)

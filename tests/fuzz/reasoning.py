@@ -15,7 +15,8 @@ _PHASES = {ReasoningState.MAY_OPEN: "before", ReasoningState.CLOSED: "after"}
 
 
 def check(choices):
-    start, end = markers = ReasoningMarkers(*choices.pick(_MARKERS))
+    start, end = choices.pick(_MARKERS)
+    markers = ReasoningMarkers(start, end)
     fragments = start, end, start[:-1], end[:-1], start[1:], end[0], "\n", " ", "word", _TURN
     prompt = choices.text(fragments, 4)
     text = choices.damaged(choices.pick(("", start)) + choices.text(fragments, 8), fragments)

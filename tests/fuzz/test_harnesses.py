@@ -17,6 +17,7 @@ PLAN = {
     "schemas": (300, {"written": 80, "refused": 60}),
     "grammars": (500, {"written": 250, "damaged": 15, "refused": 40}),
     "forced_calls": (500, {"called": 120, "refused": 30}),
+    "templates": (60, {"derived": 15, "no parser": 5}),
 }
 
 

@@ -1,11 +1,12 @@
 """Tool-call parsers: no text makes one raise, and where it is cut changes nothing."""
 
 from paceline.text.reply import ReplyFormat, ReplyPlan
-from tests.text.replies import FORMATS, TOOLS, calls_of, named, plan_for, write_calls
+from tests.text.replies import FORMATS, STRING_ENDS, TOOLS, calls_of, named, plan_for, write_calls
 from tests.text.test_reply_streaming import FRAGMENTS, is_json_or_its_start, streamed, without_ids
 
 _NUMBERS = "0", "9", "f", "0x", "0b", "-", ".", "e", "_", "inf", "nan", "True"
 _FRAGMENTS = (*FRAGMENTS, *_NUMBERS, "</parameter>", "[CALL_ID]", '"id"', "count", "\\U", "\\x")
+_FRAGMENTS += tuple(dict.fromkeys(STRING_ENDS.values()))
 _PLANS = [(name, plan_for(name, parallel=parallel)) for name in FORMATS for parallel in (1, 0)]
 _PLANS += [("granite", ReplyPlan(ReplyFormat(), TOOLS, how)) for how in ("required", named("save"))]
 
@@ -14,7 +15,7 @@ def check(choices):
     name, plan = choices.pick(_PLANS)
     calls = choices.some(lambda: _call(choices), 1 + plan.use.parallel, least=1)
     written = write_calls(name, calls)
-    if plan.use.mode == "auto" and not any("</parameter>" in str(call) for call in calls):
+    if plan.use.mode == "auto" and _can_be_read_back(name, calls):
         assert calls_of(plan.parser("").parse(written)) == calls, written
 
     text = choices.damaged(written, _FRAGMENTS)
@@ -27,6 +28,13 @@ def check(choices):
     if not whole.calls:
         assert whole.content == text, text
     return "calls" if whole.calls else "content"
+
+
+def _can_be_read_back(name, calls):
+    """Some formats have no escapes, and some have no quotes for keys or for undeclared values."""
+    if name in ("gemma4", "minimax_m3") and any("place" in given for _, given in calls):
+        return False
+    return name not in STRING_ENDS or STRING_ENDS[name] not in str(calls)
 
 
 def in_pieces(choices, plan, prompt, text):

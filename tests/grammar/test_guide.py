@@ -19,8 +19,11 @@ EOS = 2
 def guides(load_backend, vocabulary):
     """A maker of guides for one regex. In SmolLM2's vocabulary each marker is three tokens."""
 
-    def guides(regex, phase="before", budget=None, is_constrained=False, backend="guidance"):
-        spec = ReasoningSpec("<think>", "</think>", "</think>", phase, 0, budget, is_constrained)
+    def guides(
+        regex, phase="before", budget=None, is_constrained=False, backend="guidance", **more
+    ):
+        markers = "<think>", "</think>", "</think>"
+        spec = ReasoningSpec(*markers, phase, 0, budget, is_constrained, **more)
         new = compiled(load_backend(backend), vocabulary, "regex", regex, any_spelling=True)
         reasoning = Reasoning(vocabulary, spec)
 
@@ -66,6 +69,19 @@ def test_a_start_marker_that_begins_with_whitespace_may_follow_more(vocabulary):
     for character in " \n\n<t>":
         thought = rules.advance(thought, *vocabulary.spell(character.encode()), may_reopen=False)
     assert thought.phase == "inside"
+
+
+def test_an_answer_s_header_is_written_before_the_grammar_begins(guides, next_texts):
+    after = guides("[12]", "inside", lead="<final>")
+    assert next_texts(after("so", "</think>")) == {b"<"}
+    assert next_texts(after("so", "</think>", "<")) == {b"final"}
+    assert next_texts(after("so", "</think>", "<final>")) == {b"1", b"2"}
+
+
+def test_reasoning_that_may_hold_calls_may_end_a_reply_that_needs_no_text(guides, next_texts):
+    assert b"<|im_end|>" in next_texts(guides("[12]*", "inside", may_hold_calls=True)("so"))
+    assert b"<|im_end|>" not in next_texts(guides("[12]", "inside", may_hold_calls=True)("so"))
+    assert b"<|im_end|>" not in next_texts(guides("[12]*", "inside")("so"))
 
 
 def test_reasoning_neither_ends_the_reply_nor_runs_into_it(guides, next_texts):

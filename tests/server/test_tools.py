@@ -123,8 +123,9 @@ def test_a_schema_that_cannot_be_enforced_is_refused_only_if_it_must_be(agent, a
     tools = [{"type": "function", "function": function}]
     assert calls_of(chat(agent_openai, tools=tools))[0] == BOTH[0]
     request = {"messages": HELLO, "tools": tools, "stream": True}
-    assert agent.refusal(CHAT, tool_choice="required", **request)["param"] == "tools"
+    assert calls_of(chat(agent_openai, tools=tools, tool_choice=named("weather"))) == BOTH[:1]
     function["strict"] = True
+    assert agent.refusal(CHAT, tool_choice="required", **request)["param"] == "tools"
     assert agent.refusal(CHAT, **request)["param"] == "tools"
 
 

@@ -162,7 +162,7 @@ def test_a_million_spaces_are_refused_by_tekken(tmp_path):
 
 
 def generate(llm, constraint, **fields):
-    params = SamplingParams(n=4, seed=0, max_tokens=200, structured_outputs=constraint, **fields)
+    params = SamplingParams(n=4, seed=0, max_tokens=400, structured_outputs=constraint, **fields)
     (result,) = llm.chat([QUESTION], params, tools=TOOLS, use_tqdm=False)
     assert {output.finish_reason for output in result.outputs} == {"stop"}
     return [output.text for output in result.outputs]
@@ -186,7 +186,9 @@ def test_tool_calls_in_the_tokenizer_s_own_form(llm, tokenizer):
         jsonschema.validate(arguments, SWITCH)
 
     is_newer = "[ARGS]" in tokenizer.all_special_tokens
-    assert chosen.reasoning == (("[THINK]", "[/THINK]") if is_newer else None)
+    assert (chosen.reasoning and chosen.reasoning[:2]) == (
+        ("[THINK]", "[/THINK]") if is_newer else None
+    )
     form = "switch[ARGS]%s" if is_newer else '[{"name": "switch", "arguments": %s}]'
     calls = ["[TOOL_CALLS]" + form % a for a in ('{"on": true, "room": "café"}', '{"on": 1}')]
     assert allowed(llm, ReplyPlan(chosen, TOOLS).constraint(), ["Hi", *calls]) == ["Hi", calls[0]]

@@ -12,11 +12,12 @@ from paceline.exceptions import ValidationError
 from paceline.text.reply import ReplyFormat, ReplyPlan
 from paceline.text.reply.tools import MAX_TOOLS
 from tests.api.processors import SMALL
-from tests.text.replies import FORMATS, TOOLS, calls_of, named, plan_for, tool, write_calls
+from tests.text.replies import TOOLS, calls_of, named, plan_for, tool, write_calls
 from tests.text.steering import Steered, allowed
 
 # Between them, the three formats that xgrammar runs use every kind of structural tag.
-CASES = [("guidance", name) for name in FORMATS]
+ENGINE_FORMATS = ("hermes", "granite", "llama3_json", "mistral", "pythonic", "qwen3_coder")
+CASES = [("guidance", name) for name in ENGINE_FORMATS]
 CASES += [("xgrammar", name) for name in ("mistral_array", "pythonic", "qwen3_coder")]
 each_format = pytest.mark.parametrize(("llm", "name"), CASES, indirect=["llm"])
 
@@ -70,7 +71,7 @@ def llm(llms, request):
 
 def sample(llm, plans, conversations, count=2, **fields):
     """The replies under each plan, from one batch."""
-    fields |= {"n": count, "seed": 0, "max_tokens": 250}
+    fields |= {"n": count, "seed": 0, "max_tokens": 450}  # keys may be spelled in escapes
     params = [SamplingParams(structured_outputs=plan.constraint(), **fields) for plan in plans]
     replies = []
     for plan, result in zip(plans, llm.chat(conversations, params, use_tqdm=False), strict=True):
@@ -86,7 +87,7 @@ def check_calls(reply, tools):
         jsonschema.validate(arguments, schemas[name] or {"maxProperties": 0})
 
 
-@pytest.mark.parametrize("name", [*FORMATS, "none"])
+@pytest.mark.parametrize("name", [*ENGINE_FORMATS, "none"])
 def test_a_real_model_makes_valid_calls(real_llm, name):
     """The model knows no format, so an earlier turn shows it one."""
     text = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
@@ -157,6 +158,10 @@ def test_auto_is_free_until_a_call_begins(llm, name):
     right = ["", 'Is a < b? See [1], {"name": "Ada"}.\n', one, f"Let me look.\n{several}"]
     wrong_second = write_calls(name, [("ping", {}), ("forecast", PARIS | {"days": 0})])
     texts = [*right, wrong_second, *wrong_calls(name)]
+    if llm.llm_engine.args.structured_outputs.backend == "xgrammar" and name != "mistral_array":
+        right.append(
+            write_calls(name, [("forecast", {"city": "Paris"})])
+        )  # it tracks no parameters
     assert allowed(llm, plan_for(name, WEATHER).constraint(), texts) == right
     assert allowed(llm, plan_for(name, WEATHER, parallel=False).constraint(), [one, several]) == [
         one
@@ -237,11 +242,15 @@ def test_calls_or_an_answer(llm, name):
         ({"enum": ["a", "ab", "1"]}, ["a", "ab", "1"], ["b", '"a"']),
         ({"type": ["string", "null"], "maxLength": 1}, ["a", "null", "None"], ["nil"]),
         ({"type": ["string", "null"], "enum": ["a"]}, ["a"], ["null"]),
-        ({"pattern": "^a+$"}, ['"aa"'], ['"b"', "b"]),
+        ({"maxLength": 3}, ["<b>"], ["<bb>"]),
+        ({"pattern": "^a+$"}, ["aa"], ['"aa"', "b"]),
+        ({"pattern": "^(?s:.*)!$"}, ['"<a>\n!'], ["a", "</parameter>!"]),
+        ({"format": "date"}, ["2024-02-29"], ["today"]),
     ],
 )
-def test_qwen3_coder_holds_bare_strings(llm, schema, right, wrong):
-    tools = [tool("f", {"properties": {"a": {"type": "string", **schema}}})]
+@pytest.mark.parametrize("strict", [False, True])
+def test_qwen3_coder_holds_bare_strings(llm, schema, right, wrong, strict):
+    tools = [tool("f", {"properties": {"a": {"type": "string", **schema}}}, strict=strict)]
     texts = [write_calls("qwen3_coder", [("f", {"a": value})]) for value in right + wrong]
     constraint = plan_for("qwen3_coder", tools, "required").constraint()
     assert allowed(llm, constraint, texts) == texts[: len(right)]
@@ -251,7 +260,9 @@ def test_a_property_named_like_an_annotation_keeps_its_dependency(llm):
     book = {"properties": {"title": {}, "year": {}}, "dependentRequired": {"title": ["year"]}}
     books = [{"title": 1, "year": 2}, {"title": 1}]
     texts = [write_calls("pythonic", [("f", {"book": value})]) for value in books]
-    plan = plan_for("pythonic", [tool("f", {"properties": {"book": book}})], "required")
+    plan = plan_for(
+        "pythonic", [tool("f", {"properties": {"book": book}}, strict=True)], "required"
+    )
     assert allowed(llm, plan.constraint(), texts) == texts[:1]
 
 
@@ -259,7 +270,7 @@ def test_a_property_named_like_an_annotation_keeps_its_dependency(llm):
 def test_holding_arguments_to_an_object_does_not_narrow_references_to_them(llm, root):
     """With no type the root takes any integer too, so the branches overlap."""
     schema = {"properties": {"a": {"oneOf": [{"type": "integer"}, {"$ref": root}]}}}
-    constraint = plan_for("hermes", [tool("f", schema)], "required").constraint()
+    constraint = plan_for("hermes", [tool("f", schema, strict=True)], "required").constraint()
     with pytest.raises(ValidationError, match="oneOf"):
         allowed(llm, constraint, [write_calls("hermes", [("f", {"a": 1})])])
 
@@ -267,7 +278,10 @@ def test_holding_arguments_to_an_object_does_not_narrow_references_to_them(llm, 
 def test_a_blank_line_may_follow_reasoning(llm):
     call = write_calls("hermes", [("ping", {})])
     constraint = plan_for("hermes", WEATHER, "required", "qwen3").constraint()
-    assert allowed(llm, constraint, [call, f"\n\n{call}", f"\n\n\n{call}"]) == [call, f"\n\n{call}"]
+    assert allowed(llm, constraint, [call, f"\n\n{call}", "\n" * 99 + call]) == [
+        call,
+        f"\n\n{call}",
+    ]
 
 
 @pytest.mark.parametrize("backend", ["outlines", "lm-format-enforcer"])

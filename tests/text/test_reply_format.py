@@ -4,15 +4,19 @@ import pytest
 import tokenizers
 
 from paceline.exceptions import ConfigError, ValidationError
-from paceline.text.reply import ReasoningState, ReplyFormat, ReplyPlan
+from paceline.text.reply import ReasoningMarkers, ReasoningState, ReplyFormat, ReplyPlan
 from paceline.tokenizers import get_tokenizer
-from tests.text.replies import TOOLS, named, plan_for, tool
+from tests.text.replies import TOOLS, named, plan_for, tool, write_calls
+from tests.text.test_reply_grammars import allowed
 
-THINK = ("<think>", "</think>")
+THINK = ReasoningMarkers("<think>", "</think>")
 
 
 def template(call):
-    return "{% for c in messages[-1].tool_calls %}" + call + "{% endfor %}"
+    """One that writes no calls, and only has these words."""
+    return (
+        "{{ messages[0].content }}{% for c in messages[-1].no_tool_calls %}" + call + "{% endfor %}"
+    )
 
 
 def with_tokens(folder, special=(), added=()):
@@ -33,11 +37,12 @@ def with_tokens(folder, special=(), added=()):
         ("<|start_of_role|>assistant<|end_of_role|><|tool_call|>{{ c | tojson }}", "granite"),
         ('<|start_header_id|>{"name": "{{ c.name }}", "parameters": {{ c.args }}}', "llama3_json"),
         ("<|start_header_id|>Write a Python list. [{{ c.name }}()]", "pythonic"),
-        ("<tool_call>{{ c.name }}<arg_key>a</arg_key></tool_call>", None),
+        ("<tool_call>f<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>", "glm47"),
+        ("<tool_call>{{ c.name }}</tool_call>", None),
         ("{{ c.name }}", None),
     ],
 )
-def test_the_template_chooses_the_tool_parser(small_folder, call, parser):
+def test_a_template_s_words_choose_the_tool_parser(small_folder, call, parser):
     own = get_tokenizer(small_folder, chat_template=template(call))
     assert ReplyFormat.choose(own).tool_parser == parser
     assert ReplyFormat.choose(get_tokenizer(small_folder), template(call)).tool_parser == parser
@@ -50,11 +55,11 @@ def test_the_template_chooses_the_tool_parser(small_folder, call, parser):
     [
         ("{{ m.split('</think>')[-1] }}", None, None, THINK),
         ("{{ 1 }}<think>", None, None, THINK),
-        ("[THINK]{{ m }}[/THINK]", None, None, ("[THINK]", "[/THINK]")),
+        ("[THINK]{{ m }}[/THINK]", None, None, ReasoningMarkers("[THINK]", "[/THINK]")),
         ("{{ m }}", None, None, None),
         ("{{ m }}</think>", "none", None, None),
         ("{{ m }}", "deepseek_r1", None, THINK),
-        ("{{ m }}</think>", None, ("A:", "B:"), ("A:", "B:")),
+        ("{{ m }}</think>", None, ("A:", "B:"), ReasoningMarkers("A:", "B:")),
         ("{{ m }}", "qwen3", ("<think>", "Time is up.</think>"), THINK),
     ],
 )
@@ -76,8 +81,9 @@ def test_a_model_with_no_format(smollm_tokenizer, small_folder):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"tool_call_parser": "hermez"}, "one of granite, hermes.*Did you mean 'hermes'"),
-        ({"reasoning_parser": "r1"}, "one of deepseek_r1"),
+        ({"tool_call_parser": "hermez"}, "Did you mean 'hermes'"),
+        ({"reasoning_parser": "r1"}, "reasoning_parser must be one of"),
+        ({"tool_call_parser": "hf"}, "neither shows one"),
         ({"reasoning_config": {"reasoning_end_str": "B:"}}, "needs both"),
     ],
 )
@@ -102,7 +108,7 @@ def test_only_the_last_turn_leaves_reasoning_open(smollm_tokenizer, prompt, stat
 
 
 def test_special_tokens_are_kept_only_for_markers_that_need_it(small_folder):
-    tokenizer = with_tokens(small_folder, special=["[TOOL_CALLS]", "[THINK]"], added=THINK)
+    tokenizer = with_tokens(small_folder, special=["[TOOL_CALLS]", "[THINK]"], added=THINK[:2])
 
     def keeps(tools, reasoning, parser):
         chosen = ReplyFormat.choose(tokenizer, None, reasoning, None, parser)
@@ -158,12 +164,12 @@ def test_allowed_tools_narrow_the_choice():
         ({"required": "a"}, "required"),
     ],
 )
-def test_what_cannot_be_held_is_refused_unless_the_call_is_optional(name, schema, message):
-    for choice, strict in ("required", False), ("auto", True):
+def test_what_cannot_be_held_is_refused_only_for_a_strict_tool(name, schema, message):
+    call = write_calls(name, [("f", {"a": 1})])
+    for choice in "required", "auto":
         with pytest.raises(ValidationError, match=message):
-            plan_for(name, [tool("f", schema, strict=strict)], choice).constraint()
-    anything = plan_for(name, [tool("f", {"type": "object"})]).constraint()
-    assert plan_for(name, [tool("f", schema)]).constraint() == anything
+            plan_for(name, [tool("f", schema, strict=True)], choice).constraint()
+        assert allowed(plan_for(name, [tool("f", schema)], choice), [call]) == [call]
 
 
 @pytest.mark.parametrize("name", ["pythonic", "qwen3_coder"])
@@ -171,4 +177,4 @@ def test_definitions_copied_for_each_parameter_are_bounded(name):
     properties = {f"p{i}": {"$ref": "#/$defs/Big"} for i in range(1000)}
     schema = {"properties": properties, "$defs": {"Big": {"enum": list(range(1000))}}}
     with pytest.raises(ValidationError, match="expand to over"):
-        plan_for(name, [tool("f", schema)], "required").constraint()
+        plan_for(name, [tool("f", schema, strict=True)], "required").constraint()

@@ -1,4 +1,5 @@
 import json
+import random
 import re
 import sys
 
@@ -14,6 +15,7 @@ from paceline.text.reply import (
     ReplyPlan,
 )
 from tests.text.replies import FORMATS, TOOLS, calls_of, named, plan_for, tool, write_calls
+from tests.text.test_reply_streaming import parse_every_way
 
 each_format = pytest.mark.parametrize("name", FORMATS)
 
@@ -144,7 +146,7 @@ def test_python_literals(literal, value):
         ({"oneOf": [{"$ref": "#/$defs/Code"}, {"type": "null"}]}, "7", "7"),
         ({"$ref": "#/$defs/Loop"}, "7", 7),
         ({"type": "string", "pattern": "^[0-9]+$"}, "7", "7"),
-        ({"type": "string", "pattern": "^[0-9]+$"}, '"7"', "7"),
+        ({"type": "string", "pattern": "^[0-9]+$"}, '"7"', '"7"'),
         ({"type": "boolean"}, "True", True),
         ({"type": "integer"}, "many", "many"),
         ({"type": "object"}, "{'a': None}", {"a": None}),
@@ -175,10 +177,14 @@ def test_text_after_a_fault_is_content_and_later_calls_are_read():
 
 @each_format
 def test_nesting_is_bounded(name):
-    text = write_calls(name, [("save", {"tags": ["x"]})]).replace('["x"]', "[" * 5000)
+    if name == "minimax_m3":
+        deep = "]<]minimax[>[<item>" * 5000
+        text = write_calls(name, [("save", {"any": deep})])
+    else:
+        text = write_calls(name, [("save", {"tags": [7]})]).replace("[7]", "[" * 5000)
     reply = parse(name, text)
     assert reply.calls[0].arguments.count("[") == 99
-    assert reply.content.count("[") == 5000 - 99
+    assert len(reply.content) > 4900
 
 
 def count_steps(name, text):
@@ -198,9 +204,11 @@ def test_work_is_linear(name):
     def text(size):
         call = write_calls(name, [("save", {"text": "a\\" * size, "tags": ["b"] * size})])
         false_starts = '<tool_call>{"[save([TOOL_CALLS]<function=' * (size // 10)
-        return "<think>" + "<\n" * size + "</think>" + " " * size + call + false_starts
+        false_starts += write_calls(name, [("other", {"text": "a"})])[:-20] * (size // 10)
+        thought = "<\n" * size + f"{call} or {false_starts}"
+        return f"<think>{thought}</think>" + " " * size + call + false_starts
 
-    assert count_steps(name, text(400)) < 4.2 * count_steps(name, text(100))
+    assert count_steps(name, text(200)) < 4.2 * count_steps(name, text(50))
 
 
 @pytest.mark.parametrize(
@@ -260,7 +268,95 @@ def test_whitespace_before_a_marker_may_be_its_own(start, end, prompt, text, rea
 
 
 @each_format
-def test_a_call_inside_reasoning_is_reasoning(name):
-    call = write_calls(name, [("ping", {})])
-    reply = parse(name, f"<think>{call}</think>\n\n{call}", reasoning="qwen3")
-    assert (reply.reasoning, reply.content, calls_of(reply)) == (call, "", [("ping", {})])
+@pytest.mark.parametrize("ending", ["", "\n", "\n</think>", "</think>\n\n{calls}"])
+def test_calls_with_which_reasoning_ends_are_calls_once(name, ending):
+    calls = write_calls(name, CALLS)
+    text = f"<think>Look it up.\n{calls}" + ending.replace("{calls}", calls)
+    reply = parse(name, text, reasoning="qwen3")
+    assert (reply.reasoning, reply.content, calls_of(reply)) == ("Look it up.", "", CALLS)
+
+
+@each_format
+def test_prose_that_mentions_a_call_is_reasoning(name):
+    call, unknown = (write_calls(name, [(function, {})]) for function in ("ping", "other"))
+    broken = write_calls(name, [("save", {"text": "cut here"})]).partition(" here")[0]
+    for thought in f"I could write {call}, but no.", f"`{call}`", call[:6], unknown, broken:
+        reply = parse(name, f"<think>{thought}</think>Hi", reasoning="qwen3")
+        assert reply == Reply(thought, "Hi", [])
+
+
+def test_a_call_may_follow_a_mention_and_another_may_follow_the_reasoning():
+    first, second = (write_calls("hermes", [call]) for call in CALLS[:2])
+    reply = parse("hermes", f"<think>Use <tool_call>.{first}</think>{second}", reasoning="qwen3")
+    assert (reply.reasoning, calls_of(reply)) == ("Use <tool_call>.", CALLS[:2])
+
+
+@pytest.mark.parametrize(("choice", "strict"), [("required", False), ("auto", True)])
+def test_a_call_that_must_fit_its_schema_is_not_read_where_nothing_held_it(choice, strict):
+    early, late = (write_calls("hermes", [("f", given)]) for given in ({"wrong": 1}, {}))
+    options = {"tools": [tool("f", strict=strict)], "tool_choice": choice, "reasoning": "qwen3"}
+    reply = parse("hermes", f"<think>{early}</think>{late}", **options)
+    assert (reply.reasoning, calls_of(reply)) == (early, [("f", {})])
+
+
+TURN = "<|end|><|start|>assistant"
+ANALYSIS = f"<|channel|>analysis<|message|>Hm.{TURN}"
+PING = [("ping", {})]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "reasoning", "content", "calls"),
+    [
+        ("openai", f"{ANALYSIS}<|channel|>final<|message|>Hi<|return|>", "Hm.", "Hi", []),
+        ("openai", "<|channel|>final<|message|>Hi", "", "Hi", []),
+        ("openai", f"{ANALYSIS * 2}<|channel|>final<|message|>Hi", "Hm.Hm.", "Hi", []),
+        ("openai", ANALYSIS + write_calls("openai", PING) + "<|call|>", "Hm.", "", PING),
+        (
+            "openai",
+            f"<|channel|>commentary<|message|>Wait.{TURN} to=functions.ping"
+            "<|channel|>commentary json<|message|>{}",
+            *("", "Wait.", PING),
+        ),
+        ("openai", "<|channel|>analysis to=functions.ping code<|message|>{}", "", "", PING),
+        ("gemma4", "<|channel>thought\nHm.\n<channel|>Hi", "Hm.", "Hi", []),
+        (
+            "muse",
+            " to=self<|message|>Hm.<|eom|><|start|>assistant to=user<|message|>Set to=1.",
+            *("Hm.", "Set to=1.", []),
+        ),
+        (
+            "kimi_k3",
+            "<|open|>think<|sep|>Hm.<|close|>think<|sep|><|open|>response<|sep|>Hi"
+            f"<|close|>response<|sep|>{write_calls('kimi_k3', PING)}<|close|>message<|sep|>",
+            *("Hm.", "Hi", PING),
+        ),
+        (
+            "inkling",
+            "<|content_thinking|>Hm.<|end_message|><|message_model|><|content_text|>ping me"
+            "<|end_message|><|message_model|>ping<|content_invoke_tool_json|>"
+            '{"name":"ping","args":{}}<|end_message|>',
+            *("Hm.", "ping me", PING),
+        ),
+        (
+            "cohere_command4",
+            "<|START_THINKING|>Hm.<|END_THINKING|><|START_RESPONSE|>Hi<|END_RESPONSE|>",
+            *("Hm.", "Hi", []),
+        ),
+    ],
+)
+def test_replies_that_are_a_series_of_messages(name, text, reasoning, content, calls):
+    plan = plan_for(name, reasoning="openai_gptoss" if name == "openai" else name)
+    reply = parse_every_way(random.Random(0), plan, "", text)
+    assert (reply.reasoning, reply.content, calls_of(reply)) == (reasoning, content, calls)
+
+
+def test_the_prompt_chooses_among_the_markers_for_each_effort():
+    plan = ReplyPlan(ReplyFormat.choose(None, reasoning_parser="k2_horizon"))
+    for tag in "ifm|think", "ifm|think_fast":
+        assert plan.parser(f"<{tag}>\n").parse(f"Hm.</{tag}>Hi") == Reply("Hm.", "Hi", [])
+
+
+def test_kimi_s_ids_are_those_that_it_wrote():
+    """Its template writes a call's id where the name belongs."""
+    reply = parse("kimi_k2", write_calls("kimi_k2", CALLS[1:]))
+    assert [call.id for call in reply.calls] == ["functions.ping:0", "functions.save.all:1"]

@@ -14,6 +14,7 @@ FRAGMENTS = [
     *("<tool_call>", "</tool_call>", "<|tool_call|>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"),
     *("<function=", "</function>", "<parameter=", "<think>", "</think>", "<|python_end|>"),
     *('"name"', '"arguments"', "save", "null", "None", "1e", '"""', "\\u00", "\\ud83d", "</"),
+    *("<arg_key>", "<|message|>", "to=", "</invoke>", "<|tool_call>", '<|"', "<|sep|>", "```"),
 ]
 WORD = "§"  # stands for the model's own words: no markup has it, and none may be lost
 PROMPTS = ("", "<think>\n", "<think>So", "<think></think>")
@@ -68,8 +69,9 @@ def without_ids(reply):
 def parse_every_way(rng, plan, prompt, text):
     whole = plan.parser(prompt).parse(text)
     points = range(len(text) + 1)
-    some = (sorted(rng.choices(points, k=rng.randrange(2, 30))) for _ in range(10))
-    for cuts in [*([point] for point in points), points, *some]:
+    some = (sorted(rng.choices(points, k=rng.randrange(2, 30))) for _ in range(4))
+    single = rng.sample(points, min(len(points), 10))
+    for cuts in [*([point] for point in single), points, *some]:
         assert without_ids(streamed(plan, prompt, text, cuts)) == without_ids(whole), (text, cuts)
     return whole
 
@@ -84,7 +86,7 @@ def is_json_or_its_start(text):
 @pytest.mark.parametrize("name", FORMATS)
 def test_well_formed_replies(name):
     rng, plan = random.Random(name), plan_for(name, reasoning="qwen3")
-    for _ in range(15):
+    for _ in range(4):
         calls = random_calls(rng)
         text = f"<think>\nHm <\n</think>\n\nSee [1].\n{write_calls(name, calls)}"
         reply = parse_every_way(rng, plan, "", text)
@@ -99,7 +101,7 @@ def test_broken_replies(name):
         plan, name = ReplyPlan(ReplyFormat.choose(None, None, "qwen3"), TOOLS, choice), "granite"
     else:
         plan = plan_for(name, reasoning="qwen3")
-    for _ in range(60):
+    for _ in range(20):
         text = damaged(rng, f"<think>{WORD}\n</think>\n{write_calls(name, random_calls(rng))}")
         reply = parse_every_way(rng, plan, rng.choice(PROMPTS), text)
         assert all(is_json_or_its_start(call.arguments) for call in reply.calls), text

@@ -43,6 +43,7 @@ class Guide:
         self._budget = spec.budget if spec else None
         # Whether the grammar waits for reasoning to end.
         self._defers = matcher is not None and spec is not None and not spec.is_constrained
+        self._may_end_inside = spec is not None and spec.may_hold_calls
         first = Thought(spec.phase, b"", spec.num_tokens) if spec else Thought("after")
         self._states = [_State(first)]
         self._token_ids: list[int] = []
@@ -70,14 +71,16 @@ class Guide:
         thought = state.thought
         closing = 0
         is_spent = self._budget is not None and thought.num_tokens >= self._budget
-        if reasoning and thought.phase == "inside" and is_spent:
+        if reasoning and thought.phase == "inside" and (is_spent or thought.owed):
             closing = reasoning.closing(thought)
         if self._matcher is None or state.has_ended:
             return Mask(closing, is_forced=True) if closing else None
         if reasoning and self._defers and thought.phase == "inside":
             if closing:
                 return Mask(closing, is_forced=True)
-            banned = self._eos | reasoning.overshooting(thought)
+            banned = reasoning.overshooting(thought)
+            if not (self._may_end_inside and self._matcher.can_end()):
+                banned |= self._eos
             return self._narrowed(self._vocabulary.everything & ~banned, 0)
         allowed = endings = 0
         if not state.is_off_grammar:

@@ -47,6 +47,7 @@ class SpecialMarkers(Matcher):
 
 def spellings_of_specials(vocabulary: Vocabulary, source: str) -> dict[int, list[int]]:
     """For each special token whose text is in `source`, that text in ordinary tokens."""
-    named = vocabulary.specials_in(source.encode())
+    unescaped = source.replace('\\"', '"')  # Gemma's <|"|>, in JSON
+    named = vocabulary.specials_in(f"{source}\n{unescaped}".encode())
     spellings = {i: vocabulary.spell(vocabulary.pieces[i]) for i in named}
     return {i: ids for i, ids in spellings.items() if vocabulary.join(ids) == vocabulary.pieces[i]}

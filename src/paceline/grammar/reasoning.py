@@ -11,6 +11,7 @@ class Thought(NamedTuple):
     phase: Literal["before", "inside", "after"]
     tail: bytes = b""  # the end of the phase's text
     num_tokens: int = 0  # since the start marker
+    owed: bytes = b""  # of the lead, once the end marker is written; the phase is still "inside"
 
 
 class Reasoning:
@@ -20,14 +21,16 @@ class Reasoning:
         self._vocabulary = vocabulary
         self._start, self._end = spec.start.encode(), spec.end.encode()
         self._forced_end = spec.forced_end.encode()
+        self._lead = spec.lead.encode()
         self._tail_size = max(len(self._start), len(self._forced_end))
         self._overshooting: dict[int, TokenSet] = {}
 
     def advance(self, thought: Thought, token_id: int, may_reopen: bool) -> Thought:
         text = thought.tail + self._vocabulary.pieces[token_id]
         if thought.phase == "inside":
-            if self._end in text:
-                return Thought("after")
+            if thought.owed or self._end in text:
+                owed = thought.owed[len(text) :] if thought.owed else self._lead
+                return Thought("inside", owed=owed) if owed else Thought("after")
             return Thought("inside", text[-self._tail_size :], thought.num_tokens + 1)
         if may_reopen:
             if self._start in text:
@@ -49,7 +52,8 @@ class Reasoning:
 
     def closing(self, thought: Thought) -> TokenSet:
         """The next token of the forced ending, of which the model may have written a part."""
-        return self._first_token(self._forced_end[_overlap(thought.tail, self._forced_end) :])
+        rest = self._forced_end[_overlap(thought.tail, self._forced_end) :]
+        return self._first_token(thought.owed or rest)
 
     def overshooting(self, thought: Thought) -> TokenSet:
         """Tokens that would finish the end marker and go on, into text that a grammar governs."""

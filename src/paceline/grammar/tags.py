@@ -57,7 +57,42 @@ class Tag:
     ends: list[str]
 
 
-Node: TypeAlias = Literal | Embedded | Sequence | Either | Repeat | FreeText | Tag
+@dataclass
+class Whitespace:
+    """A bounded run, or none. Unlike a regex, it is never joined with the text that follows."""
+
+
+@dataclass
+class BareText:
+    """A string of the schema, with no quotes or escapes."""
+
+    schema: Any
+    excluded: str  # text that it cannot hold
+    is_lenient: bool
+
+
+@dataclass
+class Unordered:
+    """Each part at most once, in any order, with any number of `others` among them."""
+
+    parts: list["Node"]
+    required: list[int]  # by index
+    others: "Node | None"
+    separator: "Node"
+
+
+Node: TypeAlias = (
+    Literal
+    | Embedded
+    | Sequence
+    | Either
+    | Repeat
+    | FreeText
+    | Tag
+    | Whitespace
+    | BareText
+    | Unordered
+)
 
 _NOTHING = Literal("")
 _REQUIRED = object()
@@ -67,6 +102,7 @@ def parse(document: Any) -> Node:
     fields = _Fields(document, "structural_tag")
     if fields.take("type", str, "structural_tag") != "structural_tag":
         raise GrammarError('The type of a structural tag must be "structural_tag".')
+    fields.items("special_tokens", str, optional=True)  # to be named is all that they need
     if "format" in document:
         node = _format(fields.take("format", dict))
     else:
@@ -145,6 +181,27 @@ def _json_schema(fields: _Fields) -> Embedded:
     return Embedded("json", fields.take("json_schema", dict | bool), *manner)
 
 
+def read_bare_text(value: dict[str, Any]) -> BareText:
+    return _bare_text(_Fields(value, "bare_text"))
+
+
+def _bare_text(fields: _Fields) -> BareText:
+    if not (excluded := fields.take("excludes", str)):
+        raise GrammarError("In the structural tag, the excludes of bare_text cannot be empty.")
+    return BareText(fields.take("json_schema", dict), excluded, fields.take("lenient", bool, False))
+
+
+def _unordered(fields: _Fields) -> Node:
+    parts = [_format(entry) for entry in fields.items("parts", dict, optional=True)]
+    required = sorted(set(fields.items("required", int, optional=True)))
+    others, separator = (fields.take(key, dict, {}) for key in ("others", "separator"))
+    fields.take("exact", bool, False)  # for a backend that cannot track the parts
+    if not (parts or others) or not all(0 <= index < len(parts) for index in required):
+        raise GrammarError("In the structural tag, unordered needs parts for all that it requires.")
+    between = _format(separator) if separator else _NOTHING
+    return Unordered(parts, required, _format(others) if others else None, between)
+
+
 def _grammar(fields: _Fields) -> Node:
     source = fields.take("grammar", str)
     fields.take("syntax", str, "")  # the text itself shows which
@@ -204,12 +261,13 @@ def _elements(fields: _Fields) -> list[Node]:
 
 
 def _plus(fields: _Fields) -> Node:
-    body = _content(fields)
-    return Sequence([body, Repeat(body)])
+    body, separator = _content(fields), Literal(fields.take("separator", str, ""))
+    return Sequence([body, Repeat(Sequence([separator, body]))])
 
 
 _READERS: dict[str, Callable[[_Fields], Node]] = {
     "any_text": lambda fields: FreeText(fields.items("excludes", str, optional=True), [], []),
+    "bare_text": _bare_text,
     "const_string": lambda fields: Literal(fields.take("value", str)),
     "grammar": _grammar,
     "json_schema": _json_schema,
@@ -222,4 +280,6 @@ _READERS: dict[str, Callable[[_Fields], Node]] = {
     "tag": _tag,
     "tags_with_separator": _tags_with_separator,
     "triggered_tags": _triggered_tags,
+    "unordered": _unordered,
+    "whitespace": lambda fields: Whitespace(),
 }

@@ -71,16 +71,17 @@ class ConstraintReader:
             )
         if markers is None or (budget is None and not defers):
             return None
-        start, end = (
+        start, end, lead = (
             checks.short_text("reasoning", text, MAX_MARKER_CHARS, "Each reasoning marker")
-            for text in (markers.start, markers.end)
+            for text in (markers.start, markers.end, markers.lead or " ")
         )
         # A configured end such as "Time to answer.</think>" is forced with its lead-in.
         lead_in, found, _ = self._configured_end.partition(end)
         forced_end = lead_in + end if found else end
         tokenizer = self._prompts.tokenizer_for("thinking_token_budget")
         phase, num_tokens = _reasoning_in(prompt_ids, tokenizer, ReasoningMarkers(start, end))
-        return ReasoningSpec(start, end, forced_end, phase, num_tokens, budget, not defers)
+        spec = start, end, forced_end, phase, num_tokens, budget, not defers
+        return ReasoningSpec(*spec, lead if markers.lead and defers else "", markers.may_hold_calls)
 
 
 def configured_markers(args: EngineArgs) -> ReasoningMarkers | None:
@@ -149,7 +150,7 @@ def _reasoning_in(
     """Where the prompt leaves reasoning, by the parsers' rule, and how many tokens of it it has."""
     pieces = list(map(tokenizer.pieces.all.__getitem__, prompt_ids))
     text = b"".join(pieces)
-    turn_marks = (t for t in tokenizer.get_added_vocab() if t.strip() and t not in "".join(markers))
+    turn_marks = (t for t in tokenizer.get_added_vocab() if t.strip() and t not in markers[:2])
     state = state_after(text.decode(errors="replace"), markers, turn_marks)
     if state in (ReasoningState.MAY_OPEN, ReasoningState.CLOSED):
         return "before" if state is ReasoningState.MAY_OPEN else "after", 0

@@ -17,7 +17,7 @@ from paceline.inputs import TokensPrompt
 from paceline.server import limits
 from paceline.server.constraints import Constraint
 from paceline.server.errors import ApiError
-from paceline.server.fields import Effort, GenerationRequest, given
+from paceline.server.fields import Effort, GenerationRequest
 from paceline.server.generation import Generation
 from paceline.server.notes import note_once
 from paceline.server.service import Call, Service
@@ -90,7 +90,15 @@ class StartedTurn:
     new_transcript: Callable[[], Transcript]  # one for each sample
 
 
-async def render_turn(service: Service, turn: Turn, *, must_fit: bool = False) -> TokensPrompt:
+async def _reply_format(service: Service, turn: Turn) -> ReplyFormat:
+    if turn.chat_template and service.args.trust_request_chat_template:
+        return await asyncio.to_thread(service.choose_reply_format, turn.chat_template)
+    return service.reply_format
+
+
+async def render_turn(
+    service: Service, turn: Turn, reply_format: ReplyFormat | None = None, *, must_fit: bool = False
+) -> TokensPrompt:
     args = service.args
     if turn.chat_template and not args.trust_request_chat_template:
         raise ApiError(
@@ -101,7 +109,8 @@ async def render_turn(service: Service, turn: Turn, *, must_fit: bool = False) -
         )
     opens_reply = turn.add_generation_prompt
     hides_tools = args.exclude_tools_when_tool_choice_none and turn.tool_choice == "none"
-    thinking = given(enable_thinking=turn.thinks(), reasoning_effort=turn.reasoning_effort)
+    reply_format = reply_format or await _reply_format(service, turn)
+    thinking = reply_format.thinking.variables(turn.thinks(), turn.reasoning_effort)
     return await service.engine.render_chat(
         turn.messages,
         chat_template=turn.chat_template or None,
@@ -123,12 +132,11 @@ async def start_turn(
     call: Call, request: GenerationRequest, turn: Turn, sampling: dict[str, Any]
 ) -> StartedTurn:
     service = call.service
-    reply_format = service.reply_format
-    if turn.chat_template and service.args.trust_request_chat_template:
-        reply_format = service.choose_reply_format(turn.chat_template)
-    planning = partial(_plan, service, turn, reply_format, sampling.get("structured_outputs"))
+    reply_format, asked = await _reply_format(service, turn), sampling.get("structured_outputs")
+    planning = partial(_plan, service, turn, reply_format, asked)
     plan, constraints = await asyncio.to_thread(planning) if turn.tools else planning()
-    prompt = await render_turn(service, turn, must_fit="truncate_prompt_tokens" not in sampling)
+    must_fit = "truncate_prompt_tokens" not in sampling
+    prompt = await render_turn(service, turn, reply_format, must_fit=must_fit)
     text = prompt["prompt"]
     sampling = _reasoning_settings(turn, reply_format, text) | sampling
     if plan.keeps_special_tokens:
@@ -136,7 +144,8 @@ async def start_turn(
 
     async def generate(constraint: Constraint | None) -> Generation:
         settings = sampling | {"structured_outputs": constraint}
-        return await call.generate(request, [prompt], settings, reasoning=reply_format.reasoning)
+        markers = plan.reasoning(text, for_calls=constraint is not asked)
+        return await call.generate(request, [prompt], settings, reasoning=markers)
 
     first, *looser = constraints
     try:

@@ -17,6 +17,7 @@ class HuggingFaceTokenizer(Tokenizer):
             if token.special or token.content in named.values()
         }
         self.pieces = Pieces(PieceReader(backend), special)
+        self.response_template = config.get("response_template")
         templates = loading.read_templates(files, config)
         super().__init__(files.model, named, special, templates, chat_template)
 

@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Callable, Iterable, Iterator, Sized
+from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import datetime
 from functools import lru_cache
@@ -24,6 +25,17 @@ _MAX_INTEGER_BITS = 4096
 _CONTINUE_MARK = "PACELINE_CONTINUES_HERE "  # the space shows whether the template trims
 
 _deadline: ContextVar[float] = ContextVar("deadline")  # of the rendering, by `time.thread_time`
+_seconds_left: ContextVar[float | None] = ContextVar("seconds_left", default=None)
+
+
+@contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """A limit for all the renderings within, together. Once it is spent, each fails at once."""
+    token = _seconds_left.set(seconds)
+    try:
+        yield
+    finally:
+        _seconds_left.reset(token)
 
 
 class _GenerationBlock(Extension):
@@ -139,8 +151,10 @@ class ChatRenderer:
 
 def _run(template: jinja2.Template, variables: dict[str, Any]) -> str:
     parts, length = [], 0
-    _deadline.set(time.thread_time() + MAX_RENDER_SECONDS)
+    left = _seconds_left.get()
+    _deadline.set(time.thread_time() + (MAX_RENDER_SECONDS if left is None else left))
     try:
+        _check_time()
         for part in template.generate(variables):
             parts.append(part)
             length += len(part)
@@ -150,6 +164,9 @@ def _run(template: jinja2.Template, variables: dict[str, Any]) -> str:
         raise ValidationError(
             f"The chat template failed on these messages: {_cause(error)}", parameter="messages"
         ) from None
+    finally:
+        if left is not None:
+            _seconds_left.set(_deadline.get() - time.thread_time())
     return "".join(parts)
 
 

@@ -29,6 +29,7 @@ class Tokenizer(ABC):
     """Safe to use from several threads."""
 
     pieces: Pieces
+    response_template: Any = None  # the checkpoint's description of its replies, unchecked
 
     def __init__(
         self,

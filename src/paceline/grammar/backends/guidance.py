@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from paceline.grammar import tags
@@ -51,7 +50,7 @@ class Guidance(Backend):
         elif grammar.form == "choice":
             lark = f"start: CHOICE\nCHOICE: {' | '.join(map(literal, json.loads(source)))}"
         elif grammar.form == "structural_tag":
-            writer = LarkWriter(partial(json_rules.add, grammar))
+            writer = LarkWriter(grammar, json_rules)
             lark, nested = writer.write(tags.parse(json.loads(source))), writer.nested
             may_force &= not writer.has_open_lexeme  # or the search for forced bytes may never end
         else:

@@ -6,13 +6,17 @@ follows it is joined with that text into one lexeme.
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 from paceline.grammar import tags
+from paceline.grammar.backends import bare_text
+from paceline.grammar.backends.base import MAX_WHITESPACE
+from paceline.grammar.backends.json_grammar import Members, Notation
 from paceline.grammar.errors import GrammarError, Unsupported
+from paceline.messages import GrammarSpec
 
 _ANY_TEXT = "/(?s:.*)/"
 _OPEN_REPEAT = re.compile(r"[*+]|,\s*\}")
@@ -139,6 +143,8 @@ def _begins_with_pattern(node: tags.Node) -> bool:
     match next(_parts(node), None):
         case tags.Embedded(form):
             return form != "json"
+        case tags.BareText():
+            return True
         case tags.Either(options):
             return any(map(_begins_with_pattern, options))
         case tags.Repeat(body):
@@ -149,12 +155,12 @@ def _begins_with_pattern(node: tags.Node) -> bool:
 class LarkWriter:
     """Writes a node given the ways that may follow it, since they are what ends free text."""
 
-    def __init__(self, json_rule: Callable[[tags.Embedded], str]) -> None:
-        self._json_rule = json_rule
+    def __init__(self, grammar: GrammarSpec, json_rules: Notation) -> None:
+        self._grammar, self._json_rules = grammar, json_rules
         self._lines: list[str] = []
         self._names: dict[tuple[str, str], str] = {}
         self._rules: dict[tuple[_Way, ...], str] = {(_END,): ""}
-        self._embedded: dict[int, str] = {}
+        self._embedded: dict[str, str] = {}
         # By a node's id. Holding the node keeps that id from being used again.
         self._terminals: dict[int, tuple[tags.Node, str | None]] = {}
         self._num_loops = 0
@@ -183,8 +189,34 @@ class LarkWriter:
                 return ways
             case tags.FreeText():
                 return self._free_text(node, after)
-            case _:
-                return [_Way("", f"{self._embed(node)} {self._rule(after)}")]
+            case tags.Whitespace():
+                spaces = self._define("SPACES", rf"/[ \t\r\n]{{1,{MAX_WHITESPACE}}}/")
+                return [_Way("", f"{spaces}? {self._rule(after)}")]
+            case tags.Unordered():
+                return self._unordered(node, after)
+        assert isinstance(node, tags.Embedded)  # bare text is a pattern
+        return [_Way("", f"{self._embed(node)} {self._rule(after)}")]
+
+    def _unordered(self, node: tags.Unordered, after: list[_Way]) -> list[_Way]:
+        """Parts past those that a rule can track may be left out, or repeated."""
+
+        def rule(part: tags.Node) -> str:
+            return self._rule(self._ways(part, [_END])) or '""'
+
+        required = set(node.required)
+        order = sorted(range(len(node.parts)), key=lambda index: index not in required)
+        names, limit = [rule(node.parts[index]) for index in order], self._json_rules.max_tracked
+        free = names[limit:]
+        if node.others is not None:  # as one lexeme, or a part that begins alike would hide it
+            free.append(rule(tags.Sequence([tags.Embedded("regex", ""), node.others])))
+        other = self._define("part", " | ".join(free)) if free else None
+        separator, close = rule(node.separator), self._rule(after) or '""'
+        if names:
+            members = Members(names[:limit], min(len(required), limit), other, separator, close)
+            some = self._json_rules.in_any_order(members)
+        else:
+            some = f"{other} ({separator} {other})* {close}"
+        return [_Way("", some), *([] if required else after)]
 
     def _sequence(self, parts: list[tags.Node], after: list[_Way]) -> list[_Way]:
         """A regex and all the regular parts after it are one lexeme, which may end in any way."""
@@ -255,6 +287,9 @@ class LarkWriter:
                 if form == "gbnf":
                     return self._regular_gbnf(source)
                 return regex_terminal(source) if form == "regex" else None
+            case tags.BareText():
+                self.has_open_lexeme = True
+                return bare_text.as_lark(node)
             case tags.Repeat(body) if name := self._terminal(body):
                 self.has_open_lexeme = True
                 return f"{name}*"
@@ -275,16 +310,16 @@ class LarkWriter:
         return str(root)
 
     def _embed(self, node: tags.Embedded) -> str:
-        if id(node) not in self._embedded:
+        if (key := repr(node)) not in self._embedded:  # many parameters have the same schema
             if node.form == "json":
-                body = self._json_rule(node)
+                body = self._json_rules.add(self._grammar, node)
             else:
                 name = f"nested{len(self.nested)}"
                 is_gbnf = node.form == "gbnf"
                 self.nested[name] = gbnf_to_lark(node.source) if is_gbnf else node.source
                 body = f"@{name}"
-            self._embedded[id(node)] = self._define("part", body)
-        return self._embedded[id(node)]
+            self._embedded[key] = self._define("part", body)
+        return self._embedded[key]
 
     def _rule(self, ways: list[_Way]) -> str:
         """Remembered, since each of a thousand tools may be followed by the same thousand."""

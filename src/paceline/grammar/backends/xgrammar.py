@@ -5,7 +5,8 @@ import re
 from typing import Any
 
 from paceline.grammar import tags
-from paceline.grammar.backends.base import Backend, Matcher, MatcherFactory
+from paceline.grammar.backends import bare_text
+from paceline.grammar.backends.base import MAX_WHITESPACE, Backend, Matcher, MatcherFactory
 from paceline.grammar.backends.notations import Gbnf
 from paceline.grammar.backends.regexes import escaped, plain_regex
 from paceline.grammar.errors import Unsupported
@@ -95,6 +96,47 @@ def _new_form(document: dict[str, Any]) -> Any:
     return {"type": "triggered_tags", "triggers": document["triggers"], "tags": structures}
 
 
+def _sequence(*elements: Any) -> dict[str, Any]:
+    return {"type": "sequence", "elements": list(elements)}
+
+
+def _without_tracking(unordered: dict[str, Any]) -> dict[str, Any]:
+    """The library cannot remember which parts it has seen. So they come in any order and any
+    number, unless some are required and that is to be exact: then they keep their order.
+    """
+    parts, required = unordered.get("parts") or [], unordered.get("required") or []
+    others = [unordered["others"]] if unordered.get("others") else []
+    separator = unordered.get("separator") or {"type": "const_string", "value": ""}
+    if not (required and unordered.get("exact")):
+        one = {"type": "or", "elements": [*parts, *others]}
+        some = _sequence(one, {"type": "star", "content": _sequence(separator, one)})
+        return some if required else {"type": "optional", "content": some}
+    first, ordered = min(required), []
+    for index, part in enumerate(parts):
+        if index != first:
+            part = _sequence(part, separator) if index < first else _sequence(separator, part)
+        ordered.append(part if index in required else {"type": "optional", "content": part})
+    return _sequence(
+        *ordered, *({"type": "star", "content": _sequence(separator, o)} for o in others)
+    )
+
+
+def _without_triggers(triggered: dict[str, Any]) -> dict[str, Any]:
+    """The library refuses a tag with no end whose content has no bound on its length."""
+    excludes = triggered["triggers"] + (triggered.get("excludes") or [])
+    text = {"type": "any_text", "excludes": excludes}
+    ways = [
+        tag
+        if tag["end"]
+        else _sequence({"type": "const_string", "value": tag["begin"]}, tag["content"])
+        for tag in ({"type": "tag"} | tag for tag in triggered["tags"])
+    ]
+    one = _sequence(text, {"type": "or", "elements": ways})
+    if triggered.get("stop_after_first"):
+        return {"type": "or", "elements": [text, one]}
+    return _sequence({"type": "star", "content": one}, text)
+
+
 def _checked_formats(value: Any, grammar: GrammarSpec) -> Any:
     if isinstance(value, list):
         return [_checked_formats(item, grammar) for item in value]
@@ -103,6 +145,21 @@ def _checked_formats(value: Any, grammar: GrammarSpec) -> Any:
     kind = value.get("type")
     if kind == "json_schema":
         return {"type": "grammar", "grammar": Gbnf.of(grammar, tags.read_json_schema(value))}
+    if kind == "bare_text":
+        return {"type": "grammar", "grammar": bare_text.as_grammar(tags.read_bare_text(value))}
+    if kind == "unordered":
+        return _checked_formats(_without_tracking(value), grammar)
+    is_triggered = kind == "triggered_tags" and not value.get("at_least_one")
+    if is_triggered and not all(tag["end"] for tag in value["tags"]):
+        return _checked_formats(_without_triggers(value), grammar)
+    if kind == "whitespace":
+        return {"type": "regex", "pattern": rf"[ \t\r\n]{{0,{MAX_WHITESPACE}}}"}
+    if kind == "plus":
+        one = _checked_formats(value["content"], grammar)
+        if not value.get("separator"):
+            return {"type": kind, "content": one}
+        later = _sequence({"type": "const_string", "value": value["separator"]}, one)
+        return _sequence(one, {"type": "star", "content": later})
     if kind == "regex":
         return {"type": kind, "pattern": plain_regex(value["pattern"], "xgrammar")}
     if kind == "grammar" and grammar_form(value["grammar"]) == "lark":

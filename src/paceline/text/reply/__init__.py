@@ -10,7 +10,7 @@ from paceline.text.reply.events import (
     ToolCall,
 )
 from paceline.text.reply.format import ReplyFormat
-from paceline.text.reply.markup import TOOL_PARSERS
+from paceline.text.reply.markup.catalog import TOOL_PARSERS
 from paceline.text.reply.parser import ReplyParser
 from paceline.text.reply.plan import ReplyPlan
 from paceline.text.reply.reasoning import REASONING_PARSERS, ReasoningMarkers, ReasoningState

@@ -2,11 +2,12 @@
 
 A reader is a generator, written as if the whole text were there, that yields when it needs more.
 No method decides on text that has yet to come, so where the text was cut cannot change a result.
-Nothing is read twice, so the work is linear.
+A reader may go back to try another reading, but a fixed number of times, so the work is linear.
 """
 
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import TypeVar
 
@@ -22,12 +23,13 @@ class Malformed(Exception):
 
 
 class Cursor:
-    __slots__ = ("_at", "_ended", "_taken", "_text")
+    __slots__ = ("_at", "_ended", "_is_held", "_taken", "_text")
 
     def __init__(self) -> None:
         self._text = ""
         self._at = 0
         self._ended = False
+        self._is_held = False
         self._taken: list[str] = []  # read, but not yet part of any event
 
     def extend(self, text: str) -> None:
@@ -38,15 +40,41 @@ class Cursor:
 
     def settle(self) -> str:
         """What was read since the last call. It becomes content if the markup proves false."""
+        if self._is_held:
+            return ""
         taken = "".join(self._taken)
         self._taken.clear()
         return taken
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        """Nothing is settled meanwhile, so all that is read can be put back."""
+        self._is_held = True
+        try:
+            yield
+        finally:
+            self._is_held = False
+
+    def mark(self) -> int:
+        """This place, for `rewind`. It holds until the cursor is settled."""
+        return len(self._taken)
+
+    def rewind(self, mark: int) -> str:
+        """Put back what was read since the mark, and return it."""
+        text = "".join(self._taken[mark:])
+        del self._taken[mark:]
+        if len(text) > self._at:
+            self._text, self._at = text + self._text[self._at :], 0
+        else:
+            self._at -= len(text)
+        return text
 
     def advance(self, count: int) -> str:
         """Only over text that has been seen to be there."""
         text = self._text[self._at : self._at + count]
         self._at += len(text)
-        self._taken.append(text)
+        if text:
+            self._taken.append(text)
         return text
 
     def peek(self, count: int = 1) -> Reading[str]:
@@ -78,6 +106,19 @@ class Cursor:
         if found := (yield from self.token(*options)):
             return found
         raise Malformed
+
+    def takes(self, pieces: tuple[str, ...]) -> Reading[bool]:
+        """Read all of the pieces, each after any whitespace, or else nothing."""
+        mark = self.mark()
+        for piece in pieces:
+            if not (yield from self.token(piece)):
+                self.rewind(mark)
+                return False
+        return True
+
+    def require(self, pieces: tuple[str, ...]) -> Reading[None]:
+        for piece in pieces:
+            yield from self.expect(piece)
 
     def pour(self, characters: re.Pattern[str], sink: Sink) -> Reading[None]:
         """Pass on a run as it arrives. The pattern is one class of characters, then `*`."""

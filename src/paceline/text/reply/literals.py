@@ -9,6 +9,7 @@ import json
 import math
 import re
 from contextlib import suppress
+from typing import NamedTuple
 
 from paceline.text.reply.cursor import Cursor, Malformed, Reading, Sink
 
@@ -25,6 +26,21 @@ _ESCAPES = dict(zip("\"'\\/abfnrtv", "\"'\\/\a\b\f\n\r\t\v", strict=True)) | {"\
 _HEX_DIGITS = {"x": 2, "u": 4, "U": 8}
 _HEX = re.compile(r"[0-9a-fA-F]+")
 _LOW_SURROGATE = re.compile(r"\\u[dD][c-fC-F][0-9a-fA-F]{2}")
+_BARE_KEY = re.compile(r"[^:,{}<\n]*")
+
+
+class Dialect(NamedTuple):
+    """How a format's own literals differ from JSON."""
+
+    quote: str = ""  # stands on both sides of a string, which then has no escapes
+    bare_keys: bool = False
+    is_python: bool = False  # matters only to a grammar, since Python is always read
+
+    def is_bare_key(self, key: str) -> bool:
+        return bool(_BARE_KEY.fullmatch(key)) and key == key.strip() and key[:1] not in "\"'"
+
+
+JSON, PYTHON = Dialect(), Dialect(is_python=True)
 
 
 def quoted(text: str) -> str:
@@ -35,22 +51,26 @@ def escaped(text: str) -> str:
     return quoted(text)[1:-1]
 
 
-def read_value(cursor: Cursor, sink: Sink, depth: int = 0) -> Reading[None]:
+def read_value(
+    cursor: Cursor, sink: Sink, depth: int = 0, dialect: Dialect = JSON
+) -> Reading[None]:
     yield from cursor.skip_space()
     first = yield from cursor.peek()
-    if first in _CLOSERS:
-        yield from _read_container(cursor, sink, depth + 1)
+    if dialect.quote and (yield from cursor.sees(dialect.quote)):
+        yield from _read_verbatim(cursor, sink, dialect.quote)
+    elif first in _CLOSERS:
+        yield from _read_container(cursor, sink, depth + 1, dialect)
     elif first in _UNESCAPED:
         yield from _read_quoted(cursor, sink)
     else:
         sink(_scalar((yield from cursor.run(_WORD))))
 
 
-def read_object(cursor: Cursor, sink: Sink) -> Reading[None]:
+def read_object(cursor: Cursor, sink: Sink, dialect: Dialect = JSON) -> Reading[None]:
     yield from cursor.skip_space()
     if (yield from cursor.peek()) != "{":
         raise Malformed
-    yield from _read_container(cursor, sink, 1)
+    yield from _read_container(cursor, sink, 1, dialect)
 
 
 def read_string(cursor: Cursor) -> Reading[str]:
@@ -79,7 +99,7 @@ def as_json(text: str) -> str | None:
     return "".join(parts)
 
 
-def _read_container(cursor: Cursor, sink: Sink, depth: int) -> Reading[None]:
+def _read_container(cursor: Cursor, sink: Sink, depth: int, dialect: Dialect) -> Reading[None]:
     if depth > MAX_DEPTH:
         raise Malformed
     closer = _CLOSERS[cursor.advance(1)]
@@ -93,15 +113,23 @@ def _read_container(cursor: Cursor, sink: Sink, depth: int) -> Reading[None]:
                 break
             sink(separator)
         if is_object:
-            yield from _read_key(cursor, sink)
-        yield from read_value(cursor, sink, depth)
+            yield from _read_key(cursor, sink, dialect)
+        yield from read_value(cursor, sink, depth, dialect)
         separator = ", "
     sink("}" if is_object else "]")
 
 
-def _read_key(cursor: Cursor, sink: Sink) -> Reading[None]:
-    if (yield from cursor.peek()) in _UNESCAPED:
+def _read_key(cursor: Cursor, sink: Sink, dialect: Dialect) -> Reading[None]:
+    if dialect.quote and (yield from cursor.sees(dialect.quote)):
+        yield from _read_verbatim(cursor, sink, dialect.quote)
+    elif (yield from cursor.peek()) in _UNESCAPED:
         yield from _read_quoted(cursor, sink)
+    elif dialect.bare_keys:
+        key = yield from cursor.run(_BARE_KEY)
+        yield from cursor.skip_space()
+        if (yield from cursor.peek()) != ":":
+            raise Malformed
+        sink(quoted(key.rstrip()))
     else:
         sink(quoted(_scalar((yield from cursor.run(_WORD)))))
     yield from cursor.expect(":")
@@ -112,6 +140,14 @@ def _read_quoted(cursor: Cursor, sink: Sink) -> Reading[None]:
     quote = yield from cursor.take(*QUOTES)
     sink('"')
     yield from _pour_string(cursor, quote, lambda text: sink(escaped(text)))
+    sink('"')
+
+
+def _read_verbatim(cursor: Cursor, sink: Sink, quote: str) -> Reading[None]:
+    yield from cursor.take(quote)
+    sink('"')
+    yield from cursor.pour_until((quote,), lambda text: sink(escaped(text)))
+    yield from cursor.expect(quote)
     sink('"')
 
 

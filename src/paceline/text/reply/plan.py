@@ -1,20 +1,21 @@
 """What one request's reply may hold: the constraint that keeps it so, and its parser."""
 
 import json
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 from paceline.exceptions import ValidationError
-from paceline.text.reply import tags
 from paceline.text.reply.format import ReplyFormat
-from paceline.text.reply.markup import TOOL_PARSERS, plain
-from paceline.text.reply.markup.base import Arguments, Markup
+from paceline.text.reply.markup import plain
+from paceline.text.reply.markup.constraint import ANY_ARGUMENTS, CallGrammar, ToolRefused
+from paceline.text.reply.markup.layout import Markup
+from paceline.text.reply.markup.reading import MarkupSyntax
 from paceline.text.reply.parser import ReplyParser
-from paceline.text.reply.schemas import Copier, Schema, Unenforceable
-from paceline.text.reply.tags import Format
+from paceline.text.reply.reasoning import ReasoningMarkers, markers_after
+from paceline.text.reply.schemas import Schema, Unenforceable
+from paceline.text.reply.tags import SPACE, Format
 from paceline.text.reply.tools import read_tool_use
-
-_ANY_ARGUMENTS = {"type": "object"}
 
 
 class ReplyPlan:
@@ -38,30 +39,42 @@ class ReplyPlan:
         if use.mode == "auto" and markup is None:
             raise ValidationError(
                 "tool_choice 'auto' needs the model's tool-call format, and its chat template "
-                "shows none that paceline knows. Set tool_choice to 'required', 'none' or one "
-                f"function, or start with --tool-call-parser ({', '.join(TOOL_PARSERS)}).",
+                "shows none. Set tool_choice to 'required', 'none' or one function, or name the "
+                "format with --tool-call-parser.",
                 parameter="tool_choice",
             )
         self._constrained = markup if structural_tags else None
-        is_plain = use.is_forced and not structural_tags
-        self._syntax = plain.PlainJson(use, markup) if markup is None or is_plain else markup
+        self._written = None if use.is_forced and not structural_tags else markup
+        self._syntax = MarkupSyntax(self._written) if self._written else plain.syntax(use)
 
     @property
     def is_verbatim(self) -> bool:
         """Whether all text is content, so that no parser is needed."""
-        return self._format.reasoning is None and not self.use.tools
+        return not (self._format.reasoning or self._format.framing.markers or self.use.tools)
 
     @property
     def keeps_special_tokens(self) -> bool:
         """Whether the parser needs `skip_special_tokens` off to see its markers."""
-        markers = self._syntax.markers if isinstance(self._syntax, Markup) else ()
-        needed = (*(self._format.reasoning or ()), *(markers if self.use.tools else ()))
-        return any(token in marker for token in self._format.special_tokens for marker in needed)
+        return bool(self._special_tokens())
+
+    def reasoning(self, prompt: str, for_calls: bool = True) -> ReasoningMarkers | None:
+        """For the engine. `for_calls` says whether the reply's constraint is this plan's own."""
+        if self._format.reasoning is None:
+            return None
+        start, end, *_ = markers_after(prompt, self._format.reasoning)
+        if for_calls and self.use.tools and self._constrained is not None:
+            lead = ""  # the constraint has room for it
+        else:
+            lead = self._format.framing.turn + "".join(self._format.framing.starts[:1])
+        # No constraint holds inside reasoning, so only a call that needs none is read there.
+        is_free = self.use.mode == "auto" and not any(t.strict for t in self.use.tools.values())
+        return ReasoningMarkers(start, end, lead, is_free)
 
     def parser(self, prompt: str) -> ReplyParser:
         """`prompt` is the rendered text, special tokens included. Its last turn is enough."""
-        state = self._reasoning_state(prompt)
-        return ReplyParser(self._format.reasoning, state, self._syntax, self.use)
+        markers, state = self.reasoning(prompt), self._reasoning_state(prompt)
+        new_id = (self._format.markup or plain.ARRAY).new_id
+        return ReplyParser(markers, state, self._format.framing, self._syntax, self.use, new_id)
 
     def constraint(
         self, only_strict: bool = False, answer: Schema | None = None
@@ -77,21 +90,34 @@ class ReplyPlan:
             if self._constrained is None:
                 return self._without_tags(answer)
             reply = self._reply(self._constrained, only_strict, answer)
+        except ToolRefused as error:
+            name, cause = error.args
+            raise _refusal(f"the tool {name!r}", cause) from None
         except Unenforceable as error:
             raise _refusal("the schemas", error) from None
-        return {"structural_tag": json.dumps({"type": "structural_tag", "format": reply})}
+        tag = {"type": "structural_tag", "format": reply, "special_tokens": self._special_tokens()}
+        fields = {"structural_tag": json.dumps(tag, separators=(",", ":"))}
+        # A model that is made to call may pad for ever.
+        return fields | {"whitespace_pattern": SPACE} if self.use.is_forced else fields
+
+    def _special_tokens(self) -> list[str]:
+        needed = [*(self._format.reasoning or ())[:2], *self._format.framing.markers]
+        needed += self._written.markers if self._written and self.use.tools else ()
+        text = "\n".join(needed)
+        return sorted(token for token in self._format.special_tokens if token in text)
 
     def _reply(self, markup: Markup, only_strict: bool, answer: Schema | None) -> Format:
-        arguments, parallel = self._arguments(markup, only_strict), self.use.parallel
+        tools = [
+            replace(tool, schema=ANY_ARGUMENTS) if only_strict and not tool.strict else tool
+            for tool in self.use.tools.values()
+        ]
+        framing = self._format.framing
+        grammar = CallGrammar(markup, self.use, tools, framing.turn)
         if self.use.is_forced:
-            reply = markup.forced(arguments, parallel)
-        elif answer is not None:
-            reply = markup.calls_or_answer(arguments, parallel, answer)
-        else:
-            return markup.free(arguments, parallel)
-        if self._format.reasoning is None:
-            return reply
-        return tags.sequence(tags.regex(r"\n{0,2}"), reply)  # a blank line follows reasoning
+            return grammar.forced()
+        if answer is not None:
+            return grammar.calls_or(answer, "".join(framing.starts[:1]).lstrip())
+        return grammar.free()
 
     def _without_tags(self, answer: Schema | None) -> dict[str, Schema] | None:
         if self.use.is_forced:
@@ -104,23 +130,10 @@ class ReplyPlan:
             )
         return None
 
-    def _arguments(self, markup: Markup, only_strict: bool) -> Arguments:
-        copier = Copier()
-        arguments = {}
-        for name, tool in self.use.tools.items():
-            schema = _ANY_ARGUMENTS if only_strict and not tool.strict else tool.schema
-            try:
-                arguments[name] = markup.arguments(schema, copier)
-            except Unenforceable as error:
-                if tool.strict or self.use.is_forced:
-                    raise _refusal(f"the tool {name!r}", error) from None
-                arguments[name] = markup.arguments(_ANY_ARGUMENTS, Copier())
-        return arguments
-
 
 def _refusal(subject: str, error: Unenforceable) -> ValidationError:
     return ValidationError(
         f"Calls in this model's format cannot be held to {error} in {subject}. Simplify the "
-        "schema, or use tool_choice 'auto' without strict.",
+        "schema, or leave out strict.",
         parameter="tools",
     )

@@ -24,11 +24,9 @@ _DATA = ("const", "enum", "dependentRequired")
 _BY_NAME = ("properties", "patternProperties", "dependentSchemas", "dependencies")
 _ROOT_ONLY = ("$defs", "definitions", "$id", "$schema")
 # Keywords that bear on an object as a whole, which no list of parameters can express.
-_ACROSS_PARAMETERS = (
-    *("allOf", "oneOf", "not", "if", "enum", "const", "minProperties", "maxProperties"),
-    *("dependencies", "dependentRequired", "dependentSchemas", "patternProperties"),
-    *("propertyNames", "anyOf", "$ref"),
-)
+_ADDING_PARAMETERS: tuple[str, ...] = ("allOf", "oneOf", "anyOf", "$ref", "if", "enum", "const")
+_ADDING_PARAMETERS += ("dependencies", "dependentSchemas", "patternProperties")
+_NARROWING = ("not", "minProperties", "maxProperties", "dependentRequired", "propertyNames")
 _ANNOTATIONS = frozenset(
     ("title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly")
 ).union(("$comment", "discriminator"), _ROOT_ONLY)
@@ -56,7 +54,8 @@ class Parameter:
 @dataclass(frozen=True)
 class Signature:
     parameters: list[Parameter]
-    others: Any  # the schema of parameters with any name, or False
+    others: Any  # the schema of parameters with any other name, or False
+    names: list[str]  # all that are declared, even as forbidden
 
 
 def check_depth(tool_name: str, schema: Schema) -> None:
@@ -162,10 +161,31 @@ def own_types(branch: Schema) -> frozenset[str]:
     return TYPES
 
 
-def parameter_schema(name: str, root: Schema) -> Any:
-    """What any form of the arguments allows for this name."""
+def listed(branch: Schema) -> list[Any] | None:
+    """The values of its const or enum, if it has one."""
+    values = [branch["const"]] if "const" in branch else branch.get("enum")
+    return values if isinstance(values, list) else None
+
+
+def allows_null(branch: Schema) -> bool:
+    return "null" in own_types(branch) and None in (listed(branch) or [None])
+
+
+def count(branch: Schema, keyword: str) -> int | None:
+    """The value of a keyword such as minLength, if it is a count."""
+    value = branch.get(keyword)
+    return value if type(value) is int and value >= 0 else None
+
+
+def item_schema(schema: Any, root: Schema) -> Any:
+    found = [form["items"] for form in branches(schema, root) if "items" in form]
+    return found[0] if len(found) == 1 else {}
+
+
+def parameter_schema(name: str, schema: Any, root: Schema) -> Any:
+    """What any form of the object allows for this name."""
     found = []
-    for form in branches(root, root):
+    for form in branches(schema, root, ("anyOf", "oneOf")):
         declared = form.get("properties")
         if isinstance(declared, dict) and name in declared:
             found.append(declared[name])
@@ -174,10 +194,13 @@ def parameter_schema(name: str, root: Schema) -> Any:
     return found[0] if len(found) == 1 else {"anyOf": found} if found else {}
 
 
-def signatures(root: Schema) -> Iterator[Signature]:
-    """The forms that the arguments may take. Where any parameter is declared, no other is used."""
-    for form in branches(root, root):
-        if keyword := next((key for key in _ACROSS_PARAMETERS if key in form), None):
+def signatures(schema: Any, root: Schema, strict: bool) -> Iterator[Signature]:
+    """The forms that an object may take. One that declares properties has others only if it
+    says so and is not strict.
+    """
+    across = _ADDING_PARAMETERS + _NARROWING if strict else _ADDING_PARAMETERS
+    for form in branches(schema, root, ("anyOf",) if strict else ("anyOf", "oneOf")):
+        if keyword := next((key for key in across if key in form), None):
             raise Unenforceable(f"{keyword} at the top level")
         declared, required = form.get("properties", {}), form.get("required", [])
         if not isinstance(declared, dict):
@@ -197,8 +220,8 @@ def signatures(root: Schema) -> Iterator[Signature]:
             if schema is not False
         ]
         if others is None:
-            others = "properties" not in form
-        yield Signature(parameters, False if named else others)
+            others = "properties" not in form and not named
+        yield Signature(parameters, False if named and strict else others, list(named))
 
 
 class Copier:
@@ -227,7 +250,7 @@ class Copier:
             return f"#/$defs/{names[pointer]}"
 
         def visit(node: Any) -> Any:
-            self._count(node)
+            self.count(node)
             if isinstance(node, list):
                 return [visit(item) for item in node]
             if not isinstance(node, dict):
@@ -235,13 +258,13 @@ class Copier:
             return {key: entry(key, node[key]) for key in node if key not in _ANNOTATIONS}
 
         def entry(key: str, value: Any) -> Any:
-            self._count(key)
+            self.count(key)
             if key == "$ref" and isinstance(value, str):
                 return moved(value)
             if key in _BY_NAME and isinstance(value, dict):
                 return {visit(name): visit(inner) for name, inner in value.items()}
             if key in _DATA:
-                self._count(json.dumps(value))
+                self.count(json.dumps(value))
                 return value
             return visit(value)
 
@@ -252,7 +275,7 @@ class Copier:
             definitions[names[pointer]] = visit(target)
         return result if isinstance(result, dict) else {}
 
-    def _count(self, node: Any) -> None:
+    def count(self, node: Any) -> None:
         self._chars += _CHARS_PER_NODE + (len(node) if isinstance(node, str) else 0)
         if self._chars > MAX_COPIED_CHARS:
             raise Unenforceable(f"schemas that expand to over {MAX_COPIED_CHARS} characters")

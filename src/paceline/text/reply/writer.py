@@ -32,7 +32,8 @@ class Writer:
     def reasoning(self, text: str) -> None:
         self._write_trimmed(Reasoning, text, text.rstrip("\n"))
 
-    def end_reasoning(self) -> None:
+    def skip_markup(self) -> None:
+        """What was just read is markup, and so is the whitespace before it."""
         self._cursor.settle()
         self._space.clear()
 
@@ -51,13 +52,13 @@ class Writer:
         if not self._follows_call:
             self._write(Content, "".join(self._space))
 
-    def start_call(self, name: str) -> None:
+    def start_call(self, name: str, call_id: str = "") -> None:
         if self.calls and not self._parallel:
             raise Malformed
         self._cursor.settle()
         self._space.clear()
         self._follows_call = True
-        self._pieces.append((CallStart(self.calls, self._new_id(), name), ""))
+        self._pieces.append((CallStart(self.calls, call_id or self._new_id(), name), ""))
         self.calls += 1
 
     def arguments(self, text: str) -> None:

@@ -2,28 +2,28 @@
 
 from paceline.text.reply import literals
 from paceline.text.reply.cursor import Reading
-from paceline.text.reply.markup import json_calls
-from paceline.text.reply.markup.base import CallReader, Markup, Syntax
+from paceline.text.reply.markup import objects
+from paceline.text.reply.markup.layout import CallObject, Layout, Markup
+from paceline.text.reply.markup.objects import CallReader
+from paceline.text.reply.markup.reading import MarkupSyntax, Syntax
 from paceline.text.reply.schemas import Copier, Schema
 from paceline.text.reply.tools import ToolUse
 
+_KEYS = CallObject()
+ARRAY = Markup((Layout("[", (_KEYS,), "]", between=","),))
 
-class PlainJson(Syntax):
-    """A named call is its arguments alone. Required calls are an array."""
 
-    def __init__(self, use: ToolUse, model_markup: Markup | None) -> None:
-        self.openers = ("{",) if use.mode == "named" else ("[",)
-        self._model_markup = model_markup
+class _OnlyArguments(Syntax):
+    openers = ("{",)
 
     def read(self, reader: CallReader, opener: str) -> Reading[None]:
-        if opener == "[":
-            yield from json_calls.read_calls(reader)
-        else:
-            (name,) = reader.use.tools
-            yield from literals.read_object(reader.cursor, json_calls.starting(reader, name))
+        (name,) = reader.use.tools
+        return literals.read_object(reader.cursor, objects.starting(reader, name))
 
-    def new_id(self) -> str:
-        return self._model_markup.new_id() if self._model_markup else super().new_id()
+
+def syntax(use: ToolUse) -> Syntax:
+    """A named function's call is only its arguments. Required calls are an array."""
+    return _OnlyArguments() if use.mode == "named" else MarkupSyntax(ARRAY)
 
 
 def schema(use: ToolUse) -> Schema:
@@ -32,10 +32,19 @@ def schema(use: ToolUse) -> Schema:
     copier = Copier()
     definitions: Schema = {}
     calls = [
-        json_calls.call_schema(name, copier.copy(tool.schema, tool.schema, definitions))
+        call_schema(name, copier.copy(tool.schema, tool.schema, definitions), _KEYS)
         for name, tool in use.tools.items()
     ]
     array: Schema = {"type": "array", "items": {"anyOf": calls}, "minItems": 1}
     if not use.parallel:
         array["maxItems"] = 1
     return array | {"$defs": definitions} if definitions else array
+
+
+def call_schema(name: str, arguments: Schema, keys: CallObject) -> Schema:
+    return {
+        "type": "object",
+        "properties": {keys.name: {"type": "string", "enum": [name]}, keys.arguments: arguments},
+        "required": [keys.name, keys.arguments],
+        "additionalProperties": False,
+    }

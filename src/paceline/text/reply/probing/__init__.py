@@ -1,0 +1,1 @@
+"""Learning a model's format from replies that its own templates write."""
