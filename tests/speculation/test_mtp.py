@@ -41,6 +41,12 @@ LAYOUTS = {
         eps=1e-6,
         gain_offset=1.0,
     ),
+    "glm4_moe": Layout(
+        {},
+        {"num_hidden_layers": 1, "first_k_dense_replace": 0},
+        {"layers.0.": "model.layers.2.", "norm.": "model.layers.2.shared_head.norm."},
+        ("model.layers.2.enorm", "model.layers.2.hnorm", "model.layers.2.eh_proj"),
+    ),
     "nemotron_h": Layout(
         {"num_nextn_predict_layers": 1},
         {"hybrid_override_pattern": "*E"},

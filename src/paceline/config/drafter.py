@@ -14,6 +14,7 @@ from paceline.config.model import ModelConfig
 from paceline.config.speculation import MAX_DRAFT_LENGTH, combine
 from paceline.exceptions import ConfigError
 
+ASSISTANTS = ("gemma4_assistant", "gemma4_unified_assistant")  # MTP heads in files of their own
 MAX_STEP_DRAFTS = 512  # bounds the logits; a step this large has no compute to spare anyway
 _UNLIMITED = 2**31
 _MTP_LENGTH = 3
@@ -60,7 +61,8 @@ def read_speculation(args: EngineArgs) -> Speculation | None:
             seed=args.seed,
         )
         config = _flatten(ModelConfig.load(draft_args))
-        method = _settle_method(method, config)
+        is_assistant = config.model_type in ASSISTANTS and method in (None, "mtp")
+        method = "mtp" if is_assistant else _settle_method(method, config)
         if method == "draft_model":
             max_context = min(max_context, config.default_context_length)
         elif method in BLOCK_METHODS:

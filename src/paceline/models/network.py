@@ -18,7 +18,7 @@ class Network(Module):
     """Its list of weights drives loading, reloading, LoRA's targets and its size estimate."""
 
     def __init__(self, at: Scope, naming: Naming) -> None:
-        self._place = at.shard.place
+        self.shard, self._place = at.shard, at.shard.place
         # A checkpoint of the bare trunk, as `AutoModel` saves it, leaves out the root.
         rooted = {rf"^(?!{re.escape(at.name)}\.|{HEAD}\b)": f"{at.name}."}
         self.naming = replace(naming, renames={**naming.renames, **rooted})

@@ -1,6 +1,7 @@
 """What the proposers with a model share: a cache, and a token at a time after the first."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -56,6 +57,14 @@ class ChainProposer(Proposer):
         if seqs:
             self._schedule.set([plan.rows[seq] for seq in seqs], [1] * len(seqs))
         return seqs
+
+    def _places(
+        self, plan: "StepPlan", seqs: list[int], last_tokens: Callable[[], Tensor]
+    ) -> Tensor:
+        """For each of `seqs`, the index in the step of its last accepted token."""
+        if seqs == list(range(len(plan.rows))):
+            return last_tokens()
+        return self._ops.take(last_tokens(), self._ops.upload(np.array(seqs, np.int32)))
 
     def _draft(self, plan: "StepPlan", seqs: list[int], logits: Tensor) -> PendingDrafts:
         """From the logits of the first drafts."""

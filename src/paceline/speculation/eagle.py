@@ -8,8 +8,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from paceline.models.drafters.base import ChainHead
 from paceline.platforms.schedule import shape_of
 from paceline.platforms.tensors import BatchShape, Tensor
@@ -58,9 +56,7 @@ class EagleProposer(ChainProposer):
         attention = self._follow_target(shape_of(plan.counts), is_uniform=plan.is_uniform)
         if not (seqs := self._line_up(plan)):
             return dict
-        places = last_tokens()
-        if seqs != list(range(len(plan.rows))):
-            places = ops.take(places, ops.upload(np.array(seqs, np.int32)))
+        places = self._places(plan, seqs, last_tokens)
         state = self._head.finish(*(ops.take(part, places) for part in attention))
         ops.copy_columns(self._states, state)
         ops.seek(self._tables, self._target.computed, len(seqs))

@@ -6,11 +6,12 @@ from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 from paceline.config import ModelConfig
-from paceline.config.drafter import Speculation
+from paceline.config.drafter import ASSISTANTS, Speculation
 from paceline.exceptions import ConfigError
 from paceline.models import FoundModel, find_model
 from paceline.models.decoder import Decoder
 from paceline.models.drafters import dflash, eagle
+from paceline.models.drafters.assistant import Assistant
 from paceline.models.drafters.base import ChainHead, Head
 from paceline.models.drafters.mtp import MtpHead
 from paceline.models.interface import Model
@@ -19,6 +20,7 @@ from paceline.models.loading.formats import WeightFormat, choose_format
 from paceline.models.loading.loader import Loader
 from paceline.platforms.ops import Ops
 from paceline.platforms.tensors import AttentionSpec, Tensor
+from paceline.speculation.assistant import AssistantProposer
 from paceline.speculation.block import BlockProposer
 from paceline.speculation.draft_model import DraftModelProposer
 from paceline.speculation.eagle import EagleProposer
@@ -102,17 +104,31 @@ def _find_draft_model(speculation: Speculation) -> DrafterLoader:
 def _find_mtp(
     speculation: Speculation, target: ModelConfig, found: FoundModel[Any]
 ) -> DrafterLoader:
-    model = found.network
-    if speculation.args is not None:
-        raise ConfigError(
-            f"The method mtp uses the head inside {target.files.model}. Leave out the key model."
-        )
+    model, args, config = found.network, speculation.args, speculation.config
+    if args is not None and config is not None:
+        if config.model_type not in ASSISTANTS or not isinstance(model, Decoder):
+            raise ConfigError(
+                "With the method mtp, the key model names the assistant of a Gemma 4 that runs "
+                f"natively. Leave it out to use a head inside {target.files.model}."
+            )
+        head = Assistant(config, target, model)
+        return partial(_load_assistant, speculation, head, choose_format(config, args))
     if not isinstance(model, Decoder) or model.declare_mtp is None:
         raise ConfigError(
             f"{target.files.model} has no MTP head that can run here. Those of Qwen3.5, "
             "Qwen3-Next, GLM-4.5 and Nemotron 3 can. Use another method of speculation."
         )
     return partial(_load_mtp, speculation, MtpHead(model, model.declare_mtp()), found.weight_format)
+
+
+def _load_assistant(
+    speculation: Speculation, head: Assistant, weight_format: WeightFormat, target: Target
+) -> Drafter:
+    assert speculation.args is not None and speculation.config is not None
+    checkpoint = open_checkpoint(speculation.config, speculation.args)
+    head.load(Loader(target.ops, checkpoint, weight_format, target.max_len))
+    settings = head, speculation.shares_noise, head.new_inbox(target.max_padded_tokens)
+    return Drafter(lambda lent: AssistantProposer(lent, *settings))
 
 
 def _load_mtp(

@@ -28,6 +28,7 @@ class Context:
     num_rows: int
     caches: list[LayerCache]  # for the drafter's layers, in block tables that keep every block
     record: Callable[[Callable[[BatchShape], Tensor]], Pass]  # runs a pass from graphs, if it can
+    target_caches: list[LayerCache]
 
 
 class Proposer(ABC):

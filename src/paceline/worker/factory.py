@@ -136,14 +136,16 @@ class RunnerFactory:
         num_layers = len(model.attention_specs)  # the drafter's come after these
         output: Output
         if recipe.samples:
-            output = SampledOutput(ops, sampler, self._speculator(caches[num_layers:], sizes))
+            output = SampledOutput(ops, sampler, self._speculator(caches, num_layers, sizes))
         elif recipe.pooling is not None:
             output = PooledOutput(ops, self._loaded.model, recipe.pooling.method, rows.num_rows)
         else:
             output = SentOutput(ops, rows.tables, rows.num_rows, send)
         return Runner(ops, model, rows, caches[:num_layers], sizes, output, adapted, states)
 
-    def _speculator(self, caches: list[LayerCache], sizes: GraphSizes) -> Speculator | None:
+    def _speculator(
+        self, caches: list[LayerCache], num_layers: int, sizes: GraphSizes
+    ) -> Speculator | None:
         ops, rows, drafter = self._ops, self._rows, self._loaded.drafter
         if drafter is None:
             return None
@@ -151,5 +153,6 @@ class RunnerFactory:
         def record(run: Callable[[BatchShape], Tensor]) -> Pass:
             return GraphDispatcher(ops, sizes, rows.num_rows, run).run
 
-        context = Context(ops, rows.tables, rows.num_rows, caches, record)
+        own, target_caches = caches[num_layers:], caches[:num_layers]
+        context = Context(ops, rows.tables, rows.num_rows, own, record, target_caches)
         return Speculator(context, drafter.make_proposer(context))

@@ -4,6 +4,7 @@ The large models take full attention's values from its keys. One has experts bes
 small ones give each block an embedding of its own, and their later blocks read earlier caches.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -71,8 +72,7 @@ def gemma4(model: Scope) -> Decoder:
     blocks, unused = [], []
     sources: dict[str, tuple[Attention, Scope]] = {}  # the last layer of each type with a cache
     for at in places:
-        # transformers gives the last block full attention, whatever `layer_types` says.
-        window = None if at is places[-1] else read_window(at, (at.index + 1) % 6 != 0)
+        window = _window(at)
         kind, is_shared = FULL if window is None else SLIDING, at.index >= len(places) - num_shared
         at = _for_block(at, kind)
         if is_shared:
@@ -108,6 +108,25 @@ def gemma4_unified(model: Scope) -> Decoder:
     return gemma4(model.with_fields(hidden_size_per_layer_input=0, enable_moe_block=False))
 
 
+def assistant_blocks(model: Scope, attention: Callable[..., Attention]) -> list[Block]:
+    """Dense blocks with one embedding, whose kind of `attention` finds its own source."""
+    model = model.with_defaults(**_DEFAULTS).with_default_rope(_ROTATIONS)
+    model = model.with_fields(enable_moe_block=False)
+
+    def block(at: Scope) -> Block:
+        window = _window(at)
+        at = _for_block(at, FULL if window is None else SLIDING)
+        return Block(_attention(at, window, None, attention), _FeedForward(at, False, is_last=True))
+
+    return list(map(block, model.blocks()))
+
+
+def _window(at: Scope) -> int | None:
+    """transformers gives the last block full attention, whatever `layer_types` says."""
+    is_last = at.index + 1 == at.config.size("num_hidden_layers")
+    return None if is_last else read_window(at, (at.index + 1) % 6 != 0)
+
+
 def _for_block(at: Scope, kind: str) -> Scope:
     """With the sizes of this block's heads, and its rotation."""
     config, rotations = at.config, at.config.section("rope_parameters")
@@ -133,9 +152,14 @@ def _for_block(at: Scope, kind: str) -> Scope:
     return at.with_rope_of(kind).with_fields(rope_theta=theta, **sizes)
 
 
-def _attention(at: Scope, window: int | None, source: Attention | None) -> Attention:
+def _attention(
+    at: Scope,
+    window: int | None,
+    source: Attention | None,
+    kind: Callable[..., Attention] = Attention,
+) -> Attention:
     has_values = window is not None or not at.config.get("attention_k_eq_v")
-    return Attention(
+    return kind(
         at / "self_attn",
         Norm(at / "input_layernorm"),
         head_norm=Norm,

@@ -1,6 +1,6 @@
 """GLM-4.5 to 4.7: dense blocks first, then grouped sigmoid routing beside a shared expert."""
 
-from paceline.models.decoder import Decoder
+from paceline.models.decoder import Decoder, MtpParts
 from paceline.models.families.llama import llama_block
 from paceline.models.layers import Block, Experts, Mlp, Norm, Scope, grouped_router
 from paceline.models.loading.checkpoint import Naming
@@ -18,8 +18,15 @@ def glm4_moe(model: Scope) -> Decoder:
         mlp = Mlp if is_dense else _experts
         return llama_block(at, mlp, output_bias=False, head_norm=head_norm, rotary="partial")
 
+    def mtp() -> MtpParts:
+        """It is stored as one more block."""
+        at = model.with_fields(num_hidden_layers=len(model.blocks()) + 1).blocks()[-1]
+        norms = Norm(at / "enorm"), Norm(at / "hnorm")
+        return MtpParts(*norms, at / "eh_proj", block(at), Norm(at / "shared_head.norm"))
+
     drafting = model.blocks_after(config.size("num_nextn_predict_layers", 1, least=0))
-    return Decoder(model, map(block, model.blocks()), naming=Naming(foreign=drafting))
+    blocks, naming = map(block, model.blocks()), Naming(foreign=drafting)
+    return Decoder(model, blocks, naming=naming, mtp=mtp if drafting else None)
 
 
 def _experts(at: Scope, norm: Norm) -> Experts:

@@ -20,6 +20,7 @@ class Rotary:
     # The kernels turn a head's leading dimensions. Where a model turns others, queries and keys
     # take their dimensions in this order, which changes no score.
     order: torch.Tensor | None = None
+    first_position: int = 0  # of the table's first row
 
     def frequencies_for(self, num_positions: int) -> torch.Tensor:
         if self.beyond is not None and num_positions > self.beyond[0]:
@@ -28,7 +29,8 @@ class Rotary:
 
     def table(self, num_positions: int) -> np.ndarray:
         """float32 [num_positions, 2 * pairs]: cosines, then sines."""
-        angles = torch.arange(num_positions).float()[:, None] * self.frequencies_for(num_positions)
+        positions = self.first_position + torch.arange(num_positions)
+        angles = positions.float()[:, None] * self.frequencies_for(num_positions)
         return (torch.cat([angles.cos(), angles.sin()], dim=1) * self.gain).numpy()
 
 
@@ -41,7 +43,7 @@ class RotaryTable(Weight):
     def load(self, loader: Loader) -> None:
         if self.packed is None:
             frequencies = self.rotary.frequencies_for(loader.max_len)
-            key = self.rotary.gain, *frequencies.tolist()
+            key = self.rotary.gain, self.rotary.first_position, *frequencies.tolist()
             if key not in loader.constants:
                 loader.constants[key] = loader.ops.upload(self.rotary.table(loader.max_len))
             self.packed = loader.constants[key]
