@@ -90,7 +90,7 @@ def assert_rows_ignore_their_batch(rig, x, compute):
         np.testing.assert_array_equal(result, results[0][: len(result)])
 
 
-@pytest.mark.parametrize("weight_format", [None, "int4", "fp8"])
+@pytest.mark.parametrize("weight_format", [None, "int4", "fp8", "mxfp4", "nvfp4"])
 @pytest.mark.parametrize("is_logits", [False, True])
 def test_deterministic_products_ignore_the_batch(gpu, weight_format, is_logits):
     need_a_device(gpu)

@@ -86,7 +86,7 @@ def small():
 
 
 @pytest.mark.parametrize("rows", [1, 5])
-@pytest.mark.parametrize("weight_format", [None, "int4", "fp8", "fp8 in blocks"])
+@pytest.mark.parametrize("weight_format", [None, "int4", "fp8", "fp8 in blocks", "mxfp4", "nvfp4"])
 def test_products(small, rows, weight_format):
     model.check_linear(small, rows, "norm silu_gate bias", 74, 640, weight_format)
 

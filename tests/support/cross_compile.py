@@ -13,6 +13,7 @@ import subprocess
 import tempfile
 import time
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import torch
@@ -86,7 +87,7 @@ def run_steps(ops, model, tables):
 
 def run_other_products(ops, has_fp8):
     rig, chip = Rig("compiler", ops, torch.bfloat16), ops._launcher.chip
-    for name, rows in (("int4", 1), ("int8", 1), ("fp8", 1), ("int4", 16), ("fp8", 16)):
+    for name, rows in [("int8", 1), *product(("int4", "mxfp4", "nvfp4", "fp8"), (1, 16))]:
         if name == "fp8" and not has_fp8:
             continue
         weight = ops.pack_linear(rig.weights(ops, 256, 1024, checks.FORMATS[name], seed=0))

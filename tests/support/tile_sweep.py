@@ -44,8 +44,8 @@ _FORMATS = {
     "int8": (torch.int8, 0, False),
     "fp8": (_FP8, 0, False),
     "fp8 in blocks": (_FP8, 128, False),
-    "mxfp4": (torch.uint8, 32, False),
-    "nvfp4": (torch.uint8, 16, False),
+    "mxfp4": (torch.int32, 32, False),
+    "nvfp4": (torch.int32, 16, False),
 }
 _FP4_SCALES = {"mxfp4": torch.uint8, "nvfp4": torch.int8}
 
@@ -77,7 +77,9 @@ def empty(*shape, dtype):
 
 def make_weight(form, dtype, rows, inputs, activation=None):
     stored, group, has_zeros = _FORMATS[form]
-    matrix = empty(rows, inputs // 2 if stored == torch.uint8 else inputs, dtype=stored or dtype)
+    matrix = empty(
+        rows, inputs // {torch.uint8: 2, torch.int32: 8}.get(stored, 1), dtype=stored or dtype
+    )
     scale_type = _FP4_SCALES.get(form, torch.float32)
     scales = stored and empty(rows, inputs // (group or inputs), dtype=scale_type)
     factors = empty(rows, dtype=torch.float32) if form in _FP4_SCALES else None

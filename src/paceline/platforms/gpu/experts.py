@@ -80,8 +80,9 @@ def _multiply_in_groups(
 ) -> None:
     num_pairs, count = len(chosen), len(held)
     is_quantized = experts.up.scales is not None or experts.down.scales is not None
+    is_fp4 = experts.up.global_scales is not None
     mean_pairs = num_pairs // experts.count
-    tile = tiles.for_experts(launcher.chip, mean_pairs, x.element_size(), is_quantized)
+    tile = tiles.for_experts(launcher.chip, mean_pairs, x.element_size(), is_quantized, is_fp4)
     num_groups = min(num_pairs, count) + num_pairs // tile.m
     order, groups = torch.empty_like(chosen), chosen.new_empty((num_groups, 3))
     args = chosen, order, groups, num_pairs, num_groups, held.start, count, tile.m, 2048

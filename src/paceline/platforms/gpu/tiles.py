@@ -121,10 +121,14 @@ def for_router(chip: Chip, rows: int, n: int, itemsize: int) -> LinearTile:
     return _for_few_rows(chip, rows, n) if _takes_large_tiles(chip, itemsize) else _SMALL
 
 
-def for_experts(chip: Chip, rows: int, itemsize: int, is_quantized: bool) -> LinearTile:
+def for_experts(
+    chip: Chip, rows: int, itemsize: int, is_quantized: bool, is_fp4: bool
+) -> LinearTile:
     """`rows` is the mean for an expert."""
     if not _takes_large_tiles(chip, itemsize):
         return _SMALL
+    if is_fp4 and rows <= 8:  # 64 rows, mostly padding, would take four times the weights' bytes
+        return LinearTile(16, 64, 128, 4, 3)
     if rows <= 48:
         return LinearTile(64, 64, 128, 4, 3)
     return LinearTile(128, 128 if is_quantized else 256, 64, 8, 3)

@@ -10,6 +10,8 @@ from paceline.platforms.mixture import Mixture, Routing
 from paceline.platforms.tensors import Activation, is_gated
 from paceline.platforms.weights import Quantized, Weights, powers_of_two, stack_rows
 
+_RUNS_AT_ONCE = 1 << 22
+
 
 @dataclass(frozen=True)
 class GpuWeight:
@@ -109,12 +111,25 @@ def pack(
     matrix = place(whole.values.view(torch.int8)).view(whole.values.dtype)
     if whole.is_fp4:
         scales, factors = map(place, _fp4_scales(whole))
-        return GpuWeight(matrix, scales, None, bias, activation, rows, inputs, factors.flatten())
+        words = _fp4_words(matrix)
+        return GpuWeight(words, scales, None, bias, activation, rows, inputs, factors.flatten())
     if whole.kind == "int4":
         halves = (matrix + 8).view(torch.uint8)
         matrix = halves[:, 0::2] | halves[:, 1::2] << 4
     zeros = None if whole.zeros is None else place(whole.zeros)
     return GpuWeight(matrix, place(whole.scales), zeros, bias, activation, rows, inputs)
+
+
+def _fp4_words(matrix: torch.Tensor) -> torch.Tensor:
+    """Reorders the nibbles of each run, a piece at a time so that the copies stay small."""
+    runs = matrix.view(torch.uint8).view(-1, 4, 4)  # [run, i, t], with h within a byte
+    words = runs.new_empty((len(runs), 4, 2, 2))  # [run, t, h, i / 2], with i % 2 within a byte
+    for start in range(0, len(runs), _RUNS_AT_ONCE):
+        piece = slice(start, start + _RUNS_AT_ONCE)
+        even, odd = runs[piece, 0::2].mT, runs[piece, 1::2].mT
+        words[piece, :, 0] = even & 15 | odd << 4
+        words[piece, :, 1] = even >> 4 | odd & 0xF0
+    return words.view(len(matrix), -1).view(torch.int32)
 
 
 def _fp4_scales(weight: Quantized) -> tuple[torch.Tensor, torch.Tensor]:

@@ -14,11 +14,12 @@ import triton.language as tl
 
 from paceline.platforms.gpu.kernels.common import await_inputs
 from paceline.platforms.gpu.kernels.epilogue import load_addends, store_activated
-from paceline.platforms.gpu.kernels.weights import E2M1_PLACES, fp4_factors
+from paceline.platforms.gpu.kernels.weights import fp4_factors
 
 # Inputs are multiplied by 2^_LIFT, which leaves room for them and for their products.
 _LIFT = tl.constexpr(80)
 _SUBNORMAL_BITS = tl.constexpr(149)
+_E2M1_PLACES = tl.constexpr(-0x7E400000)  # 0x81C00000: where its bits go in a float32
 
 
 @triton.jit
@@ -51,17 +52,19 @@ def _load_runs(
 
 
 @triton.jit
-def _widen_fp4_word(word: tl.tensor, fields: tl.tensor) -> tl.tensor:
-    """Its eight values, 2^126 times too small.
+def _widen_eight(words: tl.tensor, NIBBLE: tl.constexpr) -> tl.tensor:
+    """Eight values in a row [r, n, 8], 2^126 times too small.
 
-    A sign must end up six bits further from its magnitude. A byte has room for that only in the
-    next one, so alternate bytes are spread apart together.
+    A sign must end up six bits further from its magnitude. There is room for that in the next
+    byte, so every other byte is spread out at once, and two calls share that work.
     """
-    even = (word & 0x00770077) | (word << 6 & ~0x00770077)
-    odd = (word >> 6 & 0x01DC01DC) | (word & ~0x01DC01DC)
-    is_odd = (fields & 2) != 0
-    shifts = 22 - 4 * fields + tl.where(is_odd, 6, 0)
-    return (tl.where(is_odd, odd, even) << shifts & E2M1_PLACES).to(tl.float32, bitcast=True)
+    if NIBBLE < 2:
+        spread = (words & 0x00770077) | (words << 6 & ~0x00770077)
+    else:
+        spread = (words >> 6 & 0x01DC01DC) | (words & ~0x01DC01DC)
+    SHIFT: tl.constexpr = 6 - 4 * NIBBLE + NIBBLE // 2 * 6
+    bits = tl.interleave(spread << (SHIFT + 16), spread << SHIFT) & _E2M1_PLACES
+    return bits.to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -78,8 +81,7 @@ def _multiply_fp4_runs(
         if norm is not None:
             squares += tl.sum(v * v, 2, keep_dims=True)
             v *= tl.load(norm + k, runs < K // 32, 0.0).to(tl.float32)
-        word = tl.sum(tl.where(tl.arange(0, 4)[None, None, :] == index, words, 0), 2)[:, :, None]
-        products += tl.sum(_widen_fp4_word(word, fields) * (v * 2.0**_LIFT), 2, keep_dims=True)
+        products += tl.sum(_widen_eight(words, index) * (v * 2.0**_LIFT), 2, keep_dims=True)
         if scale_bits.dtype == tl.int16 and index % 2 == 1:
             total += products * fp4_factors((scale_bits >> index // 2 * 8).to(tl.int8))
             products = 0.0
@@ -132,7 +134,7 @@ def _multiply_runs(
     K: tl.constexpr,
     RUN: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    if loaded[1].dtype.is_int():  # only FP4's scales are
+    if loaded[1].dtype.is_int():  # FP4's scales are bits
         products, squares = _multiply_fp4_runs(loaded, x, norm, runs, K)
     else:
         products, squares = _multiply_integer_runs(loaded, x, norm, runs, K, RUN)
@@ -163,7 +165,7 @@ def integer_matvec(
     PDL: tl.constexpr,
 ) -> None:
     """Each BLOCK_K columns are loaded a turn ahead, the first before the last kernel has ended."""
-    RUN: tl.constexpr = 32 if weight.dtype.element_ty == tl.uint8 else 16
+    RUN: tl.constexpr = 16 if weight.dtype.element_ty == tl.int8 else 32
     tile, row = tl.program_id(0), tl.zeros((1, 1), tl.int64)
     features = tile * BLOCK_N + tl.arange(0, BLOCK_N)
     lines = features if N % BLOCK_N == 0 else tl.minimum(features, N - 1)

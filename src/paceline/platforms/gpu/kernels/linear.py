@@ -117,7 +117,7 @@ def _multiply(
         if AS_STORED:
             y = tl.dot(v, tl.trans(stored), y, input_precision="ieee")
         else:
-            w = widen(stored, scales, zeros, global_scales, lines, at, K, GROUP)
+            w = widen(stored, scales, zeros, lines, at, K, GROUP, v.dtype)
             y = tl.dot(w.to(v.dtype), tl.trans(v), y, input_precision="ieee")
     if not AS_STORED:
         y = tl.trans(y)

@@ -3,17 +3,20 @@
 `weight` is [N, K] of floats, int8 or fp8, or [N, K / 2] of uint8 that hold two values plus 8, the
 first in the low half. `scales` and `zeros` are [N, K / GROUP], or None.
 
-FP4 is told by its `global_scales`, float32 [N]. Its bytes hold two e2m1 values. Its `scales` are
-bits, which any card can load: e4m3 in int8, or a float32's exponent in uint8.
+FP4 is [N, K / 8] of int32, with float32 `global_scales` [N]. A run of 32 values is four words, in
+the order in which a tensor core's threads want them: value 8 * i + 2 * t + h of the run is nibble i
+of half h of word t. Its `scales` are bits, which any card can load: e4m3 in int8, or a float32's
+exponent in uint8.
 
-A value's bits, set in their places in a float32, make a number that is 2^126 times too small. The
-factors that `fp4_factors` reads make up for that, and `global_scales` for the rest.
+An e2m1 value's bits, set in their places in a float32 or a bfloat16, make a number that is 2^126
+times too small. `fp4_factors` makes up for that, and `global_scales` for the rest.
 """
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
-E2M1_PLACES = tl.constexpr(-0x7E400000)  # 0x81C00000: the sign, two of the exponent, and one
+_SIGNS = tl.constexpr(-0x7FFF8000)  # 0x80008000: of both halves of a word
 
 
 @triton.jit
@@ -26,7 +29,13 @@ def load_stored(
     EVICT: tl.constexpr,
 ) -> tl.tensor:
     """BLOCK_K columns from `at` of the int64 `rows`, as they are stored."""
-    PACKING: tl.constexpr = 2 if weight.dtype.element_ty == tl.uint8 else 1
+    PACKING: tl.constexpr = (
+        8
+        if weight.dtype.element_ty == tl.int32
+        else 2
+        if weight.dtype.element_ty == tl.uint8
+        else 1
+    )
     k = at // PACKING + tl.arange(0, BLOCK_K // PACKING)[None, :]
     addresses = weight + rows[:, None] * (K // PACKING) + k
     if K % BLOCK_K == 0:
@@ -54,22 +63,51 @@ def fp4_factors(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _fp4_pair(words: tl.tensor, NIBBLE: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
+    """[..., 2] of a 16-bit type. Both halves of a word move at once, and stay in one register."""
+    PLACE: tl.constexpr = 6 if TYPE.is_bf16() else 9  # of the mantissa's first bit
+    SHIFT: tl.constexpr = PLACE - 4 * NIBBLE
+    magnitudes = (words << SHIFT if SHIFT >= 0 else words >> -SHIFT) & (0x00070007 << PLACE)
+    both = magnitudes | (words << (12 - 4 * NIBBLE) & _SIGNS)
+    return tl.join(both.to(tl.int16), (both >> 16).to(tl.int16)).to(TYPE, bitcast=True)
+
+
+@triton.jit
+def _multiply_pairs(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """a * b. Left to pair bfloat16 products itself, ptxas swaps each register's halves twice."""
+    if a.dtype == tl.bfloat16 and cuda_capability_geq(9):
+        product = tl.inline_asm_elementwise(
+            "mul.bf16x2 $0, $1, $2;", "=r,r,r", [a, b], dtype=tl.bfloat16, is_pure=True, pack=2
+        )
+    else:
+        product = a * b
+    return product
+
+
+@triton.jit
 def _widen_fp4(
-    stored: tl.tensor,
+    words: tl.tensor,
     scales: tl.tensor,
     rows: tl.tensor,
     at: tl.tensor,
     K: tl.constexpr,
     GROUP: tl.constexpr,
+    TYPE: tl.constexpr,
 ) -> tl.tensor:
-    """The results have six significant bits at most, so any 16-bit type holds them exactly."""
-    GROUPS: tl.constexpr = 2 * stored.shape[1] // GROUP
-    groups = tl.minimum(at // GROUP + tl.arange(0, GROUPS), K // GROUP - 1)
+    """A value times its scale has six significant bits at most, so 16 bits hold it exactly."""
+    HEIGHT: tl.constexpr = words.shape[0]
+    WIDTH: tl.constexpr = 8 * words.shape[1]
+    groups = tl.minimum(at // GROUP + tl.arange(0, WIDTH // GROUP), K // GROUP - 1)
     factors = fp4_factors(tl.load(scales + rows[:, None] * (K // GROUP) + groups[None, :]))
-    signed = stored.to(tl.int8, bitcast=True).to(tl.int32)
-    places = tl.interleave(signed << 28 >> 6, signed << 18) & E2M1_PLACES
-    values = tl.reshape(places.to(tl.float32, bitcast=True), (stored.shape[0], GROUPS, GROUP))
-    return tl.reshape(values * factors[:, :, None], places.shape)
+    NARROW: tl.constexpr = tl.bfloat16 if TYPE.is_bf16() else tl.float16
+    if NARROW.is_fp16():  # where a value is only 2^14 times too small
+        factors *= 2.0**-112
+    words = tl.reshape(words, (HEIGHT, WIDTH // 32, 4))
+    even = tl.join(_fp4_pair(words, 0, NARROW), _fp4_pair(words, 2, NARROW))
+    odd = tl.join(_fp4_pair(words, 1, NARROW), _fp4_pair(words, 3, NARROW))
+    values = tl.permute(tl.join(even, odd), (0, 1, 4, 5, 2, 3))  # [n, run, i / 2, i % 2, t, h]
+    values = tl.reshape(values, (HEIGHT, WIDTH // GROUP, GROUP)).to(TYPE)
+    return tl.reshape(_multiply_pairs(values, factors.to(TYPE)[:, :, None]), (HEIGHT, WIDTH))
 
 
 @triton.jit
@@ -112,16 +150,16 @@ def widen(
     stored: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
-    global_scales: tl.tensor,
     rows: tl.tensor,
     at: tl.tensor,
     K: tl.constexpr,
     GROUP: tl.constexpr,
+    TYPE: tl.constexpr,
 ) -> tl.tensor:
-    """The values of `load_stored`, short of `row_scales`."""
+    """The values of `load_stored`, short of `row_scales`. The caller converts them to TYPE."""
     values = stored
-    if global_scales is not None:
-        values = _widen_fp4(stored, scales, rows, at, K, GROUP)
+    if stored.dtype == tl.int32:
+        values = _widen_fp4(stored, scales, rows, at, K, GROUP, TYPE)
     elif GROUP < K or stored.dtype.is_int():
         runs, factors = split_runs(stored, scales, zeros, rows, at, K, GROUP)
         values = tl.reshape(
@@ -165,7 +203,7 @@ def read_rows(
     line, at = tl.program_id(0).to(tl.int64) + tl.arange(0, 1), tl.program_id(1) * BLOCK
     row = line if indices is None else tl.load(indices + line).to(tl.int64)
     stored = load_stored(weight, row, at, K, BLOCK, "")
-    values = widen(stored, scales, zeros, global_scales, row, at, K, GROUP)
+    values = widen(stored, scales, zeros, row, at, K, GROUP, tl.float32)
     values = values.to(tl.float32) * (
         scale * row_scales(scales, global_scales, row[:, None], K, GROUP)
     )

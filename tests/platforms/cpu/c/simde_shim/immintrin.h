@@ -5,6 +5,7 @@
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512/abs.h>
 #include <simde/x86/avx512/add.h>
+#include <simde/x86/avx512/broadcast.h>
 #include <simde/x86/avx512/cvt.h>
 #include <simde/x86/avx512/dpbf16.h>
 #include <simde/x86/avx512/dpbusd.h>
@@ -16,6 +17,7 @@
 #include <simde/x86/avx512/mov_mask.h>
 #include <simde/x86/avx512/set1.h>
 #include <simde/x86/avx512/setzero.h>
+#include <simde/x86/avx512/shuffle.h>
 #include <simde/x86/avx512/sub.h>
 #include <simde/x86/avx512/test.h>
 #include <simde/x86/f16c.h>

@@ -178,6 +178,8 @@ INLINE void dot_float4_word(ivec *dots, int rows, const Block *x, int64_t stride
 INLINE void add_float4_block(Pair *sums, int rows, const Block *x, int64_t stride, const char *pair,
                              Pair scales) {
     UNROLLED for (int side = 0; side < 2; side++) {
+        /* Or GCC would keep the first side's broadcasts for the second, on the stack. */
+        if (rows > 1) __asm__ volatile("" : "+r"(x));
         ivec dots[TILE_ROWS] = {0};
         UNROLLED for (int i = 0; i < 2; i++) dot_float4_word(
             dots, rows, x, stride, 4 * i, (uvec)load(pair + (2 * i + side) * sizeof(vec)));
