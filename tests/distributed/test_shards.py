@@ -9,6 +9,7 @@ from paceline import LLM
 from paceline.config.parallel import Place
 from paceline.exceptions import ValidationError
 from paceline.models.loading.shard import Shard
+from tests.models import test_quantized_families as quantized
 from tests.models.test_families import CASES, write
 from tests.models.test_mixtures import write_mxfp4_gpt_oss
 from tests.models.test_quantized import PACKERS, SIZES
@@ -90,6 +91,16 @@ def test_the_collectives_that_a_device_backend_gets(llm, tmp_path, deterministic
 def test_quantized_checkpoints(llm, tmp_path, source, name):
     packed, _ = packers.write_quantized(source, tmp_path, PACKERS[name])
     assert sum(compare(llm, packed, platform="reference")) < 1.1
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["separate experts in NVFP4", "stacked halves in FP8 blocks", "a hybrid of mixed formats"],
+)
+def test_quantized_experts(llm, tmp_path, name):
+    packed, _ = quantized.write(tmp_path, name)
+    for whole in (False, True):
+        compare(llm, packed, enable_expert_parallel=whole)
 
 
 @pytest.mark.parametrize("kind", ["int4", "int8", "fp8"])

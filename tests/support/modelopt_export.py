@@ -11,8 +11,8 @@ import sys
 from pathlib import Path
 
 import torch
+import transformers
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
 
 from tests.support.packers import LIBRARIES, with_separate_experts
 
@@ -29,17 +29,15 @@ def combine(recipes):
     for modules, name in recipes.items():
         for rule in getattr(modelopt, name)["quant_cfg"]:
             is_static = "cfg" in rule and "block_sizes" not in (rule["cfg"] or {})
-            if (which := rule["quantizer_name"]) == "*weight_quantizer" or (
-                which == "*input_quantizer" and is_static
-            ):
+            which = rule["quantizer_name"]
+            if which == "*weight_quantizer" or (which == "*input_quantizer" and is_static):
                 rules.append(dict(rule, quantizer_name=modules + which))
     return {"quant_cfg": rules, "algorithm": "max"}
 
 
-def dequantize(tensors, name, shape):
-    values, scales = tensors[f"{name}.weight"], tensors[f"{name}.weight_scale"]
+def dequantize(shape, values, scales, global_scale):
     if values.dtype == torch.uint8:
-        settings = {"double_scale": tensors[f"{name}.weight_scale_2"], "block_sizes": {-1: 16}}
+        settings = {"double_scale": global_scale, "block_sizes": {-1: 16}}
         return NVFP4QTensor(shape, torch.float32, values).dequantize(scale=scales, **settings)
     if scales.dtype == torch.uint8:
         return MXFP8QTensor(shape, torch.float32, values).dequantize(scale=scales)
@@ -51,17 +49,23 @@ def dequantize(tensors, name, shape):
 @torch.no_grad()
 def export(source, folder, recipes):
     folder = Path(folder)
-    network = AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16)
+    kind = getattr(transformers, transformers.AutoConfig.from_pretrained(source).architectures[0])
+    network = kind.from_pretrained(source, dtype=torch.bfloat16)
     modelopt.quantize(network, combine(recipes), lambda one: one(torch.arange(200)[None]))
     export_hf_checkpoint(network, export_dir=folder / "packed")
 
     tensors = load_file(folder / "packed" / "model.safetensors")
-    plain = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
-    unread = {name.rpartition(".")[0] for name in tensors if name.endswith(".weight_scale")}
-    for name, module in with_separate_experts(plain).named_modules():
-        for stored in unread & {name, name.replace("model.", "backbone.", 1)}:
-            module.weight.copy_(dequantize(tensors, stored, module.weight.shape))
-            unread.remove(stored)
+    plain = kind.from_pretrained(source, dtype=torch.float32)
+    tensors = {name.replace("backbone.", "model."): one for name, one in tensors.items()}
+    unread = {name for name in tensors if name.endswith("weight_scale")}
+    for name, matrix in with_separate_experts(plain).named_parameters():
+        is_stack = matrix.ndim == 3  # gpt-oss's, whose matrices are transposed
+        if (scale := name + ("_weight_scale" if is_stack else "_scale")) in unread:
+            unread.remove(scale)
+            parts = matrix, tensors[name], tensors[scale]
+            matrix, *stored = (one.mT if is_stack and one.ndim == 3 else one for one in parts)
+            stored = [one.contiguous() for one in stored]
+            matrix.copy_(dequantize(matrix.shape, *stored, tensors.get(f"{scale}_2")))
     assert not unread, unread
     plain.save_pretrained(folder / "plain")
 

@@ -58,7 +58,7 @@ def with_separate_experts(network):
         return modules
 
     for name, stacks in network.named_modules():
-        if name.endswith(".experts"):
+        if name.endswith(".experts") and network.config.model_type != "gpt_oss":
             experts = [expert(stacks, index) for index in range(len(stacks.down_proj))]
             twin.set_submodule(name, torch.nn.ModuleList(experts))
     return twin
@@ -146,7 +146,8 @@ def fp8_stacks(block, by_halves=False):
         from transformers import FineGrainedFP8Config
         from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
-        config = FineGrainedFP8Config(weight_block_size=block, modules_to_not_convert=["self_attn"])
+        dense = [name for name, one in network.named_modules() if isinstance(one, torch.nn.Linear)]
+        config = FineGrainedFP8Config(weight_block_size=block, modules_to_not_convert=dense)
         quantizer = types.SimpleNamespace(quantization_config=config)
         tensors = {name: tensor.bfloat16() for name, tensor in network.state_dict().items()}
         apart = fp8(block)(network)[0] if by_halves else {}
