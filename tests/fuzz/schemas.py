@@ -4,6 +4,7 @@ A lenient grammar is never refused, and allows all that they do.
 """
 
 import json
+import re
 import traceback
 
 import jsonschema
@@ -131,6 +132,8 @@ def check(choices):
     text = walk(new_matcher(), choices.generator(), [name.encode() for name in NAMES])
     if text is None:
         return "compiled"
+    if "multipleOf" in grammar.source and re.search(r"\d{16}", text):
+        return "written"  # the validator divides floats
     value = loads_unless_repeated(text)
     assert value is NotImplemented or not is_forbidden(value, schema), (schema, text)
     return "written"

@@ -117,6 +117,12 @@ ENFORCEABLE = {
     "look-ahead": STRING | {"pattern": r"^(?!a)(?=.*b)[abc]{2,3}$"},
     "set": array({"enum": ["a", "b", 1]}, uniqueItems=True, minItems=2),
     "set of booleans": array(BOOLEAN, uniqueItems=True, maxItems=2),
+    "set of few strings": array(STRING | {"pattern": "^a[bc]?$"}, uniqueItems=True, minItems=2),
+    "set of integers": array(
+        INTEGER | {"minimum": -1, "maximum": 70}, uniqueItems=True, minItems=9
+    ),
+    "several keys": {"propertyNames": {"pattern": "^[abc]$"}, "additionalProperties": NULL}
+    | {"type": "object", "minProperties": 3},
     "listed keys": {"type": "object", "propertyNames": {"enum": ["a", "b"]}}
     | {"additionalProperties": NULL, "minProperties": 2},
     "short keys": {"propertyNames": {"maxLength": 1}, "additionalProperties": NULL},
@@ -162,7 +168,6 @@ REFUSED = {
     "not": {"not": {"const": 1}},
     "if": {"if": {"const": 1}, "then": False},
     "unevaluatedProperties": {"anyOf": [record(a=NULL), {}], "unevaluatedProperties": False},
-    "minProperties": {"type": "object", "minProperties": 2},
     "oneOf": {"oneOf": [INTEGER, {"type": "number"}]},
     "$dynamicRef": {"$dynamicRef": "#a"},
     "$ref": {"$ref": "other.json#/a"},

@@ -13,6 +13,7 @@ from tests.grammar.support import check_json, compiled, matches, over_bytes
 
 WITH_TAGS = "guidance", "xgrammar"
 MANNERS = "lenient", "any_order"
+NEED_COMPARING = "set of few strings", "set of integers", "several keys"  # which no tag can do
 READ = {
     "type": "object",
     "properties": {"path": STRING, "offset": INTEGER | {"minimum": 0}, "limit": INTEGER},
@@ -67,7 +68,8 @@ def test_what_is_plainly_wrong_is_still_masked(backend, manner):
 @pytest.mark.parametrize("manner", MANNERS)
 def test_no_walk_meets_a_dead_end(manner):
     rng, num_finished = random.Random(0), 0
-    for schema in [*ENFORCEABLE.values(), *(instances.record(rng)[0] for _ in range(40))]:
+    written = [s for case, s in ENFORCEABLE.items() if case not in NEED_COMPARING]
+    for schema in [*written, *(instances.record(rng)[0] for _ in range(40))]:
         tag = {"format": {"type": "json_schema", "json_schema": schema, manner: True}}
         new = compiled(over_bytes("guidance"), VOCABULARY, "structural_tag", tag)
         for _ in range(3):

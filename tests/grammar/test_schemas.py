@@ -170,6 +170,27 @@ def test_parts_that_describe_one_inner_object_are_closed_together(fits):
     assert not fits(schema, {"inner": dict.fromkeys("abz")})
 
 
+@pytest.mark.parametrize("name", ["guidance", "xgrammar", "outlines"])
+def test_a_set_has_any_items_but_none_twice(fits, name):
+    words = array(STRING, uniqueItems=True)
+    schema = record(**{"é,[": array(words), "list": array(STRING)})
+
+    def allows(*sets):
+        value = {"é,[": sets, "list": ["a", "a"]}
+        return fits(schema, json.dumps(value, ensure_ascii=False), name)
+
+    assert allows(["python", "pythons", "py", 'py"', ""], ["python"])
+    assert not allows(["a", "python", "b", "python"]) and not allows(["", ""])
+
+
+def test_a_set_masks_an_item_that_could_only_end_as_a_repeat(load_backend, vocabulary):
+    schema = array(STRING | {"format": "date"}, uniqueItems=True)
+    matcher = compiled(load_backend("guidance"), vocabulary, "json", schema, any_spelling=True)()
+    assert all(map(matcher.accept, vocabulary.spell(b'["2024-01-30","2024-01-31","2024-01-')))
+    allowed = [d for d in "0123" if matcher.allowed() >> vocabulary.spell(d.encode())[0] & 1]
+    assert allowed == ["0", "1", "2"]
+
+
 def test_a_tag_with_a_default_must_be_written(fits):
     schema = ENFORCEABLE["one of optional tags"]
     assert fits(schema, {"k": "b"}) and not fits(schema, {})

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from paceline.grammar import protocol
 from paceline.grammar.backends import fallbacks
 from paceline.grammar.backends.base import Backend, MatcherFactory
+from paceline.grammar.distinct import keeping_distinct, values_to_compare
 from paceline.grammar.errors import GrammarError, Unsupported
 from paceline.grammar.guide import Guide, Mask
 from paceline.grammar.markers import SpecialMarkers, spellings_of_specials
@@ -37,7 +38,11 @@ def compile_grammar(
         spellings = spellings_of_specials(vocabulary, grammar.source)
     if spellings:  # or a forced token might run into a marker, and rule its special token out
         grammar = replace(grammar, any_spelling=True)
+    if compared := values_to_compare(grammar):
+        grammar = replace(grammar, any_spelling=True)
     new_matcher = backend.compile(grammar, backend.translate(grammar))
+    if compared:
+        new_matcher = keeping_distinct(new_matcher, compared, vocabulary)
     first = new_matcher()
     if not first.allowed() and not first.can_end():
         raise GrammarError(f"No text fits the {grammar.noun}.")

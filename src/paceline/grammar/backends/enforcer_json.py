@@ -45,14 +45,14 @@ def library_schema(root: Value) -> dict[str, Any] | None:
                 return {"type": "integer" if is_integer else "number"}
             case Text((), (), least, most) if most != 0:
                 return {"type": "string"} | _limits("Length", least, most)
-            case Array([], rest, least, most) if most != 0:
+            case Array([], rest, least, most, False) if most != 0:
                 return {"type": "array", "items": reference(rest)} | _limits("Items", least, most)
-            case Object(named, required, others, False, None) if named or not others:
+            case Object(named, required, others, 0, None) if named or not others:
                 _check_names(list(named))
                 properties = {name: reference(value) for name, value in named.items()}
                 listed = [name for name in named if name in required]
                 return {"type": "object", "properties": properties, "required": listed}
-            case Object(_, _, [(key, value)], False, None) if key == Text():
+            case Object(_, _, [(key, value)], 0, None) if key == Text():
                 return {"type": "object", "additionalProperties": reference(value)}
         raise _Lacking
 
@@ -74,7 +74,8 @@ def _check_names(names: list[str]) -> None:
 def _constants(constants: list[Constant]) -> list[dict[str, Any]]:
     texts = {constant.text for constant in constants}
     values = [json.loads(constant.text) for constant in constants]
-    strings, integers = ([v for v in values if type(v) is kind] for kind in (str, int))
+    strings = [value for value in values if isinstance(value, str)]
+    integers = [value for value in values if type(value) is int]
     _check_names(strings)
     if len(texts & {"true", "false"}) == 1 or any(isinstance(value, float) for value in values):
         raise _Lacking

@@ -3,7 +3,6 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
 from paceline.grammar.backends.base import MAX_WHITESPACE
@@ -32,6 +31,7 @@ from paceline.grammar.schema.values import (
     Subset,
     Text,
     Value,
+    has_distinct_parts,
     prune,
 )
 from paceline.grammar.tags import Embedded
@@ -39,7 +39,6 @@ from paceline.messages import GrammarSpec
 
 _SPACE = one_of(" \t\r\n")
 _SURROGATE = re.compile("[\ud800-\udfff]")  # alone, it is no text
-_MAX_COUNT = 2**24  # no reply is longer, and the libraries count in 32 bits
 
 
 class Members(NamedTuple):
@@ -140,7 +139,10 @@ class JsonWriter:
         self._any_order = any_order or is_lenient
         self._is_lenient = is_lenient
         is_literal = notation.is_literal and not is_lenient
-        self._reading = Reading(is_lenient, grammar.closed_objects, is_literal)
+        self._reading = Reading(
+            is_lenient, grammar.closed_objects, is_literal, grammar.form == "json"
+        )
+        self._has_escapes = notation.has_escapes
         if grammar.whitespace is not None:
             space = optional(parse(grammar.whitespace))
         else:
@@ -164,7 +166,9 @@ class JsonWriter:
         return root
 
     def write(self, document: Any) -> str:
-        start = self._value(self.values(document))
+        root = self.values(document)
+        self._has_escapes &= not has_distinct_parts(root)  # they are compared as they are spelled
+        start = self._value(root)
         while self._pending:
             value = self._pending.pop()
             self._notation.rules[self._names[value]] = self._options(value)
@@ -216,12 +220,10 @@ class JsonWriter:
         return self._object(case)
 
     def _string(self, leaf: Text) -> str:
-        if leaf.most is not None and leaf.most > _MAX_COUNT:
-            leaf = replace(leaf, most=None)
         try:
             strings = leaves.strings(leaf, self._reading)
             assert strings is not None  # it was pruned otherwise
-            is_free = strings.is_free and self._notation.has_escapes
+            is_free = strings.is_free and self._has_escapes
             return self._notation.string(strings, self._any_order or is_free, self._is_lenient)
         except Unreadable:
             if own := self._notation.by_library(leaf):
@@ -238,8 +240,7 @@ class JsonWriter:
         return f"{self._mark(brackets[0])} ({' | '.join(ways)})"
 
     def _array(self, array: Array) -> str:
-        most = None if array.most is None or array.most > _MAX_COUNT else array.most
-        if most == 0:
+        if (most := array.most) == 0:
             return self._bracketed("[]", None, True)
         comma, close, size, tail = self._mark(","), self._mark("]"), len(array.prefix), ""
         if most is None or most > size:
@@ -260,14 +261,14 @@ class JsonWriter:
             members.append((member(key, value), name in case.required))
         others = [member(self._string(key), value) for key, value in case.others]
         other = self._notation.rule(" | ".join(others)) if others else None
-        is_counted = other and (case.needs_other or case.most_others is not None)
+        is_counted = other and (case.least_others or case.most_others is not None)
         is_exact = len(case.required) <= self._notation.max_tracked and not is_counted
         if self._any_order and members and (is_exact or self._is_lenient):
             return self._unordered("{}", members, other)
         if other:
-            most = case.most_others and min(case.most_others, _MAX_COUNT)
-            some = self._notation.separated(other, self._mark(","), 1, most)
-            members.append((self._notation.rule(some), case.needs_other))
+            most = case.most_others
+            some = self._notation.separated(other, self._mark(","), case.least_others, most)
+            members.append((self._notation.rule(some), case.least_others > 0))
         return self._ordered("{}", members)
 
     def _ordered(self, brackets: str, members: list[tuple[str, bool]]) -> str:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cache
 from itertools import groupby
 from typing import Any
@@ -31,6 +32,7 @@ from paceline.messages import GrammarSpec
 
 _LOWER_CASE = chars([(ord("a"), ord("z"))])
 _MAX_UNROLLED = 128  # each count takes xgrammar about 10 ms to compile
+_MAX_REGEX_LENGTH = 400  # of a string with a pattern and a maxLength
 _MAX_REGEX_RETURNS = 2  # a recursive value nests 3 deep
 
 
@@ -203,11 +205,16 @@ class Regex(Notation):
             return item
         return f"({item} {comma}){counted(max(least - 1, 0), most and most - 1)} {item}"
 
+    def string(self, strings: Strings, any_escape: bool, is_lenient: bool) -> str:
+        if not strings.is_free and (strings.most or 0) > _MAX_REGEX_LENGTH:
+            strings = replace(strings, most=max(_MAX_REGEX_LENGTH, strings.least))
+        return super().string(strings, any_escape, is_lenient)
+
     def shaped(self, root: Value) -> Value:
         """Beside named properties, other keys would take most of the states."""
         prune(root, lambda leaf: True)  # or a recursion without end would pass for a deep one
         for value in reachable(root):
             for case in value.cases:
-                if isinstance(case, Object) and case.properties and not case.needs_other:
+                if isinstance(case, Object) and case.properties and not case.least_others:
                     case.others[:] = [(key, inner) for key, inner in case.others if key.patterns]
         return unrolled(root, _MAX_REGEX_RETURNS)

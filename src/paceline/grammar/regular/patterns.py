@@ -32,6 +32,15 @@ _OTHER_SPACES = chars([(0x1C, 0x1F), (0x2000, 0x200A)]) | one_of(
 )
 _WORD = _LETTERS | DIGIT | one_of("_")
 _CONTROLS = dict(zip("nrtfv0", "\n\r\t\f\v\0", strict=True))
+# Python has no table of these properties, and Zod's emoji needs them. Each is a part of the whole.
+_EMOJI = {
+    "Extended_Pictographic": chars([(0x1F300, 0x1F321), (0x1F324, 0x1F393), (0x1F39E, 0x1F3F0)])
+    | chars([(0x1F400, 0x1F4FD), (0x1F4FF, 0x1F53D), (0x1F5FA, 0x1F64F), (0x1F680, 0x1F6C5)])
+    | chars([(0x1F90C, 0x1F93A), (0x1F93C, 0x1F945), (0x1F947, 0x1F9FF)])
+    | one_of("☀☁☔☕☹☺⚠⚡⚽✅✈✌✔✨❄❌❓❗❤⭐"),
+    "Emoji_Component": chars([(0x1F1E6, 0x1F1FF), (0x1F3FB, 0x1F3FF)]) | one_of("\u200d\ufe0f"),
+    "Regional_Indicator": chars([(0x1F1E6, 0x1F1FF)]),
+}
 _CATEGORY = r"[LMNPSZC]|L[ultmo]|M[nce]|N[dlo]|P[cdseifo]|S[mcko]|Z[slp]|C[cfo]"
 
 
@@ -140,6 +149,8 @@ class _Parser:
             else:
                 members = _members(name, 0x110000)
             return ~members if letter.isupper() else members
+        if not is_wide and (found := self.take(rf"\\p\{{({'|'.join(_EMOJI)})\}}")):
+            return _EMOJI[found[1]]
         if found := self.take(r"\\u([dD][89abAB]@@)\\u([dD][c-fC-F]@@)"):
             return 0x10000 + (int(found[1], 16) % 1024 << 10) + int(found[2], 16) % 1024
         if found := self.take(r"\\(?:[xu]\{(@{1,8})\}|x(@@)|u(@{4})|U(@{8}))"):

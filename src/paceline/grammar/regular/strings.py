@@ -25,6 +25,8 @@ from paceline.grammar.regular.expressions import (
     text,
 )
 
+_LONG_REPEATS = 3  # how often a part that can take all the room may come, such as a host's label
+
 
 @dataclass
 class Strings:
@@ -156,7 +158,7 @@ def _fitted(node: Expression, least: float, most: float) -> Expression:
             low = max(low, math.ceil(least / limit) if limit else min(least, 1))
             fewest = max(fewest, math.ceil(least / low) if low else 0)
             if most < math.inf:
-                width = max(low, 1, min(high, 2 * math.isqrt(int(most))))
+                width = max(low, 1, min(high, most // _LONG_REPEATS))
                 limit = int(min(limit or most, max(fewest, 1, most // width)))
                 high = most // max(limit, 1)
             return repeat(_fitted(body, low, high), fewest, limit)

@@ -18,12 +18,12 @@ _IPV6 = "({})".format(
 _COUNT = "[0-9]{1,6}"
 _HOURS = f"T({_COUNT}H({_COUNT}M({_COUNT}S)?)?|{_COUNT}M({_COUNT}S)?|{_COUNT}S)"
 _YEARS = f"({_COUNT}Y({_COUNT}M({_COUNT}D)?)?|{_COUNT}M({_COUNT}D)?|{_COUNT}D)"
-_LABEL = "[a-zA-Z0-9]+(-[a-zA-Z0-9]+)*"
+_LABEL = "[a-zA-Z0-9]([a-zA-Z0-9-]*[a-zA-Z0-9])?"
 _SHORT_LABEL = "[a-zA-Z0-9]([a-zA-Z0-9-]{0,39}[a-zA-Z0-9])?"  # six of them fit in 253 characters
 _EMAIL = rf"[\w+-]+(['.][\w+-]+)*@({_LABEL}\.)+[a-zA-Z]{{2,}}"
 _IN_URI = r"([\w.~!$&'()*+,;=:@/?-]|%[0-9a-fA-F]{2})*"
 _PORT = "([0-5]?[0-9]{1,4}|6[0-4][0-9]{3}|65[0-4][0-9]{2})"
-_HOST = rf"(({_LABEL}\.)*[a-zA-Z][a-zA-Z0-9]*(-[a-zA-Z0-9]+)*|{_IPV4}|\[::1\])"
+_HOST = rf"(({_LABEL}\.)*[a-zA-Z]([a-zA-Z0-9-]*[a-zA-Z0-9])?|{_IPV4}|\[::1\])"
 _SERVER = rf"//([\w.~-]+(:[\w.~-]*)?@)?{_HOST}(:{_PORT})?([/?]{_IN_URI})?"
 _URI = rf"([a-z][a-z0-9+.-]*:({_SERVER}|[a-zA-Z0-9+]{_IN_URI})|file:///{_IN_URI})(#{_IN_URI})?"
 # An address with the length of its prefix. In a network, the bits past the prefix are zero.
@@ -81,7 +81,7 @@ FORMAT_PATTERNS = _STANDARD | _PYDANTIC
 
 # Pydantic writes an `HttpUrl` as a `uri` of at most this length, which is what browsers take.
 WEB_ADDRESS_LENGTH = 2083
-WEB_ADDRESS = f"https?:{_SERVER}(#{_IN_URI})?"
+WEB_ADDRESS = rf"https?://{_HOST}(:{_PORT})?([/?]{_IN_URI}(#[\w-]{{0,40}})?)?"
 
 # These take whatever the usual validators do, and more. A format that is not here has no such form.
 _ANY_TIME = r"[0-9]{2}:[0-9]{2}(:[0-9]{2}([.,][0-9]+)?)?([zZ]|[+-][0-9]{2}(:?[0-9]{2})?)?"

@@ -60,7 +60,7 @@ class Logic:
         """Its keywords that `ways` could not undo."""
         return self._choices_of(fact).unmet
 
-    def new(self, **keywords: Any) -> Schema:
+    def new(self, **keywords: Any) -> dict[str, Any]:
         """It is kept, since schemas are known by their ids."""
         return self._added.setdefault(id(keywords), keywords)
 

@@ -142,6 +142,8 @@ def _modernized(given: dict[str, Any], path: str) -> dict[str, Any]:
     for bound, exclusive in ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum"):
         if isinstance(schema.get(exclusive), bool) and schema.pop(exclusive) and bound in schema:
             schema[exclusive] = schema.pop(bound)
+    if schema.get("contentEncoding") in ("base64", "base64url"):
+        schema.setdefault("format", schema["contentEncoding"])
     dependencies = schema.get("dependencies", {})
     if not isinstance(dependencies, dict):
         raise GrammarError(f"In the JSON schema, {path}/dependencies must be an object.")

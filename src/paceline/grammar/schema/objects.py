@@ -10,6 +10,7 @@ from paceline.grammar.schema.keywords import IN_PLACE, Facts, Schema
 from paceline.grammar.schema.logic import Logic
 from paceline.grammar.schema.values import Object, Reading, Text, Value, cannot_enforce
 
+_MAX_COUNT = 2**24  # no reply is so long, and the libraries count in 32 bits
 _MAX_SELECTIONS = 256
 
 _Item = TypeVar("_Item")
@@ -26,8 +27,10 @@ def selections(
 
 
 def counts(facts: Facts, noun: str) -> tuple[int, int | None]:
+    """The tightest of the limits on "Length", "Items" or "Properties"."""
     least = max((fact.get(f"min{noun}", 0) for fact in facts), default=0)
-    return least, min((fact[f"max{noun}"] for fact in facts if f"max{noun}" in fact), default=None)
+    most = min((fact.get(f"max{noun}", _MAX_COUNT) for fact in facts), default=_MAX_COUNT)
+    return min(least, _MAX_COUNT), most if most < _MAX_COUNT else None
 
 
 class Objects:
@@ -124,18 +127,19 @@ class Objects:
         if self._reading.is_lenient and (optional or need > 1):
             return [whole]
 
-        def with_only(some: Sequence[str], allowed: Sequence[str], needs_other: bool) -> Object:
+        def with_only(some: Sequence[str], allowed: Sequence[str], least_others: int) -> Object:
             kept = whole.required.union(allowed)
             named = {name: value for name, value in whole.properties.items() if name in kept}
             left = None if room is None else room - len(allowed)
             others = [] if left == 0 else [*whole.others]
-            return Object(named, whole.required.union(some), others, needs_other, left)
+            return Object(named, whole.required.union(some), others, least_others, left)
 
-        cases = [with_only(*pair, False) for pair in selections(optional, need, room)]
+        cases = [with_only(*pair, 0) for pair in selections(optional, need, room)]
         if need and whole.others:
-            # A grammar cannot tell a new key from a repeated one, so only one of them counts.
-            pairs = selections(optional, need - 1, None if room is None else room - 1)
-            cases += (with_only(*pair, True) for pair in pairs)
+            # A grammar alone cannot tell a new key from a repeated one, so only one counts.
+            count = max(need - len(optional), 1) if self._reading.compares_parts else 1
+            pairs = selections(optional, need - count, None if room is None else room - count)
+            cases += (with_only(*pair, count) for pair in pairs)
             if not cases:
                 raise cannot_enforce(
                     "a minProperties that needs several keys that it does not name"

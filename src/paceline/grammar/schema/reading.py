@@ -17,6 +17,7 @@ from paceline.grammar.schema.keywords import (
     Facts,
     Schema,
     target_of,
+    type_of,
     types_of,
 )
 from paceline.grammar.schema.logic import Logic
@@ -207,20 +208,26 @@ class _Reader:
                 if not all(self._logic.implies(schemas, fact["contains"]) for schemas in items):
                     raise cannot_enforce("contains")
                 least = max(least, fact.get("minContains", 1))
-                most = min({most, fact.get("maxContains")} - {None}, default=None)
+                if "maxContains" in fact and (most is None or fact["maxContains"] < most):
+                    most = fact["maxContains"]
         if most is not None and most < least:
             return
         is_unique = any("uniqueItems" in fact for fact in facts) and not self._reading.is_lenient
-        if is_unique and (most is None or most > 1) and not self._differ(items, most):
-            if not size and (constants := self._constants(items[0])) is not None:
+        is_set = is_unique and (most is None or most > 1) and not self._differ(items, most)
+        if is_set:
+            constants = None if size else self._constants(items[0])
+            if constants is not None and len(constants) < least:
+                return
+            is_set = self._reading.compares_parts and not size and self._has_one_spelling(items[0])
+            if not is_set and constants is not None:
                 for some, allowed in selections(constants, least, most):
                     yield Subset(list(allowed), frozenset(some))
                 return
-            if least > 1:
-                raise cannot_enforce("uniqueItems beside a minItems over 1, for items of no enum")
-            most = 1
+            if not is_set and least > 1:
+                raise cannot_enforce("uniqueItems beside a minItems over 1")
+            most = most if is_set else 1
         *prefix, rest = [*map(self._value, items)] or [Value()]
-        yield Array(prefix[:most], rest, least, most)
+        yield Array(prefix[:most], rest, least, most, is_set)
 
     def _evaluates_all(self, fact: dict[str, Any], most: int | None) -> bool:
         return any(
@@ -232,6 +239,16 @@ class _Reader:
         """Whether no two places of a tuple can hold the same value."""
         pairs = ([*one, *other] for i, one in enumerate(items) for other in items[:i])
         return most == len(items) and all(are_disjoint(pair, self._definitions) for pair in pairs)
+
+    def _has_one_spelling(self, schemas: list[Schema]) -> bool:
+        """Whether two of its values are equal only if their texts are."""
+        for facts in self._logic.ways(schemas):
+            types = TYPES.intersection(*map(types_of, facts))
+            if (listed := self._listed(facts)) is not None:
+                types = frozenset(map(type_of, listed))
+            if types & {"number", "array", "object"} or any("multipleOf" in f for f in facts):
+                return False
+        return True
 
     def _constants(self, schemas: list[Schema]) -> list[Constant] | None:
         """All of the values, if they are few and none has parts."""

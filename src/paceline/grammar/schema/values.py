@@ -18,6 +18,7 @@ class Reading:
     closes_objects: bool | None = None  # `disable_additional_properties`
     # A schema with no `type` has those that its keywords speak of, and a pattern spans the string.
     is_literal: bool = False
+    compares_parts: bool = False  # whether `distinct.py` runs beside the grammar
 
 
 @dataclass(eq=False)
@@ -56,6 +57,7 @@ class Array:
     rest: Value
     least: int = 0
     most: int | None = None
+    is_set: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +73,7 @@ class Object:
     properties: dict[str, Value]
     required: frozenset[str]
     others: list[tuple[Text, Value]] = field(default_factory=list)  # keys that are not named
-    needs_other: bool = False
+    least_others: int = 0
     most_others: int | None = None
 
 
@@ -102,6 +104,19 @@ def reachable(root: Value) -> list[Value]:
     return values
 
 
+def is_distinct(case: Case) -> bool:
+    """Whether it is valid only if no item, or no key, is written twice."""
+    return (
+        case.is_set
+        if isinstance(case, Array)
+        else isinstance(case, Object) and case.least_others > 1
+    )
+
+
+def has_distinct_parts(root: Value) -> bool:
+    return any(is_distinct(case) for value in reachable(root) for case in value.cases)
+
+
 def prune(root: Value, is_possible: Callable[[Leaf], bool]) -> None:
     """Removes whatever no finite value fits, such as a node that requires a next node.
 
@@ -118,7 +133,7 @@ def prune(root: Value, is_possible: Callable[[Leaf], bool]) -> None:
             named = {name: value for name, value in case.properties.items() if value in live}
             others = [(key, value) for key, value in case.others if value in live]
             others = [(key, value) for key, value in others if is_possible(key)]
-            is_met = case.required <= named.keys() and (others or not case.needs_other)
+            is_met = case.required <= named.keys() and (others or not case.least_others)
             return replace(case, properties=named, others=others) if is_met else None
         if isinstance(case, Array):
             items = inner_values(case)
