@@ -34,7 +34,7 @@ def for_tokens(chip: Chip, num_seqs: int, shape: Heads) -> ScanTile:
     # No two threads may hold one element, or one could read what the other has written back.
     strip = max(min(triton.next_power_of_2(shape.value_dim), most, 128), 16)
     # With memory as fast as Hopper's, one program must load its state while another computes.
-    registers = 128 if _is_large(chip) else None
+    registers = 128 if _is_large(chip) and not is_few else None
     return ScanTile(strip, 8 if strip * shape.key_tile > 8192 else 4, registers=registers)
 
 
