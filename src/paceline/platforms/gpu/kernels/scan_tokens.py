@@ -10,6 +10,7 @@ from paceline.platforms.gpu.kernels.states import (
     COMMIT,
     COMMITTED,
     COUNT,
+    LINE_WIDTH,
     POSITION,
     SOURCE,
     TARGET,
@@ -165,7 +166,8 @@ def scan_tokens(
 
     for at in range(line[COMMITTED], line[POSITION] + line[COUNT]):
         if at == line[COMMIT]:
-            tl.store(strip_of(states, line[TARGET], head, keys, values, H), state, real)
+            target = tl.load(plan + program // (STRIPS * H.heads) * LINE_WIDTH + TARGET)
+            tl.store(strip_of(states, target, head, keys, values, H), state, real)
         if at == line[POSITION]:
             await_inputs(PDL)
         is_new, token = at >= line[POSITION], token_at(line, at)
@@ -197,6 +199,7 @@ def scan_tokens(
             tl.store(y + token * (H.heads * H.value_dim) + own, result, real_values)
 
     if gain is not None:  # so few tokens overwrite nothing that another program reads
+        line = load_line(plan, program // H.heads)  # afresh, to spare the loop some registers
         SHARE: tl.constexpr = (IN.columns + H.heads - 1) // H.heads
         lanes = tl.arange(0, triton.next_power_of_2(SHARE))[None, :]
         columns = head * SHARE + lanes
