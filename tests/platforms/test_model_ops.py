@@ -75,4 +75,5 @@ def test_an_op_agrees_with_its_plain_function(rig, name):
 def test_norms_over_several_ranks(rig):
     if rig.name == "tpu":
         pytest.skip("a TPU does not split a model")
-    model.check_split_norms(rig)
+    model.check_split_norms(rig, (110,))
+    model.check_split_norms(rig, (70, 22))

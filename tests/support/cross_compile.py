@@ -29,7 +29,7 @@ from paceline.ops import add_branches, apply_gates, keep_columns, plan_states
 from paceline.platforms.gpu.launcher import Launcher
 from paceline.platforms.gpu.rocm import AmdLauncher, fp8_type
 from paceline.platforms.mixture import Routing
-from paceline.platforms.split_ops import SplitNorms
+from paceline.platforms.split_ops import SplitNorm
 from paceline.platforms.tensors import AttentionLayer, BatchShape
 from paceline.worker.rows import RowWriter
 from tests.support import scan_sweep
@@ -101,9 +101,7 @@ def run_other_products(ops, has_fp8):
     mixture(rig, ops, rig.random(40, 256, seed=0), 8, Routing(2, True))
     for name in ("groups", "biases"):
         designed_mixture(rig, ops, rig.random(1, 256, seed=0), DESIGNS[name])
-    norms = SplitNorms(
-        checks.make_norm(rig, ops, 768), checks.make_norm(rig, ops, 128), (6144, 1024)
-    )
+    norms = [SplitNorm(checks.make_norm(rig, ops, size), 8 * size) for size in (768, 128)]
     x = rig.random(2, 1024, seed=0)
     ops.normalize_by(x, norms, ops.mean_squares(x, norms))
 

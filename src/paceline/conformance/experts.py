@@ -19,7 +19,7 @@ from paceline.platforms.tensors import Activation, ExpertWeights, Norm, Tensor, 
 class Design(NamedTuple):
     """A kind of mixture. Sigmoid routers have a selection bias."""
 
-    count: int
+    num_experts: int
     routing: Routing
     activation: Activation = "silu_gate"
     has_biases: bool = False
@@ -121,7 +121,7 @@ def _exact_norm(ops: Ops, width: int, period: int = 3) -> Norm:
 def _pack(
     rig: Rig, ops: Ops, design: Design, hidden: int, held: range, form: WeightForm | None = None
 ) -> ExpertWeights:
-    count, routing, inner = design.count, design.routing, 128 if form else 40
+    count, routing, inner = design.num_experts, design.routing, 128 if form else 40
     generator, ups = torch.Generator().manual_seed(0), inner * (1 + is_gated(design.activation))
 
     def floats(*shape: int, scale: float, mean: float = 0.0) -> torch.Tensor:
@@ -150,7 +150,7 @@ def designed_mixture(
     rig: Rig, ops: Ops, tokens: torch.Tensor, design: Design, form: WeightForm | None = None
 ) -> Tensor:
     (rows, hidden), x = tokens.shape, ops.pack_activations(tokens)
-    held = range(design.count)
+    held = range(design.num_experts)
     experts = _pack(rig, ops, design, hidden, held, form)
     routed = ops.route(x, experts, norm=_exact_norm(ops, hidden))
     if design.has_own_norm:

@@ -12,7 +12,7 @@ from paceline.ops import ALL, Op
 from paceline.ops.op import Case as OpCase
 from paceline.platforms.base import Feature, Platform
 from paceline.platforms.ops import Ops
-from paceline.platforms.split_ops import SplitNorms
+from paceline.platforms.split_ops import SplitNorm
 from paceline.platforms.tensors import (
     ClampedGate,
     Norm,
@@ -125,10 +125,10 @@ def check_normalize(rig: Rig, centred: bool) -> None:
     rig.assert_close(procedure)
 
 
-def check_split_norms(rig: Rig) -> None:
+def check_split_norms(rig: Rig, sizes: tuple[int, ...]) -> None:
     def procedure(ops: Ops) -> Sequence[Tensor]:
         x = ops.pack_activations(rig.random(3, 110, seed=0, mean=2))
-        norms = SplitNorms(make_norm(rig, ops, 70), make_norm(rig, ops, 22), (140, 66))
+        norms = [SplitNorm(make_norm(rig, ops, size), 2 * size + 1) for size in sizes]
         means = ops.mean_squares(x, norms)
         return means, ops.normalize_by(x, norms, means)
 
@@ -207,6 +207,6 @@ def cases(platform: Platform) -> Iterator[Case]:
     yield from (partial(check_normalize, centred=centred) for centred in (False, True))
     yield from (partial(check_op, name=name) for name in _OPS)
     if Feature.TENSOR_PARALLEL in platform.features:
-        yield partial(check_split_norms)
+        yield from (partial(check_split_norms, sizes=sizes) for sizes in ((110,), (70, 22)))
     if Feature.LORA in platform.features:
         yield partial(check_repack_and_to_torch)

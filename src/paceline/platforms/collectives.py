@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from paceline.config.parallel import ALONE, Place
 from paceline.platforms.ops import Ops
-from paceline.platforms.split_ops import SplitNorms
+from paceline.platforms.split_ops import SplitNorm
 from paceline.platforms.tensors import Tensor
 from paceline.platforms.wires import Activity, DeviceWire, HostWire, Wire
 
@@ -67,8 +67,8 @@ class Group:
         self.in_torch(gather, out, x)
         return self.ops.first_rows(out, count)
 
-    def normalize(self, x: Tensor, norms: SplitNorms) -> Tensor:
-        """In place, with one exchange for both norms."""
+    def normalize(self, x: Tensor, norms: Sequence[SplitNorm]) -> Tensor:
+        """In place, with one exchange for all the norms."""
         return self.ops.normalize_by(x, norms, self.sum(self.ops.mean_squares(x, norms)))
 
     def duplicate(self) -> dist.ProcessGroup:

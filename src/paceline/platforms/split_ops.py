@@ -1,6 +1,6 @@
 """What a platform adds to `Ops` so that a model can be split over several of its devices."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import torch
@@ -13,12 +13,14 @@ if TYPE_CHECKING:
     from paceline.platforms.collectives import Group
 
 
-class SplitNorms(NamedTuple):
-    """RMS norms of two runs of leading columns, of which each rank holds a part."""
+class SplitNorm(NamedTuple):
+    """An RMS norm of a run of columns, of which each rank holds a part.
 
-    first: Norm  # with this rank's gains, as is the next; their `eps` is the same
-    second: Norm
-    divisors: tuple[int, int]  # a run's mean square is the sum over ranks of squares / divisor
+    Ops take one or two with the same `eps`. Their runs are side by side, from the first column.
+    """
+
+    norm: Norm  # with this rank's gains
+    divisor: int  # the run's mean square is the sum over ranks of their squares / divisor
 
 
 class ExpertSpread(NamedTuple):
@@ -63,15 +65,15 @@ class SplitOps:
         """A tensor of `x`'s type, with any contents. It can be made inside `capture`."""
         return x.new_empty(shape)
 
-    def mean_squares(self, x: Tensor, norms: SplitNorms) -> Tensor:
-        """float32 [T, 2]: this rank's term of each run's mean square."""
+    def mean_squares(self, x: Tensor, norms: Sequence[SplitNorm]) -> Tensor:
+        """float32 [T, runs]: this rank's term of each run's mean square."""
         # In double, the order of additions, which varies with the batch, is lost in rounding.
-        runs = zip(_runs(x, norms), norms.divisors, strict=True)
-        return torch.stack([(run.double().square().sum(1) / n).float() for run, n in runs], 1)
+        runs = _runs(x, norms)
+        return torch.stack([(run.double().square().sum(1) / n).float() for run, _, n in runs], 1)
 
-    def normalize_by(self, x: Tensor, norms: SplitNorms, means: Tensor) -> Tensor:
-        """Normalise both runs in place, given the sum of all ranks' `mean_squares`."""
-        for run, norm, mean in zip(_runs(x, norms), norms[:2], means.T, strict=True):
+    def normalize_by(self, x: Tensor, norms: Sequence[SplitNorm], means: Tensor) -> Tensor:
+        """Normalise the runs in place, given the sum of all ranks' `mean_squares`."""
+        for (run, norm, _), mean in zip(_runs(x, norms), means.T, strict=True):
             run.copy_(run * (mean[:, None] + norm.eps).rsqrt() * norm.weight)
         return x
 
@@ -84,6 +86,7 @@ class SplitOps:
         return {}
 
 
-def _runs(x: torch.Tensor, norms: SplitNorms) -> tuple[torch.Tensor, torch.Tensor]:
-    first, second = len(norms.first.weight), len(norms.second.weight)
-    return x[:, :first], x[:, first : first + second]
+def _runs(x: torch.Tensor, norms: Sequence[SplitNorm]) -> Iterator[tuple[torch.Tensor, Norm, int]]:
+    for norm, divisor in norms:
+        yield x[:, : len(norm.weight)], norm, divisor
+        x = x[:, len(norm.weight) :]

@@ -6,7 +6,7 @@ from paceline.models.decoder import Decoder
 from paceline.models.families.llama import llama_block
 from paceline.models.layers import Attention, Experts, Forward, Norm, Router, Scope
 from paceline.ops import clamp
-from paceline.platforms.split_ops import SplitNorms
+from paceline.platforms.split_ops import SplitNorm
 from paceline.platforms.tensors import Tensor
 
 
@@ -41,5 +41,5 @@ class JointlyNormedAttention(Attention):
             qkv = step.ops.normalize(qkv, q_norm)
             qkv = step.ops.normalize(qkv, k_norm, start=self.q_norm.size)
         else:
-            qkv = step.group.normalize(qkv, SplitNorms(q_norm, k_norm, self._divisors))
+            qkv = step.group.normalize(qkv, [*map(SplitNorm, (q_norm, k_norm), self._divisors)])
         return qkv if self.clamp is None else self.clamp(step.ops, qkv, limit=self._limit)

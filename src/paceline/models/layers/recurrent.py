@@ -15,6 +15,7 @@ from paceline.models.loading.loader import Loader
 from paceline.models.loading.shard import Cut, as_slice
 from paceline.ops import Op, recurrent
 from paceline.platforms import tensors
+from paceline.platforms.split_ops import SplitNorm
 from paceline.platforms.tensors import StateSpec, Tensor
 
 _Parts = list[tuple[int, range]]  # runs of columns: each one's size, and what this rank holds of it
@@ -159,7 +160,8 @@ class Mamba2(_Recurrent):
         if not self._shares_group:
             return y
         assert step.group is not None
-        return step.group.normalize(y, tensors.Norm(self.gain.packed, self._eps), 0, self._inner)
+        norm = SplitNorm(tensors.Norm(self.gain.packed, self._eps), self._inner)
+        return step.group.normalize(y, [norm])
 
 
 class _Convolution(Weight):

@@ -1,11 +1,14 @@
 """What a split model needs of the CPU."""
 
+from collections.abc import Sequence
+from itertools import chain
+
 import torch
 
 from paceline.platforms.cpu.device import Device
 from paceline.platforms.cpu.kernels import double_bits
 from paceline.platforms.cpu.memory import Array, view_of
-from paceline.platforms.split_ops import SplitNorms, SplitOps
+from paceline.platforms.split_ops import SplitNorm, SplitOps
 
 
 class CpuSplitOps(SplitOps):
@@ -18,20 +21,18 @@ class CpuSplitOps(SplitOps):
     def empty_like(self, x: Array, *shape: int) -> Array:
         return self._device.empty(*shape, dtype=x.dtype)
 
-    def mean_squares(self, x: Array, norms: SplitNorms) -> Array:
-        means = self._device.empty(x.shape[0], 2)
+    def mean_squares(self, x: Array, norms: Sequence[SplitNorm]) -> Array:
+        means = self._device.empty(x.shape[0], len(norms))
         self._device.launch("mean_squares", x.shape[0], *_fields(x, norms, means))
         return means
 
-    def normalize_by(self, x: Array, norms: SplitNorms, means: Array) -> Array:
+    def normalize_by(self, x: Array, norms: Sequence[SplitNorm], means: Array) -> Array:
         self._device.launch("normalize_by", x.shape[0], *_fields(x, norms, means))
         return x
 
 
-def _fields(x: Array, norms: SplitNorms, means: Array) -> tuple[int, ...]:
+def _fields(x: Array, norms: Sequence[SplitNorm], means: Array) -> tuple[int, ...]:
     """See csrc/kernels/split_norm.h."""
-    first, second = norms.first.weight, norms.second.weight
-    return (
-        *(x.address, x.shape[1], means.address, first.address, second.address),
-        *(first.shape[0], second.shape[0], *norms.divisors, double_bits(norms.first.eps)),
-    )
+    runs = ((norm.weight.address, norm.weight.shape[0], divisor) for norm, divisor in norms)
+    eps = double_bits(norms[0].norm.eps)
+    return x.address, x.shape[1], means.address, eps, len(norms), *chain.from_iterable(runs)

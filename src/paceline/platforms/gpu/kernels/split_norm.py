@@ -1,6 +1,7 @@
-"""The halves of two RMS norms whose columns are spread over ranks: see `SplitNorms`.
+"""The halves of RMS norms whose columns are spread over ranks: see `SplitNorm`.
 
 Each has a program per token and run. The runs are FIRST and SECOND columns, in rows of WIDTH.
+With a single run, the second's arguments repeat the first's, and no program reads them.
 """
 
 import triton
@@ -26,7 +27,7 @@ def mean_squares(
     await_inputs(PDL)
     v = tl.load(x + token * WIDTH + run * FIRST + k, inside, 0.0).to(tl.float32)
     divisor = tl.where(run == 0, FIRST_DIVISOR, SECOND_DIVISOR)
-    tl.store(means + token * 2 + run, tl.sum(v * v) / divisor)
+    tl.store(means + token * tl.num_programs(1) + run, tl.sum(v * v) / divisor)
 
 
 @triton.jit
@@ -48,5 +49,5 @@ def normalize_by(
     gain += tl.load(second_gains + k, in_second, 0.0).to(tl.float32)
     addresses, inside = x + token * WIDTH + run * FIRST + k, in_first | in_second
     await_inputs(PDL)
-    scale = tl.rsqrt(tl.load(means + token * 2 + run) + eps)
+    scale = tl.rsqrt(tl.load(means + token * tl.num_programs(1) + run) + eps)
     tl.store(addresses, tl.load(addresses, inside).to(tl.float32) * scale * gain, inside)
