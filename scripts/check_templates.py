@@ -24,9 +24,9 @@ from paceline.grammar.markers import SpecialMarkers, spellings_of_specials
 from paceline.grammar.vocabulary import Vocabulary
 from paceline.messages import GrammarSpec
 from paceline.text.reply import Reply, ReplyFormat, ReplyPlan
-from paceline.text.reply.format import template_renderer
 from paceline.text.reply.markup.layout import TAG
 from paceline.text.reply.probing.authors import TemplateAuthor
+from paceline.text.reply.probing.checkpoint import template_renderer
 from paceline.text.reply.probing.layouts import Samples
 from paceline.text.reply.reasoning import ReasoningStyle
 from paceline.tokenizers import get_tokenizer
@@ -96,13 +96,17 @@ def matchers(tokenizer, plans: list[ReplyPlan], backend: str):
 
     def of(plan: ReplyPlan):
         source = json.dumps(json.loads(plan.constraint()["structural_tag"]), ensure_ascii=False)
-        grammar = GrammarSpec("structural_tag", source, any_spelling=True)
+        grammar = GrammarSpec("structural_tag", source)
         new_matcher = library.compile(grammar, library.translate(grammar))
         spellings = spellings_of_specials(vocabulary, source)
 
         def allows(text: str) -> bool:
             matcher = SpecialMarkers(new_matcher(), spellings, set())
-            return all(map(matcher.accept, tokenizer.encode(text, False))) and matcher.can_end()
+            ids = tokenizer.encode(text, False)
+            return (
+                all(matcher.allowed() >> i & 1 and matcher.accept(i) for i in ids)
+                and matcher.can_end()
+            )
 
         return allows
 

@@ -5,10 +5,9 @@ import json
 from paceline.exceptions import ValidationError
 from paceline.messages import GrammarSpec
 from paceline.text.reply import ReplyFormat, ReplyPlan
-from paceline.text.reply.format import template_renderer
 from paceline.text.reply.probing.authors import TemplateAuthor
+from paceline.text.reply.probing.checkpoint import probe, template_renderer
 from paceline.text.reply.probing.layouts import Samples
-from paceline.text.reply.reasoning import ReasoningStyle
 from paceline.text.template import ChatRenderer
 from tests.fuzz.matching import accepts, compiled
 from tests.text.replies import TOOLS
@@ -20,16 +19,8 @@ _CALL = ("save", {"count": -7, "text": "two words", "tags": ["b"], "force": Fals
 
 
 class _Tokenizer:
-    all_special_tokens, response_template = (), None
-
     def __init__(self):
         self._renderer = ChatRenderer()
-
-    def chat_markup(self, source):
-        return source
-
-    def get_added_vocab(self):
-        return {}
 
     def render(self, source, messages, opens_reply, continues, variables):
         given = variables | {"add_generation_prompt": opens_reply}
@@ -52,11 +43,12 @@ def check(choices):
     answer = f"{outside() * choices.one_in(4)}{{{{ m.content }}}}"
     parts = f"{markup()}{body}{markup()}", outside(), outside(), outside(), thought, answer
     source, tokenizer = chat_template(*parts, outside() * choices.one_in(4)), _Tokenizer()
-    chosen = ReplyFormat.choose(tokenizer, source)
-    if chosen.markup is None:
+    render = template_renderer(tokenizer, source)
+    style, calls = probe(render, source, None, ())
+    if calls is None:
         return "no parser"
-    author = TemplateAuthor(template_renderer(tokenizer, source), source)
-    text = Samples(author, ReasoningStyle(chosen.reasoning, chosen.framing)).write(_CALL)
+    chosen = ReplyFormat(style.markers, *calls, framing=style.framing)
+    text = Samples(TemplateAuthor(render, source), style).write(_CALL)
     plan = ReplyPlan(chosen, TOOLS)
     reply = plan.parser(chosen.reasoning.end if chosen.reasoning else "").parse(text)
     assert [(call.name, json.loads(call.arguments)) for call in reply.calls] == [_CALL], source

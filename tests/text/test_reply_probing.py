@@ -55,6 +55,21 @@ def test_a_name_with_several_spellings_takes_the_template_s(choose):
     assert calls_of(reply) == [("ping", {})]
 
 
+def test_the_server_s_variables_and_a_system_message_are_given_to_the_template(choose):
+    needs_system = "{{ raise_exception('no') if messages[0].role != 'system' }}"
+    source = needs_system + chat_template(
+        f"{{% if as_json %}}{HERMES}{{% else %}}<|do|>{NAME}{JSON}{{% endif %}}"
+    )
+    assert choose(source).tool_parser == "derived"
+    assert choose(source, chat_template_kwargs={"as_json": True}).tool_parser == "hermes"
+
+
+def test_of_a_family_s_headers_the_template_s_own_leads_the_answer(choose):
+    thought = "<|START_THINKING|>{{ m.reasoning_content }}<|END_THINKING|>"
+    chosen = choose(chat_template(thought=thought, answer="<|START_TEXT|>{{ m.content }}"))
+    assert ReplyPlan(chosen).reasoning("").lead == "<|START_TEXT|>"
+
+
 def test_ids_are_of_the_kind_that_the_template_takes_back(choose):
     strict = "{{ raise_exception('no') if t.id | length != 9 }}"
     (call,) = parse(choose(chat_template(strict + HERMES)), write_calls("hermes", CALLS[1:])).calls

@@ -71,6 +71,7 @@ class Service:
             options.reasoning_parser,
             options.reasoning_config,
             self.args.tool_call_parser,
+            self.args.default_chat_template_kwargs,
         )
 
     def find_model(self, name: str | None) -> LoRARequest | None:

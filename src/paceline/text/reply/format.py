@@ -1,21 +1,16 @@
 """How a model writes reasoning and calls, named by option or learned from its templates."""
 
-import re
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from paceline import checks
-from paceline.exceptions import ConfigError, ValidationError
+from paceline.exceptions import ConfigError
 from paceline.text.reply import reasoning as styles
 from paceline.text.reply.markup import catalog
 from paceline.text.reply.markup.layout import Markup
-from paceline.text.reply.probing import signs
-from paceline.text.reply.probing.authors import Render, TemplateAuthor
-from paceline.text.reply.probing.layouts import Samples
-from paceline.text.reply.probing.markups import find_markup, fits_loosely
-from paceline.text.reply.probing.response_template import ResponseTemplateAuthor
-from paceline.text.reply.probing.styles import find_style
+from paceline.text.reply.probing.checkpoint import Shown, probe, template_renderer
 from paceline.text.reply.probing.thinking import Thinking, find_thinking
 from paceline.text.reply.reasoning import (
     Framing,
@@ -28,18 +23,10 @@ from paceline.text.reply.reasoning import (
 from paceline.text.template import time_limit
 from paceline.text.tokenizer import Tokenizer
 
+logger = logging.getLogger(__name__)
+
 NO_PARSER = "none"  # as a parser's name, keeps the template from choosing one
 MAX_PROBE_SECONDS = 1  # of processor time, for all of a template's samples
-_MAX_PROBE_CHARS = 2**18
-_MAX_DEFAULTS = 8
-_UNDEFINED = re.compile(r"'(\w+)' is undefined$")
-
-
-class _Shown(NamedTuple):
-    """What a checkpoint shows of its replies."""
-
-    style: ReasoningStyle = ReasoningStyle(None)
-    calls: tuple[str, Markup] | None = None
 
 
 @dataclass(frozen=True)
@@ -60,6 +47,7 @@ class ReplyFormat:
         reasoning_parser: str | None = None,
         reasoning_config: Mapping[str, Any] | None = None,
         tool_call_parser: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> "ReplyFormat":
         """`chat_template` is a request's own. The tokenizer has the model's, or the option's."""
         with checks.of_options():
@@ -70,29 +58,31 @@ class ReplyFormat:
                 checks.choice(option, name or NO_PARSER, (*names, NO_PARSER))
         options = reasoning_parser, reasoning_config, tool_call_parser
         if tokenizer is None:
-            return cls._of(_Shown(), *options, "")
+            return cls._of(Shown(), *options, "")
         source = tokenizer.chat_markup(chat_template)
         added = tuple(tokenizer.get_added_vocab())
-        render = template_renderer(tokenizer, source)
+        render = template_renderer(tokenizer, source, chat_template_kwargs)
         with time_limit(MAX_PROBE_SECONDS):
-            own = None if chat_template else tokenizer.response_template
-            chosen = cls._of(_probe(render, source, own, added), *options, source + "".join(added))
-            in_replies = {
-                *(chosen.reasoning or ()),
-                *(chosen.markup.markers if chosen.markup else ()),
-            }
+            try:
+                own = None if chat_template else tokenizer.response_template
+                shown = probe(render, source, own, added)
+            except Exception as error:  # the samples are a stranger's text, of any shape
+                logger.warning("The chat template's format could not be derived: %r", error)
+                shown = Shown()
+            chosen = cls._of(shown, *options, source + "".join(added))
+            in_replies = set(chosen.markup.markers if chosen.markup else ())
+            in_replies.update((chosen.reasoning or ())[:2])
             chosen = replace(
                 chosen,
                 special_tokens=frozenset(tokenizer.all_special_tokens),
                 turn_marks=tuple(t for t in added if t.strip() and t not in in_replies),
             )
-            thinking = find_thinking(render, source, chosen.reasoning_state)
-        return replace(chosen, thinking=thinking)
+            return replace(chosen, thinking=find_thinking(render, source, chosen.reasoning_state))
 
     @classmethod
     def _of(
         cls,
-        shown: _Shown,
+        shown: Shown,
         reasoning_parser: str | None,
         reasoning_config: Mapping[str, Any] | None,
         tool_call_parser: str | None,
@@ -106,49 +96,6 @@ class ReplyFormat:
         if self.reasoning is None:
             return ReasoningState.CLOSED
         return state_after(prompt, markers_after(prompt, self.reasoning), self.turn_marks)
-
-
-def template_renderer(tokenizer: Tokenizer, source: str) -> Render:
-    """A variable that only the model's own client would give is taken to be empty."""
-    is_jinja = bool(source)
-    defaults: dict[str, Any] = {"tools": None, "documents": None}
-
-    def render(messages: list[Any], opens_reply: bool, variables: dict[str, Any]) -> str | None:
-        nonlocal is_jinja
-        given = defaults | variables
-        try:
-            text = is_jinja and tokenizer.render(source, messages, opens_reply, False, given)
-        except ValidationError as error:
-            is_jinja = error.parameter != "chat_template"  # or it would be compiled each time
-            missing = _UNDEFINED.search(str(error))
-            if not missing or missing[1] in defaults or len(defaults) > _MAX_DEFAULTS:
-                return None
-            defaults[missing[1]] = ""
-            return render(messages, opens_reply, variables)
-        return text if text and len(text) <= _MAX_PROBE_CHARS else None
-
-    return render
-
-
-def _probe(render: Render, source: str, response_template: Any, added: tuple[str, ...]) -> _Shown:
-    """The chat template's samples come first, since only they have the model's whitespace."""
-    author = TemplateAuthor(render, source)
-    described = ResponseTemplateAuthor(response_template)
-    style = find_style(author, None)
-    if style.markers is None:
-        other = find_style(described, None)
-        style = find_style(author, other if other.markers else signs.style_for(source))
-        style = style if style.framing.markers else style._replace(framing=other.framing)
-    samples = Samples(author, style)
-    judge = samples if author.writes_calls else None
-    calls = find_markup(samples) or find_markup(Samples(described, style), judge)
-    if not calls and not author.refuses_tools:
-        name = signs.tool_parser_for(source, added)
-        if author.writes_calls:
-            calls = fits_loosely(samples, [name] if name else [])
-        else:
-            calls = _calls(name, None, source + "".join(added))
-    return _Shown(style, calls)
 
 
 def _style(name: str | None, shown: ReasoningStyle) -> ReasoningStyle:
@@ -166,11 +113,10 @@ def _calls(
     """`words` are those of the template and the vocabulary."""
     if not name:
         return shown
-    markup = catalog.FORMATS.get(name)
-    if shown and (name in catalog.BY_CHECKPOINT or catalog.FORMATS.get(shown[0], ()) is markup):
+    is_same = shown and catalog.FORMATS.get(shown[0], ()) is catalog.FORMATS.get(name)
+    if shown and (is_same or name in catalog.BY_CHECKPOINT):
         return name, shown[1]
-    if name == "mistral" and "[ARGS]" not in words:
-        markup = catalog.MISTRAL_ARRAY
+    markup = catalog.named(name, words)
     if markup is None and name != NO_PARSER:
         raise ConfigError(
             f"tool_call_parser {name!r} takes the format from the checkpoint's response_template "

@@ -261,3 +261,8 @@ MISTRAL_ARRAY = Markup((_MISTRAL_ARRAY, _stray(_MISTRAL_NAMED), _MISTRAL_OBJECT)
 # These stand for several spellings, so what the checkpoint shows comes before any entry above.
 BY_CHECKPOINT = ("hf", "beam", "ernie5", "hy_v3", "hy_v4", "k2_horizon", "mimo", "minicpm5")
 TOOL_PARSERS = tuple(sorted({*FORMATS, *BY_CHECKPOINT}))
+
+
+def named(name: str, words: str) -> Markup | None:
+    """`words` are those of the model's template and vocabulary."""
+    return MISTRAL_ARRAY if name == "mistral" and "[ARGS]" not in words else FORMATS.get(name)

@@ -75,12 +75,13 @@ class _Habits(NamedTuple):
 class TemplateAuthor(Author):
     def __init__(self, render: Render, source: str) -> None:
         self._render = render
-        self._variables = {"tools": TOOLS}
-        if not (prompt := self._after_question([], opens_reply=True)):
-            self._variables = {}
-            prompt = self._after_question([], opens_reply=True)
-        self.prompt = prompt
-        self.refuses_tools = bool(prompt) and not self._variables
+        for has_tools, needs_system in product((True, False), (False, True)):
+            self._variables = {"tools": TOOLS} if has_tools else {}
+            self._system = [{"role": "system", "content": "Help."}] * needs_system
+            self.prompt = self._after_question([], opens_reply=True)
+            if self.prompt:
+                break
+        self.refuses_tools = bool(self.prompt) and not has_tools
         self._habits = _Habits()
         if "call" not in source:
             self.writes_calls = False
@@ -116,8 +117,8 @@ class TemplateAuthor(Author):
         return self._after_question([message, *following], opens_reply=False)
 
     def _after_question(self, messages: list[dict[str, Any]], opens_reply: bool) -> str:
-        question = {"role": "user", "content": QUESTION}
-        text = self._render([question, *messages], opens_reply, self._variables) or ""
+        asked = [*self._system, {"role": "user", "content": QUESTION}]
+        text = self._render([*asked, *messages], opens_reply, self._variables) or ""
         return "".join(text.split(QUESTION)[1:2])
 
 

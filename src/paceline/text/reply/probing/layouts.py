@@ -222,7 +222,8 @@ def _call_keys(value: Any, name: str) -> CallObject | None:
 
 
 def _find_parameters(text: str, name: str, samples: Samples) -> _Arguments | None:
-    words = f"{name}((?:(?!{name}).)*?){KEYS[0]}(.*?){VALUES[0]}(.*?){KEYS[1]}.*?{VALUES[1]}"
+    words = f"{name}(?>((?:(?!{name}).)*?){KEYS[0]})(?>(.*?){VALUES[0]})(?>(.*?){KEYS[1]})"
+    words += f".*?{VALUES[1]}"
     if (found := re.search(words, text, re.S)) is None:
         return None
     head, between, middle = found.groups()

@@ -16,9 +16,10 @@ def find_style(author: Author, fallback: ReasoningStyle | None) -> ReasoningStyl
     before, found, after = text.partition(THOUGHT)
     style = (_known(before, after) or _derived(author, before, after)) if found else None
     markers, framing = style or fallback or ReasoningStyle(None)
-    if framing.markers:
-        return ReasoningStyle(markers, framing)
     start, turn = _answer_start(author, markers), ""
+    if framing.markers:  # a family's checkpoints differ in which header the final answer has
+        starts = sorted(framing.starts, key=lambda known: known.strip() != start)
+        return ReasoningStyle(markers, framing._replace(starts=tuple(starts)))
     if not start:
         return ReasoningStyle(markers)
     ends = TAG.findall(author.plain.partition(ANSWER)[2])[:1]
