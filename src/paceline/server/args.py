@@ -28,8 +28,8 @@ class ServiceArgs:
     trust_request_chat_template: bool = option(False, "Let requests bring their own template.")
     tool_call_parser: str | None = option(
         None,
-        "How the model writes tool calls: granite, hermes, llama3_json, mistral, pythonic, "
-        "qwen3_coder, qwen3_xml or none. Default: what its chat template shows.",
+        "How the model writes tool calls: a format's name, such as hermes, or none. "
+        "Default: what its chat template shows.",
     )
     enable_auto_tool_choice: bool = option(True, "Let the model choose whether to call a tool.")
     exclude_tools_when_tool_choice_none: bool = option(
