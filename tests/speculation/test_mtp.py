@@ -1,7 +1,10 @@
 """The heads inside checkpoints, beside the same family's layers in transformers with no cache."""
 
+import asyncio
 import functools
+import random
 from dataclasses import dataclass
+from signal import SIGKILL
 
 import pytest
 import torch
@@ -9,9 +12,12 @@ from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
 from paceline import SamplingParams
+from paceline.engine import masks
 from paceline.exceptions import ConfigError, ModelLoadError
 from paceline.models.drafters.mtp import MtpHead
 from tests.models.test_families import CASES
+from tests.operations import support as operations
+from tests.operations.test_faults import DECODE, disturbed, was_midway
 from tests.speculation.support import PLATFORMS, generate, num_accepted, prompts, start
 from tests.speculation.test_drafters import Spy
 from tests.speculation.test_same_output import SETTINGS, assert_close, assert_same, run_all
@@ -131,6 +137,32 @@ def test_the_output_is_that_of_a_plain_run(checkpoint, platform):
         assert_same(results, expected)
     else:
         assert_close(results, expected, tolerance=0.005, least_whole=0.9)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_a_restart_changes_no_stream_of_a_hybrid(checkpoint, platform):
+    options = {"platform": platform, "dtype": "float32", "speculative_config": MTP}
+    requests = DECODE if platform == "cpu" else DECODE[1:]  # a GPU's logprobs depend on the step
+    with operations.start(str(checkpoint("qwen3_5_moe_text").folder), **options) as engine:
+        heard = asyncio.run(disturbed(engine, requests, SIGKILL, step=12))
+        assert all(map(was_midway, heard)) and engine.stats.num_accepted_tokens > 0
+
+
+def test_late_masks_take_a_heads_drafts_back(checkpoint, monkeypatch):
+    folder, rng = checkpoint("nemotron_h").folder, random.Random(0)
+    params = [
+        SamplingParams(structured_outputs={"regex": "[!-~]{40}"}, seed=seed, max_tokens=40)
+        for seed in range(4)
+    ]
+    monkeypatch.setattr(masks, "_BASE_WAIT_S", 30)
+    with start(folder, platform="cpu") as llm:
+        expected = generate(llm, params)
+    wait = masks.Masks._wait_for
+    monkeypatch.setattr(masks.Masks, "_wait_for", lambda *args: rng.random() < 0.7 and wait(*args))
+    with start(folder, MTP, platform="cpu") as llm:
+        assert_same(generate(llm, params), expected)
+        assert num_accepted(llm) > 0
 
 
 def test_ranks_split_the_head_as_they_do_its_target(checkpoint):
