@@ -1,5 +1,6 @@
 """Experts and hybrids in the formats that they are published in, and at that size."""
 
+import copy
 import json
 import subprocess
 import sys
@@ -147,6 +148,23 @@ def mixed_llama(tmp_path_factory):
 
 def test_dummy_weights_follow_names_and_regular_expressions(mixed_llama):
     check_dummies(mixed_llama[0])
+
+
+def test_gptq_modules_with_settings_of_their_own(tmp_path, caplog):
+    def packer(network):
+        finer = copy.deepcopy(network)
+        tensors, settings = packers.gptq(4, 128, symmetric=True)(network)
+        others = packers.gptq(8, 32, symmetric=True)(finer)[0]
+        for ours, theirs in zip(network.model.layers, finer.model.layers, strict=True):
+            ours.mlp = theirs.mlp
+        tensors |= {name: tensor for name, tensor in others.items() if ".mlp." in name}
+        dynamic = {r"-:.*\.0\.self_attn\.o_proj": {}, r"+:.*\.mlp\.": {"bits": 8, "group_size": 32}}
+        return tensors, settings | {"dynamic": dynamic}
+
+    source = write_tiny_model(tmp_path / "source", "llama", **SIZES)
+    packed, plain = packers.write_quantized(source, tmp_path, packer)
+    check_parity(packed, plain, "cpu", caplog)
+    check_dummies(packed)
 
 
 def test_adapters_on_fused_modules_of_unlike_formats(tmp_path, mixed_llama):

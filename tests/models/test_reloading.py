@@ -12,6 +12,9 @@ from paceline.exceptions import ModelLoadError
 from paceline.models.loading.checkpoint import StoredCheckpoint
 from paceline.models.network import Network
 from tests.models.test_families import write
+from tests.models.test_quantized import PACKERS, SIZES
+from tests.support import packers
+from tests.support.models import write_tiny_model
 from tests.support.parity import PLATFORMS
 
 OPTIONS = {"skip_tokenizer_init": True, "max_model_len": 64, "num_gpu_blocks_override": 16}
@@ -79,3 +82,19 @@ def test_a_head_that_shares_the_embedding_cannot_part_from_it(tmp_path, reload):
     old, new = write(tmp_path / "old", "granite"), write(tmp_path / "new", "granite")
     with LLM(str(old), **OPTIONS), pytest.raises(ModelLoadError, match="whose memory it shares"):
         reload(retrained(new, **head))
+
+
+@pytest.mark.parametrize("platform", PLATFORMS[::2])
+def test_a_checkpoint_of_mixed_formats(tmp_path, reload, platform):
+    source, packer = (
+        write_tiny_model(tmp_path / "source", "llama", **SIZES),
+        PACKERS["compressed-tensors mixed"],
+    )
+    old, _ = packers.write_quantized(source, tmp_path / "old", packer)
+    new, _ = packers.write_quantized(retrained(source), tmp_path / "new", packer)
+    with LLM(old, platform=platform, enable_prefix_caching=False, **OPTIONS) as llm:
+        before = scores(llm)
+        reload(new)
+        after = scores(llm)
+    with LLM(new, platform=platform, **OPTIONS) as llm:
+        assert before != after == scores(llm)

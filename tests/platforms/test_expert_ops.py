@@ -46,7 +46,9 @@ def test_quantized_experts(rig, rows, weight_format):
     experts.check_quantized_experts(rig, rows, weight_format)
 
 
-@pytest.mark.parametrize(("rows", "weight_format"), [(1, "int4"), (3, "fp8 in blocks")])
+@pytest.mark.parametrize(
+    ("rows", "weight_format"), [(1, "int4"), (3, "fp8 in blocks"), (3, "mxfp4")]
+)
 def test_quantized_experts_with_biases(rig, rows, weight_format):
     experts.check_design(rig, rows, "biases", weight_format)
 

@@ -35,7 +35,7 @@ _TILED = {
     "decode_attention": ("DIM", "PAGE", "GROUP_TILE", "TILE"),
     "prefill_attention": ("DIM", "PAGE", "QUERY_TILE", "TILE"),
 }
-_OPERANDS = "x", "weight", "scales", "qkv", "queries", "cache"
+_OPERANDS = "x", "weight", "qkv", "queries", "cache"
 _FP8 = torch.float8_e4m3fn
 # A weight's stored type, the inputs that share a scale (0: a whole row), and whether it has zeros.
 _FORMATS = {
@@ -44,10 +44,8 @@ _FORMATS = {
     "int8": (torch.int8, 0, False),
     "fp8": (_FP8, 0, False),
     "fp8 in blocks": (_FP8, 128, False),
-    "mxfp4": (torch.int32, 32, False),
-    "nvfp4": (torch.int32, 16, False),
+    "nvfp4": (torch.int32, 16, False),  # MXFP4 has its tiles, and half the scales
 }
-_FP4_SCALES = {"mxfp4": torch.uint8, "nvfp4": torch.int8}
 
 
 class Collector(Launcher):
@@ -80,9 +78,9 @@ def make_weight(form, dtype, rows, inputs, activation=None):
     matrix = empty(
         rows, inputs // {torch.uint8: 2, torch.int32: 8}.get(stored, 1), dtype=stored or dtype
     )
-    scale_type = _FP4_SCALES.get(form, torch.float32)
+    scale_type = torch.int8 if form == "nvfp4" else torch.float32
     scales = stored and empty(rows, inputs // (group or inputs), dtype=scale_type)
-    factors = empty(rows, dtype=torch.float32) if form in _FP4_SCALES else None
+    factors = empty(rows, dtype=torch.float32) if form == "nvfp4" else None
     zeros = torch.empty_like(scales, dtype=torch.int8) if has_zeros else None
     return GpuWeight(matrix, scales, zeros, None, activation, rows, inputs, factors)
 
