@@ -16,6 +16,7 @@ from paceline.models.drafters.base import Head, halves
 from paceline.models.families import gemma4
 from paceline.models.layers import Attention, KvCache, Linear, Norm, Scope
 from paceline.models.layers.attention import head_sizes
+from paceline.models.layers.rotary import RotaryTable
 from paceline.models.layers.vocabulary import HEAD, Vocabulary
 from paceline.models.loading.checkpoint import Naming
 from paceline.models.loading.shard import Cut
@@ -87,10 +88,11 @@ class _Reader(Attention):
                 "which the target does not cache for such a layer. "
                 "Use the assistant that was trained for this model."
             )
-        super().__init__(at, norm, **settings | {"source": alike[-1]})
+        settings["source"] = alike[-1]
+        super().__init__(at, norm, **settings)
         self._source_cache = self.cache
         self.cache = KvCache(replace(self.cache.spec, num_heads=len(self.heads.queries)))
-        assert self.rotary is not None
+        assert isinstance(self.rotary, RotaryTable)
         self.rotary.rotary = replace(self.rotary.rotary, first_position=1)
 
     @property
