@@ -45,8 +45,10 @@ class Paged:
         pairs = torch.arange(0, dim if rotated is None else rotated, 2)
         table = ops.upload(Rotary(1000.0 ** -(pairs / dim)).table(max_len)) if len(pairs) else None
         weights = [rig.random(dim, seed=seed, scale=0.3, mean=1.2) for seed in (1, 2) if qk_norm]
-        norms = [Norm(ops.pack_vector(weight), 1e-3) for weight in weights]
-        self.layer = AttentionLayer(attention, table, *norms)
+        q_norm, k_norm = (
+            (Norm(ops.pack_vector(x), 1e-3) for x in weights) if weights else (None, None)
+        )
+        self.layer = AttentionLayer(attention, table, q_norm, k_norm)
         if attention.has_sinks:  # from one that counts for nothing to one above most scores
             sinks = np.r_[-np.inf, np.linspace(6, -1, attention.num_heads - 1)]
             self.layer = replace(self.layer, sinks=ops.upload(sinks.astype(np.float32)))

@@ -1,7 +1,7 @@
 """Attention through the KV cache, with the projections before and after it."""
 
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -81,7 +81,7 @@ class Attention(Layer):
         for one in self.head_norms:
             one.order = order
         self.value_norm = BareNorm(at / "v_norm", value_dim) if norms_values else None
-        self.rotary = rotation and RotaryTable(rotation)
+        self.rotary = RotaryTable(rotation) if rotation else None
         self.query_scales = query_scales
         self.sinks = _Sinks(at, sinks, num_heads, heads.queries) if sinks else None
         if source is None:
@@ -129,11 +129,18 @@ class Attention(Layer):
 
     def _layer(self, spec: AttentionSpec) -> AttentionLayer:
         q_norm, k_norm, *_ = *self.head_norms, None, None
-        weights = self.rotary, q_norm, k_norm, self.cache_scales
-        extensions = self.sinks, self.value_norm, self.query_scales
-        packed = (weight and weight.packed for weight in (*weights, *extensions))
-        layer = AttentionLayer(spec, *packed)
-        return replace(layer, value_scale=self._value_scale, stores=self._stores)
+        return AttentionLayer(
+            spec,
+            rotary=_packed(self.rotary),
+            q_norm=_packed(q_norm),
+            k_norm=_packed(k_norm),
+            cache_scales=self.cache_scales.packed,
+            sinks=_packed(self.sinks),
+            v_norm=_packed(self.value_norm),
+            query_scales=_packed(self.query_scales),
+            value_scale=self._value_scale,
+            stores=self._stores,
+        )
 
     def _projection(
         self,
@@ -176,6 +183,10 @@ class _Sinks(Weight):
     def load(self, loader: Loader) -> None:
         scores = loader.tensor(self._name, self._num_heads, window=(as_slice(self._own),))
         self._keep(loader.ops, loader.ops.upload(scores.float().cpu().numpy()))
+
+
+def _packed(weight: Weight | None) -> Any:
+    return None if weight is None else weight.packed
 
 
 def _columns(heads: range, dim: int) -> range:

@@ -185,7 +185,7 @@ def _sizes(spec: AttentionSpec, cache: torch.Tensor) -> tuple[int, ...]:
 
 def _factors(layer: AttentionLayer) -> tuple[torch.Tensor | None, ...]:
     """What multiplies queries, keys and values, in the order that the kernels take it."""
-    gains = (norm and norm.weight for norm in (layer.q_norm, layer.k_norm, layer.v_norm))
+    gains = (x.weight if x else None for x in (layer.q_norm, layer.k_norm, layer.v_norm))
     return layer.rotary, *gains, layer.cache_scales, layer.query_scales
 
 
