@@ -10,7 +10,8 @@ from llguidance import LLMatcher, LLTokenizer
 from paceline.grammar.backends.guidance import Guidance
 from paceline.messages import GrammarSpec
 from paceline.server.lark_regex import GrammarRefused, from_lark, from_regex
-from paceline.server.tools import InputReader, custom_input
+from paceline.server.tools import InputReader, custom_input, held_tools
+from tests.text.replies import FORMATS, STRING_ENDS, calls_of, plan_for, tool, write_calls
 
 BYTES = LLTokenizer("byte")
 EDITS = r"""
@@ -74,6 +75,34 @@ def test_edits():
     text = '== Open\n== Create: a b.py\n+print("é\\n")\t# </x>\n+\n== Remove: c\n== Close'
     assert accepts(text) and accepts(text + "\n")
     assert not any(map(accepts, (text[:-1], text + "\n\n", text.replace("\n+\n", "\n\n"))))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_call_format_takes_what_fits_and_gives_nothing_else(name):
+    form = {"type": "grammar", "grammar": {"syntax": "lark", "definition": EDITS}}
+    custom = {"type": "custom", "custom": {"name": "edit", "format": form}}
+    plan = plan_for(name, held_tools([custom, tool("ping")]))
+    spec = GrammarSpec(form="structural_tag", source=plan.constraint()["structural_tag"])
+    allows, fits = judge(Guidance.translate(spec)), as_argument(from_lark(EDITS))
+
+    def written(text, *before):
+        calls = [*before, ("edit", {"input": text})]
+        if name == "lfm2":  # a string that is held to a pattern has escapes only in double quotes
+            return f"<|tool_call_start|>{write_calls('pythonic', calls)}<|tool_call_end|>"
+        return write_calls(name, calls)
+
+    good = '== Open\n== Create: é.py\n+print("<a>\\n")\n== Close\n'
+    assert allows(written(good))
+    assert calls_of(plan.parser("").parse(written(good))) == [("edit", {"input": good})]
+
+    replies = [written("bad"), written(good + "x"), written("bad", ("ping", {}))]
+    replies.append(written(good.replace("<a>", STRING_ENDS.get(name, '"}'))))
+    for plain, odd in ('": ', '":'), ('", ', '" , '), ("[", "[ "), ("(", " ("), (">", "> "):
+        replies += [reply.replace(plain, odd) for reply in replies[:3]]
+    replies.append('{"parameters": {"input": "bad"}, "name": "edit"}')
+    for reply in filter(allows, replies):
+        calls = calls_of(plan.parser("").parse(reply))
+        assert all(fits(given["input"]) for called, given in calls if called == "edit"), reply
 
 
 def test_only_nesting_is_bounded():

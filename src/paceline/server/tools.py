@@ -139,7 +139,7 @@ def held_tools(tools: list[Tool] | None) -> list[Tool]:
         if isinstance(tool, _Custom):
             grammar = tool.grammar()
             rules = {"pattern": _pattern(tool.name, grammar)} if grammar else {}
-            tool = tool.as_function("", rules, strict=bool(grammar))
+            tool = tool.as_function("", rules, strict=bool(grammar), has_grammar=bool(grammar))
         held.append(tool)
     return held
 

@@ -69,6 +69,10 @@ class Cursor:
             self._at -= len(text)
         return text
 
+    def has_read(self, text: str) -> bool:
+        """Whether what is not yet settled ends with the text."""
+        return "".join(self._taken[-len(text) :]).endswith(text)
+
     def advance(self, count: int) -> str:
         """Only over text that has been seen to be there."""
         text = self._text[self._at : self._at + count]

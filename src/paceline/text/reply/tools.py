@@ -28,6 +28,7 @@ class Tool:
     name: str
     schema: Schema
     strict: bool
+    has_grammar: bool = False  # then a call counts only where the constraint has held it
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,10 @@ class ToolUse:
     @property
     def is_forced(self) -> bool:
         return self.mode in ("required", "named")
+
+    def needs_head(self, name: str) -> bool:
+        """Whether a call with no marker must begin with the text that starts its constraint."""
+        return self.mode == "auto" and name in self.tools and self.tools[name].has_grammar
 
 
 def read_tool_use(tools: Any, tool_choice: Any, parallel: bool) -> ToolUse:
@@ -86,7 +91,8 @@ def _read_tool(where: str, given: Any) -> Tool:
         expected = "the JSON schema of an object"
         raise checks.wrong("tools", expected, schema, f"The parameters of {name!r}")
     check_depth(name, schema)
-    return Tool(name, _objects_only(_unshared(schema)), function.get("strict") is True)
+    flags = (function.get(flag) is True for flag in ("strict", "has_grammar"))
+    return Tool(name, _objects_only(_unshared(schema)), *flags)
 
 
 def is_name(text: str) -> bool:

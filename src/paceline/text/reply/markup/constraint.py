@@ -12,7 +12,6 @@ from paceline.text.reply.markup.layout import (
     Maybe,
     Part,
     Slot,
-    pieces,
 )
 from paceline.text.reply.markup.values import Speller, loose
 from paceline.text.reply.schemas import Copier, Schema, Unenforceable
@@ -95,21 +94,13 @@ class CallGrammar:
             # Free text may follow a parallel call. A single one must be able to close its list.
             end = [] if self._use.parallel else [tags.optional(loose(f" {layout.end}"))]
             for name, arguments in self._arguments(layout).items():
-                head = f'"{keys.name}": "{name}", "{keys.arguments}":'
-                yield head, tags.sequence(GAP, arguments, _object_end(keys), *end)
+                yield keys.head(name), tags.sequence(GAP, arguments, _object_end(keys), *end)
         else:
             for name, (head, rest) in self._heads(layout).items():
                 yield head, tags.sequence(self._flow(rest, layout, name), _end(layout))
 
     def _heads(self, layout: Layout) -> dict[str, tuple[str, tuple[Part, ...]]]:
-        """With no marker, a call has begun at a tool's name and the text on both sides of it."""
-        match layout.call:
-            case [Slot.NAME, str(text), *rest] if layout.opener or TAG.match(text):
-                if first := "".join(pieces(text)[:1]):
-                    rest.insert(0, text.lstrip().removeprefix(first))
-                before, after = layout.opener + layout.begin, first or text
-                return {t.name: (before + t.name + after, tuple(rest)) for t in self._tools}
-        return {}
+        return {tool.name: head for tool in self._tools if (head := layout.head(tool.name))}
 
     def _unmarked_list(self, layout: Layout) -> Format:
         """Putting the later calls inside each first call's tag would square the grammar's size."""

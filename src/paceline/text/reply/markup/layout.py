@@ -41,6 +41,10 @@ class CallObject:
     arguments: str = "arguments"
     others: tuple[str, ...] = ()  # more keys that the model writes, such as an id
 
+    def head(self, name: str) -> str:
+        """With no marker, the text at which a call has begun."""
+        return f'"{self.name}": "{name}", "{self.arguments}":'
+
 
 @dataclass(frozen=True)
 class Maybe:
@@ -94,6 +98,18 @@ class Layout:
     def is_marked(self) -> bool:
         """Whether the opener says by itself that a call follows, as it is never ordinary text."""
         return self.opener.startswith("<") or TAG.search(self.opener) is not None
+
+    def head(self, name: str) -> tuple[str, tuple[Part, ...]] | None:
+        """With no marker, a call has begun at a tool's name and the text on both sides of it.
+
+        Returns that text, and the rest of the call.
+        """
+        match self.call:
+            case [Slot.NAME, str(text), *rest] if self.opener or TAG.match(text):
+                if first := "".join(pieces(text)[:1]):
+                    rest.insert(0, text.lstrip().removeprefix(first))
+                return self.opener + self.begin + name + (first or text), tuple(rest)
+        return None
 
     def texts(self) -> Iterator[str]:
         yield from (self.opener, self.begin, self.between or "", self.end, self.stop)

@@ -34,8 +34,12 @@ def read_call(reader: CallReader, keys: CallObject, marked: bool) -> Reading[Non
             if not (is_name(name) if marked else name in use.tools):
                 raise Malformed
             if has_arguments:
+                if not marked and use.needs_head(name):
+                    raise Malformed
                 starting(reader, name)("".join(early))
         elif role == "arguments" and not has_arguments:
+            if not marked and use.needs_head(name) and not cursor.has_read(keys.head(name)):
+                raise Malformed
             has_arguments = True
             yield from read_arguments(cursor, starting(reader, name) if name else early.append)
         else:

@@ -1,6 +1,7 @@
 """Reading calls by a format's layouts."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 
 from paceline.text.reply.cursor import Cursor, Malformed, Reading
 from paceline.text.reply.markup import objects
@@ -55,6 +56,8 @@ class MarkupSyntax(Syntax):
 
     def _read_calls(self, reader: CallReader, layout: Layout) -> Reading[None]:
         cursor = reader.cursor
+        if not layout.is_marked and not isinstance(layout.call[0], CallObject):
+            reader = yield from _without_unheld_tools(reader, layout)
         yield from cursor.take(layout.opener)
         yield from cursor.require(pieces(layout.begin))
         yield from self._read_call(reader, layout)
@@ -113,6 +116,17 @@ class MarkupSyntax(Syntax):
                 yield from _read_word(cursor, ())
             elif not (yield from _take_closers(cursor, _pieces_of((part,)))):
                 break
+
+
+def _without_unheld_tools(reader: CallReader, layout: Layout) -> Reading[CallReader]:
+    """The constraint holds a list of calls only if it begins with a tool's head, to the letter."""
+    cursor, _, use = reader
+    if not any(map(use.needs_head, use.tools)):
+        return reader
+    if (yield from cursor.sees(*(head[0] for head in map(layout.head, use.tools) if head))):
+        return reader
+    others = {name: tool for name, tool in use.tools.items() if not use.needs_head(name)}
+    return reader._replace(use=replace(use, tools=others))
 
 
 def _read_arguments(
