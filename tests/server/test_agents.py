@@ -41,6 +41,11 @@ def prompt(agent, path, **fields):
     )
 
 
+def only(name, value):
+    properties = {name: {"const": value}}
+    return {"properties": properties, "required": [name], "additionalProperties": False}
+
+
 def has_in_order(text, *parts):
     return re.search(".*".join(map(re.escape, parts)), text, re.DOTALL) is not None
 
@@ -88,7 +93,7 @@ def test_one_model(client, smollm):
 
 def respond(client, **request):
     """The output, which must be the same whole and streamed, and the events."""
-    request = {"model": "agent", "input": HELLO, "max_output_tokens": 80} | request
+    request = {"model": "agent", "input": HELLO, "max_output_tokens": 200} | request
     whole, events = together(
         lambda: client.responses.create(**request),
         lambda: list(client.responses.create(**request, stream=True)),
@@ -99,7 +104,7 @@ def respond(client, **request):
         [item.model_dump(exclude={"id", "call_id"}) for item in response.output]
         for response in (whole, events[-1].response)
     ]
-    assert outputs[0] == outputs[1]
+    assert outputs[0] == outputs[1] and whole.status == "completed"
     return whole.output, events
 
 
@@ -119,7 +124,7 @@ def test_a_custom_tool_is_held_to_its_grammar(agent, agent_openai):
 def test_a_custom_tool_in_chat_with_no_known_format(client, server, smollm):
     grammar = {"syntax": "regex", "definition": r'^"[a-c]\n\\$'}
     custom = {"name": "say", "format": {"type": "grammar", "grammar": grammar}}
-    request = {"model": smollm, "messages": HELLO, "temperature": 0, "max_tokens": 60}
+    request = {"model": smollm, "messages": HELLO, "temperature": 0, "max_tokens": 100}
     request["tools"] = [{"type": "custom", "custom": custom}]
     request["tool_choice"] = {"type": "custom", "custom": {"name": "say"}}
     whole = client.chat.completions.create(**request)
@@ -159,7 +164,7 @@ def test_a_call_names_its_namespace(agent, agent_openai):
 
 
 def test_a_client_searches_for_tools_and_they_can_be_called(agent_openai):
-    schema = {"properties": {"query": {"const": "time"}}, "required": ["query"]}
+    schema = only("query", "time")
     search = {"type": "tool_search", "execution": "client", "parameters": schema}
     (call,), _ = respond(
         agent_openai, tools=[search], tool_choice="required", parallel_tool_calls=False
@@ -173,13 +178,13 @@ def test_a_client_searches_for_tools_and_they_can_be_called(agent_openai):
 
 
 def test_a_call_that_was_cut_can_be_sent_back(agent, agent_openai):
-    schema = {"properties": {"text": {"const": "word " * 50}}, "required": ["text"]}
+    schema = only("text", "word " * 50)
     tools = [{"type": "function", "name": "say", "parameters": schema}]
     cut = agent_openai.responses.create(
         model="agent", input=HELLO, tools=tools, tool_choice="required", max_output_tokens=30
     )
     (call,) = cut.output
-    assert call.status == "incomplete" and "word" in call.arguments
+    assert call.status == "incomplete" and call.arguments.startswith("{")
     kept = json.dumps(call.arguments)
     assert kept in prompt(agent, RESPONSES, input=[*HELLO, call.to_dict(), *HELLO])
     assert kept in prompt(agent, RESPONSES, previous_response_id=cut.id)
