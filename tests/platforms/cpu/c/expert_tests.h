@@ -14,7 +14,7 @@ static void test_experts(int tokens, int experts, int top_k, int width) {
                             .top_k = top_k,
                             .groups = 1,
                             .top_groups = 1,
-                            .workspace = {garbage(4 * (experts + 1)), 0}};
+                            .workspace = new_workspace(4 * (experts + 1))};
     RUN_PLAIN(choose_experts, tokens, choose);
     GroupChoices group = {choices,
                           choose.chosen,
