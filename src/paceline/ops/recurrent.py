@@ -120,10 +120,11 @@ def delta_rule(
     z, mixed = x.float().tensor_split([heads * value_dim], dim=1)
     for line, span, inputs in _sequences(mixed, conv, recent, plan):
         qk, v = functional.silu(_convolve(inputs, conv)).tensor_split([2 * key_heads * key_dim], 1)
-        qk = qk.unflatten(1, (2, key_heads, key_dim)).repeat_interleave(heads // key_heads, dim=2)
+        qk = torch.unflatten(qk, 1, (2, key_heads, -1)).repeat_interleave(heads // key_heads, 2)
         q, k = (qk * (qk.square().sum(3, keepdim=True) + 1e-6).rsqrt()).unbind(1)
         b, a = inputs[-len(v) :, channels:].chunk(2, dim=1)
-        decay, v = (rate * functional.softplus(a + bias)).exp(), v.unflatten(1, (heads, value_dim))
+        decay = (rate * functional.softplus(a + bias)).exp()
+        v = torch.unflatten(v, 1, (heads, value_dim))
         y = _scan(line, states, q * key_dim**-0.5, k, v, decay, b.sigmoid(), corrects=True)
         out[span] = (_rms_normalized(y, eps) * gain).flatten(1) * functional.silu(z[span])
 
@@ -157,13 +158,14 @@ def mamba2(
     z, mixed = x.float().tensor_split([heads * value_dim], dim=1)
     for line, span, inputs in _sequences(mixed, conv, recent, plan):
         u, bc = functional.silu(_convolve(inputs, conv)).tensor_split([heads * value_dim], dim=1)
-        k, q = bc.unflatten(1, (2, groups, key_dim)).repeat_interleave(heads // groups, 2).unbind(1)
+        bc = torch.unflatten(bc, 1, (2, groups, key_dim))
+        k, q = bc.repeat_interleave(heads // groups, 2).unbind(1)
         step = functional.softplus(inputs[-len(u) :, -heads:] + bias).clamp(*step_limits)
-        u = u.unflatten(1, (heads, value_dim))
+        u = torch.unflatten(u, 1, (heads, value_dim))
         y = _scan(line, states, q, k, u, (rate * step).exp(), step, corrects=False)
         y = (y + skip[:, None] * u[-len(y) :]).flatten(1) * functional.silu(z[span])
         if eps is not None:
-            y = _rms_normalized(y.unflatten(1, (groups, -1)), eps).flatten(1) * gain
+            y = _rms_normalized(torch.unflatten(y, 1, (groups, -1)), eps).flatten(1) * gain
         out[span] = y
 
 
@@ -189,7 +191,7 @@ def _sequences(
 
 def _convolve(inputs: torch.Tensor, conv: torch.Tensor) -> torch.Tensor:
     """Each of the leading channels alone, for the rows that have a full window behind them."""
-    *taps, bias = conv
+    *taps, bias = conv.unbind()
     count, channels = len(inputs) - len(taps) + 1, len(bias)
     return sum((tap * inputs[at : at + count, :channels] for at, tap in enumerate(taps)), bias)
 
