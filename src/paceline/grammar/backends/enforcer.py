@@ -53,7 +53,7 @@ class Enforcer(Backend):
             document = json.loads(grammar.source)
             values = JsonWriter(Gbnf(), grammar).values(document)
             schema = None if grammar.whitespace else library_schema(values)
-            return json.dumps(schema or _SpacedRegex.of(grammar, document))
+            return json.dumps(schema or _SpacedRegex.parts(grammar, document))
         if grammar.form == "regex":
             return plain_regex(grammar.source, _NAME)
         if grammar.form == "choice":

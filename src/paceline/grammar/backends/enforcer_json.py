@@ -5,7 +5,7 @@ from typing import Any
 
 from paceline.grammar.backends.regexes import needs_escape
 from paceline.grammar.regular import automata
-from paceline.grammar.regular.patterns import parse
+from paceline.grammar.regular.patterns import parse_parts
 from paceline.grammar.schema.values import (
     Array,
     Case,
@@ -97,8 +97,8 @@ class RegexParser:
         self._allowed = frozenset(c for c in alphabet if ord(c) in members)
 
     @classmethod
-    def of(cls, regex: str, alphabet: str) -> "RegexParser":
-        return cls(automata.start_of(parse(regex)), {}, alphabet)
+    def of(cls, parts: list[str], alphabet: str) -> "RegexParser":
+        return cls(automata.start_of(parse_parts(parts)), {}, alphabet)
 
     def add_character(self, character: str) -> "RegexParser":
         if character not in self._next:

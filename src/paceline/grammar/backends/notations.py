@@ -184,17 +184,25 @@ class Regex(Notation):
     spaces = optional(text(" "))
 
     @classmethod
-    def of(cls, grammar: GrammarSpec, document: Any) -> str:
+    def parts(cls, grammar: GrammarSpec, document: Any) -> list[str]:
+        """Regexes that call one another by their index, as `(?7)`. The last is the whole."""
         start = (notation := cls()).add(grammar, Embedded("json", document))
+        return [
+            re.sub(r"(?i)json(\d+)", r"(?\1)", body).replace(" ", "")
+            if name.startswith("json")
+            else body
+            for name, body in [*notation.rules.items(), ("json", start)]
+        ]
+
+    @classmethod
+    def of(cls, grammar: GrammarSpec, document: Any) -> str:
+        parts = cls.parts(grammar, document)
 
         @cache
-        def inlined(name: str) -> str:
-            body = notation.rules[name]
-            if name.startswith("json"):
-                body = re.sub(r"(?i)json\d+| ", lambda n: n[0].strip() and inlined(n[0]), body)
-            return f"({body})"
+        def inlined(index: int) -> str:
+            return re.sub(r"\(\?(\d+)\)", lambda call: f"({inlined(int(call[1]))})", parts[index])
 
-        return inlined(start)
+        return inlined(-1)
 
     def terminal(self, node: Expression) -> str:
         return self.rule(as_regex(node), "JSON")

@@ -6,6 +6,7 @@ reading, in which it is not. A wide reading matches whatever any of them does.
 
 import re
 import unicodedata
+from collections.abc import Callable
 from functools import cache, lru_cache
 from itertools import groupby
 
@@ -53,7 +54,20 @@ class Unreadable(Unsupported):
 
 @lru_cache(1024)
 def parse(pattern: str, is_wide: bool = False) -> Expression:
-    parser = _Parser(pattern, is_wide)
+    return _whole(_Parser(pattern, is_wide), is_wide)
+
+
+def parse_parts(parts: list[str]) -> Expression:
+    """The last of them. `(?7)` stands for the one of that index, which is read only once."""
+
+    @cache
+    def part(index: int) -> Expression:
+        return _whole(_Parser(parts[index], False, part), False)
+
+    return part(-1)
+
+
+def _whole(parser: "_Parser", is_wide: bool) -> Expression:
     node = parser.choice(is_wide, "")
     if not parser.take(r"\Z"):
         raise Unreadable("has a parenthesis with no partner")
@@ -63,8 +77,11 @@ def parse(pattern: str, is_wide: bool = False) -> Expression:
 class _Parser:
     """Within it, `is_wide` turns over at each negation: whether doubt should add characters."""
 
-    def __init__(self, pattern: str, is_wide: bool) -> None:
+    def __init__(
+        self, pattern: str, is_wide: bool, part: Callable[[int], Expression] | None = None
+    ) -> None:
         self._pattern = pattern
+        self._part = part
         self._is_wide = is_wide
         self._place = 0
 
@@ -93,6 +110,8 @@ class _Parser:
         return node
 
     def _atom(self, is_wide: bool, flags: str) -> Expression:
+        if self._part and (found := self.take(r"\(\?(\d+)\)")):
+            return self._part(int(found[1]))
         if found := self.take(r"\(\?([=!])"):
             is_positive = found[1] == "="
             return Ahead(self._group(is_wide == is_positive, flags), is_positive)
