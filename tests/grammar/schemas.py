@@ -115,6 +115,8 @@ ENFORCEABLE = {
     },
     "one of constants": {"oneOf": [{"enum": [1, 2]}, {"enum": [2.0, 3]}]},
     "look-ahead": STRING | {"pattern": r"^(?!a)(?=.*b)[abc]{2,3}$"},
+    "several patterns": STRING | {"allOf": [{"pattern": "^a"}, {"pattern": "z$"}], "maxLength": 3},
+    "format and pattern": STRING | {"format": "uuid", "pattern": "^[0-3-]+$"},
     "set": array({"enum": ["a", "b", 1]}, uniqueItems=True, minItems=2),
     "set of booleans": array(BOOLEAN, uniqueItems=True, maxItems=2),
     "set of few strings": array(STRING | {"pattern": "^a[bc]?$"}, uniqueItems=True, minItems=2),

@@ -264,6 +264,19 @@ def test_an_object_may_have_a_thousand_optional_properties(fits):
     assert fits(schema, {"key0": None, "key999": None})
 
 
+@pytest.mark.parametrize(
+    "keywords, allowed, masked",
+    [
+        ({"contentEncoding": "base64"}, "YQ==", "Y"),
+        ({"format": "time", "pattern": r"^\d\d:\d\d$"}, "10:00", "10:00:00Z"),
+        ({"pattern": r"^(?=.*\p{Extended_Pictographic})[^a]+$"}, "🙂!", "!"),
+    ],
+)
+def test_what_zod_says_of_strings(fits, keywords, allowed, masked):
+    schema = STRING | keywords
+    assert fits(schema, f'"{allowed}"') and not fits(schema, f'"{masked}"')
+
+
 def test_dates_exist(fits):
     days = {"2024-02-29": True, "2000-02-29": True, "1900-02-29": False, "2023-04-31": False}
     assert {day: fits(ENFORCEABLE["date"], f'"{day}"') for day in days} == days

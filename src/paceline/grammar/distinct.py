@@ -25,7 +25,7 @@ class _Container(NamedTuple):
     is_array: bool
     is_distinct: bool
     seen: frozenset[bytes] = frozenset()
-    index: int = 0
+    position: int = 0
     key: bytes | None = None  # once it is whole, until the next comma
 
 
@@ -167,7 +167,10 @@ def _after(place: _Place, text: bytes) -> _Place | None:
         elif byte in b"]}":
             container = container.outer or container
         elif byte == ord(","):
-            container, is_awaiting = container._replace(index=container.index + 1, key=None), True
+            container, is_awaiting = (
+                container._replace(position=container.position + 1, key=None),
+                True,
+            )
     return _Place(container, item, is_escaped, is_awaiting)
 
 
@@ -175,7 +178,9 @@ def _opened(outer: _Container, is_array: bool) -> _Container:
     values: list[Value] = []
     for case in outer.cases:
         if isinstance(case, Array):
-            values.append(case.prefix[outer.index] if outer.index < len(case.prefix) else case.rest)
+            values.append(
+                case.prefix[outer.position] if outer.position < len(case.prefix) else case.rest
+            )
         elif (name := json.loads(outer.key or b'""', strict=False)) in case.properties:
             values.append(case.properties[name])
         else:
