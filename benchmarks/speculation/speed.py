@@ -1,17 +1,28 @@
-"""Times an engine that speculates against a plain one, on the same prompts.
+"""Times engines that speculate against a plain one, on the same conversations.
 
-The two take turns, prompt by prompt. Times include the prompts, with no prefix cache, and the
-steps in which the draft length is still being found.
+They take turns, request by request. Times include the prompts, and the steps in which the draft
+length is still being found. A conversation's later turns use the prefix cache. It is reset before
+each new conversation, so none drafts from another's replies.
 """
 
 import argparse
 import json
 import time
+from collections import Counter
+from contextlib import ExitStack
 
 from benchmarks.speculation.distil_prompts import HELD_OUT
+from benchmarks.speculation.editing import CONVERSATIONS
 from paceline import LLM, SamplingParams
 
-NGRAM = {"method": "ngram", "num_speculative_tokens": 8}
+_LONGEST_MATCH = {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 32}
+SPECULATIONS = [
+    {"method": "suffix"},
+    {"method": "ngram", "num_speculative_tokens": 8},
+    # Among the best on replays of `edits` with simulated step times: adaptive, and then fixed.
+    _LONGEST_MATCH | {"num_speculative_tokens": 12},
+    _LONGEST_MATCH | {"num_speculative_tokens": 5, "adaptive": False},
+]
 
 REPORT = """\
 The harbour at Elmsworth was rebuilt after the storm of the previous winter. Workers raised the \
@@ -43,69 +54,99 @@ def summarize(orders):
     ranked = sorted(totals.items(), key=lambda pair: pair[1], reverse=True)
     lines = [f"{name}: {value:.2f}" for name, value in ranked[:10]]
     return "\\n".join(lines)"""
+REPEATS = [
+    f"Repeat this text word for word:\n\n{REPORT}",
+    f"Rename the function to top_customers. Give only the code.\n\n```python\n{CODE}\n```",
+    f"Copy the following text exactly:\n\n{RECIPE}",
+]
+QUESTIONS = [[prompt] for prompt in HELD_OUT]
+# Conversations, each a list of the user's turns, and how they are sampled.
 WORKLOADS = {
-    "repeats": [
-        f"Repeat this text word for word:\n\n{REPORT}",
-        f"Rename the function to top_customers. Give only the code.\n\n```python\n{CODE}\n```",
-        f"Copy the following text exactly:\n\n{RECIPE}",
-    ],
-    "fresh": HELD_OUT,
+    "edits": (CONVERSATIONS, {"max_tokens": 320}),
+    "repeats": ([[prompt] for prompt in REPEATS], {"max_tokens": 192}),
+    "fresh": (QUESTIONS, {"max_tokens": 192}),
+    # The worst case: tokens recur, so there are matches, but what follows them is at random.
+    "noise": (
+        QUESTIONS,
+        {
+            "max_tokens": 96,
+            "ignore_eos": True,
+            "temperature": 2.0,
+            "frequency_penalty": 2.0,
+            "allowed_token_ids": list(range(1000, 1064)),
+        },
+    ),
 }
 
 
-def timed(llm, prompts, params):
-    chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
-    started = time.perf_counter()
-    results = llm.chat(chats, params, use_tqdm=False)
-    return time.perf_counter() - started, [result.outputs[0].token_ids for result in results]
+def converse(engines, conversations, params, totals):
+    """One batch. All engines go on from the replies of the first, which is the plain one."""
+    chats = [[] for _ in conversations]
+    for llm in engines:
+        llm.reset_prefix_cache()
+    for turns in zip(*conversations, strict=True):
+        for chat, turn in zip(chats, turns, strict=True):
+            chat.append({"role": "user", "content": turn})
+        replies, first = {}, totals[engines[0]]["turns"] % len(engines)
+        for llm in engines[first:] + engines[:first]:
+            before, started = llm.llm_engine.stats, time.perf_counter()
+            results = llm.chat(chats, params, use_tqdm=False)
+            seconds, after = time.perf_counter() - started, llm.llm_engine.stats
+            replies[llm] = [result.outputs[0] for result in results]
+            totals[llm].update(
+                turns=1,
+                seconds=seconds,
+                tokens=sum(len(reply.token_ids) for reply in replies[llm]),
+                drafted=after.num_draft_tokens - before.num_draft_tokens,
+                accepted=after.num_accepted_tokens - before.num_accepted_tokens,
+            )
+        for llm in engines:
+            totals[llm]["differences"] += replies[llm] != replies[engines[0]]
+        for chat, reply in zip(chats, replies[engines[0]], strict=True):
+            chat.append({"role": "assistant", "content": reply.text})
 
 
-def compare(plain, drafting, batches, params):
-    seconds, tokens, before = {plain: 0.0, drafting: 0.0}, 0, drafting.llm_engine.stats
-    is_same = True
-    for turn, prompts in enumerate(batches):
-        outputs = []
-        for llm in (plain, drafting) if turn % 2 else (drafting, plain):
-            elapsed, token_ids = timed(llm, prompts, params)
-            seconds[llm] += elapsed
-            outputs.append(token_ids)
-        is_same &= outputs[0] == outputs[1]
-        tokens += sum(map(len, outputs[0]))
-    after = drafting.llm_engine.stats
+def figures(total, plain):
+    speed = total["tokens"] / total["seconds"]
     return {
-        "tokens": tokens,
-        "plain tok/s": round(tokens / seconds[plain], 1),
-        "speculating tok/s": round(tokens / seconds[drafting], 1),
-        "ratio": round(seconds[plain] / seconds[drafting], 3),
-        "drafted": after.num_draft_tokens - before.num_draft_tokens,
-        "accepted": after.num_accepted_tokens - before.num_accepted_tokens,
-        "same output": is_same,
+        "tok/s": round(speed, 1),
+        "ratio": round(speed * plain["seconds"] / plain["tokens"], 3),
+        **{name: total[name] for name in ("tokens", "drafted", "accepted")},
+        "same output": not total["differences"],
     }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--speculative-config", type=json.loads, default=NGRAM)
+    parser.add_argument("--speculative-config", nargs="+", type=json.loads, default=SPECULATIONS)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--batch-size", type=int, default=1)
-    parser.add_argument("--batches", type=int, default=8, help="for each workload, at most")
-    parser.add_argument("--max-tokens", type=int, default=192)
+    parser.add_argument("--batches", type=int, default=3, help="for each workload, at most")
+    parser.add_argument("--max-tokens", type=int, help="in place of each workload's own")
     parser.add_argument("--temperature", type=float, default=0.0)
     options = parser.parse_args()
-    params = SamplingParams(temperature=options.temperature, seed=0, max_tokens=options.max_tokens)
-    sizes = {"max_model_len": 1024, "kv_cache_memory_bytes": "2G", "enable_prefix_caching": False}
-    with (
-        LLM(options.model, **sizes) as plain,
-        LLM(options.model, **sizes, speculative_config=options.speculative_config) as drafting,
-    ):
-        for llm in (plain, drafting):
-            timed(llm, ["Hello"], SamplingParams(max_tokens=2))  # touches the weights
+    configs, size = [{"method": "none"}, *options.speculative_config], options.batch_size
+    sizes = {"max_model_len": 2048, "kv_cache_memory_bytes": f"{max(size, 3) * 100}M"}
+    with ExitStack() as stack:
+        engines = [
+            stack.enter_context(LLM(options.model, **sizes, speculative_config=config))
+            for config in configs
+        ]
+        for llm in engines:
+            llm.generate("Hello", SamplingParams(max_tokens=2), use_tqdm=False)  # touches weights
         for name in options.workloads:
-            prompts, size = WORKLOADS[name], options.batch_size
-            batches = [prompts[first : first + size] for first in range(0, len(prompts), size)]
-            figures = compare(plain, drafting, batches[: options.batches], params)
-            print(json.dumps({"workload": name, **figures}), flush=True)
+            conversations, settings = WORKLOADS[name]
+            limit = {"max_tokens": options.max_tokens} if options.max_tokens else {}
+            params = SamplingParams(
+                **{"temperature": options.temperature} | settings | limit, seed=0
+            )
+            totals = {llm: Counter() for llm in engines}
+            for first in range(0, len(conversations), size)[: options.batches]:
+                converse(engines, conversations[first : first + size], params, totals)
+            for llm, config in zip(engines, configs, strict=True):
+                found = figures(totals[llm], totals[engines[0]])
+                print(json.dumps({"workload": name, **config, **found}), flush=True)
 
 
 if __name__ == "__main__":

@@ -59,6 +59,8 @@ def test_results_on_the_cpu_do_not_depend_on_the_steps(models, case):
     assert outputs("tiny chunks", cpu_threads=2) == expected
     assert outputs("warm prefix cache", enforce_eager=True) == expected
     assert outputs("preemption", speculative_config=NGRAM) == expected
+    suffix = {"method": "suffix", "adaptive": False}
+    assert outputs("warm prefix cache", speculative_config=suffix) == expected
 
 
 @pytest.mark.parametrize("case", KINDS)

@@ -40,6 +40,7 @@ REPETITIVE = [
     for s in range(3)
 ]
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "adaptive": False}
+SUFFIX = {"method": "suffix", "num_speculative_tokens": 3, "adaptive": False}
 
 
 def supervised(model, **options):
@@ -52,9 +53,10 @@ def engine(model):
         yield engine
 
 
-@pytest.fixture(scope="module")
-def speculating(model):
-    with supervised(model, speculative_config=NGRAM | {"prompt_lookup_max": 3}) as engine:
+@pytest.fixture(scope="module", params=["ngram", "suffix"])
+def speculating(model, request):
+    config = NGRAM | {"prompt_lookup_max": 3} if request.param == "ngram" else SUFFIX
+    with supervised(model, speculative_config=config) as engine:
         yield engine
 
 

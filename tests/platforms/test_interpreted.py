@@ -44,6 +44,7 @@ def test_every_portable_kernel_agrees_with_the_reference_in_the_interpreter(monk
     model.check_op(rig, "apply_gates")
     model.check_op(rig, "add_branches")
     model.check_op(rig, "plan_states")
+    model.check_op(rig, "match_suffix")
     step = recurrent_cases.Step(1, [Line(1, 3, 1, 0, 0), Line(17, 5, 1, 1, 1)])
     for op, case in (
         (short_conv, recurrent_cases.short_conv_case(step, 16)),

@@ -59,6 +59,7 @@ def speculations(sibling, tmp_path_factory):
     spark = RandomBlockHead("dspark", kinds=[SLIDING, FULL], draft_vocab_size=heads.DRAFT_VOCAB)
     drafters = {
         "ngram": {"prompt_lookup_min": 1, "prompt_lookup_max": 3},
+        "suffix": {},
         "draft_model": {"model": str(sibling)},
         "eagle": {"model": heads.RandomHead("eagle").write(folder / "first")},
         "eagle3": {"model": third.write(folder / "third")},

@@ -4,7 +4,7 @@ import pytest
 
 from paceline import LLM
 
-METHODS = ["ngram", "draft_model", "eagle", "eagle3", "dflash", "dspark"]
+METHODS = ["ngram", "suffix", "draft_model", "eagle", "eagle3", "dflash", "dspark"]
 # For the longer tests, in which the everyday suite leaves out the block drafters.
 MOSTLY_QUICK = [
     pytest.param(method, marks=pytest.mark.slow) if method in ("dflash", "dspark") else method

@@ -83,7 +83,7 @@ def test_every_backend_gives_what_it_does_without_drafts(target, speculations, b
     assert any(end in token_ids[1:-1] for token_ids in updates)  # inside a draft that held
 
 
-@pytest.mark.parametrize("method", ["ngram", "eagle3", "dflash", "dspark"])
+@pytest.mark.parametrize("method", ["ngram", "suffix", "eagle3", "dflash", "dspark"])
 @pytest.mark.parametrize("platform", PLATFORMS)
 def test_masks_reach_their_own_lines(target, speculations, platform, method, updates):
     with start(target, speculations[method], **options(platform=platform)) as llm:
@@ -98,7 +98,7 @@ def test_masks_reach_their_own_lines(target, speculations, platform, method, upd
         assert choice.text in CONSTRAINTS[2]["choice"]
 
 
-@pytest.mark.parametrize("method", ["ngram", "draft_model", "eagle3", "dflash"])
+@pytest.mark.parametrize("method", ["ngram", "suffix", "draft_model", "eagle3", "dflash"])
 def test_late_masks_take_drafts_back(target, speculations, method, monkeypatch):
     with start(target, **options(platform="cpu")) as llm:
         expected = run_both_ways(llm)

@@ -48,6 +48,9 @@ def test_nothing_means_off(value):
         ({"num_speculative_tokens": None}, "needs the key num_speculative_tokens"),
         ({"prompt_lookup_min": 4, "prompt_lookup_max": 2}, "min is 4.*max, which is 2"),
         ({"model": "some/model"}, "model does not apply to the method ngram"),
+        ({"suffix_decoding_corpus_tokens": 9}, "corpus_tokens does not apply to any method but"),
+        ({"method": "suffix", "prompt_lookup_max": 2}, "max does not apply to the method suffix"),
+        ({"method": "suffix", "suffix_decoding_max_tree_depth": 0}, "from 1 to 64"),
         ({"method": "eagle"}, "needs a drafter"),
         ({"method": "eagle", "model": "a", "prompt_lookup_min": 1}, "lookup_min does not apply"),
         ({"draft_tensor_parallel_size": 2}, "must be 1"),
@@ -107,7 +110,7 @@ def test_a_token_map_must_stay_in_the_vocabulary(target, tmp_path):
         start(target, {"model": head.write(tmp_path), "num_speculative_tokens": 2})
 
 
-@pytest.mark.parametrize("method", METHODS[1:])
+@pytest.mark.parametrize("method", METHODS[2:])
 def test_dummy_weights(target, speculations, method):
     with start(target, speculations[method], load_format="dummy") as llm:
         generate(llm, SamplingParams(seed=0, max_tokens=20, ignore_eos=True))

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from paceline.speculation.pacing import Pacer
+from paceline.speculation.pacing import MatchPacer, Pacer
 
 MAX_LENGTH = 8
 COSTS = {  # of a step, by draft length
@@ -58,3 +58,34 @@ def test_each_load_has_its_own_length():
     speed_up(pacer, 0.8, COSTS["idle compute"], steps=100)
     speed_up(pacer, 0.8, COSTS["no compute to spare"], steps=100, num_seqs=64)
     assert pacer.length(1) > 3 and pacer.length(64) == 0
+
+
+def run_matches(acceptances, cost, steps=1500):
+    """Sequences by their match. Returns the speed-up, and each one's mean length."""
+    rng, pacer, tokens, seconds = random.Random(0), MatchPacer(), 0, 0.0
+    checked = dict.fromkeys(acceptances, 0)
+    for _ in range(steps):
+        pacer.plan(len(acceptances), [*acceptances], MAX_LENGTH)
+        lengths = {match: pacer.length(match) for match in acceptances}
+        for match, length in lengths.items():
+            draws = [rng.random() < acceptances[match] for _ in range(1 + length)]
+            draws = draws if all(draws) else draws[: draws.index(False) + 1]
+            pacer.note_draws(match, [True] * MAX_LENGTH, draws)
+            tokens, checked[match] = tokens + len(draws), checked[match] + length
+        elapsed = cost(sum(lengths.values()) / len(lengths))
+        pacer.note_time(len(lengths), sum(lengths.values()), elapsed * rng.uniform(0.97, 1.03))
+        seconds += elapsed
+    return tokens / len(acceptances) / seconds, [total / steps for total in checked.values()]
+
+
+@pytest.mark.parametrize("hardware", COSTS)
+@pytest.mark.parametrize("acceptance", [0.02, 0.6, 0.95])
+def test_lengths_by_match_come_near_the_best(hardware, acceptance):
+    cost = COSTS[hardware]
+    best = max(sum(acceptance**i for i in range(1 + k)) / cost(k) for k in range(1 + MAX_LENGTH))
+    assert run_matches({10: acceptance}, cost)[0] > (0.98 if best == 1 else 0.9) * best
+
+
+def test_in_one_batch_a_good_match_gets_long_drafts_and_a_weak_one_next_to_none():
+    _, (good, weak) = run_matches({48: 0.97, 2: 0.05}, lambda k: 1 + 0.2 * k)
+    assert good > 7 and weak < 0.5

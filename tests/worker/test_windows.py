@@ -94,7 +94,7 @@ def test_all_ranks_agree_on_the_block_tables(tmp_path, option):
     check(model, results)
 
 
-@pytest.mark.parametrize("method", [None, "ngram", "draft_model", "eagle"])
+@pytest.mark.parametrize("method", [None, "ngram", "suffix", "draft_model", "eagle"])
 @pytest.mark.parametrize("platform", support.PLATFORMS)
 def test_a_model_whose_layers_all_have_a_window_with_each_drafter(tmp_path, platform, method):
     sizes = {"hidden_size": heads.HIDDEN, "num_attention_heads": heads.HEADS}

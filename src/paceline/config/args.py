@@ -147,7 +147,7 @@ class EngineArgs(metaclass=_TakesVllmOptions):
 
     speculative_config: dict[str, Any] | None = _option(
         None,
-        "Speculative decoding. Keys: method (such as ngram, mtp, eagle3 or none), model, "
+        "Speculative decoding. Keys: method (such as suffix, mtp, eagle3 or none), model, "
         "num_speculative_tokens and more.",
         speculation.read_speculative_config,
     )

@@ -16,9 +16,21 @@ from paceline.exceptions import ConfigError
 
 ASSISTANTS = ("gemma4_assistant", "gemma4_unified_assistant")  # MTP heads in files of their own
 MAX_STEP_DRAFTS = 512  # bounds the logits; a step this large has no compute to spare anyway
+EXCERPT_TOKENS = 511  # of an earlier reply, that a row holds for the method suffix
 _UNLIMITED = 2**31
-_MTP_LENGTH = 3
+_USUAL_LENGTHS = {"mtp": 3, "suffix": 16}
 _SPECULATORS = ("eagle", "eagle3", *BLOCK_METHODS)  # the methods that its layout can state
+
+
+@dataclass(frozen=True)
+class SuffixSettings:
+    depth: int  # how many of a sequence's last tokens are matched
+    corpus_tokens: int  # of earlier replies, at most
+    max_replies: int
+
+    @property
+    def keeps_replies(self) -> bool:
+        return self.corpus_tokens > 0 and self.max_replies > 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +44,7 @@ class Speculation:
     args: EngineArgs | None = None  # the drafter's, as is the next
     config: ModelConfig | None = None
     blocks: BlockSettings | None = None  # of a head that drafts a block at a time
+    suffix: SuffixSettings | None = None
 
     @property
     def reads_states(self) -> bool:
@@ -79,6 +92,16 @@ def read_speculation(args: EngineArgs) -> Speculation | None:
         args=draft_args,
         config=config,
         blocks=blocks,
+        suffix=_read_suffix(keys, args) if method == "suffix" else None,
+    )
+
+
+def _read_suffix(keys: dict[str, Any], args: EngineArgs) -> SuffixSettings:
+    """Whoever turns the prefix cache off may want requests to share nothing, replies included."""
+    return SuffixSettings(
+        keys.get("suffix_decoding_max_tree_depth", 24),
+        keys.get("suffix_decoding_corpus_tokens", 2**20 if args.enable_prefix_caching else 0),
+        keys.get("suffix_decoding_max_cached_requests", 10_000),
     )
 
 
@@ -111,8 +134,8 @@ def _settle_method(asked: str | None, config: ModelConfig) -> str:
 
 
 def _suggested_length(method: str, config: ModelConfig | None, blocks: BlockSettings | None) -> int:
-    if method == "mtp":
-        return _MTP_LENGTH
+    if method in _USUAL_LENGTHS:
+        return _USUAL_LENGTHS[method]
     proposals: Any = config and config.section("speculators_config").get("proposal_methods")
     first = proposals[0] if isinstance(proposals, list) and proposals else None
     length = first.get("speculative_tokens") if isinstance(first, dict) else None

@@ -12,11 +12,18 @@ from paceline.exceptions import ConfigError
 if TYPE_CHECKING:
     from paceline.config.args import EngineArgs
 
-METHODS = ("none", "ngram", "draft_model", "eagle", "eagle3", "mtp", "dflash", "dspark")
+METHODS = ("none", "ngram", "draft_model", "eagle", "eagle3", "mtp", "dflash", "dspark", "suffix")
 MAX_DRAFT_LENGTH = 32
 
 _NGRAM_NAMES = ("ngram", "[ngram]", "ngram_gpu")
 _NGRAM_KEYS = ("prompt_lookup_min", "prompt_lookup_max")
+_SUFFIX_KEYS = (
+    "suffix_decoding_max_tree_depth",
+    "suffix_decoding_max_cached_requests",
+    "suffix_decoding_corpus_tokens",
+    "suffix_decoding_max_spec_factor",
+    "suffix_decoding_min_token_prob",
+)
 _MODEL_KEYS = ("model", "revision", "quantization", "draft_sample_method")
 _SHORTCUTS = {
     "spec_method": "method",
@@ -52,6 +59,12 @@ class _Keys:
     adaptive: bool | None = None
     prompt_lookup_min: _MatchLength | None = None
     prompt_lookup_max: _MatchLength | None = None
+    suffix_decoding_max_tree_depth: _MatchLength | None = None
+    suffix_decoding_max_cached_requests: Annotated[int, Meta(ge=0)] | None = None
+    suffix_decoding_corpus_tokens: Annotated[int, Meta(ge=0, le=2**26)] | None = None
+    # These two have no effect, in vLLM either.
+    suffix_decoding_max_spec_factor: Annotated[float, Meta(ge=0)] | None = None
+    suffix_decoding_min_token_prob: Annotated[float, Meta(ge=0, le=1)] | None = None
     max_model_len: Size | None = None
     quantization: str | None = read_with(quantization)
     draft_tensor_parallel_size: int | None = read_with(_read_one_rank)
@@ -74,7 +87,11 @@ def combine(args: "EngineArgs") -> dict[str, Any]:
         return {}
     if keys.get("model") in _NGRAM_NAMES and keys.setdefault("method", "ngram") == "ngram":
         del keys["model"]
-    if keys.get("method") == "ngram":
+    if keys.get("method") != "suffix":
+        _refuse(keys, _SUFFIX_KEYS, "any method but suffix")
+    if keys.get("method") == "suffix":
+        _refuse(keys, (*_MODEL_KEYS, *_NGRAM_KEYS), "the method suffix")
+    elif keys.get("method") == "ngram":
         _refuse(keys, _MODEL_KEYS, "the method ngram, which has no model")
         _settle_lookup(keys)
     elif keys.get("method") == "mtp" and keys.get("model", args.model) == args.model:

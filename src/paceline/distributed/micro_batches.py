@@ -120,6 +120,7 @@ def merge(batches: list[MicroBatch]) -> StepResult:
         whole.scores.update({line + at: scores for at, scores in part.scores.items()})
         whole.errors.update({line + at: error for at, error in part.errors.items()})
         whole.drafts.update({seq + at: drafts for at, drafts in part.drafts.items()})
+        whole.matches.update({seq + at: match for at, match in part.matches.items()})
         for at, prompt_scores in part.prompt_scores.items():
             whole.prompt_scores.setdefault(seq + at, []).extend(prompt_scores)
         if has_drafts:

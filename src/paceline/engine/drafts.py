@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from paceline.config.drafter import MAX_STEP_DRAFTS, Speculation
 from paceline.engine.sequence import Sequence
 from paceline.messages import EngineStats, RequestUpdate
-from paceline.speculation.pacing import Pacer
+from paceline.speculation.pacing import MatchPacer, Pacer
 from paceline.worker.protocol import StepResult
 
 if TYPE_CHECKING:
@@ -19,21 +19,31 @@ class Drafts:
         self._max_tokens = max_tokens
         self._counters = counters
         counters.accepted_by_position = [0] * speculation.max_length
-        self._pacer = Pacer(speculation.max_length) if speculation.is_adaptive else None
-        self._looks_up = speculation.method == "ngram"
+        self._pacer: Pacer | None = None
+        self._match_pacer: MatchPacer | None = None
+        if speculation.is_adaptive and speculation.suffix:
+            self._match_pacer = MatchPacer()
+        elif speculation.is_adaptive:
+            self._pacer = Pacer(speculation.max_length)
+        self._looks_up = speculation.method in ("ngram", "suffix")
         self._last_read = 0.0
         self._length = 0
         self._room = 0  # for more of this step's proposals
 
-    def begin_step(self, step: "Step", num_running: int) -> None:
+    def begin_step(self, step: "Step", running: list[Sequence]) -> None:
         """Settle the draft length. Drafts never take the place of a running sequence."""
-        step.start_time = time.monotonic()
+        step.start_time, num_running = time.monotonic(), len(running)
         length = self._pacer.length(num_running) if self._pacer else self._speculation.max_length
         self._room = spare = min(self._max_tokens - num_running, MAX_STEP_DRAFTS)
         self._counters.draft_length = self._length = min(length, spare // max(num_running, 1))
+        if self._match_pacer:
+            matches = [sequence.match for sequence in running if sequence.num_proposed]
+            self._counters.draft_length = self._match_pacer.plan(num_running, matches, self._length)
 
     def to_check(self, sequence: Sequence) -> int:
         """This step's drafts are still on the device, so a lookup is judged by the one before."""
+        if self._match_pacer:
+            return min(sequence.num_proposed, self._match_pacer.length(sequence.match))
         if self._looks_up and not (sequence.drafts and (sequence.guessed_right or not self._pacer)):
             return 0
         return min(sequence.num_proposed, self._length)
@@ -50,11 +60,17 @@ class Drafts:
 
     def settle(self, step: "Step", index: int, result: StepResult, update: RequestUpdate) -> None:
         """Add the tokens that follow accepted drafts to an update, which has the first."""
-        sequence, num_drafts = step.sequences[index], step.plan.drafts[index]
+        sequence = step.sequences[index]
         sequence.guessed_right = sequence.drafts[:1] == update.token_ids
+        if step.plan.drafts[index]:
+            self._accept(step, index, result, update)
+        if self._match_pacer:
+            self._match_pacer.note_draws(sequence.earlier_match, sequence.drafts, update.token_ids)
         sequence.drafts = result.drafts.get(index, [])
-        if not num_drafts:
-            return
+        sequence.earlier_match, sequence.match = sequence.match, result.matches.get(index, 0)
+
+    def _accept(self, step: "Step", index: int, result: StepResult, update: RequestUpdate) -> None:
+        sequence, num_drafts = step.sequences[index], step.plan.drafts[index]
         first, last = step.lines[index], result.last_lines[index]
         sequence.num_in_flight -= num_drafts
         sequence.num_computed -= num_drafts - (last - first)
@@ -72,9 +88,12 @@ class Drafts:
     def end_step(self, step: "Step", result: StepResult) -> None:
         now, plan = time.monotonic(), step.plan
         seconds, self._last_read = now - max(self._last_read, step.start_time), now
+        length, num_seqs = max(plan.drafts), len(plan.rows)
+        only_decodes = sum(plan.counts) == num_seqs + sum(plan.drafts)
+        if self._match_pacer and only_decodes:
+            self._match_pacer.note_time(num_seqs, sum(plan.drafts), seconds)
         if self._pacer is None:
             return
-        length, num_seqs = max(plan.drafts), len(plan.rows)
         if length:
             runs = [
                 (last - first, num_drafts)
@@ -86,5 +105,5 @@ class Drafts:
             self._pacer.note_drafts(sum(run for run, _ in runs), sum(run < n for run, n in runs))
         # A step's time includes making the next drafts, which only a lookup does for free.
         is_steady = self._looks_up or max(plan.proposals) == length
-        if is_steady and sum(plan.counts) == num_seqs + sum(plan.drafts):
+        if is_steady and only_decodes:
             self._pacer.note_time(num_seqs, length, 1 - plan.drafts.count(0) / num_seqs, seconds)

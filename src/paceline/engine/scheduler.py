@@ -26,6 +26,7 @@ from paceline.config.drafter import Speculation
 from paceline.engine.adapter_slots import AdapterSlots
 from paceline.engine.cache.manager import CacheManager, Prefix
 from paceline.engine.drafts import Drafts
+from paceline.engine.excerpts import Excerpts
 from paceline.engine.sequence import Sequence
 from paceline.exceptions import ModelLoadError
 from paceline.messages import (
@@ -101,10 +102,13 @@ class Scheduler:
         budget = info.max_num_batched_tokens
         self._drafts = speculation and Drafts(speculation, budget, self._counters)
         self._lookahead = int(speculation is not None and speculation.reads_ahead)
+        self._excerpts: Excerpts | None = None
+        if speculation and speculation.suffix and speculation.suffix.keeps_replies:
+            self._excerpts = Excerpts(speculation.suffix, speculation.max_length)
         self.clear()
 
     def clear(self) -> None:
-        self._cache = CacheManager(self._info, self._prefix_caching)
+        self._forget_finished()
         self._slots = AdapterSlots(self._info.num_adapter_slots, self._fill_slot)
         self.failures: list[RequestUpdate] = []  # of sequences that could not start; to be taken
         self._open: dict[str, Sequence] = {}
@@ -135,8 +139,13 @@ class Scheduler:
     def reset_prefix_cache(self) -> bool:
         if self._running:
             return False
-        self._cache = CacheManager(self._info, self._prefix_caching)
+        self._forget_finished()
         return True
+
+    def _forget_finished(self) -> None:
+        self._cache = CacheManager(self._info, self._prefix_caching)
+        if self._excerpts:
+            self._excerpts.forget()
 
     def schedule(self) -> Step | None:
         self._cache.begin_step()
@@ -147,7 +156,7 @@ class Scheduler:
         step, total = Step(), self._info.max_num_batched_tokens
         now, waiting = _Round(step, total), self._waiting
         if self._drafts:
-            self._drafts.begin_step(step, len(self._running))
+            self._drafts.begin_step(step, self._running)
         # Victims of preemption come later in this order, so none is in the step already.
         for sequence in self._running.copy():
             if waiting and waiting[0].priority < sequence.priority:
@@ -162,6 +171,8 @@ class Scheduler:
             now.budget += set_aside
             self._advance(now, sequence, now.budget)
         self._counters.num_step_tokens = total - now.budget
+        if self._excerpts and step.sequences:
+            self._excerpts.send(step.plan, step.sequences)
         return step if step.sequences else None
 
     def record(self, step: Step, result: StepResult) -> list[RequestUpdate]:
@@ -416,11 +427,14 @@ class Scheduler:
         else:
             self._stop_running(sequence)
         sequence.closed = True
+        if self._excerpts:
+            self._excerpts.keep(sequence)
         del self._open[sequence.request.request_id]
 
 
 def _new_row(sequence: Sequence) -> NewRow:
     assert sequence.row is not None
+    sequence.excerpt = range(0)
     return NewRow(
         row=sequence.row,
         token_ids=sequence.token_ids.copy(),

@@ -1,5 +1,7 @@
 """One request's progress through the engine."""
 
+from functools import cached_property
+
 from paceline.engine.hashes import block_hashes, root_hash
 from paceline.messages import EngineRequest, FirstTokenInfo, RequestUpdate
 from paceline.worker.protocol import NO_ADAPTER
@@ -40,6 +42,13 @@ class Sequence:
         self.num_proposed = 0  # drafts that its last step leaves in its row
         self.drafts: list[int] = []  # those of the last step that was read
         self.guessed_right = False  # whether that step drew the first draft of the one before
+        self.match = self.earlier_match = 0  # `StepResult.matches` of those two steps
+        self.excerpt = range(0)  # the places in earlier replies for which its row's excerpt serves
+
+    @cached_property
+    def owner(self) -> bytes:
+        """Only sequences with the same one share cached blocks, or draft from each other."""
+        return root_hash(self.request.cache_salt, self.request.adapter)
 
     @property
     def num_owed(self) -> int:
@@ -60,9 +69,9 @@ class Sequence:
 
     def hashes(self, num_blocks: int, block_size: int) -> list[bytes]:
         """The chained hashes of at least the first `num_blocks` blocks."""
-        request, done, ahead = self.request, len(self._hashes), self._lookahead
+        done, ahead = len(self._hashes), self._lookahead
         if num_blocks > done:
-            parent = self._hashes[-1] if done else root_hash(request.cache_salt, request.adapter)
+            parent = self._hashes[-1] if done else self.owner
             tokens = self.token_ids[done * block_size : num_blocks * block_size + ahead]
             self._hashes += block_hashes(parent, tokens, block_size, ahead)
         return self._hashes

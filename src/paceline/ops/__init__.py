@@ -8,8 +8,12 @@ from paceline.ops.columns import clamp, keep_columns
 from paceline.ops.gates import apply_gates
 from paceline.ops.op import Op, op, running_plainly
 from paceline.ops.recurrent import delta_rule, mamba2, plan_states, short_conv
+from paceline.ops.suffix import match_suffix
 
-ALL = (add_branches, apply_gates, clamp, keep_columns, plan_states, short_conv, delta_rule, mamba2)
+ALL = (
+    *(add_branches, apply_gates, clamp, keep_columns, match_suffix),
+    *(plan_states, short_conv, delta_rule, mamba2),
+)
 
 __all__ = [
     "ALL",
@@ -20,6 +24,7 @@ __all__ = [
     "delta_rule",
     "keep_columns",
     "mamba2",
+    "match_suffix",
     "op",
     "plan_states",
     "running_plainly",

@@ -26,6 +26,7 @@ from paceline.speculation.draft_model import DraftModelProposer
 from paceline.speculation.eagle import EagleProposer
 from paceline.speculation.ngram import NgramProposer
 from paceline.speculation.proposer import Context, Proposer
+from paceline.speculation.suffix import SuffixProposer
 
 
 class Target(NamedTuple):
@@ -56,6 +57,9 @@ def find_drafter(
     args, config = speculation.args, speculation.config
     if speculation.method == "mtp":
         return _find_mtp(speculation, target, found)
+    if speculation.suffix is not None:
+        settings = speculation.suffix.depth, speculation.max_length
+        return lambda _: Drafter(lambda lent: SuffixProposer(lent, *settings))
     if args is None or config is None:
         return lambda _: Drafter(partial(NgramProposer, speculation=speculation))
     if (size := config.size("vocab_size", target.vocab_size)) != target.vocab_size:

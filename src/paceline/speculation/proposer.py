@@ -50,5 +50,9 @@ class Proposer(ABC):
         was not rejected.
         """
 
+    def matches(self) -> dict[int, int]:
+        """For the drafts that were last waited for, how well their source matched, if it knows."""
+        return {}
+
     def clear(self) -> None:  # noqa: B027
         """Forget every row, and any step that was left half done."""

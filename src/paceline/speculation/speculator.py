@@ -54,6 +54,10 @@ class Speculator:
 
         return read
 
+    def matches(self) -> dict[int, int]:
+        """See `Proposer.matches`."""
+        return self._proposer.matches()
+
     def clear(self) -> None:
         self._proposer.clear()
         self._verifier.clear()

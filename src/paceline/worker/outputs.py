@@ -52,11 +52,11 @@ class SampledOutput:
 
     def finish(self, masks: dict[int, TokenMask] | None) -> PendingResult:
         logits, self._logits = self._logits, None
-        if self._speculator is None:
+        if (speculator := self._speculator) is None:
             drawn = self._sampler.sample(logits, masks)
-            return lambda: _result(drawn(), {})
-        checked = self._speculator.sample(self._sampler, logits, masks)
-        return lambda: _result(*checked())
+            return lambda: _result(drawn(), {}, {})
+        checked = speculator.sample(self._sampler, logits, masks)
+        return lambda: _result(*checked(), speculator.matches())
 
     def clear(self) -> None:
         self._logits = None
@@ -156,9 +156,9 @@ class SentOutput:
         """It keeps nothing that a new row does not overwrite."""
 
 
-def _result(drawn: Drawn, drafts: dict[int, list[int]]) -> StepResult:
+def _result(drawn: Drawn, drafts: dict[int, list[int]], matches: dict[int, int]) -> StepResult:
     token_ids, scores, prompt_scores, errors, last_lines = drawn
-    return StepResult(token_ids, scores, prompt_scores, errors, {}, last_lines, drafts)
+    return StepResult(token_ids, scores, prompt_scores, errors, {}, last_lines, drafts, matches)
 
 
 def _to_unit_length(x: np.ndarray) -> np.ndarray:

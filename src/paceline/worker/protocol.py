@@ -50,6 +50,8 @@ class StepPlan(Struct):
     drafts: list[int] = []  # how many of its tokens, the last ones, are drafts
     proposals: list[int] = []  # drafts to make after the draw, for its next step
     state_moves: list[StateMove] = []  # only with recurrent layers; of new rows too
+    # By row: part of an earlier reply to draft from, until the next one. A new row has none.
+    excerpts: dict[int, list[int]] = {}
 
     @property
     def is_uniform(self) -> bool:
@@ -67,6 +69,7 @@ class StepResult(Struct):
     pooled: dict[int, bytes] = {}
     last_lines: list[int] = []  # the last that counts, if the step had drafts
     drafts: dict[int, list[int]] = {}  # for the next step; see `speculation.padded`
+    matches: dict[int, int] = {}  # with the method suffix, the score of those drafts' source
 
 
 class Feedback(NamedTuple):

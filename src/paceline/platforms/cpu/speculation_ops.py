@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from paceline.ops import match_suffix
 from paceline.platforms.cpu.device import Device
 from paceline.platforms.cpu.layouts import address_of, row_tables_fields, table_fields
 from paceline.platforms.cpu.memory import Array
@@ -48,3 +49,11 @@ class CpuSpeculationOps(SpeculationOps):
         args = *table_fields(out), *row_tables_fields(tables), shortest, longest
         self._device.launch("look_up", num_seqs, *args)
         return out
+
+
+@match_suffix.on(CpuSpeculationOps)
+def _(ops: CpuSpeculationOps, out: Array, *tables: Array, num_seqs: int, depth: int) -> Array:
+    *columns, tokens, excerpts = tables
+    args = *(one.address for one in columns), *table_fields(tokens), *table_fields(excerpts)
+    ops._device.launch("match_suffix", num_seqs, *table_fields(out), *args, depth)
+    return out

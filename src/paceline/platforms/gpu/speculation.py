@@ -2,6 +2,7 @@
 
 import torch
 
+from paceline.ops import match_suffix
 from paceline.platforms.gpu import attention, linear
 from paceline.platforms.gpu.kernels import speculation as kernels
 from paceline.platforms.gpu.launcher import Launcher
@@ -65,3 +66,11 @@ class GpuSpeculationOps(SpeculationOps):
             num_warps=16,
         )
         return out
+
+
+@match_suffix.on(GpuSpeculationOps)
+def _(ops: GpuSpeculationOps, *tensors: torch.Tensor, num_seqs: int, depth: int) -> torch.Tensor:
+    out, *_, tokens, excerpts = tensors
+    sizes = tokens.shape[1], excerpts.shape[1], depth, out.shape[1] - 1, 4 * _BLOCK
+    ops._launcher.run(kernels.match_suffix, (num_seqs,), *tensors, *sizes, num_warps=16)
+    return out

@@ -101,3 +101,52 @@ PLAIN_KERNEL(look_up, LookUp) { /* a task per sequence */
             memcpy(history + position + 1, out + 1, 4 * room);
     }
 }
+
+typedef struct {
+    Table out;
+    const ScheduleLine *schedule;
+    const int32_t *computed;
+    const IntSettings *ints;
+    Table tokens, excerpts;
+    int64_t depth;
+} MatchSuffix;
+
+typedef struct {
+    int64_t score, end;
+} Match;
+
+/* The best match, before `text[last]`, for the `depth` tokens that end at `tail`. */
+static Match best_match(const int32_t *text, int64_t last, const int32_t *tail, int64_t depth) {
+    Match best = {0, 0};
+    for (int64_t end = last - 1; end >= 0 && best.score < 2 * depth; end--) {
+        if (text[end] != *tail) continue;
+        int64_t limit = min(depth, end + 1), run = 1;
+        while (run < limit && text[end - run] == tail[-run]) run++;
+        int32_t score = 2 * run;
+        for (int64_t at = 1 - limit; at < -run; at++) score += text[end + at] == tail[at];
+        if (score > best.score) best = (Match){score, end};
+    }
+    return best;
+}
+
+PLAIN_KERNEL(match_suffix, MatchSuffix) { /* a task per sequence; see ops/suffix.py */
+    int64_t length = a->out.width - 1;
+    for (int64_t seq = begin; seq < end; seq++) {
+        int32_t row = a->schedule[seq].row, position = a->computed[row];
+        int32_t *history = table_row(a->tokens, row), *out = table_row(a->out, seq);
+        const int32_t *excerpt = table_row(a->excerpts, row) + 1;
+        int64_t size = excerpt[-1], depth = min(a->depth, position + 1);
+        Match own = best_match(history, position, history + position, depth);
+        Match other = best_match(excerpt, size - 1, history + position, depth);
+        out[0] = max(own.score, other.score);
+        for (int64_t i = 0; i < length; i++) {
+            int64_t at = other.end + 1 + i;
+            if (own.score > other.score)
+                out[1 + i] = history[own.end + 1 + i % (position - own.end)];
+            else
+                out[1 + i] = other.score && at < size ? excerpt[at] : 0;
+        }
+        int64_t room = min(length, a->tokens.width - position - 1);
+        if (position >= a->ints[row].known_len) memcpy(history + position + 1, out + 1, 4 * room);
+    }
+}

@@ -130,3 +130,71 @@ def look_up(
     is_new = position >= tl.load(ints + row * INTS_WIDTH + KNOWN_LEN)
     fits = (at < LENGTH) & (position + 1 + at < token_width)
     tl.store(history + position + 1 + at, drafts, fits & is_new)
+
+
+@triton.jit
+def _best_match(
+    text: tl.tensor,
+    last: tl.tensor,
+    history: tl.tensor,
+    position: tl.tensor,
+    DEPTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The score and the end of the best match before `text[last]`."""
+    best = tl.zeros((BLOCK,), tl.int64)  # the score in the high half, the end in the low
+    for first in range(0, last, BLOCK):
+        ends = first + tl.arange(0, BLOCK)
+        is_match = tl.load(text + ends, ends < last, -1) == tl.load(history + position)
+        is_run = is_match
+        scores = 2 * is_match.to(tl.int32)
+        for back in range(1, DEPTH):
+            wanted = tl.load(history + position - back, position >= back, -2)
+            is_same = tl.load(text + ends - back, is_match & (ends >= back), -1) == wanted
+            is_run = is_run & is_same
+            scores += is_same.to(tl.int32) + is_run.to(tl.int32)
+        best = tl.maximum(best, (scores.to(tl.int64) << 32) + ends)
+    winner = tl.max(best)
+    return (winner >> 32).to(tl.int32), winner.to(tl.int32)
+
+
+@triton.jit(do_not_specialize=["token_width"])
+def match_suffix(
+    out: tl.tensor,
+    schedule: tl.tensor,
+    computed: tl.tensor,
+    ints: tl.tensor,
+    tokens: tl.tensor,
+    excerpts: tl.tensor,
+    token_width: tl.tensor,
+    EXCERPT_WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    LENGTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """See `paceline.ops.match_suffix`."""
+    row = tl.load(schedule + tl.program_id(0) * SCHEDULE_WIDTH + ROW)
+    position = tl.load(computed + row)
+    history = tokens + row.to(tl.int64) * token_width
+    excerpt = excerpts + row * EXCERPT_WIDTH + 1
+    size = tl.load(excerpt - 1)
+    own_score, own_end = _best_match(history, position, history, position, DEPTH, BLOCK)
+    score, end = _best_match(
+        excerpt, size - 1, history, position, DEPTH, triton.next_power_of_2(EXCERPT_WIDTH)
+    )
+
+    at = tl.arange(0, triton.next_power_of_2(LENGTH + 1))
+    is_draft, is_own = at < LENGTH, own_score > score
+    source = history + own_end + 1 + at % tl.maximum(position - own_end, 1)
+    in_excerpt = is_draft & (score > 0) & (end + 1 + at < size)
+    drafts = tl.where(
+        is_own,
+        tl.load(source, is_draft & is_own, 0),
+        tl.load(excerpt + end + 1 + at, in_excerpt, 0),
+    )
+    line = out + tl.program_id(0) * (1 + LENGTH)
+    tl.store(line, tl.maximum(own_score, score))
+    tl.store(line + 1 + at, drafts, is_draft)
+    is_new = position >= tl.load(ints + row * INTS_WIDTH + KNOWN_LEN)
+    fits = is_draft & (position + 1 + at < token_width)
+    tl.store(history + position + 1 + at, drafts, fits & is_new)
