@@ -13,7 +13,7 @@ import time
 
 import httpx
 
-QUESTION = [{"role": "user", "content": "What is 17 + 25? Answer with the number."}]
+QUESTION = [{"role": "user", "content": "What is 17 + 25? Think for one sentence at most."}]
 START_SECONDS = 900
 
 

@@ -71,11 +71,11 @@ def llm(llms, request):
 
 def sample(llm, plans, conversations, count=2, **fields):
     """The replies under each plan, from one batch."""
-    fields |= {"n": count, "seed": 0, "max_tokens": 450}  # keys may be spelled in escapes
+    fields |= {"n": count, "seed": 0, "max_tokens": 450}
     params = [SamplingParams(structured_outputs=plan.constraint(), **fields) for plan in plans]
     replies = []
     for plan, result in zip(plans, llm.chat(conversations, params, use_tqdm=False), strict=True):
-        assert [output.finish_reason for output in result.outputs] == ["stop"] * count
+        assert [output.text for output in result.outputs if output.finish_reason != "stop"] == []
         replies.append([plan.parser("").parse(output.text) for output in result.outputs])
     return replies
 
@@ -134,7 +134,7 @@ def test_a_call_can_be_required_among_the_most_tools(llm, name):
     }
     tools = [tool(f"tool_{number}", schema) for number in range(MAX_TOOLS)]
     plan = plan_for(name, tools, "required")
-    ends = {llm.get_tokenizer().encode(end, False)[0]: 9 for end in ("<|im_end|>", "]")}
+    ends = {llm.get_tokenizer().encode(end, False)[0]: 30 for end in ("<|im_end|>", "]")}
     (replies,) = sample(llm, [plan], [[{"role": "user", "content": "Hi"}]], logit_bias=ends)
     for reply in replies:
         check_calls(reply, tools)

@@ -169,7 +169,9 @@ def test_what_cannot_be_held_is_refused_only_for_a_strict_tool(name, schema, mes
     for choice in "required", "auto":
         with pytest.raises(ValidationError, match=message):
             plan_for(name, [tool("f", schema, strict=True)], choice).constraint()
-        assert allowed(plan_for(name, [tool("f", schema)], choice), [call]) == [call]
+        assert allowed(plan_for(name, [tool("f", schema)], choice), [call], only_strict=True) == [
+            call
+        ]
 
 
 @pytest.mark.parametrize("name", ["pythonic", "qwen3_coder"])

@@ -21,6 +21,7 @@ class Embedded:
     # For JSON. Either lets keys come in any order, and strings have any escape.
     any_order: bool = False
     is_lenient: bool = False  # no valid value is masked, and what cannot be enforced is allowed
+    plain_words: bool = False  # keys and listed strings have no needless escapes after all
 
 
 @dataclass
@@ -177,7 +178,7 @@ def read_json_schema(value: dict[str, Any]) -> Embedded:
 def _json_schema(fields: _Fields) -> Embedded:
     if (style := fields.take("style", str, "json")) != "json":
         raise GrammarError(f"The json_schema style {shown(style)} is not supported. Use 'json'.")
-    manner = (fields.take(key, bool, False) for key in ("any_order", "lenient"))
+    manner = (fields.take(key, bool, False) for key in ("any_order", "lenient", "plain_words"))
     return Embedded("json", fields.take("json_schema", dict | bool), *manner)
 
 

@@ -207,7 +207,7 @@ def _plan(
     if is_for_all_text or not plan.use.tools:
         return plan, [asked]
     if plan.use.is_forced:  # then there is no answer for a format to describe
-        field, forms = "tools", [plan.constraint()]
+        field, forms = "tools", [plan.constraint(only_strict) for only_strict in (False, True)]
     else:
         field, answer = (asked.field, asked.answer) if asked else ("tools", None)
         forms = [plan.constraint(only_strict, answer) for only_strict in (False, True)]

@@ -65,7 +65,8 @@ class Notation(ABC):
 
     def add(self, grammar: GrammarSpec, node: Embedded) -> str:
         """The name of the rule for a schema's values."""
-        return JsonWriter(self, grammar, node.any_order, node.is_lenient).write(node.source)
+        manner = node.any_order, node.is_lenient, node.plain_words
+        return JsonWriter(self, grammar, *manner).write(node.source)
 
     def declare(self, stem: str = "json") -> str:
         """The name of a new rule, whose body is to be set in `rules`."""
@@ -134,9 +135,11 @@ class JsonWriter:
         grammar: GrammarSpec,
         any_order: bool = False,
         is_lenient: bool = False,
+        plain_words: bool = False,
     ) -> None:
         self._notation = notation
         self._any_order = any_order or is_lenient
+        self._escapes_words = self._any_order and not plain_words
         self._is_lenient = is_lenient
         is_literal = notation.is_literal and not is_lenient
         self._reading = Reading(
@@ -196,7 +199,7 @@ class JsonWriter:
         options = [self._case(case) for case in value.cases if not isinstance(case, Constant)]
         texts = [case.text for case in value.cases if isinstance(case, Constant)]
         if words := [json.loads(word) for word in texts if word.startswith('"')]:
-            options.append(self._notation.words(words, self._any_order))
+            options.append(self._notation.words(words, self._escapes_words))
         if others := [leaves.scalar(t, self._is_lenient) for t in texts if not t.startswith('"')]:
             options.append(self._notation.terminal(choice(*others)))
         return " | ".join(dict.fromkeys(options))
@@ -257,7 +260,7 @@ class JsonWriter:
 
         members = []
         for name, value in case.properties.items():
-            key = self._notation.words([name], self._any_order)
+            key = self._notation.words([name], self._escapes_words)
             members.append((member(key, value), name in case.required))
         others = [member(self._string(key), value) for key, value in case.others]
         other = self._notation.rule(" | ".join(others)) if others else None

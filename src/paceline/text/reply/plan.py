@@ -14,8 +14,10 @@ from paceline.text.reply.markup.reading import MarkupSyntax
 from paceline.text.reply.parser import ReplyParser
 from paceline.text.reply.reasoning import ReasoningMarkers, markers_after
 from paceline.text.reply.schemas import Schema, Unenforceable
-from paceline.text.reply.tags import SPACE, Format
+from paceline.text.reply.tags import Format
 from paceline.text.reply.tools import read_tool_use
+
+_FORCED_SPACE = r"[ \t]{1,2}|(\r?\n){1,2}[ \t]{0,24}"  # a space, or a new line with its indent
 
 
 class ReplyPlan:
@@ -81,8 +83,9 @@ class ReplyPlan:
     ) -> dict[str, Any] | None:
         """The fields of a `StructuredOutputsParams`, or None if the reply is free.
 
-        With `only_strict`, a tool not marked strict takes any object as its arguments. With
-        `answer`, a reply that is free to call is either calls or JSON of that schema.
+        With `only_strict`, a tool not marked strict is held less: in a forced call to the rules
+        that can be enforced, and otherwise to any object. With `answer`, a reply that is free to
+        call is either calls or JSON of that schema.
         """
         if not self.use.tools:
             return None
@@ -98,7 +101,7 @@ class ReplyPlan:
         tag = {"type": "structural_tag", "format": reply, "special_tokens": self._special_tokens()}
         fields = {"structural_tag": json.dumps(tag, separators=(",", ":"))}
         # A model that is made to call may pad for ever.
-        return fields | {"whitespace_pattern": SPACE} if self.use.is_forced else fields
+        return fields | {"whitespace_pattern": _FORCED_SPACE} if self.use.is_forced else fields
 
     def _special_tokens(self) -> list[str]:
         needed = [*(self._format.reasoning or ())[:2], *self._format.framing.markers]
@@ -107,13 +110,15 @@ class ReplyPlan:
         return sorted(token for token in self._format.special_tokens if token in text)
 
     def _reply(self, markup: Markup, only_strict: bool, answer: Schema | None) -> Format:
+        is_forced = self.use.is_forced
+        drops_schemas = only_strict and not is_forced
         tools = [
-            replace(tool, schema=ANY_ARGUMENTS) if only_strict and not tool.strict else tool
+            replace(tool, schema=ANY_ARGUMENTS) if drops_schemas and not tool.strict else tool
             for tool in self.use.tools.values()
         ]
         framing = self._format.framing
-        grammar = CallGrammar(markup, self.use, tools, framing.turn)
-        if self.use.is_forced:
+        grammar = CallGrammar(markup, self.use, tools, framing.turn, is_forced and not only_strict)
+        if is_forced:
             return grammar.forced()
         if answer is not None:
             return grammar.calls_or(answer, "".join(framing.starts[:1]).lstrip())

@@ -27,9 +27,15 @@ def json_value(schema: Schema) -> Format:
     return {"type": "json_schema", "json_schema": schema}
 
 
-def arguments(schema: Schema, strict: bool) -> Format:
-    """JSON with keys in any order. Unless it is strict, no valid value is ever masked."""
-    return json_value(schema) | {"any_order" if strict else "lenient": True}
+def arguments(schema: Schema, strict: bool, is_forced: bool) -> Format:
+    """JSON with keys in any order. Unless it is strict, no valid value is ever masked.
+
+    A model that is forced towards a key that it did not mean would spell the key in escapes.
+    """
+    return json_value(schema) | {
+        "any_order" if strict else "lenient": True,
+        "plain_words": is_forced,
+    }
 
 
 def grammar(gbnf: str) -> Format:

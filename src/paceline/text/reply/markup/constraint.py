@@ -31,9 +31,12 @@ class ToolRefused(Exception):
 
 
 class CallGrammar:
-    """`turn` is text that may stand before each opener, to begin a message."""
+    """`turn` may stand before each opener, to begin a message. `narrows` is as in `Speller`."""
 
-    def __init__(self, markup: Markup, use: ToolUse, tools: list[Tool], turn: str = "") -> None:
+    def __init__(
+        self, markup: Markup, use: ToolUse, tools: list[Tool], turn: str, narrows: bool
+    ) -> None:
+        self._narrows = narrows
         self._layouts, self._use, self._tools, self._turn = markup.layouts, use, tools, turn
         self._spelled: dict[object, dict[str, Format]] = {}
 
@@ -192,7 +195,8 @@ class CallGrammar:
         copier, is_forced = Copier(), self._use.is_forced
         for tool in self._tools:
             try:
-                spelled[tool.name] = Speller(layout, tool, copier, is_forced).arguments()
+                speller = Speller(layout, tool, copier, is_forced, self._narrows)
+                spelled[tool.name] = speller.arguments()
             except Unenforceable as error:
                 if tool.strict:
                     raise ToolRefused(tool.name, error) from None

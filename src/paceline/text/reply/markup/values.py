@@ -42,7 +42,12 @@ def loose(text: str) -> Format:
 
 
 class Speller:
-    def __init__(self, layout: Layout, tool: Tool, copier: Copier, is_forced: bool) -> None:
+    """With `narrows`, JSON is held as a strict tool's is, to spellings that cannot run on."""
+
+    def __init__(
+        self, layout: Layout, tool: Tool, copier: Copier, is_forced: bool, narrows: bool = False
+    ) -> None:
+        self._narrows, self._is_forced = narrows or tool.strict, is_forced
         self._form, self._dialect = layout.parameters, layout.dialect
         self._root, self._strict = tool.schema, tool.strict
         self._copier = copier
@@ -52,7 +57,7 @@ class Speller:
         if self._form is not None:
             return self._parameters(self._root, self._form, 0)
         if self._dialect == JSON:
-            return tags.arguments(self._root, self._strict)
+            return tags.arguments(self._root, self._narrows, self._is_forced)
         return self._literal(self._root, 0)
 
     def _parameters(self, schema: Any, form: Parameters, level: int) -> Format:
@@ -202,7 +207,9 @@ class Speller:
             for kind in sorted(schemas.own_types(branch))
             for constant in _CONSTANTS.get(kind, ())
         ]
-        value = tags.arguments(self._copier.standalone(schema, self._root), self._strict)
+        value = tags.arguments(
+            self._copier.standalone(schema, self._root), self._narrows, self._is_forced
+        )
         return tags.either(value, *dict.fromkeys(constants))
 
     def _spelled(self, branch: Schema, level: int) -> Format | None:
