@@ -95,8 +95,9 @@ def matchers(tokenizer, plans: list[ReplyPlan], backend: str):
     library = BACKENDS[backend](vocabulary)
 
     def of(plan: ReplyPlan):
-        source = json.dumps(json.loads(plan.constraint()["structural_tag"]), ensure_ascii=False)
-        grammar = GrammarSpec("structural_tag", source)
+        fields = plan.constraint()
+        source = json.dumps(json.loads(fields["structural_tag"]), ensure_ascii=False)
+        grammar = GrammarSpec("structural_tag", source, fields.get("whitespace_pattern"))
         new_matcher = library.compile(grammar, library.translate(grammar))
         spellings = spellings_of_specials(vocabulary, source)
 

@@ -17,7 +17,7 @@ from paceline.text.reply.schemas import Schema, Unenforceable
 from paceline.text.reply.tags import Format
 from paceline.text.reply.tools import read_tool_use
 
-_FORCED_SPACE = r"[ \t]{1,2}|(\r?\n){1,2}[ \t]{0,24}"  # a space, or a new line with its indent
+_FORCED_SPACE = r"[ \t]{1,2}|(\r?\n){1,2}[ \t]{0,64}"  # a space, or a new line with its indent
 
 
 class ReplyPlan:
