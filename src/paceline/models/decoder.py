@@ -134,7 +134,7 @@ class Decoder(Network):
         ops = self._ops
         if self.embedding is None:
             # The stage before has sent them. On a GPU, `take` also keeps later kernels from
-            # starting before `gather_inputs` has ended, as `embed` does on the first stage.
+            # starting before the step's plans are complete, as `embed` does on the first stage.
             rows = ops.first_rows(self._input_rows, batch.shape.num_tokens)
             return ops.take(ops.stage_inputs, rows)
         x = self.embed(batch.token_ids)

@@ -12,7 +12,7 @@ from itertools import accumulate
 from operator import mul
 from statistics import fmean, median
 
-from paceline.config.drafter import MAX_DRAFT_LENGTH
+from paceline.config.speculation import MAX_DRAFT_LENGTH
 
 _MIN_SAMPLES, _MAX_SAMPLES = 3, 7  # step times behind a cost; the median passes over a stall
 _MEMORY = 0.97  # what each step with drafts leaves of the earlier evidence on acceptance
