@@ -98,7 +98,10 @@ class _Distinct(Matcher):
 
     def accept(self, token_id: int) -> bool:
         place = _after(self._places[-1], self._tokens.texts[token_id])
-        if place is None or not self._inner.accept(token_id):
+        # It refuses what the mask does, such as a repeated number that can take no more digits.
+        if place is None or not self._can_follow(self._places[-1], token_id):
+            return False
+        if not self._inner.accept(token_id):
             return False
         if place.container != self._places[-1].container:
             self._has_way_on.clear()
