@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from paceline.config import EngineArgs
+from paceline.conformance.model import FORMATS
 from paceline.platforms import select_platform
 from tests.support.rig import Rig
 
@@ -35,6 +36,9 @@ def rig(request):
     else:
         platform = select_platform(name)
         assert platform.name == name
+        form = FORMATS.get(request.node.callspec.params.get("weight_format"))
+        if form and form[0] not in platform.weight_kinds:
+            pytest.skip(f"{name} refuses {form[0]} checkpoints at start-up")
         ops = platform.create_ops(dtype, EngineArgs("unused"))
     yield Rig(name, ops, dtype)
     ops.close()

@@ -39,6 +39,7 @@ def test_every_portable_kernel_agrees_with_the_reference_in_the_interpreter(monk
     rig.ops._launcher.chip = replace(SMALL_CHIP, shared_memory=2**16)  # which leaves it to BLAS
     model.check_linear(rig, 5, "silu_gate", 16, 128)
     model.check_normalize(rig, centred=False)
+    model.check_split_norms(rig, (70, 22))
     model.check_embed_take_and_first_rows(rig)
     model.check_op(rig, "keep_columns")
     model.check_op(rig, "apply_gates")

@@ -135,8 +135,9 @@ def _(
     eps: float,
 ) -> torch.Tensor:
     args, warps = (x, factors, *(*branches, None)[:2], eps, run), min(max(run // 256, 1), 16)
-    warps = 1 << warps.bit_length() - 1
-    ops._launcher.chain(rowwise.add_branches, (x.numel() // run,), *args, num_warps=warps)
+    # With no stated limit on registers, the compiler spills some to fit more programs at once.
+    settings = {"num_warps": 1 << warps.bit_length() - 1, "maxnreg": 128}
+    ops._launcher.chain(rowwise.add_branches, (x.numel() // run,), *args, **settings)
     return x
 
 
