@@ -35,7 +35,7 @@ def describe(routes: Sequence[Route], *, root_path: str, needs_key: bool) -> dic
             operation["security"] = [{name: []} for name in _KEY_SCHEMES]
             refusal = {"description": "No valid API key.", "content": content[Unauthorized]}
             operation["responses"]["401"] = refusal
-        paths.setdefault(route.path.replace(":path}", "}"), {})[route.method.lower()] = operation
+        paths.setdefault(route.path.replace(":name}", "}"), {})[route.method.lower()] = operation
     return {
         "openapi": "3.1.0",
         "info": {"title": "paceline", "version": __version__, "description": _DESCRIPTION},

@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
 from msgspec import Struct
+from starlette.convertors import PathConvertor, register_url_convertor
 
 from paceline.exceptions import ValidationError
 from paceline.requests.front_end import wrong_task
@@ -14,6 +15,15 @@ from paceline.server.keys import tenant_salt
 from paceline.server.service import Call, Service
 from paceline.server.sse import Events
 from paceline.server.unsupported import Preferences, Refusals, note_preferences
+
+
+class _NameConvertor(PathConvertor):
+    """For `{model:name}`. A name may have slashes, and is never empty."""
+
+    regex = ".+"
+
+
+register_url_convertor("name", _NameConvertor())
 
 
 class Document(NamedTuple):

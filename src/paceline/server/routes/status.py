@@ -107,7 +107,7 @@ _LIVE = "Liveness: 200 unless the engine has stopped for good."
 
 ROUTES = [
     Route("GET", "/v1/models", "The model and its adapters.", list_models, response=ModelList),
-    Route("GET", "/v1/models/{model:path}", "One of them.", describe_model, response=ModelCard),
+    Route("GET", "/v1/models/{model:name}", "One of them.", describe_model, response=ModelCard),
     *(Route("GET", path, _READY, ready, public=True) for path in _READINESS_PATHS),
     Route("POST", "/ping", _READY, ready, public=True),
     Route("GET", "/api/hello", f"{_LIVE} Claude Code asks as it starts.", live, public=True),
