@@ -11,7 +11,6 @@ from safetensors import safe_open
 
 from paceline.config import EngineArgs, ModelConfig
 from paceline.models import find_model
-from paceline.models.layers.base import Weight
 
 
 def rates(bench):
@@ -50,8 +49,7 @@ def declared_weights(bench):
     if "num_experts_per_tok" in bench.config or not bench.config.get("tie_word_embeddings"):
         raise SystemExit("A token must read all of a shape's weights: use a dense, tied one.")
     args = EngineArgs(str(bench.folder))
-    network = find_model(ModelConfig.load(args), args).network
-    return sum(weight.size for weight in network.find(Weight))
+    return find_model(ModelConfig.load(args), args).network.size
 
 
 def active_bytes(bench):

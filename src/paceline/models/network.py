@@ -18,7 +18,7 @@ class Network(Module):
     """Its list of weights drives loading, reloading, LoRA's targets and its size estimate."""
 
     def __init__(self, at: Scope, naming: Naming) -> None:
-        self.shard, self._place = at.shard, at.shard.place
+        self.shard = at.shard
         # A checkpoint of the bare trunk, as `AutoModel` saves it, leaves out the root.
         rooted = {rf"^(?!{re.escape(at.name)}\.|{HEAD}\b)": f"{at.name}."}
         self.naming = replace(naming, renames={**naming.renames, **rooted})
@@ -52,13 +52,13 @@ class Network(Module):
     def load(self, loader: Loader) -> None:
         """Read every weight. A later call reads them again, in place, so graphs stay valid."""
         self._ops = loader.ops
-        self._group = loader.ops.shards if self._place.num_shards > 1 else None
+        self._group = loader.ops.shards if self.shard.place.num_shards > 1 else None
         checkpoint, loader = loader.checkpoint, replace(loader, transposed=self.naming.transposed)
         checkpoint.use_names(self.naming)
         checkpoint.pass_over(*(f"{name}." for name in self._held_elsewhere()))
         for weight in self.find(Weight):
             weight.load(loader)
-        if self._place.shard == 0:  # the others would repeat its warning
+        if self.shard.place.shard == 0:  # the others would repeat its warning
             checkpoint.finish()
 
     def begin(self, batch: Batch | None = None, caches: Sequence[LayerCache] = ()) -> Forward:

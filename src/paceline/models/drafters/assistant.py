@@ -14,12 +14,12 @@ from paceline.exceptions import ConfigError
 from paceline.models.decoder import Decoder
 from paceline.models.drafters.base import Head, halves
 from paceline.models.families import gemma4
-from paceline.models.layers import Attention, KvCache, Linear, Norm, Scope
+from paceline.models.layers import Attention, KvCache, Norm, Scope
 from paceline.models.layers.attention import head_sizes
 from paceline.models.layers.rotary import RotaryTable
 from paceline.models.layers.vocabulary import HEAD, Vocabulary
+from paceline.models.layers.weights import unsplit
 from paceline.models.loading.checkpoint import Naming
-from paceline.models.loading.shard import Cut
 from paceline.platforms.tensors import Batch, LayerCache, Tensor
 
 # A published assistant may list clusters of tokens, to score only the likely ones. All are scored
@@ -44,13 +44,13 @@ class Assistant(Head):
             expected = f"the target's, {target_config.vocab_size}"
             raise config.bad_field("vocab_size", config.vocab_size, expected)
         self._target, self.width, self.target_width = target, width, width
-        join = Linear({(at / "pre_projection").name: at.width}, width, Cut.whole(at.width, width))
-        self.embedding_join, self.state_join = halves(join)
+        self.embedding_join, self.state_join = halves(
+            unsplit(at / "pre_projection", at.width, width)
+        )
         self.blocks = gemma4.assistant_blocks(at, partial(_Reader, target))
         self.final_norm = Norm(at / "norm")
         self.head = Vocabulary(at.named(HEAD), tied_to=(at / "embed_tokens").name)
-        outputs = {(at / "post_projection").name: width}
-        self.widen = Linear(outputs, at.width, Cut.whole(width, at.width))
+        self.widen = unsplit(at / "post_projection", width, at.width)
         caches = target.find(KvCache)
         self._sources = [caches.index(one.source_cache) for one in self.find(_Reader)]
 

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from paceline.exceptions import ModelLoadError
 from paceline.models.decoder import Decoder, MtpParts
 from paceline.models.drafters.base import ChainHead, halves
-from paceline.models.layers import Attention, Linear
+from paceline.models.layers import Attention
+from paceline.models.layers.weights import unsplit
 from paceline.models.loading.loader import Loader
-from paceline.models.loading.shard import Cut
 from paceline.platforms.tensors import Batch, LayerCache, Tensor
 
 
@@ -21,8 +21,7 @@ class MtpHead(ChainHead):
         self._target, self._model = target, at.config.files.model
         self.width = self.target_width = width = at.width
         self.embedding_norm, self.state_norm = parts.embedding_norm, parts.state_norm
-        join = Linear({at.name: width}, width, Cut.whole(width, width))
-        self.embedding_join, self.state_join = halves(join)
+        self.embedding_join, self.state_join = halves(unsplit(at, width, width))
         attention, *self.rest = parts.block.layers
         assert isinstance(attention, Attention)
         self.attention, self.final_norm = attention, parts.final_norm

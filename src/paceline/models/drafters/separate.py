@@ -15,9 +15,9 @@ from paceline.models.decoder import Decoder
 from paceline.models.drafters.base import Head
 from paceline.models.layers import Linear, Norm, Scope, Weight
 from paceline.models.layers.vocabulary import HEAD, Vocabulary
+from paceline.models.layers.weights import unsplit
 from paceline.models.loading.checkpoint import Checkpoint, Naming
 from paceline.models.loading.loader import Loader
-from paceline.models.loading.shard import Cut
 from paceline.platforms.tensors import Tensor
 
 
@@ -82,8 +82,7 @@ class SeparateHead(Head):
         return own_logits if sources is None else self._ops.spread_logits(own_logits, sources)
 
     def _fc(self, at: Scope, inputs: int) -> Linear:
-        whole = Cut.whole(self.width, inputs)
-        return Linear({(at / "fc").name: self.width}, inputs, whole, self._has(at / "fc", "bias"))
+        return unsplit(at / "fc", self.width, inputs, self._has(at / "fc", "bias"))
 
     def _has(self, at: Scope, tensor: str = "weight") -> bool:
         """False with dummy weights, which so give the plainest head."""

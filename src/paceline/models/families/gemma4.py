@@ -20,7 +20,6 @@ from paceline.models.layers import (
     Experts,
     Forward,
     Layer,
-    Linear,
     Mlp,
     Norm,
     Router,
@@ -31,8 +30,8 @@ from paceline.models.layers.attention import head_sizes, read_window
 from paceline.models.layers.base import Module
 from paceline.models.layers.feed_forward import read_activation
 from paceline.models.layers.vocabulary import Vocabulary
+from paceline.models.layers.weights import unsplit
 from paceline.models.loading.loader import Loader
-from paceline.models.loading.shard import Cut
 from paceline.ops import add_branches, apply_gates
 from paceline.platforms.tensors import Activation, Tensor
 
@@ -241,7 +240,7 @@ class _PerLayerEmbeddings(Layer):
             raise config.bad_field("vocab_size_per_layer_input", num_tokens, expected)
         table = model.with_fields(hidden_size=width) / "embed_tokens_per_layer"
         self.embedding, self._scale = Vocabulary(table, num_tokens), size**0.5
-        self.projection = _whole(model / "per_layer_model_projection", width, model.width)
+        self.projection = unsplit(model / "per_layer_model_projection", width, model.width)
         # The projection is divided by the root of its inputs before the norm: only eps can tell.
         norm = Norm(model / "per_layer_projection_norm", size)
         self.join = _Join([norm], 0.5**0.5, _eps(model) * model.width)
@@ -258,20 +257,15 @@ class _PerLayerInput(Layer):
 
     def __init__(self, at: Scope, size: int) -> None:
         activation = _activation(at, "gelu_tanh")
-        self.gate = _whole(at / "per_layer_input_gate", size, at.width, activation)
+        self.gate = unsplit(at / "per_layer_input_gate", size, at.width, activation=activation)
         self.multiply, self._start = apply_gates, at.index * size
-        self.projection = _whole(at / "per_layer_projection", at.width, size)
+        self.projection = unsplit(at / "per_layer_projection", at.width, size)
         self.join = _Join([Norm(at / "post_per_layer_input_norm")], at, _eps(at))
 
     def __call__(self, x: Tensor, step: Forward) -> Tensor:
         tensors = self.gate(x, step), step.block_inputs
         gated = self.multiply(step.ops, *tensors, start=self._start, run=1, function="identity")
         return self.join(x, step, self.projection(gated, step))
-
-
-def _whole(at: Scope, outputs: int, inputs: int, activation: Activation | None = None) -> Linear:
-    """A projection that is too small to be worth a sum over ranks: each has all of it."""
-    return Linear({at.name: outputs}, inputs, Cut.whole(outputs, inputs), activation=activation)
 
 
 def _activation(at: Scope, *allowed: Activation) -> Activation:

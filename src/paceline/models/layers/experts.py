@@ -5,7 +5,7 @@ from typing import Any
 from paceline.models.layers.base import Forward, Layer, Scope
 from paceline.models.layers.feed_forward import Mlp, read_activation
 from paceline.models.layers.router import Router
-from paceline.models.layers.weights import Linear, MatrixWeight, Norm
+from paceline.models.layers.weights import MatrixWeight, Norm, unsplit
 from paceline.models.loading.formats import WeightFormat
 from paceline.models.loading.loader import Loader
 from paceline.models.loading.shard import Cut
@@ -143,12 +143,8 @@ class LatentExperts(Experts):
     ) -> None:
         """`bias` is for the two projections, which every rank holds whole."""
         super().__init__(at, norm, router, width=width, **settings)
-
-        def projection(name: str, outputs: int, inputs: int) -> Linear:
-            return Linear({(at / name).name: outputs}, inputs, Cut.whole(outputs, inputs), bias)
-
-        self.narrow = projection("fc1_latent_proj", width, at.width)
-        self.widen = projection("fc2_latent_proj", at.width, width)
+        self.narrow = unsplit(at / "fc1_latent_proj", width, at.width, bias)
+        self.widen = unsplit(at / "fc2_latent_proj", at.width, width, bias)
 
     def __call__(self, x: Tensor, step: Forward) -> Tensor:
         routed = self._route(x, step)

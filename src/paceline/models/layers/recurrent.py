@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ import torch
 from paceline.exceptions import ConfigError
 from paceline.models.layers.base import Forward, Layer, Scope, StateCache, Weight
 from paceline.models.layers.feed_forward import read_activation
-from paceline.models.layers.weights import Linear, Norm, from_stream, to_stream
+from paceline.models.layers.weights import Linear, Norm, from_stream, stacked_rows, to_stream
 from paceline.models.loading.loader import Loader
 from paceline.models.loading.shard import Cut, as_slice
 from paceline.ops import Op, recurrent
@@ -91,7 +90,7 @@ class GatedDeltaNet(_Recurrent):
         else:
             sizes = {"in_proj_z": v[0], "in_proj_qkv": 2 * qk[0] + v[0]}
             sizes |= {"in_proj_b": num_heads, "in_proj_a": num_heads}
-            rows = _rows([v, qk, qk, v, gate, gate])
+            rows = stacked_rows([v, qk, qk, v, gate, gate])
         modules = {(at / name).name: size for name, size in sizes.items()}
         self.input = Linear(modules, at.width, Cut(rows, range(at.width)))
         conv_width = config.size("linear_conv_kernel_dim")
@@ -169,7 +168,7 @@ class _Convolution(Weight):
 
     def __init__(self, at: Scope, parts: _Parts, width: int, has_bias: bool) -> None:
         self.sources, self._width, self._has_bias = (at.name,), width, has_bias
-        self._channels, self._rows = sum(size for size, _ in parts), _rows(parts)
+        self._channels, self._rows = sum(size for size, _ in parts), stacked_rows(parts)
         self.size = (width + 1) * sum(map(len, self._rows))
 
     def load(self, loader: Loader) -> None:
@@ -209,13 +208,6 @@ def _rates(at: Scope, heads: tuple[int, range], *others: str) -> _Vectors:
 def _part(count: int, own: range, size: int) -> tuple[int, range]:
     """The columns of `count` heads of `size` each, and those of this rank's heads."""
     return count * size, range(own.start * size, own.stop * size)
-
-
-def _rows(parts: _Parts) -> tuple[range, ...]:
-    """This rank's rows of a matrix that stacks the parts."""
-    starts = accumulate((size for size, _ in parts), initial=0)
-    pairs = zip(starts, parts, strict=False)
-    return tuple(range(start + own.start, start + own.stop) for start, (_, own) in pairs)
 
 
 def _interleaved_rows(parts: _Parts, num_groups: int, start: int = 0) -> list[list[range]]:

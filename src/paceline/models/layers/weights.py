@@ -208,13 +208,30 @@ def from_stream(
     Each of `parts` is a number of outputs, and the run of them that this rank holds. There is a
     module for each part, or a single one that holds them all.
     """
-    sizes, rows, start = [size for size, _ in parts], [], 0
+    sizes, modules = [size for size, _ in parts], [(at / name).name for name in names]
+    outputs = dict(zip(modules, sizes if len(names) > 1 else [sum(sizes)], strict=True))
+    cut = Cut(stacked_rows(parts), range(at.width))
+    return Linear(outputs, at.width, cut, has_bias, activation)
+
+
+def stacked_rows(parts: list[tuple[int, range]]) -> tuple[range, ...]:
+    """This rank's rows of a matrix that stacks such parts."""
+    rows, start = [], 0
     for size, own in parts:
         rows.append(range(start + own.start, start + own.stop))
         start += size
-    modules = [(at / name).name for name in names]
-    outputs = dict(zip(modules, sizes if len(names) > 1 else [start], strict=True))
-    return Linear(outputs, at.width, Cut(tuple(rows), range(at.width)), has_bias, activation)
+    return tuple(rows)
+
+
+def unsplit(
+    at: Scope,
+    outputs: int,
+    inputs: int,
+    has_bias: bool = False,
+    activation: Activation | None = None,
+) -> Linear:
+    """A projection that every rank holds whole, so that its result needs no sum over them."""
+    return Linear({at.name: outputs}, inputs, Cut.whole(outputs, inputs), has_bias, activation)
 
 
 def to_stream(at: Scope, inputs: int, own: range, has_bias: bool) -> Linear:
