@@ -94,6 +94,26 @@ class PoolingSpec(Struct, frozen=True, omit_defaults=True):
     num_unpooled: int = 0  # leading tokens that are left out of the pooled vector
 
 
+class Media(Struct, frozen=True):
+    """One image, video or recording of a prompt, ready for the model's encoder.
+
+    Within its span, the positions that hold the family's placeholder id take the encoder's rows
+    in order. Other ids there, such as row breaks and timestamps, stay text.
+    """
+
+    kind: Literal["image", "video", "audio"]
+    digest: bytes  # BLAKE2 of the kind, shape, data and whatever else the model reads
+    start: int  # the span is the prompt's positions from `start` up to `start + length`
+    length: int
+    shape: tuple[int, ...]  # images and video: frames or tiles, height, width, 3
+    data: bytes  # images and video: uint8 pixels, already resized and cut
+    frame_seconds: float = 0.0  # video: the time from one of these frames to the next
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
+
+
 class EngineRequest(Struct, kw_only=True, omit_defaults=True):
     """One sequence. The front end turns `n` samples into `n` of these."""
 
@@ -107,6 +127,7 @@ class EngineRequest(Struct, kw_only=True, omit_defaults=True):
     adapter: AdapterSpec | None = None
     pooling: PoolingSpec | None = None
     output_token_ids: tuple[int, ...] = ()  # drawn by an earlier engine; fewer than max_tokens
+    media: tuple[Media, ...] = ()  # in the prompt's order; their spans do not overlap
 
 
 class TokenScores(Struct, array_like=True, gc=False):
