@@ -158,20 +158,23 @@ def check_op(rig: Rig, name: str) -> None:
 
 def run_case(ops: Ops, op: Op, case: OpCase) -> list[np.ndarray]:
     """Every tensor as the op leaves it."""
-    packed = [
-        ops.pack_activations(one)
-        if one.is_floating_point() and index not in case.in_float32
-        else ops.upload(one.numpy())
-        for index, one in enumerate(case.tensors)
-    ]
-    first, *others = ops.fetch(op(ops, *packed, **case.settings), *packed[1:])()
+
+    def pack(index: int, one: torch.Tensor) -> Tensor:
+        is_activation = one.is_floating_point() and index not in case.in_float32
+        return ops.pack_activations(one) if is_activation else ops.upload(one.numpy())
+
+    packed = [None if one is None else pack(index, one) for index, one in enumerate(case.tensors)]
+    given = [one for one in packed[1:] if one is not None]
+    first, *others = ops.fetch(op(ops, *packed, **case.settings), *given)()
     return [first[: case.num_rows], *others]
 
 
 def check_results(rig: Rig, op: Op, case: OpCase, results: list[np.ndarray]) -> None:
-    first, *others = (one.clone() for one in case.tensors)
+    first, *others = (None if one is None else one.clone() for one in case.tensors)
+    assert first is not None
     op.plain(first, *others, **case.settings)
-    for index, tensor in enumerate([first[: case.num_rows], *others]):
+    given = [one for one in others if one is not None]
+    for index, tensor in enumerate([first[: case.num_rows], *given]):
         actual, expected, where = results[index], tensor.numpy(), f"tensor {index}, {case.settings}"
         if not tensor.is_floating_point():
             np.testing.assert_array_equal(actual, expected, where)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Container, Iterable
 from functools import partial, singledispatch
+from itertools import compress
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
@@ -18,7 +19,7 @@ _Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
 class Case(NamedTuple):
     """Arguments on which a platform must agree with the plain function."""
 
-    tensors: tuple[torch.Tensor, ...]  # float32 activations, and int32 tables
+    tensors: tuple[Any, ...]  # float32 activations, int32 tables, and None
     settings: dict[str, Any]
     in_float32: Container[int] = ()  # indices of the tensors that are tables, and not activations
     num_rows: int | None = None  # of the first tensor that are defined, if not all
@@ -29,13 +30,20 @@ class Op:
     """The function takes tensors by position and settings by keyword, and updates its first tensor.
 
     It is given activations and tables, never a packed matrix. It may update tables too, in place.
+    Any tensor but the first may be optional, and is then passed as None.
     """
 
     def __init__(self, plain: Callable[..., object], cases: Callable[[], Iterable[Case]]) -> None:
         self.name, self.plain, self.cases = plain.__name__, plain, cases
 
         def run_plainly(ops: "Ops", *tensors: "Tensor", **settings: Any) -> "Tensor":
-            ops.run_in_torch(partial(plain, **settings), *tensors)
+            are_given = [tensor is not None for tensor in tensors]
+
+            def call(*views: torch.Tensor) -> None:
+                rest = iter(views)
+                plain(*(next(rest) if is_given else None for is_given in are_given), **settings)
+
+            ops.run_in_torch(call, *compress(tensors, are_given))
             return tensors[0]
 
         self._default, self._kernels = run_plainly, singledispatch(run_plainly)

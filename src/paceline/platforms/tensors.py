@@ -61,10 +61,19 @@ class AttentionSpec:
     value_padding: int = (
         0  # values lack so many of a head's dimensions; zeros fill them in the cache
     )
+    is_plain: bool = False  # see `plain_spec`
 
     @property
     def value_dim(self) -> int:
         return self.head_dim - self.value_padding
+
+
+def plain_spec(width: int, window: int | None = None) -> AttentionSpec:
+    """Claims `width` values for each position, which `Ops.attention` never reads.
+
+    The cache is a tensor [blocks, block_size, width] that an `@op` can take. It may have gaps.
+    """
+    return AttentionSpec(1, 1, width, 1.0, window, is_plain=True)
 
 
 @dataclass(frozen=True)

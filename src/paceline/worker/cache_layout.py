@@ -84,10 +84,10 @@ def has_mixed_shapes(specs: Iterable[AttentionSpec]) -> bool:
 
 
 def _bundled(layers: Iterable[int], layer_bytes: Sequence[int]) -> list[list[int]]:
-    """Runs of `layers` that each take about as much as the model's largest, or less."""
+    """Sets of `layers` that each take about as much as the model's largest, or less."""
     bundles: list[list[int]] = []
     room = 0.0
-    for layer in layers:
+    for layer in sorted(layers, key=lambda layer: -layer_bytes[layer]):
         if layer_bytes[layer] > room:
             bundles.append([])
             room = _BUNDLE_EXCESS * max(layer_bytes)
@@ -98,4 +98,5 @@ def _bundled(layers: Iterable[int], layer_bytes: Sequence[int]) -> list[list[int
 
 def _stored_shape(spec: AttentionSpec) -> AttentionSpec:
     """The spec without what only concerns queries. Layers that agree in it can share memory."""
-    return AttentionSpec(spec.num_kv_heads, spec.num_kv_heads, spec.head_dim, 1.0)
+    heads = spec.num_kv_heads
+    return AttentionSpec(heads, heads, spec.head_dim, 1.0, is_plain=spec.is_plain)

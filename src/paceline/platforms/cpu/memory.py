@@ -27,6 +27,7 @@ class Array:
     shape: tuple[int, ...]
     dtype: WordType
     base: "Array | None" = None  # a view keeps the array that it shows in use
+    gap: int = 0  # words between one leading index and the next; only in an overlaid plain cache
 
     @property
     def nbytes(self) -> int:
@@ -40,7 +41,13 @@ class Array:
 
 def view_of(array: Array) -> torch.Tensor:
     """The array's own memory, which is safe to touch only while the queue is idle."""
-    return tensor_at(array.address, array.shape, getattr(torch, array.dtype.__name__))
+    dtype = getattr(torch, array.dtype.__name__)
+    if not array.gap:
+        return tensor_at(array.address, array.shape, dtype)
+    count, rows, width = array.shape
+    stride = rows * width + array.gap
+    words = tensor_at(array.address, (count * stride - array.gap,), dtype)
+    return words.as_strided(array.shape, (stride, width, 1))
 
 
 def tensor_at(address: int, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:

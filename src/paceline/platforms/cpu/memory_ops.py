@@ -85,22 +85,27 @@ class CpuMemoryOps(MemoryOps):
         return torch.from_numpy(self._device.read(x, self._device.queue.ticket()))
 
     def cache_bytes_per_token(self, spec: AttentionSpec) -> int:
+        if spec.is_plain:
+            return 4 * spec.head_dim
         head_and_scale = spec.head_dim * self._cache_format.bits // 8 + 4
         return 2 * spec.num_kv_heads * head_and_scale
 
-    def new_cache(self, spec: AttentionSpec, num_blocks: int, block_size: int) -> Cache:
+    def new_cache(self, spec: AttentionSpec, num_blocks: int, block_size: int) -> Cache | Array:
         return self.new_overlaid_caches([[spec]], num_blocks, block_size)[0][0]
 
     def new_overlaid_caches(
         self, bundles: Sequence[Sequence[AttentionSpec]], num_blocks: int, block_size: int
-    ) -> list[list[Cache]]:
+    ) -> list[list[Cache | Array]]:
         def size(specs: Sequence[AttentionSpec]) -> int:
             return block_size * sum(map(self.cache_bytes_per_token, specs))
 
         stride = max(map(size, bundles))
         start = self._device.arena.sparse(num_blocks * stride)
 
-        def cache(spec: AttentionSpec, before: Sequence[AttentionSpec]) -> Cache:
+        def cache(spec: AttentionSpec, before: Sequence[AttentionSpec]) -> Cache | Array:
+            if spec.is_plain:
+                shape, gap = (num_blocks, block_size, spec.head_dim), (stride - size([spec])) // 4
+                return Array(start + size(before), shape, np.float32, gap=gap)
             sizes = block_size, spec.num_kv_heads, spec.head_dim, stride
             return Cache(start + size(before), self._cache_format, *sizes)
 
@@ -151,7 +156,7 @@ class CpuMemoryOps(MemoryOps):
 
     def outside_graph(self, call: Callable[..., object], *tensors: Array) -> None:
         # Copies that own nothing, so that later calls of the recording can reuse the memory.
-        borrowed = [Array(x.address, x.shape, x.dtype) for x in tensors]
+        borrowed = [Array(x.address, x.shape, x.dtype, gap=x.gap) for x in tensors]
         self._device.call_on_host(partial(call, *borrowed))
 
     def synchronize(self) -> None:

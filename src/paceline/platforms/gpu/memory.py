@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -54,16 +55,16 @@ class GpuLayoutOps(MemoryOps):
         return x
 
     def cache_bytes_per_token(self, spec: AttentionSpec) -> int:
-        return 2 * spec.num_kv_heads * padded_dim(spec) * self._cache_dtype.itemsize
+        return math.prod(_block_shape(spec, 1)) * self._cache_dtype.itemsize
 
     def new_cache(self, spec: AttentionSpec, num_blocks: int, block_size: int) -> torch.Tensor:
-        shape = num_blocks, spec.num_kv_heads, 2, block_size, padded_dim(spec)
+        shape = num_blocks, *_block_shape(spec, block_size)
         return torch.empty(shape, dtype=self._cache_dtype, device=self.load_device)
 
     def new_overlaid_caches(
         self, bundles: Sequence[Sequence[AttentionSpec]], num_blocks: int, block_size: int
     ) -> list[list[torch.Tensor]]:
-        shapes = [[(x.num_kv_heads, 2, block_size, padded_dim(x)) for x in one] for one in bundles]
+        shapes = [[_block_shape(spec, block_size) for spec in bundle] for bundle in bundles]
         return overlaid(shapes, num_blocks, self._cache_dtype, self.load_device)
 
     def zeros(
@@ -76,6 +77,12 @@ class GpuLayoutOps(MemoryOps):
         words = self.upload(np.concatenate([indices.view(np.int32), values.view(np.int32)]))
         places, contents = words.split_with_sizes([2 * len(indices), len(values)])
         table.view(-1).index_copy_(0, places.view(torch.int64), contents.view(table.dtype))
+
+
+def _block_shape(spec: AttentionSpec, block_size: int) -> tuple[int, ...]:
+    if spec.is_plain:
+        return block_size, spec.head_dim
+    return spec.num_kv_heads, 2, block_size, padded_dim(spec)
 
 
 @functools.cache

@@ -42,7 +42,8 @@ class GpuModelOps(MemoryOps, GpuExpertOps, GpuSplitOps):
             batch.plan = library_attention.plan(batch)
         else:
             launcher, itemsize = self._launcher, self._dtype.itemsize
-            batch.plan = {spec: attention.plan(launcher, batch, spec, itemsize) for spec in specs}
+            dense = [spec for spec in specs if not spec.is_plain]
+            batch.plan = {spec: attention.plan(launcher, batch, spec, itemsize) for spec in dense}
         if (count := tables.num_block_tables) > 1:
             batch.split_by_table(tables.blocks.chunk(count), batch.slots.chunk(count))
         return batch

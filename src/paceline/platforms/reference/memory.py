@@ -1,5 +1,6 @@
 """Reference tensors: float32 and int32 torch tensors in host memory."""
 
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -78,16 +79,23 @@ class ReferenceMemoryOps(MemoryOps):
         return x
 
     def cache_bytes_per_token(self, spec: AttentionSpec) -> int:
-        return 2 * spec.num_kv_heads * spec.head_dim * 4
+        return 4 * math.prod(_slot_shape(spec))
 
     def new_cache(self, spec: AttentionSpec, num_blocks: int, block_size: int) -> torch.Tensor:
-        return torch.empty(num_blocks * block_size, 2, spec.num_kv_heads, spec.head_dim)
+        return self.new_overlaid_caches([[spec]], num_blocks, block_size)[0][0]
 
     def new_overlaid_caches(
         self, bundles: Sequence[Sequence[AttentionSpec]], num_blocks: int, block_size: int
     ) -> list[list[torch.Tensor]]:
-        shapes = [[(2, one.num_kv_heads, one.head_dim) for one in bundle] for bundle in bundles]
-        return overlaid(shapes, num_blocks * block_size, torch.float32, self.load_device)
+        shapes = [[_slot_shape(spec) for spec in bundle] for bundle in bundles]
+        caches = overlaid(shapes, num_blocks * block_size, torch.float32, self.load_device)
+        return [
+            [
+                cache.view(num_blocks, block_size, spec.head_dim) if spec.is_plain else cache
+                for spec, cache in zip(*pair, strict=True)
+            ]
+            for pair in zip(bundles, caches, strict=True)
+        ]
 
     def zeros(
         self, shape: tuple[int, ...], dtype: type[np.int32] | type[np.float32]
@@ -117,6 +125,10 @@ class ReferenceMemoryOps(MemoryOps):
 
     def close(self) -> None:
         """Reference tensors go with their last reference."""
+
+
+def _slot_shape(spec: AttentionSpec) -> tuple[int, ...]:
+    return (spec.head_dim,) if spec.is_plain else (2, spec.num_kv_heads, spec.head_dim)
 
 
 class _PeakTracker(TorchFunctionMode):
