@@ -98,15 +98,16 @@ LACKING = (
         "tool calls are parsed by the HTTP server, and the Python API returns their text",
         {"enable_auto_tool_choice": OFF, "tool_call_parser": EMPTY},
     ),
+    Lacking("paceline takes no embeddings", {"enable_prompt_embeds": OFF, "enable_mm_embeds": OFF}),
+    Lacking("mm_processor_kwargs sets how video is sampled", {"media_io_kwargs": EMPTY}),
     Lacking(
-        "paceline reads only text",
+        "paceline chooses how encoders run, and where their inputs are kept",
         {
-            "enable_prompt_embeds": OFF,
-            "limit_mm_per_prompt": HARMLESS,
-            "mm_processor_kwargs": EMPTY,
-            "mm_processor_cache_gb": HARMLESS,
-            "language_model_only": HARMLESS,
-            "allowed_local_media_path": HARMLESS,
+            "mm_encoder_tp_mode": HARMLESS,
+            "mm_encoder_attn_backend": HARMLESS,
+            "mm_processor_cache_type": HARMLESS,
+            "skip_mm_profiling": HARMLESS,
+            "interleave_mm_strings": HARMLESS,
         },
     ),
     Lacking(

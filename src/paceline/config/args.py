@@ -13,6 +13,7 @@ from paceline.compat.options import accept_or_refuse
 from paceline.config import (
     graphs,
     hardware,
+    media,
     option_types,
     parallel,
     pooler,
@@ -105,6 +106,30 @@ class EngineArgs(metaclass=_TakesVllmOptions):
     skip_tokenizer_init: bool = _option(False, "Load no tokenizer: token ids in and out.")
     chat_template: Text | None = _option(
         None, "A Jinja chat template, or its file, in place of the model's."
+    )
+
+    language_model_only: bool = _option(
+        False, "Load only the text model of a multimodal checkpoint, and refuse images and video."
+    )
+    limit_mm_per_prompt: dict[str, Any] | None = _option(
+        None,
+        'Most items of each kind in a prompt, such as {"image": 4, "video": 0}. Default: 999.',
+        media.read_limits,
+    )
+    mm_processor_kwargs: JsonObject | None = _option(
+        None, "Settings for resizing images and sampling video, such as max_pixels and fps."
+    )
+    mm_processor_cache_gb: Annotated[float, Meta(ge=0, le=2**20)] | None = _option(
+        None, "GiB of resized images kept for reuse. Default: 1/32 of the memory, and at most 4."
+    )
+    allowed_media_domains: list[str] | None = _option(
+        None,
+        "The only hosts that media is fetched from. One named in full may have a private address. "
+        "Default: *, any public host.",
+        media.read_domains,
+    )
+    allowed_local_media_path: str | None = _option(
+        None, "The folder that file:// URLs may lead into.", option_types.optional_text
     )
 
     generation_config: Text = _option(
@@ -286,6 +311,11 @@ class EngineArgs(metaclass=_TakesVllmOptions):
     @property
     def speculates(self) -> bool:
         return bool(speculation.combine(self))
+
+    def media_limit(self, kind: str) -> int:
+        """The most images or videos in one prompt."""
+        limits: dict[str, int] = self.limit_mm_per_prompt or {}
+        return 0 if self.language_model_only else limits.get(kind, media.DEFAULT_LIMIT)
 
     def __post_init__(self) -> None:
         with checks.of_options():
