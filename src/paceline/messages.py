@@ -211,6 +211,19 @@ class CacheGroup(Struct, frozen=True, array_like=True):
         return min(num_blocks, -(-behind // block_size) + 1 + -(-chunk // block_size))
 
 
+class MediaLimits(Struct, frozen=True, kw_only=True):
+    """What an engine's encoders take, and the store that keeps their rows."""
+
+    kinds: tuple[str, ...]
+    num_pages: int
+    page_size: int  # in rows
+    max_length: int  # of one item's span
+    max_frame_rows: int  # placeholders for one image, tile or frame
+    is_two_way: bool = False  # a span's tokens see each other, so no chunk may end inside one
+    # For cross-attention: each item has so many rows, which every token of its sequence reads.
+    context_rows: int = 0
+
+
 class EngineInfo(Struct, frozen=True, kw_only=True):
     """What an engine settled on at start-up."""
 
@@ -231,3 +244,5 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     attention_backend: str = ""
     cudagraph_mode: str = "NONE"  # after any downgrade
     plain_ops: list[str] = []  # those that have no kernel on this platform
+    media: MediaLimits | None = None
+    why_no_media: str = ""  # a sentence, if the model has an encoder that this engine does not run

@@ -70,6 +70,7 @@ class MicroBatcher:
         self._num_stages = num_stages
         self._known: dict[int, int] = {}  # by row: prompt tokens that have yet to run
         self._draws: dict[int, tuple[MicroBatch, int]] = {}  # by row: where it last drew
+        self._has_media: dict[int, bool] = {}  # by row; an image's tokens may see each other
 
     def split(self, plan: StepPlan) -> list[MicroBatch]:
         """Into at most one micro-batch for each stage, with about equally many tokens."""
@@ -78,6 +79,7 @@ class MicroBatcher:
         for new in plan.new_rows:
             self._known[new.row] = len(new.token_ids) - new.num_computed
             self._draws.pop(new.row, None)
+            self._has_media[new.row] = bool(new.media)
         batches = [MicroBatch(replace(plan, rows=[], counts=[], drafts=[], proposals=[]))]
         left, line = sum(plan.counts), 0
         room = -(-left // self._num_stages)
@@ -87,6 +89,7 @@ class MicroBatcher:
                     room = -(-left // (self._num_stages - len(batches)))
                     batches.append(MicroBatch(StepPlan(), seq, line))
                 can_cut = self._known[row] >= count and min(room, count - room) >= _LEAST_CHUNK
+                can_cut &= not self._has_media[row]
                 taken = room if can_cut else count
                 self._add(batches[-1], plan, seq, taken, is_rest=not can_cut)
                 count, room, left = count - taken, room - taken, left - taken

@@ -2,11 +2,11 @@
 
 import hashlib
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec.msgpack import encode
 
-from paceline.messages import AdapterSpec
+from paceline.messages import AdapterSpec, Media
 
 
 def root_hash(cache_salt: str | None, adapter: AdapterSpec | None = None) -> bytes:
@@ -16,16 +16,32 @@ def root_hash(cache_salt: str | None, adapter: AdapterSpec | None = None) -> byt
     return hashlib.blake2b(salt, digest_size=16, key=key, person=b"salt").digest()
 
 
+def media_marks(media: Sequence[Media], first: int, block_size: int) -> dict[int, bytes]:
+    """What sets apart the blocks in which items start, by their index from block `first`."""
+    marks: dict[int, bytes] = {}
+    for item in media:
+        index = item.start // block_size - first
+        marks[index] = marks.get(index, b"") + encode((item.start, item.length, item.digest))
+    return marks
+
+
 def block_hashes(
-    parent: bytes, token_ids: Sequence[int], block_size: int, lookahead: int = 0
+    parent: bytes,
+    token_ids: Sequence[int],
+    block_size: int,
+    lookahead: int = 0,
+    marks: Mapping[int, bytes] | None = None,
 ) -> list[bytes]:
-    """Names each full block, with all before it and the `lookahead` tokens after it.
+    """Names each full block, with its mark, all before it and the `lookahead` tokens after it.
 
     A collision would leak a prompt, hence BLAKE2.
     """
     data, hashes = struct.pack(f"{len(token_ids)}i", *token_ids), []
     step, span = 4 * block_size, 4 * (block_size + lookahead)
     for start in range(0, len(data) - span + 1, step):
-        parent = hashlib.blake2b(parent + data[start : start + span], digest_size=16).digest()
+        content = parent + data[start : start + span]
+        if marks:
+            content += marks.get(start // step, b"")
+        parent = hashlib.blake2b(content, digest_size=16).digest()
         hashes.append(parent)
     return hashes

@@ -22,10 +22,13 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Literal
 
+from msgspec.structs import replace
+
 from paceline.config.drafter import Speculation
 from paceline.engine.adapter_slots import AdapterSlots
 from paceline.engine.cache.manager import CacheManager, Prefix
 from paceline.engine.drafts import Drafts
+from paceline.engine.encoders import Encoders
 from paceline.engine.excerpts import Excerpts
 from paceline.engine.sequence import Sequence
 from paceline.exceptions import ModelLoadError
@@ -144,11 +147,15 @@ class Scheduler:
 
     def _forget_finished(self) -> None:
         self._cache = CacheManager(self._info, self._prefix_caching)
+        media = self._info.media
+        self._encoders = media and Encoders(media, self._info.max_num_batched_tokens)
         if self._excerpts:
             self._excerpts.forget()
 
     def schedule(self) -> Step | None:
         self._cache.begin_step()
+        if self._encoders:
+            self._encoders.begin_step()
         for sequence in self._prefilling:
             if sequence.row is not None:
                 self._cache.settle(sequence)
@@ -229,7 +236,7 @@ class Scheduler:
         if sequence.is_held or length == sequence.final_len:  # its last token may be on its way
             return
         owed = length - sequence.num_computed
-        if owed == 1 and length <= sequence.capacity:
+        if owed == 1 and length <= sequence.capacity and not sequence.num_unreached:
             count = 1
         elif not (count := count or self._find_room(now, sequence, owed)):
             return
@@ -259,14 +266,21 @@ class Scheduler:
         """Find blocks and budget, and return for how many tokens. A long prompt gets 0 for now."""
         if owed > 1 and not now.lets_in(sequence, owed):
             return 0
-        chunk = self._cache.longest_chunk(sequence, owed)
-        end = sequence.num_computed + min(chunk, now.budget)
-        if end > sequence.capacity and not self._grow(now, sequence, end):
+        start, chunk = sequence.num_computed, self._cache.longest_chunk(sequence, owed)
+        encoders = self._encoders if sequence.num_unreached else None
+        if encoders and not (chunk := encoders.longest_chunk(sequence, start, chunk, now.budget)):
             return 0
+        end = start + min(chunk, now.budget)
+        least = encoders.first_end(sequence) if encoders else start + 1
+        if end > sequence.capacity and not self._grow(now, sequence, end, least):
+            return 0
+        stop = min(end, sequence.capacity)
+        if encoders:
+            stop = encoders.take(sequence, stop, now.step.plan)
         if owed > 1 and self._cache.frees_blocks:
             self._prefilling.append(sequence)
         if chunk <= now.budget or end > sequence.capacity:
-            return min(end, sequence.capacity) - sequence.num_computed
+            return stop - start
         now.long_prompts.append((sequence, now.budget - now.budget // 2))
         now.budget //= 2
         return 0
@@ -286,18 +300,18 @@ class Scheduler:
         plan.proposals.append(sequence.num_proposed)
         return count
 
-    def _grow(self, now: _Round, sequence: Sequence, length: int) -> bool:
-        """Find room for `length` tokens, or at least for one more. Returns whether it still runs.
+    def _grow(self, now: _Round, sequence: Sequence, length: int, least: int) -> bool:
+        """Find room for `length` tokens, or at least for `least`. Returns whether it still runs.
 
         If there is none, it preempts the last in order, which in the end is the sequence itself.
         """
-        while not self._cache.extend(sequence, length, now.step.plan):
-            if sequence.capacity > sequence.num_computed:
-                break
-            self._preempt(now, self._running[-1])
-            if sequence.row is None:
-                return False
-        return True
+        while sequence.row is not None:
+            has_grown = self._cache.extend(sequence, length, now.step.plan)
+            if sequence.capacity >= least:
+                return True
+            if not has_grown:
+                self._preempt(now, self._running[-1])
+        return False
 
     def _preempt(self, now: _Round, victim: Sequence) -> None:
         self._stop_running(victim)
@@ -329,7 +343,12 @@ class Scheduler:
             return "passed"
         prefix = self._cache.find_prefix(sequence)
         owed = len(sequence.token_ids) - prefix.num_tokens
-        if prefix.is_growing or not now.lets_in(sequence, owed):
+        encoders = self._encoders if sequence.num_unreached else None
+        if (
+            prefix.is_growing
+            or not now.lets_in(sequence, owed)
+            or (encoders and not encoders.lets_start(sequence, prefix.num_tokens, now.budget))
+        ):
             now.num_passed += 1
             return "passed" if now.num_passed < _MAX_PASSED else "blocked"
         if not self._make_room(now, sequence, prefix):
@@ -415,6 +434,8 @@ class Scheduler:
         assert sequence.row is not None
         _remove(self._running, sequence)
         self._cache.release(sequence)
+        if self._encoders:
+            self._encoders.release(sequence)
         self._free_rows.append(sequence.row)
         if sequence.adapter_slot != NO_ADAPTER:
             self._slots.release(sequence.adapter_slot)
@@ -443,6 +464,7 @@ def _new_row(sequence: Sequence) -> NewRow:
         sampling=sequence.request.sampling,
         adapter_slot=sequence.adapter_slot,
         pooling=sequence.request.pooling,
+        media=tuple(replace(item, data=b"") for item in sequence.request.media),
     )
 
 

@@ -2,7 +2,7 @@
 
 from functools import cached_property
 
-from paceline.engine.hashes import block_hashes, root_hash
+from paceline.engine.hashes import block_hashes, media_marks, root_hash
 from paceline.messages import EngineRequest, FirstTokenInfo, RequestUpdate
 from paceline.worker.protocol import NO_ADAPTER
 
@@ -27,6 +27,7 @@ class Sequence:
         self.overtaken_until: int | None = None
         # A better priority may take its place once it has more tokens than this.
         self.protected_until = 0
+        self.num_unreached = len(request.media)  # its last items, which it has yet to hold
         self._lookahead = lookahead
         self._hashes: list[bytes] = []
 
@@ -73,7 +74,9 @@ class Sequence:
         if num_blocks > done:
             parent = self._hashes[-1] if done else self.owner
             tokens = self.token_ids[done * block_size : num_blocks * block_size + ahead]
-            self._hashes += block_hashes(parent, tokens, block_size, ahead)
+            media = self.request.media
+            marks = media_marks(media, done, block_size) if media else None
+            self._hashes += block_hashes(parent, tokens, block_size, ahead, marks)
         return self._hashes
 
     def append(self, token_id: int) -> RequestUpdate:

@@ -198,6 +198,7 @@ class Batch:
     table: int = 0  # the block table that `slots` and the leading rows of `tables.blocks` are for
     by_table: Sequence["Batch"] = ()  # with several block tables, the batch as each one sees it
     states: StateMemory | None = None  # only with recurrent layers
+    media: Any = None  # only with an encoder: `MediaFeed.inputs`
 
     def split_by_table(self, blocks: Sequence[Tensor], slots: Sequence[Tensor]) -> None:
         """Fill `by_table`, from each table's part of `tables.blocks` and its slots."""

@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 from msgspec import Struct
 
-from paceline.messages import PoolingSpec, SamplingSpec, TokenScores
+from paceline.messages import Media, PoolingSpec, SamplingSpec, TokenScores
 
 NO_ADAPTER = -1
 
@@ -20,6 +20,7 @@ class NewRow(Struct):
     sampling: SamplingSpec
     adapter_slot: int = NO_ADAPTER
     pooling: PoolingSpec | None = None
+    media: tuple[Media, ...] = ()  # without their data
 
 
 class NewBlocks(Struct, array_like=True, gc=False):
@@ -39,6 +40,24 @@ class StateMove(Struct, array_like=True, gc=False):
     target: int
 
 
+class Encode(Struct, array_like=True):
+    """An item to encode before the forward pass. Its rows fill these pages of the media store."""
+
+    item: Media
+    pages: tuple[int, ...]
+
+
+class HeldMedia(Struct, array_like=True, gc=False):
+    """Where a row finds one of its items, from the first step that reads it.
+
+    It still holds after a `NewRow` that only draws again.
+    """
+
+    row: int
+    index: int  # in `NewRow.media`
+    pages: tuple[int, ...]
+
+
 class StepPlan(Struct):
     """Only changes are sent, so a plan does not grow with its sequences' contexts."""
 
@@ -52,6 +71,8 @@ class StepPlan(Struct):
     state_moves: list[StateMove] = []  # only with recurrent layers; of new rows too
     # By row: part of an earlier reply to draft from, until the next one. A new row has none.
     excerpts: dict[int, list[int]] = {}
+    encode: list[Encode] = []
+    held_media: list[HeldMedia] = []
 
     @property
     def is_uniform(self) -> bool:

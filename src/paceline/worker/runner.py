@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Protocol
+from typing import Any, Protocol
 
 from paceline.messages import TokenMask
 from paceline.models.interface import Model
@@ -13,6 +13,17 @@ from paceline.platforms.tensors import Batch, BatchShape, LayerCache, StateMemor
 from paceline.worker.graphs import GraphDispatcher
 from paceline.worker.protocol import NO_ADAPTER, PendingResult, StepPlan
 from paceline.worker.rows import RowWriter
+
+
+class MediaFeed(Protocol):
+    """Runs a model's encoder into the media store, and tells the model where its rows are."""
+
+    inputs: Any  # for `Batch.media`. A graph records it as it is in the steps that graphs can run.
+
+    def apply(self, plan: StepPlan) -> bool:
+        """Launch the plan's encodes. Returns whether its forward pass must run outside graphs."""
+
+    def clear(self) -> None: ...
 
 
 class Passes:
@@ -26,6 +37,7 @@ class Passes:
         caches: list[LayerCache],
         states: StateMemory | None,
         sizes: GraphSizes,
+        media: MediaFeed | None = None,
     ) -> None:
         tables, specs = rows.tables, list(dict.fromkeys(model.attention_specs))
 
@@ -33,6 +45,8 @@ class Passes:
         def gather(shape: BatchShape) -> Batch:
             batch = ops.gather_inputs(tables, shape, specs)
             batch.states = states
+            if media is not None:
+                batch.media = media.inputs
             return batch
 
         def last_hidden(shape: BatchShape) -> Tensor:
@@ -77,12 +91,18 @@ class Runner:
         output: Output,
         adapted: AdaptedDecoder | None = None,
         states: StateMemory | None = None,
+        media: MediaFeed | None = None,
     ) -> None:
         """`adapted` runs the steps in which a sequence has an adapter, so others pay nothing."""
         self.output, self._rows, self._adapted = output, rows, adapted
-        self._states, shared = states, (rows, caches, states, sizes)
-        self._base = Passes(ops, model, *shared)
-        self._with_adapters = Passes(ops, adapted, *shared) if adapted else self._base
+        self._states, self._media = states, media
+
+        def passes(sizes: GraphSizes) -> list[Passes]:
+            """Without adapters, and then with them."""
+            models = [model, adapted] if adapted else [model]
+            return [Passes(ops, one, rows, caches, states, sizes, media) for one in models]
+
+        self._passes, self._eager_passes = passes(sizes), passes(GraphSizes())
         self._row_slots = [NO_ADAPTER] * rows.num_rows
         self._assigned: tuple[list[int], list[int]] | None = None  # as the device has them
 
@@ -92,7 +112,8 @@ class Runner:
         if plan.state_moves and self._states is not None:  # a pipeline stage may have no state
             self._rows.write_moves(self._states.blocks, plan.state_moves)
         has_adapters = self._adapted is not None and self._assign_slots(self._adapted, plan)
-        self.output.forward(plan, self._with_adapters if has_adapters else self._base)
+        is_eager = self._media is not None and self._media.apply(plan)
+        self.output.forward(plan, (self._eager_passes if is_eager else self._passes)[has_adapters])
 
     def sample(self, masks: dict[int, TokenMask] | None = None) -> PendingResult:
         return self.output.finish(masks)
@@ -100,6 +121,8 @@ class Runner:
     def clear(self) -> None:
         self._rows.clear()
         self.output.clear()
+        if self._media is not None:
+            self._media.clear()
 
     def _assign_slots(self, adapted: AdaptedDecoder, plan: StepPlan) -> bool:
         """Tell the device each token's LoRA slot. Returns whether any token has one."""
