@@ -41,4 +41,16 @@ class EngineAsleepError(PacelineError, RuntimeError):
     """The engine takes no requests between `sleep` and `wake_up`."""
 
 
+class EnginePausedError(PacelineError, RuntimeError):
+    """After `pause_generation` in the mode abort or wait, the engine takes no requests."""
+
+
+class WeightsMissingError(PacelineError, RuntimeError):
+    """The engine lacks its current weights, and serves nothing until an update brings them."""
+
+
+class WeightUpdateError(PacelineError, RuntimeError):
+    """An update was cut short, or a call came out of order. Nothing of it has been served."""
+
+
 VLLMValidationError = ValidationError

@@ -10,6 +10,7 @@ from paceline.models.layers.vocabulary import HEAD
 from paceline.models.loading.checkpoint import Naming
 from paceline.models.loading.formats import WeightFormat
 from paceline.models.loading.loader import Loader
+from paceline.models.loading.manifest import Manifest
 from paceline.ops.recurrent import StateColumn, plan_states
 from paceline.platforms.tensors import AttentionSpec, Batch, LayerCache, StateSpec
 
@@ -55,9 +56,10 @@ class Network(Module):
         self._group = loader.ops.shards if self.shard.place.num_shards > 1 else None
         checkpoint, loader = loader.checkpoint, replace(loader, transposed=self.naming.transposed)
         checkpoint.use_names(self.naming)
-        checkpoint.pass_over(*(f"{name}." for name in self._held_elsewhere()))
+        checkpoint.pass_over(*(elsewhere := [f"{name}." for name in self._held_elsewhere()]))
+        checkpoint.manifests.append(manifest := Manifest(loader, self.naming, elsewhere))
         for weight in self.find(Weight):
-            weight.load(loader)
+            manifest.load(weight, checkpoint)
         if self.shard.place.shard == 0:  # the others would repeat its warning
             checkpoint.finish()
 

@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar
 from paceline.config import ModelConfig
 from paceline.models.loading.formats import WeightFormat
 from paceline.models.loading.loader import Loader
+from paceline.models.loading.manifest import Form
 from paceline.models.loading.shard import WHOLE, Shard
 from paceline.platforms.collectives import Group
 from paceline.platforms.ops import Ops
@@ -105,6 +106,14 @@ class Weight:
     def load(self, loader: Loader) -> None:
         """Set `packed`. A later call writes to the same addresses, so that graphs stay valid."""
         raise NotImplementedError
+
+    def other_forms(self, loaded: Form) -> list[Form]:
+        """Other sets of tensors that `load` can read in place of those that it has `loaded`."""
+        return []
+
+    def tied_modules(self) -> tuple[str, ...]:
+        """Names of one and the same module, if it has several."""
+        return ()
 
     def least_bits(self, weight_format: WeightFormat, float_bits: int) -> float:
         """What it will take in memory, where a float takes `float_bits`."""

@@ -1,5 +1,6 @@
 """A mixture of experts, with the shared expert and the latent projections that it may have."""
 
+import itertools
 from typing import Any
 
 from paceline.models.layers.base import Forward, Layer, Scope
@@ -8,6 +9,7 @@ from paceline.models.layers.router import Router
 from paceline.models.layers.weights import MatrixWeight, Norm, unsplit
 from paceline.models.loading.formats import WeightFormat
 from paceline.models.loading.loader import Loader
+from paceline.models.loading.manifest import Expected, Form
 from paceline.models.loading.shard import Cut
 from paceline.platforms.expert_dispatch import choose_method
 from paceline.platforms.mixture import Mixture, Routed
@@ -119,6 +121,27 @@ class Experts(MatrixWeight, Layer):
         # A quantizer can leave out an expert that its samples never reached.
         ups, downs = (loader.in_one_format(f"{at}.experts", each) for each in (ups, downs))
         return Mixture(self.router.read(loader), ups, downs, self.activation)
+
+    def other_forms(self, loaded: Form) -> list[Form]:
+        """Checkpoints mostly keep each expert apart, and transformers stacks them in memory."""
+        [at], count, parts = self.sources, self.router.count, 1 + is_gated(self.activation)
+        layouts: list[Form] = []
+        for *ups, down in dict.fromkeys([self._stacked, _STACKS]):
+            up = Expected((count, parts // len(ups) * self.inner, self.width))
+            stacks = dict.fromkeys(ups, up) | {down: Expected((count, self.width, self.inner))}
+            layouts.append({f"{at}.{name}": one for name, one in stacks.items()})
+        if self._separate is not None:
+            *ups, down = self._separate
+            each = dict.fromkeys(ups, Expected((self.inner, self.width)))
+            each[down] = Expected((self.width, self.inner))
+            names = itertools.product(self.held, each)
+            layouts.append({f"{at}.experts.{i}.{name}.weight": each[name] for i, name in names})
+        # Quantized experts have none of these layouts, and so no other.
+        own = next((one for one in layouts if one.items() <= loaded.items()), None)
+        if own is None:
+            return []
+        rest = {name: one for name, one in loaded.items() if name not in own}
+        return [rest | one for one in layouts if one is not own]
 
     def _read_stacked_ups(self, loader: Loader, names: list[str]) -> list[Weights]:
         parts = (1 + is_gated(self.activation)) // len(names)  # in each tensor

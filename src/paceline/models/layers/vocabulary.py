@@ -65,11 +65,15 @@ class Vocabulary(MatrixWeight):
                     f"The new {name} differs from {twin.sources[0]}, whose memory it shares. "
                     "Start a new engine."
                 )
+            self._tied_to = twin._tied_to = ""  # the checkpoint has two matrices after all
         self._pack(loader.ops, loader.vocabulary(name, self._shape, self._own, self._num_rows))
         if len(self._runs) > 1 and self._row_of_token is None:
             rows = np.full(self._shape[0], self._num_rows - 1, np.int32)
             rows[as_slice(self._own)] = np.arange(len(self._own))
             self._row_of_token = loader.ops.upload(rows)
+
+    def tied_modules(self) -> tuple[str, ...]:
+        return (*self.sources, self._tied_to) if self._tied_to else ()
 
     def _stored_name(self, loader: Loader) -> str:
         """If neither of a tied pair is stored, as with dummy weights, both are the embedding."""

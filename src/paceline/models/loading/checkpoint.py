@@ -8,7 +8,8 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from functools import cached_property
+from typing import TYPE_CHECKING, TypeAlias
 
 import torch
 
@@ -16,6 +17,9 @@ from paceline.config import EngineArgs, ModelConfig
 from paceline.config.files import ModelFiles
 from paceline.exceptions import ModelLoadError
 from paceline.models.loading.weight_files import TensorEntry, list_tensors
+
+if TYPE_CHECKING:
+    from paceline.models.loading.manifest import Manifest
 
 logger = logging.getLogger(__name__)
 
@@ -40,12 +44,20 @@ class Naming:
             stored = re.sub(pattern, replacement, stored)
         return stored
 
+    def is_unused(self, declared: str) -> bool:
+        return declared.endswith(_NEVER_NEEDED) or any(part in declared for part in self.foreign)
+
 
 class Checkpoint(ABC):
     """The methods that keep track of unread tensors do nothing where none are stored."""
 
     dtype: str  # of most of the weights that are not quantized
     is_random = False
+
+    @cached_property
+    def manifests(self) -> "list[Manifest]":
+        """One for each network that has loaded from it, in that order."""
+        return []
 
     def use_names(self, naming: Naming) -> None:  # noqa: B027
         """From now on, know each tensor by its declared name."""
@@ -102,11 +114,7 @@ class StoredCheckpoint(Checkpoint):
     def use_names(self, naming: Naming) -> None:
         self._stored_names = {naming.declared(name): name for name in self._stored}
         self._tensors = {new: self._stored[old] for new, old in self._stored_names.items()}
-        self._unread = {
-            name
-            for name in self._tensors
-            if not name.endswith(_NEVER_NEEDED) and not any(x in name for x in naming.foreign)
-        }
+        self._unread = {name for name in self._tensors if not naming.is_unused(name)}
         self._size = self._size_unread = sum(map(self._size_of, self._unread))
 
     def __contains__(self, name: str) -> bool:

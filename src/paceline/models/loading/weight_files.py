@@ -38,6 +38,11 @@ class TensorEntry(NamedTuple):
     read: Callable[..., torch.Tensor]  # given a slice of each leading axis, it reads only those
 
 
+def type_name(dtype: torch.dtype) -> str:
+    """As safetensors names it."""
+    return _TYPE_NAMES.get(dtype, str(dtype))
+
+
 def list_tensors(files: ModelFiles, load_format: str = "auto") -> dict[str, TensorEntry]:
     if paths := find_weight_files(files, load_format):
         return {key: entry for path in paths for key, entry in list_file(path).items()}
@@ -85,9 +90,7 @@ def _list_pickle(path: Path) -> dict[str, TensorEntry]:
     if not isinstance(content, dict):
         raise pickle.UnpicklingError
     return {
-        name: TensorEntry(
-            path, _TYPE_NAMES.get(one.dtype, str(one.dtype)), tuple(one.shape), partial(_part, one)
-        )
+        name: TensorEntry(path, type_name(one.dtype), tuple(one.shape), partial(_part, one))
         for name, one in content.items()
         if isinstance(name, str) and isinstance(one, torch.Tensor)
     }

@@ -1,0 +1,107 @@
+"""`Manifest`: which tensors each weight of a network read, so that updates can find it by name."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple, Protocol, TypeAlias
+
+import torch
+
+from paceline.models.loading.checkpoint import FLOATS, Checkpoint, Naming, Window
+from paceline.models.loading.loader import Loader
+
+
+class Expected(NamedTuple):
+    shape: tuple[int, ...]
+    types: Sequence[str] = FLOATS  # by their names in safetensors
+
+
+Form: TypeAlias = dict[str, Expected]  # tensors, by declared name, that make one weight together
+
+
+class Loadable(Protocol):
+    """The part of `Weight` that loading needs."""
+
+    def load(self, loader: Loader) -> None: ...
+
+    def other_forms(self, loaded: Form) -> list[Form]: ...
+
+    def tied_modules(self) -> tuple[str, ...]: ...
+
+
+class Manifest:
+    """It outlives the checkpoint, and holds nothing of it."""
+
+    def __init__(self, loader: Loader, naming: Naming, elsewhere: Sequence[str]) -> None:
+        self.naming, self.device = naming, loader.ops.load_device
+        self.forms: dict[Loadable, Form] = {}
+        self.ignored: set[str] = set()  # names that a checkpoint may have, and nothing reads
+        self.elsewhere = list(elsewhere)  # prefixes of the names that other ranks read
+        self._loader = replace(loader, checkpoint=TensorsAtHand({}))
+
+    def load(self, weight: Loadable, checkpoint: Checkpoint) -> None:
+        """Load a weight, and note what it reads."""
+        noting = _Noting(checkpoint, self)
+        self.reload(weight, noting)
+        self.forms[weight] = noting.form
+
+    def reload(self, weight: Loadable, checkpoint: Checkpoint) -> None:
+        weight.load(replace(self._loader, checkpoint=checkpoint))
+
+
+class TensorsAtHand(Checkpoint):
+    """Whole tensors in memory, whose shapes and types the caller has checked."""
+
+    dtype = "float32"
+
+    def __init__(self, tensors: dict[str, torch.Tensor]) -> None:
+        self._tensors = tensors
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        return tuple(self._tensors[name].shape) if name in self._tensors else None
+
+    def read(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        device: torch.device,
+        types: Sequence[str] = FLOATS,
+        window: Window = (),
+    ) -> torch.Tensor:
+        return self._tensors[name][window].to(device)
+
+
+class _Noting(Checkpoint):
+    def __init__(self, checkpoint: Checkpoint, manifest: Manifest) -> None:
+        self.dtype, self.is_random = checkpoint.dtype, checkpoint.is_random
+        self.form: Form = {}
+        self._checkpoint, self._manifest = checkpoint, manifest
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._checkpoint
+
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        return self._checkpoint.shape_of(name)
+
+    def read(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        device: torch.device,
+        types: Sequence[str] = FLOATS,
+        window: Window = (),
+    ) -> torch.Tensor:
+        tensor = self._checkpoint.read(name, shape, device, types, window)
+        self.form[name] = Expected(shape, types)
+        return tensor
+
+    def ignore(self, name: str) -> None:
+        if name in self._checkpoint:
+            self._manifest.ignored.add(name)
+        self._checkpoint.ignore(name)
+
+    def pass_over(self, *prefixes: str) -> None:
+        self._manifest.elsewhere += prefixes
+        self._checkpoint.pass_over(*prefixes)
