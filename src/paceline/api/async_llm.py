@@ -14,6 +14,7 @@ from paceline.messages import AdapterSpec, EngineStats
 from paceline.outputs import EmbeddingRequestOutput, RequestOutput, ScoringRequestOutput
 from paceline.pooling_params import PoolingParams
 from paceline.replicas import wire
+from paceline.replicas.engine_process import Spares
 from paceline.replicas.grammar_checks import GrammarChecks
 from paceline.replicas.replica import ReplicaStatus
 from paceline.replicas.replica_set import ReplicaSet
@@ -38,15 +39,20 @@ _FEW_OUTPUTS = 32
 class AsyncLLM:
     """Use it from one event loop at a time. Only `shutdown` may be called from elsewhere."""
 
-    def __init__(self, engine_args: EngineArgs) -> None:
-        """Blocks until the engine is ready. It needs no running loop."""
+    def __init__(
+        self, engine_args: EngineArgs, *, spares: Spares | None = None, label: str = ""
+    ) -> None:
+        """Blocks until the engine is ready. It needs no running loop.
+
+        A server of several models gives `spares`, and a `label` for lines in the log.
+        """
         self.args = checked_copy(engine_args)
-        self._replica_set = replica_set = ReplicaSet(self.args)
+        self._replica_set = replica_set = ReplicaSet(self.args, spares, label)
         try:
             replica_set.launch()
             self._text = model = ModelText.load(self.args)  # while the children import torch
             self.info = replica_set.wait_until_ready()
-            self._front = FrontEnd(self.args, model, self.info)
+            self._front = FrontEnd(self.args, model, self.info, label)
         except BaseException:
             replica_set.shutdown(grace_s=0)
             raise
@@ -279,6 +285,14 @@ class AsyncLLM:
         """Load the model again, once both tags have been named. If that fails, it stays asleep."""
         check_tags(tags)
         await self._replica_set.wake_up(tags, self._text)
+
+    async def unload(self) -> None:
+        """End the engine's processes once its requests have ended. The tokenizer stays usable."""
+        await self._replica_set.unload()
+
+    async def reload(self) -> None:
+        """After `unload`, load the model's files again. If that fails, it stays unloaded."""
+        await self._replica_set.reload(self._text)
 
     async def is_sleeping(self) -> bool:
         return bool(self.sleep_level)

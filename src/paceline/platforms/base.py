@@ -11,6 +11,7 @@ from paceline.config import EngineArgs
 from paceline.exceptions import ConfigError
 from paceline.platforms.ops import Ops
 from paceline.platforms.tensors import AttentionSpec
+from paceline.process.host import HostMemory
 
 
 class Feature(Enum):
@@ -104,6 +105,10 @@ class Platform(ABC):
         """Whether `platform="auto"` should choose this plugin over the built-in platforms."""
         return False
 
+    @classmethod  # noqa: B027
+    def preload(cls) -> None:
+        """In a spare process: do the part of a start that needs no model, and no device memory."""
+
     @abstractmethod
     def describe(self) -> str:
         """The device in a few words, for the start-up log."""
@@ -115,6 +120,10 @@ class Platform(ABC):
     def device_count(self) -> int | None:
         """How many workers this machine has devices for. None: they share the host."""
         return None
+
+    def divisible_memory(self) -> int | None:
+        """The bytes that engines in several processes can divide. None: one takes the device."""
+        return HostMemory().usage().total if self.device_count() is None else None
 
     def use_device(self, index: int) -> None:  # noqa: B027
         """Make `create_ops` open this machine's `index`-th visible device. Call it first."""

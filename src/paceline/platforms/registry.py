@@ -74,6 +74,13 @@ def select_platform(name: str, device_index: int | None = None) -> Platform:
     return platform
 
 
+def preload_platform(name: str) -> None:
+    """Import a built-in platform's code ahead of need. This opens no device."""
+    if entry := _BUILT_IN.get(detect_platform() if name == "auto" else name):
+        module, class_name = entry.path.split(":")
+        getattr(import_module(f"paceline.platforms.{module}"), class_name).preload()
+
+
 def platform_names() -> list[str]:
     return list(dict.fromkeys([*_BUILT_IN, *plugins.find_plugins(plugins.PLATFORMS)]))
 

@@ -3,11 +3,12 @@
 import gc
 import logging
 from contextlib import ExitStack, suppress
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from paceline.exceptions import EngineDeadError, PacelineError
 from paceline.process import Channel, run_child
-from paceline.process.heap import import_torch
+from paceline.process.heap import collector_paused, import_torch
 from paceline.process.payloads import decode_options
 from paceline.replicas import wire
 from paceline.replicas.model_version import start_engine
@@ -94,6 +95,17 @@ def _serve(parent: Channel[wire.Command], cleanup: ExitStack) -> None:
         pass
 
 
+def _import_engine(platforms: tuple[str, ...]) -> None:
+    """What fails here is left to fail again, for a model that needs it."""
+    with collector_paused(), suppress(Exception):
+        import_module("paceline.engine.core")
+        import_module("paceline.worker.worker")
+        from paceline.platforms.registry import preload_platform
+
+        for name in platforms:
+            preload_platform(name)
+
+
 def _failure(error: Exception) -> wire.Failed:
     message = str(error)
     if not isinstance(error, PacelineError):
@@ -102,11 +114,13 @@ def _failure(error: Exception) -> wire.Failed:
     return wire.Failed.of(error, message)
 
 
-def main(parent: Channel[wire.Command], needs_torch: str) -> int:
+def main(parent: Channel[wire.Command], needs_torch: str, *platforms: str) -> int:
     cleanup, status = ExitStack(), 0
     try:
         if int(needs_torch):
             import_torch()  # while the parent asks the hub for the model's commit
+        if platforms:
+            _import_engine(platforms)
         _serve(parent, cleanup)
     except Exception as error:
         status = 1

@@ -13,14 +13,13 @@ from paceline.config.checkpoint_files import Fingerprint
 from paceline.config.parallel import num_ranks
 from paceline.exceptions import EngineAsleepError, EngineDeadError, ModelChangedError
 from paceline.messages import EngineInfo, EngineRequest, EngineStats, RequestUpdate
-from paceline.process import EXIT_GRACE_S, ProcessContext
+from paceline.process import EXIT_GRACE_S
 from paceline.replicas import wire
 from paceline.replicas.engine_process import EngineProcess
 from paceline.replicas.in_flight import InFlight, RestartBudget
 from paceline.replicas.model_version import args_for_restart
 from paceline.replicas.sleep import ASLEEP
 from paceline.replicas.watchdog import Watchdog
-from paceline.requests.front_end import has_local_worker
 from paceline.requests.request import Request
 
 logger = logging.getLogger(__name__)
@@ -39,6 +38,10 @@ class ReplicaStatus(NamedTuple):
 
 
 class Owner(Protocol):
+    label: str  # what its lines in the log begin with
+
+    def new_process(self) -> EngineProcess: ...
+
     def on_step(self, replica: "Replica", updates: list[RequestUpdate]) -> None: ...
 
     def on_ready(self, replica: "Replica") -> None:
@@ -89,9 +92,8 @@ class Replica:
         self._failure: str | None = None  # why it is leaving, if it said so or was told to
         self._files_differ = False  # whether the last start found other files
         self._start_at = self._backoff_s = 0.0
-        self._context = ProcessContext.now()
         self._started = time.monotonic()
-        self._process: EngineProcess | None = EngineProcess(self._context, has_local_worker(args))
+        self._process: EngineProcess | None = owner.new_process()
 
     def load(self) -> None:
         """Have the first process load the model that `args` name by now."""
@@ -326,7 +328,7 @@ class Replica:
         assert self._loop is not None
         with self._starting:
             if not self._is_closed:
-                self._process = EngineProcess(self._context, has_local_worker(self.args))
+                self._process = self._owner.new_process()
                 self._process.load(self.args, self.index, self.files)
                 self._process.channel.join_loop(self._loop, self._read)
                 self._watchdog = self._new_watchdog(2 * self._start_s)
@@ -377,7 +379,7 @@ class Replica:
 
     def _log(self, level: int, message: str) -> None:
         name = f"Replica {self.index}: " if self.args.data_parallel_size > 1 else ""
-        logger.log(level, "%s%s", name, message)
+        logger.log(level, "%s%s%s", self._owner.label, name, message)
 
 
 def _fail(pending: _Pending, error: Exception) -> None:

@@ -13,15 +13,16 @@ from msgspec.structs import replace
 
 from paceline.config import EngineArgs
 from paceline.config.commits import pin_commits
-from paceline.exceptions import EngineDeadError, PacelineError
+from paceline.exceptions import EngineDeadError, ModelChangedError, PacelineError
 from paceline.messages import EngineInfo, RequestUpdate
-from paceline.process import EXIT_GRACE_S
+from paceline.process import EXIT_GRACE_S, ProcessContext
 from paceline.replicas import wire
+from paceline.replicas.engine_process import EngineProcess, Spares
 from paceline.replicas.model_version import ModelVersion, require_same_files
 from paceline.replicas.replica import Replica
 from paceline.replicas.router import Router
 from paceline.replicas.sleep import Sleep
-from paceline.requests.front_end import ModelText
+from paceline.requests.front_end import ModelText, has_local_worker
 from paceline.requests.request import POISON_REQUEST, Request
 from paceline.requests.stream import Waker
 from paceline.requests.tracker import Tracker
@@ -38,11 +39,14 @@ class ReplicaSet:
 
     tracker: Tracker  # the caller sets it, once the engines are ready
 
-    def __init__(self, args: EngineArgs) -> None:
+    def __init__(self, args: EngineArgs, spares: Spares | None = None, label: str = "") -> None:
+        self.label = label
         self.replicas: list[Replica] = []
         self.wakers: dict[Request, Waker] = {}  # of the open requests
         self.sleep = Sleep()
         self._args = args
+        self._spares = spares
+        self._context = ProcessContext.now()
         self._owner_pid = os.getpid()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._failure: str | None = None
@@ -168,6 +172,14 @@ class ReplicaSet:
             # The original is kept here, and with a traceback it would keep the `AsyncLLM` alive.
             raise copy.copy(error)
 
+    async def unload(self) -> None:
+        if reason := self.why_not_restart():
+            raise ModelChangedError(f"The model is not unloaded: {reason}")
+        await self.fall_asleep(2, "wait")
+
+    async def reload(self, text: ModelText) -> None:
+        await self.wake_up(None, text)
+
     def shutdown(self, grace_s: float = EXIT_GRACE_S, *, is_finalizer: bool = False) -> None:
         """Any thread may call this. A finalizer can run in the middle of the loop's own work."""
         if os.getpid() != self._owner_pid:  # a forked copy, on its way out
@@ -181,6 +193,12 @@ class ReplicaSet:
                 loop.call_soon_threadsafe(self._end_requests)
                 return
         self._end_requests()
+
+    def new_process(self) -> EngineProcess:
+        needs_torch = has_local_worker(self._args)
+        if self._spares is not None:
+            return self._spares.take(needs_torch)
+        return EngineProcess(self._context, needs_torch)
 
     def on_step(self, replica: Replica, updates: list[RequestUpdate]) -> None:
         ready, stopped = self.tracker.record(updates, replica.stats, replica.index)
@@ -276,7 +294,7 @@ class ReplicaSet:
     def _fail(self, message: str) -> None:
         if self._failure is None:
             self._failure = message
-            logger.error("%s", message)
+            logger.error("%s%s", self.label, message)
         self.shutdown()
 
     def _end_requests(self) -> None:

@@ -93,7 +93,9 @@ class ModelText:
 
 
 class FrontEnd:
-    def __init__(self, args: EngineArgs, model: ModelText, info: EngineInfo) -> None:
+    def __init__(
+        self, args: EngineArgs, model: ModelText, info: EngineInfo, label: str = ""
+    ) -> None:
         if args.seed is None:  # with a fixed one, two servers would give the same "random" samples
             args.seed = fresh_seed()
         self.prompts = PromptReader(model.tokenizer, model.vocab_size, info.max_model_len)
@@ -112,7 +114,8 @@ class FrontEnd:
             self._pooling = PoolingAdmission(args, model.pooling, self.prompts, info.max_model_len)
         self.tracker = Tracker()
         if not args.disable_log_stats:
-            self.tracker.observers.append(StatsLog(info.num_blocks * args.data_parallel_size))
+            num_blocks = info.num_blocks * args.data_parallel_size
+            self.tracker.observers.append(StatsLog(num_blocks, label=label))
 
     def require(self, task: str) -> None:
         if task not in self.tasks:

@@ -11,7 +11,8 @@ logger = logging.getLogger(__name__)
 
 
 class StatsLog:
-    def __init__(self, num_blocks: int, interval_s: float = 10.0) -> None:
+    def __init__(self, num_blocks: int, interval_s: float = 10.0, label: str = "") -> None:
+        self._label = label
         self._num_blocks = num_blocks
         self._interval_s = interval_s
         self._last_step = -math.inf
@@ -31,8 +32,9 @@ class StatsLog:
         if elapsed > self._interval_s:
             stats = sum(latest.values(), EngineStats())
             logger.info(
-                "%.0f prompt tok/s, %.0f output tok/s; %d running, %d waiting, %d finished; "
+                "%s%.0f prompt tok/s, %.0f output tok/s; %d running, %d waiting, %d finished; "
                 "KV cache %.1f%% in use%s",
+                self._label,
                 self._prompt_tokens / elapsed,
                 self._generated_tokens / elapsed,
                 stats.num_running,

@@ -1,7 +1,7 @@
 """The LoRA adapters that a server offers as models."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from paceline.api.async_llm import AsyncLLM
 from paceline.lora.request import LoRARequest
@@ -13,6 +13,7 @@ class ServedAdapters:
     def __init__(self, engine: AsyncLLM, base_names: Sequence[str]) -> None:
         self._engine = engine
         self._base_names = base_names
+        self.is_taken: Callable[[str], bool] = lambda name: False  # by another model of the server
         self._ids = itertools.count(1)
         self.by_name: dict[str, LoRARequest] = {}
         self._owners: dict[str, str | None] = {}  # by name, the tenant that loaded it
@@ -35,8 +36,6 @@ class ServedAdapters:
             await self._engine.remove_lora(old.lora_int_id)
 
     async def unload(self, name: str, tenant: str | None) -> None:
-        if name not in self.by_name:
-            raise ApiError(404, f"No adapter named `{name}` is loaded.", "lora_name")
         self._check_owner(name, tenant)
         del self._owners[name]
         await self._engine.remove_lora(self.by_name.pop(name).lora_int_id)
@@ -51,6 +50,8 @@ class ServedAdapters:
         self._check_owner(name, tenant)
         if name in self._base_names:
             problem = f"`{name}` is the base model's name. Give the adapter another."
+        elif self.is_taken(name):
+            problem = f"`{name}` names another model, or one of its adapters. Choose another name."
         elif name in self.by_name and not replace:
             problem = f"An adapter named `{name}` is loaded. Unload it, or set `load_inplace`."
         elif name not in self.by_name and len(self.by_name) >= limits.MAX_ADAPTERS:

@@ -13,6 +13,7 @@ from paceline.server import openapi
 from paceline.server.args import ServerArgs
 from paceline.server.errors import OPENAI_ERRORS, ApiError
 from paceline.server.metrics import Metrics
+from paceline.server.models import ServedModels
 from paceline.server.route import Document, Route
 from paceline.server.routes import (
     chat,
@@ -25,7 +26,7 @@ from paceline.server.routes import (
     status,
     tokens,
 )
-from paceline.server.service import Call, Service
+from paceline.server.service import Call
 from paceline.server.transport import BodyReader, Endpoint, error_response
 
 _JSON = "application/json"
@@ -46,34 +47,34 @@ def model_routes(*, enable_responses_store: bool = False) -> list[Route]:
     ]
 
 
-def build_app(service: Service, args: ServerArgs) -> Starlette:
+def build_app(models: ServedModels, args: ServerArgs) -> Starlette:
     async def describe(call: Call) -> Document:
-        usable = [route for route in routes if route.suits(service)]  # the rest only say why not
+        usable = [r for r in routes if any(map(r.suits, models.all))]  # the rest only say why not
         document = openapi.describe(usable, root_path=args.root_path, needs_key=bool(args.api_key))
         return Document(encode(document), _JSON)
 
+    has_lora = any(model.engine_args.enable_lora for model in models.all)
     routes = [
         *model_routes(enable_responses_store=args.enable_responses_store),
         *status.ROUTES,
         *(status.DEV_ROUTES if args.enable_dev_routes else ()),
-        *(
-            lora.ROUTES
-            if args.allow_runtime_lora_updating and service.engine.args.enable_lora
-            else ()
-        ),
-        Metrics(service.engine, service.model_name).route(),
+        *(lora.ROUTES if args.allow_runtime_lora_updating and has_lora else ()),
+        Metrics(models).route(),
     ]
     if not args.disable_fastapi_docs:
-        routes += [Route("GET", "/openapi.json", "This document.", describe, response=_JSON)]
+        summary = "This document."
+        routes += [
+            Route("GET", "/openapi.json", summary, describe, response=_JSON, needs="nothing")
+        ]
     bodies = BodyReader()
     served = [
         routing.Route(
-            route.path, Endpoint(route, service, bodies, args.api_key), methods=[route.method]
+            route.path, Endpoint(route, models, bodies, args.api_key), methods=[route.method]
         )
         for route in routes
     ]
     if not args.disable_page:
-        served += page.routes(service, bodies, args.api_key)
+        served += page.routes(models, bodies, args.api_key)
     return Starlette(routes=served, exception_handlers={HTTPException: _no_such_route})
 
 

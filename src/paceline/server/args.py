@@ -55,10 +55,14 @@ class ServiceArgs:
         paths = dict(map(_name_and_path, self.lora_modules))
         if paths and not engine.enable_lora:
             raise ConfigError("--lora-modules needs --enable-lora.")
-        taken = paths.keys() & set(engine.served_model_name or [engine.model])
+        taken = paths.keys() & set(served_names(engine))
         if taken or len(paths) < len(self.lora_modules):
             raise ConfigError("Each of --lora-modules needs a name that no other model has.")
         return paths
+
+
+def served_names(engine: EngineArgs) -> list[str]:
+    return engine.served_model_name or [engine.model]
 
 
 def _name_and_path(module: str) -> tuple[str, str]:

@@ -20,6 +20,7 @@ from paceline.server.errors import (
     as_api_error,
     openai_error,
 )
+from paceline.server.models import ServedModels
 from paceline.server.route import Route
 from paceline.server.service import Call, Service
 from paceline.server.unsupported import Unsupported, refuse_unsupported
@@ -62,11 +63,11 @@ async def run_batch(
 ) -> None:
     """Answer the lines, and `write` each result as soon as it is ready."""
     routes = {route.path: route for route in model_routes() if route.request}
-    pending = iter(lines)
+    models, pending = ServedModels.alone(service), iter(lines)
 
     async def work() -> None:
         for line in pending:
-            write(await _answer(service, routes, line))
+            write(await _answer(models, routes, line))
             await service.engine.check_health()
 
     # Twice the replicas' batches keeps them full while results are written and lines rendered.
@@ -79,9 +80,9 @@ async def run_batch(
             worker.cancel()
 
 
-async def _answer(service: Service, routes: dict[str, Route], line: BatchLine) -> BatchResult:
+async def _answer(models: ServedModels, routes: dict[str, Route], line: BatchLine) -> BatchResult:
     custom_id, style, failure = None, OPENAI_ERRORS, None
-    with closing(Call(service)) as call:
+    with closing(Call(models)) as call:
         try:
             try:
                 fields = await call.read_body(line.data)

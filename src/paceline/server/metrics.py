@@ -1,6 +1,8 @@
 """Prometheus metrics under vLLM's names, so that its dashboards and autoscalers carry over."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import zip_longest
 from typing import Any, TypeVar
 
@@ -11,8 +13,9 @@ from paceline.api.async_llm import AsyncLLM
 from paceline.messages import EngineInfo, EngineStats
 from paceline.replicas.replica import ReplicaStatus
 from paceline.requests.observer import SequenceReport, StepReport
+from paceline.server.models import ServedModels
 from paceline.server.route import Document, Route
-from paceline.server.service import Call
+from paceline.server.service import Call, Service
 
 _MEDIA_TYPE = "text/plain; version=0.0.4"
 _FINISH_REASONS = ("stop", "length", "abort", "error")
@@ -62,15 +65,38 @@ class _Series:
 
 
 class Metrics:
-    """An observer of one `AsyncLLM`, with a registry of its own."""
+    """Of one server, in a registry of its own. A model's series appear with its first load."""
 
-    def __init__(self, engine: AsyncLLM, model_name: str) -> None:
-        self._engine = engine
+    def __init__(self, models: ServedModels) -> None:
+        self._models = models
         self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)
-        families: dict[str, Any] = {}
+        self._families: dict[str, Any] = {}
+        self._engines: dict[str, _EngineMetrics] = {}  # by the model's name
+        models.watch(self._add_engine)
+
+    def route(self) -> Route:
+        async def scrape(call: Call) -> Document:
+            for metrics in self._engines.values():
+                metrics.on_scrape()
+            return Document(generate_latest(self._registry), _MEDIA_TYPE)
+
+        route = Route("GET", "/metrics", "Metrics.", scrape, response="text/plain")
+        return replace(route, public=True, needs="nothing")
+
+    def _add_engine(self, service: Service) -> None:
+        series = partial(_Series, self._registry, self._families, service.model_name)
+        longest = max(model.max_model_len or 0 for model in self._models.all)
+        self._engines[service.model_name] = _EngineMetrics(service.engine, series, longest)
+
+
+class _EngineMetrics:
+    """An observer of one `AsyncLLM`. Models share their buckets, up to the `longest` context."""
+
+    def __init__(self, engine: AsyncLLM, series: Callable[[int], _Series], longest: int) -> None:
+        self._engine = engine
         self._replicas = [
-            _ReplicaMetrics(_Series(self._registry, families, model_name, index), engine, status)
+            _ReplicaMetrics(series(index), engine, status, longest)
             for index, status in enumerate(engine.replicas)
         ]
         engine.add_observer(self)
@@ -81,23 +107,21 @@ class Metrics:
     def on_finish(self, report: SequenceReport) -> None:
         self._replicas[report.replica].on_finish(report)
 
-    def route(self) -> Route:
-        async def scrape(call: Call) -> Document:
-            for metrics, status in zip(self._replicas, self._engine.replicas, strict=True):
-                metrics.on_scrape(status, self._engine.sleep_level)
-            return Document(generate_latest(self._registry), _MEDIA_TYPE)
-
-        return Route("GET", "/metrics", "Metrics.", scrape, response="text/plain", public=True)
+    def on_scrape(self) -> None:
+        for metrics, status in zip(self._replicas, self._engine.replicas, strict=True):
+            metrics.on_scrape(status, self._engine.sleep_level)
 
 
 class _ReplicaMetrics:
-    def __init__(self, series: _Series, engine: AsyncLLM, status: ReplicaStatus) -> None:
+    def __init__(
+        self, series: _Series, engine: AsyncLLM, status: ReplicaStatus, longest: int
+    ) -> None:
         self._last_stats = EngineStats()
         self._last_restarts = 0
         self._add_gauges(series, status.info, engine.args.enable_prefix_caching)
         self._add_counters(series)
         self._drafts = _DraftMetrics(series) if engine.args.speculates else None
-        self._add_histograms(series, engine.info.max_model_len)
+        self._add_histograms(series, longest)
 
     def _add_gauges(self, series: _Series, info: EngineInfo, prefix_caching: bool) -> None:
         gauge = series.gauge

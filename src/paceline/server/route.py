@@ -12,7 +12,8 @@ from paceline.requests.front_end import wrong_task
 from paceline.server.body import parse
 from paceline.server.errors import OPENAI_ERRORS, ErrorStyle
 from paceline.server.keys import tenant_salt
-from paceline.server.service import Call, Service
+from paceline.server.models import Needs, ServedModel
+from paceline.server.service import Call
 from paceline.server.sse import Events
 from paceline.server.unsupported import Preferences, Refusals, note_preferences
 
@@ -53,18 +54,21 @@ class Route:
     errors: ErrorStyle = OPENAI_ERRORS
     public: bool = False  # served without the API key
     task: str | None = None  # what the model must be able to do
+    needs: Needs | None = None  # None: "engine" if the request has a `model`, and else "control"
 
-    def suits(self, service: Service) -> bool:
-        return self.task is None or self.task in service.engine.supported_tasks
+    def suits(self, model: ServedModel) -> bool:
+        """One that has never been loaded is taken to."""
+        service = model.service
+        return self.task is None or service is None or self.task in service.engine.supported_tasks
 
     async def answer(self, call: Call, body: dict[str, Any]) -> Reply:
         if self.request is None:
+            await self._find_model(call, None)
             return await self.handler(call)
-        if not self.suits(call.service):
-            raise wrong_task(str(self.task))
+        self._require_any(*call.models.all)
         request = parse(body, self.request, self.refusals)
         note_preferences(body, self.preferences)
-        call.adapter = call.service.find_model(getattr(request, "model", None))
+        await self._find_model(call, request)
         try:
             if call.tenant is not None and hasattr(request, "cache_salt"):
                 request.cache_salt = tenant_salt(call.tenant, request.cache_salt)
@@ -72,3 +76,21 @@ class Route:
         except ValidationError as error:
             error.parameter = self.our_names.get(error.parameter or "", error.parameter)
             raise
+
+    async def _find_model(self, call: Call, request: Struct | None) -> None:
+        """The body names it, or else the query does."""
+        needs = self.needs or ("engine" if hasattr(request, "model") else "control")
+        if needs == "nothing":
+            return
+        if hasattr(request, "model"):
+            name = request.model  # type: ignore[union-attr]
+        else:
+            name = ["", *call.query_values("model")][-1] if call.models.swaps else None
+        model = call.models.find(name)
+        self._require_any(model)  # so that no other model makes way in vain
+        await call.use(name, needs)
+        self._require_any(model)
+
+    def _require_any(self, *models: ServedModel) -> None:
+        if not any(map(self.suits, models)):
+            raise wrong_task(str(self.task))

@@ -20,6 +20,7 @@ from paceline.server.http.acceptor import Acceptor, raise_file_limit
 from paceline.server.http.gate import Gate
 from paceline.server.http.listener import bound_socket, url_of
 from paceline.server.http.origins import OriginPolicy
+from paceline.server.models import ServedModels
 from paceline.server.service import Service
 from paceline.server.summary import summarize
 
@@ -51,7 +52,7 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
             cleanup.callback(engine.shutdown)
         service = Service(engine, args, args.max_num_queued_reqs)
         runner.run(service.load_adapters())
-        gate.open(build_app(service, args))
+        gate.open(build_app(ServedModels.alone(service), args))
         runner.run(_serve(engine, acceptor, args, summarize(service, args, url_of(sock, args))))
 
 

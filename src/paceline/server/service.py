@@ -3,11 +3,10 @@
 import logging
 import math
 import re
-import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qs
 
 from paceline import checks
@@ -16,11 +15,11 @@ from paceline.console.units import format_bytes
 from paceline.exceptions import ValidationError
 from paceline.inputs import TextPrompt, TokensPrompt
 from paceline.lora.request import LoRARequest
-from paceline.requests.memory import MemoryBudget, process_memory
+from paceline.requests.memory import MemoryBudget
 from paceline.sampling_params import RequestOutputKind, SamplingParams
 from paceline.server import footprint, limits
 from paceline.server.adapters import ServedAdapters
-from paceline.server.args import ServiceArgs
+from paceline.server.args import ServiceArgs, served_names
 from paceline.server.body import decode_object
 from paceline.server.constraints import Constraint
 from paceline.server.errors import ApiError
@@ -28,6 +27,9 @@ from paceline.server.fields import GenerationRequest
 from paceline.server.generation import Generation
 from paceline.text.reply import ReasoningMarkers, ReplyFormat
 from paceline.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from paceline.server.models import Needs, ServedModels
 
 logger = logging.getLogger(__name__)
 
@@ -41,21 +43,15 @@ class Service:
     def __init__(self, engine: AsyncLLM, args: ServiceArgs, queue_limit: float = math.inf) -> None:
         self.engine = engine
         self.args = args
-        self.model_names = engine.args.served_model_name or [engine.args.model]
+        self.model_names = served_names(engine.args)
         self.model_name = self.model_names[0]
         self.adapters = ServedAdapters(engine, self.model_names)
         self.reply_format = self.choose_reply_format(None)
         backend = engine.args.structured_outputs.backend
         self.has_structural_tags = backend not in _BACKENDS_WITHOUT_TAGS
-        self.start_time = int(time.time())
         self.open_generations: dict[Generation, int] = {}  # to the number of sequences in each
         self._num_open_sequences = 0
         self._queue_limit = queue_limit
-        # A request reserves from each once, in this order, so that waiting cannot deadlock.
-        share = process_memory() // 8
-        self.body_memory = MemoryBudget(share)
-        self.recall_memory = MemoryBudget(share // 2)  # for stored items, once they are parsed
-        self.reply_memory = MemoryBudget(share)
 
     async def load_adapters(self) -> None:
         """Those that the options name. A bad one raises ValidationError."""
@@ -79,8 +75,7 @@ class Service:
         if not name or name in self.model_names:
             return None
         if name not in self.adapters.by_name:
-            served = ", ".join([*self.model_names, *self.adapters.by_name])
-            raise ApiError(404, f"The model `{name}` does not exist. Served: {served}.", "model")
+            raise no_such_model(name, [*self.model_names, *self.adapters.by_name])
         return self.adapters.by_name[name]
 
     def tokenizer(self, needed_for: str) -> Tokenizer:
@@ -113,9 +108,11 @@ class Service:
 class Call:
     """One request while it is being answered. Closing it aborts what it started."""
 
+    service: Service  # once `use` has found it
+
     def __init__(
         self,
-        service: Service,
+        models: "ServedModels",
         path_params: Mapping[str, str] | None = None,
         request_id: str | None = None,
         query: bytes = b"",
@@ -123,7 +120,7 @@ class Call:
         *,
         tenant: str | None = None,
     ) -> None:
-        self.service = service
+        self.models = models
         self.tenant = tenant  # names the API key, if the server has any
         self.path_params = path_params or {}
         self.id = (request_id or uuid.uuid4().hex)[: limits.MAX_REQUEST_ID_CHARS]
@@ -134,13 +131,21 @@ class Call:
         self._generation: Generation | None = None
         self._reservations = ExitStack()
 
+    async def use(self, name: str | None, needs: "Needs" = "engine") -> None:
+        """Find the model or adapter of this name, which may have to load. Closing lets it go."""
+        model = self.models.find(name)
+        self._reservations.callback(await self.models.hold(model, needs))
+        assert model.service is not None
+        self.service = model.service
+        self.adapter = self.service.find_model(name)
+
     async def read_body(self, data: bytes | bytearray) -> dict[str, Any]:
         """Parse JSON once there is memory for it. The largest bodies are answered one at a time."""
-        return await self._read(data, self.service.body_memory)
+        return await self._read(data, self.models.memory.body)
 
     async def read_stored(self, data: bytes) -> dict[str, Any]:
         """The same for JSON that the body names. A call may do this once."""
-        return await self._read(data, self.service.recall_memory)
+        return await self._read(data, self.models.memory.recall)
 
     async def _read(self, data: bytes | bytearray, budget: MemoryBudget) -> dict[str, Any]:
         needed = min(footprint.body_bytes(data), budget.largest)
@@ -245,7 +250,7 @@ class Call:
         await self._reserve_reply(needed, field, "Send fewer inputs at a time.")
 
     async def _reserve_reply(self, num_bytes: int, field: str, cure: str) -> None:
-        budget = self.service.reply_memory
+        budget = self.models.memory.reply
         if num_bytes > budget.largest:
             raise ValidationError(
                 f"The reply could take {format_bytes(num_bytes)} of the server's memory, and one "
@@ -256,8 +261,8 @@ class Call:
 
     def detach(self) -> "Call":
         """Hand what was started to a new call, which outlives this one."""
-        heir = Call(self.service, request_id=self.id, tenant=self.tenant)
-        heir.adapter = self.adapter
+        heir = Call(self.models, request_id=self.id, tenant=self.tenant)
+        heir.service, heir.adapter = self.service, self.adapter
         heir._generation, self._generation = self._generation, None
         heir._reservations = self._reservations.pop_all()
         return heir
@@ -270,6 +275,11 @@ class Call:
         if self._generation is not None:
             self.service.close(self._generation)
             self._generation = None
+
+
+def no_such_model(name: str | None, served: Iterable[str]) -> ApiError:
+    message = f"The model `{name}` does not exist. Served: {', '.join(served)}."
+    return ApiError(404, message, "model")
 
 
 def as_integer(text: str | None) -> Any:

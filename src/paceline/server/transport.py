@@ -16,8 +16,9 @@ from paceline.server.body import check_size
 from paceline.server.encoding import PART_BYTES, json_parts
 from paceline.server.errors import ApiError, ErrorStyle, as_api_error
 from paceline.server.keys import find_tenant
+from paceline.server.models import ServedModels
 from paceline.server.route import Document, Route
-from paceline.server.service import Call, Service
+from paceline.server.service import Call
 from paceline.server.sse import Events
 
 _STREAM_HEADERS = (
@@ -56,10 +57,10 @@ class BodyReader:
 
 class Endpoint:
     def __init__(
-        self, route: Route, service: Service, bodies: BodyReader, api_keys: Sequence[str]
+        self, route: Route, models: ServedModels, bodies: BodyReader, api_keys: Sequence[str]
     ) -> None:
         self._route = route
-        self._service = service
+        self._models = models
         self._bodies = bodies
         self._keys = () if route.public else api_keys
 
@@ -79,7 +80,7 @@ class Endpoint:
             except ClientDisconnect:
                 return None
             call = Call(
-                self._service,
+                self._models,
                 request.path_params,
                 request.headers.get("x-request-id"),
                 scope["query_string"],

@@ -1,6 +1,7 @@
 """What CUDA and ROCm share. PyTorch calls both `torch.cuda`."""
 
 from collections.abc import Callable
+from importlib import import_module
 
 import torch
 import triton
@@ -58,6 +59,11 @@ class GpuPlatform(Platform):
     def __init__(self) -> None:
         self._read_device(torch.cuda.current_device())
 
+    @classmethod
+    def preload(cls) -> None:
+        """Triton hashes its own large libraries, once in each process, to name cached kernels."""
+        import_module("triton.runtime.cache").triton_key()
+
     def describe(self) -> str:
         return str(self._device.name)
 
@@ -71,6 +77,9 @@ class GpuPlatform(Platform):
 
     def device_count(self) -> int:
         return torch.cuda.device_count()
+
+    def divisible_memory(self) -> int:
+        return int(self._device.total_memory)
 
     def use_device(self, index: int) -> None:
         torch.cuda.set_device(index)

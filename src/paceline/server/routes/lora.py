@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from paceline.server import unsupported
+from paceline.server.errors import ApiError
 from paceline.server.route import Document, Route
 from paceline.server.service import Call
 
@@ -13,6 +14,7 @@ class LoadAdapterRequest(Struct):
     lora_name: str
     lora_path: str
     load_inplace: bool = False
+    model: str | None = None  # the base model, where there are several
 
 
 class UnloadAdapterRequest(Struct):
@@ -26,6 +28,9 @@ async def load_adapter(call: Call, request: LoadAdapterRequest) -> Document:
 
 
 async def unload_adapter(call: Call, request: UnloadAdapterRequest) -> Document:
+    if not any(request.lora_name in model.adapter_paths for model in call.models.all):
+        raise ApiError(404, f"No adapter named `{request.lora_name}` is loaded.", "lora_name")
+    await call.use(request.lora_name, "text")
     await call.service.adapters.unload(request.lora_name, call.tenant)
     return Document(f"Success: the adapter {request.lora_name!r} is unloaded.".encode(), _TEXT)
 
@@ -47,6 +52,7 @@ ROUTES = [
         "Stop offering an adapter. Its open requests finish.",
         unload_adapter,
         request=UnloadAdapterRequest,
+        needs="nothing",
         response=_TEXT,
     ),
 ]

@@ -147,6 +147,7 @@ ROUTES = [
         count_tokens,
         request=CountTokensRequest,
         response=TokenCount,
+        needs="text",
         refusals=unsupported.MESSAGES,
         preferences=unsupported.MESSAGES_PREFERENCES,
         errors=_ERRORS,

@@ -16,8 +16,9 @@ from starlette.types import Receive, Scope, Send
 
 from paceline.api.async_llm import AsyncLLM
 from paceline.requests.observer import SequenceReport, StepReport
+from paceline.server.models import ServedModels
 from paceline.server.route import Route
-from paceline.server.service import Call, Service
+from paceline.server.service import Call
 from paceline.server.transport import BodyReader, Endpoint
 
 _FOLDER = Path(__file__).parents[1] / "page"
@@ -48,7 +49,7 @@ class ServedModel(Struct):
 
 
 class Load(Struct):
-    """Summed over the replicas. Prompt and output tokens count up."""
+    """Summed over the replicas of every model. Prompt and output tokens count up."""
 
     time: float
     prompt_tokens: int
@@ -59,17 +60,21 @@ class Load(Struct):
     cache_size: int
 
 
-def routes(service: Service, bodies: BodyReader, api_keys: Sequence[str]) -> list[routing.Route]:
+def routes(
+    models: ServedModels, bodies: BodyReader, api_keys: Sequence[str]
+) -> list[routing.Route]:
     """The files need no key, since a browser cannot send one for them."""
     logging.getLogger("uvicorn.access").addFilter(_is_worth_logging)
     keyed = [
-        Route("GET", "/page/model", "What the model can do.", _describe_model),
-        Route("GET", "/page/load", "The load at present.", _LoadMeter(service.engine).read),
+        Route("GET", "/page/model", "What the model can do.", _describe_model, needs="text"),
+        Route(
+            "GET", "/page/load", "The load at present.", _LoadMeter(models).read, needs="nothing"
+        ),
     ]
     files = {f"/page/{path.name}": path for path in _FOLDER.iterdir()}
     files["/"] = files.pop("/page/index.html")
     handlers: dict[str, Endpoint | _File] = {
-        **{route.path: Endpoint(route, service, bodies, api_keys) for route in keyed},
+        **{route.path: Endpoint(route, models, bodies, api_keys) for route in keyed},
         **{url: _File(path) for url, path in files.items() if path.suffix in _MEDIA_TYPES},
     }
     return [routing.Route(url, handler, methods=["GET"]) for url, handler in handlers.items()]
@@ -127,10 +132,9 @@ def _mode(engine: AsyncLLM) -> Literal["chat", "pooling", "no-template", "no-tok
 
 
 class _LoadMeter:
-    def __init__(self, engine: AsyncLLM) -> None:
-        self._engine = engine
+    def __init__(self, models: ServedModels) -> None:
         self._prompt_tokens = self._output_tokens = 0
-        engine.add_observer(self)
+        models.watch(lambda service: service.engine.add_observer(self))
 
     def on_step(self, report: StepReport) -> None:
         self._prompt_tokens += report.num_prompt_tokens
@@ -140,14 +144,14 @@ class _LoadMeter:
         """Its tokens have been counted."""
 
     async def read(self, call: Call) -> Load:
-        stats, block_size = self._engine.stats, self._engine.info.block_size
-        num_blocks = sum(replica.info.num_blocks for replica in self._engine.replicas)
+        services = [m.service for m in call.models.all if m.service and m.state == "loaded"]
+        replicas = [replica for service in services for replica in service.engine.replicas]
         return Load(
             time=time.monotonic(),
             prompt_tokens=self._prompt_tokens,
             output_tokens=self._output_tokens,
-            running=stats.num_running,
-            waiting=stats.num_waiting,
-            cache_used=stats.num_used_blocks * block_size,
-            cache_size=num_blocks * block_size,
+            running=sum(replica.stats.num_running for replica in replicas),
+            waiting=sum(replica.stats.num_waiting for replica in replicas),
+            cache_used=sum(r.stats.num_used_blocks * r.info.block_size for r in replicas),
+            cache_size=sum(r.info.num_blocks * r.info.block_size for r in replicas),
         )

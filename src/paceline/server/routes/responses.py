@@ -52,6 +52,7 @@ def routes(*, enable_store: bool) -> list[Route]:
         preferences=unsupported.RESPONSES_PREFERENCES,
         our_names=_OUR_NAMES,
     )
+    stored = partial(Route, needs="nothing")
     return [
         posting(
             "/v1/responses",
@@ -66,17 +67,18 @@ def routes(*, enable_store: bool) -> list[Route]:
             api.count_tokens,
             request=InputTokensRequest,
             response=InputTokens,
+            needs="text",
         ),
-        Route("GET", one, "Fetch a stored response.", api.retrieve, response=Response),
-        Route("DELETE", one, "Forget a stored response.", api.delete, response=DeletedResponse),
-        Route(
+        stored("GET", one, "Fetch a stored response.", api.retrieve, response=Response),
+        stored("DELETE", one, "Forget a stored response.", api.delete, response=DeletedResponse),
+        stored(
             "GET",
             f"{one}/input_items",
             "List what a stored response replies to. The query takes after, limit and order.",
             api.input_items,
             response=ItemList,
         ),
-        Route(
+        stored(
             "POST", f"{one}/cancel", "Stop a background response.", api.cancel, response=Response
         ),
     ]

@@ -1,11 +1,13 @@
 """Routes that describe the server."""
 
+from functools import partial
 from typing import Any
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from paceline.exceptions import ConfigError, ModelLoadError
 from paceline.server.errors import ApiError
+from paceline.server.models import ServedModel, ServedModels, State
 from paceline.server.route import Route
 from paceline.server.service import Call, as_integer
 from paceline.version import __version__
@@ -20,9 +22,10 @@ class ModelCard(Struct, tag_field="object", tag="model"):
     id: str
     created: int
     root: str
-    max_model_len: int
+    max_model_len: int | None  # None if the model's files cannot be read
     parent: str | None = None
     owned_by: str = "paceline"
+    state: State | UnsetType = UNSET  # only where models come and go
 
 
 class ModelList(Struct, tag_field="object", tag="list"):
@@ -42,34 +45,29 @@ class Sleeping(Struct):
 
 
 async def list_models(call: Call) -> ModelList:
-    service, engine = call.service, call.service.engine
-    created, context = service.start_time, engine.info.max_model_len
-    cards = [ModelCard(name, created, engine.args.model, context) for name in service.model_names]
-    cards += [
-        ModelCard(name, created, adapter.lora_path, context, parent=service.model_name)
-        for name, adapter in service.adapters.by_name.items()
-    ]
-    return ModelList(cards)
+    return ModelList([card for model in call.models.all for card in _cards(call.models, model)])
 
 
 async def describe_model(call: Call) -> ModelCard:
-    name, cards = call.path_params["model"], (await list_models(call)).data
-    call.service.find_model(name)
-    return next((card for card in cards if card.id == name), cards[0])
+    name = call.path_params["model"]
+    return next(card for card in _cards(call.models, call.models.find(name)) if card.id == name)
+
+
+def _cards(models: ServedModels, model: ServedModel) -> list[ModelCard]:
+    def card(name: str, root: str, parent: str | None) -> ModelCard:
+        state = model.state if models.swaps else UNSET
+        return ModelCard(name, models.start_time, root, model.max_model_len, parent, state=state)
+
+    own = [card(name, model.engine_args.model, None) for name in model.names]
+    return own + [card(name, path, model.name) for name, path in model.adapter_paths.items()]
 
 
 async def live(call: Call) -> None:
-    await call.service.engine.check_health()
+    await call.models.check_health()
 
 
 async def ready(call: Call) -> None:
-    engine = call.service.engine
-    await engine.check_health()
-    if engine.sleep_level:  # a replica may still be finishing its requests, but takes no new ones
-        raise ApiError(503, "The engine is asleep.")
-    states = [replica.state for replica in engine.replicas]
-    if "serving" not in states:
-        raise ApiError(503, f"The engine is {' or '.join(dict.fromkeys(states))}.")
+    await call.models.check_ready()
 
 
 async def version(call: Call) -> Version:
@@ -77,7 +75,7 @@ async def version(call: Call) -> Version:
 
 
 async def load(call: Call) -> Load:
-    return Load(len(call.service.open_generations))
+    return Load(sum(len(service.open_generations) for service in call.models.services))
 
 
 async def reset_prefix_cache(call: Call) -> None:
@@ -104,21 +102,35 @@ async def is_sleeping(call: Call) -> Sleeping:
 
 _READY = "Readiness: 200 while an engine takes requests."
 _LIVE = "Liveness: 200 unless the engine has stopped for good."
+_about_server = partial(Route, needs="nothing")
 
 ROUTES = [
-    Route("GET", "/v1/models", "The model and its adapters.", list_models, response=ModelList),
-    Route("GET", "/v1/models/{model:name}", "One of them.", describe_model, response=ModelCard),
-    *(Route("GET", path, _READY, ready, public=True) for path in _READINESS_PATHS),
-    Route("POST", "/ping", _READY, ready, public=True),
-    Route("GET", "/api/hello", f"{_LIVE} Claude Code asks as it starts.", live, public=True),
-    Route("GET", LIVENESS_PATH, _LIVE, live, public=True),
-    Route("GET", "/version", "paceline's version.", version, response=Version),
-    Route("GET", "/load", "How many requests are generating.", load, response=Load),
+    _about_server("GET", "/v1/models", "Models and adapters.", list_models, response=ModelList),
+    _about_server(
+        "GET", "/v1/models/{model:name}", "One of them.", describe_model, response=ModelCard
+    ),
+    *(_about_server("GET", path, _READY, ready, public=True) for path in _READINESS_PATHS),
+    _about_server("POST", "/ping", _READY, ready, public=True),
+    _about_server(
+        "GET", "/api/hello", f"{_LIVE} Claude Code asks as it starts.", live, public=True
+    ),
+    _about_server("GET", LIVENESS_PATH, _LIVE, live, public=True),
+    _about_server("GET", "/version", "paceline's version.", version, response=Version),
+    _about_server("GET", "/load", "How many requests are generating.", load, response=Load),
 ]
 
 DEV_ROUTES = [
-    Route("POST", "/reset_prefix_cache", "Forget cached prefixes.", reset_prefix_cache),
+    Route(
+        "POST", "/reset_prefix_cache", "Forget cached prefixes.", reset_prefix_cache, needs="text"
+    ),
     Route("POST", "/sleep", "Free the device. The query takes level and mode.", sleep),
     Route("POST", "/wake_up", "Load the model again. The query takes tags.", wake_up),
-    Route("GET", "/is_sleeping", "Whether the engine is asleep.", is_sleeping, response=Sleeping),
+    Route(
+        "GET",
+        "/is_sleeping",
+        "Whether the engine is asleep.",
+        is_sleeping,
+        response=Sleeping,
+        needs="text",
+    ),
 ]

@@ -212,6 +212,7 @@ ROUTES = [
         tokenize,
         request=TokenizeRequest,
         response=TokenizeResponse,
+        needs="text",
         refusals=unsupported.CONVERSATION,
     ),
     Route(
@@ -221,5 +222,6 @@ ROUTES = [
         detokenize,
         request=DetokenizeRequest,
         response=DetokenizeResponse,
+        needs="text",
     ),
 ]
