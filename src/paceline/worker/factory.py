@@ -7,12 +7,14 @@ from typing import Any
 
 from paceline.config import EngineArgs, ModelConfig
 from paceline.config.drafter import read_speculation
-from paceline.config.pooling import Pooling
+from paceline.config.parallel import Place
+from paceline.config.pooling import Pooling, read_pooling
 from paceline.exceptions import ConfigError
-from paceline.models import FoundModel
+from paceline.models import FoundModel, find_model
 from paceline.models.interface import Model
 from paceline.models.loading.checkpoint import Checkpoint
 from paceline.models.lora.adapted import AdaptedDecoder
+from paceline.models.pooling import find_pooling_model
 from paceline.platforms.base import GraphSizes
 from paceline.platforms.ops import Ops
 from paceline.platforms.tensors import AttentionSpec, BatchShape, LayerCache, StateSpec, Tensor
@@ -25,8 +27,19 @@ from paceline.worker.adapters import Adapters
 from paceline.worker.graphs import GraphDispatcher
 from paceline.worker.memory import CachePlanner, CacheSize, Limits
 from paceline.worker.outputs import PooledOutput, SampledOutput, Send, SentOutput
+from paceline.worker.placement import choose_shard
 from paceline.worker.rows import RowWriter
 from paceline.worker.runner import Output, Runner
+
+
+def find_for(args: EngineArgs, place: Place) -> tuple[ModelConfig, Pooling | None, FoundModel[Any]]:
+    """The model that the options name, as one rank holds it. This reads no weights."""
+    config = ModelConfig.load(args)
+    pooling = read_pooling(args, config)
+    shard = choose_shard(args, pooling, place)
+    if pooling is None:
+        return config, None, find_model(config, args, shard)
+    return config, pooling, find_pooling_model(config, args, pooling, shard)
 
 
 class Recipe:

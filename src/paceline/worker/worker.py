@@ -9,16 +9,13 @@ from typing import Any
 
 import torch
 
-from paceline.config import EngineArgs, ModelConfig
+from paceline.config import EngineArgs
 from paceline.config.parallel import ALONE, Place
-from paceline.config.pooling import read_pooling
 from paceline.console.loading_bar import loading_bar
 from paceline.console.units import format_bytes
 from paceline.exceptions import ConfigError, EngineDeadError
 from paceline.messages import AdapterSpec, EngineInfo, TokenMask
-from paceline.models import FoundModel, find_model
 from paceline.models.loading.checkpoint import open_checkpoint
-from paceline.models.pooling import find_pooling_model
 from paceline.ops import Op, keep_columns, running_plainly
 from paceline.platforms.collectives import Ranks
 from paceline.platforms.fixed_shapes import FixedShapeOps
@@ -27,7 +24,7 @@ from paceline.platforms.tensors import Tensor
 from paceline.worker import placement, rpc
 from paceline.worker.adapters import Adapters
 from paceline.worker.dummy_steps import DummySteps
-from paceline.worker.factory import LoadedModel, Recipe, RunnerFactory
+from paceline.worker.factory import LoadedModel, Recipe, RunnerFactory, find_for
 from paceline.worker.footprint import Footprint
 from paceline.worker.graphs import drop_graphs
 from paceline.worker.memory import CachePlanner
@@ -65,14 +62,8 @@ class Worker:
 
     def _start(self, args: EngineArgs) -> None:
         # Everything that can be refused is refused before the weights are fetched.
-        config, place = ModelConfig.load(args), self.place
-        pooling = read_pooling(args, config)
-        shard = placement.choose_shard(args, pooling, place)
-        found: FoundModel[Any]
-        if pooling is None:
-            found = find_model(config, args, shard)
-        else:
-            found = find_pooling_model(config, args, pooling, shard)
+        place = self.place
+        config, pooling, found = find_for(args, place)
         recipe = Recipe(
             args, config, found, pooling, None if place.is_last_stage else self._send_on
         )
