@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from paceline.conformance import attention, experts, model, sampling
+from paceline.conformance import attention, experts, media, model, sampling
 from paceline.ops import delta_rule, recurrent_cases, short_conv
 from paceline.ops.recurrent_cases import Line
 from paceline.platforms.mixture import Routing
@@ -46,6 +46,9 @@ def test_every_portable_kernel_agrees_with_the_reference_in_the_interpreter(monk
     model.check_op(rig, "add_branches")
     model.check_op(rig, "plan_states")
     model.check_op(rig, "match_suffix")
+    for name in ("map_columns", "mix_rows", "rotary_angles", "widen_bytes"):
+        model.check_op(rig, name)
+    media.check_segments(rig, (1, 1), 24)
     step = recurrent_cases.Step(1, [Line(1, 3, 1, 0, 0), Line(17, 5, 1, 1, 1)])
     for op, case in (
         (short_conv, recurrent_cases.short_conv_case(step, 16)),

@@ -25,12 +25,12 @@ from paceline.conformance.experts import DESIGNS, designed_mixture, mixture
 from paceline.conformance.rig import Rig
 from paceline.models import find_model
 from paceline.models.loading.checkpoint import DummyCheckpoint
-from paceline.ops import add_branches, apply_gates, keep_columns, match_suffix, plan_states
+from paceline.ops import add_branches, apply_gates, keep_columns, match_suffix, media, plan_states
 from paceline.platforms.gpu.launcher import Launcher
 from paceline.platforms.gpu.rocm import AmdLauncher, fp8_type
 from paceline.platforms.mixture import Routing
 from paceline.platforms.split_ops import SplitNorm
-from paceline.platforms.tensors import AttentionLayer, BatchShape
+from paceline.platforms.tensors import AttentionLayer, AttentionSpec, BatchShape
 from paceline.worker.rows import RowWriter
 from tests.support import scan_sweep
 from tests.support.chips import CHIPS, WITHOUT_FP8, AbsentDriver
@@ -127,6 +127,15 @@ def run_other_ops(ops, spec, tables, narrowest):
         ops.attention(qkv, AttentionLayer(spec, None), ops.new_cache(spec, 1, 64), batch)
 
 
+def run_media_ops(ops):
+    for op in (media.map_columns, media.mix_rows, media.rotary_angles, media.widen_bytes):
+        checks.run_case(ops, op, next(op.cases()))
+    spec = AttentionSpec(16, 16, 72, 0.1, causal=False)
+    layer = AttentionLayer(spec, torch.zeros(2, 72), rotates_by_token=True)
+    qkv = torch.zeros(2, layer.num_columns, dtype=torch.bfloat16)
+    ops.attend_segments(qkv, layer, ops.plan_segments(np.array([2]), spec))
+
+
 def main(folder, quantization=None, target="sm_90", all=False):
     triton.runtime.driver.set_active(AbsentDriver(target))
     if target.startswith("sm_"):
@@ -145,6 +154,7 @@ def main(folder, quantization=None, target="sm_90", all=False):
         run_other_products(ops, has_fp8)
         narrowest = fp8_type(target) if has_fp8 else torch.bfloat16
         run_other_ops(ops, model.attention_specs[0], tables, narrowest)
+        run_media_ops(ops)
         plan_states(ops, *next(plan_states.cases()).tensors, tail=1)
         for shape in ("qwen3.5 with 32 heads", "nemotron with 64 heads", "lfm2"):
             scan_sweep.run_steps(ops, shape, scan_sweep.STEPS[1:])

@@ -8,6 +8,7 @@ from triton.language import core
 from triton.runtime import interpreter
 
 from paceline.platforms.gpu.launcher import Chip, Launcher
+from paceline.platforms.gpu.media import GpuMediaOps
 from paceline.platforms.gpu.memory import GpuLayoutOps
 from paceline.platforms.gpu.model import GpuModelOps
 from paceline.platforms.gpu.rocm import FnuzLayoutOps
@@ -100,7 +101,9 @@ if triton.knobs.runtime.interpret:
     _remember_numpy_types()
 
 
-class InterpretedOps(GpuLayoutOps, ReferenceMemoryOps, GpuModelOps, GpuSamplingOps, Ops):
+class InterpretedOps(
+    GpuLayoutOps, ReferenceMemoryOps, GpuModelOps, GpuSamplingOps, GpuMediaOps, Ops
+):
     def __init__(self, dtype, launcher=None):
         super().__init__(dtype)
         self._cache_dtype = dtype

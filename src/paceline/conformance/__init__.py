@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from paceline.config import EngineArgs
-from paceline.conformance import attention, engine, experts, model, sampling
+from paceline.conformance import attention, engine, experts, media, model, sampling
 from paceline.conformance.rig import Case, Rig
 from paceline.exceptions import ConfigError
 from paceline.platforms.base import Platform
@@ -44,7 +44,8 @@ def list_checks(platform: Platform, args: EngineArgs) -> Iterator[Check]:
         if is_usable or args.attention_backend != "auto":
             chosen = replace(args, attention_backend=backend.name)
             group = f"attention, {backend.name}"
-            yield from _on_ops(group, attention.cases(platform, backend), platform, chosen)
+            listed = chain(attention.cases(platform, backend), media.cases(platform, backend))
+            yield from _on_ops(group, listed, platform, chosen)
             for kind in engine.kinds(platform) if backend.name == named.name else ["dense"]:
                 run = partial(engine.check_tiny_model, kind, chosen)
                 yield Check(f"tiny models, {backend.name}", f"tiny model ({kind})", run)

@@ -6,11 +6,13 @@ The ops that every platform must have are the methods of `paceline.platforms.ops
 from paceline.ops.branches import add_branches
 from paceline.ops.columns import clamp, keep_columns
 from paceline.ops.gates import apply_gates
+from paceline.ops.media import map_columns, mix_rows, rotary_angles, widen_bytes
 from paceline.ops.op import Op, op, running_plainly
 from paceline.ops.recurrent import delta_rule, mamba2, plan_states, short_conv
 from paceline.ops.suffix import match_suffix
 
 ALL = (
+    *(map_columns, mix_rows, rotary_angles, widen_bytes),
     *(add_branches, apply_gates, clamp, keep_columns, match_suffix),
     *(plan_states, short_conv, delta_rule, mamba2),
 )

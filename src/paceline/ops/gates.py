@@ -8,11 +8,12 @@ from torch.nn import functional
 
 from paceline.ops.op import Case, op
 
-GateFunction: TypeAlias = Literal["sigmoid", "softplus", "identity"]
+GateFunction: TypeAlias = Literal["sigmoid", "softplus", "identity", "gelu_tanh"]
 _FUNCTIONS: dict[GateFunction, Callable[[torch.Tensor], torch.Tensor]] = {
     "sigmoid": torch.sigmoid,
     "softplus": functional.softplus,
     "identity": torch.positive,
+    "gelu_tanh": lambda x: x * torch.sigmoid(1.5957691216 * (x + 0.044715 * x**3)),
 }
 
 
@@ -23,6 +24,8 @@ def _cases() -> Iterator[Case]:
             x = (torch.arange(3 * columns).reshape(3, -1) * 37 % 65 - 32) / 4
             gates = (torch.arange(3 * 1120).reshape(3, -1) * 29 % 421 - 24) / 4
             gates[:, ::2] = gates[:, ::2] % 8 - 4
+            if function == "gelu_tanh":  # which falls much faster
+                gates.clamp_(min=-3)
             yield Case((x, gates), {"start": start, "run": run, "function": function})
 
 

@@ -28,6 +28,8 @@ class Feature(Enum):
     PIPELINE_PARALLEL = "pipeline parallelism"
     EXPERT_PARALLEL = "expert parallelism"
     DETERMINISTIC = "deterministic results"
+    MEDIA = "encoders of media"
+    TWO_WAY_SPANS = "attention both ways inside an image"
 
 
 class GraphSupport(IntEnum):

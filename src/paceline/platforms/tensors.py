@@ -97,6 +97,11 @@ class AttentionLayer:
     # If not, there are only queries: another layer has already stored this step's keys and values
     # in the same cache. The norms of keys and values are then ignored.
     stores: bool = True
+    # The fields from here on are only for platforms with `Feature.MEDIA`.
+    rotates_by_token: bool = False  # whether `rotary` has a row for each token of the step instead
+    # int32 [T]: how many of the next tokens in the step each one also sees. A token sees at least
+    # as far as the one before it. This needs `Feature.TWO_WAY_SPANS`.
+    sees_ahead: Tensor | None = None
 
     @property
     def num_columns(self) -> int:

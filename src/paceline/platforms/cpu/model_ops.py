@@ -151,7 +151,7 @@ class CpuModelOps(MemoryOps, CpuExpertOps, CpuSplitOps):
             *(qkv.address, layer.spec.num_heads),
             *cache,
             *((NULL, 0) if layer.rotary is None else table_fields(layer.rotary)),
-            *(batch.positions.address, batch.slots.address),
+            *(NULL if layer.rotates_by_token else batch.positions.address, batch.slots.address),
             *norm_fields(layer.q_norm),
             *norm_fields(layer.k_norm),
             *norm_fields(layer.v_norm),
@@ -194,6 +194,7 @@ class CpuModelOps(MemoryOps, CpuExpertOps, CpuSplitOps):
                 address_of(layer.sinks),
                 address_of(layer.query_scales),
                 spec.value_dim,
+                address_of(layer.sees_ahead),
             ),
         )
         jobs = spans.shape[0] * spec.num_kv_heads

@@ -44,7 +44,10 @@ def attend(out: Array, qkv: Array, layer: AttentionLayer, cache: Cache, batch: B
         length -= first * size  # the blocks before those may have been freed
         keys, values = _read(cache, blocks, length)
         distances = torch.arange(length - count, length)[:, None] - torch.arange(length)
-        visible = ((distances >= 0) | (not spec.causal)) & (distances < (spec.window or length))
+        ahead = view_of(layer.sees_ahead)[start : start + count, None] if layer.sees_ahead else 0
+        visible = ((distances >= -ahead) | (not spec.causal)) & (
+            distances < (spec.window or length)
+        )
         mixed = functional.scaled_dot_product_attention(
             queries[None, start : start + count].transpose(1, 2),
             keys[None],

@@ -103,7 +103,8 @@ BACKEND = AttentionBackend(
     GraphSupport.UNIFORM_BATCH,
     dtypes=("bfloat16", "float16"),
     cache_dtypes=("auto",),
-    lacks=frozenset({Feature.DETERMINISTIC, Feature.POOLING}),  # its attention is always causal
+    # Its attention is always causal.
+    lacks=frozenset({Feature.DETERMINISTIC, Feature.POOLING, Feature.TWO_WAY_SPANS}),
     why_unavailable=_why_unavailable,
     why_unfit=_why_unfit,
 )

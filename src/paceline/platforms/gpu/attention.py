@@ -118,6 +118,7 @@ def store(
         VALUE_DIM=spec.value_dim,
         VALUE_SCALE=layer.value_scale,
         BLOCK_HEADS=8,
+        BY_TOKEN=layer.rotates_by_token,
     )
 
 
@@ -155,7 +156,7 @@ def attention(
                 *values,
                 *view,
             ),
-            *(tile.queries, tile.positions, tile.prefetch),
+            *(tile.queries, tile.positions, tile.prefetch, layer.rotates_by_token),
             num_warps=tile.warps,
             num_stages=tile.stages,
         )
@@ -165,7 +166,8 @@ def attention(
             prefill_attention,
             (len(work.prefill_items) * spec.num_kv_heads,),
             *(queries, None if out is queries else out, cache, blocks, work.prefill_items),
-            *(layer.cache_scales, layer.sinks, blocks.shape[1], scale, *sizes, spec.value_dim),
+            *(layer.cache_scales, layer.sinks, layer.sees_ahead),
+            *(blocks.shape[1], scale, *sizes, spec.value_dim),
             *(spec.causal, *view, tile.queries, tile.positions),
             num_warps=tile.warps,
             num_stages=tile.stages,

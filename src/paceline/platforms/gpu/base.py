@@ -10,6 +10,7 @@ from paceline.platforms.base import AttentionBackend, GraphSizes, GraphSupport, 
 from paceline.platforms.gpu import recurrent  # noqa: F401  (registers its kernels)
 from paceline.platforms.gpu.launcher import Launcher
 from paceline.platforms.gpu.library_attention import PagedKernel
+from paceline.platforms.gpu.media import GpuMediaOps
 from paceline.platforms.gpu.memory import CudaMemoryOps
 from paceline.platforms.gpu.model import GpuModelOps
 from paceline.platforms.gpu.sampling import GpuSamplingOps
@@ -19,7 +20,7 @@ from paceline.platforms.weights import KINDS
 TRITON_ATTN = AttentionBackend("TRITON_ATTN", GraphSupport.ALWAYS)
 
 
-class GpuOps(CudaMemoryOps, GpuModelOps, GpuSamplingOps, Ops):
+class GpuOps(CudaMemoryOps, GpuModelOps, GpuSamplingOps, GpuMediaOps, Ops):
     def __init__(
         self,
         dtype: torch.dtype,

@@ -152,7 +152,7 @@ class ReferenceModelOps(ModelOps, SplitOps):
         spec, (cache, batch) = layer.spec, select_table(cache, batch)
         q, kv = qkv[:, : layer.num_columns].tensor_split([spec.num_heads * spec.head_dim], dim=1)
         q = q.reshape(len(qkv), -1, spec.head_dim)
-        angles = None if layer.rotary is None else layer.rotary[batch.positions, None]
+        angles = _angles(layer, batch)
         q = _normalize(q, layer.q_norm)
         if layer.query_scales is not None:
             q = q * layer.query_scales[batch.positions, None, None]
@@ -161,21 +161,22 @@ class ReferenceModelOps(ModelOps, SplitOps):
             self.store_keys(kv, layer, cache, batch)
 
         out = torch.zeros_like(q)  # [T, heads, head_dim]
+        reach = _add(batch.positions, layer.sees_ahead)  # the last position that each token sees
         for row, span in batch.plan:
             length = int(batch.positions[span][-1]) + 1
-            parts = (x[span].split(_QUERIES_AT_ONCE) for x in (out, q, batch.positions))
-            for result, queries, positions in zip(*parts, strict=True):
+            parts = (x[span].split(_QUERIES_AT_ONCE) for x in (out, q, batch.positions, reach))
+            for result, queries, positions, lasts in zip(*parts, strict=True):
                 first = max(int(positions[0]) + 1 - spec.window, 0) if spec.window else 0
-                seen = torch.arange(first, int(positions[-1]) + 1 if spec.causal else length)
+                seen = torch.arange(first, int(lasts[-1]) + 1 if spec.causal else length)
                 context = cache[_slots(batch.tables.blocks[row], seen, batch.tables.block_size)]
-                result.copy_(_attend(queries, context, positions - first, layer))
+                result.copy_(_attend(queries, context, positions - first, lasts - first, layer))
         return out[..., : spec.value_dim].flatten(1)
 
     def store_keys(
         self, kv: torch.Tensor, layer: AttentionLayer, cache: torch.Tensor, batch: Batch
     ) -> None:
         spec, (cache, batch) = layer.spec, select_table(cache, batch)
-        angles = None if layer.rotary is None else layer.rotary[batch.positions, None]
+        angles = _angles(layer, batch)
         k, v = kv.tensor_split([spec.num_kv_heads * spec.head_dim], dim=1)
         k, v = (x.reshape(len(kv), spec.num_kv_heads, -1) for x in (k, v))
         k, v = self._rotated(_normalize(k, layer.k_norm), angles), _normalize(v, layer.v_norm)
@@ -232,6 +233,13 @@ def _normalize(x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
     return functional.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
 
 
+def _angles(layer: AttentionLayer, batch: Batch) -> torch.Tensor | None:
+    if layer.rotary is None:
+        return None
+    angles: torch.Tensor = layer.rotary if layer.rotates_by_token else layer.rotary[batch.positions]
+    return angles[:, None]
+
+
 def _rotate(x: torch.Tensor, angles: torch.Tensor | None) -> torch.Tensor:
     if angles is None:
         return x
@@ -241,14 +249,19 @@ def _rotate(x: torch.Tensor, angles: torch.Tensor | None) -> torch.Tensor:
 
 
 def _attend(
-    q: torch.Tensor, context: torch.Tensor, positions: torch.Tensor, layer: AttentionLayer
+    q: torch.Tensor,
+    context: torch.Tensor,
+    positions: torch.Tensor,
+    lasts: torch.Tensor,
+    layer: AttentionLayer,
 ) -> torch.Tensor:
     """One sequence's queries [n, heads, dim] over its keys and values [m, 2, kv_heads, dim]."""
     spec = layer.spec
     groups = q.reshape(len(q), spec.num_kv_heads, -1, spec.head_dim)
     scores = _cap(torch.einsum("nhgd,mhd->hgnm", groups, context[:, 0]) * spec.scale, spec.softcap)
     distances = positions[:, None] - torch.arange(len(context))
-    hidden = ((distances < 0) & spec.causal) | (distances >= (spec.window or math.inf))
+    is_ahead = lasts[:, None] < torch.arange(len(context))
+    hidden = (is_ahead & spec.causal) | (distances >= (spec.window or math.inf))
     scores.masked_fill_(hidden, -math.inf)
     if layer.sinks is not None:
         sinks = layer.sinks.view(spec.num_kv_heads, -1, 1, 1).expand(-1, -1, len(q), -1)

@@ -51,6 +51,7 @@ def decode_attention(
     GROUP_TILE: tl.constexpr,
     TILE: tl.constexpr,
     PREFETCH: tl.constexpr,
+    BY_TOKEN: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """A program per KV head and span of earlier positions, for all the head's queries.
@@ -74,8 +75,9 @@ def decode_attention(
         for at in range(begin, tl.minimum(end, begin + PREFETCH), PAGE):
             page = cache_offset(tl.load(blocks + at // PAGE), kv_head, KV_HEADS, PAGE, DIM, GAP)
             prefetch(cache + page, PAGE_BYTES)
-    q_own, q_other = load_rotation(rotary, position, q_norm, HEAD_DIM, ROTATED, DIM)
-    k_own, k_other = load_rotation(rotary, position, k_norm, HEAD_DIM, ROTATED, DIM)
+    rotary_row = token if BY_TOKEN else position
+    q_own, q_other = load_rotation(rotary, rotary_row, q_norm, HEAD_DIM, ROTATED, DIM)
+    k_own, k_other = load_rotation(rotary, rotary_row, k_norm, HEAD_DIM, ROTATED, DIM)
     if cache_scales is not None:
         q_own, q_other, k_own, k_other = scale_keys(cache_scales, q_own, q_other, k_own, k_other)
     if query_scales is not None:

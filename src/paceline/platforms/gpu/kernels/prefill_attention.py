@@ -17,6 +17,7 @@ def prefill_attention(
     items: tl.tensor,
     cache_scales: tl.tensor,
     sinks: tl.tensor,
+    sees_ahead: tl.tensor,
     block_width: tl.tensor,
     scale: tl.tensor,
     HEADS: tl.constexpr,
@@ -65,6 +66,10 @@ def prefill_attention(
     else:
         end = tl.load(item + 4)
         own, masked_from = end if WINDOW is None else position + tokens, end // TILE * TILE
+    reach = None
+    if sees_ahead is not None:
+        reach = own + tl.load(sees_ahead + start + tokens, tokens < count, 0)
+        end += tl.load(sees_ahead + start + count - 1)
     if WINDOW is None:
         peak, mass, mixed = attend(
             q, peak, mass, mixed, cache, blocks, kv_head, 0, masked_from, None, None,
@@ -74,7 +79,7 @@ def prefill_attention(
         masked_from = first_tile(position, WINDOW, TILE)
     peak, mass, mixed = attend(
         q, peak, mass, mixed, cache, blocks, kv_head, masked_from, end, own, position,
-        scale, KV_HEADS, PAGE, GAP, TILE, WINDOW, SOFTCAP, not CAUSAL and WINDOW is not None,
+        scale, KV_HEADS, PAGE, GAP, TILE, WINDOW, SOFTCAP, not CAUSAL and WINDOW is not None, reach,
     )  # fmt: skip
     if cache_scales is not None:
         mixed *= tl.load(cache_scales + 1)

@@ -141,6 +141,7 @@ def rotate_and_store(
     VALUE_DIM: tl.constexpr,
     VALUE_SCALE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
+    BY_TOKEN: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """A program per token: rotated queries go to `queries`, keys and values to the cache.
@@ -149,8 +150,9 @@ def rotate_and_store(
     """
     token = tl.program_id(0).to(tl.int64)
     slot, position = tl.load(slots + token), tl.load(positions + token)
-    q_own, q_other = load_rotation(rotary, position, q_norm, HEAD_DIM, ROTATED, DIM)
-    k_own, k_other = load_rotation(rotary, position, k_norm, HEAD_DIM, ROTATED, DIM)
+    rotary_row = token if BY_TOKEN else position
+    q_own, q_other = load_rotation(rotary, rotary_row, q_norm, HEAD_DIM, ROTATED, DIM)
+    k_own, k_other = load_rotation(rotary, rotary_row, k_norm, HEAD_DIM, ROTATED, DIM)
     if cache_scales is not None:
         q_own, q_other, k_own, k_other = scale_keys(cache_scales, q_own, q_other, k_own, k_other)
     if query_scales is not None:

@@ -84,6 +84,8 @@ def apply_gates(
     gate = tl.load(gates + token * GATES_WIDTH + START + k // RUN, k < WIDTH, 0.0).to(tl.float32)
     if FUNCTION == "sigmoid":
         gate = tl.sigmoid(gate)
+    elif FUNCTION == "gelu_tanh":
+        gate *= tl.sigmoid(1.5957691216 * (gate + 0.044715 * gate * gate * gate))
     elif FUNCTION == "softplus":
         e = tl.exp(-tl.abs(gate))  # where 1 + e would round it away, a series takes over
         series = e * (1 - e * (1 / 2 - e * (1 / 3 - e / 4)))

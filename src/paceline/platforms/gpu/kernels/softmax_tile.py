@@ -46,14 +46,15 @@ def attend(
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
     SEES_AHEAD: tl.constexpr = False,
+    reach: tl.tensor = None,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Fold positions [begin, end) into each query's top score, mass and weighted values.
 
     Scores are in base 2, and `peak` starts finite. `begin` is a multiple of TILE. With `own`
     None, so is `end`, and all is visible. Otherwise a query sees WINDOW positions up to its `own`,
-    of which `first_own` is the least, and with SEES_AHEAD all after it. Slots from `end` on, and
-    those before every query's window, are not loaded: they may hold NaN, which a zero would not
-    cancel.
+    of which `first_own` is the least, and with SEES_AHEAD all after it, or else those up to its
+    `reach`. Slots from `end` on, and those before every query's window, are not loaded: they may
+    hold NaN, which a zero would not cancel.
     """
     DIM: tl.constexpr = q.shape[1]
     lanes, dims = tl.arange(0, TILE), tl.arange(0, DIM)
@@ -88,7 +89,8 @@ def attend(
         k = k.to(q.dtype)
         scores = cap_scores(tl.dot(q, tl.trans(k), input_precision="ieee"), SOFTCAP)
         if own is not None:
-            visible = positions[None, :] <= (end - 1 if SEES_AHEAD else tl.minimum(own, end - 1))
+            last = own if reach is None else reach
+            visible = positions[None, :] <= (end - 1 if SEES_AHEAD else tl.minimum(last, end - 1))
             if WINDOW is not None:
                 visible &= positions[None, :] > own - WINDOW
             scores = tl.where(visible, scores, MINUS_INF)

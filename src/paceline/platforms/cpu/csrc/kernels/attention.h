@@ -22,6 +22,7 @@ typedef struct {
     int64_t width;       /* of a row of `qkv` */
     const float *sinks, *query_scales; /* [heads] and [positions]; either may be NULL */
     int64_t value_dim;                 /* a head's part of `out` */
+    const int32_t *sees_ahead;         /* [tokens], or NULL */
     /* Only when split, and then every span is one token: */
     void *chunk_partials; /* [spans, kv_heads, max_chunks, group] */
     int64_t max_chunks, shares;
@@ -39,11 +40,17 @@ INLINE int64_t first_visible(const Attention *a, int64_t position) {
     return max(position + 1 - a->window, 0);
 }
 
+/* With causal attention, the position after the last that a span's `token` sees. */
+INLINE int64_t causal_end(const Attention *a, Span span, int64_t token) {
+    bool sees_ahead = a->sees_ahead && span.count;
+    return span.position + token + 1 + (sees_ahead ? a->sees_ahead[span.token + token] : 0);
+}
+
 static Job job_of(const Attention *a, int64_t number) {
     /* Later spans have longer contexts, so they go first. */
     Span span = a->spans[a->num_spans - 1 - number / a->cache.kv_heads];
     int64_t group = a->heads / a->cache.kv_heads;
-    int64_t length = a->causal ? span.position + span.count : span.length;
+    int64_t length = a->causal ? causal_end(a, span, span.count - 1) : span.length;
     Context context = {
         &a->cache, table_row(a->blocks, span.row), number % a->cache.kv_heads, length, a->softcap,
         true};
@@ -78,9 +85,9 @@ static void gather_queries(const Attention *a, const Job *job, float *queries) {
 
 INLINE Keys visible_keys(const Attention *a, const Job *job, int64_t query, int64_t start) {
     int64_t position = job->span.position + query / job->group;
-    int64_t end = a->causal ? position + 1 : job->context.length;
+    int64_t end = a->causal ? causal_end(a, job->span, query / job->group) : job->context.length;
     return (Keys){min(max(first_visible(a, position) - start, 0), CHUNK_KEYS),
-                  min(end - start, CHUNK_KEYS)};
+                  min(max(end - start, 0), CHUNK_KEYS)};
 }
 
 /* Chunks are counted from the job's first. */

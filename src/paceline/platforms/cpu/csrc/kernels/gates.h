@@ -3,7 +3,7 @@
 
 #include "functions.h"
 
-typedef enum { GATE_SIGMOID, GATE_SOFTPLUS, GATE_IDENTITY } GateFunction;
+typedef enum { GATE_SIGMOID, GATE_SOFTPLUS, GATE_IDENTITY, GATE_GELU_TANH } GateFunction;
 
 typedef struct {
     float *out;
@@ -14,6 +14,7 @@ typedef struct {
 INLINE vec times_gate(vec x, vec gate, GateFunction function) {
     if (function == GATE_SIGMOID) return times_sigmoid(x, gate);
     if (function == GATE_IDENTITY) return x * gate;
+    if (function == GATE_GELU_TANH) return x * activate(GELU_TANH, gate);
     /* log(1 + e) = 2 artanh(z), and z is at most 1/3, so seven terms reach float32's precision. */
     vec e = exponential(-magnitude(gate)), z = e / (2.0f + e), series = splat(1.0f / 13);
     UNROLLED for (int power = 11; power > 0; power -= 2) series =

@@ -10,6 +10,7 @@ typedef struct {
     Cache cache;
     const float *rotary; /* [positions, rotated] */
     int64_t rotated;     /* a head's leading dimensions; if 0, there is no table */
+    /* With no positions, the table has a row for each token. */
     const int32_t *positions, *slots;
     Norm q_norm, k_norm, v_norm; /* the weights may be NULL */
     int64_t width;               /* of a row of `qkv` */
@@ -37,12 +38,13 @@ KERNEL(rotate_and_store, RotateAndStore) { /* a task per token and KV head */
     for (int64_t task = begin; task < end; task++) {
         int64_t token = task / kv_heads, kv_head = task % kv_heads;
         if (a->slots[token] < 0) continue;
+        int64_t position = a->positions ? a->positions[token] : token;
         float *row = a->qkv + token * a->width;
         for (int64_t head = kv_head * group; head < (kv_head + 1) * group; head++)
-            rotate_head(row + head * dim, a, a->q_norm, a->positions[token]);
+            rotate_head(row + head * dim, a, a->q_norm, position);
         if (!a->stores) continue;
         float *key = row + (a->heads + kv_head) * dim;
-        rotate_head(key, a, a->k_norm, a->positions[token]);
+        rotate_head(key, a, a->k_norm, position);
         float *value = row + (a->heads + kv_heads) * dim + kv_head * a->value_dim;
         if (a->v_norm.weight) normalize(value, value, a->value_dim, a->v_norm);
         float padded[dim];
