@@ -3,6 +3,7 @@
 The ops that every platform must have are the methods of `paceline.platforms.ops.Ops`.
 """
 
+from paceline.ops import sparse
 from paceline.ops.branches import add_branches
 from paceline.ops.columns import clamp, keep_columns
 from paceline.ops.gates import apply_gates
@@ -15,6 +16,8 @@ ALL = (
     *(map_columns, mix_rows, rotary_angles, widen_bytes),
     *(add_branches, apply_gates, clamp, keep_columns, match_suffix),
     *(plan_states, short_conv, delta_rule, mamba2),
+    *(sparse.find_rows, sparse.rotate_heads, sparse.store_entries, sparse.pool_entries),
+    *(sparse.choose_entries, sparse.list_positions, sparse.attend_entries),
 )
 
 __all__ = [

@@ -9,6 +9,7 @@ from paceline.config.pooling import Pooling
 from paceline.exceptions import ConfigError
 from paceline.models import FoundModel
 from paceline.models.layers import Attention, Experts
+from paceline.models.layers.sparse import EntryCache
 from paceline.models.loading.formats import WeightFormat
 from paceline.platforms.base import AttentionBackend, Feature, GraphSizes, Platform
 from paceline.worker.graph_modes import Steps, resolve_graphs
@@ -68,9 +69,16 @@ def resolve_setup(
         _require("dtype", args.dtype, platform, "dtypes", backend)
     _require_weight_kinds(args, found.weight_format, platform)
     _require("kv_cache_dtype", args.kv_cache_dtype, platform, "cache_dtypes", backend)
-    limits = _resolve_limits(args, config, platform, backend, pooling)
-
     network = found.network
+    entry_caches = network.find(EntryCache) if network else []
+    if entry_caches and args.kv_cache_dtype != "auto":
+        raise ConfigError(
+            f"kv_cache_dtype {args.kv_cache_dtype} is not supported with the sparse attention of "
+            f"{config.model_type} models. Leave it out."
+        )
+    least_block = max((cache.ratio for cache in entry_caches), default=1)
+    limits = _resolve_limits(args, config, platform, backend, pooling, least_block)
+
     attentions = network.find(Attention) if network else []
     needs = _features_of_options(args) | {
         Feature.POOLING: pooling is not None,
@@ -109,6 +117,7 @@ def _resolve_limits(
     platform: Platform,
     backend: AttentionBackend,
     pooling: Pooling | None,
+    least_block: int,
 ) -> Limits:
     lengths, whole_prompts = pooling or config, bool(pooling and pooling.needs_whole_prompts)
     max_model_len = lengths.default_context_length
@@ -122,7 +131,12 @@ def _resolve_limits(
         max_model_len = args.max_model_len
     usual = platform.default_block_size
     nearest = min(backend.block_sizes or (usual,), key=lambda size: abs(size - usual))
-    block_size = args.block_size or nearest
+    block_size = args.block_size or max(nearest, least_block)
+    if block_size < least_block:
+        raise ConfigError(
+            f"block_size is {block_size}, but {args.model} pools {least_block} positions into one "
+            f"entry of its cache. Set it to {least_block} or more, or leave it out."
+        )
     _require("block_size", block_size, platform, "block_sizes", backend)
     max_tokens = args.max_num_batched_tokens or platform.default_max_num_batched_tokens
     if whole_prompts:

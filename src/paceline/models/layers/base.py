@@ -151,6 +151,7 @@ class Forward:
     caches: Mapping[KvCache, LayerCache] = field(default_factory=dict)
     states: Mapping[StateCache, LayerState] = field(default_factory=dict)
     state_plan: Tensor | None = None  # from `plan_states`, if there are recurrent layers
+    token_rows: Tensor | None = None  # from `find_rows`, once a layer has asked for them
     adapter_slots: Tensor | None = None  # int32 [T]: each token's LoRA slot, or -1
     keep: Tensor | None = None  # int32: set in the last block, to the rows that will be read
     block_inputs: Tensor | None = None  # [T, any]: what the first block leaves for all to read

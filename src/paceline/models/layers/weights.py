@@ -1,5 +1,6 @@
 """The weights that most layers are made of: norms, projections and small embeddings."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
@@ -70,6 +71,19 @@ class BareNorm(Norm):
 
 # Makes a family's kind of norm, given its place and perhaps its size.
 NormKind: TypeAlias = Callable[..., Norm]
+
+
+class Floats(Weight):
+    """A small tensor that is kept in float32. This rank holds the `own` part of its first axis."""
+
+    def __init__(self, at: Scope, *shape: int, own: range | None = None) -> None:
+        self._name, self._shape, self._own = at.name, shape, own or range(shape[0])
+        self.sources = (at.name.rpartition(".")[0],)
+        self.size = len(self._own) * math.prod(shape[1:])
+
+    def load(self, loader: Loader) -> None:
+        values = loader.tensor(self._name, *self._shape, window=(as_slice(self._own),))
+        self._keep(loader.ops, loader.ops.upload(values.float().cpu().numpy()))
 
 
 class MatrixWeight(Weight):

@@ -7,7 +7,7 @@ import torch
 import triton
 
 from paceline.platforms.base import AttentionBackend, GraphSizes, GraphSupport, Platform
-from paceline.platforms.gpu import recurrent  # noqa: F401  (registers its kernels)
+from paceline.platforms.gpu import recurrent, sparse  # noqa: F401  (they register their kernels)
 from paceline.platforms.gpu.launcher import Launcher
 from paceline.platforms.gpu.library_attention import PagedKernel
 from paceline.platforms.gpu.media import GpuMediaOps

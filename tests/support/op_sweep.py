@@ -1,0 +1,73 @@
+"""Compiles the kernels of sparse attention and of residual streams for a GPU that is not here.
+
+Usage: python -m tests.support.op_sweep TARGET [SHAPE ...] [--dtype float16]
+It prints what each variant takes, as `cross_compile` does.
+"""
+
+import argparse
+from functools import partial
+
+import torch
+import triton
+
+from paceline.ops import sparse, sparse_cases
+from tests.support.chips import CHIPS, AbsentDriver
+from tests.support.interpreter import InterpretedOps
+
+_STEPS = [(0, 1)], [(0, 70)]
+
+
+def _own_cases(*ops):
+    return [(op, case) for op in ops for case in list(op.cases())[-1:]]
+
+
+def _index(*sizes):
+    make = sparse_cases.choose_entries_case
+    return [(sparse.choose_entries, make(step, *sizes)) for step in _STEPS]
+
+
+def _attention(*sizes, **settings):
+    make = sparse_cases.attend_entries_case
+    return [(sparse.attend_entries, make([(2100, n)], *sizes, **settings)) for n in (1, 70)]
+
+
+SHAPES = {
+    "entries": partial(
+        _own_cases,
+        *(sparse.find_rows, sparse.rotate_heads, sparse.store_entries, sparse.pool_entries),
+        sparse.list_positions,
+    ),
+    "qwen4 index": partial(_index, 4, 128, 4, 512, False),
+    "qwen4 attention": partial(_attention, 16, 256, 256, kv_heads=2, budget=512, run=4),
+    "deepseek_v32 index": partial(_index, 64, 128, 1, 2048, True),
+    "deepseek_v4 attention": partial(_attention, 64, 512, 512, budget=512, ratio=4, window=128),
+}
+
+
+def run_shape(ops, shape):
+    for op, case in SHAPES[shape]():
+        tensors = (
+            one.to(ops._dtype)
+            if one is not None and one.is_floating_point() and index not in case.in_float32
+            else one
+            for index, one in enumerate(case.tensors)
+        )
+        op(ops, *tensors, **case.settings)
+
+
+def main(target, shapes, dtype):
+    from tests.support.cross_compile import AmdCompiler, Compiler  # which imports this module
+
+    triton.runtime.driver.set_active(AbsentDriver(target))
+    chip = CHIPS[target]
+    launcher = Compiler(chip) if target.startswith("sm_") else AmdCompiler(chip, target)
+    for shape in shapes or SHAPES:
+        run_shape(InterpretedOps(getattr(torch, dtype), launcher), shape)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("target", choices=CHIPS)
+    parser.add_argument("shapes", nargs="*")
+    parser.add_argument("--dtype", default="bfloat16")
+    main(**vars(parser.parse_args()))
