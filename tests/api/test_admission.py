@@ -110,7 +110,7 @@ def test_the_constructor_checks_what_needs_no_model():
         ("a\ud83d", "lone surrogate at character 1"),
         ({"promt": "a"}, "Did you mean 'prompt'"),
         ({"prompt": "a", "cache_salt": ""}, "cache_salt"),
-        ({"prompt": "a", "multi_modal_data": {"image": 1}}, "not support multi_modal_data"),
+        ({"prompt": "a", "multi_modal_data": {"image": 1}}, "has 'image'.*only text"),
         ({"prompt_embeds": torch.zeros(2, 2)}, "not support prompt_embeds"),
         ([5] * 256, "maximum context length is 256 tokens.* has 256"),
         ("a " * 300, "maximum context length is 256 tokens.* has 301"),

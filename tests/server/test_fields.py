@@ -37,7 +37,7 @@ OPENAI = (
     add_special_tokens return_tokens_as_token_ids return_token_ids vllm_xargs """
 )
 TEMPLATE = """messages tools documents chat_template chat_template_kwargs add_generation_prompt
-continue_final_message reasoning_effort """
+continue_final_message reasoning_effort mm_processor_kwargs """
 POOLING = QUEUE + "truncate_prompt_tokens truncation_side padding use_activation "
 MEDIA = "media_io_kwargs mm_processor_kwargs "
 TRANSFER = "kv_transfer_params ec_transfer_params "
@@ -65,7 +65,7 @@ FIELDS = [
             {"messages": HELLO},
             OPENAI + TEMPLATE + "top_logprobs max_completion_tokens tool_choice "
             "parallel_tool_calls include_reasoning return_prompt_text",
-            NOT_OPENAI + MEDIA,
+            NOT_OPENAI + "media_io_kwargs",
             RENDER + "user session_id return_token_offsets",
         ),
     ),
@@ -96,8 +96,9 @@ FIELDS = [
             + QUEUE
             + """background include input instructions max_output_tokens metadata
             parallel_tool_calls previous_response_id reasoning include_reasoning store stream text
-            tool_choice tools top_logprobs vllm_xargs chat_template_kwargs truncation""",
-            TRANSFER + MEDIA + "watermarking prompt "
+            tool_choice tools top_logprobs vllm_xargs chat_template_kwargs truncation
+            mm_processor_kwargs""",
+            TRANSFER + "media_io_kwargs watermarking prompt "
             "enable_response_messages previous_input_messages",
             RENDER + "service_tier user prompt_cache_key prompt_cache_options "
             "prompt_cache_retention safety_identifier session_id max_tool_calls",
@@ -157,7 +158,7 @@ FIELDS = [
         Fields(
             {},
             TEMPLATE + "model prompt add_special_tokens return_token_strs",
-            MEDIA,
+            "media_io_kwargs",
             "response_format",  # a schema is never part of the prompt
         ),
     ),

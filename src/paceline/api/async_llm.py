@@ -10,6 +10,7 @@ from paceline import checks
 from paceline.config import EngineArgs
 from paceline.inputs import PromptType, TokensPrompt
 from paceline.lora.request import LoRARequest
+from paceline.media.sources import Fetcher
 from paceline.messages import AdapterSpec, EngineStats
 from paceline.outputs import EmbeddingRequestOutput, RequestOutput, ScoringRequestOutput
 from paceline.pooling_params import PoolingParams
@@ -62,6 +63,7 @@ class AsyncLLM:
         self.pooled_size = model.pooling.size if model.pooling else 0
         self.tokenizer = model.tokenizer
         self.default_sampling_params = model.generation.sampling_defaults
+        self.media = self._front.media
         self.supported_tasks = self._front.tasks
         self._grammar_checks = GrammarChecks(replica_set.ask)
 
@@ -148,7 +150,9 @@ class AsyncLLM:
             if requests:
                 await asyncio.sleep(0)  # a long list of prompts must not hold up other streams
             read = front.prompts.read(prompt)
-            if read.token_ids is None:
+            if read.multi_modal_data is not None:
+                await front.media.load(read, add_special_tokens)
+            elif read.token_ids is None:
                 is_long = len(text := read.text or "") >= LONG_TEXT_CHARS
                 if is_long and must_fit:
                     await asyncio.to_thread(front.prompts.refuse_overlong, text)
@@ -225,12 +229,15 @@ class AsyncLLM:
         tools: list[dict[str, Any]] | None = None,
         documents: list[dict[str, Any]] | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
+        mm_processor_kwargs: dict[str, Any] | None = None,
         add_special_tokens: bool = False,
         must_fit: bool = False,
+        fetcher: Fetcher | None = None,
     ) -> TokensPrompt:
         """The prompt that `LLM.chat` would run. `chat_template` is Jinja, never a path.
 
         With `must_fit`, text that is far past the context is refused before it is tokenized.
+        Images and video are fetched, by `fetcher` if calls share one, but not decoded yet.
         """
         options = ChatOptions(
             chat_template=chat_template,
@@ -239,9 +246,16 @@ class AsyncLLM:
             tools=tools,
             documents=documents,
             chat_template_kwargs=chat_template_kwargs,
+            mm_processor_kwargs=mm_processor_kwargs,
         )
         is_quick = _are_plain(messages) and not (tools or documents or chat_template)
-        text = await _run(not is_quick, self._front.prompts.render_chat, messages, options)
+        rendered = await _run(not is_quick, self.media.render_chat, messages, options)
+        if rendered["multi_modal_data"]:
+            read, fetcher = self._front.prompts.read(rendered), fetcher or self.media.fetcher()
+            placed = await self.media.place(read, add_special_tokens, must_fit, fetcher)
+            ids, text = read.token_ids or [], read.text or ""
+            return TokensPrompt(prompt_token_ids=ids, prompt=text, multi_modal_data=placed)
+        text = rendered["prompt"]
         if must_fit and len(text) >= LONG_TEXT_CHARS:
             await asyncio.to_thread(self._front.prompts.refuse_overlong, text)
         return TokensPrompt(

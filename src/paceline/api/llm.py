@@ -67,6 +67,7 @@ class LLM:
         tools: list[dict[str, Any]] | None = None,
         documents: list[dict[str, Any]] | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
+        mm_processor_kwargs: dict[str, Any] | None = None,
         priority: int | Sequence[int] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
@@ -81,6 +82,7 @@ class LLM:
             tools=tools,
             documents=documents,
             chat_template_kwargs=chat_template_kwargs,
+            mm_processor_kwargs=mm_processor_kwargs,
         )
         is_batch = _is_list(messages) and len(messages) > 0 and _is_list(messages[0])
         chats: Sequence[Any] = messages if is_batch else [messages]

@@ -213,10 +213,10 @@ class LLMEngine:
                         self._ready[request] = None
         return [outputs[request] for request in requests]
 
-    def _render_chats(self, chats: Sequence[Any], options: ChatOptions) -> list[str]:
+    def _render_chats(self, chats: Sequence[Any], options: ChatOptions) -> list[Any]:
         """For `LLM.chat`."""
         self._front.require("generate")
-        return for_each(len(chats), lambda i: self._front.prompts.render_chat(chats[i], options))
+        return for_each(len(chats), lambda i: self._front.media.render_chat(chats[i], options))
 
     def _admit(
         self,
@@ -248,6 +248,8 @@ class LLMEngine:
             return admission.admit(request_ids[index], read[index], own, priority=priorities[index])
 
         read = for_each(len(prompts), read_prompt)
+        with self._front.media.loading(read, add_special_tokens) as wait_for:
+            for_each(len(prompts), wait_for)
         reader.tokenize(read, add_special_tokens)
         return for_each(len(prompts), admit)
 

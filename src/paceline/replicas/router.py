@@ -46,8 +46,15 @@ class Router:
         """Each names a stretch of the prompt and all before it."""
         size, token_ids = self._piece_tokens, sequence.prompt_token_ids
         name, names = hash((sequence.cache_salt, sequence.adapter)), []
+        digests: dict[int, list[bytes]] = {}  # by the end of the piece in which each item starts
+        for item in sequence.media:
+            digests.setdefault((item.start // size + 1) * size, []).append(item.digest)
         for end in range(size, len(token_ids), size):
+            if end in digests:
+                name = hash((name, *digests[end]))
             names.append(name := hash((name, *token_ids[end - size : end])))
+        if rest := digests.get((len(names) + 1) * size):  # a short prompt may share its encoding
+            names.append(hash((name, *rest)))
         return names
 
     def _num_known(self, replica: int, pieces: list[int]) -> int:

@@ -132,6 +132,7 @@ class Admission:
                 cache_salt=prompt.cache_salt,
                 grammar=checked.grammar,
                 reasoning=reasoning,
+                media=prompt.media,
             )
             for index in range(params.n)
         ]
@@ -149,6 +150,12 @@ class Admission:
                     f"max_tokens ({params.max_tokens}) leaves none for the prompt. Lower it.",
                     parameter="max_tokens",
                 )
+        if prompt.media and keep is not None and keep < len(prompt.token_ids):
+            raise ValidationError(
+                f"A prompt with images or video cannot be cut, and this one has "
+                f"{len(prompt.token_ids)} tokens. Shorten it to {keep}.",
+                parameter="truncate_prompt_tokens",
+            )
         return truncated(self._prompts, prompt, keep, params.truncation_side or "left")
 
     def _output_length(self, prompt_len: int, params: SamplingParams, strict: bool) -> int:

@@ -16,6 +16,7 @@ from paceline.messages import EngineInfo
 from paceline.requests.adapters import AdapterFinder
 from paceline.requests.admission import Admission
 from paceline.requests.constraints import configured_markers
+from paceline.requests.media import MediaReader
 from paceline.requests.pooling import PoolingAdmission
 from paceline.requests.prompts import PromptReader
 from paceline.requests.stats_log import StatsLog
@@ -62,6 +63,7 @@ class ModelText:
     tokenizer: Tokenizer | None
     generation: GenerationConfig
     pooling: Pooling | None
+    config: ModelConfig
 
     @classmethod
     def load(cls, args: EngineArgs) -> Self:
@@ -69,7 +71,7 @@ class ModelText:
         pooling = read_pooling(args, config)
         generation = GenerationConfig({}, ()) if pooling else GenerationConfig.load(args, config)
         tokenizer = None if args.skip_tokenizer_init else load_tokenizer(args, config.files)
-        return cls(config.vocab_size, tokenizer, generation, pooling)
+        return cls(config.vocab_size, tokenizer, generation, pooling, config)
 
     @property
     def eos_token_ids(self) -> tuple[int, ...]:
@@ -107,6 +109,7 @@ class FrontEnd:
             model.vocab_size,
             info.max_model_len,
         )
+        self.media = MediaReader(args, model.config, info, self.prompts)
         self.adapters = AdapterFinder(args)
         self.tasks: tuple[str, ...] = ("generate",)
         if model.pooling is not None:

@@ -145,6 +145,8 @@ class PoolingAdmission:
         distinct = {id(one): one for one in params}
         checked = {key: self._checked(one, options) for key, one in distinct.items()}
         read: list[Prompt] = for_each(len(prompts), lambda i: self._prompts.read(prompts[i]))
+        for prompt in read:
+            checks.unsupported("multi_modal_data for embeddings", prompt.multi_modal_data)
         # Token ids are used as they are. Texts get the model's prompt, and perhaps its template.
         is_text = [prompt.token_ids is None for prompt in read]
         names = {checked[id(one)].prompt_name for one in itertools.compress(params, is_text)}

@@ -12,9 +12,11 @@ from paceline import checks
 from paceline.checks import did_you_mean
 from paceline.console.units import format_bytes
 from paceline.exceptions import PromptTooLongError, ValidationError
+from paceline.messages import Media
 from paceline.requests.memory import ThreadBudget, process_memory
 from paceline.text.conversation import read_objects
-from paceline.text.history import PROBE_TOOL, HistoryFitter
+from paceline.text.history import PROBE_TOOL, HistoryFitter, Messages
+from paceline.text.parts import Item, Marker, PartsWriter, check_marks, marking
 from paceline.text.tokenizer import LONG_TEXT_CHARS, Tokenizer
 
 MAX_CACHE_SALT_CHARS = 1024
@@ -27,15 +29,14 @@ _BATCH_CHARS = 2**18  # of short texts, that are tokenized in parallel
 _PIECE_CHARS = 2**14  # `refuse_overlong` counts a text's tokens in pieces of this length
 _TOKENS_PER_CUT = 128  # far more than cutting a text in two adds
 
-_PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
-_LACKING_KEYS = (
+_PROMPT_KEYS = (
+    "prompt",
+    "prompt_token_ids",
+    "cache_salt",
     "multi_modal_data",
-    "multi_modal_uuids",
     "mm_processor_kwargs",
-    "prompt_embeds",
-    "encoder_prompt",
-    "decoder_prompt",
 )
+_LACKING_KEYS = ("multi_modal_uuids", "prompt_embeds", "encoder_prompt", "decoder_prompt")
 _OWN_VARIABLES = (
     "messages",
     "tools",
@@ -51,6 +52,10 @@ class Prompt:
     text: str | None
     token_ids: list[int] | None  # None until the text is tokenized
     cache_salt: str | None
+    # These two are as the caller gave them. `MediaReader` checks them, and makes `media`.
+    multi_modal_data: Any = None
+    mm_processor_kwargs: Any = None
+    media: tuple[Media, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +66,7 @@ class ChatOptions:
     tools: list[dict[str, Any]] | None = None
     documents: list[dict[str, Any]] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
 
 
 class PromptReader:
@@ -72,7 +78,7 @@ class PromptReader:
         self._max_model_len = max_model_len
         self._max_chars = max(_MIN_CHAR_LIMIT, _MAX_CHARS_PER_TOKEN * max_model_len)
         self._memory = ThreadBudget(process_memory() // 4)
-        self._fitter = lru_cache(maxsize=8)(self._new_fitter)
+        self._fitters = lru_cache(maxsize=8)(self._new_fitters)
         token_id = Annotated[int, msgspec.Meta(ge=0, lt=vocab_size)]
         self._ids_type = msgspec.defstruct("Ids", [("ids", list[token_id])])
 
@@ -97,7 +103,7 @@ class PromptReader:
                     f"A prompt has no key {checks.shown(key)}.{did_you_mean(key, _PROMPT_KEYS)}",
                     parameter="prompt",
                 )
-        text, ids, salt = map(prompt.get, _PROMPT_KEYS)
+        text, ids, salt, data, processor_kwargs = map(prompt.get, _PROMPT_KEYS)
         salt = check_salt(salt)
         if ids is None:
             self.tokenizer_for("prompt")
@@ -108,7 +114,8 @@ class PromptReader:
                 raise checks.wrong("prompt", "text", text)
         if not (text if ids is None else ids):
             raise empty_prompt()
-        return Prompt(text, ids, salt)
+        is_empty = isinstance(data, Mapping) and not data
+        return Prompt(text, ids, salt, None if is_empty else data, processor_kwargs)
 
     def refuse_overlong(self, text: str, parameter: str = "prompt") -> None:
         """Refuse text that is far past the context, at the cost of tokenizing only its start.
@@ -212,6 +219,12 @@ class PromptReader:
         return int(token_id)
 
     def render_chat(self, messages: Any, options: ChatOptions) -> str:
+        return self.render_marked(messages, options, [], {})[0]
+
+    def render_marked(
+        self, messages: Any, options: ChatOptions, items: list[Item], markers: Mapping[str, Marker]
+    ) -> tuple[str, list[Item]]:
+        """For what `take_media` gives: text with a mark for each item, and the items in order."""
         tokenizer = self.tokenizer_for("messages")
         if options.chat_template is not None and not isinstance(options.chat_template, str):
             raise checks.wrong("chat_template", "a Jinja template", options.chat_template)
@@ -225,22 +238,40 @@ class PromptReader:
             )
         variables = _template_variables(options.chat_template_kwargs)
         variables |= {"tools": tools, "documents": documents}
+        marked: dict[str, str] = {}  # the variables that name a marker
+        if items:
+            source, named = marking(source, markers), tokenizer.special_tokens_map
+            marked = {name: marking(token, markers) for name, token in named.items()}
+        fitter, writer = self._fitters(source, bool(tools), tuple(marked.items()))
+        messages = fitter.fit(messages)
+        if items:
+            messages, items = writer.with_media(messages, items, markers)
         text = tokenizer.render(
             source,
-            self._fitter(source, bool(tools)).fit(messages),
+            writer.written(messages),
             checks.flag("add_generation_prompt", options.add_generation_prompt),
             checks.flag("continue_final_message", options.continue_final_message),
-            variables,
+            marked | variables,
         )
-        return self.check_text("messages", text)
+        if items:
+            check_marks(text, items)
+        return self.check_text("messages", text), items
 
-    def _new_fitter(self, source: str, has_tools: bool) -> HistoryFitter:
+    def _new_fitters(
+        self, source: str, has_tools: bool, marked: tuple[tuple[str, str], ...]
+    ) -> tuple[HistoryFitter, PartsWriter]:
         tokenizer = self.tokenizer_for("messages")
         variables = {"tools": [PROBE_TOOL] if has_tools else None, "documents": None}
-        return HistoryFitter(
-            lambda messages: tokenizer.render(source, messages, True, False, variables),
+
+        def render(messages: Messages) -> str:
+            return tokenizer.render(source, messages, True, False, dict(marked) | variables)
+
+        writer = PartsWriter(render)
+        fitter = HistoryFitter(
+            lambda messages: render(writer.written(messages)),
             knows_developer="'developer'" in source or '"developer"' in source,
         )
+        return fitter, writer
 
 
 def _utf8_length(text: str) -> int:

@@ -5,6 +5,7 @@ The figures are the sizes of CPython's objects, rounded up.
 
 from collections.abc import Sequence
 
+from paceline.requests.media import PlacedMedia
 from paceline.requests.request import Request
 from paceline.sampling_params import SamplingParams
 from paceline.server import limits
@@ -23,6 +24,11 @@ def body_bytes(data: bytes | bytearray) -> int:
     """A JSON body once it is parsed, with the tokens of its text."""
     num_containers = data.count(b"[") + data.count(b"{")
     return _TEXT_BYTES * len(data) + _TOKEN_BYTES * data.count(b",") + 256 * num_containers
+
+
+def media_bytes(placed: PlacedMedia) -> int:
+    """The pixels, which are kept for a restart, and their copies on the way to the engine."""
+    return 4 * placed.num_bytes
 
 
 def generation_bytes(requests: Sequence[Request], params: SamplingParams, echoed_chars: int) -> int:

@@ -6,16 +6,20 @@ import re
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qs
 
 from paceline import checks
 from paceline.api.async_llm import AsyncLLM
 from paceline.console.units import format_bytes
-from paceline.exceptions import ValidationError
+from paceline.exceptions import PromptTooLongError, ValidationError
 from paceline.inputs import TextPrompt, TokensPrompt
 from paceline.lora.request import LoRARequest
-from paceline.requests.memory import MemoryBudget
+from paceline.media.limits import MAX_FETCHED_BYTES
+from paceline.media.sources import Fetcher
+from paceline.requests.media import PlacedMedia
+from paceline.requests.memory import MemoryBudget, process_memory
 from paceline.sampling_params import RequestOutputKind, SamplingParams
 from paceline.server import footprint, limits
 from paceline.server.adapters import ServedAdapters
@@ -52,6 +56,8 @@ class Service:
         self.open_generations: dict[Generation, int] = {}  # to the number of sequences in each
         self._num_open_sequences = 0
         self._queue_limit = queue_limit
+        self.file_memory = MemoryBudget(process_memory() // 16)
+        self.pixel_memory = MemoryBudget(process_memory() // 8)
 
     async def load_adapters(self) -> None:
         """Those that the options name. A bad one raises ValidationError."""
@@ -130,6 +136,7 @@ class Call:
         self.echoed_chars = 0  # of the prompts, that each sample's reply repeats
         self._generation: Generation | None = None
         self._reservations = ExitStack()
+        self._files = self._reservations.enter_context(ExitStack())  # fetched, until decoded
 
     async def use(self, name: str | None, needs: "Needs" = "engine") -> None:
         """Find the model or adapter of this name, which may have to load. Closing lets it go."""
@@ -151,6 +158,31 @@ class Call:
         needed = min(footprint.body_bytes(data), budget.largest)
         self._reservations.callback(await budget.reserve(needed))
         return decode_object(data)
+
+    @cached_property
+    def fetcher(self) -> Fetcher:
+        """For the files that the request names. It reserves the most that they may hold."""
+        budget = self.service.file_memory
+
+        async def reserve() -> None:
+            self._files.callback(await budget.reserve(min(MAX_FETCHED_BYTES, budget.largest)))
+
+        fetcher = self.service.engine.media.fetcher(reserve)
+        self._files.callback(fetcher.clear)
+        return fetcher
+
+    async def decode_media(self, placed: PlacedMedia, cache_salt: str | None) -> None:
+        """Once there is memory for the pixels, which stay until the call closes."""
+        needed, budget = footprint.media_bytes(placed), self.service.pixel_memory
+        if needed > budget.largest:
+            raise PromptTooLongError(
+                f"The prompt's media could take {format_bytes(needed)} of the server's memory, and "
+                f"one request's may take {format_bytes(budget.largest)}. Send fewer or smaller.",
+                parameter="prompt",
+            )
+        self._reservations.callback(await budget.reserve(needed))
+        await self.service.engine.media.decode(placed, cache_salt)
+        self._files.close()
 
     def query_values(self, name: str) -> list[str]:
         return parse_qs(self._query.decode("latin-1"), keep_blank_values=True).get(name, [])

@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import partial
-from typing import Annotated, Any, Required, TypedDict
+from typing import Annotated, Any, Required, TypedDict, cast
 
 from msgspec import Meta, Struct
 
@@ -21,22 +21,51 @@ from paceline.server.fields import Effort, GenerationRequest
 from paceline.server.generation import Generation
 from paceline.server.notes import note_once
 from paceline.server.service import Call, Service
-from paceline.server.tools import function_choice, held_tools, shown_tools, tools_with_grammars
+from paceline.server.tools import (
+    function_choice,
+    held_tools,
+    shown_tools,
+    tools_with_grammars,
+    unseen_result,
+)
 from paceline.server.transcript import Transcript
 from paceline.text.reply import ReasoningState, ReplyFormat, ReplyPlan
 
 HISTORY = Meta(max_length=limits.MAX_MESSAGES)
 
 
+class MediaUrl(TypedDict, total=False):
+    url: str
+
+
 class ContentPart(TypedDict, total=False):
     type: str
     text: str
     refusal: str
+    image_url: str | MediaUrl
+    video_url: str | MediaUrl
+
+
+class _ResultImage(dict[str, Any]):
+    """A part that a tool gave. A model that reads no images is told that it was left out."""
+
+
+Parts = list[ContentPart | str]
+
+
+def image_part(url: str, *, is_result: bool = False) -> ContentPart:
+    part = ContentPart(type="image_url", image_url=url)
+    return cast(ContentPart, _ResultImage(part)) if is_result else part
+
+
+def content_of(parts: Parts) -> str | Parts:
+    texts = [part for part in parts if isinstance(part, str)]
+    return "\n".join(texts) if len(texts) == len(parts) else parts
 
 
 class Message(TypedDict, total=False):
     role: Required[str]
-    content: str | list[ContentPart | str] | None
+    content: str | Parts | None
     name: str | None
     reasoning: str | None
     reasoning_content: str | None
@@ -66,6 +95,7 @@ class Turn:
     documents: list[dict[str, str]] | None = None
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None  # None: unless the final message is continued
     continue_final_message: bool = False
     add_special_tokens: bool | None = None
@@ -97,9 +127,9 @@ async def _reply_format(service: Service, turn: Turn) -> ReplyFormat:
 
 
 async def render_turn(
-    service: Service, turn: Turn, reply_format: ReplyFormat | None = None, *, must_fit: bool = False
+    call: Call, turn: Turn, reply_format: ReplyFormat | None = None, *, must_fit: bool = False
 ) -> TokensPrompt:
-    args = service.args
+    service, args = call.service, call.service.args
     if turn.chat_template and not args.trust_request_chat_template:
         raise ApiError(
             400,
@@ -111,8 +141,9 @@ async def render_turn(
     hides_tools = args.exclude_tools_when_tool_choice_none and turn.tool_choice == "none"
     reply_format = reply_format or await _reply_format(service, turn)
     thinking = reply_format.thinking.variables(turn.thinks(), turn.reasoning_effort)
+    is_blind = service.engine.media.refusal("image") is not None
     return await service.engine.render_chat(
-        turn.messages,
+        list(map(_without_result_images, turn.messages)) if is_blind else turn.messages,
         chat_template=turn.chat_template or None,
         add_generation_prompt=not turn.continue_final_message
         if opens_reply is None
@@ -124,8 +155,18 @@ async def render_turn(
         | thinking
         | (turn.chat_template_kwargs or {}),
         add_special_tokens=bool(turn.add_special_tokens),
+        mm_processor_kwargs=turn.mm_processor_kwargs,
         must_fit=must_fit,
+        fetcher=call.fetcher,
     )
+
+
+def _without_result_images(message: Message) -> Message:
+    if not isinstance(parts := message.get("content"), list):
+        return message
+    shown = message.copy()
+    shown["content"] = [unseen_result("image") if type(p) is _ResultImage else p for p in parts]
+    return shown
 
 
 async def start_turn(
@@ -136,7 +177,9 @@ async def start_turn(
     planning = partial(_plan, service, turn, reply_format, asked)
     plan, constraints = await asyncio.to_thread(planning) if turn.tools else planning()
     must_fit = "truncate_prompt_tokens" not in sampling
-    prompt = await render_turn(service, turn, reply_format, must_fit=must_fit)
+    prompt = await render_turn(call, turn, reply_format, must_fit=must_fit)
+    if placed := prompt.get("multi_modal_data"):
+        await call.decode_media(placed, request.cache_salt)
     text = prompt["prompt"]
     sampling = _reasoning_settings(turn, reply_format, text) | sampling
     if plan.keeps_special_tokens:

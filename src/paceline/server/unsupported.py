@@ -60,7 +60,9 @@ _SAMPLING: Refusals = {
     "routed_experts_prompt_start": Unsupported("a report of the experts chosen", (0,)),
 }
 
-CONVERSATION = _MEDIA
+CONVERSATION: Refusals = {
+    "media_io_kwargs": Unsupported("a choice of how files are read", instead="mm_processor_kwargs")
+}
 
 COMPLETIONS: Refusals = {
     **_SAMPLING,
@@ -83,7 +85,7 @@ CHAT_PREFERENCES: Preferences = {"verbosity": ("medium",), "store": (False,), "m
 
 RESPONSES: Refusals = {
     **_SAMPLING,
-    **_MEDIA,
+    **CONVERSATION,
     "n": Unsupported("several samples in one response", (1,)),
     "prompt_logprobs": Unsupported("prompt logprobs in a response"),
     "prompt_cache_options.prewarm": Unsupported("filling the cache without a reply", (False,)),

@@ -89,7 +89,7 @@ def _part(where: str, part: Any) -> str:
     kind = part.get("type") if isinstance(part, Mapping) else None
     if isinstance(kind, str) and kind not in _TEXT_PARTS:
         raise ValidationError(
-            f"{where} has a part of type {checks.shown(kind)}, but paceline reads only text. "
+            f"{where} has a part of type {checks.shown(kind)}, which paceline does not read. "
             "Leave it out.",
             parameter="messages",
         )

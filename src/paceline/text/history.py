@@ -267,6 +267,12 @@ def _calling(*call_ids: str, **more: str) -> Messages:
     return [*_says("user"), {"role": "assistant", "tool_calls": calls, **more}, *results]
 
 
+def probe_with(role: str, content: Any) -> Messages:
+    """The shortest conversation that ends in a user's message or a tool's result."""
+    *before, last = read_messages(_calling("call00001") if role == "tool" else _says(role), False)
+    return [*before, last | {"content": content}]
+
+
 _FOLLOW_UP = {"role": "user", "content": "Probe9"}
 
 # In the order in which they are made.

@@ -49,7 +49,7 @@ async def create_message(call: Call, request: MessagesRequest) -> AssistantMessa
 
 
 async def count_tokens(call: Call, request: CountTokensRequest) -> TokenCount:
-    prompt = await render_turn(call.service, request.turn())
+    prompt = await render_turn(call, request.turn())
     return TokenCount(len(prompt["prompt_token_ids"]))
 
 

@@ -19,7 +19,7 @@ from paceline.server.tools import (
     tool_call,
     unseen_result,
 )
-from paceline.server.turn import Message
+from paceline.server.turn import Message, Parts, content_of, image_part
 
 # Claude Code opens its system prompt with a line that is for Anthropic's servers, not the model.
 # It changes with each request, and so would leave no prefix to be cached.
@@ -73,7 +73,7 @@ class Block(Struct):
     tool_use_id: str | None = None
     content: str | dict[str, Any] | list[dict[str, Any]] | None = None
     is_error: bool | None = None
-    # Of documents and search results.
+    # Of images, documents and search results.
     source: str | dict[str, Any] | None = None
     title: str | None = None
     context: str | None = None
@@ -157,8 +157,12 @@ class Conversation:
                 yield self._joined(message.role, rest)
                 rest = []
             has_results = True
-            text = ("Error: " if block.is_error else "") + self._result(block)
-            yield Message(role="tool", tool_call_id=block.need("tool_use_id"), content=text)
+            parts = self._result(block) or [""]
+            if block.is_error:
+                first = parts[0]
+                parts[:1] = [f"Error: {first}"] if isinstance(first, str) else ["Error:", first]
+            call_id = block.need("tool_use_id")
+            yield Message(role="tool", tool_call_id=call_id, content=content_of(parts))
         if rest or not has_results:
             yield self._joined(message.role, rest)
 
@@ -172,36 +176,43 @@ class Conversation:
             (self._removed.add if block.type == "tool_removal" else self._removed.discard)(name)
 
     def _joined(self, role: str, blocks: list[Block]) -> Message:
-        texts, thoughts, calls = [], [], []
+        parts, thoughts, calls = Parts(), [], []
         for block in blocks:
             if block.type == "thinking":
                 thoughts.append(block.need("thinking"))
             elif block.type in _CALLS:
                 calls.append(tool_call(block.need("id"), block.need("name"), block.need("input")))
+            elif block.type == "image":
+                if (url := _image_url(block)) is None:
+                    problem = "An `image` block needs a `source` of type 'base64' or 'url'"
+                    raise ApiError(400, f"{problem}, since the server keeps no files.", "messages")
+                parts.append(image_part(url))
             elif block.type not in _SILENT:
-                texts.append(self._words(block))
-        message = Message(role=role, content="\n".join(texts))
+                parts.append(self._words(block))
+        message = Message(role=role, content=content_of(parts))
         if thoughts:
             message["reasoning"] = "\n".join(thoughts)
         if calls:
             message["tool_calls"] = calls
         return message
 
-    def _result(self, block: Block) -> str:
+    def _result(self, block: Block) -> Parts:
         if not isinstance(block.content, dict | list):
-            return block.content or ""
+            return [block.content or ""]
         if block.type not in ("tool_result", "mcp_tool_result"):
-            return encode(_readable(block.content)).decode()
-        texts = []
+            return [encode(_readable(block.content)).decode()]
+        parts = Parts()
         for sent in block.content if isinstance(block.content, list) else [block.content]:
             part = read_as(Block, sent, "messages")
             if part.type == "browser_state":
-                texts.append(encode(sent).decode())
+                parts.append(encode(sent).decode())
+            elif part.type == "image" and (url := _image_url(part)):
+                parts.append(image_part(url, is_result=True))
             elif part.type in ("image", "document") and _document_text(part) is None:
-                texts.append(unseen_result(part.type))
+                parts.append(unseen_result(part.type))
             else:
-                texts.append(self._words(part))
-        return "\n".join(texts)
+                parts.append(self._words(part))
+        return parts
 
     def _words(self, block: Block) -> str:
         match block.type:
@@ -217,8 +228,17 @@ class Conversation:
             case "document" | "search_result" if (text := _document_text(block)) is not None:
                 source = block.source if isinstance(block.source, str) else None
                 return "\n".join(filter(None, (block.title, source, block.context, text)))
-        problem = f"`messages` has a block of type {block.type!r}, but paceline reads only text"
+        problem = f"`messages` has a block of type {block.type!r}, where paceline reads only text"
         raise ApiError(400, f"{problem}. Leave it out.", "messages")
+
+
+def _image_url(block: Block) -> str | None:
+    match block.source:
+        case {"type": "base64", "data": str(data)}:
+            return f"data:;base64,{data}"  # the file itself tells its format
+        case {"type": "url", "url": str(url)}:
+            return url
+    return None
 
 
 def _document_text(block: Block) -> str | None:

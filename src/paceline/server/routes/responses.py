@@ -93,7 +93,7 @@ class _ResponsesApi:
         store, sampling = self._store_for(call, request), request.sampling()
         history = await read_history(call, request, partial(self._need_store, call))
         if request.truncation == "auto":
-            await history.truncate(call.service, sampling.get("max_tokens"))
+            await history.truncate(call, sampling.get("max_tokens"))
         turn = await start_turn(call, request, history.turn(), sampling)
         run = _Run(call, request, turn, history, store)
         if request.stream:
@@ -107,8 +107,8 @@ class _ResponsesApi:
     async def count_tokens(self, call: Call, request: InputTokensRequest) -> InputTokens:
         history = await read_history(call, request, partial(self._need_store, call))
         if request.truncation == "auto":
-            await history.truncate(call.service, None)
-        prompt = await render_turn(call.service, history.turn())
+            await history.truncate(call, None)
+        prompt = await render_turn(call, history.turn())
         return InputTokens(len(prompt["prompt_token_ids"]))
 
     async def retrieve(self, call: Call) -> Document:

@@ -12,7 +12,7 @@ from paceline.server.routes.responses_format import InputTokensRequest, ItemList
 from paceline.server.routes.responses_input import InputItem, as_messages, cuts, shortened
 from paceline.server.routes.responses_store import ResponseStore, Stored
 from paceline.server.routes.responses_tools import Toolbox
-from paceline.server.service import Call, Service, as_integer
+from paceline.server.service import Call, as_integer
 from paceline.server.tools import read_as
 from paceline.server.turn import HISTORY, Message, Turn, render_turn
 
@@ -46,15 +46,16 @@ class History:
             reasoning_effort=self._effort,
             include_reasoning=getattr(request, "include_reasoning", True),
             chat_template_kwargs=request.chat_template_kwargs,
+            mm_processor_kwargs=request.mm_processor_kwargs,
         )
 
-    async def truncate(self, service: Service, max_tokens: int | None) -> None:
+    async def truncate(self, call: Call, max_tokens: int | None) -> None:
         """Drop the oldest items if the reply has no room. What is still too long is refused."""
-        context = service.engine.info.max_model_len
+        context = call.service.engine.info.max_model_len
 
         async def fits(items: list[InputItem], room: int) -> bool:
             try:
-                prompt = await render_turn(service, self.turn(items), must_fit=True)
+                prompt = await render_turn(call, self.turn(items), must_fit=True)
             except PromptTooLongError:
                 return False
             return len(prompt["prompt_token_ids"]) + room <= context
@@ -137,4 +138,7 @@ def _listed(item: InputItem) -> dict[str, Any]:
         fields["content"] = [{"type": kind, "text": item.content}]
     for part in fields.get("content", ()) if item.role == "assistant" else ():
         part["annotations"] = []
+    for part in fields.get("content", ()) if item.kind == "message" else ():
+        if part["type"] == "input_image":
+            part.setdefault("detail", "auto")
     return fields

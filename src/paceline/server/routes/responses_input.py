@@ -12,7 +12,7 @@ from paceline.server.fields import Effort, given
 from paceline.server.notes import note_once
 from paceline.server.routes.responses_tools import SEARCH, ResponsesTool, flat_name
 from paceline.server.tools import read_as, tool_call, unseen_result
-from paceline.server.turn import Message
+from paceline.server.turn import ContentPart, MediaUrl, Message, Parts, content_of, image_part
 from paceline.text.conversation import CUSTOM_INPUT
 
 _TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "summary_text", "text", "refusal")
@@ -26,18 +26,32 @@ _SILENT = (
 
 
 class InputPart(Struct, omit_defaults=True):
-    """A refusal has `refusal`, and other text `text`."""
+    """A refusal has `refusal`, and other text `text`. An image's `detail` has no effect."""
 
     type: str
     text: str | None = None
     refusal: str | None = None
     encrypted_content: str | None = None
+    image_url: str | MediaUrl | None = None
+    detail: str | None = None
+
+    @property
+    def url(self) -> str | None:
+        return self.image_url.get("url") if isinstance(self.image_url, dict) else self.image_url
+
+    def for_chat(self) -> ContentPart | str:
+        if self.type != "input_image":
+            return self.words()
+        if not self.url:
+            problem = "An `input_image` part needs `image_url`, since the server keeps no files"
+            raise ApiError(400, f"{problem}. Send a URL or a data: URL.", "input")
+        return image_part(self.url)
 
     def words(self) -> str:
         if self.type == "encrypted_content":
             return _decrypted(self.encrypted_content or "")
         if self.type not in _TEXT_PARTS:
-            problem = f"`input` has a part of type {self.type!r}, but paceline reads only text"
+            problem = f"`input` has a part of type {self.type!r}, where paceline reads only text"
             raise ApiError(400, f"{problem}. Leave it out.", "input")
         name = "refusal" if self.type == "refusal" else "text"
         if (words := getattr(self, name)) is None:
@@ -217,7 +231,7 @@ def _arguments(item: InputItem) -> object:
     return described or given(action=item.action, queries=item.queries, code=item.code)
 
 
-def _result(item: InputItem) -> str:
+def _result(item: InputItem) -> str | Parts:
     if item.kind == f"{SEARCH}_output":
         names = ", ".join(str(tool.get("name") or tool.get("type")) for tool in item.new_tools())
         return f"These tools can now be called: {names}" if names else "No tool was found."
@@ -227,13 +241,17 @@ def _result(item: InputItem) -> str:
     value = next((value for value in found if value is not None), "")
     if isinstance(value, str):
         return value
-    return "\n".join(map(_result_part, value if isinstance(value, list) else [value]))
+    return content_of(list(map(_result_part, value if isinstance(value, list) else [value])))
 
 
-def _result_part(part: dict[str, Any]) -> str:
+def _result_part(part: dict[str, Any]) -> ContentPart | str:
     kind = str(part.get("type", "video" if "frames" in part else ""))
     if kind in (*_TEXT_PARTS, "encrypted_content"):
         return read_as(InputPart, part, "input").words()
+    if kind in ("input_image", "computer_screenshot") and (
+        url := read_as(InputPart, part, "input").url
+    ):
+        return image_part(url, is_result=True)
     if re.search(r"image|file$|audio|video|screenshot", kind):
         return unseen_result(kind)
     return encode(part).decode()
@@ -244,6 +262,9 @@ def _said(item: InputItem) -> Message:
         case "message":
             if item.role is None:
                 raise _lacks(item, "role")
+            if isinstance(item.content, list):
+                parts = [part.for_chat() for part in item.content]
+                return Message(role=item.role, content=content_of(parts))
             return Message(role=item.role, content=_text(item.content))
         case "agent_message":
             sender = f"Message from the agent {item.author}:\n" if item.author else ""

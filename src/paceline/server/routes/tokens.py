@@ -153,6 +153,7 @@ class TokenizeRequest(Struct, kw_only=True):
     documents: list[dict[str, str]] | None = None
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
 
@@ -169,7 +170,7 @@ async def tokenize(call: Call, request: TokenizeRequest) -> TokenizeResponse:
     if (request.prompt is None) == (request.messages is None):
         raise ApiError(400, "Give either `prompt` or `messages`.", "prompt")
     if request.prompt is None:
-        tokens = (await render_turn(call.service, Turn.of(request)))["prompt_token_ids"]
+        tokens = (await render_turn(call, Turn.of(request)))["prompt_token_ids"]
     else:
         special = request.add_special_tokens is not False
         tokens = await engine.tokenize(request.prompt, add_special_tokens=special)
