@@ -161,6 +161,17 @@ class RequestUpdate(Struct, array_like=True, gc=False):
     pooled: bytes | None = None  # float32 values
 
 
+class MemoryNeed(Struct, frozen=True, tag=True, array_like=True):
+    """What a model needs before it is loaded. Shares are of one device's memory."""
+
+    devices: tuple[str, ...]
+    share: float | None  # an estimate. None: such a device serves one process at a time.
+    overhead: float  # the part of `share` that gpu_memory_utilization does not count
+    default_share: float  # the platform's gpu_memory_utilization
+    grows: bool  # whether it has a use for more
+    max_model_len: int
+
+
 class EngineStats(Struct, array_like=True):
     """The load after a step. From `num_preemptions` on, all but the last count up."""
 

@@ -6,10 +6,10 @@ import os
 import pytest
 
 from paceline.cli import Invocation
-from paceline.cli.flags import parse_with_engine
+from paceline.cli.flags import parse_with_engine, parse_with_models
 from paceline.cli.generate import GenerateOptions
 from paceline.exceptions import ConfigError
-from paceline.server.args import ServerArgs
+from paceline.server.args import PER_MODEL, ServerArgs
 
 CONFIG = """\
 # A deployment
@@ -197,3 +197,60 @@ def test_graph_flags(line, mode, sizes):
         mode,
         sizes,
     )
+
+
+MODELS = """\
+port: 9000
+max-model-len: 512
+gpu-memory-utilization: 0.8
+models:
+  - plain
+  - &tuned
+    model: own
+    revision: 0123
+    max_model_len: 1k
+    gpu-memory-utilization: 0.3
+    pinned: true
+    lora-modules: [x=y]
+  - {<<: *tuned, model: twin, pinned: false}
+"""
+
+
+def models_of(*words):
+    return parse_with_models(Invocation("serve", "", [*map(str, words)]), ServerArgs, PER_MODEL)
+
+
+def test_each_model_has_the_shared_options_and_its_own(tmp_path):
+    (path := tmp_path / "models.yaml").write_text(MODELS)
+    args, models, total = models_of("--config", path, "--max-num-seqs=4")
+    assert (args.port, total) == (9000, 0.8)
+    assert [
+        (e.model, e.revision, e.max_model_len, e.max_num_seqs, e.gpu_memory_utilization, own.pinned)
+        for own, e in models
+    ] == [
+        ("plain", None, 512, 4, None, False),
+        ("own", "0123", 1000, 4, 0.3, True),
+        ("twin", "0123", 1000, 4, 0.3, False),
+    ]
+    assert [list(own.lora_modules) for own, _ in models] == [[], ["x=y"], ["x=y"]]
+
+    _, [(_, alone)], total = models_of("other", "--config", path)
+    assert (alone.model, alone.gpu_memory_utilization, total) == ("other", 0.8, None)
+    _, models, _ = models_of("a", '{"model": "b", "unload_after": 5}', "--models", "c")
+    found = [(engine.model, own.unload_after) for own, engine in models]
+    assert found == [("a", None), ("b", 5), ("c", None)]
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        (["a", "--enable-lora", "true"], "'true' was not expected"),
+        (["a", '{"model": "b", "port": 1}'], "--port is for the whole server"),
+        (["a", '{"pinned": true}'], "not a JSON object like"),
+        (["--port=1"], "name a model"),
+    ],
+)
+def test_wrong_models_are_refused(words, complaint, capsys):
+    with pytest.raises(SystemExit):
+        models_of(*words)
+    assert complaint in capsys.readouterr().err

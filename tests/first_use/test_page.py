@@ -240,6 +240,20 @@ def test_a_pooling_model_ranks_in_place_of_chatting(browser, pooling_server):
         expect(page.locator("#status")).to_be_hidden()
 
 
+@pytest.mark.slow
+def test_the_page_picks_among_several_models(browser, smollm, tmp_path):
+    embedder = "sentence-transformers/all-MiniLM-L6-v2"
+    with serving(tmp_path, smollm, embedder) as server, tab(browser, server.url) as page:
+        page.goto(server.url)
+        expect(page.get_by_label("Message")).to_be_visible()
+        page.get_by_label("Model to show").select_option(embedder)
+        page.get_by_role("button", name="Rank").click()
+        expect(page.locator("#ranking li").first).to_contain_text("The Nile")
+        assert {card["state"] for card in server.http.get("/v1/models").json()["data"]} == {
+            "loaded"
+        }
+
+
 def test_a_server_with_no_tokenizer_says_so(browser, smollm, tmp_path):
     with (
         serving(tmp_path, smollm, *TOY_FLAGS, "--skip-tokenizer-init") as server,

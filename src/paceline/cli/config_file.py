@@ -23,12 +23,26 @@ def read_config_file(path: str) -> list[str]:
                 flag = "--" + str(key.value).lstrip("-").replace("_", "-")
                 if flag in words or flag == "--config":
                     raise ConfigError(f"line {key.start_mark.line + 1} sets {flag} a second time.")
-                words[flag] = _text(node, loader)
+                words[flag] = (_models_text if flag == "--models" else _text)(node, loader)
                 if flag == "--api-key" and not node.value:  # as an unfilled template leaves it
                     raise ConfigError("api-key is empty. Give a key, or remove the line.")
         except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
             raise ConfigError(f"Cannot use {path}: {error}") from None
     return [f"{flag}={text}" for flag, text in words.items() if text is not None]
+
+
+def _models_text(node: yaml.Node, loader: yaml.SafeLoader) -> str | None:
+    """Each model's options are read as the file's own lines are."""
+
+    def entry(item: yaml.Node) -> object:
+        if not isinstance(item, yaml.MappingNode):
+            return _text(item, loader)
+        loader.flatten_mapping(item)  # for `<<: *shared`
+        return {str(key.value): _text(value, loader) for key, value in item.value}
+
+    if not isinstance(node, yaml.SequenceNode):
+        return _text(node, loader)
+    return json.dumps([entry(item) for item in node.value])
 
 
 def _text(node: yaml.Node, loader: yaml.SafeLoader) -> str | None:

@@ -7,6 +7,7 @@ import argparse
 import json
 import os
 import re
+from collections.abc import Collection
 from dataclasses import MISSING, Field, field, fields
 from typing import Any, Generic, NoReturn, TypeVar, cast
 
@@ -36,11 +37,25 @@ def parse(invocation: Invocation, options_type: type[T]) -> T:
 def parse_with_engine(invocation: Invocation, options_type: type[T]) -> tuple[T, EngineArgs]:
     line = _CommandLine(invocation, options_type, fields(EngineArgs))
     options, others = line.read()
-    for name in [name for name in others if name not in line.fields]:
-        accept_or_refuse(name, others.pop(name), line.fields, (*SERVER_LACKING, *LACKING))
-    if "model" not in others:
-        line.fail("name a model, such as HuggingFaceTB/SmolLM2-135M-Instruct")
-    return options, EngineArgs.from_options(others.pop("model"), **others)
+    return options, line.engine_args(others)
+
+
+def parse_with_models(
+    invocation: Invocation, options_type: type[T], per_model: Collection[str]
+) -> tuple[T, list[tuple[T, EngineArgs]], float | None]:
+    """For a command with a `models` option. A model's own options beat the shared ones.
+
+    Beside the engine's options, a model may set those named in `per_model`. With several models,
+    a shared gpu_memory_utilization is not handed down: it comes back last, as the share of all.
+    """
+    line = _CommandLine(invocation, options_type, fields(EngineArgs), takes_models=True)
+    shared = line.read_values()
+    entries = [line.read_model(entry, per_model) for entry in shared.pop("models", ())] or [{}]
+    total = None
+    if len(entries) > 1 and (stated := shared.pop("gpu_memory_utilization", None)) is not None:
+        total = EngineArgs("all", gpu_memory_utilization=stated).gpu_memory_utilization
+    models = [line.split(_merged(shared, entry)) for entry in entries]
+    return line.split(shared)[0], [(own, line.engine_args(rest)) for own, rest in models], total
 
 
 def positional(help: str) -> Any:
@@ -56,7 +71,11 @@ class _Parser(argparse.ArgumentParser):
 
 class _CommandLine(Generic[T]):
     def __init__(
-        self, invocation: Invocation, options_type: type[T], engine_fields: tuple[Field[Any], ...]
+        self,
+        invocation: Invocation,
+        options_type: type[T],
+        engine_fields: tuple[Field[Any], ...],
+        takes_models: bool = False,
     ) -> None:
         self._argv = invocation.argv
         self._options_type = options_type
@@ -64,6 +83,7 @@ class _CommandLine(Generic[T]):
         self.fields = {option.name: option for option in engine_fields} | self._own
         self._names = {"-h": "help", "--help": "help", "--config": "config"}  # by flag
         self._positionals = ["model"] if engine_fields else []
+        self._takes_models = takes_models
         parser = self._parser = _Parser(
             invocation.prog,
             description=invocation.summary,
@@ -79,13 +99,17 @@ class _CommandLine(Generic[T]):
                 parser.description = f"{parser.description} {name.upper()}: {_help(option)}"
             else:
                 self._add_flag(parser if name in self._own else engine_group, option)
-        parser.usage = " ".join([parser.prog, *map(str.upper, self._positionals), "[options]"])
+        shown = [*map(str.upper, self._positionals), *["[MODEL ...]"] * takes_models]
+        parser.usage = " ".join([parser.prog, *shown, "[options]"])
 
     def read(self) -> tuple[T, dict[str, Any]]:
         """The command's own options, and the values of all other flags."""
-        values = self._read_words(self._argv)
+        return self.split(self.read_values())
+
+    def read_values(self) -> dict[str, Any]:
+        values = self._read_source(self._argv)
         if "config" in values:
-            values = _merged(self._read_words(read_config_file(values.pop("config"))), values)
+            values = _merged(self._read_source(read_config_file(values.pop("config"))), values)
         for name, option in self._own.items():
             variable = next(filter(os.getenv, option.metadata.get("env", ())), None)
             if variable and name not in values:
@@ -94,8 +118,41 @@ class _CommandLine(Generic[T]):
                 values |= self._read_words([f"{_flag(name)}={text}"])
             if option.default is MISSING and name not in values:
                 self.fail(f"{name.upper() if name in self._positionals else _flag(name)} is needed")
-        own = {name: values.pop(name) for name in self._own if name in values}
-        return self._options_type(**own), values
+        return values
+
+    def split(self, values: dict[str, Any]) -> tuple[T, dict[str, Any]]:
+        own = {name: value for name, value in values.items() if name in self._own}
+        return self._options_type(**own), {n: v for n, v in values.items() if n not in own}
+
+    def engine_args(self, values: dict[str, Any]) -> EngineArgs:
+        for name in [name for name in values if name not in self.fields]:
+            accept_or_refuse(name, values.pop(name), self.fields, (*SERVER_LACKING, *LACKING))
+        if "model" not in values:
+            self.fail("name a model, such as HuggingFaceTB/SmolLM2-135M-Instruct")
+        return EngineArgs.from_options(values.pop("model"), **values)
+
+    def read_model(self, entry: str, per_model: Collection[str]) -> dict[str, Any]:
+        """One of `models`: a name, or a JSON object of flags and their values."""
+        if not entry.lstrip().startswith("{"):
+            return {"model": entry}
+        if not isinstance(given := json_or_text(entry), dict) or not given.get("model"):
+            self.fail(f"""{entry!r} is not a JSON object like '{{"model": "NAME"}}'""")
+        words = [
+            f"{_flag(key.lstrip('-'))}={value if isinstance(value, str) else json.dumps(value)}"
+            for key, value in given.items()
+            if value is not None
+        ]
+        values = self._read_words(words)
+        for name in values.keys() & {*self._own, "config"} - {*per_model}:
+            self.fail(f"{_flag(name)} is for the whole server, not for {values['model']}")
+        return values
+
+    def _read_source(self, words: list[str]) -> dict[str, Any]:
+        """All the models that one source names are one setting, which replaces another source's."""
+        values = self._read_words(words)
+        if self._takes_models and "model" in values:
+            values["models"] = [values.pop("model"), *values.get("models", ())]
+        return values
 
     def _add_flag(self, group: Any, option: Field[Any]) -> None:
         name = option.name
@@ -127,8 +184,13 @@ class _CommandLine(Generic[T]):
         namespace, rest = self._parser.parse_known_args(ours)
         rest += words[1:]
         names = [name for name in self._positionals if name not in namespace]
-        if len(rest) > len(names):
-            self.fail(f"{rest[len(names)]!r} was not expected")
+        for word in (more := rest[len(names) :]):
+            # As in `--enable-lora true`, where a model of that name would only fail much later.
+            is_value = word.lower() in _TRUE + _FALSE or word.startswith("-") or word.isdecimal()
+            if is_value or not self._takes_models:
+                self.fail(f"{word!r} was not expected")
+        if more:
+            namespace.models = [*more, *getattr(namespace, "models", ())]
         return _merged(vars(namespace) | dict(zip(names, rest, strict=False)), others)
 
     def _for_argparse(self, flag: str, value: str | None) -> str:

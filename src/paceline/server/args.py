@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from paceline import checks
@@ -69,8 +69,8 @@ def _name_and_path(module: str) -> tuple[str, str]:
     name, _, path = module.partition("=")
     if module.lstrip().startswith("{"):
         try:
-            fields = json.loads(module)
-            name, path = fields["name"], fields["path"]
+            entry = json.loads(module)
+            name, path = entry["name"], entry["path"]
         except (ValueError, KeyError):
             name = ""
     if not all(part and isinstance(part, str) for part in (name, path)):
@@ -82,6 +82,13 @@ def _name_and_path(module: str) -> tuple[str, str]:
 
 @dataclass(kw_only=True)
 class ServerArgs(ServiceArgs):
+    models: Sequence[str] = option(
+        (), "More models, each as a name, or as JSON with a model and options of its own."
+    )
+    pinned: bool = option(False, "Among several models, load this one first and never unload it.")
+    unload_after: float | None = option(
+        None, "Load a model on first use, and unload it after so many idle seconds. Default: never."
+    )
     host: str = option("127.0.0.1", "The address to listen on. 0.0.0.0 is every interface.")
     port: int = option(8000, "The port to listen on. 0 picks a free one.")
     uds: str | None = option(None, "Listen on this Unix socket, in place of a host and port.")
@@ -139,6 +146,8 @@ class ServerArgs(ServiceArgs):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.unload_after is not None and not self.unload_after > 0:
+            raise ConfigError("--unload-after must be more than 0.")
         if not 0 <= self.port <= 65535:
             raise ConfigError(f"--port must be from 0 to 65535, not {self.port}.")
         if not all(key.strip() for key in self.api_key):
@@ -152,3 +161,12 @@ class ServerArgs(ServiceArgs):
         self.root_path = f"/{self.root_path.strip('/')}".rstrip("/")
         if min(self.shutdown_timeout, self.http_timeout_keep_alive) < 0:
             raise ConfigError("--shutdown-timeout and --http-timeout-keep-alive must be 0 or more.")
+
+
+# Beside the engine's options, those that each of several models may have its own value of.
+PER_MODEL = (
+    *(one.name for one in fields(ServiceArgs)),
+    "pinned",
+    "unload_after",
+    "max_num_queued_reqs",
+)

@@ -1,25 +1,34 @@
 """Prometheus metrics under vLLM's names, so that its dashboards and autoscalers carry over."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import zip_longest
-from typing import Any, TypeVar
+from itertools import product, zip_longest
+from typing import Any, TypeVar, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.exposition import generate_latest
+from prometheus_client.registry import Collector
 
 from paceline.api.async_llm import AsyncLLM
 from paceline.messages import EngineInfo, EngineStats
 from paceline.replicas.replica import ReplicaStatus
 from paceline.requests.observer import SequenceReport, StepReport
-from paceline.server.models import ServedModels
+from paceline.server.models import ServedModels, State
 from paceline.server.route import Document, Route
 from paceline.server.service import Call, Service
+from paceline.server.swapping import SwappedModels
 
 _MEDIA_TYPE = "text/plain; version=0.0.4"
 _FINISH_REASONS = ("stop", "length", "abort", "error")
 _SLEEP_STATES = ("awake", "weights_offloaded", "discard_all")  # vLLM's names for levels 0 to 2
+_MODEL_SERIES: tuple[tuple[type[GaugeMetricFamily | CounterMetricFamily], str, str, str], ...] = (
+    (GaugeMetricFamily, "requests_waiting", "Requests that wait for a load.", "num_waiting"),
+    (GaugeMetricFamily, "load_seconds", "How long the last load took.", "load_s"),
+    (CounterMetricFamily, "loads", "Loads that succeeded.", "num_loads"),
+    (CounterMetricFamily, "failures", "Failed loads, and engines that stopped.", "num_failures"),
+)
 
 M = TypeVar("M", Counter, Gauge, Histogram)
 
@@ -74,6 +83,8 @@ class Metrics:
         self._families: dict[str, Any] = {}
         self._engines: dict[str, _EngineMetrics] = {}  # by the model's name
         models.watch(self._add_engine)
+        if isinstance(models, SwappedModels):
+            self._registry.register(_ModelStates(models))
 
     def route(self) -> Route:
         async def scrape(call: Call) -> Document:
@@ -88,6 +99,25 @@ class Metrics:
         series = partial(_Series, self._registry, self._families, service.model_name)
         longest = max(model.max_model_len or 0 for model in self._models.all)
         self._engines[service.model_name] = _EngineMetrics(service.engine, series, longest)
+
+
+class _ModelStates(Collector):
+    """For models that come and go, whether or not they have been loaded."""
+
+    def __init__(self, models: SwappedModels) -> None:
+        self._models = models.all
+
+    def collect(self) -> Iterator[Metric]:
+        labels = ["model_name", "state"]
+        states = GaugeMetricFamily("vllm:model_state", "1 for a model's state.", labels=labels)
+        for model, state in product(self._models, get_args(State)):
+            states.add_metric([model.name, state], model.state == state)
+        yield states
+        for kind, name, help, attribute in _MODEL_SERIES:
+            family = kind(f"vllm:model_{name}", help, labels=labels[:1])
+            for model in self._models:
+                family.add_metric([model.name], getattr(model, attribute))
+            yield family
 
 
 class _EngineMetrics:

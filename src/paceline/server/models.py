@@ -37,6 +37,11 @@ class ServedModel:
         self.max_model_len: int | None = None
 
     @property
+    def num_waiting(self) -> int:
+        """Requests that wait for it to load."""
+        return 0
+
+    @property
     def adapter_paths(self) -> dict[str, str]:
         if self.service is None:
             return self.named_adapters

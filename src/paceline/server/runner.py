@@ -5,7 +5,7 @@ import logging
 import signal
 import ssl
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
 
@@ -23,6 +23,7 @@ from paceline.server.http.origins import OriginPolicy
 from paceline.server.models import ServedModels
 from paceline.server.service import Service
 from paceline.server.summary import summarize
+from paceline.server.swapping import SwappedModel, SwappedModels
 
 logger = logging.getLogger(__name__)
 
@@ -30,10 +31,16 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _DRAIN_POLL_S = 0.05
 
 
-def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
-    """Block until SIGINT or SIGTERM, or until the engine stops for good, which raises its error."""
+def serve(
+    args: ServerArgs, options: Sequence[tuple[ServerArgs, EngineArgs]], total_share: float | None
+) -> None:
+    """Block until SIGINT or SIGTERM, or until a lone engine stops for good, which raises its error.
+
+    `options` are each model's. `total_share` is the part of a device that several may take.
+    """
     _check_certificate(args)
-    args.adapter_paths(engine_args)  # a wrong flag fails before the model is loaded
+    for own, engine_args in options:
+        own.adapter_paths(engine_args)  # a wrong flag fails before a model is loaded
     raise_file_limit()
     logging.getLogger("uvicorn").parent = logger  # one format and one destination
     with ExitStack() as cleanup:
@@ -47,13 +54,36 @@ def serve(engine_args: EngineArgs, args: ServerArgs) -> None:
         # These run last to first: the engine's end fails open requests, which then say so.
         cleanup.callback(lambda: runner.run(acceptor.close()))
         cleanup.callback(gate.close)
-        with _running_in_a_thread(runner.get_loop()):
-            engine = AsyncLLM.from_engine_args(engine_args)
-            cleanup.callback(engine.shutdown)
-        service = Service(engine, args, args.max_num_queued_reqs)
-        runner.run(service.load_adapters())
-        gate.open(build_app(ServedModels.alone(service), args))
-        runner.run(_serve(engine, acceptor, args, summarize(service, args, url_of(sock, args))))
+        if len(options) == 1 and options[0][0].unload_after is None:
+            models = _start_alone(*options[0], runner, cleanup)
+        else:
+            models = _start_swapped(options, total_share, runner, cleanup)
+        gate.open(build_app(models, args))
+        runner.run(_serve(models, acceptor, args, summarize(models, args, url_of(sock, args))))
+
+
+def _start_alone(
+    args: ServerArgs, engine_args: EngineArgs, runner: asyncio.Runner, cleanup: ExitStack
+) -> ServedModels:
+    with _running_in_a_thread(runner.get_loop()):
+        engine = AsyncLLM.from_engine_args(engine_args)
+        cleanup.callback(engine.shutdown)
+    service = Service(engine, args, args.max_num_queued_reqs)
+    runner.run(service.load_adapters())
+    return ServedModels.alone(service)
+
+
+def _start_swapped(
+    options: Sequence[tuple[ServerArgs, EngineArgs]],
+    total_share: float | None,
+    runner: asyncio.Runner,
+    cleanup: ExitStack,
+) -> ServedModels:
+    with _running_in_a_thread(runner.get_loop()):
+        models = SwappedModels([SwappedModel(engine, own) for own, engine in options], total_share)
+        cleanup.callback(models.close)
+    runner.run(models.load_pinned())
+    return models
 
 
 @contextmanager
@@ -68,7 +98,7 @@ def _running_in_a_thread(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
         thread.join()
 
 
-async def _serve(engine: AsyncLLM, acceptor: Acceptor, args: ServerArgs, summary: str) -> None:
+async def _serve(models: ServedModels, acceptor: Acceptor, args: ServerArgs, summary: str) -> None:
     """The first signal starts the draining of open requests, and a second ends it."""
     loop, signals = asyncio.get_running_loop(), asyncio.Queue[int]()
 
@@ -86,9 +116,9 @@ async def _serve(engine: AsyncLLM, acceptor: Acceptor, args: ServerArgs, summary
     logger.info("%s", summary)
     try:
         while not await is_signalled_within(1):
-            # This raises once the engine has stopped for good. A service manager can restart a
+            # This raises once a lone engine has stopped for good. A service manager can restart a
             # server that exits, and not one that only answers 503.
-            await engine.check_health()
+            await models.check_health()
     finally:
         logger.info("Shutting down. Open requests have %d s to finish.", args.shutdown_timeout)
         acceptor.stop()

@@ -6,21 +6,38 @@ from typing import Any
 
 from paceline.console.units import format_bytes
 from paceline.server.args import ServerArgs
+from paceline.server.models import ServedModels
 from paceline.server.service import Service
+from paceline.server.swapping import SwappedModel, SwappedModels
 
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]", "": "127.0.0.1"}  # for every interface
 
 
-def summarize(service: Service, args: ServerArgs, url: str) -> str:
+def summarize(models: ServedModels, args: ServerArgs, url: str) -> str:
     """`url` is where the server listens. The keys themselves are never shown."""
     key = "an API key is required" if args.api_key else "no API key"
     local_url = "http://localhost" if args.uds else _local_url(url)
-    rows = _engine_rows(service) | _reply_rows(service)
+    if isinstance(models, SwappedModels):
+        rows = {f"Model {number}": _swapped_row(one) for number, one in enumerate(models.all, 1)}
+        curl = _curl_line(args, f"{local_url}/v1/models", None)
+    else:
+        [service] = models.services
+        rows = _engine_rows(service) | _reply_rows(service)
+        path, fields = _first_request(service)
+        curl = _curl_line(args, local_url + path, {"model": service.model_name, **fields})
     if not (args.uds or args.disable_page):
         rows["Page"] = f"{local_url}/"
-    rows["Try it"] = _curl_line(service, args, local_url)
+    rows["Try it"] = curl
     table = "".join(f"\n  {name:12}{text}" for name, text in rows.items())
-    return f"Serving {service.model_name} at {url} ({key}).{table}"
+    return f"Serving {', '.join(model.name for model in models.all)} at {url} ({key}).{table}"
+
+
+def _swapped_row(model: SwappedModel) -> str:
+    state = ", ".join([model.state, *["pinned"] * model.args.pinned])
+    if (claim := model.claim) is None:
+        return f"{model.name} ({state})"
+    devices = " and ".join(sorted(claim.devices))
+    return f"{model.name} ({state}), with {claim.share:.1%} of the memory of {devices}"
 
 
 def _engine_rows(service: Service) -> dict[str, str]:
@@ -60,11 +77,10 @@ def _local_url(url: str) -> str:
     return f"{scheme}://{_LOOPBACK.get(host, host)}:{port}"
 
 
-def _curl_line(service: Service, args: ServerArgs, url: str) -> str:
-    path, fields = _first_request(service)
-    words = ["curl", *(["--unix-socket", args.uds] if args.uds else []), url + path]
-    words += ["-H", "Content-Type: application/json"]
-    words += ["-d", json.dumps({"model": service.model_name, **fields})]
+def _curl_line(args: ServerArgs, url: str, body: dict[str, Any] | None) -> str:
+    words = ["curl", *(["--unix-socket", args.uds] if args.uds else []), url]
+    if body is not None:
+        words += ["-H", "Content-Type: application/json", "-d", json.dumps(body)]
     key = ' -H "Authorization: Bearer $PACELINE_API_KEY"' if args.api_key else ""
     return shlex.join(words) + key
 

@@ -2,7 +2,7 @@
 
 import { getJson, hasKey, setKey, Unauthorized } from "./api.js";
 import { startChat } from "./chat.js";
-import { byId, onSubmit, say } from "./dom.js";
+import { byId, element, onSubmit, say } from "./dom.js";
 import { watchLoad } from "./load.js";
 import { startRanking } from "./ranking.js";
 import { fitSettings } from "./settings.js";
@@ -12,13 +12,30 @@ const MODES = ["chat", "pooling", "no-template", "no-tokenizer"];
 
 async function connect() {
   try {
-    showModel(await getJson("page/model"));
+    const name = await offerModels();
+    showModel(await getJson(`page/model?model=${encodeURIComponent(name)}`));
     await watchLoad(); // until the server goes away; it may come back with another model or key
   } catch (error) {
     if (error instanceof Unauthorized) return askForKey();
     say(byId("status"), error.message);
     setTimeout(connect, RETRY_MS);
   }
+}
+
+/** Where models come and go, the page's address names the one that it shows. Returns its name. */
+async function offerModels() {
+  const cards = (await getJson("v1/models")).data.filter((card) => card.state && !card.parent);
+  const asked = new URLSearchParams(location.search).get("model");
+  const chosen = cards.find((card) => card.id === asked) ?? cards[0];
+  const picker = byId("base-model");
+  if (cards.map(({ id }) => id).join() !== [...picker.options].map(({ value }) => value).join()) {
+    picker.replaceChildren(
+      ...cards.map((card) => element("option", { value: card.id, selected: card === chosen }, card.id)),
+    );
+  }
+  picker.hidden = cards.length < 2;
+  if (chosen && chosen.state !== "loaded") say(byId("status"), `Loading ${chosen.id}…`);
+  return chosen?.id ?? "";
 }
 
 function showModel(model) {
@@ -60,6 +77,9 @@ onSubmit(byId("sign-in"), () => {
   byId("sign-in").hidden = true; // so that it cannot start a second round of polling
   connect();
 });
+byId("base-model").onchange = ({ target }) => {
+  location.search = new URLSearchParams({ model: target.value });
+};
 byId("toggle-panel").onclick = () => showPanel(!document.body.classList.contains("shows-panel"));
 byId("new-chat").addEventListener("click", () => showPanel(false));
 startChat();

@@ -8,7 +8,8 @@ export function startRanking() {
     const documents = byId("documents").value.split("\n").filter((line) => line.trim());
     say(byId("ranking-error"), null);
     try {
-      const { results } = await getJson("rerank", { query: byId("query").value, documents });
+      const request = { model: byId("base-model").value || null, query: byId("query").value, documents };
+      const { results } = await getJson("rerank", request);
       byId("ranking").replaceChildren(...results.map(rowOf));
     } catch (error) {
       byId("ranking").replaceChildren();

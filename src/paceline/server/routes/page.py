@@ -102,7 +102,7 @@ def _hash_source(script: bytes) -> str:
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
     """An open page would put a line in the log for each of its files, and then one a second."""
-    return not re.search(r'"GET \S*/page/[\w.]+ HTTP/[\d.]+" 200$', record.getMessage())
+    return not re.search(r'"GET \S*/page/[\w.]+(\?\S*)? HTTP/[\d.]+" 200$', record.getMessage())
 
 
 async def _describe_model(call: Call) -> ServedModel:
@@ -146,12 +146,13 @@ class _LoadMeter:
     async def read(self, call: Call) -> Load:
         services = [m.service for m in call.models.all if m.service and m.state == "loaded"]
         replicas = [replica for service in services for replica in service.engine.replicas]
+        unserved = sum(model.num_waiting for model in call.models.all)
         return Load(
             time=time.monotonic(),
             prompt_tokens=self._prompt_tokens,
             output_tokens=self._output_tokens,
             running=sum(replica.stats.num_running for replica in replicas),
-            waiting=sum(replica.stats.num_waiting for replica in replicas),
+            waiting=sum(replica.stats.num_waiting for replica in replicas) + unserved,
             cache_used=sum(r.stats.num_used_blocks * r.info.block_size for r in replicas),
             cache_size=sum(r.info.num_blocks * r.info.block_size for r in replicas),
         )

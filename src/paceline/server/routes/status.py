@@ -75,7 +75,8 @@ async def version(call: Call) -> Version:
 
 
 async def load(call: Call) -> Load:
-    return Load(sum(len(service.open_generations) for service in call.models.services))
+    generating = sum(len(service.open_generations) for service in call.models.services)
+    return Load(generating + sum(model.num_waiting for model in call.models.all))
 
 
 async def reset_prefix_cache(call: Call) -> None:
