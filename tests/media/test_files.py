@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 
 from paceline.exceptions import ValidationError
 from paceline.media import limits
-from tests.support.pictures import as_file, as_url, as_video, noise
+from tests.support.pictures import as_file, as_url, as_video, asking, noise
 
 RED, BLUE, WHITE = (255, 0, 0), (0, 0, 255), (255, 255, 255)
 
@@ -126,6 +126,11 @@ def claiming(width, height):
 def test_a_bad_image_is_refused_by_name(see, source, words):
     with pytest.raises(ValidationError, match=f"^Image 1 .*{words}"):
         see(source)
+
+
+def test_a_prompts_pixels_are_limited_together(front):
+    with pytest.raises(ValidationError, match=r"^Image 34 .*past the limit of 2,147,483,648"):
+        front().chat(asking(*[claiming(8000, 8000)] * 40))
 
 
 def clip(count=20, fps=10, **options):

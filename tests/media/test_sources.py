@@ -118,7 +118,7 @@ def test_a_requests_downloads_share_the_limits(trusting, site, monkeypatch):
     monkeypatch.setattr(limits, "MAX_FETCHED_BYTES", len(PICTURE) * 3 // 2)
     one, other = image_part(f"{site.url}/a"), image_part(f"{site.url}/b")
     assert len(trusting.chat(asking(one, one)).media) == 2
-    with pytest.raises(ValidationError, match=r"^Image 2 .*past the limit"):
+    with pytest.raises(ValidationError, match=r"^Image [12] .*past the limit"):
         trusting.chat(asking(one, other))
     monkeypatch.setattr(limits, "MAX_FETCH_SECONDS", 0.1)
     with pytest.raises(ValidationError, match="did not arrive within"):

@@ -25,6 +25,8 @@ class _Metadata(Struct):
 
 
 class Frames:
+    max_prompt_pixels = limits.MAX_PROMPT_PIXELS
+
     def __init__(self, frames: Sequence[Any], metadata: Mapping[str, Any]) -> None:
         if not 1 <= len(frames) <= limits.MAX_VIDEO_FRAMES:
             raise MediaError(f"must have from 1 to {limits.MAX_VIDEO_FRAMES:,} frames.")
@@ -33,6 +35,7 @@ class Frames:
         check_size(self.size, limits.MAX_FRAME_PIXELS)
         if any(picture.size != self.size for picture in self._pictures):
             raise MediaError("has frames of different sizes.")
+        self.num_pixels = len(frames) * self._pictures[0].num_pixels
         self.timing = _timing(len(frames), metadata)
 
     def fingerprint(self) -> bytes:

@@ -31,6 +31,8 @@ _loading = threading.Lock()  # prompts may share a caller's image, which reads i
 class Picture:
     """A file's bytes, a Pillow image or an array. Of a file, only the header is read at first."""
 
+    max_prompt_pixels = limits.MAX_PROMPT_PIXELS
+
     def __init__(self, source: Any) -> None:
         with _decoding():
             self._source: bytes | Image.Image = _read_source(source)
@@ -41,6 +43,7 @@ class Picture:
                     image.load()
                 self._orientation = _orientation(image)
         self.size = Size(*(image.size[::-1] if self._orientation >= 5 else image.size))
+        self.num_pixels = self.size.width * self.size.height
 
     def fingerprint(self) -> bytes:
         """Equal only for equal pictures."""

@@ -5,7 +5,7 @@ import base64
 import os
 import re
 import stat
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from urllib.parse import unquote, unquote_to_bytes
@@ -47,18 +47,18 @@ class Fetcher:
         self._reserve = reserve
         self._files: dict[str, bytes] = {}
         self._bytes_left = limits.MAX_FETCHED_BYTES
-        self._seconds_left: float = limits.MAX_FETCH_SECONDS
+        self._deadline: float | None = None  # from the first download on
 
-    async def fetch(self, source: object) -> None:
-        """Gets what `read` will need from outside the request."""
-        scheme = scheme_of(source)
-        if scheme not in ("http", "https", "file") or source in self._files:
-            return
-        if reserve := self._reserve:
+    async def missing(self, sources: Iterable[object]) -> set[str]:
+        """The URLs to `fetch` before `read`. If there are any, this waits for memory."""
+        outside = {str(one) for one in sources if scheme_of(one) in ("http", "https", "file")}
+        if outside and (reserve := self._reserve):
             self._reserve = None
             await reserve()
-        url = str(source)
-        if scheme == "file":
+        return outside - self._files.keys()
+
+    async def fetch(self, url: str) -> None:
+        if scheme_of(url) == "file":
             self._files[url] = await asyncio.to_thread(_read_file, url, self._folder, self._spend)
         else:
             self._files[url] = await self._download(url)
@@ -77,18 +77,16 @@ class Fetcher:
     async def _download(self, url: str) -> bytes:
         from paceline.media.download import download
 
-        clock = asyncio.get_running_loop().time
-        deadline = clock() + self._seconds_left
+        if self._deadline is None:
+            self._deadline = asyncio.get_running_loop().time() + limits.MAX_FETCH_SECONDS
         try:
-            async with asyncio.timeout_at(deadline):
+            async with asyncio.timeout_at(self._deadline):
                 return await download(url, self._domains, self._spend)
         except TimeoutError:
             raise MediaError(
                 f"did not arrive within the {limits.MAX_FETCH_SECONDS} seconds that a request's "
                 "downloads may take."
             ) from None
-        finally:
-            self._seconds_left = deadline - clock()
 
     def _spend(self, num_bytes: int) -> None:
         self._bytes_left -= num_bytes

@@ -23,13 +23,16 @@ _SCRATCH_BYTES_PER_PIXEL = 80  # a decoder keeps up to 16 frames to refer to
 class VideoFile:
     """At first its packets are counted, and only one frame is decoded, to see which way is up."""
 
+    max_prompt_pixels = limits.MAX_VIDEO_PIXELS
+
     def __init__(self, data: bytes) -> None:
         self._data = data
         with self._open() as (container, stream):
             size = Size(stream.codec_context.width, stream.codec_context.height)
             check_size(size, limits.MAX_FRAME_PIXELS)
             self.timing = _read_timing(container, stream)
-        _check_work(self.timing.num_frames * size.width * size.height)
+        self.num_pixels = self.timing.num_frames * size.width * size.height
+        _check_work(self.num_pixels)
         with self._open() as (container, stream):
             if (first := next(container.decode(stream), None)) is None:
                 raise MediaError("has no frames.")

@@ -98,24 +98,26 @@ class MediaReader:
     ) -> PlacedMedia:
         """Gives the prompt its ids, and its text without marks."""
         gaps, items = await asyncio.to_thread(self._split, prompt)
-        for name, item in items:
-            with naming(name):
-                await fetcher.fetch(item.source)
+        missing = await fetcher.missing(item.source for _, item in items)
+        names = {url: name for name, (_, url) in items if isinstance(url, str) and url in missing}
+
+        async def fetch(url: str) -> None:
+            with naming(names[url]):
+                await fetcher.fetch(url)
+
+        await _side_by_side(fetch, list(names))
         return await self._in_thread(
             self._place, prompt, gaps, items, add_special_tokens, must_fit, fetcher
         )
 
     async def decode(self, placed: PlacedMedia, cache_salt: str | None) -> None:
-        """Side by side. It does nothing the second time."""
+        """It does nothing the second time."""
         self._check_length(len(placed.token_ids), self._info.max_model_len)
         if not placed.items:
             return
-        decoding = [self._in_thread(self._decoder.decode, one, cache_salt) for one in placed.items]
-        try:
-            decoded = await asyncio.gather(*decoding)
-        finally:
-            for future in decoding:
-                future.cancel()
+        decoded = await _side_by_side(
+            lambda item: self._in_thread(self._decoder.decode, item, cache_salt), placed.items
+        )
         placed.media, placed.items = tuple(one for some in decoded for one in some), []
 
     async def load(self, prompt: Prompt, add_special_tokens: bool) -> None:
@@ -252,9 +254,13 @@ class MediaReader:
         settings, context = self._settings(prompt.mm_processor_kwargs), self._info.max_model_len
         limit = context if must_fit else max(context, _MAX_COUNTED_TOKENS)
         opened, laid_out, num_rows = [], list[tuple[Processor, Layout]](), 0
+        num_pixels = Counter[int]()  # by the limit that they count toward
         for name, (kind, source) in items:
             with naming(name):
                 one, timing = _open(kind, source, fetcher)
+                num_pixels[most := one.max_prompt_pixels] += one.num_pixels
+                if num_pixels[most] > most:
+                    raise MediaError(f"takes the prompt past the limit of {most:,} pixels.")
                 layout = self._processors[kind].lay_out(one.size, timing, settings[kind])
                 self._check_length(num_rows := num_rows + sum(layout.runs), limit, "at least ")
                 opened.append(one)
@@ -307,6 +313,22 @@ class MediaReader:
 
     def _in_thread(self, function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
         return asyncio.get_running_loop().run_in_executor(self._threads, function, *args)
+
+
+async def _side_by_side(work: Callable[[Any], Awaitable[T]], inputs: Sequence[Any]) -> list[T]:
+    """A few at a time, so that other requests get turns. The first failure ends the rest."""
+    turns = asyncio.Semaphore(_MAX_THREADS)
+
+    async def run(one: Any) -> T:
+        async with turns:
+            return await work(one)
+
+    tasks = [asyncio.create_task(run(one)) for one in inputs]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 def _check_keys(name: str, value: Any, known: Iterable[str]) -> None:

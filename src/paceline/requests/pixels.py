@@ -25,6 +25,8 @@ class Opened(Protocol):
     """An image or a video whose size is known."""
 
     size: Size
+    num_pixels: int  # that decoding goes through
+    max_prompt_pixels: int  # the most of those in all items of its class
 
     def fingerprint(self) -> bytes: ...
 
