@@ -11,6 +11,19 @@ from msgspec import Struct
 from msgspec.structs import astuple, replace
 
 
+class TranscriptRules(Struct, frozen=True, kw_only=True):
+    """What a Whisper model may draw. See `sampling/transcripts.py`."""
+
+    header: tuple[tuple[int, ...], ...]  # the choices at each first draw, which finish the prompt
+    opening: tuple[int, ...]  # the part of the transcript that is in the prompt
+    has_timestamps: bool
+    suppressed: tuple[int, ...]
+    suppressed_first: tuple[int, ...]  # only as the transcript's first token
+    end_of_text: int  # the ids before it are text
+    first_timestamp: int  # the ids from it on are timestamps, in order
+    latest_start: int  # of the first segment, in timestamps
+
+
 class SamplingSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How one sequence picks its tokens and when it ends."""
 
@@ -33,6 +46,7 @@ class SamplingSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     logprob_token_ids: tuple[int, ...] = ()  # reported in place of the top tokens
     prompt_logprobs: int | None = None
     extra_args: dict[str, Any] | None = None  # for custom logits processors
+    transcript: TranscriptRules | None = None
 
 
 class GrammarSpec(Struct, frozen=True, omit_defaults=True):
@@ -105,8 +119,8 @@ class Media(Struct, frozen=True):
     digest: bytes  # BLAKE2 of the kind, shape, data and whatever else the model reads
     start: int  # the span is the prompt's positions from `start` up to `start + length`
     length: int
-    shape: tuple[int, ...]  # images and video: frames or tiles, height, width, 3
-    data: bytes  # images and video: uint8 pixels, already resized and cut
+    shape: tuple[int, ...]  # frames or tiles, height, width, 3; for audio: frames, bands
+    data: bytes  # uint8 pixels, already resized and cut; for audio, a float32 spectrogram
     frame_seconds: float = 0.0  # video: the time from one of these frames to the next
 
     @property

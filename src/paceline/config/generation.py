@@ -1,6 +1,6 @@
 """generation_config.json: a model's sampling defaults and end-of-sequence ids."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -8,6 +8,7 @@ from paceline.checks import did_you_mean, shown
 from paceline.config.args import EngineArgs
 from paceline.config.files import ModelFiles
 from paceline.config.model import ModelConfig
+from paceline.config.speech import read_speech
 from paceline.exceptions import ConfigError, ValidationError
 from paceline.sampling_params import SamplingParams
 
@@ -58,6 +59,7 @@ _BANNED = -100.0  # the lowest logit_bias
 class GenerationConfig:
     sampling_defaults: dict[str, Any]  # by SamplingParams' names
     eos_token_ids: tuple[int, ...]
+    whisper_settings: dict[str, Any] = field(default_factory=dict)  # for `WhisperTokens`
 
     @classmethod
     def load(cls, args: EngineArgs, model: ModelConfig) -> Self:
@@ -78,10 +80,15 @@ class GenerationConfig:
         if "temperature" in overrides:  # it wins over the file's choice of greedy decoding
             chosen = chosen | {"do_sample": None}
         eos_ids = eos if isinstance(eos, list) else [eos]
+        settings, whisper_settings = chosen | overrides, {}
+        if read_speech(model):  # these two hold for every request, and not as defaults
+            whisper_settings = model.fields | own | settings
+            settings |= {"suppress_tokens": None, "begin_suppress_tokens": None}
         return cls(
-            _sampling_defaults(chosen | overrides),
+            _sampling_defaults(settings),
             # An id that the model cannot produce ends nothing.
             tuple(i for i in eos_ids if type(i) is int and 0 <= i < model.vocab_size),
+            whisper_settings,
         )
 
     def ending_ids(self, tokenizer_eos: int | None, vocab_size: int) -> tuple[int, ...]:

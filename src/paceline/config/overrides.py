@@ -17,7 +17,7 @@ _SYNONYMS = (
     ("hidden_size", "n_embd", "d_model"),
     ("num_attention_heads", "n_head", "n_heads"),
     ("num_hidden_layers", "n_layer", "n_layers"),
-    ("max_position_embeddings", "n_positions", "max_seq_len"),
+    ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions"),
     ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"),
 )
 # transformers 5 saves each of these beside the settings that it computed it from, and then

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from paceline.messages import SamplingSpec, TokenMask
+from paceline.sampling.transcripts import allowed_next
 
 
 def is_plain(spec: SamplingSpec) -> bool:
@@ -42,6 +43,9 @@ class SamplingRow:
         penalties = spec.presence_penalty, spec.frequency_penalty, spec.repetition_penalty
         self.penalizes = penalties != (0, 0, 1)
         self.allowed = _bitmask(spec.allowed_token_ids, vocab_size)
+        self.transcript = rules = spec.transcript
+        self.first_timestamp = rules.first_timestamp if rules and rules.has_timestamps else 0
+        self._vocab_size = vocab_size
         self._known_len = len(token_ids)
         self._longest_bad_word = max(map(len, spec.bad_words), default=0)
         self._enders = {*spec.eos_token_ids, *spec.stop_token_ids}
@@ -52,6 +56,10 @@ class SamplingRow:
     def draws(self) -> bool:
         """Whether the current step reaches the last known token."""
         return self.position >= self._known_len
+
+    def transcript_mask(self) -> bytes:
+        assert self.transcript is not None
+        return allowed_next(self.transcript, self.output, self._vocab_size)
 
     def biases(self, mask: TokenMask | None, drafts: list[int]) -> dict[int, float]:
         """What to add to the logits of the token after the output so far and `drafts`."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from paceline.config import EngineArgs
 from paceline.messages import SamplingSpec, TokenMask, TokenScores
+from paceline.ops.timestamps import prefer_timestamps
 from paceline.platforms.ops import Fetch, Ops
 from paceline.platforms.tensors import RowTables, Tensor
 from paceline.sampling.custom import LogitsProcessor
@@ -138,6 +139,8 @@ class Sampler:
         allowed = {seq: row.allowed for seq, row in rows if row.allowed and seq not in masks}
         forced = {seq: mask.bitmask for seq, mask in masks.items() if mask.is_forced}
         logits = self._mask(logits, allowed | forced)
+        transcribing = [(seq, row) for seq, row in rows if row.transcript]
+        logits = self._mask(logits, {seq: row.transcript_mask() for seq, row in transcribing})
         biases = {
             seq * self._vocab_size + token_id: bias
             for seq, row in rows
@@ -148,6 +151,9 @@ class Sampler:
             logits = ops.bias_logits(logits, indices, np.fromiter(biases.values(), np.float32))
         if penalized := [(seq, row) for seq, row in rows if row.penalizes]:
             logits = ops.penalize(logits, _seqs(penalized), tables)
+        if timed := [(seq, row) for seq, row in transcribing if row.first_timestamp]:
+            seqs, first = ops.upload(_seqs(timed)), timed[0][1].first_timestamp
+            logits = prefer_timestamps(ops, logits, seqs, first=first)
         if custom := self._custom:
             batch = [row for _, row in self._step]
             logits = ops.edit_in_torch(logits, lambda values: custom.apply(batch, values))

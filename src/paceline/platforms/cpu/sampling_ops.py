@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
+from paceline.ops.timestamps import prefer_timestamps
 from paceline.platforms.cpu.device import Device
 from paceline.platforms.cpu.layouts import (
     address_of,
@@ -102,3 +103,10 @@ class CpuSamplingOps(SamplingOps, CpuSpeculationOps):
         edited = edit(torch.from_numpy(device.read(logits, device.queue.ticket())))
         words = device.upload(edited.detach().float().reshape(logits.shape).numpy(), np.float32)
         return Array(words.address, logits.shape, np.float32, base=words)
+
+
+@prefer_timestamps.on(CpuSamplingOps)
+def _(ops: CpuSamplingOps, logits: Array, seqs: Array, *, first: int) -> Array:
+    args = *table_fields(logits), seqs.address, first
+    ops._device.launch("prefer_timestamps", seqs.shape[0], *args)
+    return logits

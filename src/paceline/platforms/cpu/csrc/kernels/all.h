@@ -12,6 +12,7 @@
 #include "score.h"
 #include "short_conv.h"
 #include "split_norm.h"
+#include "timestamps.h"
 #include "truncate.h"
 
 EXPORT const int64_t SYMBOL(panel_width) = PANEL;
