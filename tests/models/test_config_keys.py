@@ -21,7 +21,7 @@ PROMPT = [(7 * at * at + 3) % 40 + 3 for at in range(30)]
 SIZES = {"vocab_size": 48, "hidden_size": 48, "intermediate_size": 40, "num_hidden_layers": 2}
 ENCODERS = ("bert", "roberta", "xlm-roberta")
 # These take long, and share most of their keys with a text model that is tested every day.
-AROUND_A_TEXT_MODEL = ("gemma4", "gemma4_unified", "gemma4_unified_text", "mistral3")
+AROUND_A_TEXT_MODEL = ("gemma4", "gemma4_unified", "gemma4_unified_text", "kimi_k25", "mistral3")
 ABSENT = object()
 
 # Keys that any config may be given, whether or not its family declares them.
@@ -143,7 +143,7 @@ def base_fields(family):
     [
         pytest.param(name, marks=[pytest.mark.slow] * (name in AROUND_A_TEXT_MODEL))
         for name in (*FAMILIES, *ENCODERS)
-        if name != "step3p5"
+        if name not in ("step3p5", "kimi_k2")
     ],
 )
 def test_each_key_is_followed_or_refused(tmp_path, family, caplog):

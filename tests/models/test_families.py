@@ -85,6 +85,19 @@ MINISTRAL_3 = {
     | {"mscale": 1.0, "mscale_all_dim": 1.0},
 }
 SMALL_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 40}
+LATENT = SMALL_EXPERTS | {
+    "num_key_value_heads": 6,
+    "q_lora_rank": 48,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 20,
+    "n_routed_experts": 6,
+}
+LATENT_GROUPS = LATENT | {"n_group": 3, "topk_group": 2, "first_k_dense_replace": 1}
+SHARPENED_YARN = YARN | {"mscale": 0.7, "mscale_all_dim": 0.9, "rope_theta": 1000.0}
+DEEPSEEK_3 = LATENT_GROUPS | {"rope_parameters": SHARPENED_YARN}
+MISTRAL_4 = LATENT | {"rope_parameters": MINISTRAL_3["rope_parameters"]}
 
 # A name, which starts with the model_type, and the config's values.
 CASES = {
@@ -208,6 +221,14 @@ CASES = {
         "rope_scaling": {"rope_type": "linear", "factor": 2.0},
         "partial_rotary_factors": [1.0, 0.5],
     },
+    "deepseek_v2": DEEPSEEK_3 | {"q_lora_rank": None},
+    "deepseek_v2 with groups": LATENT_GROUPS
+    | {"topk_method": "group_limited_greedy", "topk_group": 1, "routed_scaling_factor": 2.0},
+    "deepseek_v3": DEEPSEEK_3 | {"attention_bias": True},
+    "kimi_k25": DEEPSEEK_3,
+    "glm4_moe_lite": LATENT | {"rope_interleave": False},
+    "mistral4": MISTRAL_4,
+    "mistral3 with a latent tower": MISTRAL_4 | {"text_model_type": "mistral4"},
     "olmoe": EXPERTS | {"num_experts": 5},
     "olmoe with clipping": EXPERTS | {"num_experts": 5, "clip_qkv": 1.5},
 }
@@ -218,8 +239,8 @@ def write(folder, case, **options):
 
 
 def test_no_family_is_left_out():
-    """transformers cannot write a step3p5, so test_mixtures.py makes one from a step3p7."""
-    assert {case.split()[0] for case in CASES} | {"qwen3", "step3p5"} == set(FAMILIES)
+    """transformers cannot write the last two, so other files make them from their kin."""
+    assert {case.split()[0] for case in CASES} | {"qwen3", "step3p5", "kimi_k2"} == set(FAMILIES)
 
 
 @pytest.mark.parametrize("case", CASES)

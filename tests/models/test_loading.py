@@ -83,7 +83,7 @@ FAULTS = {
     "no weights: no model.safetensors": lambda folder: (folder / WEIGHTS).unlink(),
     "model.bin is.* damaged": lambda folder: (folder / WEIGHTS).rename(folder / PICKLE),
     "GGUF": lambda folder: (folder / "config.json").rename(folder / "model.Q4_0.gguf"),
-    "latent attention": with_config(model_type="deepseek_v3", kv_lora_rank=512),
+    "latent attention": with_config(model_type="minicpm3", kv_lora_rank=512),
     "recurrent layers": with_config(model_type="jamba", layer_types=["linear_attention"]),
     "encoder-decoder": with_config(model_type="t5", is_encoder_decoder=True),
     "part-2.safetensors": with_index("part-2.safetensors"),

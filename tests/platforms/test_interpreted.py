@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from paceline.conformance import attention, experts, media, model, sampling
+from paceline.conformance import attention, experts, latent, media, model, sampling
 from paceline.ops import delta_rule, recurrent_cases, short_conv
 from paceline.ops.recurrent_cases import Line
 from paceline.platforms.mixture import Routing
@@ -68,6 +68,9 @@ def test_every_portable_kernel_agrees_with_the_reference_in_the_interpreter(monk
     speculation.test_seek(rig, None, [20, 30])
     speculation.test_accept_drafts(rig)
     speculation.test_look_up_by_example(rig)
+
+    monkeypatch.setattr("paceline.platforms.gpu.latent_tiles.LEAST_EXPANDED", 4)
+    latent.check_latent_steps(rig, latent.Sizes(1, 16, 16, 16, 16), 16)
 
     layer = AttentionSpec(2, 1, 16, 0.25)
     attention.check_steps(rig, layer, 16)

@@ -20,6 +20,7 @@ import torch
 import triton
 
 from paceline.config import EngineArgs, ModelConfig
+from paceline.conformance import latent
 from paceline.conformance import model as checks
 from paceline.conformance.experts import DESIGNS, designed_mixture, mixture
 from paceline.conformance.rig import Rig
@@ -136,6 +137,18 @@ def run_media_ops(ops):
     ops.attend_segments(qkv, layer, ops.plan_segments(np.array([2]), spec))
 
 
+def run_latent_steps(ops, tables, sizes=latent.GLM_FLASH, shapes=((130, 2, 2),)):
+    layer = latent.make_layer(Rig("compiler", ops, ops._dtype), ops, sizes, 128)
+    cache, start = ops.new_cache(layer.spec, 1, 64), sizes.query_rank
+    for shape in map(BatchShape._make, shapes):
+        batch = ops.gather_inputs(tables, shape, [layer.spec])
+        x = torch.zeros(shape.num_tokens, start + layer.spec.head_dim, dtype=ops._dtype)
+        ops.store_latents(x, start, layer, cache, batch)
+        queries = x.new_zeros(len(x), sizes.heads * (sizes.nope_dim + sizes.rope_dim))
+        chosen = sizes.num_chosen and torch.zeros(len(x), sizes.num_chosen, dtype=torch.int32)
+        ops.latent_attention(queries, layer, cache, batch, chosen)
+
+
 def main(folder, quantization=None, target="sm_90", all=False):
     triton.runtime.driver.set_active(AbsentDriver(target))
     if target.startswith("sm_"):
@@ -152,6 +165,7 @@ def main(folder, quantization=None, target="sm_90", all=False):
     if all:
         has_fp8 = target not in WITHOUT_FP8
         run_other_products(ops, has_fp8)
+        run_latent_steps(ops, tables)
         narrowest = fp8_type(target) if has_fp8 else torch.bfloat16
         run_other_ops(ops, model.attention_specs[0], tables, narrowest)
         run_media_ops(ops)

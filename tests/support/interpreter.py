@@ -7,6 +7,7 @@ import triton
 from triton.language import core
 from triton.runtime import interpreter
 
+from paceline.platforms.gpu.latent import GpuLatentOps
 from paceline.platforms.gpu.launcher import Chip, Launcher
 from paceline.platforms.gpu.media import GpuMediaOps
 from paceline.platforms.gpu.memory import GpuLayoutOps
@@ -102,7 +103,7 @@ if triton.knobs.runtime.interpret:
 
 
 class InterpretedOps(
-    GpuLayoutOps, ReferenceMemoryOps, GpuModelOps, GpuSamplingOps, GpuMediaOps, Ops
+    GpuLayoutOps, ReferenceMemoryOps, GpuModelOps, GpuSamplingOps, GpuMediaOps, GpuLatentOps, Ops
 ):
     def __init__(self, dtype, launcher=None):
         super().__init__(dtype)

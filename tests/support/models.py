@@ -38,6 +38,7 @@ _FAMILIES = {
 }
 # These add 1 to their norms' weights.
 _GAINS_FROM_ONE = ("gemma2", "gemma3", "muse_glimmer", "qwen3_5", "qwen3_next", "step3")
+_LISTED_AS_MULTIMODAL = ("mistral4",)  # by transformers, though they are text models
 _SAVE_OPTIONS = ("max_shard_size", "save_original_format")
 _VISION = {
     "hidden_size": 16,
@@ -56,6 +57,11 @@ _TOWERS = {
             "output_proj_dims": 16,
             "mm_posemb_size": 4,
         }
+    },
+    "kimi_k25": {
+        "vision_config": _VISION | {"patch_size": 2, "pos_emb_height": 2, "pos_emb_width": 2},
+        "projection_hidden_size": 16,
+        "tie_word_embeddings": False,
     },
     "mistral3": {
         "vision_config": _VISION | {"model_type": "pixtral", "head_dim": 16, "patch_size": 2},
@@ -101,7 +107,7 @@ def with_random_weights(config, kind=None, **options):
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
     torch.manual_seed(0)
-    if hasattr(config, "vision_config"):
+    if hasattr(config, "vision_config") or config.model_type in _LISTED_AS_MULTIMODAL:
         kind = kind or AutoModelForImageTextToText
     model = (kind or AutoModelForCausalLM).from_config(config, **options)
     for name, tensor in model.named_parameters():
@@ -145,6 +151,9 @@ def load_in_transformers(model, **options):
     """Some multimodal types have no class of their own for text."""
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-    is_multimodal = AutoConfig.from_pretrained(model).model_type in _TOWERS
+    is_multimodal = AutoConfig.from_pretrained(model).model_type in (
+        *_TOWERS,
+        *_LISTED_AS_MULTIMODAL,
+    )
     kind = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
     return kind.from_pretrained(model, **options)

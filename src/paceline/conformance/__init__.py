@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from paceline.config import EngineArgs
-from paceline.conformance import attention, engine, experts, media, model, sampling
+from paceline.conformance import attention, engine, experts, latent, media, model, sampling
 from paceline.conformance.rig import Case, Rig
 from paceline.exceptions import ConfigError
 from paceline.platforms.base import Platform
@@ -44,7 +44,7 @@ def list_checks(platform: Platform, args: EngineArgs) -> Iterator[Check]:
         if is_usable or args.attention_backend != "auto":
             chosen = replace(args, attention_backend=backend.name)
             group = f"attention, {backend.name}"
-            listed = chain(attention.cases(platform, backend), media.cases(platform, backend))
+            listed = chain(*(one.cases(platform, backend) for one in (attention, latent, media)))
             yield from _on_ops(group, listed, platform, chosen)
             for kind in engine.kinds(platform) if backend.name == named.name else ["dense"]:
                 run = partial(engine.check_tiny_model, kind, chosen)

@@ -31,6 +31,7 @@ class Design(NamedTuple):
 _SIGMOID = partial(Routing, sigmoid=True, epsilon=1e-20)
 DESIGNS = {
     "a gated shared expert": Design(8, Routing(3, True, gates_shared=True), has_shared=True),
+    "softmax groups": Design(15, Routing(4, False, groups=5, top_groups=2)),
     "groups": Design(15, _SIGMOID(4, True, groups=5, top_groups=2), has_shared=True),
     "capped logits": Design(5, _SIGMOID(2, False, softcap=1.5), "relu2", has_factors=True),
     "biases": Design(5, Routing(2, True), CLAMPED, has_biases=True),

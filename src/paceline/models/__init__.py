@@ -83,7 +83,8 @@ def _find_family(config: ModelConfig, args: EngineArgs) -> Family | None:
     if args.model_impl == "transformers":
         return None
     family = FAMILIES.get(config.model_type) or _plugin_family(config.model_type)
-    if family and config.architectures and family.architecture not in config.architectures:
+    named = [name.replace("_", "") for name in config.architectures]  # Kimi's has two spellings
+    if family and named and family.architecture.replace("_", "") not in named:
         return None
     return family
 
@@ -102,7 +103,7 @@ def _refuse_unsupported_layers(config: ModelConfig) -> None:
     kinds = config.get("layer_types") or config.get("layers_block_type")
     kinds = kinds if isinstance(kinds, list) else []
     if config.get("kv_lora_rank"):
-        raise config.unsupported("It uses latent attention (MLA). Choose a model without it.")
+        raise config.unsupported("It has latent attention, which only built-in families can run.")
     is_recurrent = "mamba" in config.model_type or any(map(config.get, _RECURRENT_FIELDS))
     if is_recurrent or any(kind in _RECURRENT_LAYERS for kind in kinds):
         raise config.unsupported("It has recurrent layers, which only built-in families can run.")

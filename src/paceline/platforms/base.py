@@ -22,6 +22,7 @@ class Feature(Enum):
     POOLING = "pooling models"
     EXPERTS = "mixture-of-experts models"
     EXTENDED_ATTENTION = "extended attention (gates, sinks, value norms, query scales, shared keys)"
+    LATENT_ATTENTION = "latent attention (MLA)"
     TRANSFORMERS = "models run through transformers"
     LOGITS_PROCESSORS = "custom logits processors"
     TENSOR_PARALLEL = "tensor parallelism"

@@ -22,8 +22,8 @@ class Routing:
     # Whether scores are the logits' sigmoids, and not their softmax. Such a router's matrix keeps
     # float32's precision whatever the engine's type, as it does in transformers.
     sigmoid: bool = False
-    # Only with `sigmoid`: the experts form equal groups, and a token chooses within the
-    # `top_groups` whose two best experts add up to the most.
+    # The experts form equal groups, and a token chooses within the `top_groups` that have the best
+    # experts. With `sigmoid`, a group's two best are added up.
     groups: int = 1
     top_groups: int = 1
     epsilon: float = 0.0  # only with `sigmoid`: added to the sum that renormalizes

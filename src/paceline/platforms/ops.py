@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
+from paceline.platforms.latent_ops import LatentOps
 from paceline.platforms.media_ops import MediaOps
 from paceline.platforms.mixture import Mixture, Routed
 from paceline.platforms.speculation_ops import SpeculationOps
@@ -342,7 +343,7 @@ class SamplingOps(ABC):
         """Let a user's function see and replace the logits, as a torch tensor."""
 
 
-class Ops(MemoryOps, ModelOps, SamplingOps, SplitOps, SpeculationOps, MediaOps):
+class Ops(MemoryOps, ModelOps, SamplingOps, SplitOps, SpeculationOps, MediaOps, LatentOps):
     """One engine's handle on one device."""
 
     def run_in_torch(self, call: Callable[..., object], *tensors: Tensor) -> None:

@@ -62,6 +62,8 @@ class AttentionSpec:
         0  # values lack so many of a head's dimensions; zeros fill them in the cache
     )
     is_plain: bool = False  # see `plain_spec`
+    is_latent: bool = False  # only if plain: the rows are for `LatentOps`, in the platform's format
+    num_chosen: int | None = None  # only if latent: a token reads so many positions at most
 
     @property
     def value_dim(self) -> int:

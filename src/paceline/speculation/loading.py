@@ -120,7 +120,7 @@ def _find_mtp(
     if not isinstance(model, Decoder) or model.declare_mtp is None:
         raise ConfigError(
             f"{target.files.model} has no MTP head that can run here. Those of Qwen3.5, "
-            "Qwen3-Next, GLM-4.5 and Nemotron 3 can. Use another method of speculation."
+            "Qwen3-Next, GLM, DeepSeek and Nemotron 3 can. Use another method of speculation."
         )
     return partial(_load_mtp, speculation, MtpHead(model, model.declare_mtp()), found.weight_format)
 

@@ -99,4 +99,6 @@ def _bundled(layers: Iterable[int], layer_bytes: Sequence[int]) -> list[list[int
 def _stored_shape(spec: AttentionSpec) -> AttentionSpec:
     """The spec without what only concerns queries. Layers that agree in it can share memory."""
     heads = spec.num_kv_heads
-    return AttentionSpec(heads, heads, spec.head_dim, 1.0, is_plain=spec.is_plain)
+    return AttentionSpec(
+        heads, heads, spec.head_dim, 1.0, is_plain=spec.is_plain, is_latent=spec.is_latent
+    )

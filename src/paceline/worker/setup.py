@@ -8,7 +8,7 @@ from paceline.config.graphs import CUDAGraphMode
 from paceline.config.pooling import Pooling
 from paceline.exceptions import ConfigError
 from paceline.models import FoundModel
-from paceline.models.layers import Attention, Experts
+from paceline.models.layers import Attention, Experts, LatentAttention
 from paceline.models.layers.sparse import EntryCache
 from paceline.models.loading.formats import WeightFormat
 from paceline.platforms.base import AttentionBackend, Feature, GraphSizes, Platform
@@ -84,6 +84,7 @@ def resolve_setup(
         Feature.POOLING: pooling is not None,
         Feature.TRANSFORMERS: network is None,
         Feature.EXPERTS: bool(network and network.find(Experts)),
+        Feature.LATENT_ATTENTION: bool(network and network.find(LatentAttention)),
         Feature.EXTENDED_ATTENTION: any(layer.is_extended for layer in attentions),
     }
     for feature in filter(needs.get, Feature):

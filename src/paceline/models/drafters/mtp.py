@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from paceline.exceptions import ModelLoadError
 from paceline.models.decoder import Decoder, MtpParts
 from paceline.models.drafters.base import ChainHead, halves
-from paceline.models.layers import Attention
+from paceline.models.layers import Attention, LatentAttention
 from paceline.models.layers.weights import unsplit
 from paceline.models.loading.loader import Loader
 from paceline.platforms.tensors import Batch, LayerCache, Tensor
@@ -23,7 +23,7 @@ class MtpHead(ChainHead):
         self.embedding_norm, self.state_norm = parts.embedding_norm, parts.state_norm
         self.embedding_join, self.state_join = halves(unsplit(at, width, width))
         attention, *self.rest = parts.block.layers
-        assert isinstance(attention, Attention)
+        assert isinstance(attention, Attention | LatentAttention)
         self.attention, self.final_norm = attention, parts.final_norm
 
     def load(self, loader: Loader) -> None:
@@ -45,7 +45,7 @@ class MtpHead(ChainHead):
         step = self.begin(batch, caches)
         x = self.embedding_join(self._target.embed(token_ids), step, self.embedding_norm)
         x = self.state_join(state, step, self.state_norm, residual=x)
-        return x, self.attention.attend(self.attention.project(x, step), step)
+        return x, self.attention.mix(x, step)
 
     def finish(self, x: Tensor, attended: Tensor) -> Tensor:
         step = self.begin()

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from paceline.models.decoder import Decoder
 from paceline.models.families import (
+    deepseek,
     gemma,
     gemma4,
     glm,
@@ -36,6 +37,8 @@ class Family(NamedTuple):
 
 
 FAMILIES = {
+    "deepseek_v2": Family("DeepseekV2ForCausalLM", deepseek.deepseek_v2),
+    "deepseek_v3": Family("DeepseekV3ForCausalLM", deepseek.deepseek_v3),
     "gemma2": Family("Gemma2ForCausalLM", gemma.gemma2),
     "gemma3": Family("Gemma3ForConditionalGeneration", gemma.gemma3_multimodal),
     "gemma3_text": Family("Gemma3ForCausalLM", gemma.gemma3),
@@ -44,6 +47,7 @@ FAMILIES = {
     "gemma4_unified": Family("Gemma4UnifiedForConditionalGeneration", gemma4.gemma4_unified),
     "gemma4_unified_text": Family("Gemma4UnifiedForCausalLM", gemma4.gemma4_unified),
     "glm4_moe": Family("Glm4MoeForCausalLM", glm.glm4_moe),
+    "glm4_moe_lite": Family("Glm4MoeLiteForCausalLM", deepseek.glm4_moe_lite),
     "gpt2": Family("GPT2LMHeadModel", gpt2.gpt2),
     "gpt_oss": Family("GptOssForCausalLM", gpt_oss.gpt_oss),
     "granite": Family("GraniteForCausalLM", granite.granite),
@@ -52,6 +56,8 @@ FAMILIES = {
     "lfm2": Family("Lfm2ForCausalLM", lfm2.lfm2),
     "lfm2_moe": Family("Lfm2MoeForCausalLM", lfm2.lfm2_moe),
     "hy_v3": Family("HYV3ForCausalLM", hunyuan.hy_v3),
+    "kimi_k2": Family("DeepseekV3ForCausalLM", deepseek.deepseek_v3),
+    "kimi_k25": Family("KimiK25ForConditionalGeneration", deepseek.kimi_k25),
     "laguna": Family("LagunaForCausalLM", laguna.laguna),
     "llama": Family("LlamaForCausalLM", llama.llama),
     "mimo_v2_flash": Family("MiMoV2FlashForCausalLM", mimo.mimo_v2_flash),
@@ -60,6 +66,7 @@ FAMILIES = {
     "ministral3": Family("Ministral3ForCausalLM", mistral.ministral3),
     "mistral": Family("MistralForCausalLM", mistral.mistral),
     "mistral3": Family("Mistral3ForConditionalGeneration", mistral.mistral3),
+    "mistral4": Family("Mistral4ForCausalLM", deepseek.mistral4),
     "mixtral": Family("MixtralForCausalLM", mistral.mixtral),
     "nemotron_h": Family("NemotronHForCausalLM", nemotron.nemotron_h),
     "muse_glimmer": Family("MuseGlimmerForConditionalGeneration", muse.muse_glimmer),

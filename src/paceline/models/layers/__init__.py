@@ -4,6 +4,7 @@ from paceline.models.layers.attention import Attention, Gate
 from paceline.models.layers.base import Block, Forward, KvCache, Layer, Scope, Weight
 from paceline.models.layers.experts import Experts
 from paceline.models.layers.feed_forward import Mlp
+from paceline.models.layers.latent import LatentAttention
 from paceline.models.layers.recurrent import GatedDeltaNet, Mamba2, ShortConv
 from paceline.models.layers.router import Router, grouped_router
 from paceline.models.layers.weights import Linear, Norm, Table
@@ -16,6 +17,7 @@ __all__ = [
     "Gate",
     "GatedDeltaNet",
     "KvCache",
+    "LatentAttention",
     "Layer",
     "Linear",
     "Mamba2",

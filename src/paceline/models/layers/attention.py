@@ -105,8 +105,12 @@ class Attention(Layer):
         self.is_extended |= (value_dim, value_scale) != (dim, 1)
 
     def __call__(self, x: Tensor, step: Forward) -> Tensor:
-        x, attended = step.trim(x, self.attend(self.project(x, step), step))
+        x, attended = step.trim(x, self.mix(x, step))
         return self.output.add_to(x, attended, step, self.output_norm)
+
+    def mix(self, x: Tensor, step: Forward) -> Tensor:
+        """What `output` reads."""
+        return self.attend(self.project(x, step), step)
 
     def project(self, x: Tensor, step: Forward) -> Tensor:
         """This rank's queries, keys, values and gates, side by side."""

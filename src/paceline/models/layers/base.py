@@ -155,6 +155,7 @@ class Forward:
     adapter_slots: Tensor | None = None  # int32 [T]: each token's LoRA slot, or -1
     keep: Tensor | None = None  # int32: set in the last block, to the rows that will be read
     block_inputs: Tensor | None = None  # [T, any]: what the first block leaves for all to read
+    chosen: Tensor | None = None  # int32 [T, any]: the positions that the last indexer picked
 
     def trim(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         """Drop the rows that are not in `keep`. A layer calls this once it has mixed tokens."""

@@ -11,8 +11,8 @@ from paceline.platforms.cpu import recurrent_ops  # noqa: F401  (registers its k
 from paceline.platforms.cpu.build import KernelsUnavailable
 from paceline.platforms.cpu.device import Device
 from paceline.platforms.cpu.kernels import Kernels
+from paceline.platforms.cpu.latent_ops import CpuLatentOps
 from paceline.platforms.cpu.media_ops import CpuMediaOps
-from paceline.platforms.cpu.memory_ops import CpuMemoryOps
 from paceline.platforms.cpu.products import Products
 from paceline.platforms.cpu.sampling_ops import CpuSamplingOps
 from paceline.platforms.cpu.sdpa import SDPA_PREFILL, TORCH_SDPA
@@ -23,7 +23,7 @@ from paceline.process.host import usable_cores
 __all__ = ["CpuPlatform", "KernelsUnavailable"]
 
 
-class CpuOps(CpuMemoryOps, CpuMediaOps, CpuSamplingOps, Ops):
+class CpuOps(CpuLatentOps, CpuMediaOps, CpuSamplingOps, Ops):
     def __init__(
         self,
         device: Device,

@@ -41,6 +41,9 @@ class Kernels:
         self.has_bfloat16_dot = self._asks(f"{self.instruction_set}_has_bfloat16_dot")
         self._addresses: dict[str, int] = {}
         self.panel_width = self._constant(f"{self.instruction_set}_panel_width")
+        self.tile_rows = self._constant(f"{self.instruction_set}_tile_rows")
+        self.latent_keys = self._constant(f"{self.instruction_set}_latent_keys")
+        self.latent_parts = self._constant(f"{self.instruction_set}_latent_parts")
         self.chunk_keys = self._constant(f"{self.instruction_set}_chunk_keys")
         self.block_inputs = self._constant(f"{self.instruction_set}_block_inputs")
         self.block_words = self._constant(f"{self.instruction_set}_block_words")

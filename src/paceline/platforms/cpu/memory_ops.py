@@ -85,6 +85,8 @@ class CpuMemoryOps(MemoryOps):
         return torch.from_numpy(self._device.read(x, self._device.queue.ticket()))
 
     def cache_bytes_per_token(self, spec: AttentionSpec) -> int:
+        if spec.is_latent and self._cache_format is Format.INT16:
+            return 2 * spec.head_dim + 8  # with two scales: see csrc/kernels/latent.h
         if spec.is_plain:
             return 4 * spec.head_dim
         head_and_scale = spec.head_dim * self._cache_format.bits // 8 + 4
@@ -104,7 +106,8 @@ class CpuMemoryOps(MemoryOps):
 
         def cache(spec: AttentionSpec, before: Sequence[AttentionSpec]) -> Cache | Array:
             if spec.is_plain:
-                shape, gap = (num_blocks, block_size, spec.head_dim), (stride - size([spec])) // 4
+                shape = num_blocks, block_size, self.cache_bytes_per_token(spec) // 4
+                gap = (stride - size([spec])) // 4
                 return Array(start + size(before), shape, np.float32, gap=gap)
             sizes = block_size, spec.num_kv_heads, spec.head_dim, stride
             return Cache(start + size(before), self._cache_format, *sizes)

@@ -18,8 +18,9 @@ def _why_unfit(spec: AttentionSpec) -> str | None:
     return None if spec.softcap is None else "PyTorch's attention cannot cap scores"
 
 
+_LACKS = frozenset({Feature.DETERMINISTIC, Feature.LATENT_ATTENTION})
 TORCH_SDPA, SDPA_PREFILL = (
-    AttentionBackend(name, support, lacks=frozenset({Feature.DETERMINISTIC}), why_unfit=_why_unfit)
+    AttentionBackend(name, support, lacks=_LACKS, why_unfit=_why_unfit)
     for name, support in (
         ("TORCH_SDPA", GraphSupport.NEVER),
         ("SDPA_PREFILL", GraphSupport.UNIFORM_SINGLE_TOKEN_DECODE),  # decode steps stay in C

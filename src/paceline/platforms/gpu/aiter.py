@@ -104,7 +104,9 @@ BACKEND = AttentionBackend(
     dtypes=("bfloat16", "float16"),
     cache_dtypes=("auto",),
     # Its attention is always causal.
-    lacks=frozenset({Feature.DETERMINISTIC, Feature.POOLING, Feature.TWO_WAY_SPANS}),
+    lacks=frozenset(
+        {Feature.DETERMINISTIC, Feature.POOLING, Feature.TWO_WAY_SPANS, Feature.LATENT_ATTENTION}
+    ),
     why_unavailable=_why_unavailable,
     why_unfit=_why_unfit,
 )

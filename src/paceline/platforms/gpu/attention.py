@@ -49,7 +49,7 @@ def gather(launcher: Launcher, tables: RowTables, shape: BatchShape) -> Batch:
         *(tables.blocks.numel() // num_tables, stride),
         TABLES=num_tables,
         PAGE=tables.block_size,
-        MAX_SEQS=_max_seqs(tables),
+        MAX_SEQS=max_seqs(tables),
         BLOCK=512,
     )
     return Batch(shape, tables, token_ids, positions, slots, last_tokens)
@@ -81,7 +81,7 @@ def plan(launcher: Launcher, batch: Batch, spec: AttentionSpec, itemsize: int) -
         DECODE_TILE=decode_tile.positions,
         PREFILL_TILE=tile_tokens,
         SPLITS=not chip.deterministic,
-        MAX_SEQS=_max_seqs(tables),
+        MAX_SEQS=max_seqs(tables),
     )
     return AttentionPlan(
         decode_tile,
@@ -191,6 +191,6 @@ def _factors(layer: AttentionLayer) -> tuple[torch.Tensor | None, ...]:
     return layer.rotary, *gains, layer.cache_scales, layer.query_scales
 
 
-def _max_seqs(tables: RowTables) -> int:
+def max_seqs(tables: RowTables) -> int:
     """One size for a whole engine, so that no step brings a new specialisation."""
     return max(int(triton.next_power_of_2(len(tables.schedule))), 256)

@@ -8,6 +8,7 @@ import triton
 
 from paceline.platforms.base import AttentionBackend, GraphSizes, GraphSupport, Platform
 from paceline.platforms.gpu import recurrent, sparse  # noqa: F401  (they register their kernels)
+from paceline.platforms.gpu.latent import GpuLatentOps
 from paceline.platforms.gpu.launcher import Launcher
 from paceline.platforms.gpu.library_attention import PagedKernel
 from paceline.platforms.gpu.media import GpuMediaOps
@@ -20,7 +21,7 @@ from paceline.platforms.weights import KINDS
 TRITON_ATTN = AttentionBackend("TRITON_ATTN", GraphSupport.ALWAYS)
 
 
-class GpuOps(CudaMemoryOps, GpuModelOps, GpuSamplingOps, GpuMediaOps, Ops):
+class GpuOps(CudaMemoryOps, GpuModelOps, GpuSamplingOps, GpuMediaOps, GpuLatentOps, Ops):
     def __init__(
         self,
         dtype: torch.dtype,

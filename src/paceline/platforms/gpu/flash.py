@@ -107,7 +107,7 @@ def backend(capability: int) -> AttentionBackend:
         dtypes=("bfloat16", "float16"),
         cache_dtypes=("auto",),
         block_sizes=library.block_sizes,
-        lacks=frozenset({Feature.DETERMINISTIC, Feature.TWO_WAY_SPANS}),
+        lacks=frozenset({Feature.DETERMINISTIC, Feature.TWO_WAY_SPANS, Feature.LATENT_ATTENTION}),
         why_unfit=_why_unfit,
     )
 

@@ -8,7 +8,7 @@ import torch
 from paceline.ops import keep_columns
 from paceline.ops.branches import add_branches
 from paceline.ops.gates import GateFunction, apply_gates
-from paceline.platforms.gpu import attention, library_attention, linear
+from paceline.platforms.gpu import attention, latent, library_attention, linear
 from paceline.platforms.gpu.experts import GpuExpertOps
 from paceline.platforms.gpu.kernels import rowwise
 from paceline.platforms.gpu.kernels.inputs import take_rows
@@ -44,6 +44,9 @@ class GpuModelOps(MemoryOps, GpuExpertOps, GpuSplitOps):
             launcher, itemsize = self._launcher, self._dtype.itemsize
             dense = [spec for spec in specs if not spec.is_plain]
             batch.plan = {spec: attention.plan(launcher, batch, spec, itemsize) for spec in dense}
+            for spec in specs:
+                if spec.is_latent:
+                    batch.plan[spec] = latent.plan(launcher, batch, spec, self._dtype)
         if (count := tables.num_block_tables) > 1:
             batch.split_by_table(tables.blocks.chunk(count), batch.slots.chunk(count))
         return batch

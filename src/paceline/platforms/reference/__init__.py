@@ -5,13 +5,13 @@ import torch
 from paceline.config import EngineArgs
 from paceline.platforms.base import AttentionBackend, Feature, GraphSupport, Platform
 from paceline.platforms.ops import Ops
+from paceline.platforms.reference.latent import ReferenceLatentOps
 from paceline.platforms.reference.media import ReferenceMediaOps
-from paceline.platforms.reference.memory import ReferenceMemoryOps
 from paceline.platforms.reference.sampling import ReferenceSamplingOps
 from paceline.platforms.weights import KINDS
 
 
-class ReferenceOps(ReferenceMemoryOps, ReferenceMediaOps, ReferenceSamplingOps, Ops):
+class ReferenceOps(ReferenceLatentOps, ReferenceMediaOps, ReferenceSamplingOps, Ops):
     pass
 
 

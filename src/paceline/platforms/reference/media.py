@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 from paceline.platforms.media_ops import MediaOps
-from paceline.platforms.reference.model import ReferenceModelOps, _normalize
+from paceline.platforms.reference.model import ReferenceModelOps, normalized
 from paceline.platforms.tensors import AttentionLayer, AttentionSpec
 
 
@@ -19,9 +19,9 @@ class ReferenceMediaOps(ReferenceModelOps, MediaOps):
         spec, angles = layer.spec, None if layer.rotary is None else layer.rotary[:, None]
         heads = qkv.view(len(qkv), -1, spec.head_dim)
         q, k, v = heads.tensor_split([spec.num_heads, spec.num_heads + spec.num_kv_heads], dim=1)
-        q = self._rotated(_normalize(q, layer.q_norm), angles)
-        k = self._rotated(_normalize(k, layer.k_norm), angles)
-        v = _normalize(v, layer.v_norm)
+        q = self._rotated(normalized(q, layer.q_norm), angles)
+        k = self._rotated(normalized(k, layer.k_norm), angles)
+        v = normalized(v, layer.v_norm)
         segments = (torch.split(x.transpose(0, 1)[None], plan, dim=2) for x in (q, k, v))
         results = [
             functional.scaled_dot_product_attention(q, k, v, scale=spec.scale, enable_gqa=True)

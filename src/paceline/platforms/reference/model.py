@@ -24,7 +24,7 @@ from paceline.platforms.tensors import (
 )
 from paceline.platforms.weights import as_floats
 
-_QUERIES_AT_ONCE = 64  # bounds the memory that attention scores take
+QUERIES_AT_ONCE = 64  # bounds the memory that attention scores take
 _FUNCTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
@@ -72,7 +72,7 @@ class ReferenceModelOps(ModelOps, SplitOps):
         self, x: torch.Tensor, norm: Norm, *, start: int = 0, residual: torch.Tensor | None = None
     ) -> torch.Tensor:
         before, part, after = x.tensor_split([start, start + len(norm.weight)], dim=1)
-        return _add(torch.cat([before, _normalize(part, norm), after], dim=1), residual)
+        return _add(torch.cat([before, normalized(part, norm), after], dim=1), residual)
 
     def linear(
         self,
@@ -82,7 +82,7 @@ class ReferenceModelOps(ModelOps, SplitOps):
         norm: Norm | None = None,
         residual: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        y = functional.linear(_normalize(x, norm), as_floats(weight.matrix), weight.bias)
+        y = functional.linear(normalized(x, norm), as_floats(weight.matrix), weight.bias)
         y = _add(y, residual)
         if weight.activation is None:
             return y
@@ -97,7 +97,7 @@ class ReferenceModelOps(ModelOps, SplitOps):
         return function(y)
 
     def route(self, x: torch.Tensor, experts: Experts, *, norm: Norm) -> Routed:
-        x, router, routing = _normalize(x, norm), experts.router, experts.router.routing
+        x, router, routing = normalized(x, norm), experts.router, experts.router.routing
         logits, gates = functional.linear(x, router.matrix, router.bias), None
         if routing.gates_shared:
             logits, gates = logits[:, :-1], logits[:, -1:].sigmoid()
@@ -153,7 +153,7 @@ class ReferenceModelOps(ModelOps, SplitOps):
         q, kv = qkv[:, : layer.num_columns].tensor_split([spec.num_heads * spec.head_dim], dim=1)
         q = q.reshape(len(qkv), -1, spec.head_dim)
         angles = _angles(layer, batch)
-        q = _normalize(q, layer.q_norm)
+        q = normalized(q, layer.q_norm)
         if layer.query_scales is not None:
             q = q * layer.query_scales[batch.positions, None, None]
         q = self._rotated(q, angles)
@@ -164,7 +164,7 @@ class ReferenceModelOps(ModelOps, SplitOps):
         reach = _add(batch.positions, layer.sees_ahead)  # the last position that each token sees
         for row, span in batch.plan:
             length = int(batch.positions[span][-1]) + 1
-            parts = (x[span].split(_QUERIES_AT_ONCE) for x in (out, q, batch.positions, reach))
+            parts = (x[span].split(QUERIES_AT_ONCE) for x in (out, q, batch.positions, reach))
             for result, queries, positions, lasts in zip(*parts, strict=True):
                 first = max(int(positions[0]) + 1 - spec.window, 0) if spec.window else 0
                 seen = torch.arange(first, int(lasts[-1]) + 1 if spec.causal else length)
@@ -179,7 +179,7 @@ class ReferenceModelOps(ModelOps, SplitOps):
         angles = _angles(layer, batch)
         k, v = kv.tensor_split([spec.num_kv_heads * spec.head_dim], dim=1)
         k, v = (x.reshape(len(kv), spec.num_kv_heads, -1) for x in (k, v))
-        k, v = self._rotated(_normalize(k, layer.k_norm), angles), _normalize(v, layer.v_norm)
+        k, v = self._rotated(normalized(k, layer.k_norm), angles), normalized(v, layer.v_norm)
         v = functional.pad(v * layer.value_scale, (0, spec.value_padding))
         real = batch.slots >= 0
         cache[batch.slots[real]] = torch.stack([k, v], dim=1)[real]
@@ -196,7 +196,7 @@ class ReferenceModelOps(ModelOps, SplitOps):
         return x[:count]
 
     def _rotated(self, x: torch.Tensor, angles: torch.Tensor | None) -> torch.Tensor:
-        return _rotate(x, angles)
+        return rotated(x, angles)
 
 
 def _choose(keys: torch.Tensor, routing: Routing) -> torch.Tensor:
@@ -207,7 +207,7 @@ def _choose(keys: torch.Tensor, routing: Routing) -> torch.Tensor:
 
     if routing.top_groups < routing.groups:
         grouped = keys.reshape(len(keys), routing.groups, -1)
-        places = ranked(grouped.topk(2).values.sum(2)).argsort(1)
+        places = ranked(grouped.topk(1 + routing.sigmoid).values.sum(2)).argsort(1)
         keys = grouped.masked_fill(places[:, :, None] >= routing.top_groups, -math.inf).flatten(1)
     return ranked(keys)[:, : routing.top_k]
 
@@ -225,7 +225,7 @@ def _cap(x: torch.Tensor, softcap: float | None) -> torch.Tensor:
     return x if softcap is None else softcap * (x / softcap).tanh()
 
 
-def _normalize(x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
+def normalized(x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
     if norm is None:
         return x
     if norm.bias is None:
@@ -240,7 +240,7 @@ def _angles(layer: AttentionLayer, batch: Batch) -> torch.Tensor | None:
     return angles[:, None]
 
 
-def _rotate(x: torch.Tensor, angles: torch.Tensor | None) -> torch.Tensor:
+def rotated(x: torch.Tensor, angles: torch.Tensor | None) -> torch.Tensor:
     if angles is None:
         return x
     cos, sin = angles.chunk(2, dim=-1)

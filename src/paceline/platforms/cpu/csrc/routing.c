@@ -47,7 +47,7 @@ static void drop_other_groups(const ChooseExperts *a, float *keys, float *sums) 
             second = fmaxf(second, fminf(first, keys[e]));
             first = fmaxf(first, keys[e]);
         }
-        sums[group] = fmaxf(first + second, -FLT_MAX);
+        sums[group] = fmaxf(a->sigmoid ? first + second : first, -FLT_MAX);
     }
     for (int64_t rank = 0; rank < a->top_groups; rank++) take_best(sums, a->groups);
     for (int64_t e = 0; e < a->experts; e++)

@@ -10,14 +10,19 @@ _LOWEST_KEY = tl.constexpr(-1e30)  # two of them still add up to a finite number
 
 @triton.jit
 def _drop_other_groups(
-    keys: tl.tensor, SIZE: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr
+    keys: tl.tensor,
+    SIZE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
+    BY_TWO: tl.constexpr,
 ) -> tl.tensor:
-    """Minus infinity for the keys outside the groups whose two best add up to the most."""
+    """Minus infinity for the keys outside the groups with the best key, or BY_TWO the best sum."""
     ids, groups = tl.arange(0, keys.shape[0])[None, :], tl.arange(0, triton.next_power_of_2(GROUPS))
     is_member = ids // SIZE == groups[:, None]
     members = tl.where(is_member, keys[None, :], MINUS_INF)
-    best, where = tl.max(members, 1, return_indices=True)
-    sums = best + tl.max(tl.where(ids == where[:, None], MINUS_INF, members), 1)
+    sums, where = tl.max(members, 1, return_indices=True)
+    if BY_TWO:
+        sums += tl.max(tl.where(ids == where[:, None], MINUS_INF, members), 1)
     wins_tie = (sums[None, :] == sums[:, None]) & (groups[None, :] < groups[:, None])
     places = tl.sum(((sums[None, :] > sums[:, None]) | wins_tie).to(tl.int32), 1)
     is_kept = tl.sum((is_member & (places < TOP_GROUPS)[:, None]).to(tl.int32), 0) > 0
@@ -75,11 +80,11 @@ def route(
         weights = tl.sigmoid(x)
         keys = weights if selection_bias is None else weights + bias
         keys = tl.where(ids < EXPERTS, tl.where(keys > _LOWEST_KEY, keys, _LOWEST_KEY), TAKEN)
-        if TOP_GROUPS < GROUPS:
-            keys = _drop_other_groups(keys, EXPERTS // GROUPS, GROUPS, TOP_GROUPS)
     else:
         weights = tl.exp(x - tl.max(x))
         keys = tl.where(ids < EXPERTS, tl.where(weights == weights, weights, 0.0), TAKEN)
+    if TOP_GROUPS < GROUPS:
+        keys = _drop_other_groups(keys, EXPERTS // GROUPS, GROUPS, TOP_GROUPS, SIGMOID)
     places = tl.full(ids.shape, TOP_K, tl.int32)
     if TOP_K <= 10:
         for place in tl.static_range(TOP_K):

@@ -69,9 +69,7 @@ def gather(
 
 
 @triton.jit
-def _lines_before(
-    seq: tl.tensor, costs: tl.tensor, lines: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
+def lines_before(seq: tl.tensor, costs: tl.tensor, lines: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """A sequence's first line and number of lines, in a list that has the costliest first."""
     seqs = tl.arange(0, costs.shape[0])
     cost = tl.sum(tl.where(seqs == seq, costs, 0))
@@ -129,30 +127,30 @@ def plan_attention(
     row, start, count = tl.load(line + ROW), tl.load(line + START), tl.load(line + COUNT)
     position = tl.load(computed + row) - count  # of the sequence's first token
     if count == DECODE_COUNT:
-        first, parts = _lines_before(seq, decoding // tl.maximum(spans, 1), spans)
+        first, parts = lines_before(seq, decoding // tl.maximum(spans, 1), spans)
         begin = first_tile(position, WINDOW, DECODE_TILE)
         span = tl.cdiv(tl.cdiv(position - begin, parts), DECODE_TILE) * DECODE_TILE
         for at in range(0, parts, 128):
             part = at + tl.arange(0, 128)
             item, real = decodes + (first + part) * ITEM_WIDTH, part < parts
-            _store_line(item, real, row, start, count, position)
+            store_line(item, real, row, start, count, position)
             end = tl.minimum(begin + (part + 1) * span, position)
-            _store_line(item + 4, real, begin + part * span, end, first, parts)
+            store_line(item + 4, real, begin + part * span, end, first, parts)
         heads = tl.arange(0, triton.next_power_of_2(KV_HEADS))
         tl.store(arrivals + first * KV_HEADS + heads, 0, heads < KV_HEADS)
     else:
-        first, parts = _lines_before(seq, lengths, tiles)
+        first, parts = lines_before(seq, lengths, tiles)
         for at in range(0, parts, 128):
             part = at + tl.arange(0, 128)
             item, real = prefills + (first + parts - 1 - part) * ITEM_WIDTH, part < parts
             skipped = part * PREFILL_TILE
             size = tl.minimum(count - skipped, PREFILL_TILE)
-            _store_line(item, real, row, start + skipped, size, position + skipped)
+            store_line(item, real, row, start + skipped, size, position + skipped)
             tl.store(item + 4, position + count, real)
 
 
 @triton.jit
-def _store_line(
+def store_line(
     item: tl.tensor, real: tl.tensor, a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor
 ) -> None:
     tl.store(item, a, real)

@@ -4,6 +4,7 @@
 #include "attention.h"
 #include "draw.h"
 #include "gates.h"
+#include "latent.h"
 #include "linear.h"
 #include "pack.h"
 #include "rotary.h"
@@ -16,6 +17,9 @@
 #include "truncate.h"
 
 EXPORT const int64_t SYMBOL(panel_width) = PANEL;
+EXPORT const int64_t SYMBOL(tile_rows) = TILE_ROWS;
+EXPORT const int64_t SYMBOL(latent_keys) = LATENT_KEYS;
+EXPORT const int64_t SYMBOL(latent_parts) = LATENT_PARTS;
 EXPORT const int64_t SYMBOL(chunk_keys) = CHUNK_KEYS;
 EXPORT const int64_t SYMBOL(block_inputs) = BLOCK_INPUTS;
 EXPORT const int64_t SYMBOL(block_words) = sizeof(Block) / 4;

@@ -19,11 +19,9 @@ typedef struct {
     double value_scale;
 } RotateAndStore;
 
-static void rotate_head(float *head, const RotateAndStore *a, Norm norm, int64_t position) {
-    if (norm.weight) normalize(head, head, a->cache.head_dim, norm);
-    if (!a->rotated) return;
-    const float *angles = a->rotary + position * a->rotated;
-    int64_t half = a->rotated / 2;
+/* Turns a head's leading `count` dimensions by a row of the table. */
+static void rotate(float *head, const float *angles, int64_t count) {
+    int64_t half = count / 2;
     for (int64_t i = 0; i < half; i += LANES) {
         int64_t left = half - i;
         vec cosine = load_up_to(angles + i, left, 0), sine = load_up_to(angles + half + i, left, 0);
@@ -31,6 +29,11 @@ static void rotate_head(float *head, const RotateAndStore *a, Norm norm, int64_t
         store_up_to(head + i, left, first * cosine - second * sine);
         store_up_to(head + half + i, left, second * cosine + first * sine);
     }
+}
+
+static void rotate_head(float *head, const RotateAndStore *a, Norm norm, int64_t position) {
+    if (norm.weight) normalize(head, head, a->cache.head_dim, norm);
+    if (a->rotated) rotate(head, a->rotary + position * a->rotated, a->rotated);
 }
 
 KERNEL(rotate_and_store, RotateAndStore) { /* a task per token and KV head */
