@@ -22,6 +22,7 @@ SIZES = {"vocab_size": 48, "hidden_size": 48, "intermediate_size": 40, "num_hidd
 ENCODERS = ("bert", "roberta", "xlm-roberta")
 # These take long, and share most of their keys with a text model that is tested every day.
 AROUND_A_TEXT_MODEL = ("gemma4", "gemma4_unified", "gemma4_unified_text", "kimi_k25", "mistral3")
+AROUND_A_TEXT_MODEL += ("idefics3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
 ABSENT = object()
 
 # Keys that any config may be given, whether or not its family declares them.
@@ -135,6 +136,8 @@ def base_fields(family):
     settings = CASES.get(case, {}) | SIZES
     settings |= {"head_dim": 8} if "head_dim" in settings or family == "qwen3" else {}
     settings |= {"sliding_window": 9} if "sliding_window" in settings else {}
+    if family == "qwen2_5_vl":  # its axes must share out a head's pairs
+        settings["rope_parameters"] = {"rope_type": "default", "mrope_section": [2, 1, 1]}
     return json.loads(tiny_config(family, **settings).to_json_string())
 
 

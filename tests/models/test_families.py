@@ -229,6 +229,10 @@ CASES = {
     "glm4_moe_lite": LATENT | {"rope_interleave": False},
     "mistral4": MISTRAL_4,
     "mistral3 with a latent tower": MISTRAL_4 | {"text_model_type": "mistral4"},
+    "idefics3": {},
+    "qwen2_5_vl": {"rope_parameters": {"rope_type": "default", "mrope_section": [4, 6, 6]}},
+    "qwen3_vl": {"head_dim": 32},
+    "qwen3_vl_moe": EXPERTS | {"num_experts": 5, "moe_intermediate_size": 40},
     "olmoe": EXPERTS | {"num_experts": 5},
     "olmoe with clipping": EXPERTS | {"num_experts": 5, "clip_qkv": 1.5},
 }

@@ -48,7 +48,13 @@ _VISION = {
 }
 
 # What a multimodal config has beside its text_config.
+_QWEN_VISION = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 1}
+_QWEN_VISION |= {"out_hidden_size": 16, "num_position_embeddings": 4, "patch_size": 2}
 _TOWERS = {
+    "idefics3": {"vision_config": _VISION | {"image_size": 4, "patch_size": 2}},
+    "qwen2_5_vl": {"vision_config": _QWEN_VISION},
+    "qwen3_vl": {"vision_config": _QWEN_VISION | {"deepstack_visual_indexes": []}},
+    "qwen3_vl_moe": {"vision_config": _QWEN_VISION | {"deepstack_visual_indexes": []}},
     "gemma4": {"vision_config": _VISION | {"num_key_value_heads": 1, "position_embedding_size": 4}},
     "gemma4_unified": {
         "vision_config": {

@@ -5,17 +5,22 @@ has the norm and the head.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from paceline.models.layers import Block, Forward, KvCache, Norm, Scope, Table, Weight
+from paceline.models.layers import Block, Forward, KvCache, Linear, Norm, Scope, Table, Weight
 from paceline.models.layers.base import StateCache
 from paceline.models.layers.vocabulary import HEAD, Vocabulary
 from paceline.models.loading.checkpoint import Naming
 from paceline.models.loading.loader import Loader
 from paceline.models.network import Network
+from paceline.ops.media import mix_rows
 from paceline.platforms.tensors import Batch, LayerCache, Tensor
+
+if TYPE_CHECKING:
+    from paceline.models.layers.vision import AxialRotary
+    from paceline.models.towers.base import MediaInputs, Tower
 
 
 class MtpParts(NamedTuple):
@@ -75,6 +80,15 @@ class Decoder(Network):
         # By a block's number, what is shown the stream that enters it. An EAGLE-3 head sets these.
         self.taps: dict[int, Callable[[Tensor], None]] = {}
         self._input_rows: Tensor | None = None
+        self.tower: Tower | None = None
+        self.text_rotary: AxialRotary | None = None
+
+    def attach(self, tower: "Tower") -> None:
+        """Call it before loading. Only the first pipeline stage holds the tower's weights."""
+        self.tower = tower if self.embedding is not None else None
+        self.text_rotary = tower.text_rotary()
+        for linear in tower.find(Linear):  # it is small, and every image would pay for its errors
+            linear.is_rounded = False
 
     def all_blocks(self) -> list[Block]:
         """Those of other pipeline stages too, which are never loaded."""
@@ -101,8 +115,12 @@ class Decoder(Network):
         """A pipeline stage before the last gives every row, whatever `keep` says."""
         step = self.begin(batch, caches)
         step.adapter_slots = adapter_slots
+        planes = () if batch.media is None else self._read_media(batch, batch.media, step)
         x = self._inputs(batch, step)
         for number, block in zip(self._numbers, self.blocks, strict=True):
+            if number < len(planes):
+                rows = planes[number], step.placeholders, batch.media.sources, None
+                x = mix_rows(step.ops, x, *rows, adds=number > 0)
             if number in self.taps:
                 self.taps[number](x)
             if block is self._blocks[-1]:
@@ -129,6 +147,13 @@ class Decoder(Network):
         """What the output head reads."""
         assert self.norm is not None
         return self.norm(hidden, self.begin())
+
+    def _read_media(self, batch: Batch, media: "MediaInputs", step: Forward) -> Sequence[Tensor]:
+        """It comes before `_inputs`, so on a GPU the angles are complete when layers start."""
+        if self.text_rotary is not None:
+            step.angles = self.text_rotary.angles(step, media.offsets, batch.positions)
+        step.sees_ahead, step.placeholders = media.sees_ahead, media.placeholders
+        return media.planes
 
     def _inputs(self, batch: Batch, step: Forward) -> Tensor:
         ops = self._ops

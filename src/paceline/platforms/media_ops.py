@@ -8,6 +8,10 @@ from paceline.platforms.tensors import AttentionLayer, AttentionSpec, Tensor
 
 
 class MediaOps:
+    def new_activations(self, rows: int, columns: int) -> Tensor:
+        """With any contents."""
+        raise NotImplementedError
+
     def plan_segments(self, lengths: np.ndarray, spec: AttentionSpec) -> Any:
         """Prepare `attend_segments` for tokens that form runs of these positive lengths."""
         raise NotImplementedError

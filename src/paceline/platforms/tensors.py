@@ -27,7 +27,7 @@ class ClampedGate(NamedTuple):
 # If gated, the weight's first half of rows is the gate. With "_gate", the result is f(gate) * up.
 # "gelu" is the exact form, with erf, and "relu2" is the square of ReLU.
 Activation: TypeAlias = (
-    Literal["silu_gate", "gelu_tanh_gate", "gelu_tanh", "gelu", "relu2"] | ClampedGate
+    Literal["silu_gate", "gelu_tanh_gate", "gelu_gate", "gelu_tanh", "gelu", "relu2"] | ClampedGate
 )
 
 

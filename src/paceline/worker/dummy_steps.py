@@ -40,6 +40,8 @@ class DummySteps:
     def run_largest(self) -> None:
         """The profile run: a full token budget over all rows, with every sampling stage."""
         limits = self._limits
+        if self._runner.media is not None:
+            self._runner.media.run_largest()
         costliest = replace(_EVERY_STAGE, logprobs=self._top_n, prompt_logprobs=self._top_n)
         self._run_prompts(limits.max_num_batched_tokens, limits.max_num_seqs, costliest)
         self._run_drafts(limits.max_num_seqs, costliest)

@@ -25,6 +25,7 @@ from paceline.speculation.proposer import Context, Pass
 from paceline.speculation.speculator import Speculator
 from paceline.worker.adapters import Adapters
 from paceline.worker.graphs import GraphDispatcher
+from paceline.worker.media import TowerFeed
 from paceline.worker.memory import CachePlanner, CacheSize, Limits
 from paceline.worker.outputs import PooledOutput, SampledOutput, Send, SentOutput
 from paceline.worker.placement import choose_shard
@@ -106,9 +107,10 @@ class RunnerFactory:
         loaded: LoadedModel,
         limits: Limits,
         cache: CachePlanner,
+        media: TowerFeed | None = None,
     ) -> None:
         self._ops, self._loaded, self._layout, recipe = ops, loaded, cache.layout, loaded.recipe
-        self._states = cache.states
+        self._states, self._media = cache.states, media
         self._adapted = loaded.adapters.model if loaded.adapters else None
         windows = tuple(group.window for group in cache.groups for _ in range(group.num_tables))
         self._rows = RowWriter(
@@ -154,7 +156,9 @@ class RunnerFactory:
             output = PooledOutput(ops, self._loaded.model, recipe.pooling.method, rows.num_rows)
         else:
             output = SentOutput(ops, rows.tables, rows.num_rows, send)
-        return Runner(ops, model, rows, caches[:num_layers], sizes, output, adapted, states)
+        return Runner(
+            ops, model, rows, caches[:num_layers], sizes, output, adapted, states, self._media
+        )
 
     def _speculator(
         self, caches: list[LayerCache], num_layers: int, sizes: GraphSizes

@@ -23,6 +23,9 @@ class MediaFeed(Protocol):
     def apply(self, plan: StepPlan) -> bool:
         """Launch the plan's encodes. Returns whether its forward pass must run outside graphs."""
 
+    def run_largest(self) -> None:
+        """For the warm-up and the profile run: encode as much as one pass ever does."""
+
     def clear(self) -> None: ...
 
 
@@ -95,7 +98,7 @@ class Runner:
     ) -> None:
         """`adapted` runs the steps in which a sequence has an adapter, so others pay nothing."""
         self.output, self._rows, self._adapted = output, rows, adapted
-        self._states, self._media = states, media
+        self._states, self.media = states, media
 
         def passes(sizes: GraphSizes) -> list[Passes]:
             """Without adapters, and then with them."""
@@ -112,7 +115,7 @@ class Runner:
         if plan.state_moves and self._states is not None:  # a pipeline stage may have no state
             self._rows.write_moves(self._states.blocks, plan.state_moves)
         has_adapters = self._adapted is not None and self._assign_slots(self._adapted, plan)
-        is_eager = self._media is not None and self._media.apply(plan)
+        is_eager = self.media is not None and self.media.apply(plan)
         self.output.forward(plan, (self._eager_passes if is_eager else self._passes)[has_adapters])
 
     def sample(self, masks: dict[int, TokenMask] | None = None) -> PendingResult:
@@ -121,8 +124,8 @@ class Runner:
     def clear(self) -> None:
         self._rows.clear()
         self.output.clear()
-        if self._media is not None:
-            self._media.clear()
+        if self.media is not None:
+            self.media.clear()
 
     def _assign_slots(self, adapted: AdaptedDecoder, plan: StepPlan) -> bool:
         """Tell the device each token's LoRA slot. Returns whether any token has one."""

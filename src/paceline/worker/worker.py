@@ -16,6 +16,7 @@ from paceline.console.units import format_bytes
 from paceline.exceptions import ConfigError, EngineDeadError
 from paceline.messages import AdapterSpec, EngineInfo, TokenMask
 from paceline.models.loading.checkpoint import open_checkpoint
+from paceline.models.towers.base import Tower
 from paceline.ops import Op, keep_columns, running_plainly
 from paceline.platforms.collectives import Ranks
 from paceline.platforms.fixed_shapes import FixedShapeOps
@@ -27,6 +28,7 @@ from paceline.worker.dummy_steps import DummySteps
 from paceline.worker.factory import LoadedModel, Recipe, RunnerFactory, find_for
 from paceline.worker.footprint import Footprint
 from paceline.worker.graphs import drop_graphs
+from paceline.worker.media import TowerFeed, attach_tower
 from paceline.worker.memory import CachePlanner
 from paceline.worker.outputs import SentOutput
 from paceline.worker.protocol import Feedback, PendingResult, StepPlan
@@ -75,6 +77,7 @@ class Worker:
             self.ranks = placement.join_ranks(args, setup, place)
         checkpoint = open_checkpoint(config, args)
         dtype = setup.resolve_dtype(args, config, checkpoint.dtype, pooling)
+        tower = attach_tower(args, config, None if pooling else found.network, setup, checkpoint)
 
         self._ops = ops = platform.create_ops(getattr(torch, dtype), args)
         self.uses_host = platform.device_count() is None
@@ -92,17 +95,29 @@ class Worker:
         setup.backend.require_fit([*loaded.model.attention_specs, *loaded.drafter_specs])
         self._adapters = loaded.adapters
         with loading_bar("Warming up", shown=place.rank == 0):
-            self._start_runner(ops, args, setup, loaded, dtype)
+            self._start_runner(ops, args, setup, loaded, dtype, tower)
 
     def _start_runner(
-        self, ops: Ops, args: EngineArgs, setup: Setup, loaded: LoadedModel, dtype: str
+        self,
+        ops: Ops,
+        args: EngineArgs,
+        setup: Setup,
+        loaded: LoadedModel,
+        dtype: str,
+        tower: Tower | str,
     ) -> None:
         """Compile the kernels, do the profile run, and give the cache the memory that is left."""
         limits, vocab_size = setup.limits, loaded.recipe.vocab_size
         specs = loaded.model.attention_specs, loaded.drafter_specs
         states = loaded.state_specs
         cache = CachePlanner(args, limits, ops, setup.platform, *specs, self.ranks, states)
-        factory = RunnerFactory(ops, loaded, limits, cache)
+        media, why_no_media = None, ""
+        if isinstance(tower, str):
+            why_no_media = tower
+        else:
+            most_tokens = limits.largest_step(setup.warm_up_sizes)
+            media = TowerFeed(ops, loaded.model, tower, limits, most_tokens)
+        factory = RunnerFactory(ops, loaded, limits, cache, media)
         for runner in factory.for_dummy_steps():  # the last takes the most memory
             steps = DummySteps(runner, limits, args, vocab_size)
             ops.warm_up(partial(steps.run_every_size, setup.warm_up_sizes))
@@ -129,6 +144,8 @@ class Worker:
             attention_backend=setup.backend.name,
             cudagraph_mode=setup.graph_mode.name,
             plain_ops=self._plain_ops,
+            media=media and media.limits(size.num_blocks, fitted, cache.groups),
+            why_no_media=why_no_media,
         )
 
     def forward(self, plan: StepPlan) -> None:
@@ -224,6 +241,8 @@ def _log_start(model: str, info: EngineInfo, place: Place, seconds: float) -> No
             info.num_state_blocks,
             info.max_num_seqs,
         )
+    if info.why_no_media:
+        logger.info("This engine takes no images. %s", info.why_no_media)
     if info.plain_ops:
         names = ", ".join(info.plain_ops)
         logger.info("These ops have no kernel here, and run in plain PyTorch: %s.", names)

@@ -13,6 +13,7 @@ from paceline.models.families import (
     gpt_oss,
     granite,
     hunyuan,
+    idefics,
     laguna,
     lfm2,
     llama,
@@ -29,22 +30,30 @@ from paceline.models.families import (
     step,
 )
 from paceline.models.layers import Scope
+from paceline.models.towers.base import Tower
+from paceline.models.towers.gemma4 import Gemma4Tower, Gemma4UnifiedTower
+from paceline.models.towers.pixtral import PixtralTower
+from paceline.models.towers.qwen import Qwen3Tower, Qwen25Tower
+from paceline.models.towers.siglip import Gemma3Tower, Idefics3Tower
 
 
 class Family(NamedTuple):
     architecture: str
     declare: Callable[[Scope], Decoder]  # reads the config, and no weights
+    tower: Callable[[Scope, Decoder], Tower] | None = None  # likewise, for its images
 
 
 FAMILIES = {
     "deepseek_v2": Family("DeepseekV2ForCausalLM", deepseek.deepseek_v2),
     "deepseek_v3": Family("DeepseekV3ForCausalLM", deepseek.deepseek_v3),
     "gemma2": Family("Gemma2ForCausalLM", gemma.gemma2),
-    "gemma3": Family("Gemma3ForConditionalGeneration", gemma.gemma3_multimodal),
+    "gemma3": Family("Gemma3ForConditionalGeneration", gemma.gemma3_multimodal, Gemma3Tower),
     "gemma3_text": Family("Gemma3ForCausalLM", gemma.gemma3),
-    "gemma4": Family("Gemma4ForConditionalGeneration", gemma4.gemma4),
+    "gemma4": Family("Gemma4ForConditionalGeneration", gemma4.gemma4, Gemma4Tower),
     "gemma4_text": Family("Gemma4ForCausalLM", gemma4.gemma4),
-    "gemma4_unified": Family("Gemma4UnifiedForConditionalGeneration", gemma4.gemma4_unified),
+    "gemma4_unified": Family(
+        "Gemma4UnifiedForConditionalGeneration", gemma4.gemma4_unified, Gemma4UnifiedTower
+    ),
     "gemma4_unified_text": Family("Gemma4UnifiedForCausalLM", gemma4.gemma4_unified),
     "glm4_moe": Family("Glm4MoeForCausalLM", glm.glm4_moe),
     "glm4_moe_lite": Family("Glm4MoeLiteForCausalLM", deepseek.glm4_moe_lite),
@@ -58,6 +67,7 @@ FAMILIES = {
     "hy_v3": Family("HYV3ForCausalLM", hunyuan.hy_v3),
     "kimi_k2": Family("DeepseekV3ForCausalLM", deepseek.deepseek_v3),
     "kimi_k25": Family("KimiK25ForConditionalGeneration", deepseek.kimi_k25),
+    "idefics3": Family("Idefics3ForConditionalGeneration", idefics.idefics3, Idefics3Tower),
     "laguna": Family("LagunaForCausalLM", laguna.laguna),
     "llama": Family("LlamaForCausalLM", llama.llama),
     "mimo_v2_flash": Family("MiMoV2FlashForCausalLM", mimo.mimo_v2_flash),
@@ -65,22 +75,25 @@ FAMILIES = {
     "ministral": Family("MinistralForCausalLM", mistral.mistral),
     "ministral3": Family("Ministral3ForCausalLM", mistral.ministral3),
     "mistral": Family("MistralForCausalLM", mistral.mistral),
-    "mistral3": Family("Mistral3ForConditionalGeneration", mistral.mistral3),
     "mistral4": Family("Mistral4ForCausalLM", deepseek.mistral4),
+    "mistral3": Family("Mistral3ForConditionalGeneration", mistral.mistral3, PixtralTower),
     "mixtral": Family("MixtralForCausalLM", mistral.mixtral),
     "nemotron_h": Family("NemotronHForCausalLM", nemotron.nemotron_h),
     "muse_glimmer": Family("MuseGlimmerForConditionalGeneration", muse.muse_glimmer),
     "olmoe": Family("OlmoeForCausalLM", olmoe.olmoe),
     "phi3": Family("Phi3ForCausalLM", phi3.phi3),
     "qwen2": Family("Qwen2ForCausalLM", qwen.qwen2),
+    "qwen2_5_vl": Family("Qwen2_5_VLForConditionalGeneration", qwen.qwen2_5_vl, Qwen25Tower),
     "qwen2_moe": Family("Qwen2MoeForCausalLM", qwen.qwen2_moe),
     "qwen3": Family("Qwen3ForCausalLM", qwen.qwen3),
-    "qwen3_5": Family("Qwen3_5ForConditionalGeneration", qwen3_5.qwen3_5),
-    "qwen3_5_moe": Family("Qwen3_5MoeForConditionalGeneration", qwen3_5.qwen3_5_moe),
+    "qwen3_5": Family("Qwen3_5ForConditionalGeneration", qwen3_5.qwen3_5, Qwen3Tower),
+    "qwen3_5_moe": Family("Qwen3_5MoeForConditionalGeneration", qwen3_5.qwen3_5_moe, Qwen3Tower),
     "qwen3_5_moe_text": Family("Qwen3_5MoeForCausalLM", qwen3_5.qwen3_5_moe),
     "qwen3_5_text": Family("Qwen3_5ForCausalLM", qwen3_5.qwen3_5),
     "qwen3_moe": Family("Qwen3MoeForCausalLM", qwen.qwen3_moe),
     "qwen3_next": Family("Qwen3NextForCausalLM", qwen3_5.qwen3_next),
+    "qwen3_vl": Family("Qwen3VLForConditionalGeneration", qwen.qwen3_vl, Qwen3Tower),
+    "qwen3_vl_moe": Family("Qwen3VLMoeForConditionalGeneration", qwen.qwen3_vl_moe, Qwen3Tower),
     "smollm3": Family("SmolLM3ForCausalLM", smollm3.smollm3),
     "step3p5": Family("Step3p5ForCausalLM", step.step3p5),
     "step3p7": Family("Step3p7ForConditionalGeneration", step.step3p5),

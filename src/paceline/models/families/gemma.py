@@ -46,7 +46,7 @@ def gemma3(model: Scope, naming: Naming | None = None) -> Decoder:
 
 
 def gemma3_multimodal(model: Scope) -> Decoder:
-    """The text tower alone. With a vision tower, transformers never caps the logits."""
+    """With a vision tower, transformers never caps the logits."""
     return gemma3(model.with_fields(final_logit_softcapping=None), TEXT_TOWER)
 
 

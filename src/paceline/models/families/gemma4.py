@@ -7,6 +7,7 @@ small ones give each block an embedding of its own, and their later blocks read 
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from paceline.config.rope import FULL, SLIDING, is_layered
@@ -32,7 +33,7 @@ from paceline.models.layers.feed_forward import read_activation
 from paceline.models.layers.vocabulary import Vocabulary
 from paceline.models.layers.weights import unsplit
 from paceline.models.loading.loader import Loader
-from paceline.ops import add_branches, apply_gates
+from paceline.ops import add_branches, apply_gates, mix_rows
 from paceline.platforms.tensors import Activation, Tensor
 
 _DEFAULTS = {
@@ -50,7 +51,10 @@ _ROTATIONS = {
     FULL: {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25},
 }
 _PER_LAYER_FIELDS = {"head_dim", "num_key_value_heads"}
-_RENAMES = {r"\.router\.scale$": ".router.norm.weight"}
+_RENAMES = {
+    r"\.router\.scale$": ".router.norm.weight",
+    r"\b(vision_embedder|embed_vision\.multimodal_embedder)\.": "embed_vision.",
+}
 
 
 def gemma4(model: Scope) -> Decoder:
@@ -240,6 +244,7 @@ class _PerLayerEmbeddings(Layer):
             raise config.bad_field("vocab_size_per_layer_input", num_tokens, expected)
         table = model.with_fields(hidden_size=width) / "embed_tokens_per_layer"
         self.embedding, self._scale = Vocabulary(table, num_tokens), size**0.5
+        self._pad_id = config.get("pad_token_id", 0)
         self.projection = unsplit(model / "per_layer_model_projection", width, model.width)
         # The projection is divided by the root of its inputs before the norm: only eps can tell.
         norm = Norm(model / "per_layer_projection_norm", size)
@@ -248,6 +253,11 @@ class _PerLayerEmbeddings(Layer):
     def __call__(self, x: Tensor, step: Forward) -> Tensor:
         assert step.batch is not None
         embedded = self.embedding.embed(step.batch.token_ids, step, self._scale)
+        if step.placeholders is not None:  # an image's tokens have the padding's embedding
+            ops, pad_id = step.ops, np.array([self._pad_id], np.int32)
+            pad = self.embedding.embed(ops.upload(pad_id), step, self._scale)
+            sources = ops.upload(np.zeros((step.placeholders.shape[0], 1), np.int32))
+            embedded = mix_rows(ops, embedded, pad, step.placeholders, sources, None, adds=False)
         step.block_inputs = self.join(embedded, step, self.projection(x, step))
         return x
 

@@ -1,4 +1,4 @@
-"""Reads a multimodal checkpoint as its text model. The other towers are never read."""
+"""The names in a multimodal checkpoint. Whichever of its towers do not run are never read."""
 
 from collections.abc import Mapping
 
@@ -6,7 +6,10 @@ from paceline.models.loading.checkpoint import Naming
 
 # transformers 5 has `model.language_model.layers`. Earlier files have `language_model.model.layers`
 # and `language_model.lm_head`. With the prefix gone, `Network` restores the root.
-_PREFIX = {r"^(model\.)?language_model\.": ""}
+_PREFIX = {
+    r"^(model\.)?language_model\.": "",
+    r"vision_tower\.vision_model\.": "vision_tower.",
+}
 _TOWERS = (
     "visual.",
     "vision_tower.",

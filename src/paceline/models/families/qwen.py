@@ -5,20 +5,32 @@ from functools import partial
 
 from paceline.models.decoder import Decoder
 from paceline.models.families.llama import llama_block
+from paceline.models.families.multimodal import TEXT_TOWER
 from paceline.models.layers import Block, Experts, Layer, Mlp, Norm, Router, Scope
 from paceline.models.layers.attention import read_window, window_size
+from paceline.models.loading.checkpoint import Naming
 
 
-def qwen2(model: Scope) -> Decoder:
+def qwen2(model: Scope, naming: Naming | None = None) -> Decoder:
     model = _with_window(model)
     biases = partial(llama_block, bias=True, output_bias=False)
-    return Decoder(model, [biases(at, window=_window(at)) for at in model.blocks()])
+    return Decoder(model, [biases(at, window=_window(at)) for at in model.blocks()], naming=naming)
 
 
-def qwen3(model: Scope) -> Decoder:
+def qwen3(model: Scope, naming: Naming | None = None) -> Decoder:
     model = _with_window(model.with_defaults(head_dim=128))
     blocks = [llama_block(at, head_norm=Norm, window=_window(at)) for at in model.blocks()]
-    return Decoder(model, blocks)
+    return Decoder(model, blocks, naming=naming)
+
+
+def qwen2_5_vl(model: Scope) -> Decoder:
+    defaults = {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "num_key_value_heads": 8}
+    return qwen2(model.with_defaults(**defaults, max_window_layers=80), TEXT_TOWER)
+
+
+def qwen3_vl(model: Scope) -> Decoder:
+    model = model.with_defaults(rope_theta=5e5, num_key_value_heads=32)
+    return qwen3(model.with_fields(use_sliding_window=False, layer_types=None), TEXT_TOWER)
 
 
 def qwen2_moe(model: Scope) -> Decoder:
@@ -39,7 +51,7 @@ def qwen2_moe(model: Scope) -> Decoder:
     return Decoder(model, map(block, model.blocks()))
 
 
-def qwen3_moe(model: Scope) -> Decoder:
+def qwen3_moe(model: Scope, naming: Naming | None = None) -> Decoder:
     model = _with_window(model.with_defaults(num_key_value_heads=4, num_experts_per_tok=8))
 
     def experts(at: Scope, norm: Norm) -> Experts:
@@ -49,7 +61,12 @@ def qwen3_moe(model: Scope) -> Decoder:
     def block(at: Scope) -> Block:
         return llama_block(at, dense_or(at, experts), head_norm=Norm, window=window_size(at))
 
-    return Decoder(model, map(block, model.blocks()))
+    return Decoder(model, map(block, model.blocks()), naming=naming)
+
+
+def qwen3_vl_moe(model: Scope) -> Decoder:
+    model = model.with_defaults(rope_theta=5e5, num_key_value_heads=16, num_experts_per_tok=4)
+    return qwen3_moe(model.with_fields(use_sliding_window=False, norm_topk_prob=True), TEXT_TOWER)
 
 
 def experts_with_shared(at: Scope, norm: Norm, *, renormalize: bool) -> Experts:

@@ -26,6 +26,8 @@ class Gate(NamedTuple):
 class Attention(Layer):
     """x + output_norm(output(attend(qkv(norm(x))))). Ranks share out its heads."""
 
+    is_two_way = False  # whether an image's tokens see each other here; a tower sets it
+
     def __init__(
         self,
         at: Scope,
@@ -119,6 +121,10 @@ class Attention(Layer):
     def attend(self, qkv: Tensor, step: Forward) -> Tensor:
         assert step.batch is not None
         layer = self._layer(self.cache.spec)
+        if step.angles is not None:
+            layer = replace(layer, rotary=step.angles, rotates_by_token=True)
+        if self.is_two_way and step.sees_ahead is not None:
+            layer = replace(layer, sees_ahead=step.sees_ahead)
         out = step.ops.attention(qkv, layer, step.caches[self.cache], step.batch)
         if (gate := self._gate) is None:
             return out

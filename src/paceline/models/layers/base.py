@@ -1,7 +1,7 @@
 """What every layer is made from, what it declares, and what it is handed in a forward pass."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeVar
 
@@ -156,6 +156,11 @@ class Forward:
     keep: Tensor | None = None  # int32: set in the last block, to the rows that will be read
     block_inputs: Tensor | None = None  # [T, any]: what the first block leaves for all to read
     chosen: Tensor | None = None  # int32 [T, any]: the positions that the last indexer picked
+    # Only with media. A decoder has the last two only in steps that reach into an image.
+    angles: Tensor | None = None  # float32 [T, R]: in place of the layers' rotary tables
+    segments: Sequence[Any] = ()  # an encoder's plans, from `Ops.plan_segments`
+    sees_ahead: Tensor | None = None  # see `AttentionLayer`
+    placeholders: Tensor | None = None  # int32: the tokens that took an encoder's rows
 
     def trim(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         """Drop the rows that are not in `keep`. A layer calls this once it has mixed tokens."""

@@ -108,10 +108,11 @@ class Experts(MatrixWeight, Layer):
         stored = [names for names in stacked if loader.has_stack(names[0])]
         if stored or self._separate is None:
             *names, down = (stored or stacked)[0]
-            ups = self._read_stacked_ups(loader, names)
-            downs = loader.matrices(
-                down, (self.router.count, self.width, self.inner), self.held, cut
-            )
+            shape = self.router.count, self.width, self.inner
+            # Qwen3-VL's files have [inputs, outputs], and transformers 5 saves either way.
+            turned = shape != loader.checkpoint.shape_of(down) == (shape[0], shape[2], shape[1])
+            ups = self._read_stacked_ups(loader, names, turned)
+            downs = loader.matrices(down, shape, self.held, cut, turned)
         else:
             ups, downs, up_cut = [], [], self._up_cut(1 + is_gated(self.activation))
             for expert in self.held:
@@ -143,10 +144,10 @@ class Experts(MatrixWeight, Layer):
         rest = {name: one for name, one in loaded.items() if name not in own}
         return [rest | one for one in layouts if one is not own]
 
-    def _read_stacked_ups(self, loader: Loader, names: list[str]) -> list[Weights]:
+    def _read_stacked_ups(self, loader: Loader, names: list[str], turned: bool) -> list[Weights]:
         parts = (1 + is_gated(self.activation)) // len(names)  # in each tensor
         shape, cut = (self.router.count, parts * self.inner, self.width), self._up_cut(parts)
-        stacks = [loader.matrices(name, shape, self.held, cut) for name in names]
+        stacks = [loader.matrices(name, shape, self.held, cut, turned) for name in names]
         return [stack_rows(matrices) for matrices in zip(*stacks, strict=True)]
 
     def _up_cut(self, parts: int) -> Cut:

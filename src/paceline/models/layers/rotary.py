@@ -65,7 +65,7 @@ class QueryScales(Weight):
 
 
 def read_rotary(config: ModelConfig, head_dim: int, may_be_partial: bool) -> Rotary:
-    """Text has the same position on each axis of `mrope_section`, so that field changes nothing."""
+    """Text has the same position on each axis of `mrope_section`, so only a tower reads that."""
     rope = config.rope
     if rope.get("rope_type") == "proportional":
         return _proportional(rope, head_dim)
@@ -161,6 +161,7 @@ def _slowed(plain: Rotary, kept: torch.Tensor, factor: float) -> Rotary:
 _SCALINGS = {
     "default": _unscaled,
     "dynamic": _unscaled,  # it only sets in past max_position_embeddings
+    "mrope": _unscaled,  # as Qwen2.5-VL's files name the default
     "linear": _linear,
     "llama3": _llama3,
     "yarn": _yarn,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -133,6 +133,7 @@ class Linear(MatrixWeight):
     activation: Activation | None = None
     lora: LoraStack | None = None
     order: torch.Tensor | None = None  # int64: for each output, its row of the cut; may repeat
+    is_rounded: bool = True  # whether quantizing on loading applies to it
 
     def __post_init__(self) -> None:
         self.sources = tuple(self.outputs)
@@ -186,6 +187,8 @@ class Linear(MatrixWeight):
             for name, rows in self.cut.by_module(self.outputs)
             if self.has_bias and self.cut.columns.start == 0
         ]
+        if not self.is_rounded and loader.weight_format.rounding:
+            loader = replace(loader, weight_format=WeightFormat())
         read = loader.matrix if self.activation else loader.mixed_matrix
         matrix = read(self.outputs, self.inputs, self.cut)
         bias = torch.cat(biases) if biases else None

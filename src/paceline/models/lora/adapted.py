@@ -40,7 +40,7 @@ class AdaptedDecoder:
         everywhere = (one for block in base.all_blocks() for one in block.find(Linear))
         shapes = {name: (n, one.inputs) for one in everywhere for name, n in one.outputs.items()}
         self.reader = PeftReader(shapes, base.naming, max_rank, dtype)
-        self._projections = base.find(Linear)
+        self._projections = [one for block in base.blocks for one in block.find(Linear)]
         for projection in self._projections:
             a, b = map(ops.pack_linear, self._stacked(projection))
             projection.lora = LoraStack(a, b, len(projection.outputs) * max_rank)

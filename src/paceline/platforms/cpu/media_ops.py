@@ -23,6 +23,9 @@ class _Segments(NamedTuple):
 class CpuMediaOps(CpuModelOps, MediaOps):
     _cache_format: Format
 
+    def new_activations(self, rows: int, columns: int) -> Array:
+        return self._device.empty(rows, columns)
+
     def plan_segments(self, lengths: np.ndarray, spec: AttentionSpec) -> _Segments:
         """The block table has rows of one entry, so a segment's row is its first block."""
         sizes, span_tokens = -(-lengths // _BLOCK_SIZE), self._device.kernels.span_tokens

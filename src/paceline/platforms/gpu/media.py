@@ -25,6 +25,9 @@ class GpuMediaOps(MemoryOps, MediaOps):
     _launcher: Launcher
     _dtype: torch.dtype
 
+    def new_activations(self, rows: int, columns: int) -> torch.Tensor:
+        return torch.empty(rows, columns, dtype=self._dtype, device=self.load_device)
+
     def plan_segments(self, lengths: np.ndarray, spec: AttentionSpec) -> torch.Tensor:
         owners, offsets = tile_segments(lengths, self._segment_tile(spec).queries)
         items = np.stack([(lengths.cumsum() - lengths)[owners], lengths[owners], offsets], 1)

@@ -10,6 +10,9 @@ from paceline.platforms.tensors import AttentionLayer, AttentionSpec
 
 
 class ReferenceMediaOps(ReferenceModelOps, MediaOps):
+    def new_activations(self, rows: int, columns: int) -> torch.Tensor:
+        return torch.empty(rows, columns, dtype=torch.float32)
+
     def plan_segments(self, lengths: np.ndarray, spec: AttentionSpec) -> list[int]:
         return list(map(int, lengths))
 

@@ -1,0 +1,1 @@
+"""The encoders of images and video. `families` says which model has which."""
