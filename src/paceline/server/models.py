@@ -23,6 +23,8 @@ class RequestMemory:
         share = process_memory() // 8
         self.body = MemoryBudget(share)
         self.recall = MemoryBudget(share // 2)  # for stored items, once they are parsed
+        self.files = MemoryBudget(share // 2)  # for media that is fetched, until it is decoded
+        self.pixels = MemoryBudget(share)
         self.reply = MemoryBudget(share)
 
 

@@ -19,7 +19,7 @@ from paceline.lora.request import LoRARequest
 from paceline.media.limits import MAX_FETCHED_BYTES
 from paceline.media.sources import Fetcher
 from paceline.requests.media import PlacedMedia
-from paceline.requests.memory import MemoryBudget, process_memory
+from paceline.requests.memory import MemoryBudget
 from paceline.sampling_params import RequestOutputKind, SamplingParams
 from paceline.server import footprint, limits
 from paceline.server.adapters import ServedAdapters
@@ -56,8 +56,6 @@ class Service:
         self.open_generations: dict[Generation, int] = {}  # to the number of sequences in each
         self._num_open_sequences = 0
         self._queue_limit = queue_limit
-        self.file_memory = MemoryBudget(process_memory() // 16)
-        self.pixel_memory = MemoryBudget(process_memory() // 8)
 
     async def load_adapters(self) -> None:
         """Those that the options name. A bad one raises ValidationError."""
@@ -162,7 +160,7 @@ class Call:
     @cached_property
     def fetcher(self) -> Fetcher:
         """For the files that the request names. It reserves the most that they may hold."""
-        budget = self.service.file_memory
+        budget = self.models.memory.files
 
         async def reserve() -> None:
             self._files.callback(await budget.reserve(min(MAX_FETCHED_BYTES, budget.largest)))
@@ -173,7 +171,7 @@ class Call:
 
     async def decode_media(self, placed: PlacedMedia, cache_salt: str | None) -> None:
         """Once there is memory for the pixels, which stay until the call closes."""
-        needed, budget = footprint.media_bytes(placed), self.service.pixel_memory
+        needed, budget = footprint.media_bytes(placed), self.models.memory.pixels
         if needed > budget.largest:
             raise PromptTooLongError(
                 f"The prompt's media could take {format_bytes(needed)} of the server's memory, and "
