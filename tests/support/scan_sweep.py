@@ -9,7 +9,7 @@ import argparse
 import torch
 import triton
 
-from paceline.ops import delta_rule, mamba2, short_conv
+from paceline.ops import delta_rule, kimi_delta, mamba2, short_conv
 from paceline.ops import recurrent_cases as cases
 from tests.support.chips import CHIPS, AbsentDriver
 from tests.support.interpreter import InterpretedOps
@@ -21,6 +21,8 @@ SHAPES = {
     "qwen3.5 on 8 ranks": (*_DELTA, 2, 4, 128, 128),
     **{f"nemotron with {n} heads": (*_MAMBA, 8, n, 128, 64) for n in (64, 128)},
     **{f"granite with {n} heads": (*_MAMBA, 1, n, 128, 64) for n in (48, 128)},
+    "kimi_linear": (kimi_delta, cases.kimi_delta_case, 32, 128),
+    "glm5_next": (kimi_delta, cases.kimi_delta_case, 64, 128, -5.0),
     "lfm2": (short_conv, cases.short_conv_case, 2048),
 }
 STEPS = (1, 1), (64, 64), (200, 64)  # tokens and sequences

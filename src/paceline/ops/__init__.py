@@ -9,13 +9,13 @@ from paceline.ops.columns import clamp, keep_columns
 from paceline.ops.gates import apply_gates
 from paceline.ops.media import map_columns, mix_rows, rotary_angles, widen_bytes
 from paceline.ops.op import Op, op, running_plainly
-from paceline.ops.recurrent import delta_rule, mamba2, plan_states, short_conv
+from paceline.ops.recurrent import delta_rule, kimi_delta, mamba2, plan_states, short_conv
 from paceline.ops.suffix import match_suffix
 
 ALL = (
     *(map_columns, mix_rows, rotary_angles, widen_bytes),
     *(add_branches, apply_gates, clamp, keep_columns, match_suffix),
-    *(plan_states, short_conv, delta_rule, mamba2),
+    *(plan_states, short_conv, delta_rule, kimi_delta, mamba2),
     *(sparse.find_rows, sparse.rotate_heads, sparse.store_entries, sparse.pool_entries),
     *(sparse.choose_entries, sparse.list_positions, sparse.attend_entries),
 )
@@ -28,6 +28,7 @@ __all__ = [
     "clamp",
     "delta_rule",
     "keep_columns",
+    "kimi_delta",
     "mamba2",
     "match_suffix",
     "op",

@@ -1,4 +1,4 @@
-"""The ops of recurrent layers: gated delta net, Mamba-2 and short convolutions.
+"""The ops of recurrent layers: gated delta net, Kimi delta attention, Mamba-2 and convolutions.
 
 A sequence's memory of one layer lives in a state block, as two float32 arrays:
 
@@ -16,7 +16,7 @@ with no copy. Several sequences may have one SOURCE, but no SOURCE is another se
 Inputs before position 0, and the state at position 0, are zeros whatever a block holds.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import IntEnum
 
 import torch
@@ -107,14 +107,59 @@ def delta_rule(
     eps: float,
     tail: int,
     has_prefills: bool,
+    gate_is_sigmoid: bool = False,
 ) -> None:
     """A gated delta net between its projections. `out` is [T, heads * value_dim].
 
     `x` is [T, z | q | k | v | b | a], with `key_heads` of q and k, each for a run of the heads, and
     a column of b and of a for each head. `recent` holds all of that but z.
     `rates` is float32 [2, heads]: the negative decay rate, and the bias of a.
-    `gain` is float32 [value_dim], for the RMS norm of each head's result.
+    `gain` is float32 [value_dim], for the RMS norm of each head's result. That is then multiplied
+    by the SiLU of z, or by its sigmoid.
     """
+    gate = torch.sigmoid if gate_is_sigmoid else functional.silu
+    _delta(out, x, conv, rates, gain, recent, states, plan, key_heads, eps, gate, None)
+
+
+@op(cases=cases.kimi_delta)
+def kimi_delta(
+    out: torch.Tensor,
+    x: torch.Tensor,
+    conv: torch.Tensor,
+    rates: torch.Tensor,
+    gain: torch.Tensor,
+    recent: torch.Tensor,
+    states: torch.Tensor,
+    plan: torch.Tensor,
+    *,
+    bound: float | None,
+    eps: float,
+    tail: int,
+    has_prefills: bool,
+) -> None:
+    """`delta_rule` with a key for each head, a sigmoid gate, and a decay for each key dimension.
+
+    So a and `rates` have heads * key_dim columns. With a negative `bound`, the logarithm of a decay
+    is bound * sigmoid(-rate * (a + bias)), and not rate * softplus(a + bias).
+    """
+    heads = states.shape[1]
+    _delta(out, x, conv, rates, gain, recent, states, plan, heads, eps, torch.sigmoid, bound)
+
+
+def _delta(
+    out: torch.Tensor,
+    x: torch.Tensor,
+    conv: torch.Tensor,
+    rates: torch.Tensor,
+    gain: torch.Tensor,
+    recent: torch.Tensor,
+    states: torch.Tensor,
+    plan: torch.Tensor,
+    key_heads: int,
+    eps: float,
+    gate: Callable[[torch.Tensor], torch.Tensor],
+    bound: float | None,
+) -> None:
     _, heads, key_dim, value_dim = states.shape
     channels, (rate, bias) = conv.shape[1], rates
     z, mixed = x.float().tensor_split([heads * value_dim], dim=1)
@@ -122,11 +167,14 @@ def delta_rule(
         qk, v = functional.silu(_convolve(inputs, conv)).tensor_split([2 * key_heads * key_dim], 1)
         qk = torch.unflatten(qk, 1, (2, key_heads, -1)).repeat_interleave(heads // key_heads, 2)
         q, k = (qk * (qk.square().sum(3, keepdim=True) + 1e-6).rsqrt()).unbind(1)
-        b, a = inputs[-len(v) :, channels:].chunk(2, dim=1)
-        decay = (rate * functional.softplus(a + bias)).exp()
+        b, a = inputs[-len(v) :, channels:].tensor_split([heads], dim=1)
+        if bound is None:
+            decay = (rate * functional.softplus(a + bias)).exp()
+        else:
+            decay = (bound * (-rate * (a + bias)).sigmoid()).exp()
         v = torch.unflatten(v, 1, (heads, value_dim))
         y = _scan(line, states, q * key_dim**-0.5, k, v, decay, b.sigmoid(), corrects=True)
-        out[span] = (_rms_normalized(y, eps) * gain).flatten(1) * functional.silu(z[span])
+        out[span] = (_rms_normalized(y, eps) * gain).flatten(1) * gate(z[span])
 
 
 @op(cases=cases.mamba2)
@@ -218,7 +266,7 @@ def _scan(
     for at in range(len(v)):
         if committed + at == commit:
             states[target] = state
-        state = state * decay[at, :, None, None]
+        state = state * decay[at].view(len(state), -1, 1)
         news = v[at] - (k[at, :, :, None] * state).sum(1) if corrects else v[at]
         state = state + k[at, :, :, None] * (strength[at, :, None] * news)[:, None]
         results.append((q[at, :, :, None] * state).sum(1))

@@ -143,6 +143,15 @@ def delta_rule_case(
     return make.case(activations, tables, key_heads=key_heads, eps=1e-3)
 
 
+def kimi_delta_case(step: Step, heads: int, dim: int, bound: float | None = None) -> Case:
+    make, inner = _Builder(step, 4), heads * dim
+    activations = [make.activations(size) for size in (inner, 5 * inner + heads)]
+    rates = make.rates(inner).view(2, dim, heads).transpose(1, 2).flatten(1)  # each head has all
+    tables = [make.conv(3 * inner), rates, make.gain(dim)]
+    tables += [make.recent(4 * inner + heads), make.states(heads, dim, dim)]
+    return make.case(activations, tables, bound=bound, eps=1e-3)
+
+
 def mamba2_case(
     step: Step,
     groups: int,
@@ -194,6 +203,16 @@ def delta_rule() -> Iterator[Case]:
     _, x, _, rates, *_ = repeated.tensors
     x[1:], x[:, -4:-2], rates[0] = x[0], 4, -1e-3
     yield repeated
+
+    gated = delta_rule_case(DECODE, 2, 4, 22, 19, width=3)
+    yield gated._replace(settings=gated.settings | {"gate_is_sigmoid": True})
+
+
+def kimi_delta() -> Iterator[Case]:
+    for step, bound in ((DECODE, None), (DRAFTS, -5.0), (MIXED, -5.0)):
+        yield kimi_delta_case(step, 4, 22, bound)
+    for step in (BATCH, LONG):
+        yield kimi_delta_case(step, 2, 128)
 
 
 def mamba2() -> Iterator[Case]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -9,7 +10,14 @@ import torch
 from paceline.exceptions import ConfigError
 from paceline.models.layers.base import Forward, Layer, Scope, StateCache, Weight
 from paceline.models.layers.feed_forward import read_activation
-from paceline.models.layers.weights import Linear, Norm, from_stream, stacked_rows, to_stream
+from paceline.models.layers.weights import (
+    Linear,
+    Norm,
+    from_stream,
+    stacked_rows,
+    to_stream,
+    unsplit,
+)
 from paceline.models.loading.loader import Loader
 from paceline.models.loading.shard import Cut, as_slice
 from paceline.ops import Op, recurrent
@@ -68,7 +76,14 @@ class ShortConv(_Recurrent):
 class GatedDeltaNet(_Recurrent):
     """Qwen's linear attention."""
 
-    def __init__(self, at: Scope, norm: Norm, *, interleaved: bool = False) -> None:
+    def __init__(
+        self,
+        at: Scope,
+        norm: Norm | None,
+        *,
+        interleaved: bool = False,
+        gate_is_sigmoid: bool = False,
+    ) -> None:
         """Qwen3-Next's projections are `interleaved`: each key head's outputs come together."""
         config = at.config
         read_activation(at, "silu_gate")  # of the convolution
@@ -79,7 +94,8 @@ class GatedDeltaNet(_Recurrent):
         heads = at.shard.heads(num_heads, num_keys)
         qk, v = _part(num_keys, heads.keys, key_dim), _part(num_heads, heads.queries, value_dim)
         gate = num_heads, heads.queries
-        self._key_heads, self._eps = len(heads.keys), config.number("rms_norm_eps", 1e-6)
+        self._settings = {"key_heads": len(heads.keys), "gate_is_sigmoid": gate_is_sigmoid}
+        self._eps = config.number("rms_norm_eps", 1e-6)
 
         self.norm = norm
         if interleaved:
@@ -105,7 +121,57 @@ class GatedDeltaNet(_Recurrent):
     def mix(self, x: Tensor, step: Forward) -> Tensor:
         inputs = self.input(x, step, self.norm)
         vectors = self.conv.packed, self.rates.packed, self.gain.packed
-        return self._run(step, inputs, *vectors, key_heads=self._key_heads, eps=self._eps)
+        return self._run(step, inputs, *vectors, eps=self._eps, **self._settings)
+
+
+class KimiDelta(_Recurrent):
+    """Kimi delta attention: a gated delta net whose decay differs by the key's dimension."""
+
+    def __init__(
+        self,
+        at: Scope,
+        norm: Norm,
+        *,
+        num_heads: int,
+        dim: int,
+        conv_width: int,
+        is_low_rank: bool,
+        bound: float | None = None,
+    ) -> None:
+        """The projections of the gate and the decay may be low-rank. `kimi_delta` has `bound`."""
+        read_activation(at, "silu_gate")  # of the convolution
+        own = at.shard.heads(num_heads, num_heads).queries
+        inner, b = _part(num_heads, own, dim), (num_heads, own)
+        self._settings = {"bound": bound, "eps": at.config.number("rms_norm_eps", 1e-6)}
+
+        self.norm, names, parts = norm, ("q_proj", "k_proj", "v_proj", "b_proj"), [inner] * 3
+        self.narrow: list[Linear] = []
+        self.widen: list[Linear] = []
+        if is_low_rank:
+            self.input = from_stream(at, names, [*parts, b], False)
+            self.narrow = [unsplit(at / f"{x}_a_proj", dim, at.width) for x in "gf"]
+            latent = at.with_fields(hidden_size=dim)
+            self.widen = [from_stream(latent, (f"{x}_b_proj",), [inner], False) for x in "gf"]
+        else:
+            self.input = from_stream(
+                at, ("g_proj", *names, "f_proj"), [inner, *parts, b, inner], False
+            )
+        apart = [at / f"{x}_conv1d" for x in "qkv"]
+        self.conv = _Convolution(at / "conv1d", parts, conv_width, False, apart)
+        self.rates = _RatesByKey(at, num_heads, own, dim)
+        self.gain = _Vectors([at / "o_norm.weight"], (dim, range(dim)), lambda x: x[0])
+        self.output = to_stream(at / "o_proj", *inner, False)
+        columns = 4 * len(inner[1]) + len(own)
+        self._declare(recurrent.kimi_delta, StateSpec(conv_width, columns, (len(own), dim, dim)))
+
+    def mix(self, x: Tensor, step: Forward) -> Tensor:
+        inputs = self.input(x, step, self.norm)
+        if self.widen:
+            pairs = zip(self.narrow, self.widen, strict=True)
+            z, a = (widen(narrow(x, step, self.norm), step) for narrow, widen in pairs)
+            inputs = _side_by_side(step, z, inputs, a)
+        vectors = self.conv.packed, self.rates.packed, self.gain.packed
+        return self._run(step, inputs, *vectors, **self._settings)
 
 
 class Mamba2(_Recurrent):
@@ -166,14 +232,20 @@ class Mamba2(_Recurrent):
 class _Convolution(Weight):
     """A causal convolution of each channel alone, as float32 [taps and then the bias, channels]."""
 
-    def __init__(self, at: Scope, parts: _Parts, width: int, has_bias: bool) -> None:
-        self.sources, self._width, self._has_bias = (at.name,), width, has_bias
+    def __init__(
+        self, at: Scope, parts: _Parts, width: int, has_bias: bool, apart: Sequence[Scope] = ()
+    ) -> None:
+        """A checkpoint may keep equal parts in the modules `apart`."""
+        self.sources = at.name, *(one.name for one in apart)
+        self._width, self._has_bias = width, has_bias
         self._channels, self._rows = sum(size for size, _ in parts), stacked_rows(parts)
         self.size = (width + 1) * sum(map(len, self._rows))
 
     def load(self, loader: Loader) -> None:
-        [name], channels = self.sources, self._channels
-        taps = loader.tensor(f"{name}.weight", channels, 1, self._width)[:, 0].T.float()
+        (name, *apart), channels = self.sources, self._channels
+        names = apart if apart and f"{name}.weight" not in loader.checkpoint else [name]
+        shape = channels // len(names), 1, self._width
+        taps = torch.cat([loader.tensor(f"{one}.weight", *shape) for one in names])[:, 0].T.float()
         bias = loader.tensor(f"{name}.bias", channels) if self._has_bias else taps[0] * 0
         whole = torch.cat([taps, bias[None].float()])
         own = torch.cat([whole[:, as_slice(rows)] for rows in self._rows], dim=1)
@@ -197,6 +269,30 @@ class _Vectors(Weight):
         window = (as_slice(self._own),)
         rows = [loader.tensor(name, self._length, window=window).float() for name in self._names]
         self._keep(loader.ops, loader.ops.pack_vector(self._edit(torch.stack(rows))))
+
+
+class _RatesByKey(Weight):
+    """As `kimi_delta` takes them. The stored rates are one for each head."""
+
+    def __init__(self, at: Scope, num_heads: int, own: range, dim: int) -> None:
+        self._at, self._shape, self._own = at, (num_heads, dim), own
+        self.sources, self.size = (at.name,), 2 * len(own) * dim
+
+    def load(self, loader: Loader) -> None:
+        (heads, dim), logs = self._shape, (self._at / "A_log").name
+        shape = (1, 1, heads, 1) if len(loader.checkpoint.shape_of(logs) or ()) == 4 else (heads,)
+        rates = -loader.tensor(logs, *shape).float().view(heads, 1).exp().expand(heads, dim)
+        bias = loader.tensor((self._at / "dt_bias").name, heads * dim).float().view(heads, dim)
+        own = torch.stack([rates, bias])[:, as_slice(self._own)].flatten(1)
+        self._keep(loader.ops, loader.ops.pack_vector(own))
+
+
+def _side_by_side(step: Forward, *parts: Tensor) -> Tensor:
+    starts = list(accumulate((part.shape[1] for part in parts), initial=0))
+    joined = step.ops.empty_like(parts[0], parts[0].shape[0], starts[-1])
+    for part, start in zip(parts, starts, strict=False):
+        step.ops.copy_columns(joined, part, start)
+    return joined
 
 
 def _rates(at: Scope, heads: tuple[int, range], *others: str) -> _Vectors:

@@ -42,9 +42,15 @@ def _(
 
 @delta_rule.on(CpuModelOps)
 def _(
-    ops: CpuModelOps, *tensors: Array, key_heads: int, eps: float, tail: int, has_prefills: bool
+    ops: CpuModelOps,
+    *tensors: Array,
+    key_heads: int,
+    eps: float,
+    tail: int,
+    has_prefills: bool,
+    gate_is_sigmoid: bool = False,
 ) -> Array:
-    return _scan(ops._device, tensors, key_heads, eps, None, tail, has_prefills)
+    return _scan(ops._device, tensors, key_heads, eps, None, tail, has_prefills, gate_is_sigmoid)
 
 
 @mamba2.on(CpuModelOps)
@@ -68,6 +74,7 @@ def _scan(
     step_limits: tuple[float, float] | None,
     tail: int,
     has_prefills: bool,
+    gate_is_sigmoid: bool = False,
 ) -> Array:
     """The delta rule if there are no `step_limits`. See csrc/kernels/scan.h."""
     out, x, conv, rates, gain, recent, states, plan = tensors
@@ -79,7 +86,8 @@ def _scan(
         *(out.address, x.address, conv.address, rates.address),
         NULL if eps is None else gain.address,
         *(recent.address, *recent.shape[1:], states.address, plan.address, seqs),
-        *(tail, conv.shape[0] - 1, groups, heads, key_dim, value_dim, step_limits is None),
+        *(tail, conv.shape[0] - 1, groups, heads, key_dim, value_dim),
+        *(step_limits is None, gate_is_sigmoid),
         *map(double_bits, (eps or 0, *(step_limits or (0, 0)))),
         *(prepared.address, *workspace_fields(workspace)),
     )

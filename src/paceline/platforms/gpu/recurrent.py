@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 import triton
 
-from paceline.ops.recurrent import delta_rule, mamba2, plan_states, short_conv
+from paceline.ops.recurrent import delta_rule, kimi_delta, mamba2, plan_states, short_conv
 from paceline.platforms.gpu import scan_tiles
 from paceline.platforms.gpu.kernels import scan_chunks as chunked
 from paceline.platforms.gpu.kernels import states as planning
@@ -25,7 +25,7 @@ _WIDEST_CHUNKED_KEY = 256
 
 
 class _Layer(NamedTuple):
-    """The tensors of `delta_rule` and `mamba2`."""
+    """The tensors of `delta_rule`, `kimi_delta` and `mamba2`."""
 
     out: torch.Tensor
     x: torch.Tensor
@@ -64,9 +64,25 @@ def _(
     eps: float,
     tail: int,
     has_prefills: bool,
+    gate_is_sigmoid: bool = False,
 ) -> torch.Tensor:
     layer = _Layer(*tensors)
-    shape = _heads(layer.states, key_heads, is_delta=True)
+    shape = _heads(layer.states, key_heads, is_delta=True)._replace(gate_is_sigmoid=gate_is_sigmoid)
+    return _scan(ops._launcher, layer, shape, eps, (0.0, 0.0), tail, has_prefills)
+
+
+@kimi_delta.on(GpuModelOps)
+def _(
+    ops: GpuModelOps,
+    *tensors: torch.Tensor,
+    bound: float | None,
+    eps: float,
+    tail: int,
+    has_prefills: bool,
+) -> torch.Tensor:
+    layer = _Layer(*tensors)
+    shape = _heads(layer.states, layer.states.shape[1], is_delta=True)
+    shape = shape._replace(gate_is_sigmoid=True, decays_by_key=True, bound=bound)
     return _scan(ops._launcher, layer, shape, eps, (0.0, 0.0), tail, has_prefills)
 
 
@@ -176,16 +192,20 @@ def _scan_in_chunks(
         *(mixed, x, conv, recent, plan, chunks, sizes, inputs, shape, tile.size),
         **tile.settings,
     )
+    num_factors = shape.key_tile if shape.decays_by_key else chunked.FACTORS.value * size
     solved = (
         x.new_empty((num_rows, shape.heads, size)),
         x.new_empty((num_rows, shape.heads, shape.key_tile)) if shape.is_delta else None,
-        states.new_empty((most_chunks, shape.heads, chunked.FACTORS.value, size)),
+        states.new_empty((most_chunks, shape.heads, num_factors)),
     )
     tile = scan_tiles.for_solving(chip, shape)
+    solve, limits = chunked.solve_chunks, step_limits
+    if shape.decays_by_key:
+        solve, limits = chunked.solve_chunks_by_key, ()
     launcher.chain(
-        chunked.solve_chunks,
+        solve,
         (shape.heads, usual_chunks),
-        *(*solved, mixed, x, rates, recent, plan, chunks, sizes, *step_limits, inputs, shape),
+        *(*solved, mixed, x, rates, recent, plan, chunks, sizes, *limits, inputs, shape),
         **tile.settings,
     )
     tile = scan_tiles.for_chunks(chip, shape)

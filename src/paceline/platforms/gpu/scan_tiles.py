@@ -30,11 +30,11 @@ def _is_large(chip: Chip) -> bool:
 def for_tokens(chip: Chip, num_seqs: int, shape: Heads) -> ScanTile:
     """Whole heads if there are enough of them, since each strip convolves the keys again."""
     is_few = chip.deterministic or num_seqs * shape.heads < 0.9 * chip.num_processors
-    most = (4096 if is_few else 16384) // shape.key_tile
+    most = (4096 if is_few else 8192 if shape.decays_by_key else 16384) // shape.key_tile
     # No two threads may hold one element, or one could read what the other has written back.
     strip = max(min(triton.next_power_of_2(shape.value_dim), most, 128), 16)
     # With memory as fast as Hopper's, one program must load its state while another computes.
-    registers = 128 if _is_large(chip) and not is_few else None
+    registers = 128 if _is_large(chip) and not (is_few or shape.decays_by_key) else None
     return ScanTile(strip, 8 if strip * shape.key_tile > 8192 else 4, registers=registers)
 
 
@@ -43,7 +43,7 @@ def for_convolving(chip: Chip, shape: Heads) -> ScanTile:
 
 
 def for_solving(chip: Chip, shape: Heads) -> ScanTile:
-    return ScanTile(CHUNK.value, 4 if shape.key_tile <= 128 else 8)
+    return ScanTile(CHUNK.value, 4 if shape.key_tile <= 128 and not shape.decays_by_key else 8)
 
 
 def for_chunks(chip: Chip, shape: Heads) -> ScanTile:

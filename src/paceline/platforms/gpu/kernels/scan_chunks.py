@@ -21,6 +21,7 @@ from paceline.platforms.gpu.kernels.common import MINUS_INF, await_inputs, stand
 from paceline.platforms.gpu.kernels.scan_tokens import (
     inverse_length,
     load_gates,
+    load_log_decays,
     silu,
     strip_of,
 )
@@ -34,6 +35,7 @@ from paceline.platforms.gpu.kernels.states import (
     START,
     TARGET,
     convolve,
+    load_inputs,
     load_line,
     load_taps,
     token_at,
@@ -221,6 +223,81 @@ def solve_chunks(
 
 
 @triton.jit
+def solve_chunks_by_key(
+    blends: tl.tensor,
+    writes: tl.tensor,
+    totals: tl.tensor,
+    mixed: tl.tensor,
+    x: tl.tensor,
+    rates: tl.tensor,
+    recent: tl.tensor,
+    plan: tl.tensor,
+    chunks: tl.tensor,
+    sizes: tl.tensor,
+    IN: tl.constexpr,
+    H: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """`solve_chunks` for a delta rule with a decay for each of a key's dimensions.
+
+    `decays` go into Q and K in `mixed`, and `totals` is float32 [chunks, heads, key_tile].
+    The decay between two tokens must be split between the operands of a product, and neither factor
+    may overflow. So the chunk is halved again and again, and each pair splits it where they part.
+    """
+    KEYS: tl.constexpr = min(H.key_tile, 32)  # at a time, to fit in registers
+    head = tl.program_id(0)
+    await_inputs(PDL)
+    for chunk in tl.range(tl.program_id(1), tl.load(sizes), tl.num_programs(1), disable_licm=True):
+        line, first, row = _load_chunk(plan, chunks, chunk)
+        within, entry = tl.arange(0, CHUNK), row * H.heads + head
+        down, across, is_real = within[:, None], within[None, :], first + within >= line[COMMITTED]
+        real, last = is_real[:, None], tl.minimum(line[COMMIT] - first, CHUNK) - 1
+        raw = load_inputs(x, recent, line, first + within, IN.channels + head, is_real, IN)
+        strength = tl.sigmoid(raw)
+        own_writes = writes + entry * H.key_tile + down * (H.heads * H.key_tile)
+        blend, overlaps = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32)
+        for start in tl.range(0, H.key_tile, KEYS, disable_licm=True):
+            keys = start + tl.arange(0, KEYS)[None, :]
+            logs = load_log_decays(x, recent, rates, line, first + down, real, head, keys, IN, H)
+            logs = tl.cumsum(tl.where(real, tl.maximum(logs, _LEAST_LOG_DECAY), 0.0), 0)
+            own = mixed + row * IN.channels + head * H.key_dim + (down * IN.channels + keys)
+            stored = real & (keys < H.key_dim)
+            q, k = (
+                tl.load(own + H.first_query, stored, 0.0),
+                tl.load(own + H.first_key, stored, 0.0),
+            )
+            tl.debug_barrier()  # every warp has read them
+            tl.store(own + H.first_query, q * tl.exp(logs), stored)
+            tl.store(own + H.first_key, k * tl.exp(logs), stored)
+            total = tl.sum(tl.where(down == last, logs, 0.0), 0, keep_dims=True)
+            tl.store(totals + (chunk * H.heads + head) * H.key_tile + keys, tl.exp(total))
+            lasting = (
+                k * tl.exp(tl.where(down <= last, total - logs, MINUS_INF)) * strength[:, None]
+            )
+            as_stored = lasting.to(tl.float16).to(writes.dtype.element_ty, bitcast=True)
+            tl.store(own_writes + keys, as_stored, real)  # until the inverse is known
+
+            blend += tl.where(down == across, tl.dot(q, tl.trans(k)), 0.0)
+            for level in tl.range(_LEVELS, disable_licm=True):
+                parting = ((down >> level | 1) << level) - 1  # the last token of the earlier half
+                between = logs - tl.gather(logs, tl.broadcast_to(parting, logs.shape), 0)
+                factor = tl.exp(-tl.abs(between))
+                scaled, parted = (k * factor).to(tl.float16), (down ^ across) >> level == 1
+                by_query = tl.dot((q * factor).to(tl.float16), tl.trans(scaled))
+                blend += tl.where(parted, by_query, 0.0)
+                overlaps += tl.where(parted, tl.dot(scaled, tl.trans(scaled)), 0.0)
+
+        blend = tl.where(down >= across, blend * strength[None, :], 0.0).to(tl.float16)
+        inverse = _invert(tl.where(down > across, overlaps * strength[None, :], 0.0).to(tl.float16))
+        target = blends + entry * CHUNK + (down * (H.heads * CHUNK) + across)
+        tl.store(target, tl.dot(blend, inverse), real)
+        tl.debug_barrier()
+        waiting = own_writes + tl.arange(0, H.key_tile)[None, :]
+        decayed = tl.load(waiting, real, 0.0).to(tl.float16, bitcast=True)
+        tl.store(waiting, tl.dot(tl.trans(inverse), decayed), real)
+
+
+@triton.jit
 def scan_chunks(
     y: tl.tensor,
     blends: tl.tensor,
@@ -270,9 +347,13 @@ def scan_chunks(
             blend = tl.load(
                 blends + entry * CHUNK + (down * (H.heads * CHUNK) + within[None, :]), real, 0.0
             )
-            own = factors + ((chunk + index) * H.heads + head) * (FACTORS * CHUNK)
-            decays = tl.load(own + within)[:, None]
-            total = tl.load(own + CHUNK + tl.arange(0, STRIP))[None, :]
+            if H.decays_by_key:  # see `solve_chunks_by_key`
+                own = factors + ((chunk + index) * H.heads + head) * H.key_tile
+                decays, total = 1.0, tl.load(own + keys)[:, None]
+            else:
+                own = factors + ((chunk + index) * H.heads + head) * (FACTORS * CHUNK)
+                decays = tl.load(own + within)[:, None]
+                total = tl.load(own + CHUNK + tl.arange(0, STRIP))[None, :]
 
             if tl.float16 == NARROW:  # whose range a state can outgrow
                 scale = tl.maximum(tl.max(tl.abs(state)) * 2**-14, 1.0)

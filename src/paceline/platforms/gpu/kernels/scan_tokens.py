@@ -35,6 +35,9 @@ class Heads(NamedTuple):
     first_query: int  # where each part starts among the channels
     first_key: int
     first_value: int
+    gate_is_sigmoid: bool = False  # and not SiLU
+    decays_by_key: bool = False  # as in `kimi_delta`, whose setting `bound` is
+    bound: float | None = None
 
 
 @triton.jit
@@ -83,6 +86,27 @@ def load_gates(
 
 
 @triton.jit
+def load_log_decays(
+    x: tl.tensor,
+    recent: tl.tensor,
+    rates: tl.tensor,
+    line: tl.tuple,
+    positions: tl.tensor,
+    real: tl.tensor,
+    head: tl.tensor,
+    keys: tl.tensor,
+    IN: tl.constexpr,
+    H: tl.constexpr,
+) -> tl.tensor:
+    """For a layer that decays by key. Where not `real`, they are finite and mean nothing."""
+    own, is_key = head * H.key_dim + keys, keys < H.key_dim
+    rate = tl.load(rates + own, is_key, 0.0)
+    raw = load_inputs(x, recent, line, positions, IN.channels + H.heads + own, real & is_key, IN)
+    raw += tl.load(rates + H.heads * H.key_dim + own, is_key, 0.0)
+    return rate * _softplus(raw) if H.bound is None else H.bound * tl.sigmoid(-rate * raw)
+
+
+@triton.jit
 def strip_of(
     states: tl.tensor,
     block: tl.tensor,
@@ -102,15 +126,15 @@ def _norm_and_gate(
     gain: tl.tensor,
     eps: tl.tensor,
     WIDTH: tl.constexpr,
-    IS_DELTA: tl.constexpr,
+    H: tl.constexpr,
 ) -> tl.tensor:
     """Mamba-2 gates first, and has no norm if `gain` is None."""
-    if not IS_DELTA:
+    if not H.is_delta:
         y *= silu(z)
     if gain is not None:
         y *= tl.rsqrt(tl.sum(y * y, -1, keep_dims=True) / WIDTH + eps) * gain
-    if IS_DELTA:
-        y *= silu(z)
+    if H.is_delta:
+        y *= tl.sigmoid(z) if H.gate_is_sigmoid else silu(z)
     return y
 
 
@@ -183,7 +207,13 @@ def scan_tokens(
         if H.is_delta:
             both *= inverse_length(both)
         q, k = tl.split(tl.trans(both))
-        state *= tl.exp(rate * step)
+        if H.decays_by_key:
+            twice = tl.broadcast_to(keys[None, :], shared.shape)  # for the same reason as `shared`
+            logs = load_log_decays(x, recent, rates, line, at, at >= 0, head, twice, IN, H)
+            decays, _ = tl.split(tl.trans(tl.exp(logs)))
+            state *= decays[:, None]
+        else:
+            state *= tl.exp(rate * step)
         news = v
         if H.is_delta:
             news -= tl.sum(k[:, None] * state, 0)
@@ -195,7 +225,7 @@ def scan_tokens(
             else:
                 result += skip * v
             if gain is not None:
-                result = _norm_and_gate(result, z, weights, eps, H.value_dim, True)
+                result = _norm_and_gate(result, z, weights, eps, H.value_dim, H)
             tl.store(y + token * (H.heads * H.value_dim) + own, result, real_values)
 
     if gain is not None:  # so few tokens overwrite nothing that another program reads
@@ -240,7 +270,7 @@ def finish_scan(
         offsets = rows.to(tl.int64) * WIDTH + lanes
         results = tl.load(y + offsets, real, 0.0).to(tl.float32)
         z = tl.load(x + (rows // ROWS_A_TOKEN).to(tl.int64) * IN.x_width + own, real, 0.0)
-        results = _norm_and_gate(results, z.to(tl.float32), weights, eps, WIDTH, H.is_delta)
+        results = _norm_and_gate(results, z.to(tl.float32), weights, eps, WIDTH, H)
         tl.store(out + offsets, results, real)
     else:
         BLOCKS: tl.constexpr = (IN.columns + BLOCK - 1) // BLOCK

@@ -17,7 +17,7 @@ typedef struct {
     Recent recent;
     float *states;
     StatePlan plan;
-    int64_t tail, width, groups, heads, key_dim, value_dim, is_delta;
+    int64_t tail, width, groups, heads, key_dim, value_dim, is_delta, gate_is_sigmoid;
     double eps, min_step, max_step;
     /* [tokens + sequences * tail, channels + 2 * heads]: a row for each position from COMMITTED on,
      * with the convolution's results, each head's decay, and each head's strength. */
@@ -244,10 +244,11 @@ KERNEL(scan, Scan) { /* a task per sequence, head and strip */
     }
 }
 
-static void gate_by_silu(float *y, const float *z, int64_t count) {
+static void apply_gate(float *y, const float *z, int64_t count, bool is_sigmoid) {
     for (int64_t i = 0; i < count; i += LANES) {
         vec gate = load_up_to(z + i, count - i, 0);
-        store_up_to(y + i, count - i, load_up_to(y + i, count - i, 0) * times_sigmoid(gate, gate));
+        vec factor = times_sigmoid(is_sigmoid ? splat(1) : gate, gate);
+        store_up_to(y + i, count - i, load_up_to(y + i, count - i, 0) * factor);
     }
 }
 
@@ -265,7 +266,7 @@ KERNEL(finish_scan, Scan) { /* a task per token and group */
         }
         for (int64_t i = 0; a->is_delta && i < run; i += a->value_dim)
             normalize(y + i, y + i, a->value_dim, (Norm){a->gain, NULL, a->eps});
-        gate_by_silu(y, x_row(a, token) + group * run, run);
+        apply_gate(y, x_row(a, token) + group * run, run, a->gate_is_sigmoid);
         if (!a->is_delta && a->gain)
             normalize(y, y, run, (Norm){a->gain + group * run, NULL, a->eps});
 
