@@ -35,7 +35,7 @@ _COMPUTED_FROM = {
 }
 _PER_LAYER_LISTS = ("layer_types", "mlp_layer_types", "no_rope_layers")
 # Of a multimodal model, these describe the whole and not its text tower.
-_OUTER = ("model_type", "architectures", "auto_map")
+_OUTER = ("model_type", "architectures", "auto_map", "vision_config")
 
 
 def merge(stored: Fields, overrides: Fields) -> Fields:
