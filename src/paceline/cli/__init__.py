@@ -27,6 +27,7 @@ _COMMANDS = {
     "generate": ("generate:generate", "Load a model and continue one prompt."),
     "chat": ("chat:chat", "Chat with a running server."),
     "complete": ("chat:complete", "Have a running server continue prompts."),
+    "transcribe": ("transcribe:transcribe", "Load a Whisper model and transcribe a recording."),
     "run-batch": ("run_batch:run_batch", "Load a model and answer an OpenAI batch file."),
     "doctor": ("doctor:doctor", "Describe this machine's hardware, and check it."),
     "bench latency": ("bench.offline:latency", "Time one batch of requests, offline."),

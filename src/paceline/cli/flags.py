@@ -34,10 +34,15 @@ def parse(invocation: Invocation, options_type: type[T]) -> T:
     return options
 
 
-def parse_with_engine(invocation: Invocation, options_type: type[T]) -> tuple[T, EngineArgs]:
-    line = _CommandLine(invocation, options_type, fields(EngineArgs))
+def parse_with_engine(
+    invocation: Invocation, options_type: type[T], default_model: str = ""
+) -> tuple[T, EngineArgs]:
+    """A command with a `default_model` takes another only as --model."""
+    line = _CommandLine(
+        invocation, options_type, fields(EngineArgs), has_default=bool(default_model)
+    )
     options, others = line.read()
-    return options, line.engine_args(others)
+    return options, line.engine_args({"model": default_model} | others if default_model else others)
 
 
 def parse_with_models(
@@ -76,13 +81,14 @@ class _CommandLine(Generic[T]):
         options_type: type[T],
         engine_fields: tuple[Field[Any], ...],
         takes_models: bool = False,
+        has_default: bool = False,
     ) -> None:
         self._argv = invocation.argv
         self._options_type = options_type
         self._own = {option.name: option for option in fields(cast(Any, options_type))}
         self.fields = {option.name: option for option in engine_fields} | self._own
         self._names = {"-h": "help", "--help": "help", "--config": "config"}  # by flag
-        self._positionals = ["model"] if engine_fields else []
+        self._positionals = ["model"] if engine_fields and not has_default else []
         self._takes_models = takes_models
         parser = self._parser = _Parser(
             invocation.prog,

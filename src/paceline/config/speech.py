@@ -43,6 +43,9 @@ def check_speech_options(args: EngineArgs) -> None:
         "enable_lora": args.enable_lora,
         "tensor_parallel_size": args.tensor_parallel_size > 1,
         "pipeline_parallel_size": args.pipeline_parallel_size > 1,
+        "skip_tokenizer_init": args.skip_tokenizer_init,
+        "runner": args.runner == "pooling",
+        "convert": args.convert in ("embed", "classify"),
     }
     for name in filter(refused.get, refused):
         raise ConfigError(f"{name} is not supported for Whisper models. Leave it out.")

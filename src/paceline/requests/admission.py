@@ -118,7 +118,7 @@ class Admission:
         reasoning = self._constraints.reasoning(params, token_ids, markers)
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         # Scoring alone draws a token too, which the request drops.
-        spec = replace(checked.spec, max_tokens=max(max_tokens, 1))
+        spec = replace(checked.spec, max_tokens=max(max_tokens, 1), transcript=prompt.transcript)
         sequences = [
             EngineRequest(
                 request_id=next(self._sequence_ids),
@@ -152,7 +152,7 @@ class Admission:
                 )
         if prompt.media and keep is not None and keep < len(prompt.token_ids):
             raise ValidationError(
-                f"A prompt with images or video cannot be cut, and this one has "
+                f"A prompt with images, video or audio cannot be cut, and this one has "
                 f"{len(prompt.token_ids)} tokens. Shorten it to {keep}.",
                 parameter="truncate_prompt_tokens",
             )

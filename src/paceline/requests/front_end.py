@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import secrets
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Self
 
@@ -11,6 +12,7 @@ from paceline.compat.options import warn_about_variables
 from paceline.config import EngineArgs, ModelConfig
 from paceline.config.generation import GenerationConfig
 from paceline.config.pooling import Pooling, read_pooling
+from paceline.config.speech import check_speech_options, read_speech
 from paceline.exceptions import ConfigError, ValidationError
 from paceline.messages import EngineInfo
 from paceline.requests.adapters import AdapterFinder
@@ -19,6 +21,7 @@ from paceline.requests.constraints import configured_markers
 from paceline.requests.media import MediaReader
 from paceline.requests.pooling import PoolingAdmission
 from paceline.requests.prompts import PromptReader
+from paceline.requests.speech import SpeechPrompts, SpeechReader
 from paceline.requests.stats_log import StatsLog
 from paceline.requests.tracker import Tracker
 from paceline.text.auto import load_tokenizer
@@ -30,7 +33,9 @@ _WRONG_TASK = {
     "generate": "does not generate text: it gives embeddings or scores. Load one that generates",
     "embed": "gives no embeddings. Load an embedding model, or set convert to 'embed'",
     "score": "gives no scores. Load a cross-encoder or an embedding model",
+    "transcription": "does not transcribe speech. Load a Whisper model",
 }
+_ONLY_SPEECH = "only transcribes speech. Use /v1/audio/transcriptions, or load one that reads text"
 
 
 def checked_copy(args: EngineArgs) -> EngineArgs:
@@ -68,6 +73,8 @@ class ModelText:
     @classmethod
     def load(cls, args: EngineArgs) -> Self:
         config = ModelConfig.load(args)
+        if read_speech(config):
+            check_speech_options(args)
         pooling = read_pooling(args, config)
         generation = GenerationConfig({}, ()) if pooling else GenerationConfig.load(args, config)
         tokenizer = None if args.skip_tokenizer_init else load_tokenizer(args, config.files)
@@ -100,7 +107,9 @@ class FrontEnd:
     ) -> None:
         if args.seed is None:  # with a fixed one, two servers would give the same "random" samples
             args.seed = fresh_seed()
-        self.prompts = PromptReader(model.tokenizer, model.vocab_size, info.max_model_len)
+        speech = read_speech(model.config)
+        reader = SpeechPrompts if speech else PromptReader
+        self.prompts = reader(model.tokenizer, model.vocab_size, info.max_model_len)
         self.admission = Admission(
             args,
             self.prompts,
@@ -109,9 +118,13 @@ class FrontEnd:
             model.vocab_size,
             info.max_model_len,
         )
-        self.media = MediaReader(args, model.config, info, self.prompts)
+        shared, settings = (
+            (args, model.config, info, self.prompts),
+            model.generation.whisper_settings,
+        )
+        self.media = SpeechReader(*shared, speech, settings) if speech else MediaReader(*shared)
         self.adapters = AdapterFinder(args)
-        self.tasks: tuple[str, ...] = ("generate",)
+        self.tasks: tuple[str, ...] = ("transcription" if speech else "generate",)
         if model.pooling is not None:
             self.tasks = ("embed", "score") if model.pooling.task == "embed" else ("score",)
             self._pooling = PoolingAdmission(args, model.pooling, self.prompts, info.max_model_len)
@@ -121,13 +134,15 @@ class FrontEnd:
             self.tracker.observers.append(StatsLog(num_blocks, label=label))
 
     def require(self, task: str) -> None:
-        if task not in self.tasks:
-            raise wrong_task(task)
+        """A model that transcribes also generates, from prompts that have audio."""
+        if task not in self.tasks and (task, self.tasks) != ("generate", ("transcription",)):
+            raise wrong_task(task, self.tasks)
 
     def pooling_for(self, task: str) -> PoolingAdmission:
         self.require(task)
         return self._pooling
 
 
-def wrong_task(task: str) -> ValidationError:
-    return ValidationError(f"This model {_WRONG_TASK[task]}.", parameter="model")
+def wrong_task(task: str, able_to: Container[str] = ()) -> ValidationError:
+    problem = _ONLY_SPEECH if "transcription" in able_to else _WRONG_TASK[task]
+    return ValidationError(f"This model {problem}.", parameter="model")

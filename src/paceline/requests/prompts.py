@@ -12,7 +12,7 @@ from paceline import checks
 from paceline.checks import did_you_mean
 from paceline.console.units import format_bytes
 from paceline.exceptions import PromptTooLongError, ValidationError
-from paceline.messages import Media
+from paceline.messages import Media, TranscriptRules
 from paceline.requests.memory import ThreadBudget, process_memory
 from paceline.text.conversation import read_objects
 from paceline.text.history import PROBE_TOOL, HistoryFitter, Messages
@@ -56,6 +56,7 @@ class Prompt:
     multi_modal_data: Any = None
     mm_processor_kwargs: Any = None
     media: tuple[Media, ...] = ()
+    transcript: TranscriptRules | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,6 +16,7 @@ from paceline.server.metrics import Metrics
 from paceline.server.models import ServedModels
 from paceline.server.route import Document, Route
 from paceline.server.routes import (
+    audio,
     chat,
     completions,
     lora,
@@ -56,6 +57,7 @@ def build_app(models: ServedModels, args: ServerArgs) -> Starlette:
     has_lora = any(model.engine_args.enable_lora for model in models.all)
     routes = [
         *model_routes(enable_responses_store=args.enable_responses_store),
+        *audio.ROUTES,
         *status.ROUTES,
         *(status.DEV_ROUTES if args.enable_dev_routes else ()),
         *(lora.ROUTES if args.allow_runtime_lora_updating and has_lora else ()),

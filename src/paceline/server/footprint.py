@@ -18,6 +18,8 @@ _SCORE_BYTES = 16  # in `FlatLogprobs`, whose arrays keep some room to grow
 _ARRIVING_POSITION_BYTES = 192  # a prompt's scores come in one message, as `TokenScores`
 _TEXT_BYTES = 12  # a character, as a string, as JSON and in the socket's buffer
 _FLOAT_BYTES = 64  # in a list, and as JSON
+_WINDOW_BYTES = 6 * 2**20  # 30 seconds as samples, and as a spectrogram here and in the engine
+_SPOKEN_SECOND_BYTES = 1024  # its part of the segments, and of the reply
 
 
 def body_bytes(data: bytes | bytearray) -> int:
@@ -29,6 +31,16 @@ def body_bytes(data: bytes | bytearray) -> int:
 def media_bytes(placed: PlacedMedia) -> int:
     """The pixels, which are kept for a restart, and their copies on the way to the engine."""
     return 4 * placed.num_bytes
+
+
+def form_bytes(data: bytes | bytearray) -> int:
+    """The parser's copies of a form, and the decoder of its file."""
+    return 3 * len(data) + 2**20
+
+
+def transcription_bytes(num_windows: int, seconds: float) -> int:
+    """So many windows are in the engine at once, while one more is being prepared."""
+    return (num_windows + 2) * _WINDOW_BYTES + int(seconds * _SPOKEN_SECOND_BYTES)
 
 
 def generation_bytes(requests: Sequence[Request], params: SamplingParams, echoed_chars: int) -> int:

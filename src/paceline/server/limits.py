@@ -12,6 +12,8 @@ MAX_JSON_DEPTH = 200
 # Parsing holds the event loop, and these cost far more parsed than as text.
 MAX_JSON_PARTS = 200_000  # strings, keys, arrays and objects
 MAX_JSON_VALUES = 2_000_000
+MAX_FORM_FIELDS = 64
+MAX_AUDIO_SECONDS = 4 * 3600
 MAX_MESSAGES = 10_000
 MAX_TOOL_GRAMMARS = 64
 MAX_SEQUENCES = 1024  # prompts times n

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from paceline.server import forms
 from paceline.server.route import Route
 from paceline.server.transport import Unauthorized
 from paceline.version import __version__
@@ -62,7 +63,8 @@ def _operation(route: Route, content: dict[type, dict[str, Any]]) -> dict[str, A
             for name in names
         ]
     if route.request is not None:
-        operation["requestBody"] = {"required": True, "content": content[route.request]}
+        body = {forms.MEDIA_TYPE if route.takes_form else _JSON: content[route.request][_JSON]}
+        operation["requestBody"] = {"required": True, "content": body}
         if "stream" in route.request.__struct_fields__:
             success["text/event-stream"] = {}
     if names or route.request is not None:

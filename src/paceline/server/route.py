@@ -54,12 +54,22 @@ class Route:
     errors: ErrorStyle = OPENAI_ERRORS
     public: bool = False  # served without the API key
     task: str | None = None  # what the model must be able to do
+    takes_form: bool = False  # whether its body is multipart/form-data, and not JSON
     needs: Needs | None = None  # None: "engine" if the request has a `model`, and else "control"
 
     def suits(self, model: ServedModel) -> bool:
         """One that has never been loaded is taken to."""
         service = model.service
         return self.task is None or service is None or self.task in service.engine.supported_tasks
+
+    async def read(self, call: Call, data: bytearray) -> dict[str, Any]:
+        """The fields of an HTTP request's body."""
+        if self.request is None:
+            return {}
+        if not self.takes_form:
+            return await call.read_body(data)
+        self._require_any(*call.models.all)  # a server for text may lack the parser
+        return await call.read_form(data)
 
     async def answer(self, call: Call, body: dict[str, Any]) -> Reply:
         if self.request is None:
@@ -93,4 +103,5 @@ class Route:
 
     def _require_any(self, *models: ServedModel) -> None:
         if not any(map(self.suits, models)):
-            raise wrong_task(str(self.task))
+            engines = (model.service.engine for model in models if model.service)
+            raise wrong_task(str(self.task), [x for one in engines for x in one.supported_tasks])

@@ -1,5 +1,6 @@
 """The one path from any API family to the engine."""
 
+import asyncio
 import logging
 import math
 import re
@@ -28,6 +29,7 @@ from paceline.server.body import decode_object
 from paceline.server.constraints import Constraint
 from paceline.server.errors import ApiError
 from paceline.server.fields import GenerationRequest
+from paceline.server.forms import decode_form
 from paceline.server.generation import Generation
 from paceline.text.reply import ReasoningMarkers, ReplyFormat
 from paceline.text.tokenizer import Tokenizer
@@ -148,6 +150,13 @@ class Call:
         """Parse JSON once there is memory for it. The largest bodies are answered one at a time."""
         return await self._read(data, self.models.memory.body)
 
+    async def read_form(self, data: bytearray) -> dict[str, Any]:
+        """The same for a form, whose files are kept as they are."""
+        budget = self.models.memory.body
+        needed = min(footprint.form_bytes(data), budget.largest)
+        self._reservations.callback(await budget.reserve(needed))
+        return await asyncio.to_thread(decode_form, data, self._headers.get("content-type", ""))
+
     async def read_stored(self, data: bytes) -> dict[str, Any]:
         """The same for JSON that the body names. A call may do this once."""
         return await self._read(data, self.models.memory.recall)
@@ -259,7 +268,7 @@ class Call:
             **options,
         )
         footprint.check_prompt_scores(requests)
-        await self._reserve_reply(
+        await self.reserve_reply(
             footprint.generation_bytes(requests, params, self.echoed_chars),
             "max_tokens",
             "Set a lower `max_tokens`, or ask for fewer prompts, samples or logprobs.",
@@ -271,15 +280,18 @@ class Call:
     async def begin_pooling(
         self, request_id: str | None, field: str, inputs: Sequence[object], num_chars: int
     ) -> None:
-        """Take the inputs' places in the queue. They count as sequences until the call closes."""
         self.id = request_id or self.id
+        self.take_places(field, inputs)
+        needed = footprint.pooling_bytes(len(inputs), num_chars, self.service.engine.pooled_size)
+        await self.reserve_reply(needed, field, "Send fewer inputs at a time.")
+
+    def take_places(self, field: str, inputs: Sequence[object]) -> None:
+        """Take the inputs' places in the queue. They count as sequences until the call closes."""
         self._generation = self.service.open(len(inputs), SamplingParams(), field)
         if self.service.args.enable_log_requests:
             logger.info("Request %r: %.*r", self.id, self.service.args.max_log_len, inputs)
-        needed = footprint.pooling_bytes(len(inputs), num_chars, self.service.engine.pooled_size)
-        await self._reserve_reply(needed, field, "Send fewer inputs at a time.")
 
-    async def _reserve_reply(self, num_bytes: int, field: str, cure: str) -> None:
+    async def reserve_reply(self, num_bytes: int, field: str, cure: str) -> None:
         budget = self.models.memory.reply
         if num_bytes > budget.largest:
             raise ValidationError(

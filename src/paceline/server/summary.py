@@ -79,7 +79,9 @@ def _local_url(url: str) -> str:
 
 def _curl_line(args: ServerArgs, url: str, body: dict[str, Any] | None) -> str:
     words = ["curl", *(["--unix-socket", args.uds] if args.uds else []), url]
-    if body is not None:
+    if body is not None and "file" in body:
+        words += [word for name, value in body.items() for word in ("-F", f"{name}={value}")]
+    elif body is not None:
         words += ["-H", "Content-Type: application/json", "-d", json.dumps(body)]
     key = ' -H "Authorization: Bearer $PACELINE_API_KEY"' if args.api_key else ""
     return shlex.join(words) + key
@@ -89,6 +91,8 @@ def _first_request(service: Service) -> tuple[str, dict[str, Any]]:
     """One that this model can answer."""
     tasks, tokenizer = service.engine.supported_tasks, service.engine.tokenizer
     length = {"max_tokens": min(64, service.engine.info.max_model_len // 4 or 1)}
+    if "transcription" in tasks:
+        return "/v1/audio/transcriptions", {"file": "@speech.mp3"}
     if "embed" in tasks:
         return "/v1/embeddings", {"input": "Hello" if tokenizer else [0]}
     if "score" in tasks:

@@ -99,7 +99,7 @@ class Endpoint:
         route = self._route
         id_header = (b"x-request-id", call.id.strip().encode("latin-1"))
         try:
-            reply = await route.answer(call, await call.read_body(data) if route.request else {})
+            reply = await route.answer(call, await route.read(call, data))
             if reply is None:
                 response = Response()
             elif isinstance(reply, Struct):

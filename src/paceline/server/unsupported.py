@@ -172,6 +172,32 @@ EMBEDDINGS: Refusals = {
     "endianness": Unsupported("another byte order", ("native", "little")),
 }
 
+# A form's values are text.
+_OFF = "false", "False", "0"
+_SPEAKERS = Unsupported("the names of speakers")
+_HINTS = Unsupported("a list of likely words", instead="prompt")
+
+AUDIO: Refusals = {
+    "timestamp_granularities": Unsupported("timestamps of words", ("segment", ["segment"])),
+    "include": Unsupported("the logprobs of a transcript's tokens"),
+    "chunking_strategy": Unsupported("another way to cut a recording", ("auto",)),
+    "known_speaker_names": _SPEAKERS,
+    "known_speaker_references": _SPEAKERS,
+    "keywords": _HINTS,
+    "hotwords": _HINTS,
+    "languages": Unsupported("a list of languages", instead="language"),
+    "to_language": Unsupported("a translation into another language than English", ("en",)),
+    "transcript_mode": Unsupported("another style of transcript"),
+    "max_completion_tokens": Unsupported("a transcript that is cut short"),
+    "ignore_eos": Unsupported("a transcript that runs on", _OFF),
+    "use_beam_search": Unsupported("beam search", _OFF),
+    "length_penalty": Unsupported("beam search", ("1", "1.0")),
+    "n": Unsupported("several transcripts", ("1",)),
+    "watermarking": Unsupported("a watermark", _OFF),
+    "vllm_xargs": Unsupported("arguments for logits processors"),
+    "stream_continuous_usage_stats": Unsupported("usage in every event", _OFF),
+}
+
 LOAD_ADAPTER: Refusals = {"is_3d_lora_weight": Unsupported("an adapter on experts", (False,))}
 
 

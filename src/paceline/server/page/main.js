@@ -8,7 +8,7 @@ import { startRanking } from "./ranking.js";
 import { fitSettings } from "./settings.js";
 
 const RETRY_MS = 2000;
-const MODES = ["chat", "pooling", "no-template", "no-tokenizer"];
+const MODES = ["chat", "pooling", "speech", "no-template", "no-tokenizer"];
 
 async function connect() {
   try {

@@ -35,10 +35,12 @@ _POLICY = (
 )
 _NUM_ALTERNATIVES = 5
 
+_Mode = Literal["chat", "pooling", "speech", "no-template", "no-tokenizer"]
+
 
 class ServedModel(Struct):
     names: list[str]  # the model's, then its adapters'
-    mode: Literal["chat", "pooling", "no-template", "no-tokenizer"]
+    mode: _Mode
     embeds: bool
     device: str
     max_model_len: int
@@ -123,9 +125,11 @@ async def _describe_model(call: Call) -> ServedModel:
     )
 
 
-def _mode(engine: AsyncLLM) -> Literal["chat", "pooling", "no-template", "no-tokenizer"]:
+def _mode(engine: AsyncLLM) -> _Mode:
     if engine.tokenizer is None:
         return "no-tokenizer"
+    if "transcription" in engine.supported_tasks:
+        return "speech"
     if "generate" not in engine.supported_tasks:
         return "pooling"
     return "chat" if engine.tokenizer.chat_markup() else "no-template"
