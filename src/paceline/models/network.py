@@ -7,6 +7,7 @@ from functools import cached_property
 
 from paceline.models.layers.base import Forward, KvCache, Module, Scope, StateCache, Weight
 from paceline.models.layers.vocabulary import HEAD
+from paceline.models.layers.weights import Linear
 from paceline.models.loading.checkpoint import Naming
 from paceline.models.loading.formats import WeightFormat
 from paceline.models.loading.loader import Loader
@@ -58,8 +59,10 @@ class Network(Module):
         checkpoint.use_names(self.naming)
         checkpoint.pass_over(*(elsewhere := [f"{name}." for name in self._held_elsewhere()]))
         checkpoint.manifests.append(manifest := Manifest(loader, self.naming, elsewhere))
+        # A quantized matrix's layout can depend on its values, so those are read at once.
+        reads_late = checkpoint.reads_late and not loader.weight_format.kinds
         for weight in self.find(Weight):
-            manifest.load(weight, checkpoint)
+            manifest.load(weight, checkpoint, is_blank=reads_late and type(weight) is Linear)
         if self.shard.place.shard == 0:  # the others would repeat its warning
             checkpoint.finish()
 

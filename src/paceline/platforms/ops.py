@@ -8,6 +8,7 @@ with immutable arrays fits too. Activations are [rows, features] in the platform
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import is_dataclass
 from typing import Any, TypeAlias
 
@@ -19,6 +20,7 @@ from paceline.platforms.media_ops import MediaOps
 from paceline.platforms.mixture import Mixture, Routed
 from paceline.platforms.speculation_ops import SpeculationOps
 from paceline.platforms.split_ops import SplitOps
+from paceline.platforms.staging import FileReader
 from paceline.platforms.tensors import (
     Activation,
     AttentionLayer,
@@ -44,6 +46,12 @@ class MemoryOps(ABC):
 
     load_device: torch.device  # where tensors handed to `pack_*` should be
     has_torch_views = True  # whether `view_in_torch`, and so `run_in_torch`, can work
+    # Whether `warm_up` only queues compiles, so that the weights' values can be read meanwhile.
+    compiles_in_background = False
+
+    def reading_files(self) -> AbstractContextManager[FileReader | None]:
+        """A quicker way onto `load_device` than a copy from a mapped file, if there is one."""
+        return nullcontext()
 
     @property
     def cache_limit(self) -> float | None:

@@ -15,7 +15,7 @@ from paceline.console.loading_bar import loading_bar
 from paceline.console.units import format_bytes
 from paceline.exceptions import ConfigError, EngineDeadError
 from paceline.messages import AdapterSpec, EngineInfo, TokenMask
-from paceline.models.loading.checkpoint import open_checkpoint
+from paceline.models.loading.checkpoint import Checkpoint, open_checkpoint
 from paceline.models.towers.base import Tower
 from paceline.ops import Op, keep_columns, running_plainly
 from paceline.platforms.collectives import Ranks
@@ -89,13 +89,16 @@ class Worker:
             most_tokens = setup.limits.largest_step(setup.warm_up_sizes)
             self.ranks.attach(ops, most_tokens, config.size("hidden_size"))
         before = ops.memory_usage().used
-        with loading_bar("Loading the weights", checkpoint.share_read, shown=place.rank == 0):
-            loaded = recipe.load(ops, checkpoint, dtype, setup.limits, setup.graph_sizes)
-        self._weight_bytes = ops.memory_usage().used - before
-        setup.backend.require_fit([*loaded.model.attention_specs, *loaded.drafter_specs])
-        self._adapters = loaded.adapters
-        with loading_bar("Warming up", shown=place.rank == 0):
-            self._start_runner(ops, args, setup, loaded, dtype, tower)
+        checkpoint.reads_late = ops.compiles_in_background and not checkpoint.is_random
+        with ops.reading_files() as checkpoint.file_reader:
+            with loading_bar("Loading the weights", checkpoint.share_read, shown=place.rank == 0):
+                loaded = recipe.load(ops, checkpoint, dtype, setup.limits, setup.graph_sizes)
+            self._weight_bytes = ops.memory_usage().used - before
+            setup.backend.require_fit([*loaded.model.attention_specs, *loaded.drafter_specs])
+            self._adapters = loaded.adapters
+            label = "Loading and warming up" if checkpoint.reads_late else "Warming up"
+            with loading_bar(label, shown=place.rank == 0):
+                self._start_runner(ops, args, setup, loaded, dtype, tower, checkpoint)
 
     def _start_runner(
         self,
@@ -105,6 +108,7 @@ class Worker:
         loaded: LoadedModel,
         dtype: str,
         tower: Tower | str,
+        checkpoint: Checkpoint,
     ) -> None:
         """Compile the kernels, do the profile run, and give the cache the memory that is left."""
         limits, vocab_size = setup.limits, loaded.recipe.vocab_size
@@ -120,7 +124,8 @@ class Worker:
         factory = RunnerFactory(ops, loaded, limits, cache, media)
         for runner in factory.for_dummy_steps():  # the last takes the most memory
             steps = DummySteps(runner, limits, args, vocab_size)
-            ops.warm_up(partial(steps.run_every_size, setup.warm_up_sizes))
+            ops.warm_up(partial(_warm_up, steps, setup, checkpoint))
+        checkpoint.read_late()  # a platform's `warm_up` need not call what it is given
         size, fitted = cache.fit(steps.run_largest)
         self._runner = factory.for_serving(size, setup.graph_sizes)
         if isinstance(ops, FixedShapeOps):
@@ -217,6 +222,11 @@ class Worker:
         if self._runner is None:
             raise EngineDeadError("The engine has been shut down. Start a new one.")
         return self._runner
+
+
+def _warm_up(steps: DummySteps, setup: Setup, checkpoint: Checkpoint) -> None:
+    steps.run_every_size(setup.warm_up_sizes)
+    checkpoint.read_late()  # while the kernels that those steps need are compiling
 
 
 def _log_start(model: str, info: EngineInfo, place: Place, seconds: float) -> None:

@@ -17,6 +17,7 @@ from paceline.config import EngineArgs, ModelConfig
 from paceline.config.files import ModelFiles
 from paceline.exceptions import ModelLoadError
 from paceline.models.loading.weight_files import TensorEntry, list_tensors
+from paceline.platforms.staging import FileReader
 
 if TYPE_CHECKING:
     from paceline.models.loading.manifest import Manifest
@@ -53,11 +54,18 @@ class Checkpoint(ABC):
 
     dtype: str  # of most of the weights that are not quantized
     is_random = False
+    file_reader: FileReader | None = None  # the device's quicker way to read a file, if it has one
+    reads_late = False  # whether projections are left blank until `read_late`
 
     @cached_property
     def manifests(self) -> "list[Manifest]":
         """One for each network that has loaded from it, in that order."""
         return []
+
+    def read_late(self) -> None:
+        """Read the weights that were left blank, if any are."""
+        for manifest in self.manifests:
+            manifest.fill_blanks(self)
 
     def use_names(self, naming: Naming) -> None:  # noqa: B027
         """From now on, know each tensor by its declared name."""
@@ -145,7 +153,7 @@ class StoredCheckpoint(Checkpoint):
                 "Check that the config belongs to these weights."
             )
         self.ignore(name)
-        return entry.read(*window).to(device)
+        return entry.read_onto(device, window, self.file_reader)
 
     def ignore(self, name: str) -> None:
         if name in self._unread:

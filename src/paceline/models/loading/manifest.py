@@ -36,13 +36,27 @@ class Manifest:
         self.forms: dict[Loadable, Form] = {}
         self.ignored: set[str] = set()  # names that a checkpoint may have, and nothing reads
         self.elsewhere = list(elsewhere)  # prefixes of the names that other ranks read
+        self._blanks: list[Loadable] = []
         self._loader = replace(loader, checkpoint=TensorsAtHand({}))
 
-    def load(self, weight: Loadable, checkpoint: Checkpoint) -> None:
-        """Load a weight, and note what it reads."""
-        noting = _Noting(checkpoint, self)
+    def load(self, weight: Loadable, checkpoint: Checkpoint, is_blank: bool = False) -> None:
+        """Load a weight, and note what it reads.
+
+        A blank one is checked and laid out, so that kernels can be compiled for it, but holds NaN
+        until `fill_blanks`.
+        """
+        noting = _Noting(checkpoint, self, is_blank)
         self.reload(weight, noting)
         self.forms[weight] = noting.form
+        if is_blank:
+            self._blanks.append(weight)
+
+    def fill_blanks(self, checkpoint: Checkpoint) -> None:
+        blanks, self._blanks = self._blanks, []
+        if blanks:
+            checkpoint.use_names(self.naming)  # a drafter may have read it under others since
+        for weight in blanks:
+            self.reload(weight, checkpoint)
 
     def reload(self, weight: Loadable, checkpoint: Checkpoint) -> None:
         weight.load(replace(self._loader, checkpoint=checkpoint))
@@ -74,10 +88,10 @@ class TensorsAtHand(Checkpoint):
 
 
 class _Noting(Checkpoint):
-    def __init__(self, checkpoint: Checkpoint, manifest: Manifest) -> None:
+    def __init__(self, checkpoint: Checkpoint, manifest: Manifest, is_blank: bool) -> None:
         self.dtype, self.is_random = checkpoint.dtype, checkpoint.is_random
         self.form: Form = {}
-        self._checkpoint, self._manifest = checkpoint, manifest
+        self._checkpoint, self._manifest, self._is_blank = checkpoint, manifest, is_blank
 
     def __contains__(self, name: str) -> bool:
         return name in self._checkpoint
@@ -93,7 +107,11 @@ class _Noting(Checkpoint):
         types: Sequence[str] = FLOATS,
         window: Window = (),
     ) -> torch.Tensor:
-        tensor = self._checkpoint.read(name, shape, device, types, window)
+        if self._is_blank and types == FLOATS:
+            mapped = self._checkpoint.read(name, shape, torch.device("cpu"), types, window)
+            tensor = torch.full(mapped.shape, torch.nan, dtype=mapped.dtype, device=device)
+        else:
+            tensor = self._checkpoint.read(name, shape, device, types, window)
         self.form[name] = Expected(shape, types)
         return tensor
 

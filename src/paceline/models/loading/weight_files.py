@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from paceline.config.checkpoint_files import WEIGHT_FILES, find_weight_files
 from paceline.config.files import ModelFiles, refuse_lfs_pointer
 from paceline.exceptions import ModelLoadError
+from paceline.platforms.staging import FileReader
 
 _TYPE_NAMES = {
     torch.bfloat16: "BF16",
@@ -29,6 +30,7 @@ _TYPE_NAMES = {
     torch.int64: "I64",
 }
 _TYPES = {name: dtype for dtype, name in _TYPE_NAMES.items()}
+_FILE_FAULTS = SafetensorError, OSError, RuntimeError, EOFError, LookupError, ValueError
 
 
 class TensorEntry(NamedTuple):
@@ -36,6 +38,20 @@ class TensorEntry(NamedTuple):
     dtype: str  # as safetensors names it
     shape: tuple[int, ...]
     read: Callable[..., torch.Tensor]  # given a slice of each leading axis, it reads only those
+    offset: int | None = None  # of its first byte, if `read` maps it from the file as it lies there
+
+    def read_onto(
+        self, device: torch.device, window: tuple[slice, ...], reader: FileReader | None
+    ) -> torch.Tensor:
+        """`reader` takes the parts that lie in one run. For those, no mapped page is touched."""
+        part = self.read(*window)
+        if reader is None or reader.device != device or self.offset is None:
+            return part.to(device)
+        if not part.is_contiguous() or part.nbytes < reader.least_bytes:
+            return part.to(device)
+        offset = self.offset + int(part.storage_offset()) * part.itemsize
+        with _explained(self.path, (OSError, EOFError)):  # the device's errors are not the file's
+            return reader.read(self.path, offset, part.shape, part.dtype)
 
 
 def type_name(dtype: torch.dtype) -> str:
@@ -71,7 +87,8 @@ def _list_safetensors(path: Path) -> dict[str, TensorEntry]:
             raise ValueError(f"its header does not name the fields of {name}")
         dtype, shape = header[name]["dtype"], tuple(header[name]["shape"])
         span = slice(*(data_start + offset for offset in header[name]["data_offsets"]))
-        return TensorEntry(path, dtype, shape, partial(_map_tensor, path, span, dtype, shape))
+        read = partial(_map_tensor, path, span, dtype, shape)
+        return TensorEntry(path, dtype, shape, read, span.start)
 
     return {name: entry(name) for name in names}
 
@@ -101,7 +118,7 @@ def _part(tensor: torch.Tensor, *window: slice) -> torch.Tensor:
 
 
 @contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def _explained(path: Path, faults: tuple[type[Exception], ...] = _FILE_FAULTS) -> Iterator[None]:
     try:
         yield
     except PermissionError as error:
@@ -118,7 +135,7 @@ def _explained(path: Path) -> Iterator[None]:
             f"{path} is damaged, or holds more than tensors: a pickle that could run code is "
             "never loaded. Download it again, or convert the model to safetensors."
         ) from None
-    except (SafetensorError, OSError, RuntimeError, EOFError, LookupError, ValueError) as error:
+    except faults as error:
         refuse_lfs_pointer(path)
         reason = str(error).split(". ")[0]
         raise ModelLoadError(

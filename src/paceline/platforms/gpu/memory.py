@@ -4,6 +4,7 @@ import functools
 import gc
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, closing
 
 import numpy as np
 import torch
@@ -15,12 +16,14 @@ from paceline.platforms.mixture import Mixture
 from paceline.platforms.ops import Fetch, MemoryOps
 from paceline.platforms.overlay import overlaid
 from paceline.platforms.pieces import Graph
+from paceline.platforms.staging import FileReader
 from paceline.platforms.tensors import Activation, AttentionSpec, Tensor
 from paceline.platforms.weights import Weights
 from paceline.process.host import MemoryUsage
 
 # What a profile run does not see: graphs, kernels loaded later, and the allocator's rounding.
 _HEADROOM_BYTES = 512 * 2**20
+_STAGING_BYTES = 64 * 2**20  # a power of two, since PyTorch rounds pinned memory up to one
 _TORCH_TYPES = {np.int32: torch.int32, np.int64: torch.int64, np.float32: torch.float32}
 
 
@@ -92,6 +95,7 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 class CudaMemoryOps(GpuLayoutOps):
+    compiles_in_background = True
     _recorder: Recorder | None = None
 
     def __init__(self, dtype: torch.dtype, cache_dtype: torch.dtype) -> None:
@@ -104,6 +108,12 @@ class CudaMemoryOps(GpuLayoutOps):
         with torch.cuda.stream(self._capture_stream):  # cuBLAS cannot set up during a capture
             square = torch.ones(16, 16, dtype=dtype, device=self.load_device)
             torch.addmm(square[0], square @ square, square)
+
+    def reading_files(self) -> AbstractContextManager[FileReader]:
+        new_buffer = functools.partial(
+            torch.empty, _STAGING_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True
+        )
+        return closing(FileReader(self.load_device, new_buffer, torch.cuda.Event))
 
     def upload(self, values: np.ndarray) -> torch.Tensor:
         staged = torch.empty(values.shape, dtype=_TORCH_TYPES[values.dtype.type], pin_memory=True)
