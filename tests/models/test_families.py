@@ -97,6 +97,7 @@ LATENT = SMALL_EXPERTS | {
 LATENT_GROUPS = LATENT | {"n_group": 3, "topk_group": 2, "first_k_dense_replace": 1}
 SHARPENED_YARN = YARN | {"mscale": 0.7, "mscale_all_dim": 0.9, "rope_theta": 1000.0}
 DEEPSEEK_3 = LATENT_GROUPS | {"rope_parameters": SHARPENED_YARN}
+INDEXER = {"index_n_heads": 16, "index_head_dim": 16, "index_topk": 20}
 MISTRAL_4 = LATENT | {"rope_parameters": MINISTRAL_3["rope_parameters"]}
 
 # A name, which starts with the model_type, and the config's values.
@@ -225,6 +226,8 @@ CASES = {
     "deepseek_v2 with groups": LATENT_GROUPS
     | {"topk_method": "group_limited_greedy", "topk_group": 1, "routed_scaling_factor": 2.0},
     "deepseek_v3": DEEPSEEK_3 | {"attention_bias": True},
+    "deepseek_v32": DEEPSEEK_3 | INDEXER,
+    "glm_moe_dsa": LATENT | INDEXER | {"first_k_dense_replace": 1, "index_topk_pattern": "FS"},
     "kimi_k25": DEEPSEEK_3,
     "glm4_moe_lite": LATENT | {"rope_interleave": False},
     "mistral4": MISTRAL_4,
@@ -250,7 +253,10 @@ def test_no_family_is_left_out():
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("platform", PLATFORMS)
 def test_family(tmp_path, platform, case):
-    check_engine(write(tmp_path, case), platform, "long chunks", model_impl="paceline")
+    options = {"model_impl": "paceline"}
+    if "index_topk" in CASES[case]:  # rounding tips an indexer's near-ties
+        options["dtype"] = "float32"
+    check_engine(write(tmp_path, case), platform, "long chunks", **options)
 
 
 def as_transformers_4_wrote_it(config):

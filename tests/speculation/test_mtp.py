@@ -53,6 +53,13 @@ LAYOUTS = {
         {"layers.0.": "model.layers.2.", "norm.": "model.layers.2.shared_head.norm."},
         ("model.layers.2.enorm", "model.layers.2.hnorm", "model.layers.2.eh_proj"),
     ),
+    "deepseek_v32": Layout(
+        {},
+        {"num_hidden_layers": 1, "first_k_dense_replace": 0},
+        {"layers.0.": "model.layers.2.", "norm.": "model.layers.2.shared_head.norm."},
+        ("model.layers.2.enorm", "model.layers.2.hnorm", "model.layers.2.eh_proj"),
+        eps=1e-6,
+    ),
     "nemotron_h": Layout(
         {"num_nextn_predict_layers": 1},
         {"hybrid_override_pattern": "*E"},

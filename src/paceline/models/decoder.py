@@ -49,17 +49,19 @@ class Decoder(Network):
         logit_softcap: float | None = None,
         naming: Naming | None = None,
         mtp: Callable[[], MtpParts] | None = None,
+        stage_starts: Sequence[int] | None = None,
     ) -> None:
         """`blocks` are those of all stages. `norm` is the final one, by default Llama's.
 
-        `mtp` declares the MTP head, if the config lists one. Only speculation calls it.
+        `mtp` declares the MTP head, if the config lists one. Only speculation calls it. A pipeline
+        stage can begin at any block, or only at one of `stage_starts`, of which the first is 0.
         """
         super().__init__(at, naming or Naming())
         config, place = at.config, at.shard.place
         if not config.get("is_causal", True):
             raise config.bad_field("is_causal", False, "true: a decoder's attention is causal")
         self._blocks, self.declare_mtp = list(blocks), mtp
-        self._numbers = at.shard.layers(len(self._blocks))
+        self._numbers = at.shard.layers(len(self._blocks), stage_starts)
         self._last_block_mixes = any(map(self._blocks[-1].find, (KvCache, StateCache)))
         self._embedding_scale, self._logit_softcap = embedding_scale, logit_softcap
 

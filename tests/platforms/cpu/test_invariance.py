@@ -29,6 +29,7 @@ MODELS = {
     "experts by the bfloat16 dot": ("granitemoe", ROUNDED, EXPERTS),
     "experts with biases": ("gpt_oss", {}, CASES["gpt_oss"]),
     "grouped and shared experts": ("glm4_moe", {}, CASES["glm4_moe"]),
+    "latent attention": ("deepseek_v3", {}, CASES["deepseek_v3"]),
     "experts in int4": ("mixtral", {"quantization": "int4"}, EXPERTS),
 }
 

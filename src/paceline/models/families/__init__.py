@@ -46,6 +46,7 @@ class Family(NamedTuple):
 FAMILIES = {
     "deepseek_v2": Family("DeepseekV2ForCausalLM", deepseek.deepseek_v2),
     "deepseek_v3": Family("DeepseekV3ForCausalLM", deepseek.deepseek_v3),
+    "deepseek_v32": Family("DeepseekV32ForCausalLM", deepseek.deepseek_v32),
     "gemma2": Family("Gemma2ForCausalLM", gemma.gemma2),
     "gemma3": Family("Gemma3ForConditionalGeneration", gemma.gemma3_multimodal, Gemma3Tower),
     "gemma3_text": Family("Gemma3ForCausalLM", gemma.gemma3),
@@ -56,6 +57,7 @@ FAMILIES = {
     ),
     "gemma4_unified_text": Family("Gemma4UnifiedForCausalLM", gemma4.gemma4_unified),
     "glm4_moe": Family("Glm4MoeForCausalLM", glm.glm4_moe),
+    "glm_moe_dsa": Family("GlmMoeDsaForCausalLM", deepseek.glm_moe_dsa),
     "glm4_moe_lite": Family("Glm4MoeLiteForCausalLM", deepseek.glm4_moe_lite),
     "gpt2": Family("GPT2LMHeadModel", gpt2.gpt2),
     "gpt_oss": Family("GptOssForCausalLM", gpt_oss.gpt_oss),

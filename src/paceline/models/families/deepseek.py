@@ -1,8 +1,9 @@
-"""DeepSeek V2 and V3, and the families that took over their latent attention and their experts."""
+"""DeepSeek V2 to V3.2, and the families that took over their latent attention and experts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 from paceline.models.decoder import Decoder, MtpParts
 from paceline.models.families.multimodal import text_tower
@@ -18,6 +19,7 @@ from paceline.models.layers import (
 )
 from paceline.models.layers.experts import has_experts
 from paceline.models.layers.rotary import QueryScales
+from paceline.models.layers.sparse import LightningIndexer
 from paceline.models.loading.checkpoint import Naming
 
 _LATENT: dict[str, Any] = {"q_lora_rank": 1536, "kv_lora_rank": 512, "v_head_dim": 128}
@@ -26,6 +28,7 @@ _V3 = _LATENT | {"n_group": 8, "topk_group": 4, "num_experts_per_tok": 8}
 _V3 |= {"routed_scaling_factor": 2.5, "first_k_dense_replace": 3}
 _GLM = _V3 | {"qk_nope_head_dim": 192, "v_head_dim": 256, "n_group": 1, "topk_group": 1}
 _GLM |= {"rms_norm_eps": 1e-5}
+_INDEXER = {"index_topk": 2048, "index_head_dim": 128}
 _MISTRAL = _LATENT | {"q_lora_rank": 1024, "kv_lora_rank": 256, "qk_nope_head_dim": 64}
 _MISTRAL |= {"num_experts_per_tok": 4, "norm_topk_prob": True}
 _MISTRAL_ROPE = {"rope_type": "yarn", "factor": 128.0, "original_max_position_embeddings": 8192}
@@ -57,6 +60,30 @@ def deepseek_v3(model: Scope, naming: Naming | None = None) -> Decoder:
         return _block(at, _is_sparse(at), rotary=_pairing(at))
 
     return with_mtp_block(model, block, naming)
+
+
+def deepseek_v32(model: Scope) -> Decoder:
+    """V3, with an indexer in each block that chooses what its attention reads."""
+    model = model.with_defaults(**_V3, **_INDEXER, index_n_heads=64)
+    model.config.require(
+        scoring_func="sigmoid", rope_interleave=True, indexer_rope_interleave=False
+    )
+    return with_mtp_block(model, partial(_indexed_block, pairing="halves"))
+
+
+def glm_moe_dsa(model: Scope) -> Decoder:
+    """GLM-5. A block may have no indexer, and read what the last one chose."""
+    model = model.with_defaults(**_GLM | _INDEXER | {"q_lora_rank": 2048, "index_n_heads": 32})
+    model.config.require(scoring_func="sigmoid", rope_interleave=True, indexer_rope_interleave=True)
+    choosers, blocks = _blocks_with_indexers(model), dict[int, Block]()
+
+    def block(at: Scope) -> Block:
+        is_sharing = at.index < len(model.blocks()) and at.index not in choosers
+        shares = blocks[at.index - 1].find(LatentAttention)[0] if is_sharing else None
+        blocks[at.index] = _indexed_block(at, "interleaved", shares)
+        return blocks[at.index]
+
+    return with_mtp_block(model, block, stage_starts=choosers)
 
 
 def kimi_k25(model: Scope) -> Decoder:
@@ -112,7 +139,10 @@ def grouped_experts(at: Scope, norm: Norm, router: Router | None = None) -> Expe
 
 
 def with_mtp_block(
-    model: Scope, block: Callable[[Scope], Block], naming: Naming | None = None
+    model: Scope,
+    block: Callable[[Scope], Block],
+    naming: Naming | None = None,
+    stage_starts: Sequence[int] | None = None,
 ) -> Decoder:
     """For a checkpoint that keeps its MTP head as one more block, which always has experts."""
     count, naming = len(model.blocks()), naming or Naming()
@@ -125,21 +155,49 @@ def with_mtp_block(
 
     drafting = model.blocks_after(model.config.size("num_nextn_predict_layers", 1, least=0))
     naming = replace(naming, foreign=(*naming.foreign, *drafting))
-    return Decoder(model, map(block, model.blocks()), naming=naming, mtp=mtp if drafting else None)
+    blocks, head = map(block, model.blocks()), mtp if drafting else None
+    return Decoder(model, blocks, naming=naming, mtp=head, stage_starts=stage_starts)
 
 
 def _block(
     at: Scope,
     is_sparse: bool,
     experts: Callable[[Scope, Norm], Experts] = grouped_experts,
+    norm: Norm | None = None,
     **attention: Any,
 ) -> Block:
     at.config.require(moe_layer_freq=1)
     mlp = experts if is_sparse else Mlp
     return Block(
-        LatentAttention(at / "self_attn", Norm(at / "input_layernorm"), **attention),
+        LatentAttention(at / "self_attn", norm or Norm(at / "input_layernorm"), **attention),
         mlp(at / "mlp", Norm(at / "post_attention_layernorm")),
     )
+
+
+def _indexed_block(
+    at: Scope, pairing: Literal["interleaved", "halves"], shares: LatentAttention | None = None
+) -> Block:
+    """`pairing` is that of the indexer's rotation."""
+    norm, place = Norm(at / "input_layernorm"), at / "self_attn.indexer"
+    indexer = None if shares else LightningIndexer(place, norm, pairing)
+    return _block(at, has_experts(at, _is_sparse(at)), norm=norm, indexer=indexer, shares=shares)
+
+
+def _blocks_with_indexers(model: Scope) -> list[int]:
+    """A config lists the blocks' types, or gives them as letters, or as a period and an offset."""
+    config, count, field = model.config, len(model.blocks()), "indexer_types"
+    if config.get(field) is None:
+        field = "index_topk_pattern"
+    if (kinds := config.get(field)) is None:
+        period = max(config.size("index_topk_freq", 1, least=0), 1)
+        offset = config.size("index_skip_topk_offset", 2, least=0)
+        kinds = ["shared" if max(i - offset + 1, 0) % period else "full" for i in range(count)]
+    own, shared = ("F", "S") if isinstance(kinds, str) else ("full", "shared")
+    listed = list(kinds) if isinstance(kinds, str | list) else []
+    if len(listed) < count or listed[0] != own or any(x not in (own, shared) for x in listed):
+        expected = f"{count} of {own!r} and {shared!r}, starting with {own!r}"
+        raise config.bad_field(field, kinds, expected)
+    return [index for index in range(count) if listed[index] == own]
 
 
 def _is_sparse(at: Scope) -> bool:

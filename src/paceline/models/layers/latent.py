@@ -47,8 +47,8 @@ class LatentAttention(Layer):
         """The sizes and the biases come from the config. `eps` is for the latents' norms.
 
         `gate` names a module with a sigmoid gate for each head. With an `indexer`, a token reads
-        only the positions that it chooses. With `shares`, it reads those that the indexer of that
-        earlier layer chose.
+        only the positions that it chooses. With `shares`, it reads those that that layer reads,
+        which is the one before it.
         """
         config, num_heads = at.config, at.config.size("num_attention_heads")
         rank, rope_dim = (_even(config, name) for name in ("kv_lora_rank", "qk_rope_head_dim"))
@@ -91,7 +91,7 @@ class LatentAttention(Layer):
         sizes = num_heads, self._nope_dim, self._value_dim
         self.up = _UpProjections(at / "kv_b_proj", self.latent_norm, own, *sizes)
         self.rotary = RotaryTable(latent_rotary(config)) if rotary and rope_dim else None
-        self.query_scales, self.indexer, self._shares = query_scales, indexer, shares
+        self.query_scales, self.indexer = query_scales, indexer
         top_k = indexer.top_k if indexer else shares.cache.spec.num_chosen if shares else None
         scale = head_dim**-0.5 * (_sharpening(config) if rotary else 1)
         self.cache: KvCache = KvCache(latent_spec(len(own), rank, rope_dim, scale, top_k))

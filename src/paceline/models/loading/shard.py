@@ -1,6 +1,6 @@
 """Which layers, heads, columns and experts of a model one rank holds. Sizes need not divide."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -60,9 +60,16 @@ class Shard:
     expert_method: str = "auto"
     is_quantized: bool = False  # then a cut through a group would widen the matrix
 
-    def layers(self, count: int) -> range:
-        """Spare layers go to the stages before the last, and from there towards the first."""
+    def layers(self, count: int, starts: Sequence[int] | None = None) -> range:
+        """Spare layers go to the stages before the last, and from there towards the first.
+
+        With `starts`, the runs of layers that begin there are dealt out whole.
+        """
         stages = self.place.num_stages
+        if starts is not None and len(starts) < count:
+            _require("pipeline_parallel_size", stages, len(starts), "runs of layers that can part")
+            runs, bounds = self.layers(len(starts)), [*starts, count]
+            return range(bounds[runs.start], bounds[runs.stop])
         _require("pipeline_parallel_size", stages, count, "layers")
         size, spare = divmod(count, stages)
         sizes = [size + (stages - 1 - spare <= stage < stages - 1) for stage in range(stages)]

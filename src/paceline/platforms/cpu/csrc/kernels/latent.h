@@ -146,9 +146,9 @@ static void prepare_latent_job(const AttendLatents *a, LatentJob job, LatentScra
     if (a->query_scales) scale *= a->query_scales[job.position];
     memset(scratch.queries, 0, head_panels(a) * width * sizeof(Pair));
     for (int64_t head = 0; head < a->heads; head++) {
-        const float *end = a->queries + job.token * a->width + (head + 1) * (a->nope_dim + rope_dim);
+        const float *own = a->queries + job.token * a->width + head * (a->nope_dim + rope_dim);
         memcpy(query, a->absorbed + (job.token * a->heads + head) * rank, rank * sizeof(float));
-        memcpy(query + rank, end - rope_dim, rope_dim * sizeof(float));
+        memcpy(query + rank, own + a->nope_dim, rope_dim * sizeof(float));
         if (a->rotary) rotate(query + rank, a->rotary + job.position * rope_dim, rope_dim);
         float *lane = (float *)(scratch.queries + head / PANEL * width) + head % PANEL;
         for (int64_t d = 0; d < width; d++) lane[d * PANEL] = query[d] * scale;
