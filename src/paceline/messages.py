@@ -186,6 +186,10 @@ class MemoryNeed(Struct, frozen=True, tag=True, array_like=True):
     max_model_len: int
 
 
+# Of a stripe or a snapshot: to host memory and back, then to the store on disk and back.
+TRANSFER_KINDS = ("save", "load", "write", "read", "failed_write", "failed_read")
+
+
 class EngineStats(Struct, array_like=True):
     """The load after a step. From `num_preemptions` on, all but the last count up."""
 
@@ -200,6 +204,8 @@ class EngineStats(Struct, array_like=True):
     num_draft_tokens: int = 0
     num_accepted_tokens: int = 0
     accepted_by_position: list[int] = []  # empty without speculation
+    num_restored_tokens: int = 0  # brought back from host memory or the store, for prefix hits
+    transfers_by_kind: list[int] = []  # in the order of TRANSFER_KINDS; empty without offloading
     draft_length: int = 0  # the current one
 
     def __add__(self, other: "EngineStats") -> "EngineStats":
@@ -263,6 +269,9 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     kv_cache_bytes: int
     cache_groups: tuple[CacheGroup, ...] = (CacheGroup(),)
     num_state_blocks: int = 0  # for recurrent layers; their memory counts in `kv_cache_bytes`
+    # With offloading, the blocks in host memory: those of one block table, then any state blocks.
+    host_blocks: tuple[int, ...] = ()
+    has_store: bool = False
     num_adapter_slots: int = 0
     whole_prompts: bool = False  # a prompt is computed in one step, with nothing from the cache
     weight_bytes: int = 0  # the device memory that loading took

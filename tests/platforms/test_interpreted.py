@@ -12,6 +12,7 @@ from paceline.platforms.mixture import Routing
 from paceline.platforms.tensors import AttentionSpec
 from tests.platforms import test_speculation_ops as speculation
 from tests.support.attention_libraries import LIBRARIES, install
+from tests.support.blocks import gather_and_scatter
 from tests.support.kernels import HOPPER_ONLY, kernel_names
 from tests.support.rig import Rig
 
@@ -71,6 +72,9 @@ def test_every_portable_kernel_agrees_with_the_reference_in_the_interpreter(monk
 
     monkeypatch.setattr("paceline.platforms.gpu.latent_tiles.LEAST_EXPANDED", 4)
     latent.check_latent_steps(rig, latent.Sizes(1, 16, 16, 16, 16), 16)
+
+    source, target = gather_and_scatter(rig.ops._launcher)
+    assert source == target
 
     layer = AttentionSpec(2, 1, 16, 0.25)
     attention.check_steps(rig, layer, 16)

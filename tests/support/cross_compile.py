@@ -34,6 +34,7 @@ from paceline.platforms.split_ops import SplitNorm
 from paceline.platforms.tensors import AttentionLayer, AttentionSpec, BatchShape
 from paceline.worker.rows import RowWriter
 from tests.support import scan_sweep
+from tests.support.blocks import gather_and_scatter
 from tests.support.chips import CHIPS, WITHOUT_FP8, AbsentDriver
 from tests.support.interpreter import InterpretedFnuzOps, InterpretedOps
 
@@ -169,6 +170,7 @@ def main(folder, quantization=None, target="sm_90", all=False):
         narrowest = fp8_type(target) if has_fp8 else torch.bfloat16
         run_other_ops(ops, model.attention_specs[0], tables, narrowest)
         run_media_ops(ops)
+        gather_and_scatter(ops._launcher)
         plan_states(ops, *next(plan_states.cases()).tensors, tail=1)
         for shape in ("qwen3.5 with 32 heads", "nemotron with 64 heads", "lfm2"):
             scan_sweep.run_steps(ops, shape, scan_sweep.STEPS[1:])

@@ -322,8 +322,8 @@ class AsyncLLM:
     ) -> list[Any]:
         """As `LLM.collective_rpc`, replica by replica. Arguments and results are plain data."""
         name = portable_name(method)
-        call = wire.checked(wire.CallWorkers(name, timeout, list(args), dict(kwargs or {})))
-        return await self._replica_set.call_workers(call, read_only)
+        call = wire.CallWorkers(name, timeout, list(args), dict(kwargs or {}), bool(read_only))
+        return await self._replica_set.call_workers(wire.checked(call))
 
     async def add_lora(self, lora_request: LoRARequest) -> bool:
         """Read and check an adapter now. Until it is removed, its files are not looked at again."""

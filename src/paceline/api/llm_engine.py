@@ -161,7 +161,9 @@ class LLMEngine:
         with self._lock:
             engine = self._usable_engine()
             self._local.version.note_call(method, read_only)
-            return engine.collective_rpc(method, timeout, tuple(args), dict(kwargs or {}))
+            return engine.collective_rpc(
+                method, timeout, tuple(args), dict(kwargs or {}), read_only
+            )
 
     def shutdown(self) -> None:
         """Free the model and its cache. Dropping the last reference does the same."""

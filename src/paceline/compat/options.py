@@ -57,13 +57,14 @@ LACKING = (
         },
     ),
     Lacking(
-        "paceline keeps weights and cache on the device, and recomputes preempted requests",
+        "paceline keeps weights on the device, and offloads only its cache, with "
+        "kv_offloading_size and kv_store",
         {
+            "kv_offloading_backend": ("native",),
             "prefix_caching_hash_algo": HARMLESS,
             "disable_hybrid_kv_cache_manager": HARMLESS,
             "cpu_offload_gb": (0,),
             "kv_transfer_config": EMPTY,
-            "kv_offloading_size": (0,),
             "disable_sliding_window": OFF,
         },
     ),

@@ -273,6 +273,17 @@ class EngineArgs(metaclass=_TakesVllmOptions):
         None, "Tokens in a cache block. Default: the platform's."
     )
     enable_prefix_caching: bool = _option(True, "Reuse the cache across shared prompt prefixes.")
+    kv_offloading_size: Annotated[float, Meta(ge=0, le=2**20)] | None = _option(
+        None, "GiB of host memory for prefixes that the KV cache has no room for, over all ranks."
+    )
+    kv_store: str | None = _option(
+        None,
+        "A folder that keeps cached prefixes across restarts. Replicas can share it.",
+        option_types.absolute_path,
+    )
+    kv_store_size: Annotated[float, Meta(gt=0, le=2**30)] | None = _option(
+        None, "The most GiB in that folder. Default: 32."
+    )
 
     max_num_batched_tokens: Size | None = _option(None, "Most tokens in one step.")
     max_num_seqs: Count | None = _option(None, "Most sequences running at once.")
@@ -309,6 +320,10 @@ class EngineArgs(metaclass=_TakesVllmOptions):
         return graphs.combine(config, shortcuts, self.optimization_level, self.enforce_eager)
 
     @property
+    def offloads(self) -> bool:
+        return bool(self.kv_offloading_size or self.kv_store)
+
+    @property
     def speculates(self) -> bool:
         return bool(speculation.combine(self))
 
@@ -334,6 +349,13 @@ class EngineArgs(metaclass=_TakesVllmOptions):
             raise ConfigError("max_model_len must be at least 2: a prompt token and a new one.")
         if self.skip_tokenizer_init and self.chat_template is not None:
             raise ConfigError("chat_template needs a tokenizer. Leave out skip_tokenizer_init.")
+        if self.offloads and not self.enable_prefix_caching:
+            raise ConfigError(
+                "kv_offloading_size and kv_store extend the prefix cache. "
+                "Leave them out, or leave enable_prefix_caching on."
+            )
+        if self.kv_store_size is not None and self.kv_store is None:
+            raise ConfigError("kv_store_size needs kv_store, the folder that it limits.")
         if self.max_cpu_loras is not None and self.max_cpu_loras < self.max_loras:
             raise ConfigError(f"max_cpu_loras must be at least max_loras ({self.max_loras}).")
         if nested := self.structured_outputs.reasoning_parser:

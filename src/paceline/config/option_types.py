@@ -100,6 +100,11 @@ def optional_text(name: str, value: Any) -> Any:
     return None if value == "" else checks.convert(name, value, Text)
 
 
+def absolute_path(name: str, value: Any) -> str | None:
+    path = optional_text(name, value)
+    return None if path is None else os.path.abspath(os.path.expanduser(path))
+
+
 def texts(name: str, value: Any) -> list[str] | None:
     values = value if isinstance(value, list | tuple) else [value]
     return [checks.convert(name, item, Text) for item in values] or None

@@ -10,7 +10,7 @@ from paceline.distributed.local_worker import start_worker
 from paceline.messages import AdapterSpec, EngineInfo, TokenMask
 from paceline.process.payloads import can_encode_options
 from paceline.worker import rpc
-from paceline.worker.protocol import PendingResult, StepPlan
+from paceline.worker.protocol import Outcomes, PendingResult, StepPlan, Transfers
 
 
 class Executor(Protocol):
@@ -26,6 +26,12 @@ class Executor(Protocol):
 
         `masks` are by index in the plan's rows.
         """
+
+    def start_transfers(self, transfers: Transfers) -> None:
+        """For those that no plan carries. The last forward pass has had its draw launched."""
+
+    def take_outcomes(self) -> Outcomes:
+        """The jobs that every rank has ended since the last call. It does not wait."""
 
     def load_adapter(self, slot: int | None, adapter: AdapterSpec) -> None:
         """Read an adapter, and put it in `slot`, if any, for the steps not yet launched.

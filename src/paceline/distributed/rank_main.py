@@ -96,6 +96,10 @@ class Rank:
             pending, self._pending = self._pending, None
             assert pending is not None
             self._channel.send(wire.Stepped(pending()))
+        elif isinstance(command, wire.Transfer):
+            worker.start_transfers(command.transfers)
+        elif isinstance(command, wire.Poll):
+            self._channel.send(wire.Polled(worker.take_outcomes()))
         elif isinstance(command, wire.LoadAdapter):
             self._answer(command, partial(worker.load_adapter, command.slot, command.adapter))
         else:

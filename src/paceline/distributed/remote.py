@@ -20,7 +20,7 @@ from paceline.exceptions import EngineDeadError, ValidationError
 from paceline.messages import AdapterSpec, EngineInfo, TokenMask
 from paceline.process.payloads import encode_options
 from paceline.worker import rpc
-from paceline.worker.protocol import PendingResult, StepPlan, StepResult
+from paceline.worker.protocol import Outcomes, PendingResult, StepPlan, StepResult, Transfers
 
 
 class RemoteExecutor:
@@ -42,6 +42,8 @@ class RemoteExecutor:
         self._unsampled: deque[MicroBatch] = deque()  # only the first is at the last stage
         self._unread: deque[MicroBatch] = deque()
         self._owes_read = False
+        self._num_polled = 0  # ranks that have yet to answer the last poll
+        self._outcomes: dict[int, list[list[bool]]] = {}  # by job, from each rank that has ended it
         self._answers: dict[int, wire.Answer | wire.Ready] = {}  # by rank
         self._query_id = next(self._query_ids)
         self._supervisor = supervisor = Supervisor(
@@ -80,6 +82,21 @@ class RemoteExecutor:
                 batch.take_masks(masks or {})
             self._advance()
         return partial(self._read, batches)
+
+    def start_transfers(self, transfers: Transfers) -> None:
+        self._read([*self._unsampled, *self._unlaunched][-1:])  # those have yet to be sent
+        with self._noting_interrupts():
+            self._supervisor.send(self._supervisor.ranks, wire.Transfer(transfers))
+
+    def take_outcomes(self) -> Outcomes:
+        ranks, outcomes = self._supervisor.ranks, self._outcomes
+        with self._noting_interrupts():
+            self._supervisor.pump(0)
+            if not self._num_polled:
+                self._num_polled = len(ranks)
+                self._supervisor.send(ranks, wire.Poll())
+        ended = [job for job, results in outcomes.items() if len(results) == len(ranks)]
+        return {job: [*map(all, zip(*outcomes.pop(job), strict=True))] for job in ended}
 
     def load_adapter(self, slot: int | None, adapter: AdapterSpec) -> None:
         self._ask(partial(wire.LoadAdapter, slot=slot, adapter=adapter), is_step=slot is not None)
@@ -185,6 +202,10 @@ class RemoteExecutor:
         if isinstance(event, wire.Stepped):
             self._unread.popleft().result = event.result
             self._advance()
+        elif isinstance(event, wire.Polled):
+            self._num_polled -= 1
+            for job, results in event.outcomes.items():
+                self._outcomes.setdefault(job, []).append(results)
         elif isinstance(event, wire.Ready) or (
             isinstance(event, wire.Answer) and event.query_id == self._query_id
         ):

@@ -10,7 +10,7 @@ from paceline.messages import AdapterSpec, EngineInfo, TokenMask
 from paceline.process.payloads import Answer as Answer
 from paceline.process.payloads import Failed as Failed
 from paceline.process.repeats import Repeats, restore_repeats, strip_repeats
-from paceline.worker.protocol import Feedback, StepPlan, StepResult
+from paceline.worker.protocol import Feedback, Outcomes, StepPlan, StepResult, Transfers
 
 
 class _Message(Struct, tag=True, array_like=True):
@@ -48,6 +48,14 @@ class Read(_Message):
     """Wait for the last draw, and send its result. One rank of the last stage is asked."""
 
 
+class Transfer(_Message):
+    transfers: Transfers
+
+
+class Poll(_Message):
+    """Send the outcomes of the transfers that have ended, even if there are none."""
+
+
 class LoadAdapter(_Message):
     query_id: int
     slot: int | None
@@ -61,7 +69,7 @@ class Call(_Message):
     kwargs: dict[str, Any]
 
 
-Command = Start | Forward | Sample | Read | LoadAdapter | Call
+Command = Start | Forward | Sample | Read | Transfer | Poll | LoadAdapter | Call
 
 
 class Ready(_Message):
@@ -73,7 +81,11 @@ class Stepped(_Message):
     result: StepResult
 
 
-Event = Ready | Stepped | Answer | Failed
+class Polled(_Message):
+    outcomes: Outcomes
+
+
+Event = Ready | Stepped | Polled | Answer | Failed
 
 
 class Pong(_Message):

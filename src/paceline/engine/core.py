@@ -1,20 +1,26 @@
 """The step loop: schedule, run, record."""
 
+import os
+import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 from paceline.config import EngineArgs
 from paceline.config.drafter import read_speculation
 from paceline.distributed import create_executor
+from paceline.engine.cache.offload import Offload
 from paceline.engine.masks import Masks
 from paceline.engine.scheduler import Scheduler, Step
-from paceline.exceptions import ModelLoadError
+from paceline.exceptions import EngineDeadError, ModelLoadError
 from paceline.grammar.service import GrammarService
 from paceline.messages import AdapterSpec, EngineInfo, EngineRequest, EngineStats, RequestUpdate
 from paceline.process.heap import trim_heap
 from paceline.worker.protocol import PendingResult
 
 _IDLE_WAIT_S = 0.005  # for a grammar process, when nothing else can run
+_TRANSFER_WAIT_S = 0.0005  # likewise, for a transfer that a request may be waiting for
+_LAST_SAVES_S = 1.5  # at shutdown, of a child's few seconds of grace
 
 
 class Engine:
@@ -27,12 +33,15 @@ class Engine:
         finally:
             trim_heap()
         self.info: EngineInfo = self._executor.info
+        self._offload = Offload(self.info) if self.info.host_blocks else None
+        self._settled_in: int | None = None  # the process, unless a step was left half done
         self._scheduler = Scheduler(
             self.info,
             prefix_caching=args.enable_prefix_caching,
             by_priority=args.scheduling_policy == "priority",
             fill_slot=self._executor.load_adapter,
             speculation=speculation,
+            offload=self._offload,
         )
         self.grammars = GrammarService(args)
         self._masks = Masks(self.grammars, self._scheduler)
@@ -56,7 +65,8 @@ class Engine:
 
     def has_work(self) -> bool:
         is_stepping = self._in_flight is not None or self._scheduler.has_requests()
-        return is_stepping or bool(self.grammars.compiling)
+        is_offloading = self._offload is not None and self._offload.is_busy
+        return is_stepping or bool(self.grammars.compiling) or is_offloading
 
     def step(self) -> list[RequestUpdate]:
         """Launch one step and return the updates of the one before, which may be none.
@@ -68,8 +78,13 @@ class Engine:
         uses_grammars = bool(self._masks.cursors or self.grammars.compiling)
         if uses_grammars:
             self._masks.refresh()
+        if (offload := self._offload) is not None:
+            self._settled_in = None
+            offload.begin_step(self._executor.take_outcomes() if offload.has_jobs else {})
         step = self._scheduler.schedule()
         if step is not None:
+            if offload is not None:
+                step.plan.transfers = offload.take_transfers(before_step=True)
             self._executor.forward(step.plan)
         elif uses_grammars and self._in_flight is None:
             self.grammars.pump(_IDLE_WAIT_S)
@@ -81,7 +96,35 @@ class Engine:
             updates.append(self._scheduler.failures.pop())
         masks = self._masks.collect(step, updates) if step and step.constrained else None
         self._in_flight = None if step is None else (step, self._executor.sample(masks))
+        if offload is not None:
+            # Once the last request has ended, a script may take no further step.
+            if step is None or not self._scheduler.has_requests():
+                self._transfer(offload, may_wait=step is None and not updates)
+            self._settled_in = os.getpid()
         return updates
+
+    def finish_transfers(self, limit_s: float) -> None:
+        """Go on saving what has been computed, until all of it is saved or the time is up."""
+        offload, deadline = self._offload, time.monotonic() + limit_s
+        if offload is None or self._settled_in != os.getpid():
+            return
+        self._settled_in = None
+        while offload.is_busy and time.monotonic() < deadline:
+            offload.begin_step(self._executor.take_outcomes())
+            self._transfer(offload, may_wait=True)
+        self._settled_in = os.getpid()
+
+    def note_weights_changed(self) -> None:
+        """The store's keys name the model's files, which these weights no longer equal."""
+        if self._offload is not None:
+            self._offload.leave_store()
+
+    def _transfer(self, offload: Offload, may_wait: bool) -> None:
+        """Start the transfers that have no step to go with."""
+        if (transfers := offload.take_transfers(before_step=False)) is not None:
+            self._executor.start_transfers(transfers)
+        elif may_wait and offload.has_jobs:
+            time.sleep(_TRANSFER_WAIT_S if self._scheduler.has_requests() else _IDLE_WAIT_S)
 
     def recover(self) -> None:
         """After an interrupted step, drop every request and the prefix cache."""
@@ -92,10 +135,16 @@ class Engine:
         self._executor.clear()
 
     def stats(self) -> EngineStats:
-        return self._scheduler.stats()
+        stats = self._scheduler.stats()
+        if self._offload is not None:
+            stats.num_restored_tokens = self._offload.num_restored_tokens
+            stats.transfers_by_kind = [*self._offload.counts.values()]
+        return stats
 
     def reset_prefix_cache(self) -> bool:
-        """Forget cached prefixes. Returns False, and does nothing, while requests are running."""
+        """Forget cached prefixes, but for the store's. Returns False while requests are running."""
+        if not self._scheduler.has_requests():
+            self.finish_transfers(_LAST_SAVES_S)
         return self._scheduler.reset_prefix_cache()
 
     def check_health(self) -> None:
@@ -108,13 +157,19 @@ class Engine:
         timeout: float | None,
         args: tuple[Any, ...],
         kwargs: dict[str, Any] | None,
+        read_only: bool = False,
     ) -> list[Any]:
+        if not read_only and method != "report":
+            self.note_weights_changed()
         return self._executor.collective_rpc(method, timeout, args, kwargs)
 
     def shutdown(self) -> None:
         self._in_flight = None
         try:
             self.grammars.close()
+            with suppress(EngineDeadError):
+                self.finish_transfers(_LAST_SAVES_S if self.info.has_store else 0)
         finally:
+            self._settled_in = None
             self._executor.shutdown()
             trim_heap()

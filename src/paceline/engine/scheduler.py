@@ -19,6 +19,7 @@ import time
 from bisect import bisect_left, insort
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from operator import attrgetter
 from typing import Literal
 
@@ -27,6 +28,7 @@ from msgspec.structs import replace
 from paceline.config.drafter import Speculation
 from paceline.engine.adapter_slots import AdapterSlots
 from paceline.engine.cache.manager import CacheManager, Prefix
+from paceline.engine.cache.offload import Offload
 from paceline.engine.drafts import Drafts
 from paceline.engine.encoders import Encoders
 from paceline.engine.excerpts import Excerpts
@@ -94,11 +96,12 @@ class Scheduler:
         by_priority: bool,
         fill_slot: Callable[[int, AdapterSpec], None] = lambda *_: None,
         speculation: Speculation | None = None,
+        offload: Offload | None = None,
     ) -> None:
         self._fill_slot = fill_slot
+        self._new_cache = partial(CacheManager, info, prefix_caching, offload)
         self._info = info
         self._block_size = info.block_size
-        self._prefix_caching = prefix_caching
         self._by_priority = by_priority
         self._arrivals = itertools.count()
         self._counters = EngineStats()
@@ -146,7 +149,7 @@ class Scheduler:
         return True
 
     def _forget_finished(self) -> None:
-        self._cache = CacheManager(self._info, self._prefix_caching)
+        self._cache = self._new_cache()
         media = self._info.media
         self._encoders = media and Encoders(media, self._info.max_num_batched_tokens)
         if self._excerpts:
@@ -353,6 +356,8 @@ class Scheduler:
             return "passed" if now.num_passed < _MAX_PASSED else "blocked"
         if not self._make_room(now, sequence, prefix):
             return "blocked"
+        if self._cache.fetch(sequence, prefix):  # its room is kept for it meanwhile
+            return "passed"
         if (adapter := sequence.request.adapter) is not None:
             try:
                 sequence.adapter_slot = self._slots.place(adapter)

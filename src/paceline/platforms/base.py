@@ -29,6 +29,7 @@ class Feature(Enum):
     PIPELINE_PARALLEL = "pipeline parallelism"
     EXPERT_PARALLEL = "expert parallelism"
     DETERMINISTIC = "deterministic results"
+    OFFLOADING = "offloading the KV cache (kv_offloading_size and kv_store)"
     MEDIA = "encoders of media"
     TWO_WAY_SPANS = "attention both ways inside an image"
 

@@ -10,11 +10,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import is_dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 
+from paceline.platforms.copier import Copier, HostCopier, Span, distinct
 from paceline.platforms.latent_ops import LatentOps
 from paceline.platforms.media_ops import MediaOps
 from paceline.platforms.mixture import Mixture, Routed
@@ -124,6 +126,23 @@ class MemoryOps(ABC):
         Only platforms with `has_overlaid_caches` are asked.
         """
         raise NotImplementedError(f"{type(self).__name__} has no overlaid caches")
+
+    def block_spans(self, memory: Any, num_blocks: int) -> list[Span]:
+        """The allocations behind some caches or tables, which all have `num_blocks` blocks.
+
+        Only platforms with `Feature.OFFLOADING` are asked, for this and for the next.
+        """
+        if isinstance(memory, torch.Tensor):
+            storage = memory.untyped_storage()
+            return [Span(storage.data_ptr(), storage.nbytes() // num_blocks)]
+        if is_dataclass(memory):
+            memory = [*vars(memory).values()]
+        parts = memory if isinstance(memory, list | tuple) else ()
+        return distinct([span for part in parts for span in self.block_spans(part, num_blocks)])
+
+    def new_copier(self, block_bytes: Sequence[int]) -> Copier:
+        """For pools whose blocks have these sizes."""
+        return HostCopier(partial(self.fetch, self.zeros((1,), np.int32)))
 
     @abstractmethod
     def zeros(self, shape: tuple[int, ...], dtype: type[np.int32] | type[np.float32]) -> Tensor:

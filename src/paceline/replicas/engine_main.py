@@ -73,7 +73,7 @@ class _Session:
         else:
             arguments = query.method, query.timeout, tuple(query.args), query.kwargs
             try:
-                send(wire.Answer(query_id, engine.collective_rpc(*arguments)))
+                send(wire.Answer(query_id, engine.collective_rpc(*arguments, query.read_only)))
             except EngineDeadError:
                 raise
             except Exception as error:

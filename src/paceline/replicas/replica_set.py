@@ -119,13 +119,13 @@ class ReplicaSet:
         self.require_awake()
         return await asyncio.gather(*(r.ask(query) for r in self._remaining()))
 
-    async def call_workers(self, call: wire.CallWorkers, read_only: bool) -> list[Any]:
+    async def call_workers(self, call: wire.CallWorkers) -> list[Any]:
         self.require_awake()
-        self.version.note_call(call.method, read_only)
+        self.version.note_call(call.method, call.read_only)
         try:
             return [result for results in await self.ask_all(call) for result in results]
         finally:  # again, since a request that came meanwhile may have run before the call
-            self.version.note_call(call.method, read_only)
+            self.version.note_call(call.method, call.read_only)
 
     async def reset_prefix_cache(self) -> bool:
         self.connect()

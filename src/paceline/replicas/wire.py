@@ -76,6 +76,7 @@ class CallWorkers(_Message):
     timeout: float | None
     args: list[Any]
     kwargs: dict[str, Any]
+    read_only: bool = False
 
 
 def checked(call: CallWorkers) -> CallWorkers:

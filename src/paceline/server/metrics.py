@@ -12,7 +12,7 @@ from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
 
 from paceline.api.async_llm import AsyncLLM
-from paceline.messages import EngineInfo, EngineStats
+from paceline.messages import TRANSFER_KINDS, EngineInfo, EngineStats
 from paceline.replicas.replica import ReplicaStatus
 from paceline.requests.observer import SequenceReport, StepReport
 from paceline.server.models import ServedModels, State
@@ -151,6 +151,7 @@ class _ReplicaMetrics:
         self._add_gauges(series, status.info, engine.args.enable_prefix_caching)
         self._add_counters(series)
         self._drafts = _DraftMetrics(series) if engine.args.speculates else None
+        self._offload = _OffloadMetrics(series) if engine.args.offloads else None
         self._add_histograms(series, longest)
 
     def _add_gauges(self, series: _Series, info: EngineInfo, prefix_caching: bool) -> None:
@@ -215,6 +216,8 @@ class _ReplicaMetrics:
         self._cache_hits.inc(stats.prefix_cache_hits - last.prefix_cache_hits)
         if self._drafts is not None:
             self._drafts.on_step(stats, last)
+        if self._offload is not None:
+            self._offload.on_step(stats, last)
         self._prompt_tokens.inc(report.num_prompt_tokens)
         self._generation_tokens.inc(report.num_generated_tokens)
         if stats.num_step_tokens:
@@ -248,6 +251,22 @@ class _ReplicaMetrics:
         self._last_restarts = status.num_restarts
         for level, gauge in enumerate(self._sleep_states):
             gauge.set(level == sleep_level)
+
+
+class _OffloadMetrics:
+    def __init__(self, series: _Series) -> None:
+        self._restored = series.counter(
+            "external_prefix_cache_hits", "Tokens restored from host memory or the store."
+        )
+        self._transfers = series.counters(
+            "kv_offload_transfers", "Blocks and state snapshots moved.", "kind", TRANSFER_KINDS
+        )
+
+    def on_step(self, stats: EngineStats, last: EngineStats) -> None:
+        self._restored.inc(stats.num_restored_tokens - last.num_restored_tokens)
+        counts = zip_longest(stats.transfers_by_kind, last.transfers_by_kind, fillvalue=0)
+        for counter, (count, earlier) in zip(self._transfers.values(), counts, strict=False):
+            counter.inc(count - earlier)
 
 
 class _DraftMetrics:

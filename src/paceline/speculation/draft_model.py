@@ -51,6 +51,8 @@ class DraftModelProposer(ChainProposer):
     def begin_step(self, plan: "StepPlan") -> None:
         super().begin_step(plan)
         size = self._tables.block_size
+        if plan.transfers is not None:  # these may have been saved before it had caught up
+            self._filled.difference_update(plan.transfers.arrived)
         new_rows = {new.row: new for new in plan.new_rows}
         for row, new in new_rows.items():  # a row that only draws again keeps its progress
             self._behind[row] = min(self._behind[row], new.num_computed)

@@ -148,6 +148,11 @@ class RunnerFactory:
         ops, rows, recipe = self._ops, self._rows, self._loaded.recipe
         caches = self._layout.allocate(size.num_blocks, rows.tables.block_size)
         states = self._states.allocate(size.num_state_blocks, rows.num_rows)
+        # Of the last runner, which is the one that serves: each pool's tensors and blocks.
+        self.pools: list[tuple[Any, int]] = [
+            (caches, size.num_blocks * self._layout.num_tables),
+            (states and (states.layers, states.committed), size.num_state_blocks),
+        ]
         num_layers = len(model.attention_specs)  # the drafter's come after these
         output: Output
         if recipe.samples:

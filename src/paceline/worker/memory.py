@@ -26,6 +26,7 @@ _MOST_PADDING = 1 / 8  # of the cache, that bundles may leave unused so that win
 # With prefix caching, state blocks beyond the running sequences' own hold snapshots.
 _STATES_PER_SEQ = 4  # if memory allows; but a third of them are for snapshots in any case
 _SNAPSHOT_ROOM = 256
+_POSITION_BYTES = 4  # a state block's entry in `StateMemory.committed`
 
 
 @dataclass(frozen=True)
@@ -121,6 +122,14 @@ class CachePlanner:
     def bytes_of(self, size: CacheSize) -> int:
         kv_bytes = size.num_blocks * self._limits.block_size * self.layout.token_bytes
         return kv_bytes + size.num_state_blocks * self.states.block_bytes
+
+    @property
+    def pool_block_bytes(self) -> list[int]:
+        """What a block of one table takes here, and then a state block, if any rank has those."""
+        layout, states = self.layout, self.states.block_bytes
+        kv_bytes = self._limits.block_size * layout.token_bytes // layout.num_tables
+        sizes = [kv_bytes if layout.largest_token_bytes else 0, states and states + _POSITION_BYTES]
+        return sizes[: 1 + bool(self._num_recurrent)]
 
     @property
     def _snapshots(self) -> bool:

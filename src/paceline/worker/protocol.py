@@ -1,13 +1,14 @@
 """What the engine asks of a worker each step, and what it gets back."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from msgspec import Struct
 
 from paceline.messages import Media, PoolingSpec, SamplingSpec, TokenScores
 
 NO_ADAPTER = -1
+KV_POOL, STATE_POOL = 0, 1  # the pools of blocks that can be offloaded
 
 
 class NewRow(Struct):
@@ -58,6 +59,47 @@ class HeldMedia(Struct, array_like=True, gc=False):
     pages: tuple[int, ...]
 
 
+class Blocks(NamedTuple):
+    """Blocks of one pool, and their places in host memory."""
+
+    pool: int
+    on_device: list[int]
+    on_host: list[int]
+
+
+class Entry(NamedTuple):
+    """A stripe or a snapshot, as the store on disk knows it."""
+
+    pool: int
+    key: bytes
+    on_host: tuple[int, ...] = ()  # the blocks that it is read into, or written from
+    is_vital: bool = False  # if the store lacks it, the entries after it are of no use
+
+
+# To find is to touch, for a request that waits. Both tell which entries exist.
+StoreVerb: TypeAlias = Literal["find", "touch", "read", "write"]
+
+
+class StoreJob(NamedTuple):
+    verb: StoreVerb
+    entries: list[Entry]
+
+
+class Transfers(Struct):
+    """They begin after all earlier steps and saves, in the order of these fields."""
+
+    number: int  # counts up. At 0 the cache is new, and all earlier transfers must end first.
+    saves: list[Blocks] = []  # to host memory
+    loads: dict[int, list[Blocks]] = {}  # from there. This and the next are by a job's id.
+    store_jobs: dict[int, StoreJob] = {}
+    awaited: int = -1  # the number of the last saves that read blocks which later steps write
+    arrived: list[int] = []  # blocks of the KV cache that loads have filled since the last step
+
+
+# The jobs that have ended, by id. For each entry of a store's job, whether it succeeded.
+Outcomes: TypeAlias = dict[int, list[bool]]
+
+
 class StepPlan(Struct):
     """Only changes are sent, so a plan does not grow with its sequences' contexts."""
 
@@ -73,6 +115,7 @@ class StepPlan(Struct):
     excerpts: dict[int, list[int]] = {}
     encode: list[Encode] = []
     held_media: list[HeldMedia] = []
+    transfers: Transfers | None = None  # to start before the forward pass
 
     @property
     def is_uniform(self) -> bool:

@@ -106,6 +106,7 @@ def _features_of_options(args: EngineArgs) -> dict[Feature, bool]:
         Feature.LORA: args.enable_lora,
         Feature.LOGITS_PROCESSORS: bool(args.logits_processors),
         Feature.DETERMINISTIC: args.deterministic,
+        Feature.OFFLOADING: args.offloads,
         Feature.TENSOR_PARALLEL: args.tensor_parallel_size > 1,
         Feature.PIPELINE_PARALLEL: args.pipeline_parallel_size > 1,
         Feature.EXPERT_PARALLEL: args.enable_expert_parallel and args.tensor_parallel_size > 1,

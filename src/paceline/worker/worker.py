@@ -30,8 +30,11 @@ from paceline.worker.footprint import Footprint
 from paceline.worker.graphs import drop_graphs
 from paceline.worker.media import TowerFeed, attach_tower
 from paceline.worker.memory import CachePlanner
+from paceline.worker.offload.identity import Identity
+from paceline.worker.offload.store import check_folder
+from paceline.worker.offload.tiers import Tiers
 from paceline.worker.outputs import SentOutput
-from paceline.worker.protocol import Feedback, PendingResult, StepPlan
+from paceline.worker.protocol import Feedback, Outcomes, PendingResult, StepPlan, Transfers
 from paceline.worker.runner import Runner
 from paceline.worker.setup import Setup, resolve_setup
 
@@ -52,6 +55,8 @@ class Worker:
         self._runner: Runner | None = None
         self._adapters: Adapters | None = None
         self._footprint: Footprint | None = None
+        self._tiers: Tiers | None = None
+        self._identity: Identity | None = None  # only with a store
         try:
             self._start(args)
         except BaseException as error:
@@ -61,6 +66,8 @@ class Worker:
                 raise ConfigError(self._footprint.explain(error)) from None
             raise
         _log_start(args.model, self.info, place, time.monotonic() - started)
+        if self._tiers is not None:
+            logger.info("The cache is offloaded to %s.", self._tiers.describe())
 
     def _start(self, args: EngineArgs) -> None:
         # Everything that can be refused is refused before the weights are fetched.
@@ -73,8 +80,12 @@ class Worker:
         platform = placement.open_platform(args, place)
         args = placement.share_machine(args, platform, place)
         setup = resolve_setup(args, config, found, pooling, platform)
+        if args.kv_store is not None:
+            check_folder(args.kv_store)
         if place.num_ranks > 1:
             self.ranks = placement.join_ranks(args, setup, place)
+        if args.kv_store is not None and not setup.limits.whole_prompts:
+            self._identity = Identity(args, config)
         checkpoint = open_checkpoint(config, args)
         dtype = setup.resolve_dtype(args, config, checkpoint.dtype, pooling)
         tower = attach_tower(args, config, None if pooling else found.network, setup, checkpoint)
@@ -121,6 +132,8 @@ class Worker:
         else:
             most_tokens = limits.largest_step(setup.warm_up_sizes)
             media = TowerFeed(ops, loaded.model, tower, limits, most_tokens)
+        if args.offloads and not limits.whole_prompts:  # or else there are no prefixes to keep
+            self._tiers = Tiers(args, ops, cache, self.ranks)
         factory = RunnerFactory(ops, loaded, limits, cache, media)
         for runner in factory.for_dummy_steps():  # the last takes the most memory
             steps = DummySteps(runner, limits, args, vocab_size)
@@ -143,6 +156,8 @@ class Worker:
             kv_cache_bytes=cache.bytes_of(size),
             cache_groups=cache.groups,
             num_state_blocks=size.num_state_blocks,
+            host_blocks=self._tiers.host_blocks if self._tiers else (),
+            has_store=self._identity is not None,
             num_adapter_slots=args.max_loras if args.enable_lora else 0,
             whole_prompts=limits.whole_prompts,
             weight_bytes=self._weight_bytes,
@@ -152,9 +167,15 @@ class Worker:
             media=media and media.limits(size.num_blocks, fitted, cache.groups),
             why_no_media=why_no_media,
         )
+        if self._tiers is not None:
+            layout = self._tiers.attach(factory.pools)
+            if self._identity is not None:
+                self._tiers.open_store(self._identity.digest(self.info, self.place, layout))
 
     def forward(self, plan: StepPlan) -> None:
         runner = self._open_runner()
+        if plan.transfers is not None:
+            self.start_transfers(plan.transfers)
         if self.ranks is not None and self.place.stage > 0:
             self.ranks.receive(sum(plan.counts))
         runner.forward(plan)
@@ -165,6 +186,12 @@ class Worker:
 
     def sample(self, masks: dict[int, TokenMask] | None = None) -> PendingResult:
         return self._open_runner().sample(masks)
+
+    def start_transfers(self, transfers: Transfers) -> None:
+        self._open_tiers().start(transfers)
+
+    def take_outcomes(self) -> Outcomes:
+        return self._open_tiers().take_outcomes()
 
     def load_adapter(self, slot: int | None, adapter: AdapterSpec) -> None:
         assert self._adapters is not None
@@ -205,9 +232,13 @@ class Worker:
                 ranks.close()
 
     def _release_device(self) -> None:
-        ops, self._ops = self._ops, None
+        ops, tiers, self._ops, self._tiers = self._ops, self._tiers, None, None
+        if self._identity is not None:
+            self._identity.cancel()
         if ops is not None:
             try:
+                if tiers is not None:
+                    tiers.close()
                 ops.synchronize()
             finally:
                 drop_graphs(ops)
@@ -217,6 +248,11 @@ class Worker:
     def _send_on(self, hidden: Tensor, count: int) -> None:
         assert self.ranks is not None
         self.ranks.send_on(hidden, count)
+
+    def _open_tiers(self) -> Tiers:
+        self._open_runner()
+        assert self._tiers is not None
+        return self._tiers
 
     def _open_runner(self) -> Runner:
         if self._runner is None:

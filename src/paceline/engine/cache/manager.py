@@ -1,15 +1,24 @@
 """Gives sequences their blocks in every cache group, so that the scheduler counts only tokens."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from itertools import accumulate, chain, zip_longest
-from typing import NamedTuple
+from functools import partial
+from itertools import accumulate, chain, takewhile, zip_longest
+from typing import NamedTuple, TypeVar
 
+from paceline.engine.cache.offload import Need, Offload
 from paceline.engine.cache.pool import BlockPool, Stripe
 from paceline.engine.cache.states import StateBlocks
 from paceline.engine.sequence import Sequence
 from paceline.messages import CacheGroup, EngineInfo
-from paceline.worker.protocol import NewBlocks, StepPlan
+from paceline.worker.protocol import KV_POOL, STATE_POOL, Entry, NewBlocks, StepPlan
+
+_Cached = TypeVar("_Cached")  # a stripe on the device, or else only its key
+
+
+class _Far(NamedTuple):
+    needs: list[Need]
+    num_gained: int  # tokens, over the hit on the device alone
 
 
 class Prefix(NamedTuple):
@@ -18,7 +27,8 @@ class Prefix(NamedTuple):
     num_tokens: int
     stripes: list[list[Stripe]]  # for each group, those that it needs to go on from there
     num_shared: int = 0  # tokens that attention has cached. Recurrent state may be further back.
-    is_growing: bool = False  # a running sequence is about to cache more of it
+    is_growing: bool = False  # more of it is about to be computed, or is sought in another tier
+    far: _Far | None = None  # if parts of it are offloaded. `stripes` then lacks those.
 
 
 @dataclass(slots=True)
@@ -41,7 +51,7 @@ class CacheManager:
     A freed block stays in those tables: no attention op depends on what lies before its window.
     """
 
-    def __init__(self, info: EngineInfo, prefix_caching: bool) -> None:
+    def __init__(self, info: EngineInfo, prefix_caching: bool, offload: Offload | None) -> None:
         self.prefix_caching = prefix_caching and not info.whole_prompts
         self._groups = info.cache_groups
         self._block_size = info.block_size
@@ -50,9 +60,14 @@ class CacheManager:
             (group.num_tables for group in self._groups), initial=0
         )
         self.frees_blocks = any(group.window for group in self._groups)  # before the end
-        self._pool = BlockPool(info.num_blocks * self._num_tables)
+        self._offload, self._num_rows = offload, info.max_num_seqs
+        tiered = dict(enumerate(offload.new_pools() if offload else ()))
+        self._tiered = tiered.get(KV_POOL)
+        self._pool = self._tiered or BlockPool(info.num_blocks * self._num_tables)
         self._holdings: dict[Sequence, list[_Holding]] = {}
-        self._states = StateBlocks(info, self.prefix_caching) if info.num_state_blocks else None
+        self._states: StateBlocks | None = None
+        if info.num_state_blocks:
+            self._states = StateBlocks(info, self.prefix_caching, tiered.get(STATE_POOL))
 
     @property
     def num_used_blocks(self) -> int:
@@ -66,34 +81,90 @@ class CacheManager:
         size = self._block_size
         stop = (len(sequence.token_ids) - 1) // size  # the last token's logits are not cached
         hashes = sequence.hashes(stop, size)
-        prefix = self._find_blocks(hashes, stop)
-        if (states := self._states) is None:
+        states, offload = self._states, self._offload
+        if offload is not None and sequence in offload.restores:
+            return Prefix(0, [], is_growing=True)
+        end, shared, stripes = self._find(
+            hashes, stop, self._pool.cached_run, states.has_snapshot if states else None
+        )
+        is_growing = states is not None and states.is_promised(sequence, hashes[end:stop])
+        prefix = Prefix(end * size, stripes, shared * size, is_growing)
+        if offload is None or is_growing or end == stop:
             return prefix
-        num_shared, end = prefix.num_tokens, -1
-        while end * size != prefix.num_tokens:  # a window may lack what an earlier boundary needs
-            end = states.last_snapshot(hashes, prefix.num_tokens // size)
-            if end * size < prefix.num_tokens:
-                prefix = self._find_blocks(hashes, end)
-        is_growing = states.is_promised(sequence, hashes[end:stop])
-        return prefix._replace(num_shared=num_shared, is_growing=is_growing)
+        return self._look_further(offload, sequence, hashes[:stop], prefix)
 
-    def _find_blocks(self, hashes: list[bytes], stop: int) -> Prefix:
+    def _look_further(
+        self, offload: Offload, sequence: Sequence, hashes: list[bytes], near: Prefix
+    ) -> Prefix:
+        """A longer hit, if host memory and the store have what the device lacks for it."""
+        if (has := offload.reach(sequence, partial(self._entries, offload, hashes))) is None:
+            return near._replace(is_growing=True)
+        end, _, keys = self._find(
+            hashes,
+            len(hashes),
+            lambda keys: list(takewhile(partial(has, KV_POOL), keys)),
+            partial(has, STATE_POOL) if self._states else None,
+        )
+        if (num_tokens := end * self._block_size) <= near.num_tokens:
+            return near
+        by_group = zip(self._groups, keys, strict=True)
+        needs = [Need(KV_POOL, key, group.num_tables) for group, own in by_group for key in own]
+        if self._states is not None:
+            needs.append(Need(STATE_POOL, hashes[end - 1], 1))
+        cached = [[one for key in own for one in self._pool.cached_run([key])] for own in keys]
+        far = _Far(needs, num_tokens - near.num_tokens)
+        return Prefix(num_tokens, cached, is_growing=offload.is_loading(needs), far=far)
+
+    def _entries(self, offload: Offload, hashes: list[bytes]) -> list[Entry]:
+        """All that the store might have of a prefix, block by block."""
+        columns = []
+        for group, table in zip(self._groups, self._first_tables, strict=True):
+            keeps_all = group.window is None
+            columns.append(
+                [
+                    Entry(KV_POOL, key, (), keeps_all and not offload.is_in_memory(KV_POOL, key))
+                    for key in _keys(table, hashes)
+                ]
+            )
+        if self._states is not None:
+            columns.append([Entry(STATE_POOL, key) for key in hashes])
+        return list(chain.from_iterable(zip(*columns, strict=True)))
+
+    def _find(
+        self,
+        hashes: list[bytes],
+        stop: int,
+        cached_run: Callable[[Iterable[bytes]], list[_Cached]],
+        has_snapshot: Callable[[bytes], bool] | None,
+    ) -> tuple[int, int, list[list[_Cached]]]:
+        """A hit's number of blocks, up to `stop`; that for attention alone; each group's run."""
+        end, runs = self._find_blocks(hashes, stop, cached_run)
+        shared = end
+        # A window may lack what an earlier boundary needs.
+        while has_snapshot and end and not has_snapshot(hashes[end - 1]):
+            end = next((at for at in range(end, 0, -1) if has_snapshot(hashes[at - 1])), 0)
+            end, runs = self._find_blocks(hashes, end, cached_run)
+        return end, shared, runs
+
+    def _find_blocks(
+        self, hashes: list[bytes], stop: int, cached_run: Callable[[Iterable[bytes]], list[_Cached]]
+    ) -> tuple[int, list[list[_Cached]]]:
         """The last boundary, up to block `stop`, at which attention has what it needs."""
         size = self._block_size
-        found: list[list[Stripe]] = []
+        found: list[list[_Cached]] = []
         while len(found) < len(self._groups):
             number = len(found)
             start = self._groups[number].first_needed(stop * size) // size
-            run = self._pool.cached_run(_keys(self._first_tables[number], hashes[start:stop]))
+            run = cached_run(_keys(self._first_tables[number], hashes[start:stop]))
             found.append(run)
             if start + len(run) < stop:  # any boundary up to `stop` that is past the gap needs it
                 stop = start + len(run)
                 if number or start:  # what was found is for a later boundary
                     found = []
-        return Prefix(stop * size, found)
+        return stop, found
 
     def has_room(
-        self, sequence: Sequence, prefix: Prefix, without: Iterable[Sequence] = ()
+        self, sequence: Sequence, prefix: Prefix, without: Collection[Sequence] = ()
     ) -> bool:
         """Whether `admit` can be called, or could be if the sequences `without` were released.
 
@@ -102,12 +173,27 @@ class CacheManager:
         if self._states is not None and not self._states.has_room(sequence, prefix.num_tokens):
             return False
         needed = self._pool.num_idle(chain.from_iterable(prefix.stripes))
-        for group, cached in zip(self._groups, prefix.stripes, strict=True):
-            needed += (len(self._opening(group, sequence, prefix)) - len(cached)) * group.num_tables
+        needed += self._num_opening(sequence, prefix) - sum(map(len, chain(*prefix.stripes)))
+        if self._offload is not None and (restores := self._offload.restores):
+            # Each has a claim on a row, and so on a state block, and on room to start.
+            if len(self._holdings) - len(without) + len(restores) >= self._num_rows:
+                return False
+            needed += self._offload.num_reserved
         held = (holding for other in without for holding in self._holdings[other])
         return needed <= self._pool.num_free + sum(
             len(h.stripes) * h.group.num_tables for h in held
         )
+
+    def fetch(self, sequence: Sequence, prefix: Prefix) -> bool:
+        """Given room, send for what is offloaded of a prefix. Returns whether it must wait."""
+        if self._offload is None or prefix.far is None:
+            return False
+        needs, num_gained = prefix.far
+        held = sum(need.width for need in needs if need.pool == KV_POOL)
+        self._offload.restore(
+            sequence, needs, num_gained, self._num_opening(sequence, prefix) - held
+        )
+        return True
 
     def admit(self, sequence: Sequence, prefix: Prefix, plan: StepPlan) -> None:
         """Give a sequence, which has a row, its cached prefix and room for its known tokens."""
@@ -124,6 +210,8 @@ class CacheManager:
         sequence.num_published = prefix.num_tokens // self._block_size
         if self._states is not None:
             self._states.admit(sequence, prefix.num_tokens, prefix.num_shared)
+        if self._offload is not None:
+            self._offload.note_start(sequence)
 
     def begin_step(self) -> None:
         if self._states is not None:
@@ -156,7 +244,7 @@ class CacheManager:
         sequence.capacity = stop * self._block_size
         return True
 
-    def publish(self, sequence: Sequence, num_tokens: int) -> None:
+    def publish(self, sequence: Sequence, num_tokens: int, *, is_launched: bool = False) -> None:
         """Offer the full blocks among a running sequence's first `num_tokens` for reuse."""
         start = sequence.num_published
         stop = sequence.num_named_blocks(num_tokens, self._block_size)
@@ -165,6 +253,8 @@ class CacheManager:
             for holding in self._holdings[sequence]:
                 stripes = holding.stripes[start - holding.start : stop - holding.start]
                 self._pool.publish(stripes, _keys(holding.first_table, hashes))
+                if self._tiered is not None:
+                    self._tiered.offer(_keys(holding.first_table, hashes), is_computed=is_launched)
             sequence.num_published = stop
 
     def settle(self, sequence: Sequence) -> None:
@@ -175,7 +265,7 @@ class CacheManager:
         """
         # Rejected drafts and withdrawn draws never take `num_computed` back further than this.
         confirmed = min(sequence.num_computed, len(sequence.token_ids) - 1)
-        self.publish(sequence, confirmed)
+        self.publish(sequence, confirmed, is_launched=True)
         for holding in self._holdings[sequence] if self.frees_blocks else ():
             count = holding.group.first_needed(confirmed) // self._block_size - holding.start
             if count > 0:
@@ -185,11 +275,19 @@ class CacheManager:
 
     def release(self, sequence: Sequence) -> None:
         """Last blocks go first, in all groups alike, so that a prefix outlives its tail."""
+        if self._tiered is not None:
+            hashes = sequence.hashes(sequence.num_published, self._block_size)
+            for holding in reversed(self._holdings[sequence]):
+                own = hashes[holding.start : sequence.num_published]
+                self._tiered.note_use([*_keys(holding.first_table, own[::-1])])
         tails = zip_longest(*(reversed(h.stripes) for h in self._holdings.pop(sequence)))
         self._pool.release(filter(None, chain.from_iterable(tails)))
         sequence.capacity = 0
         if self._states is not None:
             self._states.release(sequence)
+
+    def _num_opening(self, sequence: Sequence, prefix: Prefix) -> int:
+        return sum(len(self._opening(g, sequence, prefix)) * g.num_tables for g in self._groups)
 
     def _opening(self, group: CacheGroup, sequence: Sequence, prefix: Prefix) -> range:
         """The block indices that a sequence starts with: enough to finish its prefill."""

@@ -9,6 +9,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from paceline.engine.cache.pool import BlockPool, Stripe
+from paceline.engine.cache.tiered_pool import TieredPool
 from paceline.engine.sequence import NEVER, Sequence
 from paceline.messages import EngineInfo
 from paceline.worker.protocol import StateMove, StepPlan
@@ -43,8 +44,9 @@ class _Left:
 class StateBlocks:
     """Every row can always have a block. Only the blocks beyond those are held for snapshots."""
 
-    def __init__(self, info: EngineInfo, prefix_caching: bool) -> None:
-        self._pool = BlockPool(info.num_state_blocks)
+    def __init__(self, info: EngineInfo, prefix_caching: bool, tiered: TieredPool | None) -> None:
+        """Only the snapshots that a next turn would use are offered to further tiers."""
+        self._pool, self._tiered = tiered or BlockPool(info.num_state_blocks), tiered
         self._block_size, self._prefix_caching = info.block_size, prefix_caching
         self._num_spare = info.num_state_blocks - info.max_num_seqs
         self._holdings: dict[Sequence, _Holding] = {}
@@ -54,11 +56,8 @@ class StateBlocks:
         self._sources: Counter[Stripe] = Counter()
         self._read: list[Stripe] = []
 
-    def last_snapshot(self, hashes: list[bytes], stop: int) -> int:
-        """The largest number of blocks, up to `stop`, after which there is a snapshot."""
-        while stop and hashes[stop - 1] not in self._pool:
-            stop -= 1
-        return stop
+    def has_snapshot(self, key: bytes) -> bool:
+        return key in self._pool
 
     def is_promised(self, sequence: Sequence, hashes: list[bytes]) -> bool:
         """Whether a sequence that is served earlier will take a snapshot at one of these blocks."""
@@ -68,15 +67,18 @@ class StateBlocks:
     def has_room(self, sequence: Sequence, num_cached: int) -> bool:
         if not num_cached or self._has_spare():
             return True
-        return self._snapshot(sequence, num_cached) in self._sources
+        cached = self._pool.cached_run([self._key(sequence, num_cached)])  # or it is offloaded
+        return any(block in self._sources for block in cached)
 
     def admit(self, sequence: Sequence, num_cached: int, num_shared: int) -> None:
         """`num_shared` leading tokens were computed for others before, so more may want them."""
         source = None
         if num_cached:
-            source = self._snapshot(sequence, num_cached)
+            [source] = self._pool.cached_run([key := self._key(sequence, num_cached)])
             self._pool.hold([source])
             self._sources[source] += 1
+            if self._tiered:
+                self._tiered.note_use([key])
         [block] = self._pool.allocate(1, 1)
         size, last = self._block_size, len(sequence.token_ids) - 1
         wanted = (num_shared, last - _OPENING_TOKENS, last) if self._prefix_caching else ()
@@ -125,19 +127,25 @@ class StateBlocks:
                 self._pool.demote(holding.latest[:1])
                 self._pool.forget(holding.latest[1:])
                 holding.latest = [key, *holding.latest[:1]]
-            if left.confirmed < left.positions[-1] and self._holdings.get(sequence) is holding:
+            is_running = self._holdings.get(sequence) is holding
+            if self._tiered and key and (key in holding.stops.values() or not is_running):
+                self._tiered.offer([key])
+            if left.confirmed < left.positions[-1] and is_running:
                 sequence.next_stop = (left.confirmed // size + 1) * size  # drafts were rejected
         self._left.clear()
 
     def release(self, sequence: Sequence) -> None:
         holding = self._holdings.pop(sequence)
         positions = range(sequence.next_stop, sequence.num_computed + 1)
+        last = None
         if holding.source is None and positions:
-            self._publish(_Left(sequence, holding, holding.block, positions))
+            last = self._publish(_Left(sequence, holding, holding.block, positions))
         else:
             self._pool.release([holding.block])
             if holding.source is not None and holding.source != holding.block:
                 self._let_go(holding.source)
+        if self._tiered:
+            self._tiered.offer([last] if last else holding.latest[:1])
         for key in holding.stops.values():
             self._break_promise(sequence, key)
         sequence.next_stop = NEVER
@@ -168,7 +176,3 @@ class StateBlocks:
     def _key(self, sequence: Sequence, end: int) -> bytes:
         count = end // self._block_size
         return sequence.hashes(count, self._block_size)[count - 1]
-
-    def _snapshot(self, sequence: Sequence, end: int) -> Stripe:
-        [block] = self._pool.cached_run([self._key(sequence, end)])
-        return block

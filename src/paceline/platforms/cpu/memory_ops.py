@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from paceline.platforms.copier import Span
 from paceline.platforms.cpu.device import Device
 from paceline.platforms.cpu.layouts import Cache, Format, PackedExperts, PackedWeight
 from paceline.platforms.cpu.memory import Array, ScratchPool, WordType
@@ -113,6 +114,13 @@ class CpuMemoryOps(MemoryOps):
             return Cache(start + size(before), self._cache_format, *sizes)
 
         return [[cache(spec, one[:at]) for at, spec in enumerate(one)] for one in bundles]
+
+    def block_spans(self, memory: Any, num_blocks: int) -> list[Span]:
+        if isinstance(memory, Cache):
+            return [Span(memory.address, memory.block_bytes)]
+        if isinstance(memory, Array):
+            return [Span(memory.address, memory.nbytes // num_blocks + 4 * memory.gap)]
+        return super().block_spans(memory, num_blocks)
 
     def zeros(self, shape: tuple[int, ...], dtype: WordType) -> Array:
         return Array(self._device.arena.sparse(4 * math.prod(shape)), shape, dtype)

@@ -1,6 +1,6 @@
 """What CUDA and ROCm share. PyTorch calls both `torch.cuda`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import import_module
 
 import torch
@@ -8,6 +8,7 @@ import triton
 
 from paceline.platforms.base import AttentionBackend, GraphSizes, GraphSupport, Platform
 from paceline.platforms.gpu import recurrent, sparse  # noqa: F401  (they register their kernels)
+from paceline.platforms.gpu.copier import GpuCopier
 from paceline.platforms.gpu.latent import GpuLatentOps
 from paceline.platforms.gpu.launcher import Launcher
 from paceline.platforms.gpu.library_attention import PagedKernel
@@ -32,6 +33,9 @@ class GpuOps(CudaMemoryOps, GpuModelOps, GpuSamplingOps, GpuMediaOps, GpuLatentO
         super().__init__(dtype, cache_dtype)
         self._launcher = launcher
         self._library = library
+
+    def new_copier(self, block_bytes: Sequence[int]) -> GpuCopier:
+        return GpuCopier(self, self._launcher, block_bytes)
 
     def warm_up(self, steps: Callable[[], object]) -> None:
         with self._launcher.compiling():
