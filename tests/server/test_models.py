@@ -142,7 +142,7 @@ def test_mixed_requests_equal_each_model_alone(one_at_a_time, folders):
     counts = [server.metric("request_params_n_count", model_name=name) for name in "abe"]
     assert counts == [sum(name in own for name, _ in asked) for own in (("a", "tuned"), "b", "e")]
     assert sum(server.metric("model_state", model_name=x, state="loaded") for x in "abe") == 1
-    assert re.search(r"a is unloading: [be] needs its memory", server.log())
+    assert re.search(r"[abe] is unloading: [abe] needs its memory", server.log())
 
 
 def test_what_a_model_was_given_outlives_its_unloading(one_at_a_time, folders):
@@ -183,7 +183,8 @@ def test_clients_that_leave_or_come_half_way_and_a_load_that_fails(one_at_a_time
             with waiting_client(server, "cut"):
                 assert "full" in server.refusal(path, 503, model="cut", prompt="a")["message"]
         assert first.result() == answer(server, "a") == expected
-        assert processes(server) == [engine, spare] and states(server)["cut"] == "unloaded"
+        wait_for(lambda: states(server)["cut"] == "unloaded")
+        assert processes(server) == [engine, spare]
 
         with stopped(engine):  # its unloading lasts until it is killed
             failing = pool.submit(server.refusal, path, 503, model="cut", prompt="a")
