@@ -35,8 +35,11 @@ class Model:
 
     @property
     def cache_bytes_per_token(self) -> int:
-        """In 16 bits, if every layer keeps keys and values for every token."""
+        """In 16 bits, if every layer keeps keys and values, or a latent, for every token."""
         config, heads = self.config, self.config["num_attention_heads"]
+        if rank := config.get("kv_lora_rank"):
+            row = rank + config["qk_rope_head_dim"] + config.get("index_head_dim", 0)
+            return 2 * config["num_hidden_layers"] * row
         head_dim = config.get("head_dim") or config["hidden_size"] // heads
         return 4 * config["num_hidden_layers"] * config.get("num_key_value_heads", heads) * head_dim
 

@@ -99,3 +99,8 @@ def test_rates_count_the_stated_tokens_over_the_timed_batches():
 def test_transformers_reads_each_shape_cut_to_six_layers(shape, tmp_path):
     config = AutoConfig.from_pretrained(find_model(shape, tmp_path, layers=6).folder)
     assert config.get_text_config().num_hidden_layers == 6
+
+
+def test_a_latent_cache_is_sized_by_its_rows(tmp_path):
+    assert find_model("glm-4.7-flash", tmp_path).cache_bytes_per_token == 47 * 576 * 2
+    assert find_model("deepseek-v3.2", tmp_path, 4).cache_bytes_per_token == 4 * (576 + 128) * 2
