@@ -30,7 +30,7 @@ def check_tiers(model, store, speculation=None, *, is_invariant=True, **options)
 
 
 @pytest.mark.parametrize("platform", ["cpu", "reference", CUDA])
-@pytest.mark.parametrize("kind", ["dense", "windowed", "qwen3_5_text", "lfm2"])
+@pytest.mark.parametrize("kind", ["dense", "windowed", "qwen3_5_text", "lfm2", "deepseek_v32"])
 def test_from_host_memory_and_from_disk(models, tmp_path, kind, platform):
     check_tiers(models(kind), tmp_path, platform=platform, is_invariant=platform == "cpu")
 
