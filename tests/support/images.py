@@ -123,11 +123,11 @@ CASES = {
 
 
 @torch.no_grad()
-def write_model(folder, case, **text_overrides):
+def write_model(folder, case):
     from transformers import AutoConfig
 
     family, text, rest = copy.deepcopy(CASES[case])
-    config = AutoConfig.for_model(family, text_config=_TEXT | text | text_overrides, **rest)
+    config = AutoConfig.for_model(family, text_config=_TEXT | text, **rest)
     model = with_random_weights(config)
     for name, tensor in model.named_parameters():
         if tensor.ndim > 3:  # a convolution
@@ -198,6 +198,7 @@ def request_for(name, prompt, **fields):
         seed=1,
         max_tokens=NUM_OUTPUTS,
         temperature=fields.pop("temperature", 0.8),
+        allowed_token_ids=fields.pop("allowed_token_ids", ()),
         logit_bias={IMAGE: -100.0, VIDEO: -100.0},
         logprobs=5,
         prompt_logprobs=fields.pop("prompt_logprobs", None),

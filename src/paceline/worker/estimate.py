@@ -15,6 +15,7 @@ from paceline.models import FoundModel
 from paceline.models.network import Network
 from paceline.platforms import select_platform
 from paceline.worker.factory import find_for
+from paceline.worker.media import TowerSizes, attach_tower
 from paceline.worker.memory import Limits
 from paceline.worker.placement import check_split
 from paceline.worker.setup import Setup, resolve_setup
@@ -76,6 +77,12 @@ def _rank_bytes(
     if pooling is None:
         words += limits.max_num_seqs * config.vocab_size * _VOCABULARIES_PER_SEQ
     cache = args.kv_cache_memory_bytes or _cache_bytes(args, network, limits, width)
+    tower = attach_tower(args, config, None if pooling else network, setup, None)
+    if not isinstance(tower, str):
+        sizes, vision = TowerSizes.of(tower, limits), config.section("vision_config")
+        patches, stream = sizes.largest_pass * tower.merge**2, vision.size("hidden_size", 1152)
+        words += patches * stream * _ACTIVATIONS_PER_TOKEN
+        words += sizes.store * tower.num_planes * tower.width
     return network.least_bytes(found.weight_format, 8 * width) + 4 * words + cache
 
 

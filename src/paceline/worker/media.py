@@ -1,7 +1,8 @@
 """The worker's side of images and video: runs a tower, and tells the decoder where its rows are."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from paceline.models.decoder import Decoder
 from paceline.models.families import FAMILIES
 from paceline.models.layers import Forward, Scope
 from paceline.models.loading.checkpoint import Checkpoint
-from paceline.models.towers.base import MediaInputs, Tower
+from paceline.models.towers.base import MediaInputs, Patches, Tower
 from paceline.ops.media import mix_rows
 from paceline.platforms.base import Feature
 from paceline.platforms.ops import Ops
@@ -21,14 +22,19 @@ from paceline.worker.protocol import Encode, NewRow, StepPlan
 from paceline.worker.setup import Setup
 
 _PAGE_SIZE = 16
-# The store holds this many rows, and one frame may have this many, or else two steps' tokens.
-_LEAST_STORE_ROWS, _LEAST_FRAME_ROWS = 16384, 4096
+# The store's rows and one frame's are two steps' tokens, or at least these. A frame is encoded
+# whole, at a cost that grows with its square. This many take a screenshot of 1920 by 1080.
+_LEAST_STORE_ROWS, _LEAST_FRAME_ROWS = 16384, 2048
 _PATCHES_PER_TOKEN = 4  # of a step's budget, that a pass of several frames may have
 _PROFILE_UNITS = 8  # on each side of a dummy frame: scratch memory grows only with the patches
 
 
 def attach_tower(
-    args: EngineArgs, config: ModelConfig, model: object, setup: Setup, checkpoint: Checkpoint
+    args: EngineArgs,
+    config: ModelConfig,
+    model: object,
+    setup: Setup,
+    checkpoint: Checkpoint | None,
 ) -> Tower | str:
     """Give a decoder its tower, before it loads. Otherwise text still runs, and this says why."""
     if not config.get("vision_config"):
@@ -47,14 +53,35 @@ def attach_tower(
     if tower.is_two_way and Feature.TWO_WAY_SPANS in setup.backend.lacks:
         lacking = Feature.TWO_WAY_SPANS.value
         return f"attention_backend {setup.backend.name} does not support {lacking}."
-    checkpoint.use_names(model.naming)
-    if tower.probe not in checkpoint:
-        return f"{args.model} has no weights for its image encoder."
+    if checkpoint is not None:
+        checkpoint.use_names(model.naming)
+        if tower.probe not in checkpoint:
+            return f"{args.model} has no weights for its image encoder."
     tower.placeholders = {k: v for k, v in tower.placeholders.items() if args.media_limit(k)}
     if not tower.placeholders:
         return "The engine was started with a limit of 0 for images."
     model.attach(tower)
     return tower
+
+
+class TowerSizes(NamedTuple):
+    """In rows, which is also in a prompt's placeholders."""
+
+    store: int
+    frame: int  # the largest
+    shared_pass: int  # the most in a pass of several frames
+
+    @classmethod
+    def of(cls, tower: Tower, limits: Limits) -> "TowerSizes":
+        budget = limits.max_num_batched_tokens
+        num_pages = -(-max(2 * budget, _LEAST_STORE_ROWS) // _PAGE_SIZE)
+        frame = tower.max_frame_rows or max(2 * budget, _LEAST_FRAME_ROWS)
+        shared_pass = _PATCHES_PER_TOKEN * budget // tower.merge**2
+        return cls(num_pages * _PAGE_SIZE, min(frame, limits.max_model_len), shared_pass)
+
+    @property
+    def largest_pass(self) -> int:
+        return max(self.frame, self.shared_pass)
 
 
 @dataclass(slots=True)
@@ -68,41 +95,54 @@ class _Prompt:
     last_offset: int = 0  # of every later token, on each axis
 
 
+class _Waiting(NamedTuple):
+    """An item that has pages, and frames that no step has read yet."""
+
+    pages: tuple[int, ...]
+    frame_rows: int
+    frames: dict[int, np.ndarray]  # by their number
+
+
+class _Read(NamedTuple):
+    pages: tuple[int, ...]  # of an item
+    rows: np.ndarray  # consecutive ones of it
+
+
 class TowerFeed:
-    """A `MediaFeed`. A step that reaches into a prompt's items runs outside graphs."""
+    """A `MediaFeed`. A step that reaches into a prompt's items runs outside graphs.
+
+    A frame is encoded in the first step that reads it, so a long video holds up no single step.
+    """
 
     def __init__(
         self, ops: Ops, decoder: Decoder, tower: Tower, limits: Limits, most_tokens: int
     ) -> None:
-        self._ops, self._decoder, self._tower = ops, decoder, tower
-        self._budget = budget = limits.max_num_batched_tokens
-        self._num_pages = -(-max(2 * budget, _LEAST_STORE_ROWS) // _PAGE_SIZE)
-        most_rows = tower.max_frame_rows or max(2 * budget, _LEAST_FRAME_ROWS)
-        self._max_frame_rows = min(most_rows, limits.max_model_len)
+        self._ops, self._tower, self._sizes = ops, tower, TowerSizes.of(tower, limits)
         num_planes = tower.num_planes if decoder.tower else 0  # later stages read no rows
-        shape = self._num_pages * _PAGE_SIZE, tower.width
+        shape = self._sizes.store, tower.width
         self._planes = [ops.new_activations(*shape) for _ in range(num_planes)]
         self._has_axes = tower.text_rotary() is not None
         self._offsets = ops.zeros((most_tokens, 3), np.int32) if self._has_axes else None
         self._written: tuple[list[int], list[int]] | None = None  # what `_offsets` is for
         self._num_written = 0  # it has zeros after so many rows
         self._prompts: dict[int, _Prompt] = {}  # by row
-        self._pages: dict[tuple[int, int], np.ndarray] = {}  # by row and item
+        self._pages: dict[tuple[int, int], tuple[int, ...]] = {}  # by row and item
+        self._waiting: dict[int, _Waiting] = {}  # by its first page
         self.inputs = self._plain_inputs = MediaInputs(self._offsets)
 
     def limits(self, num_blocks: int, fitted: Limits, groups: Sequence[CacheGroup]) -> MediaLimits:
         """For a KV cache of so many blocks."""
-        longest = self._num_pages * _PAGE_SIZE
+        longest = self._sizes.store
         if self._tower.is_two_way:  # a small cache may have room for no chunk beyond a window
             is_small = num_blocks * fitted.block_size < fitted.max_model_len
             windows = [group.window for group in groups if group.window and is_small]
-            longest = min([self._budget, *windows])
+            longest = min([fitted.max_num_batched_tokens, *windows])
         return MediaLimits(
             kinds=tuple(self._tower.placeholders),
-            num_pages=self._num_pages,
+            num_pages=self._sizes.store // _PAGE_SIZE,
             page_size=_PAGE_SIZE,
             max_length=longest,
-            max_frame_rows=min(self._max_frame_rows, longest),
+            max_frame_rows=min(self._sizes.frame, longest),
             is_two_way=self._tower.is_two_way,
         )
 
@@ -116,9 +156,9 @@ class TowerFeed:
         if not self._prompts and not self._num_written:
             return False
         for held in plan.held_media:
-            self._pages[held.row, held.index] = np.array(held.pages, np.int32)
-        if plan.encode and self._planes:
-            self._encode(plan.encode)
+            self._pages[held.row, held.index] = held.pages
+        for encode in plan.encode if self._planes else ():
+            self._note(encode)
         chunks, last_offsets, token = [], [], 0
         for row, count in zip(plan.rows, plan.counts, strict=True):
             offset = 0
@@ -143,19 +183,16 @@ class TowerFeed:
         tower = self._tower
         side = tower.frame_side or _PROFILE_UNITS * tower.merge * tower.patch
         frame = np.zeros((tower.depth, side, side, 3), np.uint8)
-        rows = max(self._max_frame_rows, self._pass_rows)
-        frames = [frame] * -(-rows // self._num_rows(frame))
-        places = np.arange(len(frames) * self._num_rows(frame), dtype=np.int32)
-        self._run_pass(frames, places % (self._num_pages * _PAGE_SIZE))
+        count = -(-self._sizes.largest_pass // self._num_rows(frame))
+        patches = Patches(*(np.tile(part, (count, 1)) for part in tower.cut([frame])))
+        places = np.arange(count * self._num_rows(frame), dtype=np.int32)
+        self._run_pass(patches, places % self._sizes.store)
 
     def clear(self) -> None:
         self._prompts.clear()
+        self._waiting.clear()
         self.inputs = self._plain_inputs
         self._written = [], []  # which no step is, in case a write was interrupted
-
-    @property
-    def _pass_rows(self) -> int:
-        return _PATCHES_PER_TOKEN * self._budget // self._tower.merge**2
 
     def _num_rows(self, frame: np.ndarray) -> int:
         lines, columns = self._tower.units(frame.shape)
@@ -176,43 +213,56 @@ class TowerFeed:
                 prompt.last_offset += int(positions.max()) + 1 - item.length
         return prompt
 
-    def _encode(self, encodes: list[Encode]) -> None:
+    def _note(self, encode: Encode) -> None:
+        """Items that had any of its pages have been evicted."""
+        pages = set(encode.pages)
+        self._waiting = {k: one for k, one in self._waiting.items() if pages.isdisjoint(one.pages)}
+        frames = self._tower.frames(encode.item)
+        self._waiting[encode.pages[0]] = _Waiting(
+            encode.pages, self._num_rows(frames), dict(enumerate(frames))
+        )
+
+    def _unencoded(self, reads: list[_Read]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Takes the waiting frames that these rows are in, each with its places in the store."""
+        for pages, rows in reads:
+            if (item := self._waiting.get(pages[0])) is not None:
+                size = item.frame_rows
+                for number in range(rows[0] // size, rows[-1] // size + 1):
+                    if (frame := item.frames.pop(number, None)) is not None:
+                        yield frame, _places(pages, number * size + np.arange(size))
+                if not item.frames:
+                    del self._waiting[pages[0]]
+
+    def _encode(self, reads: list[_Read]) -> None:
         """Frames share a pass while they fit. A larger one has its own."""
-        frames: list[np.ndarray] = []
-        places: list[np.ndarray] = []
-        num_rows = 0
-        for frame, own in self._frames(encodes):
-            if frames and num_rows + len(own) > self._pass_rows:
-                self._run_pass(frames, np.concatenate(places))
-                frames, places, num_rows = [], [], 0
-            frames.append(frame)
-            places.append(own)
-            num_rows += len(own)
-        self._run_pass(frames, np.concatenate(places))
+        passes: list[list[tuple[np.ndarray, np.ndarray]]] = []
+        room = 0
+        for frame, places in self._unencoded(reads):
+            if len(places) > room:
+                passes.append([])
+                room = self._sizes.shared_pass
+            passes[-1].append((frame, places))
+            room -= len(places)
+        for frames, all_places in (zip(*one, strict=True) for one in passes):
+            self._run_pass(self._tower.cut(frames), np.concatenate(all_places))
 
-    def _frames(self, encodes: list[Encode]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Each frame, with the places of its rows in the store."""
-        for one in encodes:
-            frames = self._tower.frames(one.item)
-            rows = np.arange(len(frames) * self._num_rows(frames)).reshape(len(frames), -1)
-            yield from zip(frames, _places(np.array(one.pages), rows), strict=True)
-
-    def _run_pass(self, frames: list[np.ndarray], places: np.ndarray) -> None:
-        ops, tower = self._ops, self._tower
-        results = tower.encode(tower.cut(frames), Forward(ops))
+    def _run_pass(self, patches: Patches, places: np.ndarray) -> None:
+        ops = self._ops
+        results = self._tower.encode(patches, Forward(ops))
         targets = ops.upload(places)
         sources = ops.upload(np.arange(len(places), dtype=np.int32)[:, None])
         for plane, rows in zip(self._planes, results, strict=True):
             mix_rows(ops, plane, rows, targets, sources, None, adds=False)
 
     def _inputs_of(self, chunks: list[tuple[int, int, int, int]], last: np.ndarray) -> MediaInputs:
-        """A chunk is a row, its first token in the step, and the positions it starts and stops at.
+        """It encodes what the chunks read, too.
 
+        A chunk is a row, its first token in the step, and the positions it starts and stops at.
         `last` has the offset of each token that comes after all the items of its prompt.
         """
         offsets = last.astype(np.int32)[:, None].repeat(3, 1)
         ahead = np.zeros(len(last), np.int32)
-        tokens, sources = [], []
+        tokens, reads = [], []
         for row, token, start, stop in chunks:
             prompt = self._prompts[row]
             if prompt.offsets is not None:
@@ -222,15 +272,21 @@ class TowerFeed:
                 first, after = positions.searchsorted([start, stop])
                 if first < after:
                     tokens.append(positions[first:after] - start + token)
-                    sources.append(_places(self._pages[row, index], np.arange(first, after)))
+                    reads.append(_Read(self._pages[row, index], np.arange(first, after)))
                     ahead[tokens[-1]] = tokens[-1][-1] - tokens[-1]
-        upload, reads = self._ops.upload, tokens and self._planes
-        return MediaInputs(
+        upload = self._ops.upload
+        inputs = MediaInputs(
             offsets=upload(offsets) if self._has_axes else None,
             sees_ahead=upload(ahead) if tokens and self._tower.is_two_way else None,
-            placeholders=upload(np.concatenate(tokens).astype(np.int32)) if reads else None,
-            sources=upload(np.concatenate(sources)[:, None]) if reads else None,
-            planes=self._planes if reads else (),
+        )
+        if not (reads and self._planes):
+            return inputs
+        self._encode(reads)
+        return replace(
+            inputs,
+            placeholders=upload(np.concatenate(tokens).astype(np.int32)),
+            sources=upload(np.concatenate([_places(*read) for read in reads])[:, None]),
+            planes=self._planes,
         )
 
     def _write_offsets(self, offsets: list[int], counts: list[int]) -> None:
@@ -247,7 +303,7 @@ class TowerFeed:
         self._written, self._num_written = wanted, used
 
 
-def _places(pages: np.ndarray, rows: np.ndarray) -> np.ndarray:
+def _places(pages: tuple[int, ...], rows: np.ndarray) -> np.ndarray:
     """Where the store has these rows of an item."""
-    places: np.ndarray = pages[rows // _PAGE_SIZE] * _PAGE_SIZE + rows % _PAGE_SIZE
+    places: np.ndarray = np.array(pages)[rows // _PAGE_SIZE] * _PAGE_SIZE + rows % _PAGE_SIZE
     return places.astype(np.int32)

@@ -42,7 +42,7 @@ class StateMove(Struct, array_like=True, gc=False):
 
 
 class Encode(Struct, array_like=True):
-    """An item to encode before the forward pass. Its rows fill these pages of the media store."""
+    """An item whose rows are to fill these pages of the media store, before they are read."""
 
     item: Media
     pages: tuple[int, ...]

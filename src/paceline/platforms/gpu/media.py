@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import triton
 
 from paceline.ops.media import map_columns, mix_rows, rotary_angles, widen_bytes
 from paceline.platforms.gpu import tiles
@@ -73,9 +72,9 @@ class GpuMediaOps(MemoryOps, MediaOps):
 
 
 def _head_parts(dim: int) -> tuple[int, int]:
-    """Two powers of two, of at least 16, that cover a head. The second may be 0."""
+    """A power of two of at least 16, and 16 or 0 more, that cover a head."""
     main = max(1 << dim.bit_length() - 1, 16)
-    return main, max(triton.next_power_of_2(dim - main), 16) if dim > main else 0
+    return (main, 16 * (dim > main)) if dim <= main + 16 else (2 * main, 0)
 
 
 @widen_bytes.on(GpuMediaOps)

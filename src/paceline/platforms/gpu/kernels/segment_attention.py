@@ -47,51 +47,9 @@ def rotate_heads(
 def _load_part(
     heads: tl.tensor, real: tl.tensor, FIRST: tl.constexpr, SIZE: tl.constexpr, DIM: tl.constexpr
 ) -> tl.tensor:
-    """SIZE of the DIM dimensions of `heads` [n, 1], or zeros. With `real` None, all heads exist."""
+    """SIZE of the DIM dimensions of the `real` ones of `heads` [n, 1], and zeros for the rest."""
     dims = FIRST + tl.arange(0, SIZE)[None, :]
-    if real is not None:
-        part = tl.load(heads + dims, real & (dims < DIM), 0.0)
-    elif FIRST + SIZE > DIM:
-        part = tl.load(heads + dims, dims < DIM, 0.0)
-    else:
-        part = tl.load(heads + dims)
-    return part
-
-
-@triton.jit
-def _fold_tile(
-    q: tl.tensor,
-    q_rest: tl.tensor,
-    peak: tl.tensor,
-    mass: tl.tensor,
-    mixed: tl.tensor,
-    mixed_rest: tl.tensor,
-    keys: tl.tensor,
-    real: tl.tensor,
-    scale: tl.tensor,
-    TO_VALUES: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    REST: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """One turn of a running softmax in base 2, over the heads at `keys` [tile, 1]."""
-    MAIN: tl.constexpr = q.shape[1]
-    k = _load_part(keys, real, 0, MAIN, HEAD_DIM)
-    scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-    if REST:
-        k_rest = _load_part(keys, real, MAIN, REST, HEAD_DIM)
-        scores = tl.dot(q_rest, tl.trans(k_rest), scores, input_precision="ieee")
-    if real is not None:
-        scores = tl.where(tl.trans(real), scores, MINUS_INF)
-    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
-    weights, decay = tl.exp2(scores * scale - new_peak[:, None]), tl.exp2(peak - new_peak)
-    mass = mass * decay + tl.sum(weights, 1)
-    weights = weights.to(q.dtype)
-    v = _load_part(keys + TO_VALUES, real, 0, MAIN, HEAD_DIM)
-    mixed = tl.dot(weights, v, mixed * decay[:, None], input_precision="ieee")
-    if REST:
-        v_rest = _load_part(keys + TO_VALUES, real, MAIN, REST, HEAD_DIM)
-        mixed_rest = tl.dot(weights, v_rest, mixed_rest * decay[:, None], input_precision="ieee")
-    return new_peak, mass, mixed, mixed_rest
+    return tl.load(heads + dims, real & (dims < DIM), 0.0)
 
 
 @triton.jit
@@ -122,19 +80,29 @@ def segment_attention(
     peak, mass = tl.full((QUERY_TILE,), -1e30, tl.float32), tl.zeros((QUERY_TILE,), tl.float32)
     mixed = tl.zeros((QUERY_TILE, MAIN), tl.float32)
     mixed_rest = tl.zeros((QUERY_TILE, SPARE), tl.float32)
-    lanes, whole = tl.arange(0, TILE)[:, None], length // TILE * TILE
     first_key = qkv + start * WIDTH + (HEADS + head // (HEADS // KV_HEADS)) * HEAD_DIM
-    for _ in range(0, whole, TILE):
-        peak, mass, mixed, mixed_rest = _fold_tile(
-            q, q_rest, peak, mass, mixed, mixed_rest, first_key + lanes * WIDTH, None,
-            scale, TO_VALUES, HEAD_DIM, REST,
-        )  # fmt: skip
+    lanes = tl.arange(0, TILE)
+    # The last tile stays in the loop: outside one, ptxas 12.8 miscompiles the narrow product.
+    for at in range(0, length, TILE):
+        left = length - at
+        keys, exist = first_key + lanes[:, None] * WIDTH, lanes[:, None] < left
+        k = _load_part(keys, exist, 0, MAIN, HEAD_DIM)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if REST:
+            k_rest = _load_part(keys, exist, MAIN, REST, HEAD_DIM)
+            scores = tl.dot(q_rest, tl.trans(k_rest), scores, input_precision="ieee")
+        if left < TILE:
+            scores = tl.where(lanes[None, :] < left, scores, MINUS_INF)
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)  # in base 2
+        weights, decay = tl.exp2(scores * scale - new_peak[:, None]), tl.exp2(peak - new_peak)
+        peak, mass = new_peak, mass * decay + tl.sum(weights, 1)
+        weights, decay = weights.to(q.dtype), decay[:, None]
+        v = _load_part(keys + TO_VALUES, exist, 0, MAIN, HEAD_DIM)
+        mixed = tl.dot(weights, v, mixed * decay, input_precision="ieee")
+        if REST:
+            v_rest = _load_part(keys + TO_VALUES, exist, MAIN, REST, HEAD_DIM)
+            mixed_rest = tl.dot(weights, v_rest, mixed_rest * decay, input_precision="ieee")
         first_key += TILE * WIDTH
-    if whole < length:
-        peak, mass, mixed, mixed_rest = _fold_tile(
-            q, q_rest, peak, mass, mixed, mixed_rest, first_key + lanes * WIDTH,
-            whole + lanes < length, scale, TO_VALUES, HEAD_DIM, REST,
-        )  # fmt: skip
 
     results, share = out + ((start + tokens) * HEADS + head) * HEAD_DIM, (1 / mass)[:, None]
     dims, rest = tl.arange(0, MAIN)[None, :], MAIN + tl.arange(0, SPARE)[None, :]
