@@ -16,9 +16,19 @@ __all__ = [
     "RequestOutput",
     "ScoringOutput",
     "ScoringRequestOutput",
+    "WeightVersionSpan",
 ]
 
 _Output = TypeVar("_Output")
+
+
+@dataclass(slots=True)
+class WeightVersionSpan:
+    """The weights of this version drew a sample's tokens from `start` until before `end`."""
+
+    version: str
+    start: int
+    end: int
 
 
 @dataclass(slots=True)
@@ -32,6 +42,7 @@ class CompletionOutput:
     logprobs: SampleLogprobs | None
     finish_reason: str | None = None  # "stop", "length", "abort" or "error"
     stop_reason: int | str | None = None  # the stop string or id, or the error; None for EOS
+    weight_versions: list[WeightVersionSpan] | None = None  # once it has finished, for all tokens
 
     def finished(self) -> bool:
         return self.finish_reason is not None

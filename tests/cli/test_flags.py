@@ -94,7 +94,7 @@ def test_a_prompt_is_never_taken_for_a_flag(words):
     [
         ("--nnodes 1 m", "nnodes"),
         ("--enable-chunked-prefill m", "enable_chunked_prefill"),
-        ("m --no-enable-sleep-mode", "enable_sleep_mode"),
+        ("m --no-enable-extensible-kv-cache", "enable_extensible_kv_cache"),
         ("m -cc.mode=none -O3", "compilation_config"),
         ("--compilation-config 3 m", "compilation_config"),
         ("m --enable-server-load-tracking", "enable_server_load_tracking"),

@@ -174,7 +174,7 @@ def test_what_cannot_be_split_is_refused_before_ranks_meet(tiny_llama, place, op
     ("options", "message"),
     [
         (TP | {"distributed_executor_backend": "uni"}, "runs one rank"),
-        ({"distributed_executor_backend": "external_launcher"}, "starts its own ranks"),
+        ({"distributed_executor_backend": "external_launcher", "device_ids": [0]}, "assigns"),
         (TP | {"device_ids": [0]}, "lists 1 devices, but .* 2 ranks"),
         ({"device_ids": "0,x"}, "must be device numbers"),
         ({"device_ids": [0], "distributed_executor_backend": "ray"}, "Ray assigns"),

@@ -75,7 +75,7 @@ def in_use(platform):
 @pytest.mark.parametrize("platform", PLATFORMS)
 def test_sleep_frees_the_memory_and_waking_restores_the_engine(heavy, platform):
     params = SamplingParams(seed=0, max_tokens=10, ignore_eos=True, logprobs=1)
-    with LLM(heavy, platform=platform, enable_sleep_mode=True, deterministic=True, **SMALL) as llm:
+    with LLM(heavy, platform=platform, deterministic=True, **SMALL) as llm:
         [expected] = llm.generate("Hi", params, use_tqdm=False)
         engine, awake = llm.llm_engine, in_use(platform)
         engine.add_request("kept", "Hi", params)

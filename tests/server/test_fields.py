@@ -31,6 +31,7 @@ SAMPLES += "stream_interval "
 QUEUE = "model priority request_id cache_salt "
 OPENAI = (
     DRAW
+    + "return_weight_versions "
     + SAMPLES
     + QUEUE
     + """stream stream_options echo response_format truncate_prompt_tokens truncation_side
@@ -43,7 +44,7 @@ MEDIA = "media_io_kwargs mm_processor_kwargs "
 TRANSFER = "kv_transfer_params ec_transfer_params "
 NOT_OPENAI = (
     TRANSFER
-    + """watermarking use_beam_search length_penalty repetition_detection return_weight_versions
+    + """watermarking use_beam_search length_penalty repetition_detection
     routed_experts_prompt_start guided_json guided_regex guided_choice guided_grammar
     guided_whitespace_pattern guided_decoding guided_decoding_backend structural_tag """
 )

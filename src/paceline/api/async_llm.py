@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing
 from typing import Any, Literal, Self, TypeVar
 
 from paceline import checks
+from paceline.api.training import AsyncTrainerCalls
 from paceline.config import EngineArgs
 from paceline.inputs import PromptType, TokensPrompt
 from paceline.lora.request import LoRARequest
@@ -37,7 +38,7 @@ _FEW_MESSAGES = 8
 _FEW_OUTPUTS = 32
 
 
-class AsyncLLM:
+class AsyncLLM(AsyncTrainerCalls):
     """Use it from one event loop at a time. Only `shutdown` may be called from elsewhere."""
 
     def __init__(
@@ -286,17 +287,19 @@ class AsyncLLM:
             replica.notice_exit()
         self._replica_set.connect()
 
-    async def reset_prefix_cache(self) -> bool:
-        """Returns False, and keeps the cache, while requests are running."""
-        return await self._replica_set.reset_prefix_cache()
+    async def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        """Returns False while requests are running, unless those are to be computed again."""
+        return await self._replica_set.reset_prefix_cache(reset_running_requests)
 
     async def sleep(self, level: int = 1, mode: Literal["abort", "wait", "keep"] = "abort") -> None:
-        """Free all device memory. Open requests are aborted, finished first, or kept to go on."""
+        """Free the device. Open requests are aborted, finished first, or kept to go on."""
         check_sleep(level, mode, ("abort", "wait", "keep"))
         await self._replica_set.fall_asleep(level, mode)
 
     async def wake_up(self, tags: Sequence[str] | None = None) -> None:
-        """Load the model again, once both tags have been named. If that fails, it stays asleep."""
+        """It serves again once both tags have been named. If waking fails, it stays asleep."""
         check_tags(tags)
         await self._replica_set.wake_up(tags, self._text)
 

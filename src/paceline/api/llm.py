@@ -7,6 +7,7 @@ from typing import Any, Literal, NoReturn, Self
 from paceline import checks
 from paceline.api.llm_engine import LLMEngine, pooling_options
 from paceline.api.progress import Progress
+from paceline.api.training import TrainerCalls
 from paceline.config import EngineArgs
 from paceline.exceptions import ValidationError
 from paceline.inputs import PromptType
@@ -20,7 +21,7 @@ from paceline.text.tokenizer import Tokenizer
 Conversation = Sequence[Mapping[str, Any]]
 
 
-class LLM:
+class LLM(TrainerCalls):
     """Takes the options of `EngineArgs`. Any thread may call it; calls take turns."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
@@ -143,15 +144,17 @@ class LLM:
         """What `generate` uses when given none: the model's generation_config.json."""
         return SamplingParams(**self.llm_engine.default_sampling_params)
 
-    def reset_prefix_cache(self) -> bool:
-        return self.llm_engine.reset_prefix_cache()
+    def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        return self.llm_engine.reset_prefix_cache(reset_running_requests, reset_connector)
 
     def sleep(self, level: int = 1, mode: Literal["abort", "keep"] = "abort") -> None:
-        """Free the weights and the cache until `wake_up`. Both levels free everything."""
+        """Free the device until `wake_up`. Level 1 keeps the weights, and level 2 drops them."""
         self.llm_engine.sleep(level, mode)
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:
-        """Load the model again, once both "weights" and "kv_cache" have been named."""
+        """It serves again once both "weights" and "kv_cache" have been named."""
         self.llm_engine.wake_up(tags)
 
     def is_sleeping(self) -> bool:
@@ -168,7 +171,7 @@ class LLM:
     ) -> list[Any]:
         """Call a worker's method, or a function that takes a worker. Each rank gives a result.
 
-        Unless it is `read_only`, the call is taken to change the model, which sleep undoes.
+        Unless it is `read_only`, the call is taken to change the model, which a shutdown undoes.
         """
         return self.llm_engine.collective_rpc(method, timeout, args, kwargs, read_only=read_only)
 

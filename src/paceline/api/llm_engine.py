@@ -4,22 +4,25 @@ import itertools
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from paceline import checks
 from paceline.api.progress import Progress
+from paceline.compat.trainers import ModelExecutor
 from paceline.config import EngineArgs
 from paceline.config.commits import pin_commits
-from paceline.exceptions import EngineDeadError
+from paceline.config.parallel import NOT_IN_LOCKSTEP, runs_in_lockstep
+from paceline.exceptions import EngineDeadError, PacelineError, ValidationError, WeightUpdateError
 from paceline.inputs import PromptType
 from paceline.lora.request import LoRARequest
 from paceline.messages import AdapterSpec, EngineStats
 from paceline.outputs import RequestOutput
 from paceline.process.heap import import_torch
-from paceline.replicas.local_engine import LocalEngine, require_one_replica
+from paceline.replicas.local_engine import LocalEngine, require_one_replica, run_now
 from paceline.replicas.sleep import Sleep, check_sleep, check_tags
+from paceline.replicas.weights import Weights
 from paceline.requests.admission import CheckedParams
 from paceline.requests.constraints import refusal
 from paceline.requests.front_end import FrontEnd, ModelText, checked_copy, has_local_worker
@@ -29,6 +32,7 @@ from paceline.requests.prompts import ChatOptions, Prompt, for_each
 from paceline.requests.request import Request
 from paceline.sampling_params import RequestOutputKind, SamplingParams
 from paceline.text.tokenizer import Tokenizer
+from paceline.transfer.commands import Wake
 
 if TYPE_CHECKING:
     from paceline.engine.core import Engine
@@ -118,32 +122,69 @@ class LLMEngine:
     def add_observer(self, observer: Observer) -> None:
         self._front.tracker.observers.append(observer)
 
-    def reset_prefix_cache(self) -> bool:
-        """Returns False, and does nothing, while requests are running."""
-        with self._changing():
-            return self._local.core is None or self._local.core.reset_prefix_cache()
+    def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        """Returns False while requests are running, unless those are to be computed again."""
+        with self._lock:
+            if self.is_sleeping():
+                self._recover()
+                return True
+            self._change_weights(lambda weights: weights.settle())
+            with self._changing():
+                if reset_running_requests:
+                    self._drive(self._local.recompute())
+                return self._live_engine().reset_prefix_cache()
 
     def sleep(self, level: int = 1, mode: Literal["abort", "keep"] = "abort") -> None:
         """Free the weights and the cache. Open requests are aborted, or kept to go on."""
         check_sleep(level, mode, ("abort", "keep"))
-        with self._changing():
-            if mode == "abort":
-                self.abort_request(list(self._front.tracker.requests))
-            self._sleep.begin(level)
-            self._local.release()
+        with self._lock:
+            stays = self._change_weights(lambda w: w.plan_sleep(level, self._sleep.has_engines))
+            with self._changing():
+                if mode == "abort":
+                    self.abort_request(list(self._front.tracker.requests))
+                self._sleep.begin(level)
+                self._sleep.has_engines = stays
+                self._drive(self._local.fall_asleep(level, stays))
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:
-        """Load the model again, once both tags have been named. If that fails, it stays asleep."""
+        """It serves again once both tags have been named. If waking fails, it stays asleep."""
         check_tags(tags)
+        local, sleep = self._local, self._sleep
         with self._lock:
             self._recover()
-            if self._sleep.is_ended_by(tags):
-                self._ready |= self._local.restore(self._text, self._sleep.level)
-                self._sleep.end()
+            if not sleep.level:
+                return
+            named = sleep.sleeping_among(tags)
+            if sleep.has_engines and "weights" in named and local.has_new_files():
+                sleep.has_engines = False
+                local.release()
+            if sleep.has_engines:
+                run_now(local.control(Wake(named)))
+            sleep.tags -= set(named)
+            if not sleep.has_engines and sleep.calls_for_engines(local.weights.has_trainer):
+                self._ready |= local.restore(self._text, sleep.level)
+                sleep.has_engines = True
                 # At exit the newest finalizer runs first. Register ours again, or the new device's
                 # own would close it before `release` can wait for it.
                 self._release.detach()
-                self._release = weakref.finalize(self, self._local.release)
+                self._release = weakref.finalize(self, local.release)
+            if not sleep.tags:
+                self._change_weights(lambda weights: weights.note_wake())
+                sleep.end()
+
+    @property
+    def model_executor(self) -> ModelExecutor:
+        """vLLM's way to the worker, for a trainer in this process."""
+        with self._lock:
+            if (worker := self._live_engine().local_worker) is None:
+                raise ValidationError(
+                    "This engine's workers run in other processes, so there is no driver_worker. "
+                    "Use collective_rpc, or weight_transfer_config."
+                )
+            worker.weight_keeper.lock = self._lock
+            return ModelExecutor(worker, self.collective_rpc)
 
     def is_sleeping(self) -> bool:
         return bool(self._sleep.level)
@@ -159,7 +200,7 @@ class LLMEngine:
     ) -> list[Any]:
         """Call a worker's method, or a function that takes a worker, on every rank."""
         with self._lock:
-            engine = self._usable_engine()
+            engine = self._live_engine()
             self._local.version.note_call(method, read_only)
             return engine.collective_rpc(
                 method, timeout, tuple(args), dict(kwargs or {}), read_only
@@ -272,6 +313,10 @@ class LLMEngine:
     def _check_grammars(self, requests: list[Request]) -> None:
         """Wait until each has compiled, leaving the lock free for a thread that is stepping."""
         specs = [request.sequences[0].grammar for request in requests]
+        if runs_in_lockstep(self.args) and any(
+            [*specs, *(r.sequences[0].reasoning for r in requests)]
+        ):
+            raise ValidationError(f"A constraint or a budget for reasoning {NOT_IN_LOCKSTEP}")
         if not any(specs):
             return
         with self._changing(needs_engine=True):
@@ -307,7 +352,7 @@ class LLMEngine:
         with self._lock:
             self._recover()
             if needs_engine:
-                self._sleep.require_awake()
+                self._usable_engine()
             try:
                 yield
             except BaseException:
@@ -316,10 +361,39 @@ class LLMEngine:
                 raise
 
     def _usable_engine(self) -> "Engine":
-        self._recover()
+        """Awake, and on committed weights. To use the engine commits an implicit update."""
+        engine, weights = self._live_engine(), self._local.weights
         self._sleep.require_awake()
+        self._local.notice_loading()
+        if weights.update == "explicit":
+            raise WeightUpdateError("An update is open. Call finish_weight_update first.")
+        if weights.update is not None:
+            self._drive(weights.settle())
+        weights.require_present()
+        return engine
+
+    def _live_engine(self) -> "Engine":
+        self._recover()
+        self._sleep.require_engines()
         assert self._local.core is not None
         return self._local.core
+
+    def _change_weights(self, step: Callable[[Weights], Coroutine[Any, Any, T]]) -> T:
+        with self._lock:
+            self._recover()
+            self._local.notice_loading()
+            return self._drive(step(self._local.weights))
+
+    def _drive(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        try:
+            return run_now(coroutine)
+        except PacelineError:
+            raise
+        except BaseException:  # it may have been in a step
+            self._needs_recovery = True
+            raise
+        finally:
+            self._ready, self._local.drained = self._ready | self._local.drained, {}
 
     def _recover(self) -> None:
         if not self._release.alive:

@@ -29,6 +29,7 @@ _COMMANDS = {
     "complete": ("chat:complete", "Have a running server continue prompts."),
     "transcribe": ("transcribe:transcribe", "Load a Whisper model and transcribe a recording."),
     "run-batch": ("run_batch:run_batch", "Load a model and answer an OpenAI batch file."),
+    "run": ("run:run", "Run a Python script, with paceline in the place of vllm."),
     "doctor": ("doctor:doctor", "Describe this machine's hardware, and check it."),
     "bench latency": ("bench.offline:latency", "Time one batch of requests, offline."),
     "bench throughput": ("bench.offline:throughput", "Measure tokens a second, offline."),

@@ -6,18 +6,24 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 _PROCESSORS = ("AdapterLogitsProcessor", "BatchUpdate", "LogitsProcessor", "MoveDirectionality")
+_PRODUCER = "packed_nccl_broadcast_producer"
+_REQUESTS = ("WeightTransferInitRequest", "WeightTransferUpdateRequest")
 
 # vLLM's module: (ours, the names it offers). Both are relative to the package.
 ALIASES: dict[str, tuple[str, tuple[str, ...]]] = {
     "config.compilation": ("config.graphs", ("CompilationConfig", "CUDAGraphMode")),
     "config.reasoning": ("config.structured", ("ReasoningConfig",)),
     "config.structured_outputs": ("config.structured", ("StructuredOutputsConfig",)),
+    "distributed.weight_transfer.base": ("compat.trainers", _REQUESTS),
+    "distributed.weight_transfer.nccl_common": ("transfer.trainer", ("trainer_init",)),
+    "distributed.weight_transfer.packed_tensor": ("transfer.trainer", (_PRODUCER,)),
     "engine.arg_utils": ("config.args", ("AsyncEngineArgs", "EngineArgs")),
     "engine.async_llm_engine": ("api.async_llm", ("AsyncLLMEngine",)),
     "engine.llm_engine": ("api.llm_engine", ("LLMEngine",)),
     "entrypoints.llm": ("api.llm", ("LLM",)),
     "tokenizers": ("text.auto", ("get_tokenizer",)),
     "utils": ("requests.request", ("random_uuid",)),
+    "utils.network_utils": ("transfer.trainer", ("get_ip", "get_open_port")),
     "v1.engine.async_llm": ("api.async_llm", ("AsyncLLM",)),
     "v1.engine.exceptions": ("exceptions", ("EngineDeadError",)),
     "v1.engine.llm_engine": ("api.llm_engine", ("LLMEngine",)),

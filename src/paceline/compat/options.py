@@ -86,7 +86,7 @@ LACKING = (
             "guided_decoding_disable_fallback": (),
         },
     ),
-    Lacking("sleep and wake_up are always available", {"enable_sleep_mode": HARMLESS}),
+    Lacking("the KV cache's size is settled at start-up", {"enable_extensible_kv_cache": OFF}),
     Lacking(
         "adapters take the model's dtype, and are split as the model is",
         {"lora_dtype": ("auto",), "fully_sharded_loras": OFF},
@@ -192,6 +192,7 @@ _HONOURED_VARIABLES = {
     "VLLM_API_KEY",
     "VLLM_BATCH_INVARIANT",
     "VLLM_ENABLE_RESPONSES_API_STORE",
+    "VLLM_HOST_IP",
     "VLLM_HTTP_TIMEOUT_KEEP_ALIVE",
     "VLLM_SERVER_DEV_MODE",
     "VLLM_LOGGING_LEVEL",

@@ -5,6 +5,7 @@ from paceline.config.graphs import CompilationConfig, CUDAGraphMode
 from paceline.config.model import ModelConfig
 from paceline.config.pooler import PoolerConfig
 from paceline.config.structured import ReasoningConfig, StructuredOutputsConfig
+from paceline.config.weight_transfer import WeightTransferConfig
 
 __all__ = [
     "CUDAGraphMode",
@@ -14,4 +15,5 @@ __all__ = [
     "PoolerConfig",
     "ReasoningConfig",
     "StructuredOutputsConfig",
+    "WeightTransferConfig",
 ]

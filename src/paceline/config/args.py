@@ -19,6 +19,7 @@ from paceline.config import (
     pooler,
     speculation,
     structured,
+    weight_transfer,
 )
 from paceline.config.option_types import Count, JsonObject, Natural, Seconds, Share, Size, Text
 from paceline.exceptions import ConfigError
@@ -241,8 +242,8 @@ class EngineArgs(metaclass=_TakesVllmOptions):
     )
     distributed_executor_backend: str = _option(
         "auto",
-        "Where ranks run: 'uni' (this process), 'mp' (local processes) or 'ray'. "
-        "'auto' is 'uni' for one rank, else 'mp'.",
+        "Where ranks run: 'uni' (this process), 'mp' (local processes), 'ray', or "
+        "'external_launcher' (torchrun's processes). 'auto' is 'uni' for one rank, else 'mp'.",
         parallel.read_executor,
     )
     device_ids: list[int] | None = _option(
@@ -257,6 +258,14 @@ class EngineArgs(metaclass=_TakesVllmOptions):
         None,
         "A class, as 'module.Class', whose methods collective_rpc can call on each worker.",
         option_types.optional_text,
+    )
+    enable_sleep_mode: bool = _option(
+        False, "Sleep in place: keep the process and its graphs, and wake each tag's part alone."
+    )
+    weight_transfer_config: dict[str, Any] | None = _option(
+        None,
+        "Let a trainer send weights. Keys: backend (nccl, gloo or ipc) and timeout.",
+        weight_transfer.read_weight_transfer_config,
     )
 
     gpu_memory_utilization: Share | None = _option(

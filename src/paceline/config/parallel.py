@@ -1,5 +1,6 @@
 """The options that split a model over devices, and a rank's place among them."""
 
+import os
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
@@ -11,6 +12,10 @@ if TYPE_CHECKING:
     from paceline.config.args import EngineArgs
 
 MAX_RANKS = 1024
+NOT_IN_LOCKSTEP = (
+    "cannot run with 'external_launcher' over several ranks, since its steps depend on timing. "
+    "Use a server, or set tensor_parallel_size to 1."
+)
 
 ALL_GATHER = "allgather_reducescatter"
 ALL_TO_ALL = "all_to_all"
@@ -33,12 +38,7 @@ def read_expert_method(name: str, value: Any) -> str:
 
 
 def read_executor(name: str, value: Any) -> str:
-    if value == "external_launcher":
-        raise ConfigError(
-            f"{name}='external_launcher' is not supported: paceline starts its own ranks. "
-            "Use 'mp' on one machine, or 'ray' on several."
-        )
-    return choice(name, value, ("auto", "uni", "mp", "ray"))
+    return choice(name, value, ("auto", "uni", "mp", "ray", "external_launcher"))
 
 
 def read_device_ids(name: str, value: Any) -> list[int]:
@@ -57,6 +57,11 @@ def num_ranks(args: "EngineArgs") -> int:
     return args.tensor_parallel_size * args.pipeline_parallel_size
 
 
+def runs_in_lockstep(args: "EngineArgs") -> bool:
+    """Whether each rank has an engine of its own, which must plan the same steps as the others."""
+    return args.distributed_executor_backend == "external_launcher" and num_ranks(args) > 1
+
+
 def check_together(args: "EngineArgs") -> None:
     ranks, backend = num_ranks(args), args.distributed_executor_backend
     total = ranks * args.data_parallel_size
@@ -68,6 +73,13 @@ def check_together(args: "EngineArgs") -> None:
             f"distributed_executor_backend 'uni' runs one rank, but the model is split over "
             f"{ranks}. Use 'mp' or 'ray', or leave it out."
         )
+    if backend == "external_launcher" and (total > args.tensor_parallel_size or args.device_ids):
+        raise ConfigError(
+            "With distributed_executor_backend 'external_launcher', the launcher assigns the "
+            "devices, and only tensor_parallel_size splits the model. Leave out the others."
+        )
+    if runs_in_lockstep(args) and (args.speculates or args.offloads):
+        raise ConfigError(f"Speculation or offloading {NOT_IN_LOCKSTEP}")
     if args.device_ids is not None and backend == "ray":
         raise ConfigError("Ray assigns the devices. Leave device_ids out.")
     if args.device_ids is not None and len(args.device_ids) != total:
@@ -89,6 +101,7 @@ class Place(Struct, frozen=True, kw_only=True):
     address: str = "127.0.0.1"  # at which the other ranks reach it
     store: str = ""  # where ranks meet: a file's path, or "tcp://host:port"
     store_descriptor: int | None = None  # rank 0's socket, bound to that port
+    is_launched: bool = False  # by another program, whose process group it then lives in
 
     @property
     def num_ranks(self) -> int:
@@ -113,6 +126,8 @@ ALONE = Place()
 def local_places(args: "EngineArgs", replica: int) -> list[Place]:
     """Of one replica's ranks, when all replicas are on this machine."""
     count = num_ranks(args)
+    if args.distributed_executor_backend == "external_launcher":
+        return [_launched_place(count)]
     devices = tuple(args.device_ids or range(count * args.data_parallel_size))
     if args.device_ids is None and len(devices) == 1:
         return [ALONE]
@@ -128,3 +143,21 @@ def local_places(args: "EngineArgs", replica: int) -> list[Place]:
         )
         for rank, device in enumerate(own)
     ]
+
+
+def _launched_place(count: int) -> Place:
+    """From the variables that torchrun and accelerate set. Consecutive ranks share a model."""
+    texts = [os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")]
+    rank, size, device = (int(text) if text.isdecimal() else None for text in texts)
+    if count > 1 and (rank is None or not size or size % count):
+        raise ConfigError(
+            f"With 'external_launcher', tensor_parallel_size {count} needs RANK, and a WORLD_SIZE "
+            "that it divides. Start the processes with torchrun or accelerate."
+        )
+    return Place(
+        rank=(rank or 0) % count,
+        num_shards=count,
+        device=device,
+        machine_devices=(device or 0,),
+        is_launched=True,
+    )

@@ -4,7 +4,9 @@ import os
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
+
+import msgspec
 
 from paceline.config import EngineArgs
 from paceline.config.drafter import read_speculation
@@ -16,8 +18,13 @@ from paceline.exceptions import EngineDeadError, ModelLoadError
 from paceline.grammar.service import GrammarService
 from paceline.messages import AdapterSpec, EngineInfo, EngineRequest, EngineStats, RequestUpdate
 from paceline.process.heap import trim_heap
+from paceline.transfer import commands
 from paceline.worker.protocol import PendingResult
 
+if TYPE_CHECKING:
+    from paceline.worker.worker import Worker
+
+_OBEY = "paceline.worker.weights:obey"
 _IDLE_WAIT_S = 0.005  # for a grammar process, when nothing else can run
 _TRANSFER_WAIT_S = 0.0005  # likewise, for a transfer that a request may be waiting for
 _LAST_SAVES_S = 1.5  # at shutdown, of a child's few seconds of grace
@@ -46,6 +53,15 @@ class Engine:
         self.grammars = GrammarService(args)
         self._masks = Masks(self.grammars, self._scheduler)
         self._in_flight: tuple[Step, PendingResult] | None = None
+        self.is_held = False  # if so, or if it is unsettled, requests wait
+        self.is_unsettled = False  # the workers hold other weights than the committed ones
+        self.is_updating = False  # as last seen, some worker had an update open
+        self._replica, self._committed = replica, commands.Committed()
+
+    @property
+    def local_worker(self) -> "Worker | None":
+        """The one worker, if it is in this process."""
+        return cast("Worker", self._executor) if hasattr(self._executor, "place") else None
 
     def add(self, request: EngineRequest) -> None:
         self._scheduler.add(request)
@@ -64,9 +80,11 @@ class Engine:
             self._scheduler.abort(request_id)
 
     def has_work(self) -> bool:
-        is_stepping = self._in_flight is not None or self._scheduler.has_requests()
-        is_offloading = self._offload is not None and self._offload.is_busy
-        return is_stepping or bool(self.grammars.compiling) or is_offloading
+        if self._in_flight is not None or self.grammars.compiling:
+            return True
+        if self._offload is not None and self._offload.is_busy:
+            return True
+        return self._scheduler.has_requests() and not (self.is_held or self.is_unsettled)
 
     def step(self) -> list[RequestUpdate]:
         """Launch one step and return the updates of the one before, which may be none.
@@ -81,7 +99,7 @@ class Engine:
         if (offload := self._offload) is not None:
             self._settled_in = None
             offload.begin_step(self._executor.take_outcomes() if offload.has_jobs else {})
-        step = self._scheduler.schedule()
+        step = None if self.is_held or self.is_unsettled else self._scheduler.schedule()
         if step is not None:
             if offload is not None:
                 step.plan.transfers = offload.take_transfers(before_step=True)
@@ -133,6 +151,27 @@ class Engine:
         self.grammars.close()
         self._scheduler.clear()
         self._executor.clear()
+        if self._committed.tensors and self._probe()[0].serial != self._committed.serial:
+            self.control(commands.Adopt(self._committed))  # new ranks have only the files' weights
+
+    def empty(self) -> None:
+        """Drop every request and all cached state. No step may be in flight."""
+        self._scheduler.abort_all()
+        self._masks.refresh()
+        self.reset_prefix_cache()
+
+    def control(self, command: commands.Command) -> list[Any]:
+        """Each rank's answer to a command about its weights."""
+        if isinstance(command, commands.Begin | commands.Adopt):
+            self.is_unsettled = True
+        if isinstance(command, commands.Adopt) and command.committed.tensors:
+            self.note_weights_changed()
+        answers = self._call_workers(_OBEY, None, (command, self._replica))
+        if isinstance(command, commands.Adopt):
+            self._committed, self.is_unsettled = command.committed, any(answers)
+        if isinstance(command, commands.Adopt | commands.Doze):
+            self.is_updating = any(status.is_updating for status in self._probe())
+        return answers
 
     def stats(self) -> EngineStats:
         stats = self._scheduler.stats()
@@ -159,9 +198,32 @@ class Engine:
         kwargs: dict[str, Any] | None,
         read_only: bool = False,
     ) -> list[Any]:
+        """The call may load weights. Then no step runs until that update has been committed."""
         if not read_only and method != "report":
             self.note_weights_changed()
-        return self._executor.collective_rpc(method, timeout, args, kwargs)
+        try:
+            answers = self._call_workers(method, timeout, args, kwargs)
+        except (EngineDeadError, TimeoutError):
+            raise
+        except Exception:
+            self._notice_update()
+            raise
+        self._notice_update()
+        return answers
+
+    def _notice_update(self) -> None:
+        self.is_updating = any(status.is_updating for status in self._probe())
+        self.is_unsettled |= self.is_updating
+
+    def _probe(self) -> list[commands.Status]:
+        return msgspec.convert(self.control(commands.Probe()), list[commands.Status])
+
+    def _call_workers(self, *call: Any) -> list[Any]:
+        if self._in_flight is not None:  # a pipeline may not have launched all of that step yet
+            step, pending = self._in_flight
+            result = pending()
+            self._in_flight = step, lambda: result
+        return self._executor.collective_rpc(*call)
 
     def shutdown(self) -> None:
         self._in_flight = None

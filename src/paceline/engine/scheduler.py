@@ -132,6 +132,10 @@ class Scheduler:
         if request_id in self._open:
             self._close(self._open[request_id])
 
+    def abort_all(self) -> None:
+        for sequence in list(self._open.values()):
+            self._close(sequence)
+
     def has_requests(self) -> bool:
         return bool(self._open)
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import psutil
@@ -89,13 +90,19 @@ class Group:
 
 
 class Ranks:
-    """All ranks of one engine. It takes over the process's default process group."""
+    """All ranks of one engine. It takes over the default process group, unless launched."""
 
     def __init__(self, place: Place, backend: str, sums_in_order: bool) -> None:
         self.place, self.activity = place, Activity()
         self.waits_on_host = backend == "gloo"  # a call returns only when the others have made it
         self._ops: Ops | None = None
         self._backend, self._sums_in_order = backend, sums_in_order
+        self._shards: Wire | None
+        self._stages: Wire | None
+        self._everyone: dist.ProcessGroup | None = None  # None is the default group
+        if place.is_launched:
+            self._join_launched()
+            return
         _choose_interface(place.address, backend)
         with self.activity.exchanging(), _starting_patient_threads(backend):
             store, size = _open_store(place), place.num_ranks
@@ -133,15 +140,27 @@ class Ranks:
         """Each value's minimum over all ranks."""
         tensor = torch.tensor(values)
         with self.activity.exchanging():
-            dist.all_reduce(tensor, dist.ReduceOp.MIN)
+            dist.all_reduce(tensor, dist.ReduceOp.MIN, self._everyone)
         return tensor.tolist()
 
     def close(self) -> None:
         """Graphs that hold collectives must have been dropped."""
         if self._ops is not None:
             self._ops.shards = None
-        self._ops = self._shards = self._stages = None
-        dist.destroy_process_group()
+        shards, self._ops, self._shards, self._stages = self._shards, None, None, None
+        if not self.place.is_launched:
+            dist.destroy_process_group()
+        elif shards is not None and dist.is_initialized():
+            for group in (shards.process_group, self._everyone):
+                dist.destroy_process_group(group)
+
+    def _join_launched(self) -> None:
+        """The launcher's processes may hold several engines. All of them make every group."""
+        if not dist.is_initialized():
+            dist.init_process_group("gloo")
+        own_group = partial(dist.new_subgroups, self.place.num_ranks, timeout=_PATIENCE)
+        self._everyone, shards = own_group(backend="gloo")[0], own_group(backend=self._backend)[0]
+        self._shards, self._stages = self._wire(shards), None
 
     def _join(self, groups: list[range]) -> Wire | None:
         """Every rank must make every group."""
@@ -149,9 +168,12 @@ class Ranks:
             return None
         made = [dist.new_group(list(ranks), _PATIENCE, self._backend) for ranks in groups]
         [own] = [one for one, ranks in zip(made, groups, strict=True) if self.place.rank in ranks]
+        return self._wire(own)
+
+    def _wire(self, group: dist.ProcessGroup) -> Wire:
         if self._backend == "gloo":
-            return HostWire(own, self.activity)
-        return DeviceWire(own, self._sums_in_order)
+            return HostWire(group, self.activity)
+        return DeviceWire(group, self._sums_in_order)
 
 
 @contextmanager

@@ -7,9 +7,10 @@ with immutable arrays fits too. Activations are [rows, features] in the platform
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import is_dataclass
+from enum import Enum, auto
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -43,6 +44,14 @@ from paceline.process.host import MemoryUsage
 Fetch: TypeAlias = Callable[[], list[np.ndarray]]
 
 
+class Region(Enum):
+    """Memory that sleep gives up as a whole."""
+
+    WEIGHTS = auto()  # the model's matrices
+    HELPERS = auto()  # those of a drafter and of the LoRA slots, which no update brings back
+    CACHE = auto()  # the KV cache and the state blocks
+
+
 class MemoryOps(ABC):
     """Allocation, transfers and graphs. None of these may be called inside `capture`."""
 
@@ -50,6 +59,8 @@ class MemoryOps(ABC):
     has_torch_views = True  # whether `view_in_torch`, and so `run_in_torch`, can work
     # Whether `warm_up` only queues compiles, so that the weights' values can be read meanwhile.
     compiles_in_background = False
+    can_sleep = False  # whether it has `release_region` and `restore_region`
+    region: Region | None = None  # what the matrices or caches that are made now belong to
 
     def reading_files(self) -> AbstractContextManager[FileReader | None]:
         """A quicker way onto `load_device` than a copy from a mapped file, if there is one."""
@@ -192,6 +203,22 @@ class MemoryOps(ABC):
         none of the step's own tensors, so that the graph can reuse their memory.
         """
         call(*tensors)
+
+    @contextmanager
+    def holding(self, region: Region | None) -> Iterator[None]:
+        outer, self.region = self.region, region
+        try:
+            yield
+        finally:
+            self.region = outer
+
+    def release_region(self, region: Region, *, keeps_contents: bool) -> None:
+        """Give up its memory, and keep its addresses. Contents are kept in the host's memory."""
+        raise NotImplementedError(f"{type(self).__name__} cannot sleep in place")
+
+    def restore_region(self, region: Region) -> None:
+        """Put memory behind its addresses again, unless there is some."""
+        raise NotImplementedError(f"{type(self).__name__} cannot sleep in place")
 
     @abstractmethod
     def synchronize(self) -> None:

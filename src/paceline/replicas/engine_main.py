@@ -58,6 +58,10 @@ class _Session:
         elif isinstance(command, wire.Withdraw):
             if grammar := self._checks.pop(command.query_id, None):
                 self._engine.grammars.abandon(grammar)
+        elif isinstance(command, wire.Hold):
+            self._engine.is_held = command.is_held
+        elif isinstance(command, wire.Empty):
+            self._engine.empty()
         else:
             self._engine.check_health()
             self._parent.send(wire.Pong())
@@ -70,14 +74,28 @@ class _Session:
             send(wire.Answer(query_id, engine.check_adapter(query.adapter)))
         elif isinstance(query, wire.ResetPrefixCache):
             send(wire.Answer(query_id, engine.reset_prefix_cache()))
+        elif isinstance(query, wire.Drain):
+            send(wire.Stepped(engine.step(), engine.stats()))
+            send(wire.Answer(query_id))
         else:
-            arguments = query.method, query.timeout, tuple(query.args), query.kwargs
             try:
-                send(wire.Answer(query_id, engine.collective_rpc(*arguments, query.read_only)))
+                send(wire.Answer(query_id, self._call_workers(query)))
             except EngineDeadError:
                 raise
             except Exception as error:
                 send(wire.Answer(query_id, error=wire.Failed.of(error)))
+
+    def _call_workers(self, call: wire.CallWorkers | wire.Control) -> list[object]:
+        engine = self._engine
+        if isinstance(call, wire.Control):
+            return engine.control(call.command)
+        try:
+            return engine.collective_rpc(
+                call.method, call.timeout, tuple(call.args), call.kwargs, call.read_only
+            )
+        finally:
+            if engine.is_updating:
+                self._parent.send(wire.Updating())
 
 
 def _serve(parent: Channel[wire.Command], cleanup: ExitStack) -> None:

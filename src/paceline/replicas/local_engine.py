@@ -3,23 +3,30 @@
 import logging
 import signal
 import traceback
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Coroutine, Iterable
+from contextlib import asynccontextmanager
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from paceline.config import EngineArgs
-from paceline.exceptions import ConfigError, EngineDeadError
+from paceline.config.parallel import runs_in_lockstep
+from paceline.exceptions import ConfigError, EngineAsleepError, EngineDeadError, WeightsMissingError
 from paceline.messages import EngineRequest, EngineStats
 from paceline.replicas.in_flight import InFlight, RestartBudget
 from paceline.replicas.model_version import ModelVersion, args_for_restart, start_engine
+from paceline.replicas.sleep import ASLEEP
+from paceline.replicas.weights import Weights
 from paceline.requests.front_end import ModelText
 from paceline.requests.request import POISON_REQUEST, Request
 from paceline.requests.tracker import Tracker
+from paceline.transfer import commands
 
 if TYPE_CHECKING:
     from paceline.engine.core import Engine
 
 logger = logging.getLogger(__name__)
+
+_Result = TypeVar("_Result")
 
 
 class LocalEngine:
@@ -33,8 +40,13 @@ class LocalEngine:
         self.info = self.core.info
         self._args = args_for_restart(args, self.info)
         self._past_stats = EngineStats()
-        self._budget = RestartBudget(args.max_engine_restarts)
+        # A rank that ran a step again alone would leave the others waiting.
+        self._budget = RestartBudget(0 if runs_in_lockstep(args) else args.max_engine_restarts)
         self._in_flight = InFlight(partial(_add, self.core), self.info.max_num_seqs, probes=False)
+        self.weights = Weights(args, self, keeps_copies=False)
+        self.drained: dict[
+            Request, None
+        ] = {}  # with an output from `holding`; the caller takes them
 
     def stats(self) -> EngineStats:
         return self._past_stats if self.core is None else self._past_stats + self.core.stats()
@@ -57,6 +69,10 @@ class LocalEngine:
         core, tracker = self.core, self.tracker
         assert core is not None
         if not core.has_work():
+            if core.is_unsettled and not core.is_held:  # new ranks have taken the place of ours
+                raise WeightsMissingError(
+                    "The engine has lost its updated weights. Send them again."
+                )
             return {}
         try:
             updates = core.step()
@@ -80,6 +96,50 @@ class LocalEngine:
         if self.core is not None:
             self.core.recover()
 
+    def indices(self) -> list[int]:
+        return [0]
+
+    async def control(self, command: commands.Command) -> list[Any]:
+        return self._live_core().control(command)
+
+    @asynccontextmanager
+    async def holding(self) -> AsyncIterator[None]:
+        core = self._live_core()
+        try:
+            core.is_held = True
+            self.drained |= self.step()
+            yield
+        finally:
+            core.is_held = False
+
+    def empty(self) -> None:
+        self._live_core().empty()
+        self._in_flight.pause()
+        self._in_flight.resume()
+
+    async def recompute(self) -> None:
+        async with self.holding():
+            self.empty()
+
+    def notice_loading(self) -> None:
+        """A worker in this process can be handed tensors at any time."""
+        if (core := self.core) is not None:
+            worker = core.local_worker
+            if core.is_updating if worker is None else worker.weight_keeper.is_updating:
+                self.weights.note_loading()
+
+    async def fall_asleep(self, level: int, stays: bool) -> None:
+        if stays:
+            async with self.holding():
+                self.empty()
+                await self.control(commands.Doze(level))
+        else:
+            self.release()
+        self.weights.note_sleep(level, stays)
+
+    def has_new_files(self) -> bool:
+        return not self.weights.have_changed and self.version.has_new_files(self._args)
+
     def release(self) -> None:
         """Give the device back. Open requests go on after `restore`."""
         self._past_stats = self.stats().without_load()
@@ -90,13 +150,20 @@ class LocalEngine:
 
     def restore(self, text: ModelText, level: int) -> dict[Request, None]:
         """Returns the kept requests that have failed because the model has changed."""
-        wake = self.version.plan_wake(self._args, text)
+        wake = self.version.plan_wake(self._args, text, self.weights.have_changed)
         self.core = self.core or start_engine(self._args, 0, wake.files)[0]
         self.version.note_wake(wake, level)
         failed = {} if wake.failure is None else self._fail(self._in_flight.requests, wake.failure)
         self._in_flight.send = partial(_add, self.core)
         self._in_flight.resume()
+        if self.weights.have_changed:
+            run_now(self.weights.restore())
         return failed
+
+    def _live_core(self) -> "Engine":
+        if self.core is None:
+            raise EngineAsleepError(ASLEEP)
+        return self.core
 
     def _fail(self, requests: Iterable[Request], cause: str) -> dict[Request, None]:
         failed = dict.fromkeys(requests)
@@ -120,6 +187,15 @@ class LocalEngine:
         failed = self._fail([] if poison is None else [poison], cause)
         self._in_flight.resume()
         return failed
+
+
+def run_now(coroutine: Coroutine[Any, Any, _Result]) -> _Result:
+    """For one that awaits only a `LocalEngine`, and so never suspends. It needs no event loop."""
+    try:
+        coroutine.send(None)
+    except StopIteration as done:
+        return cast(_Result, done.value)
+    raise AssertionError("the coroutine waited for something")
 
 
 def require_one_replica(args: EngineArgs) -> None:

@@ -67,9 +67,22 @@ class ModelVersion:
             for sequence in request.sequences:
                 sequence.cache_salt = self._cache_salt + (sequence.cache_salt or "")
 
-    def plan_wake(self, args: EngineArgs, text: "ModelText") -> Wake:
-        """Reads files. New weights are welcome, if the front end's `text` still fits them."""
+    def has_new_files(self, args: EngineArgs) -> bool:
+        """Reads files. An engine that sleeps in place can do without those that have gone."""
+        try:
+            files = take_fingerprint(args)
+        except ModelLoadError:
+            return False
+        return any(name in files for name in changed_files(self.files, files))
+
+    def plan_wake(self, args: EngineArgs, text: "ModelText", is_updated: bool) -> Wake:
+        """Reads files. New weights are welcome, if the front end's `text` still fits them.
+
+        They are not if the model `is_updated`, since updates would then lie over another one.
+        """
         files, cause = take_fingerprint(args), None
+        if is_updated:
+            require_same_files(self.files, files, "since the model was loaded and updated")
         if changed := changed_files(self.files, files):
             if difference := text.difference(text.load(args)):
                 raise ModelChangedError(

@@ -5,8 +5,8 @@ import itertools
 import logging
 import threading
 import time
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from paceline.config import EngineArgs
 from paceline.config.checkpoint_files import Fingerprint
@@ -21,6 +21,10 @@ from paceline.replicas.model_version import args_for_restart
 from paceline.replicas.sleep import ASLEEP
 from paceline.replicas.watchdog import Watchdog
 from paceline.requests.request import Request
+from paceline.transfer.commands import Adopt
+
+if TYPE_CHECKING:
+    from paceline.replicas.training import Training
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +51,9 @@ class Owner(Protocol):
     def on_ready(self, replica: "Replica") -> None:
         """A new engine has started, and is about to be given the open requests."""
 
+    @property
+    def training(self) -> "Training": ...
+
     def why_not_restart(self) -> str | None:
         """What a new engine would lack, if anything."""
 
@@ -65,6 +72,13 @@ class _Pending:
     query: wire.Query
     answer: asyncio.Future[Any]
     num_failures: int = 0
+    asked_at: float = field(default_factory=time.monotonic)
+
+    @property
+    def may_repeat(self) -> bool:
+        if isinstance(self.query, wire.Control):
+            return isinstance(self.query.command, Adopt)
+        return not isinstance(self.query, wire.CallWorkers)
 
 
 class Replica:
@@ -121,6 +135,8 @@ class Replica:
     def status(self) -> ReplicaStatus:
         is_stalled = self.state == "serving" and not self.is_healthy
         state: State | Literal["stalled"] = "stalled" if is_stalled else self.state
+        if state == "serving" and self._owner.training.is_dozing:
+            state = "asleep"
         return ReplicaStatus(state, self.num_restarts, self.stats, self.info)
 
     def join_loop(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -143,17 +159,27 @@ class Replica:
     async def ask(self, query: wire.Query) -> Any:
         """During a restart, the next engine answers."""
         query_id = next(self._query_ids)
-        pending = self._pending[query_id] = _Pending(
-            query, asyncio.get_running_loop().create_future()
-        )
-        self._send(wire.Ask(query_id, query))
         try:
-            return await pending.answer
+            return await self._post(query_id, query)
         except asyncio.CancelledError:
             if isinstance(query, wire.CheckGrammar) and query_id in self._pending:
                 del self._pending[query_id]
                 self._send(wire.Withdraw(query_id))
             raise
+
+    def post(self, query: wire.Query) -> asyncio.Future[Any]:
+        """As `ask`, but the query is sent before this returns."""
+        return self._post(next(self._query_ids), query)
+
+    def hold(self, is_held: bool) -> None:
+        self._send(wire.Hold(is_held))
+
+    def empty(self) -> None:
+        """For a held and drained engine. Its requests are added again, with their output so far."""
+        if self.state == "serving":
+            self._send(wire.Empty())
+            self.in_flight.pause()
+            self.in_flight.resume()
 
     def sleep(self) -> None:
         if self.state != "stopped":
@@ -193,6 +219,11 @@ class Replica:
         if self.state == "serving" and self._process is not None:
             self._process.channel.send(command)
 
+    def _post(self, query_id: int, query: wire.Query) -> asyncio.Future[Any]:
+        self._pending[query_id] = _Pending(query, asyncio.get_running_loop().create_future())
+        self._send(wire.Ask(query_id, query))
+        return self._pending[query_id].answer
+
     def _add(self, sequences: list[EngineRequest]) -> None:
         if sequences:
             self._send(wire.Add.of(sequences))
@@ -226,6 +257,8 @@ class Replica:
                     answer.set_exception(event.error.as_error())
         elif isinstance(event, wire.Ready):
             self._resume()
+        elif isinstance(event, wire.Updating):
+            self._owner.training.on_updating()
         elif isinstance(event, wire.Failed):
             error = event.as_error()
             if self.state == "waking":
@@ -255,9 +288,10 @@ class Replica:
         self.state, self._backoff_s, self._files_differ = "serving", 0.0, False
         self._budget.note_ready()
         self._watchdog = self._new_watchdog()
-        for query_id, pending in self._pending.items():
+        unanswered = list(self._pending.items())
+        self._owner.on_ready(self)  # first, so that the engine has its weights for the rest
+        for query_id, pending in unanswered:
             self._send(wire.Ask(query_id, pending.query))
-        self._owner.on_ready(self)
         self.in_flight.resume()
 
     def _lose(self, failure: str | None, grace_s: float) -> None:
@@ -305,6 +339,11 @@ class Replica:
             self.wake_error = self.wake_error or EngineDeadError(failure)
         if self.state != "restarting":
             return
+        if self._owner.training.is_dozing:  # a new engine would take the memory that was freed
+            self._log(logging.ERROR, f"{failure} Waking will start another.")
+            self.state = "asleep"
+            self._fail_queries(EngineAsleepError(ASLEEP))
+            return
         if refusal := self._why_not_restart():
             reason = f"{failure} It is not started again: {refusal}"
             self.close(reason)
@@ -345,15 +384,22 @@ class Replica:
         if self._is_closed:
             return
         try:
+            self._watchdog.has_progressed |= self._may_wait_for_trainer()
             if self._process is None:
                 self._replace()
             elif stall := self._watchdog.look(self._process):
                 self._lose(stall, grace_s=0)
-            elif not self.in_flight.requests:
+            elif not (self.in_flight.requests and self._owner.training.is_stepping):
                 self._send(wire.Ping())
             self._set_timer()
         except Exception as error:
             self._owner.on_error(error)
+
+    def _may_wait_for_trainer(self) -> bool:
+        """gloo gives up by itself. NCCL never does, so the watchdog ends that wait in the end."""
+        since = time.monotonic() - 2 * self._owner.training.weights.config.timeout
+        pending = self._pending.values() if self.state == "serving" else ()
+        return any(isinstance(one.query, wire.Control) and one.asked_at > since for one in pending)
 
     def _fail_suspect_queries(self) -> None:
         """Fail the pending queries that may have crashed the engine. The others are asked again.
@@ -363,8 +409,7 @@ class Replica:
         """
         for query_id, pending in list(self._pending.items()):
             pending.num_failures += not isinstance(pending.query, wire.CheckGrammar)
-            may_repeat = not isinstance(pending.query, wire.CallWorkers)
-            if pending.num_failures > may_repeat:
+            if pending.num_failures > pending.may_repeat:
                 error = EngineDeadError("The engine failed during this call, and is restarting.")
                 _fail(self._pending.pop(query_id), error)
 

@@ -13,7 +13,8 @@ from msgspec.structs import replace
 
 from paceline.config import EngineArgs
 from paceline.config.commits import pin_commits
-from paceline.exceptions import EngineDeadError, ModelChangedError, PacelineError
+from paceline.config.parallel import runs_in_lockstep
+from paceline.exceptions import ConfigError, EngineDeadError, ModelChangedError
 from paceline.messages import EngineInfo, RequestUpdate
 from paceline.process import EXIT_GRACE_S, ProcessContext
 from paceline.replicas import wire
@@ -22,10 +23,12 @@ from paceline.replicas.model_version import ModelVersion, require_same_files
 from paceline.replicas.replica import Replica
 from paceline.replicas.router import Router
 from paceline.replicas.sleep import Sleep
+from paceline.replicas.training import Training
 from paceline.requests.front_end import ModelText, has_local_worker
 from paceline.requests.request import POISON_REQUEST, Request
 from paceline.requests.stream import Waker
 from paceline.requests.tracker import Tracker
+from paceline.transfer import commands
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +47,7 @@ class ReplicaSet:
         self.replicas: list[Replica] = []
         self.wakers: dict[Request, Waker] = {}  # of the open requests
         self.sleep = Sleep()
+        self.training = Training(args, self)
         self._args = args
         self._spares = spares
         self._context = ProcessContext.now()
@@ -54,6 +58,10 @@ class ReplicaSet:
         self._last_change: asyncio.Task[Any] | None = None
 
     def launch(self) -> None:
+        if runs_in_lockstep(self._args):
+            raise ConfigError(
+                "Only LLM splits a model under 'external_launcher'. Use 'mp' or 'ray'."
+            )
         for index in range(self._args.data_parallel_size):
             self.replicas.append(Replica(self._args, index, self))
         pin_commits(self._args)  # while the processes import torch
@@ -69,7 +77,7 @@ class ReplicaSet:
             )
         self.version = ModelVersion(self.replicas[0].files)
         infos = [replica.info for replica in self.replicas]
-        self._router = Router(infos, self._args.enable_prefix_caching)
+        self.router = Router(infos, self._args.enable_prefix_caching)
         return replace(infos[0], max_model_len=min(info.max_model_len for info in infos))
 
     def connect(self) -> None:
@@ -91,6 +99,7 @@ class ReplicaSet:
     def submit(self, requests: Sequence[Request], rank: int | None = None) -> list[Waker]:
         """`rank` names a replica, in place of the router's choice."""
         self.require_awake()
+        self.training.require_serving()
         if rank is not None and self.replicas[rank].state == "stopped":
             raise EngineDeadError(f"Replica {rank} has stopped. Leave out data_parallel_rank.")
         for request in requests:
@@ -117,65 +126,79 @@ class ReplicaSet:
 
     async def ask_all(self, query: wire.Query) -> list[Any]:
         self.require_awake()
-        return await asyncio.gather(*(r.ask(query) for r in self._remaining()))
+        return await asyncio.gather(*(r.ask(query) for r in self.remaining()))
 
     async def call_workers(self, call: wire.CallWorkers) -> list[Any]:
-        self.require_awake()
+        self.connect()
+        self.sleep.require_engines()
         self.version.note_call(call.method, call.read_only)
         try:
-            return [result for results in await self.ask_all(call) for result in results]
+            return [one for results in await self.training.ask_each(call) for one in results]
         finally:  # again, since a request that came meanwhile may have run before the call
             self.version.note_call(call.method, call.read_only)
 
-    async def reset_prefix_cache(self) -> bool:
+    async def reset_prefix_cache(self, of_running: bool = False) -> bool:
         self.connect()
         if self.sleep.level:
             return True
-        if is_done := all(await self.ask_all(wire.ResetPrefixCache())):
+        if self.training.weights.update == "implicit":
+            await self.training.call(self.training.weights.settle)
+        if of_running:
+            await self.training.call(self.training.recompute)
+        if is_done := of_running or all(await self.ask_all(wire.ResetPrefixCache())):
             for replica in self.replicas:
-                self._router.forget(replica.index)
+                self.router.forget(replica.index)
         return is_done
 
-    async def fall_asleep(self, level: int, mode: str) -> None:
-        async def change() -> None:
-            was_awake = not self.sleep.level
-            self.sleep.begin(level)
-            if mode == "abort":
-                self.abort(list(self.wakers))
-            elif mode == "wait" and was_awake:
-                await self._until(lambda: not self.wakers)
-            await self._release_devices()
+    async def fall_asleep(self, level: int, mode: str, *, may_stay: bool = True) -> None:
+        training, sleep = self.training, self.sleep
 
-        await self._in_turn(change)
+        async def change() -> None:
+            await self._notice_dead_sleepers()
+            stays = await training.weights.plan_sleep(level, sleep.has_engines) and may_stay
+            sleep.begin(level)
+            await training.end_requests(mode)
+            if stays:
+                await training.hold("sleep")
+                training.empty()
+                await training.control(commands.Doze(level))
+            else:
+                await self._release_devices()
+            training.weights.note_sleep(level, stays)
+
+        await training.call(change)
 
     async def wake_up(self, tags: Sequence[str] | None, text: ModelText) -> None:
-        async def change() -> Exception | None:
-            if not self.sleep.is_ended_by(tags):
-                return None
-            try:
-                wake = await asyncio.to_thread(self.version.plan_wake, self.replicas[0].args, text)
-            except PacelineError as error:
-                return copy.copy(error)
-            self._wake_failure = wake.failure
-            for replica in self.replicas:
-                replica.wake(wake.files)
-            await self._until(lambda: all(r.state != "waking" for r in self.replicas))
-            self._wake_failure = None
-            if errors := [r.wake_error for r in self.replicas if r.wake_error is not None]:
-                await self._release_devices()
-                return errors[0]
-            self.version.note_wake(wake, self.sleep.level)
-            self.sleep.end()
-            return None
+        training, sleep = self.training, self.sleep
 
-        if error := await self._in_turn(change):
-            # The original is kept here, and with a traceback it would keep the `AsyncLLM` alive.
-            raise copy.copy(error)
+        async def change() -> None:
+            if not sleep.level:
+                return
+            await self._notice_dead_sleepers()
+            named, weights = sleep.sleeping_among(tags), training.weights
+            if sleep.has_engines and "weights" in named and not weights.have_changed:
+                args = self.replicas[0].args
+                if await asyncio.to_thread(self.version.has_new_files, args):
+                    await self._release_devices()
+            if sleep.has_engines:
+                await training.control(commands.Wake(named))
+            sleep.tags -= set(named)
+            if not sleep.has_engines and sleep.calls_for_engines(weights.has_trainer):
+                await self._start_engines(text)
+            if not sleep.tags:
+                await weights.note_wake()
+                sleep.end()
+                training.let_go("sleep")
+
+        await training.call(change)
 
     async def unload(self) -> None:
-        if reason := self.why_not_restart():
+        reason = self.why_not_restart()
+        if self.training.weights.have_changed:
+            reason = "its files lack the updates of its weights."
+        if reason:
             raise ModelChangedError(f"The model is not unloaded: {reason}")
-        await self.fall_asleep(2, "wait")
+        await self.fall_asleep(2, "wait", may_stay=False)
 
     async def reload(self, text: ModelText) -> None:
         await self.wake_up(None, text)
@@ -210,6 +233,7 @@ class ReplicaSet:
                 self.wakers[request].wake()
 
     def on_ready(self, replica: Replica) -> None:
+        self.training.on_ready(replica)
         if self._wake_failure is not None:
             self._fail_requests(list(replica.in_flight.requests), self._wake_failure)
 
@@ -217,13 +241,14 @@ class ReplicaSet:
         return self.version.why_not_restart()
 
     def on_emptied(self, replica: Replica, poison: Request | None) -> None:
-        self._router.forget(replica.index)
+        self.router.forget(replica.index)
+        self.training.on_emptied()
         if poison is not None:
             logger.error("Request %r is failed. %s", poison.request_id, POISON_REQUEST)
             self._fail_requests([poison], POISON_REQUEST)
 
     def on_stopped(self, replica: Replica, reason: str) -> None:
-        if not self._remaining():
+        if not self.remaining():
             self._fail(reason)
             return
         logger.error("Replica %d: %s The others take its requests.", replica.index, reason)
@@ -244,18 +269,18 @@ class ReplicaSet:
         loads = {replica.index: replica.in_flight.num_sequences for replica in usable}
         groups = defaultdict[int, list[Request]](list)
         for request in requests:
-            request.replica = self._router.choose(request.sequences[0], loads)
+            request.replica = self.router.choose(request.sequences[0], loads)
             loads[request.replica] += len(request.sequences)
             groups[request.replica].append(request)
         for index, group in groups.items():
             self.replicas[index].in_flight.add(group)
 
-    def _remaining(self) -> list[Replica]:
+    def remaining(self) -> list[Replica]:
         return [replica for replica in self.replicas if replica.state != "stopped"]
 
     def _usable(self) -> list[Replica]:
         """If none can serve now, requests wait for one that is restarting."""
-        return [replica for replica in self.replicas if replica.is_healthy] or self._remaining()
+        return [replica for replica in self.replicas if replica.is_healthy] or self.remaining()
 
     def _fail_requests(self, requests: list[Request], cause: str) -> None:
         """For requests that no engine holds."""
@@ -267,18 +292,40 @@ class ReplicaSet:
         self.replicas[request.replica].in_flight.remove(request)
         self.wakers.pop(request).wake()
 
+    async def _start_engines(self, text: ModelText) -> None:
+        plan = self.replicas[0].args, text, self.training.weights.have_changed
+        wake = await asyncio.to_thread(self.version.plan_wake, *plan)
+        self._wake_failure = wake.failure
+        await self.training.hold("sleep")
+        for replica in self.replicas:
+            replica.wake(wake.files)
+        await self.until(lambda: all(r.state != "waking" for r in self.replicas))
+        self._wake_failure = None
+        if errors := [r.wake_error for r in self.replicas if r.wake_error is not None]:
+            await self._release_devices()
+            raise copy.copy(errors[0])
+        self.version.note_wake(wake, self.sleep.level)
+        self.sleep.has_engines = True
+
+    async def _notice_dead_sleepers(self) -> None:
+        """If one engine has died in its sleep, all are started anew."""
+        if self.training.is_dozing and any(r.state != "serving" for r in self.remaining()):
+            await self._release_devices()
+            self.training.weights.note_sleep(1, has_engines=False)
+
     async def _release_devices(self) -> None:
+        self.sleep.has_engines = False
         for replica in self.replicas:
             replica.sleep()
-        await self._until(lambda: not any(replica.has_process for replica in self.replicas))
+        await self.until(lambda: not any(replica.has_process for replica in self.replicas))
 
-    async def _until(self, condition: Callable[[], bool]) -> None:
+    async def until(self, condition: Callable[[], bool]) -> None:
         while not condition():
             await asyncio.sleep(_POLL_S)
         self.connect()
 
-    async def _in_turn(self, change: Callable[[], Awaitable[_Result]]) -> _Result:
-        """Run a sleep or a wake after those before it. Cancelling the caller does not stop it."""
+    async def in_turn(self, change: Callable[[], Awaitable[_Result]]) -> _Result:
+        """Run a change after those before it. Cancelling the caller does not stop it."""
         self.connect()
         earlier = self._last_change
 
@@ -301,6 +348,7 @@ class ReplicaSet:
         assert self._failure is not None
         for replica in self.replicas:
             replica.close(self._failure)
+        self.training.weights.close()
         wakers, self.wakers = self.wakers, {}
         for waker in wakers.values():
             waker.failure = self._failure

@@ -1,4 +1,4 @@
-"""What `sleep` and `wake_up` take, and whether an engine is asleep."""
+"""What `sleep` and `wake_up` take, and how much of an engine is asleep."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,22 +11,33 @@ _TAGS = frozenset({"weights", "kv_cache"})
 
 
 class Sleep:
-    """Both levels free everything. The engine wakes once `wake_up` has named both tags."""
+    """An engine sleeps in place, and gives up only its memory; or else it is shut down.
+
+    Either way it serves again once `wake_up` has named both tags.
+    """
 
     def __init__(self) -> None:
         self.level = 0  # 0 while awake, and otherwise 1 or 2
-        self._tags = _TAGS  # those that `wake_up` has yet to name
+        self.has_engines = True  # False while they are shut down
+        self.tags = frozenset[str]()  # those that `wake_up` has yet to name
 
     def require_awake(self) -> None:
         if self.level:
             raise EngineAsleepError(ASLEEP)
 
-    def begin(self, level: int) -> None:
-        self.level, self._tags = level, _TAGS
+    def require_engines(self) -> None:
+        if not self.has_engines:
+            raise EngineAsleepError(ASLEEP)
 
-    def is_ended_by(self, tags: Sequence[str] | None) -> bool:
-        self._tags -= set(tags or _TAGS)
-        return bool(self.level) and not self._tags
+    def begin(self, level: int) -> None:
+        self.level, self.tags = level, _TAGS
+
+    def sleeping_among(self, tags: Sequence[str] | None) -> list[str]:
+        return sorted(self.tags & set(tags or _TAGS))
+
+    def calls_for_engines(self, has_trainer: bool) -> bool:
+        """Whether enough has been named to start them. A trainer needs them for its update."""
+        return not self.tags or (has_trainer and "weights" not in self.tags)
 
     def end(self) -> None:
         self.level = 0

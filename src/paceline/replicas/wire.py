@@ -18,6 +18,7 @@ from paceline.messages import (
 from paceline.process.payloads import Answer as Answer
 from paceline.process.payloads import Failed as Failed
 from paceline.process.repeats import Repeats, restore_repeats, strip_repeats
+from paceline.transfer import commands
 
 
 class _Message(Struct, tag=True, array_like=True):
@@ -51,6 +52,26 @@ class Abort(_Message):
 
 class Ping(_Message):
     """Sent to an idle engine, which would otherwise give no sign of life."""
+
+
+class Hold(_Message):
+    """A held engine takes requests, and launches no step."""
+
+    is_held: bool
+
+
+class Empty(_Message):
+    """A drained engine drops its requests and all cached state."""
+
+
+class Drain(_Message):
+    """A held engine answers once it has sent its last step's updates."""
+
+
+class Control(_Message):
+    """The answer has each rank's."""
+
+    command: commands.Command
 
 
 class ResetPrefixCache(_Message):
@@ -87,7 +108,7 @@ def checked(call: CallWorkers) -> CallWorkers:
         raise ValidationError(f"collective_rpc takes plain data only: {error}") from None
 
 
-Query = ResetPrefixCache | CheckGrammar | CheckAdapter | CallWorkers
+Query = ResetPrefixCache | CheckGrammar | CheckAdapter | CallWorkers | Drain | Control
 
 
 class Ask(_Message):
@@ -111,9 +132,13 @@ class Stepped(_Message):
     stats: EngineStats
 
 
+class Updating(_Message):
+    """Sent before the answer to a `CallWorkers` that has left an update open."""
+
+
 class Pong(_Message):
     pass
 
 
-Command = Start | Add | Abort | Ping | Ask | Withdraw
-Event = Ready | Stepped | Pong | Answer | Failed
+Command = Start | Add | Abort | Ping | Ask | Withdraw | Hold | Empty
+Event = Ready | Stepped | Updating | Pong | Answer | Failed

@@ -57,7 +57,7 @@ def fresh_seed() -> int:
 def has_local_worker(args: EngineArgs) -> bool:
     """Whether the engine's own process is sure to run the model, and so to need torch."""
     is_whole = args.tensor_parallel_size == args.pipeline_parallel_size == 1
-    return is_whole and args.distributed_executor_backend in ("auto", "uni")
+    return is_whole and args.distributed_executor_backend in ("auto", "uni", "external_launcher")
 
 
 @dataclass(frozen=True)

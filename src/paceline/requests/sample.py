@@ -2,7 +2,7 @@
 
 from paceline.logprobs import FlatLogprobs, Position, SampleLogprobs
 from paceline.messages import EngineRequest, RequestUpdate
-from paceline.outputs import CompletionOutput
+from paceline.outputs import CompletionOutput, WeightVersionSpan
 from paceline.sampling_params import RequestOutputKind, SamplingParams
 from paceline.text.detokenizer import Detokenizer, StopStrings
 from paceline.text.pieces import PieceTable
@@ -26,6 +26,7 @@ class Sample:
         self.stop_reason: int | str | None = None
         self.scheduled_time = self.first_token_time = self.last_token_time = 0.0
         self.num_taken = 0  # tokens that have been in an output
+        self._versions: list[WeightVersionSpan] = []
         self._params = params
         self._is_delta = params.output_kind is RequestOutputKind.DELTA
 
@@ -67,6 +68,12 @@ class Sample:
             text = self._stops.push(text, may_stop=False) + self._stops.flush()
         self._new_text.append(text)
 
+    def end_version(self, version: str) -> None:
+        """The weights of this version have drawn the tokens since the last call."""
+        start = self._versions[-1].end if self._versions else 0
+        if start < len(self.token_ids):
+            self._versions.append(WeightVersionSpan(version, start, len(self.token_ids)))
+
     def drop_text(self) -> None:
         """After a failure in making it, so that the sample can still be finished."""
         self._detokenizer = self._stops = None
@@ -93,6 +100,7 @@ class Sample:
             logprobs,
             self.finish_reason,
             self.stop_reason,
+            self._versions if self.finish_reason else None,
         )
 
     def _take_logprobs(self, held: FlatLogprobs) -> SampleLogprobs:

@@ -19,6 +19,7 @@ class Tracker:
     def __init__(self) -> None:
         self.observers: list[Observer] = []
         self.requests: dict[str, Request] = {}
+        self.weight_version = "default"
         self._samples: dict[str, tuple[Request, Sample]] = {}  # by the engine's ids
         # Sequences past their first token whose updates, but for the last, only add tokens:
         # their token lists, and their requests if each token makes an output.
@@ -97,6 +98,13 @@ class Tracker:
                     sequence_ids.append(sample.sequence.request_id)
         return sequence_ids
 
+    def begin_version(self, version: str) -> None:
+        """Every token that the earlier weights drew has been recorded."""
+        if version != self.weight_version:
+            for _, sample in self._samples.values():
+                sample.end_version(self.weight_version)
+            self.weight_version = version
+
     def find(self, request_ids: str | Iterable[str]) -> list[Request]:
         """Those of the named requests that are open."""
         names = [request_ids] if isinstance(request_ids, str) else request_ids
@@ -109,6 +117,7 @@ class Tracker:
         self._simple.clear()
 
     def _close(self, request: Request, sample: Sample, now: float) -> None:
+        sample.end_version(self.weight_version)
         del self._samples[sample.sequence.request_id]
         self._simple.pop(sample.sequence.request_id, None)
         if request.finished:

@@ -26,6 +26,7 @@ from paceline.server.routes import (
     responses,
     status,
     tokens,
+    training,
 )
 from paceline.server.service import Call
 from paceline.server.transport import BodyReader, Endpoint, error_response
@@ -55,11 +56,13 @@ def build_app(models: ServedModels, args: ServerArgs) -> Starlette:
         return Document(encode(document), _JSON)
 
     has_lora = any(model.engine_args.enable_lora for model in models.all)
+    has_trainer = any(one.engine_args.weight_transfer_config is not None for one in models.all)
     routes = [
         *model_routes(enable_responses_store=args.enable_responses_store),
         *audio.ROUTES,
         *status.ROUTES,
-        *(status.DEV_ROUTES if args.enable_dev_routes else ()),
+        *([*status.DEV_ROUTES, *training.DEV_ROUTES] if args.enable_dev_routes else ()),
+        *(training.TRANSFER_ROUTES if args.enable_dev_routes and has_trainer else ()),
         *(lora.ROUTES if args.allow_runtime_lora_updating and has_lora else ()),
         Metrics(models).route(),
     ]

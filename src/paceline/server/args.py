@@ -134,7 +134,7 @@ class ServerArgs(ServiceArgs):
     )
     enable_dev_routes: bool = option(
         False,
-        "Serve /reset_prefix_cache, /sleep, /wake_up and /is_sleeping.",
+        "Serve the routes that control the engine: sleep, pause, the prefix cache and weights.",
         env=("VLLM_SERVER_DEV_MODE",),
     )
     disable_page: bool = option(False, "Do not serve the page at /.")

@@ -6,7 +6,14 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
-from paceline.exceptions import EngineAsleepError, EngineDeadError, ValidationError
+from paceline.exceptions import (
+    EngineAsleepError,
+    EngineDeadError,
+    EnginePausedError,
+    ValidationError,
+    WeightsMissingError,
+    WeightUpdateError,
+)
 from paceline.server.sse import DONE, data_event
 
 logger = logging.getLogger(__name__)
@@ -18,6 +25,7 @@ _OPENAI_TYPES = {
     404: "NotFoundError",
     405: "MethodNotAllowedError",
     408: "RequestTimeoutError",
+    409: "ConflictError",
     413: "RequestTooLargeError",
     503: "ServiceUnavailableError",
 }
@@ -47,7 +55,11 @@ def as_api_error(error: Exception) -> ApiError:
         return error
     if isinstance(error, ValidationError):
         return ApiError(400, str(error), error.parameter)
-    if isinstance(error, EngineDeadError | EngineAsleepError):
+    if isinstance(error, WeightUpdateError):
+        return ApiError(409, str(error))
+    if isinstance(
+        error, EngineDeadError | EngineAsleepError | EnginePausedError | WeightsMissingError
+    ):
         return ApiError(503, str(error))
     logger.error("A request failed unexpectedly.", exc_info=error)
     return ApiError(500, f"Internal error ({type(error).__name__}). The server's log has more.")

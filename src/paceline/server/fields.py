@@ -119,6 +119,7 @@ class OpenAIRequest(Sampling, kw_only=True):
     request_id: RequestId | None = None
     echo: bool = False
     return_token_ids: bool = False
+    return_weight_versions: bool = False
     return_tokens_as_token_ids: bool | None = None
     vllm_xargs: dict[str, Any] | None = None
 

@@ -34,6 +34,7 @@ class Generation:
         risky = (params.structured_outputs, params.allowed_token_ids, params.extra_args)
         self._failure_status = 400 if any(risky) else 500
         self.streams: list[OutputStream] = []  # one per prompt
+        self.call_id = ""  # the reply's id, without a prefix such as "cmpl-"
         self.cached_tokens = 0
         self.completion_tokens = 0
         self._readers: list[asyncio.Task[None]] = []

@@ -104,6 +104,7 @@ class ServedModels:
         [engine] = (service.engine for service in self.services)
         if engine.sleep_level:  # a replica may still be finishing its requests, but takes no more
             raise ApiError(503, "The engine is asleep.")
+        engine.require_weights()
         states = [replica.state for replica in engine.replicas]
         if "serving" not in states:
             raise ApiError(503, f"The engine is {' or '.join(dict.fromkeys(states))}.")

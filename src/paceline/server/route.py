@@ -52,6 +52,7 @@ class Route:
     preferences: Preferences = field(default_factory=dict)
     our_names: Mapping[str, str] = field(default_factory=dict)  # for parameters in engine errors
     errors: ErrorStyle = OPENAI_ERRORS
+    may_lack_body: bool = False  # though it has a `request`
     public: bool = False  # served without the API key
     task: str | None = None  # what the model must be able to do
     takes_form: bool = False  # whether its body is multipart/form-data, and not JSON
@@ -64,7 +65,7 @@ class Route:
 
     async def read(self, call: Call, data: bytearray) -> dict[str, Any]:
         """The fields of an HTTP request's body."""
-        if self.request is None:
+        if self.request is None or (self.may_lack_body and not data):
             return {}
         if not self.takes_form:
             return await call.read_body(data)

@@ -194,6 +194,10 @@ class Call:
     def query_values(self, name: str) -> list[str]:
         return parse_qs(self._query.decode("latin-1"), keep_blank_values=True).get(name, [])
 
+    def query_flag(self, name: str, default: bool) -> bool:
+        text = [str(default), *self.query_values(name)][-1].lower()
+        return checks.choice(name, text, ("true", "false", "1", "0")) in ("true", "1")
+
     def priority(self, in_body: int) -> int:
         """The header wins, so that a gateway can set it."""
         if (text := self._headers.get(_PRIORITY_HEADER)) is None:
@@ -251,6 +255,7 @@ class Call:
     ) -> Generation:
         service, engine = self.service, self.service.engine
         generation = self._generation = service.open(len(prompts), params)
+        generation.call_id = self.id
         for prompt in prompts:
             if service.args.enable_log_requests:
                 shown = prompt.get("prompt") or prompt.get("prompt_token_ids")

@@ -56,7 +56,6 @@ _SAMPLING: Refusals = {
     "best_of": Unsupported("ranking of samples", (1,)),
     "repetition_detection": Unsupported("repetition detection"),
     "logits_processors": Unsupported("choosing logits processors by request"),
-    "return_weight_versions": Unsupported("versions of the weights", (False,)),
     "routed_experts_prompt_start": Unsupported("a report of the experts chosen", (0,)),
 }
 
@@ -87,6 +86,7 @@ RESPONSES: Refusals = {
     **_SAMPLING,
     **CONVERSATION,
     "n": Unsupported("several samples in one response", (1,)),
+    "return_weight_versions": Unsupported("versions of the weights in a response", (False,)),
     "prompt_logprobs": Unsupported("prompt logprobs in a response"),
     "prompt_cache_options.prewarm": Unsupported("filling the cache without a reply", (False,)),
     "enable_response_messages": Unsupported("the model's raw messages", (False,)),

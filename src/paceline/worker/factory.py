@@ -16,7 +16,7 @@ from paceline.models.loading.checkpoint import Checkpoint
 from paceline.models.lora.adapted import AdaptedDecoder
 from paceline.models.pooling import find_pooling_model
 from paceline.platforms.base import GraphSizes
-from paceline.platforms.ops import Ops
+from paceline.platforms.ops import Ops, Region
 from paceline.platforms.tensors import AttentionSpec, BatchShape, LayerCache, StateSpec, Tensor
 from paceline.sampling.custom import load_processor_classes
 from paceline.sampling.sampler import Sampler
@@ -70,14 +70,16 @@ class Recipe:
     def load(
         self, ops: Ops, checkpoint: Checkpoint, dtype: str, limits: Limits, sizes: GraphSizes
     ) -> "LoadedModel":
-        model = self.found.load(ops, checkpoint, dtype, limits.max_model_len)
+        with ops.holding(Region.WEIGHTS):
+            model = self.found.load(ops, checkpoint, dtype, limits.max_model_len)
         adapters = drafter = None
-        if self.args.enable_lora and self.pooling is None:
-            adapters = Adapters(ops, model, self.args, limits, sizes, dtype)
-        if self._load_drafter is not None:
-            budget, padded = limits.max_num_batched_tokens, limits.largest_step(sizes)
-            target = Target(ops, model, dtype, limits.max_model_len, budget, padded, checkpoint)
-            drafter = self._load_drafter(target)
+        with ops.holding(Region.HELPERS):
+            if self.args.enable_lora and self.pooling is None:
+                adapters = Adapters(ops, model, self.args, limits, sizes, dtype)
+            if self._load_drafter is not None:
+                budget, padded = limits.max_num_batched_tokens, limits.largest_step(sizes)
+                target = Target(ops, model, dtype, limits.max_model_len, budget, padded, checkpoint)
+                drafter = self._load_drafter(target)
         return LoadedModel(self, model, adapters, drafter)
 
 
@@ -121,7 +123,7 @@ class RunnerFactory:
 
     def for_serving(self, size: CacheSize, sizes: GraphSizes) -> Runner:
         model, send = self._loaded.model, self._loaded.recipe.send
-        return self._runner(model, self._adapted, size, sizes, self._sampler, send)
+        return self._runner(model, self._adapted, size, sizes, self._sampler, send, Region.CACHE)
 
     def for_dummy_steps(self) -> list[Runner]:
         """One without adapters and, last, one that always applies them, over a tiny cache.
@@ -144,10 +146,12 @@ class RunnerFactory:
         sizes: GraphSizes,
         sampler: Sampler,
         send: Send | None,
+        region: Region | None = None,
     ) -> Runner:
         ops, rows, recipe = self._ops, self._rows, self._loaded.recipe
-        caches = self._layout.allocate(size.num_blocks, rows.tables.block_size)
-        states = self._states.allocate(size.num_state_blocks, rows.num_rows)
+        with ops.holding(region):
+            caches = self._layout.allocate(size.num_blocks, rows.tables.block_size)
+            states = self._states.allocate(size.num_state_blocks, rows.num_rows)
         # Of the last runner, which is the one that serves: each pool's tensors and blocks.
         self.pools: list[tuple[Any, int]] = [
             (caches, size.num_blocks * self._layout.num_tables),

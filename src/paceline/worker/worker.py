@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from paceline.compat import trainers
 from paceline.config import EngineArgs
 from paceline.config.parallel import ALONE, Place
 from paceline.console.loading_bar import loading_bar
@@ -37,15 +38,17 @@ from paceline.worker.outputs import SentOutput
 from paceline.worker.protocol import Feedback, Outcomes, PendingResult, StepPlan, Transfers
 from paceline.worker.runner import Runner
 from paceline.worker.setup import Setup, resolve_setup
+from paceline.worker.weights import WeightKeeper, check_transfer
 
 logger = logging.getLogger(__name__)
 
 
-class Worker:
+class Worker(trainers.WorkerShapes):
     """Alone, it is also the executor. `collective_rpc` can call its public methods."""
 
     info: EngineInfo
     uses_host: bool  # whether its device is the host's own processor
+    weight_keeper: WeightKeeper
 
     def __init__(self, args: EngineArgs, place: Place = ALONE) -> None:
         started = time.monotonic()
@@ -91,6 +94,7 @@ class Worker:
         tower = attach_tower(args, config, None if pooling else found.network, setup, checkpoint)
 
         self._ops = ops = platform.create_ops(getattr(torch, dtype), args)
+        check_transfer(args, ops)
         self.uses_host = platform.device_count() is None
         self._footprint = Footprint(args, found, dtype, ops)
         self._footprint.require_room()
@@ -110,6 +114,12 @@ class Worker:
             label = "Loading and warming up" if checkpoint.reads_late else "Warming up"
             with loading_bar(label, shown=place.rank == 0):
                 self._start_runner(ops, args, setup, loaded, dtype, tower, checkpoint)
+        floats, context = getattr(torch, dtype), self.info.max_model_len
+        self.weight_keeper = WeightKeeper(args, config, place, ops, floats, checkpoint.manifests)
+        self.rank, self.device = place.rank, ops.load_device
+        self.local_rank = self.device.index or place.device or 0
+        self.model_runner = trainers.ModelRunner(trainers.Model(self.weight_keeper.load_weights))
+        self.model_config = trainers.ModelConfig(args.model, floats, context)
 
     def _start_runner(
         self,
@@ -217,6 +227,11 @@ class Worker:
         self._open_runner()
         return [rpc.bind(self, method)(*args, **(kwargs or {}))]
 
+    def finish_offloading(self) -> None:
+        """Wait until no copy reads or writes the cache."""
+        if self._tiers is not None:
+            self._tiers.synchronize()
+
     def check_health(self) -> None:
         self._open_runner()
 
@@ -241,6 +256,8 @@ class Worker:
                     tiers.close()
                 ops.synchronize()
             finally:
+                if hasattr(self, "weight_keeper"):
+                    self.weight_keeper.close()
                 drop_graphs(ops)
                 self._runner = self._adapters = ops.stage_inputs = None  # caches and weights
                 ops.close()

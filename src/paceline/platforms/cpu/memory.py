@@ -80,6 +80,14 @@ class Arena:
         """For what is used here and there, where a huge page would mostly be waste."""
         return self._map(max(size, 1), "MADV_NOHUGEPAGE")
 
+    def give_back(self, address: int, size: int) -> None:
+        """The whole pages among these bytes take no room again, and lose what they held."""
+        for mapping in self._mappings:
+            if 0 <= (offset := address - _address_of(mapping)) < len(mapping):
+                start = round_up(offset, mmap.PAGESIZE)
+                if (length := (offset + size - start) // mmap.PAGESIZE * mmap.PAGESIZE) > 0:
+                    mapping.madvise(mmap.MADV_DONTNEED, start, length)
+
     def close(self) -> None:
         self._free = range(0)
         while self._mappings:
@@ -93,7 +101,11 @@ class Arena:
         self._mappings.append(mapping)
         with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
             mapping.madvise(getattr(mmap, advice))
-        return ctypes.addressof(ctypes.c_char.from_buffer(mapping))
+        return _address_of(mapping)
+
+
+def _address_of(mapping: mmap.mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(mapping))
 
 
 class ScratchPool:

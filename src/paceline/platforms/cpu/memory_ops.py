@@ -1,7 +1,9 @@
 """Packing, transfers and graphs on the CPU."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,7 +16,7 @@ from paceline.platforms.cpu.layouts import Cache, Format, PackedExperts, PackedW
 from paceline.platforms.cpu.memory import Array, ScratchPool, WordType
 from paceline.platforms.cpu.packing import Packer
 from paceline.platforms.mixture import Mixture
-from paceline.platforms.ops import Fetch, MemoryOps
+from paceline.platforms.ops import Fetch, MemoryOps, Region
 from paceline.platforms.pieces import Graph
 from paceline.platforms.tensors import Activation, AttentionSpec
 from paceline.platforms.weights import Weights
@@ -23,6 +25,7 @@ from paceline.process.host import HostMemory, MemoryUsage
 
 class CpuMemoryOps(MemoryOps):
     load_device = torch.device("cpu")
+    can_sleep = True
     _splits_attention = False
 
     def __init__(self, device: Device, dtype: torch.dtype, in_twins: bool = False) -> None:
@@ -33,6 +36,7 @@ class CpuMemoryOps(MemoryOps):
         self._cache_format = Format.FLOAT32 if dtype == torch.float32 else Format.INT16
         self._graph_pool = ScratchPool(device.arena)
         self._memory = HostMemory()
+        self._spans: dict[Region | None, list[tuple[int, int]]] = defaultdict(list)
 
     def pack_linear(
         self,
@@ -103,7 +107,7 @@ class CpuMemoryOps(MemoryOps):
             return block_size * sum(map(self.cache_bytes_per_token, specs))
 
         stride = max(map(size, bundles))
-        start = self._device.arena.sparse(num_blocks * stride)
+        start = self._sparse(num_blocks * stride)
 
         def cache(spec: AttentionSpec, before: Sequence[AttentionSpec]) -> Cache | Array:
             if spec.is_plain:
@@ -123,7 +127,7 @@ class CpuMemoryOps(MemoryOps):
         return super().block_spans(memory, num_blocks)
 
     def zeros(self, shape: tuple[int, ...], dtype: WordType) -> Array:
-        return Array(self._device.arena.sparse(4 * math.prod(shape)), shape, dtype)
+        return Array(self._sparse(4 * math.prod(shape)), shape, dtype)
 
     def upload(self, values: np.ndarray) -> Array:
         dtype: WordType = np.float32 if values.dtype.kind == "f" else np.int32
@@ -169,6 +173,30 @@ class CpuMemoryOps(MemoryOps):
         # Copies that own nothing, so that later calls of the recording can reuse the memory.
         borrowed = [Array(x.address, x.shape, x.dtype, gap=x.gap) for x in tensors]
         self._device.call_on_host(partial(call, *borrowed))
+
+    @contextmanager
+    def holding(self, region: Region | None) -> Iterator[None]:
+        first = len(self._packer.spans)
+        with super().holding(region):
+            yield
+        self._spans[region] += self._packer.spans[first:]
+        del self._packer.spans[first:]
+
+    def release_region(self, region: Region, *, keeps_contents: bool) -> None:
+        """What is to be kept in the host's memory is there already."""
+        if not keeps_contents:
+            self.synchronize()
+            for span in self._spans[region]:
+                self._device.arena.give_back(*span)
+
+    def restore_region(self, region: Region) -> None:
+        """Pages come back as they are touched."""
+
+    def _sparse(self, size: int) -> int:
+        address = self._device.arena.sparse(size)
+        if self.region is Region.CACHE:
+            self._spans[Region.CACHE].append((address, size))
+        return address
 
     def synchronize(self) -> None:
         self._device.synchronize()

@@ -30,6 +30,7 @@ class Packer:
         self._device = device
         self._in_twins = in_twins
         self._dtype = dtype
+        self.spans: list[tuple[int, int]] = []  # the address and size of all that it has taken
         self._sources: list[torch.Tensor] = []  # outlive a wait that is interrupted
 
     def pack(
@@ -65,7 +66,9 @@ class Packer:
         if self._in_twins and matrix.format is Format.BFLOAT16 and matrix.inputs % 2 == 0:
             matrix = matrix._replace(format=Format.BFLOAT16_TWINS)
         size = panels * self._device.kernels.panel_width * matrix.row_bytes
-        start = start or self._device.arena.dense(len(stack) * size)
+        if not start:
+            start = self._device.arena.dense(len(stack) * size)
+            self.spans.append((start, len(stack) * size))
         for index, weights in enumerate(stack):
             self._fill(matrix._replace(address=start + index * size), panels, weights)
         return matrix._replace(address=start)

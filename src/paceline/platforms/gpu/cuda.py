@@ -9,9 +9,24 @@ from paceline.exceptions import ConfigError
 from paceline.platforms.base import AttentionBackend, Feature
 from paceline.platforms.gpu import flash
 from paceline.platforms.gpu.base import TRITON_ATTN, GpuOps, GpuPlatform
+from paceline.platforms.gpu.driver import cuda_driver
 from paceline.platforms.gpu.launcher import Chip, Launcher
+from paceline.platforms.gpu.sleep import SleepingLayoutOps
 from paceline.platforms.ops import Ops
 from paceline.platforms.weights import KINDS
+from paceline.process.host import MemoryUsage
+
+
+class SleepingOps(SleepingLayoutOps, GpuOps):
+    def memory_usage(self) -> MemoryUsage:
+        usage = super().memory_usage()
+        return usage._replace(used=usage.used + self.region_bytes)
+
+    def close(self) -> None:
+        try:
+            self.close_regions()
+        finally:
+            super().close()
 
 
 class CudaPlatform(GpuPlatform):
@@ -44,7 +59,11 @@ class CudaPlatform(GpuPlatform):
         is_ours = self.attention_backend(args) is TRITON_ATTN
         library = None if is_ours else flash.find_library(major).load()
         cache_dtype = torch.float8_e4m3fn if has_fp8_cache else dtype
-        return GpuOps(dtype, cache_dtype, Launcher(chip), library)
+        if not args.enable_sleep_mode:
+            return GpuOps(dtype, cache_dtype, Launcher(chip), library)
+        ops = SleepingOps(dtype, cache_dtype, Launcher(chip), library)
+        ops.reserve_regions(cuda_driver(), self._device.total_memory)
+        return ops
 
     def _read_device(self, index: int) -> None:
         super()._read_device(index)

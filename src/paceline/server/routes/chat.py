@@ -4,8 +4,9 @@ import time
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
+from paceline.outputs import WeightVersionSpan
 from paceline.server import unsupported
 from paceline.server.errors import ApiError
 from paceline.server.fields import Count, Effort, OpenAIRequest, given
@@ -107,6 +108,7 @@ class ChatChoice(Struct):
     finish_reason: str | None
     stop_reason: int | str | None
     token_ids: Sequence[int] | None
+    weight_versions: list[WeightVersionSpan] | UnsetType = UNSET
 
 
 class ChatCompletion(Struct, tag_field="object", tag="chat.completion", omit_defaults=True):
@@ -149,6 +151,7 @@ class ChunkChoice(Struct, omit_defaults=True):
     finish_reason: str | None
     stop_reason: int | str | None = None
     token_ids: Sequence[int] | None = None
+    weight_versions: list[WeightVersionSpan] | UnsetType = UNSET
 
 
 class Chunk(Struct, tag_field="object", tag="chat.completion.chunk", omit_defaults=True):
@@ -209,6 +212,7 @@ class _Reply:
             transcript = transcripts[piece.index]
             delta = _delta(transcript.add(piece.output), self._custom_names, inputs)
             choice = ChunkChoice(piece.index, delta, *self._details(piece, transcript))
+            choice.weight_versions = self._versions(piece)
             for part in event_parts(Chunk(*head, [choice], usage.for_chunk(piece))):
                 yield part
         if usage.ends_stream:
@@ -223,7 +227,12 @@ class _Reply:
             content = echoed + (content or "")
         calls = [self._whole_call(part, part.call) for part in transcript.parts if part.call]
         message = ChatMessage(_ROLE, content, transcript.text("reasoning"), calls or None)
-        return ChatChoice(piece.index, message, *self._details(piece, transcript))
+        details = self._details(piece, transcript)
+        return ChatChoice(piece.index, message, *details, self._versions(piece))
+
+    def _versions(self, piece: Piece) -> list[WeightVersionSpan] | UnsetType:
+        spans = piece.output.weight_versions
+        return spans if self._request.return_weight_versions and spans is not None else UNSET
 
     def _whole_call(self, part: Part, call: CallStart) -> ToolCall | CustomCall:
         if call.name in self._custom_names:

@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 from paceline.logprobs import FlatLogprobs
+from paceline.outputs import WeightVersionSpan
 from paceline.server import unsupported
 from paceline.server.encoding import LazyList
 from paceline.server.errors import ApiError
@@ -54,6 +55,7 @@ class CompletionChoice(Struct, omit_defaults=True):
     token_ids: Sequence[int] | None = None
     prompt_token_ids: list[int] | None = None
     prompt_logprobs: PromptLogprobs | None = None
+    weight_versions: list[WeightVersionSpan] | None = None
 
 
 class Completion(Struct, tag_field="object", tag="text_completion"):
@@ -112,6 +114,8 @@ class _Choices:
             choice.logprobs = self._logprobs(piece)
         if request.return_token_ids:
             choice.token_ids = output.token_ids
+        if request.return_weight_versions:
+            choice.weight_versions = output.weight_versions
         if piece.is_first:
             if request.echo:
                 choice.text = self._prompt_text(piece) + output.text

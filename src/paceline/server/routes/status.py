@@ -40,6 +40,10 @@ class Load(Struct):
     server_load: int
 
 
+class Success(Struct):
+    success: bool
+
+
 class Sleeping(Struct):
     is_sleeping: bool
 
@@ -79,9 +83,11 @@ async def load(call: Call) -> Load:
     return Load(generating + sum(model.num_waiting for model in call.models.all))
 
 
-async def reset_prefix_cache(call: Call) -> None:
-    if not await call.service.engine.reset_prefix_cache():
+async def reset_prefix_cache(call: Call) -> Success:
+    of_running = call.query_flag("reset_running_requests", False)
+    if not await call.service.engine.reset_prefix_cache(of_running):
         raise ApiError(503, "The prefix cache cannot be reset while requests are running.")
+    return Success(True)
 
 
 async def sleep(call: Call) -> None:
@@ -122,10 +128,15 @@ ROUTES = [
 
 DEV_ROUTES = [
     Route(
-        "POST", "/reset_prefix_cache", "Forget cached prefixes.", reset_prefix_cache, needs="text"
+        "POST",
+        "/reset_prefix_cache",
+        "Forget cached prefixes.",
+        reset_prefix_cache,
+        response=Success,
+        needs="text",
     ),
     Route("POST", "/sleep", "Free the device. The query takes level and mode.", sleep),
-    Route("POST", "/wake_up", "Load the model again. The query takes tags.", wake_up),
+    Route("POST", "/wake_up", "Take it back. The query takes tags.", wake_up),
     Route(
         "GET",
         "/is_sleeping",

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from msgspec import Struct, field
 
 from paceline.inputs import TokensPrompt
+from paceline.outputs import WeightVersionSpan
 from paceline.server import unsupported
 from paceline.server.encoding import LazyList
 from paceline.server.errors import ApiError
@@ -36,6 +37,7 @@ class GenerateRequest(Struct, kw_only=True):
     sampling_params: GenerateSampling = field(default_factory=GenerateSampling)
     output_mode: Literal["tokens", "text"] = "tokens"
     return_token_ids: bool = False  # those of the prompt; a choice always has its own
+    return_weight_versions: bool = False
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
@@ -65,6 +67,7 @@ class GenerateChoice(Struct, omit_defaults=True):
     stop_reason: int | str | None
     logprobs: GenerateLogprobs | None
     text: str | None = None
+    weight_versions: list[WeightVersionSpan] | None = None
 
 
 class GenerateResponse(Struct, omit_defaults=True):
@@ -135,9 +138,9 @@ def _choice(piece: Piece, request: GenerateRequest) -> GenerateChoice:
     indices = range(len(output.token_ids))
     logprobs = None if top is None else GenerateLogprobs(LazyList(indices, sampled))
     text = output.text if request.output_mode == "text" else None
-    return GenerateChoice(
-        piece.index, output.token_ids, output.finish_reason, output.stop_reason, logprobs, text
-    )
+    versions = output.weight_versions if request.return_weight_versions else None
+    ending = output.finish_reason, output.stop_reason
+    return GenerateChoice(piece.index, output.token_ids, *ending, logprobs, text, versions)
 
 
 class TokenizeRequest(Struct, kw_only=True):
