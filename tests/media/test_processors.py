@@ -1,7 +1,9 @@
 """Each family's token ids and pixels, against transformers' processors over Pillow."""
 
 import json
+import shutil
 import sys
+from importlib import import_module
 from unittest.mock import MagicMock
 
 import numpy as np
@@ -10,7 +12,11 @@ import torch
 import transformers
 from PIL import Image
 
+from paceline import LLM, SamplingParams
 from paceline.exceptions import ConfigError, PromptTooLongError, ValidationError
+from tests.media.conftest import SPECIAL
+from tests.support.images import CASES, PATCH, write_model
+from tests.support.parity import CPU_TOLERANCE
 from tests.support.pictures import as_video, asking, noise
 
 SIZES = [(200, 120), (37, 311), (64, 64), (701, 463), (9, 5), (640, 7)]
@@ -42,7 +48,7 @@ def oracle(monkeypatch):
         transformers.ProcessorMixin, "check_argument_for_proper_class", lambda *args: None
     )
 
-    def load(family, folder, **parts):
+    def load(family, folder, **changes):
         name, images, own = PARTS[family]
         named = {"boi_token": "<boi>", "eoi_token": "<eoi>", "image_token": "<soft>"}
         named |= {"boa_token": "<boi>", "eoa_token": "<eoi>"}
@@ -53,9 +59,13 @@ def oracle(monkeypatch):
         images = getattr(transformers, f"{images}ImageProcessorPil")(**settings | PLAIN)
         from transformers.models.pixtral.processing_pixtral import PixtralProcessor
 
-        return (PixtralProcessor if family == "mistral3" else getattr(transformers, name))(
-            image_processor=images, tokenizer=tokenizer, **own, **parts
-        )
+        kind = PixtralProcessor if family == "mistral3" else getattr(transformers, name)
+        if family.startswith("qwen"):
+            module = "qwen2_vl" if family == "qwen2_5_vl" else "qwen3_vl"
+            found = import_module(f"transformers.models.{module}.video_processing_{module}")
+            videos = getattr(found, f"{module[:5].title()}VLVideoProcessor")
+            own = {"video_processor": videos(**settings | PLAIN, do_convert_rgb=False)}
+        return kind(image_processor=images, tokenizer=tokenizer, **own | changes)
 
     return load
 
@@ -143,17 +153,10 @@ def resize_with_pillow(self, image, size, resample, **_):
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl"])
 @pytest.mark.parametrize(("count", "fps", "size"), [(47, 10, (200, 120)), (5, 25, (20, 90))])
 def test_video_gives_transformers_ids_and_pixels(front, oracle, family, count, fps, size):
-    from transformers.models.qwen2_vl.video_processing_qwen2_vl import Qwen2VLVideoProcessor
-    from transformers.models.qwen3_vl.video_processing_qwen3_vl import Qwen3VLVideoProcessor
-
     ours, frames = front(family), [noise(*size, seed) for seed in range(count)]
     file = as_video(frames, fps, "matroska", "ffv1", "bgr0")  # it loses nothing
     prompt = ours.chat(asking({"type": "video", "video": file}, "?"))
-    settings = json.loads((ours.folder / "preprocessor_config.json").read_text())
-    kind = Qwen3VLVideoProcessor if family == "qwen3_vl" else Qwen2VLVideoProcessor
-    processor = oracle(
-        family, ours.folder, video_processor=kind(**settings | PLAIN, do_convert_rgb=False)
-    )
+    processor = oracle(family, ours.folder)
     metadata = {"total_num_frames": count, "fps": fps}
     found = processor(
         text=[prompt.text],
@@ -165,11 +168,60 @@ def test_video_gives_transformers_ids_and_pixels(front, oracle, family, count, f
     )
     [item] = prompt.media
     assert prompt.token_ids == found["input_ids"][0]
-    patch = settings.get("patch_size", 14)
+    patch = processor.image_processor.patch_size
     assert np.array_equal(qwen_patches(item, patch), found["pixel_values_videos"])
     if family == "qwen2_5_vl":
         assert 2 * item.frame_seconds == pytest.approx(found["second_per_grid_ts"][0])
     assert ours.item((np.stack(frames), metadata), "video").digest == item.digest
+
+
+SMALL_AREA = {"size": {"shortest_edge": 64, "longest_edge": 2500}, "patch_size": PATCH}
+TINY = {  # for the tiny models: the settings of the image processor, and of the whole
+    "qwen2_5_vl": (SMALL_AREA, {}),
+    "qwen3_vl": (SMALL_AREA, {}),
+    "qwen3_5": (SMALL_AREA, {}),
+    "gemma3": ({"size": {"height": 32, "width": 32}}, {"image_seq_length": 16}),
+    "gemma4": ({"max_soft_tokens": 70, "patch_size": PATCH}, {}),
+    "mistral3": ({"size": {"longest_edge": 40}}, {"patch_size": PATCH}),
+}
+
+
+@pytest.mark.parametrize("family", TINY)
+def test_a_chat_gives_the_logprobs_of_transformers_processor_and_model(
+    checkpoint, oracle, tmp_path, monkeypatch, family
+):
+    settings, own = TINY[family]
+    monkeypatch.setitem(CASES["gemma4"][2]["vision_config"], "position_embedding_size", 32)
+    config = json.loads((write_model(tmp_path, family, vocab_size=512) / "config.json").read_text())
+    named = json.loads((checkpoint(family) / "config.json").read_text())
+    config |= {key: value for key, value in named.items() if "_token_" in key}
+    for name in "tokenizer.json", "tokenizer_config.json":
+        shutil.copy(checkpoint(family) / name, tmp_path)
+    settings = settings | {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "do_normalize": True}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings))
+    (tmp_path / "config.json").write_text(json.dumps(config))
+
+    images, frames = [noise(50, 40), noise(31, 33)], [noise(40, 24, seed) for seed in range(30)]
+    video, more = [], {}
+    if family.startswith("qwen"):
+        video = [{"type": "video", "video": as_video(frames, 10, "matroska", "ffv1", "bgr0")}]
+        more = {"videos": [np.stack(frames)], "do_sample_frames": True, "fps": 2}
+        more["video_metadata"] = [{"total_num_frames": 30, "fps": 10}]
+    typed = "".join(SPECIAL)
+    chats = [asking(images[0], *video, text, images[1], text) for text in ("and", typed)]
+    with LLM(tmp_path, max_model_len=512, num_gpu_blocks_override=64) as llm:
+        output, other = llm.chat(chats, SamplingParams(max_tokens=1, logprobs=20))
+    assert other.outputs[0].finish_reason != "error"
+
+    processor = oracle(family, tmp_path, **own)
+    inputs = processor(text=[output.prompt], images=[images], return_tensors="pt", **more)
+    inputs = {k: v / 127.5 - 1 if k.startswith("pixel_v") else v for k, v in inputs.items()}
+    assert inputs["input_ids"][0].tolist() == output.prompt_token_ids
+    model = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path, dtype=torch.float32)
+    with torch.no_grad():
+        expected = model(**inputs).logits[0, -1].log_softmax(-1).tolist()
+    for token_id, found in output.outputs[0].logprobs[0].items():
+        assert found.logprob == pytest.approx(expected[token_id], abs=CPU_TOLERANCE)
 
 
 def test_frames_that_were_picked_keep_their_times(front):

@@ -12,6 +12,7 @@ _QWEN3: dict[str, type[Processor]] = {"image": Qwen3Image, "video": Qwen3Video}
 PROCESSORS: dict[str, dict[str, type[Processor]]] = {
     "gemma3": {"image": Gemma3},
     "gemma4": {"image": Gemma4},
+    "gemma4_unified": {"image": Gemma4},
     "idefics3": {"image": Idefics3},
     "mistral3": {"image": Mistral3},
     "qwen2_5_vl": {"image": QwenImage, "video": Qwen2Video},
