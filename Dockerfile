@@ -19,7 +19,7 @@ ARG TORCH=torch==2.13.0
 RUN pip install --no-cache-dir "$TORCH"
 
 COPY . /tmp/paceline
-RUN pip install --no-cache-dir "$TORCH" /tmp/paceline && rm -r /tmp/paceline
+RUN pip install --no-cache-dir "$TORCH" "/tmp/paceline[video]" && rm -r /tmp/paceline
 
 RUN useradd --create-home paceline && install -d -o paceline /home/paceline/.cache
 USER paceline

@@ -267,6 +267,8 @@ def test_a_requests_settings_go_over_the_engines(front):
     assert ours.item(noise(320, 320)).shape == (1, 64, 64, 3)
     assert ours.item(noise(320, 320), size={"longest_edge": 16384}).shape == (1, 128, 128, 3)
     assert ours.item([noise(64, 64)] * 2, "video").frame_seconds == 1
+    no_video = front(limit_mm_per_prompt={"video": 0})
+    assert no_video.item(noise(64, 64), fps=2, do_sample_frames=True).shape == (1, 64, 64, 3)
     for wrong in {"max_pixel": 1}, {"max_pixels": 0}, {"images_kwargs": {"fps": 1}}, {"size": 3}:
         with pytest.raises(ValidationError, match="mm_processor_kwargs"):
             ours.item(noise(8, 8), **wrong)

@@ -62,6 +62,7 @@ class MediaReader:
         self._args = args
         self._info = info
         self._prompts = prompts
+        self._family = PROCESSORS.get(config.model_type, {})
         self._processors: dict[str, Processor] = {}
         self._stored: dict[str, dict[str, Any]] = {}  # the checkpoint's settings
         self._refusals = {kind: self._load(kind, config) for kind in _SCOPES}
@@ -156,8 +157,7 @@ class MediaReader:
 
     def _load(self, kind: str, config: ModelConfig) -> str | None:
         """Makes that kind's processor, or returns why there is none."""
-        args, limits = self._args, self._info.media
-        family = PROCESSORS.get(config.model_type, {})
+        args, limits, family = self._args, self._info.media, self._family
         if kind not in family:
             return f"paceline reads only text{' and images' if family else ''} with this model"
         if not args.media_limit(kind):
@@ -182,7 +182,7 @@ class MediaReader:
     def _settings(self, given: Any) -> dict[str, Any]:
         """By kind: the checkpoint's, under the engine's, under those given."""
         layers = [self._args.mm_processor_kwargs or {}, {} if given is None else given]
-        keys = {k: one.Settings.__struct_fields__ for k, one in self._processors.items()}
+        keys = {k: one.Settings.__struct_fields__ for k, one in self._family.items()}
         for layer in layers:
             _check_keys(_KWARGS, layer, [*_SCOPES.values(), *sum(keys.values(), ())])
             for kind in keys:

@@ -35,6 +35,7 @@ class _VideoSettings(_ImageSettings):
     num_frames: _Frames | None = None  # in place of `fps`
     min_frames: _Frames = 4
     max_frames: _Frames = 768
+    do_sample_frames: bool = True  # clients send it, but the form of a video decides
 
 
 class _Qwen3VideoSettings(_VideoSettings):
