@@ -1,4 +1,7 @@
 import asyncio
+import gc
+import weakref
+from types import SimpleNamespace
 
 import pytest
 
@@ -28,3 +31,8 @@ def test_an_unloaded_model_has_no_process_and_a_changed_one_is_not_unloaded(mode
     others = descendants()
     with start(model) as engine:
         asyncio.run(run(engine))
+        engine.add_observer(SimpleNamespace(engine=engine))  # as a server's metrics refer to it
+    forgotten = weakref.ref(engine)
+    del engine
+    gc.collect()
+    assert forgotten() is None

@@ -58,7 +58,7 @@ class AsyncLLM(AsyncTrainerCalls):
         except BaseException:
             replica_set.shutdown(grace_s=0)
             raise
-        weakref.finalize(self, replica_set.shutdown, is_finalizer=True)
+        self._finalizer = weakref.finalize(self, replica_set.shutdown, is_finalizer=True)
         replica_set.tracker = self._front.tracker
         self.vocab_size = model.vocab_size
         self.pooled_size = model.pooling.size if model.pooling else 0
@@ -366,6 +366,7 @@ class AsyncLLM(AsyncTrainerCalls):
     def shutdown(self) -> None:
         """End the engine processes. Open streams raise EngineDeadError."""
         self._replica_set.shutdown()
+        self._finalizer.detach()  # through an observer, it could keep this object alive
 
     def __enter__(self) -> Self:
         return self
