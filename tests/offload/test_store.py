@@ -14,10 +14,11 @@ from paceline.exceptions import ConfigError
 from paceline.lora.request import LoRARequest
 from paceline.worker.offload import store as store_module
 from paceline.worker.offload.store import FOLDER, Store, entry_bytes
-from tests.offload.support import HIT, SCORED, ask, entries, prompt, start, transfers
+from tests.offload.support import HIT, HOST, SCORED, ask, entries, prompt, start, transfers
 from tests.server.launch import is_gone, serving, wait_for
 from tests.support.adapters import write_adapter
 from tests.support.tokenizers import write_tiny_tokenizer
+from tests.training.support import load_singly, tensors_of, trained
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +38,13 @@ def flip(path, at):
     data = bytearray(path.read_bytes())
     data[at] ^= 1
     path.write_bytes(data)
+
+
+def change_unseen(path):
+    """With the same size and time, and away from the places that a fingerprint samples."""
+    before = path.stat()
+    flip(path, before.st_size * 15 // 16)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
 DAMAGE = {
@@ -65,10 +73,7 @@ def test_weights_that_are_replaced_with_the_same_size_and_time_miss(tiny_llama, 
     model = shutil.copytree(tiny_llama, tmp_path / "model", copy_function=shutil.copyfile)
     with start(model, kv_store=store) as llm:
         assert ask(llm, prompt(0))[0] == HIT  # a copy is the same model
-    path = model / "model.safetensors"
-    before = path.stat()
-    flip(path, before.st_size * 15 // 16)
-    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    change_unseen(model / "model.safetensors")
     with start(model, kv_store=store) as llm:
         assert ask(llm, prompt(0))[0] == 0
 
@@ -116,6 +121,34 @@ def test_sleep_keeps_the_store_and_a_change_of_the_workers_leaves_it(tiny_llama,
         while engine.has_unfinished_requests():
             engine.step()
     assert len(entries(store)) == len(entries(filled[0]))
+
+
+def test_an_update_leaves_no_tier_with_the_old_weights_blocks(tiny_llama, filled, store):
+    with start(tiny_llama, kv_store=store, **HOST) as llm:
+        for seed in range(3):
+            ask(llm, prompt(seed))
+        llm.reset_prefix_cache()
+        assert ask(llm, prompt(0)) == (HIT, filled[1])
+        before = set(entries(store))
+        load_singly(llm, trained(tensors_of(tiny_llama)))
+        missed, answer = ask(llm, prompt(0))
+        assert missed == 0 and answer != filled[1]
+        for seed in (3, 4):
+            ask(llm, prompt(seed))
+        assert ask(llm, prompt(0)) == (HIT, answer)
+    assert set(entries(store)) == before
+
+
+def test_weights_that_are_overwritten_unseen_during_sleep_miss(tiny_llama, filled, store, tmp_path):
+    model = shutil.copytree(tiny_llama, tmp_path / "model")
+    with start(model, kv_store=store, enable_sleep_mode=True) as llm:
+        llm.sleep(level=2)
+        llm.wake_up()
+        assert ask(llm, prompt(0)) == (HIT, filled[1])
+        llm.sleep(level=2)
+        change_unseen(model / "model.safetensors")
+        llm.wake_up()
+        assert ask(llm, prompt(0))[0] == 0
 
 
 def test_a_full_disk_only_stops_the_saving(tiny_llama, filled, store, monkeypatch, caplog):

@@ -169,6 +169,9 @@ class Engine:
         answers = self._call_workers(_OBEY, None, (command, self._replica))
         if isinstance(command, commands.Adopt):
             self._committed, self.is_unsettled = command.committed, any(answers)
+            # After sleep at level 2, that has read the files again.
+            if self.info.has_store and not all(self._call_workers("has_hashed_files")):
+                self.note_weights_changed()
         if isinstance(command, commands.Adopt | commands.Doze):
             self.is_updating = any(status.is_updating for status in self._probe())
         return answers

@@ -227,6 +227,10 @@ class Worker(trainers.WorkerShapes):
         self._open_runner()
         return [rpc.bind(self, method)(*args, **(kwargs or {}))]
 
+    def has_hashed_files(self) -> bool:
+        """Whether the weight files are still those that the store's keys name."""
+        return self._identity is not None and self._identity.has_same_files()
+
     def finish_offloading(self) -> None:
         """Wait until no copy reads or writes the cache."""
         if self._tiers is not None:

@@ -8,6 +8,7 @@ has done it, and the blocks that it fills, or that the store reads from, are hel
 """
 
 import itertools
+import logging
 import time
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
@@ -29,6 +30,8 @@ from paceline.worker.protocol import (
     StoreVerb,
     Transfers,
 )
+
+logger = logging.getLogger(__name__)
 
 _JOB_ENTRIES = 8  # so that a long prefix is spread over the threads that read and write
 _RECENT_WRITES = 2**16
@@ -101,6 +104,8 @@ class Offload:
 
     def leave_store(self) -> None:
         """Neither read nor write it again, for the weights are no longer those of its keys."""
+        if self._has_store:
+            logger.info("The weights may have changed, so this engine stops using kv_store.")
         self._has_store = False
         for pool in self.pools:
             pool.has_store = False

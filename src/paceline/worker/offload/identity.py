@@ -22,7 +22,7 @@ from paceline.config.checkpoint_files import (
 )
 from paceline.config.drafter import read_speculation
 from paceline.config.parallel import Place
-from paceline.exceptions import ModelLoadError
+from paceline.exceptions import ConfigError, ModelLoadError
 from paceline.messages import EngineInfo
 from paceline.process.host import usable_cores
 from paceline.process.lanes import Lanes
@@ -81,20 +81,31 @@ class Identity:
 
     def digest(self, info: EngineInfo, place: Place, layout: object) -> bytes:
         """Call it once the weights are loaded. `layout` is plain data that describes the blocks."""
+        if not self._paths and self._args.load_format != "dummy":
+            raise ConfigError(
+                f"kv_store cannot tell which files the weights of {self._args.model} came from. "
+                "Leave it out."
+            )
         try:
             pieces = [piece.result() for piece in self._pieces]
-            stamps = [*map(file_stamp, self._paths)]
         except OSError as error:
             raise ModelLoadError(f"Cannot read {error.filename}: {error.strerror}.") from None
-        for path, before, after in zip(self._paths, self._stamps, stamps, strict=True):
-            if before != after:
-                raise ModelLoadError(f"{path} changed while the model was loading. Start again.")
+        if not self.has_same_files():
+            raise ModelLoadError(
+                f"The files of {self._args.model} changed while it was loading. Start again."
+            )
         settled = info.platform, info.device, info.dtype, info.attention_backend
         sizes = info.max_model_len, info.block_size  # some models rotate by the context's length
         groups = [(group.window, group.num_tables) for group in info.cache_groups]
         facts = [pieces, settled, sizes, groups, layout, (place.stage, place.shard)]
         facts += [*self._model_facts(), _code_facts()]
         return hashlib.sha256(json.dumps(facts, sort_keys=True, default=repr).encode()).digest()
+
+    def has_same_files(self) -> bool:
+        try:
+            return [*map(file_stamp, self._paths)] == self._stamps
+        except OSError:
+            return False
 
     def cancel(self) -> None:
         for piece in self._pieces:
