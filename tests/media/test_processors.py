@@ -191,8 +191,9 @@ def test_a_chat_gives_the_logprobs_of_transformers_processor_and_model(
     checkpoint, oracle, tmp_path, monkeypatch, family
 ):
     settings, own = TINY[family]
+    monkeypatch.setitem(CASES[family][1], "vocab_size", 512)
     monkeypatch.setitem(CASES["gemma4"][2]["vision_config"], "position_embedding_size", 32)
-    config = json.loads((write_model(tmp_path, family, vocab_size=512) / "config.json").read_text())
+    config = json.loads((write_model(tmp_path, family) / "config.json").read_text())
     named = json.loads((checkpoint(family) / "config.json").read_text())
     config |= {key: value for key, value in named.items() if "_token_" in key}
     for name in "tokenizer.json", "tokenizer_config.json":
