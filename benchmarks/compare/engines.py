@@ -34,7 +34,7 @@ class Contender:
     """An engine that can be started."""
 
     name: str
-    package: str  # paceline, vllm or llama_cpp
+    package: str  # paceline, vllm, llama_cpp or transformers
     python: str
     source: Path | None = None  # the folder that the package must be imported from
 

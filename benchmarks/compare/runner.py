@@ -5,6 +5,7 @@ library.
 """
 
 import importlib
+import random
 import sys
 import time
 from multiprocessing.connection import Connection
@@ -19,6 +20,33 @@ def time_batch(llm, make_params, prompts, output_lengths, settings):
     results = llm.generate(requests, params, use_tqdm=False)
     seconds = time.perf_counter() - start
     return seconds, [list(result.outputs[0].token_ids) for result in results]
+
+
+def noise_images(count, side, seed):
+    from PIL import Image
+
+    draw = random.Random(seed).randbytes
+    return [Image.frombytes("RGB", (side, side), draw(3 * side * side)) for _ in range(count)]
+
+
+class TransformersRunner:
+    """transformers with its own processor, on the CPU. It takes only requests with images."""
+
+    def __init__(self, model, dtype):
+        self.package = package = importlib.import_module("transformers")
+        self.processor = package.AutoProcessor.from_pretrained(model)
+        self.network = package.AutoModelForImageTextToText.from_pretrained(model, dtype=dtype)
+
+    def describe(self):
+        return {"version": self.package.__version__, "file": self.package.__file__}
+
+    def describe_images(self, prompt, count, side, num_outputs, seed):
+        images = [[image] for image in noise_images(count, side, seed)]
+        lengths = {"min_new_tokens": num_outputs, "max_new_tokens": num_outputs}
+        start = time.perf_counter()
+        inputs = self.processor(text=[prompt] * count, images=images, return_tensors="pt")
+        self.network.generate(**inputs, **lengths, do_sample=False)
+        return time.perf_counter() - start, inputs.input_ids.shape[1]
 
 
 class LLMRunner:
@@ -41,6 +69,15 @@ class LLMRunner:
         make_params = self.package.SamplingParams
         return time_batch(self.llm, make_params, prompts, output_lengths, settings)
 
+    def describe_images(self, prompt, count, side, num_outputs, seed):
+        """A request for each image. Returns the wall seconds, and the tokens of a prompt."""
+        params = self.package.SamplingParams(temperature=0, max_tokens=num_outputs, ignore_eos=True)
+        images = noise_images(count, side, seed)
+        requests = [{"prompt": prompt, "multi_modal_data": {"image": image}} for image in images]
+        start = time.perf_counter()
+        results = self.llm.generate(requests, params, use_tqdm=False)
+        return time.perf_counter() - start, len(results[0].prompt_token_ids)
+
 
 def main(pipe):
     package, options = pipe.recv()
@@ -48,9 +85,12 @@ def main(pipe):
         from benchmarks.compare.llama_runner import LlamaRunner
 
         runner = LlamaRunner(**options)
+    elif package == "transformers":
+        runner = TransformersRunner(**options)
     else:
         runner = LLMRunner(package, options)
-    runner.generate([[1] * 16], [1], {"temperature": 0.0}, 17)  # a start ends at the first token
+    if package != "transformers":  # a start ends at the first token
+        runner.generate([[1] * 16], [1], {"temperature": 0.0}, 17)
     pipe.send(runner.describe())
     while True:
         try:
