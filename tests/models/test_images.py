@@ -1,6 +1,8 @@
 """Every tower against transformers, with two images of different sizes that chunks cut."""
 
 import functools
+import json
+import shutil
 from contextlib import contextmanager
 
 import pytest
@@ -47,6 +49,20 @@ def test_a_family_reads_images_as_transformers_does(model_of, case, platform):
         scored, cached = generate(engine, prompts, prompt_logprobs=5), generate(engine, prompts)
     assert cached[0][2] >= 48
     check(model, prompts * 2, scored + cached, "cuda" if platform == "cuda" else None)
+
+
+def test_qwen2_5_vls_published_config(model_of, tmp_path):
+    """It has no text_config, and names its rotation "mrope"."""
+    model, prompts = model_of("qwen2_5_vl"), prompts_for("qwen2_5_vl")[:1]
+    shutil.copytree(model, tmp_path, dirs_exist_ok=True)
+    config = json.loads((model / "config.json").read_text())
+    config = config.pop("text_config") | config
+    rope = config.pop("rope_parameters")
+    config["rope_theta"] = rope["rope_theta"]
+    config["rope_scaling"] = {"type": "mrope", "mrope_section": rope["mrope_section"]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with running(tmp_path) as engine:
+        check(model, prompts, generate(engine, prompts))
 
 
 DRAFTS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "adaptive": False}
