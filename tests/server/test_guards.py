@@ -107,6 +107,7 @@ def test_a_malformed_body_is_a_400(server, body):
 
 def test_unknown_routes_and_methods(server):
     server.refusal("/v1/audio/speech", 404)
+    assert "does not transcribe speech" in server.refusal("/v1/audio/transcriptions")["message"]
     server.refusal("/reset_prefix_cache", 404)
     server.refusal("/v1/models", 405)
 

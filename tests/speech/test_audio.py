@@ -56,6 +56,10 @@ def test_files_as_people_have_them(container, codec, rate, layout):
     assert 0.23 < samples[2000:20_000].std() < 0.37  # FFmpeg spreads mono at 3 dB less
 
 
+def test_eight_channels():
+    assert pitch(decode(encode(tone(1.5), 16_000, "flac", "flac", 48_000, "7.1"))) == 440
+
+
 def test_vorbis():
     assert pitch(decode(encode(tone(1.5), 16_000, "ogg", "vorbis", 44_100, "stereo"))) == 440
 

@@ -6,6 +6,7 @@ depend on each other's text, so several are in the engine at once.
 
 import asyncio
 import math
+import re
 import zlib
 from collections import deque
 from collections.abc import AsyncGenerator, Mapping
@@ -37,9 +38,12 @@ _TIMESTAMP = FRAMES_PER_ROW * HOP  # samples from one to the next
 
 # The thresholds with which Whisper was published. Text past one of the first two is drawn again.
 _MOST_COMPRESSION, _LEAST_LOGPROB, _MOST_NO_SPEECH = 2.4, -1.0, 0.6
+# Lists and some scripts compress well too, so a loop must also have six tokens or more three times.
+_LOOP = re.compile(r"(.{6,}?)\1\1", re.DOTALL)
+_UNSPACED_LANGUAGES = "bo", "ja", "km", "lo", "my", "th", "yue", "zh"
 _FALLBACK_TEMPERATURES = 0.0, 0.2, 0.4, 0.6, 0.8, 1.0
 _SILENT = 1e-4  # the model invents words for a window whose samples stay in so narrow a range
-_SLACK = RATE // 2  # how far a timestamp may be from the pause that it means
+_SLACK = RATE // 4  # how far a timestamp may be from the pause that it means
 _LEAST_PROGRESS = RATE  # before the rest of a window is transcribed by itself
 _LEAST_REST = RATE // 4  # for that, if the model says that speech goes on
 _LEAST_UNANNOUNCED_REST = 2 * RATE  # and if it does not
@@ -64,10 +68,7 @@ class _Attempt(NamedTuple):
     temperature: float
     avg_logprob: float
     compression_ratio: float
-
-    @property
-    def repeats(self) -> bool:
-        return self.compression_ratio > _MOST_COMPRESSION
+    repeats: bool
 
 
 class _Run(NamedTuple):
@@ -127,7 +128,7 @@ class Transcription:
             self._earlier = (await self._engine.tokenize(f" {text}", False))[-room:]
             self._tokens.require_plain(self._earlier)
         progress = self._file.check()
-        while seconds := await asyncio.to_thread(next, progress, 0.0):
+        while (seconds := await asyncio.to_thread(next, progress, None)) is not None:
             self.duration = seconds
         self._has_timestamps |= self.duration * RATE > self._reader.config.window_samples
 
@@ -186,7 +187,9 @@ class Transcription:
             attempt = await self._improve(attempt, clip, has_timestamps)
             runs = _runs(attempt.tokens, self._tokens.first_timestamp)
             is_announced = not runs or runs[-1].end is None
-            if rest := _rest_from(runs, samples):
+            # Text with no closing timestamp runs to the end, unless the tokens ran out.
+            is_whole = runs and is_announced and runs[-1].tokens and not attempt.is_cut_off
+            if rest := 0 if is_whole else _rest_from(runs, samples):
                 runs = [run for run in runs if run.end is not None]
             segments += self._describe(runs, attempt, no_speech, offset, rest or len(samples))
             if not rest:
@@ -202,7 +205,7 @@ class Transcription:
                 attempts.append(await self._attempt(clip, has_timestamps, temperature))
             if not attempts[-1].repeats and attempts[-1].avg_logprob >= _LEAST_LOGPROB:
                 return attempts[-1]
-        return max(attempts, key=lambda one: (not one.repeats, one.avg_logprob))
+        return max(attempts, key=lambda one: (not one.is_cut_off, one.avg_logprob))
 
     async def _attempt(self, clip: Clip, has_timestamps: bool, temperature: float) -> _Attempt:
         task, language = self._options.task, self.language or ""
@@ -212,7 +215,10 @@ class Transcription:
         tokens, is_cut_off = list(output.token_ids), output.finish_reason == "length"
         mean, text = (output.cumulative_logprob or 0) / len(tokens), self._bytes_of(tokens)
         ratio = len(text) / len(zlib.compress(text))
-        return _Attempt(tokens if is_cut_off else tokens[:-1], is_cut_off, temperature, mean, ratio)
+        words = "".join(chr(i) for i in tokens if i < self._tokens.end_of_text)
+        repeats = ratio > _MOST_COMPRESSION and _LOOP.search(words) is not None
+        kept = tokens if is_cut_off else tokens[:-1]
+        return _Attempt(kept, is_cut_off, temperature, mean, ratio, repeats)
 
     async def _probe(self, clip: Clip) -> float:
         """The probability that nobody speaks. The same draw gives the language."""
@@ -245,7 +251,11 @@ class Transcription:
         self, runs: list[_Run], attempt: _Attempt, no_speech: float | None, offset: int, length: int
     ) -> list[Segment]:
         """`offset` and `length` are those of the samples that the runs cover."""
-        texts = (self._bytes_of(run.tokens).decode(errors="replace") for run in runs)
+        texts = [self._bytes_of(run.tokens).decode(errors="replace") for run in runs]
+        if texts and (
+            self._options.task == "translate" or self.language not in _UNSPACED_LANGUAGES
+        ):
+            texts[0] = f" {texts[0].lstrip()}"  # or it could run into the window before
         return [
             Segment(
                 start=round((offset + min(run.start, length)) / RATE, 2),
@@ -286,6 +296,6 @@ def _rest_from(runs: list[_Run], samples: np.ndarray) -> int:
         return 0
     if len(samples) - end < (_LEAST_REST if runs[-1].end is None else _LEAST_UNANNOUNCED_REST):
         return 0
-    start = quietest(samples, end - _SLACK, min(end + _SLACK, len(samples)))
+    start = quietest(samples, end - _SLACK, min(end + _SLACK, len(samples)), _SLACK // 4)
     is_heard = samples[start:].std() > samples.std() / 10
     return start if is_heard else 0

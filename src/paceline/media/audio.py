@@ -13,7 +13,6 @@ import av
 import numpy as np
 from av.container import InputContainer
 
-from paceline.checks import shown
 from paceline.config.speech import LOUDEST, MAX_CHANNELS, MAX_RATE, MIN_RATE
 from paceline.exceptions import ValidationError
 
@@ -26,6 +25,7 @@ _SAMPLES_PER_SECOND = 2 * 48_000
 # Files that play well often have a damaged packet where they were cut, joined or tagged.
 _DAMAGED_PACKETS, _DAMAGED_SHARE = 3, 0.01
 _FRAMES_AT_ONCE = 512
+_NAME_CHARS = 200
 
 
 class AudioFile:
@@ -90,7 +90,9 @@ class AudioFile:
             raise self._refusal(f"is over the limit of {self._max_seconds:,.0f} seconds. Split it")
 
     def _refusal(self, problem: str) -> ValidationError:
-        return ValidationError(f"The file {shown(self._name)} {problem}.", parameter="file")
+        return ValidationError(
+            f"The file {self._name[-_NAME_CHARS:]!r} {problem}.", parameter="file"
+        )
 
 
 def resample(samples: np.ndarray, rate: int, new_rate: int) -> np.ndarray:
@@ -103,11 +105,10 @@ def resample(samples: np.ndarray, rate: int, new_rate: int) -> np.ndarray:
 def _mono(frames: Iterable[av.AudioFrame], rate: int) -> Iterator[np.ndarray]:
     """Files that were joined can change their form part-way, and a resampler cannot."""
     for _, run in groupby(frames, lambda x: (x.format.name, x.layout.name, x.sample_rate)):
-        resampler = av.AudioResampler("fltp", rate=rate, frame_size=rate)
+        resampler = av.AudioResampler("flt", rate=rate, frame_size=rate)
         for frame in chain(map(_untimed, run), [None]):
             for piece in resampler.resample(frame):
-                planes = [np.frombuffer(x, np.float32, piece.samples) for x in piece.planes]
-                yield np.mean(planes, axis=0)
+                yield piece.to_ndarray().reshape(piece.samples, -1).mean(axis=1)
 
 
 def _untimed(frame: av.AudioFrame) -> av.AudioFrame:

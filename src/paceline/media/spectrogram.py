@@ -10,7 +10,7 @@ from paceline.config.speech import HOP, RATE
 
 _FFT = 400
 _RANGE = 8.0  # in powers of ten: all that is quieter than the loudest by more is raised to that
-_PAUSE = 30  # hops: a cut is in the middle of the quietest stretch of this length
+_PAUSE = RATE // 4  # a window ends in the middle of the quietest stretch of this length
 
 
 def log_mel(samples: np.ndarray, num_frames: int, num_bands: int) -> np.ndarray:
@@ -52,16 +52,19 @@ def cut_at_pauses(pieces: Iterable[np.ndarray], most: int) -> Iterator[np.ndarra
         count += len(piece)
         while count > most:
             samples = np.concatenate(held)
-            cut = quietest(samples, 2 * most // 3, most)
+            cut = quietest(samples, 2 * most // 3, most, _PAUSE)
             held, count = [samples[cut:].copy()], count - cut
             yield samples[:cut]
     if count:
         yield np.concatenate(held)
 
 
-def quietest(samples: np.ndarray, start: int, stop: int) -> int:
-    """The middle of the best pause between two indices, or of the last among equals."""
+def quietest(samples: np.ndarray, start: int, stop: int, length: int) -> int:
+    """The middle of the quietest stretch between two indices, or of the last among equals.
+
+    Loudness is in decibels, so that a short silence beats a long soft syllable.
+    """
     hops = samples[start : start + (stop - start) // HOP * HOP].reshape(-1, HOP)
-    width = min(_PAUSE, len(hops))
-    energies = sliding_window_view(hops.var(axis=1), width).sum(axis=1)
-    return start + (len(energies) - 1 - int(energies[::-1].argmin()) + width // 2) * HOP
+    width = min(length // HOP, len(hops))
+    levels = sliding_window_view(np.log(hops.var(axis=1) + 1e-10), width).sum(axis=1)
+    return start + (len(levels) - 1 - int(levels[::-1].argmin()) + width // 2) * HOP

@@ -37,7 +37,8 @@ class SpeechPrompts(PromptReader):
         """It also takes an `encoder_prompt`, which has the audio, with a `decoder_prompt`."""
         if isinstance(prompt, Mapping) and "encoder_prompt" in prompt:
             prompt = _joined(**{str(key): value for key, value in prompt.items()})
-        if not isinstance(prompt, Mapping) or not prompt.get(_DATA):
+        data = prompt.get(_DATA) if isinstance(prompt, Mapping) else None
+        if not isinstance(data, Mapping) or not data:
             raise _needs_audio()
         if prompt.get("prompt_token_ids") is None and prompt.get("prompt") in (None, ""):
             prompt = {**prompt, "prompt": _START}
@@ -113,9 +114,10 @@ def _needs_audio() -> ValidationError:
 
 def _joined(encoder_prompt: Any, decoder_prompt: Any = None, **others: Any) -> dict[str, Any]:
     heard = dict(encoder_prompt) if isinstance(encoder_prompt, Mapping) else None
-    if heard is None or heard.pop("prompt", None) or len(heard.pop("prompt_token_ids", ())) > 1:
+    if heard is None or heard.pop("prompt", None):
         expected = "a dict with multi_modal_data and no text, which belongs in decoder_prompt"
         raise checks.wrong("encoder_prompt", expected, encoder_prompt)
+    heard.pop("prompt_token_ids", None)  # in vLLM, they only hold the audio's place
     if not isinstance(decoder_prompt, Mapping):
         key = "prompt" if isinstance(decoder_prompt, str | None) else "prompt_token_ids"
         decoder_prompt = {key: decoder_prompt}
@@ -123,7 +125,7 @@ def _joined(encoder_prompt: Any, decoder_prompt: Any = None, **others: Any) -> d
 
 
 def _only_audio(data: Any) -> Any:
-    if not isinstance(data, Mapping) or list(data) != ["audio"]:
+    if list(data) != ["audio"]:
         raise checks.wrong(_DATA, "a dict with the one key 'audio'", data)
     audio = data["audio"]
     if isinstance(audio, list) and audio and not checks.is_number(audio[0]):
@@ -152,4 +154,5 @@ def _mono(given: Any) -> np.ndarray:
         raise ValidationError("The audio has samples far outside -1 to 1, or NaN.", parameter=_DATA)
     if has_channels:
         samples = samples.mean(axis=int(np.argmin(samples.shape)), dtype=np.float32)
-    return np.multiply(samples, scale, dtype=np.float32)
+    result: np.ndarray = np.multiply(samples, scale, dtype=np.float32)
+    return result
