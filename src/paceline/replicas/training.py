@@ -9,7 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from paceline.config import EngineArgs
-from paceline.exceptions import EngineAsleepError, EnginePausedError, PacelineError
+from paceline.exceptions import EngineAsleepError, EngineDeadError, EnginePausedError, PacelineError
 from paceline.replicas import wire
 from paceline.replicas.replica import Replica
 from paceline.replicas.weights import Weights
@@ -156,12 +156,13 @@ class Training:
             self._begin_chore(self._num_calls, partial(self._drop, cause))
 
     def _note_adopted(self, adopted: asyncio.Future[list[str | None]]) -> None:
-        if adopted.cancelled() or isinstance(adopted.exception(), EngineAsleepError):
-            return
-        error = adopted.exception()
+        if isinstance(error := adopted.exception(), EngineAsleepError | EngineDeadError):
+            return  # the next engine is asked again
         if lacking := str(error) if error else next(filter(None, adopted.result()), None):
             self.weights.lacking = lacking
             logger.error("%sThe new engine does not serve. %s", self._set.label, lacking)
+        elif len(self.indices()) == 1:  # or else another replica may be the one that lacks them
+            self.weights.lacking = None
 
     def _tell_engines(self) -> None:
         for replica in self._set.replicas:
