@@ -50,6 +50,7 @@ SECTIONS: dict[str, tuple[type, str]] = {
     "bench throughput": (ThroughputOptions, _ENGINE),
     "bench serve": (ServeOptions, ""),
 }
+_RUN = "It takes a script, or `-m` and a module. The words after that are the script's own.\n"
 _KINDS = {bool: "switch", int: "integer", float: "number", list: "list", dict: "JSON"}
 
 
@@ -59,6 +60,7 @@ def render() -> str:
         listed_above = fields(ServiceArgs) if ServiceArgs in options.__mro__[1:] else ()
         own = [option for option in fields(options) if option not in listed_above]
         parts += [f"## {title}\n", note and f"{note}\n", _table(own, options is EngineArgs)]
+    parts += ["## run\n", _RUN]
     return "\n".join(filter(None, parts))
 
 
