@@ -1,13 +1,15 @@
-"""Times a decode step against the context's length, for models with latent attention.
+"""Times a decode step against the context's length, for latent or sparse attention.
 
 Usage: python -m benchmarks.gpu.contexts [SHAPE ...] [--layers N] [--seqs N ...] [--contexts N ...]
-By default it sets DeepSeek V3.2 beside V3, which differs only in having no indexer. The cache is
-filled with random values, so that no prompt has to be computed. On a GPU, each time is also set
-against the least that the step's bytes could take, at the speed of a large copy.
+By default it sets DeepSeek V3.2 beside V3, which differs only in having no indexer. For Qwen4, name
+qwen4-35b-a3b-fp8 and qwen3.5-35b-a3b. The cache is filled with random values, so that no prompt has
+to be computed. On a GPU, each time is also set against the least that the step's bytes could take,
+at the speed of a large copy.
 """
 
 import argparse
 import json
+import math
 import tempfile
 import time
 from pathlib import Path
@@ -19,10 +21,11 @@ from benchmarks.compare.models import find_model
 from paceline.config import EngineArgs
 from paceline.config.parallel import ALONE
 from paceline.messages import SamplingSpec
-from paceline.models.layers import Experts, Weight
+from paceline.models.families.qwen4 import IndexedAttention
+from paceline.models.layers import Experts, KvCache, Weight
 from paceline.worker.cache_layout import CacheLayout
 from paceline.worker.factory import find_for
-from paceline.worker.protocol import NewBlocks, NewRow, StepPlan
+from paceline.worker.protocol import NewBlocks, NewRow, StateMove, StepPlan
 from paceline.worker.worker import Worker
 
 BLOCK_SIZE = 64
@@ -57,6 +60,8 @@ def seconds_a_step(worker, seqs, context):
         [NewRow(row, [row] * (context + 1), context + 1, context, sampling) for row in rows],
         [NewBlocks(row, 0, 0, tuple(range(row * count, (row + 1) * count))) for row in rows],
     )
+    if worker.info.num_state_blocks:
+        plan.state_moves = [StateMove(row, row, row) for row in rows]
     pending, times = None, []
     for _ in range(WARM_UP_STEPS + STEPS):
         worker.forward(plan)
@@ -77,10 +82,16 @@ def least_bytes(found, seqs, context):
         if isinstance(weight, Experts):
             share = 1 - (1 - weight.router.routing.top_k / weight.router.count) ** seqs
         bits += share * weight.least_bits(found.weight_format, 16)
-    specs = network.attention_specs
-    return bits / 8 + sum(
-        2 * seqs * x.head_dim * min(context, x.num_chosen or context) for x in specs
-    )
+    budgets = {
+        layer.entries.claim: layer.indexer.budget * layer.indexer.keys.ratio
+        for layer in network.find(IndexedAttention)
+    }
+    each = sum(8 * math.prod(x.shape) for x in network.state_specs if x.shape)  # read and written
+    for cache in network.find(KvCache):
+        x = cache.spec
+        width = x.head_dim * (1 if x.is_plain or x.is_latent else 2 * x.num_kv_heads)
+        each += 2 * width * min(context, budgets.get(cache) or x.num_chosen or x.window or context)
+    return bits / 8 + seqs * each
 
 
 def report(model, args, bandwidth):

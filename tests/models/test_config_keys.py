@@ -23,6 +23,16 @@ ENCODERS = ("bert", "roberta", "xlm-roberta")
 # These take long, and share most of their keys with a text model that is tested every day.
 AROUND_A_TEXT_MODEL = ("gemma4", "gemma4_unified", "gemma4_unified_text", "kimi_k25", "mistral3")
 AROUND_A_TEXT_MODEL += ("idefics3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
+LARGE = (
+    "bailing_hybrid",
+    "deepseek_v4",
+    "glm5_next",
+    "kimi_linear",
+    "qwen4_moe_text",
+    "qwen4_text",
+)
+# transformers cannot write the first two, and the rest differ from another type only in name.
+LEFT_OUT = ("step3p5", "kimi_k2", "qwen4", "qwen4_moe", "qwen4_exp", "qwen4_exp_text")
 ABSENT = object()
 
 # Keys that any config may be given, whether or not its family declares them.
@@ -61,7 +71,7 @@ OTHERS = STRAY | {
 }
 # These name the model or its files, or matter only to a tokenizer.
 NOT_SETTINGS = ("model_type", "architectures", "transformers_version", "dtype", "bos_", "eos_")
-LARGE_BY_DEFAULT = ("_size", "_hidden_layers", "n_embd", "n_layer", "_config")
+LARGE_BY_DEFAULT = ("_size", "_hidden_layers", "n_embd", "n_layer", "_config", "_size_base")
 
 
 def other_values(key, value):
@@ -144,9 +154,9 @@ def base_fields(family):
 @pytest.mark.parametrize(
     "family",
     [
-        pytest.param(name, marks=[pytest.mark.slow] * (name in AROUND_A_TEXT_MODEL))
+        pytest.param(name, marks=[pytest.mark.slow] * (name in AROUND_A_TEXT_MODEL + LARGE))
         for name in (*FAMILIES, *ENCODERS)
-        if name not in ("step3p5", "kimi_k2")
+        if name not in LEFT_OUT
     ],
 )
 def test_each_key_is_followed_or_refused(tmp_path, family, caplog):

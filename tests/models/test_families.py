@@ -99,6 +99,26 @@ SHARPENED_YARN = YARN | {"mscale": 0.7, "mscale_all_dim": 0.9, "rope_theta": 100
 DEEPSEEK_3 = LATENT_GROUPS | {"rope_parameters": SHARPENED_YARN}
 INDEXER = {"index_n_heads": 16, "index_head_dim": 16, "index_topk": 20}
 MISTRAL_4 = LATENT | {"rope_parameters": MINISTRAL_3["rope_parameters"]}
+# With fewer index heads, scores of zero would tie, and transformers breaks ties in no set way.
+QWEN_4 = DELTA_NET | {"hc_count": 3, "hc_lowrank": 24, "output_gate_type": "sigmoid"}
+QWEN_4 |= {"indexer_n_heads": 24, "indexer_kv_heads": 1, "indexer_head_dim": 24}
+QWEN_4 |= {"indexer_budget": 12, "indexer_compress_ratio": 4}
+QWEN_4 |= {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}}
+QWEN_4_EXPERTS = DELTA_NET_EXPERTS | QWEN_4 | {"ple_layer_ids": [1], "ple_embed_dim": 96}
+QWEN_4_EXPERTS |= {"heads_per_ngram": 3, "ngram_vocab_size_base": 50, "split_ngram_parts": 4}
+KIMI = {name: value for name, value in LATENT.items() if name != "n_routed_experts"}
+KIMI |= {"num_local_experts": 12, "n_group": 3, "topk_group": 2, "q_lora_rank": None}
+KIMI |= {
+    "layer_types": ["linear_attention", "full_attention"],
+    "mlp_layer_types": ["dense", "sparse"],
+}
+DELTA_HEADS = {"linear_num_heads": 4, "linear_head_dim": 24}
+STREAMS = {"hc_mult": 3, "hc_sinkhorn_iters": 3, "swiglu_limit": 1.5}
+STREAMS |= {"index_n_heads": 24, "index_head_dim": 16}
+DEEPSEEK_4 = SMALL_EXPERTS | STREAMS | {"num_key_value_heads": 1, "n_routed_experts": 5}
+DEEPSEEK_4 |= {"head_dim": 32, "partial_rotary_factor": 0.25, "q_lora_rank": 40, "index_topk": 3}
+DEEPSEEK_4 |= {"o_groups": 3, "o_lora_rank": 24, "sliding_window": 24, "num_hash_layers": 1}
+DEEPSEEK_4 |= {"rope_parameters": YARN, "compress_rate_hca": 8}
 
 # A name, which starts with the model_type, and the config's values.
 CASES = {
@@ -236,6 +256,27 @@ CASES = {
     "qwen2_5_vl": {"rope_parameters": {"rope_type": "default", "mrope_section": [4, 6, 6]}},
     "qwen3_vl": {"head_dim": 32},
     "qwen3_vl_moe": EXPERTS | {"num_experts": 5, "moe_intermediate_size": 40},
+    "qwen4": QWEN_4 | {"output_gate_type": None},
+    "qwen4_text": QWEN_4,
+    "qwen4_moe": QWEN_4_EXPERTS,
+    "qwen4_moe_text": QWEN_4_EXPERTS,
+    "qwen4_exp": QWEN_4_EXPERTS
+    | {"indexer_compress_ratio": 2, "ngram_size": 4, "heads_per_ngram": 2},
+    "qwen4_exp_text": QWEN_4_EXPERTS | {"indexer_compress_ratio": 1},
+    "kimi_linear": KIMI | DELTA_HEADS,
+    "bailing_hybrid": KIMI
+    | {
+        "head_dim": 24,
+        "expert_swiglu_limit_list": [0, 0.8],
+        "share_expert_swiglu_limit_list": [0, 1.0],
+    },
+    "glm5_next": KIMI
+    | DELTA_HEADS
+    | STREAMS
+    | {"q_lora_rank": 40, "qk_rope_head_dim": 0, "index_topk": 12, "index_kpool": 4},
+    "deepseek_v4": DEEPSEEK_4 | {"compress_ratios": [128, 4]},
+    "deepseek_v4 with a window alone": DEEPSEEK_4
+    | {"compress_ratios": [4, 0], "num_hash_layers": 2},
     "olmoe": EXPERTS | {"num_experts": 5},
     "olmoe with clipping": EXPERTS | {"num_experts": 5, "clip_qkv": 1.5},
 }
@@ -254,7 +295,7 @@ def test_no_family_is_left_out():
 @pytest.mark.parametrize("platform", PLATFORMS)
 def test_family(tmp_path, platform, case):
     options = {"model_impl": "paceline"}
-    if "index_topk" in CASES[case]:  # rounding tips an indexer's near-ties
+    if {"index_topk", "indexer_budget"} & set(CASES[case]):  # rounding tips an indexer's near-ties
         options["dtype"] = "float32"
     check_engine(write(tmp_path, case), platform, "long chunks", **options)
 

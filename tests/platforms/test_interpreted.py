@@ -6,7 +6,17 @@ import pytest
 import torch
 
 from paceline.conformance import attention, experts, latent, media, model, sampling
-from paceline.ops import delta_rule, recurrent_cases, short_conv
+from paceline.ops import (
+    delta_rule,
+    kimi_delta,
+    ngrams,
+    recurrent_cases,
+    routing,
+    short_conv,
+    sparse,
+    sparse_cases,
+    streams,
+)
 from paceline.ops.recurrent_cases import Line
 from paceline.platforms.mixture import Routing
 from paceline.platforms.tensors import AttentionSpec
@@ -15,6 +25,12 @@ from tests.support.attention_libraries import LIBRARIES, install
 from tests.support.blocks import gather_and_scatter
 from tests.support.kernels import HOPPER_ONLY, kernel_names
 from tests.support.rig import Rig
+
+BY_ONE_CASE = (
+    *(sparse.find_rows, sparse.rotate_heads, sparse.store_entries, sparse.pool_entries),
+    *(streams.project_streams, streams.gate_streams, streams.weigh_streams, streams.add_to_streams),
+    *(sparse.list_positions, ngrams.look_up_ngrams, ngrams.gate_ngrams, routing.route_by_softplus),
+)
 
 
 @pytest.mark.slow
@@ -54,6 +70,10 @@ def test_every_portable_kernel_agrees_with_the_reference_in_the_interpreter(monk
     for op, case in (
         (short_conv, recurrent_cases.short_conv_case(step, 16)),
         (delta_rule, recurrent_cases.delta_rule_case(step, 1, 1, 16, 16)),
+        (kimi_delta, recurrent_cases.kimi_delta_case(step, 2, 16)),
+        (sparse.choose_entries, sparse_cases.choose_entries_case([(70, 2)], 3, 22, 4, 5, True)),
+        (sparse.attend_entries, sparse_cases.attend_entries_case([(70, 1)], 3, 48, 48, window=9)),
+        *((op, next(op.cases())) for op in BY_ONE_CASE),
     ):
         model.check_results(rig, op, case, model.run_case(rig.ops, op, case))
     experts.check_mix_experts(rig, 6, 5, Routing(2, True))

@@ -33,7 +33,7 @@ from paceline.platforms.mixture import Routing
 from paceline.platforms.split_ops import SplitNorm
 from paceline.platforms.tensors import AttentionLayer, AttentionSpec, BatchShape
 from paceline.worker.rows import RowWriter
-from tests.support import scan_sweep
+from tests.support import op_sweep, scan_sweep
 from tests.support.blocks import gather_and_scatter
 from tests.support.chips import CHIPS, WITHOUT_FP8, AbsentDriver
 from tests.support.interpreter import InterpretedFnuzOps, InterpretedOps
@@ -174,6 +174,9 @@ def main(folder, quantization=None, target="sm_90", all=False):
         plan_states(ops, *next(plan_states.cases()).tensors, tail=1)
         for shape in ("qwen3.5 with 32 heads", "nemotron with 64 heads", "lfm2"):
             scan_sweep.run_steps(ops, shape, scan_sweep.STEPS[1:])
+        scan_sweep.run_steps(ops, "kimi_linear", scan_sweep.STEPS[2:])
+        for shape in op_sweep.WITH_EVERY_KERNEL:
+            op_sweep.run_shape(ops, shape)
 
 
 if __name__ == "__main__":

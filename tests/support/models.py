@@ -37,7 +37,7 @@ _FAMILIES = {
     },
 }
 # These add 1 to their norms' weights.
-_GAINS_FROM_ONE = ("gemma2", "gemma3", "muse_glimmer", "qwen3_5", "qwen3_next", "step3")
+_GAINS_FROM_ONE = ("gemma2", "gemma3", "muse_glimmer", "qwen3_5", "qwen3_next", "qwen4", "step3")
 _LISTED_AS_MULTIMODAL = ("mistral4",)  # by transformers, though they are text models
 _SAVE_OPTIONS = ("max_shard_size", "save_original_format")
 _VISION = {
@@ -55,6 +55,8 @@ _TOWERS = {
     "qwen2_5_vl": {"vision_config": _QWEN_VISION},
     "qwen3_vl": {"vision_config": _QWEN_VISION | {"deepstack_visual_indexes": []}},
     "qwen3_vl_moe": {"vision_config": _QWEN_VISION | {"deepstack_visual_indexes": []}},
+    **{name: {"vision_config": _QWEN_VISION} for name in ("qwen4", "qwen4_exp", "qwen4_moe")},
+    "glm5_next": {"vision_config": _QWEN_VISION | {"projection_intermediate_size": 16}},
     "gemma4": {"vision_config": _VISION | {"num_key_value_heads": 1, "position_embedding_size": 4}},
     "gemma4_unified": {
         "vision_config": {
@@ -132,6 +134,9 @@ def with_random_weights(config, kind=None, **options):
             tensor.normal_(0, 0.2)
         elif name.endswith("layer_scalar"):
             tensor.uniform_(0.4, 0.9)
+        elif name.endswith("tid2eid"):
+            shuffled = torch.rand(len(tensor), config.n_routed_experts).argsort()
+            tensor.copy_(shuffled[:, : tensor.shape[1]])
     return model
 
 

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 import triton
 
-from paceline.ops import sparse, sparse_cases
+from paceline.ops import ngrams, routing, sparse, sparse_cases, streams
 from tests.support.chips import CHIPS, AbsentDriver
 from tests.support.interpreter import InterpretedOps
 
@@ -31,17 +31,42 @@ def _attention(*sizes, **settings):
     return [(sparse.attend_entries, make([(2100, n)], *sizes, **settings)) for n in (1, 70)]
 
 
+def _streams(mix, make, width, count, *sizes):
+    """`count` is the number of rows in the projection."""
+    projections = [
+        (streams.project_streams, streams.project_streams_case(n, 4, width, count))
+        for n in (1, 130)
+    ]
+    return projections + [(mix, make(n, 4, width, *sizes)) for n in (1, 130)]
+
+
 SHAPES = {
     "entries": partial(
         _own_cases,
         *(sparse.find_rows, sparse.rotate_heads, sparse.store_entries, sparse.pool_entries),
         sparse.list_positions,
     ),
+    "small ops": partial(
+        _own_cases,
+        *(streams.add_to_streams, ngrams.look_up_ngrams, ngrams.gate_ngrams),
+        routing.route_by_softplus,
+        streams.weigh_streams,
+    ),
+    "qwen4 streams": partial(
+        _streams, streams.gate_streams, streams.gate_streams_case, 2048, 260, 256, True
+    ),
+    "qwen4_exp streams": partial(
+        _streams, streams.gate_streams, streams.gate_streams_case, 2560, 324, 320, True
+    ),
+    "deepseek_v4 streams": partial(
+        _streams, streams.weigh_streams, streams.weigh_streams_case, 4096, 24, 24
+    ),
     "qwen4 index": partial(_index, 4, 128, 4, 512, False),
     "qwen4 attention": partial(_attention, 16, 256, 256, kv_heads=2, budget=512, run=4),
     "deepseek_v32 index": partial(_index, 64, 128, 1, 2048, True),
     "deepseek_v4 attention": partial(_attention, 64, 512, 512, budget=512, ratio=4, window=128),
 }
+WITH_EVERY_KERNEL = "entries", "small ops", "qwen4 streams", "qwen4 index", "qwen4 attention"
 
 
 def run_shape(ops, shape):

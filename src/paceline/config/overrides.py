@@ -17,7 +17,13 @@ _SYNONYMS = (
     ("hidden_size", "n_embd", "d_model"),
     ("num_attention_heads", "n_head", "n_heads"),
     ("num_hidden_layers", "n_layer", "n_layers"),
-    ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions"),
+    (
+        "max_position_embeddings",
+        "n_positions",
+        "max_seq_len",
+        "max_target_positions",
+        "model_max_length",
+    ),
     ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"),
 )
 # transformers 5 saves each of these beside the settings that it computed it from, and then
@@ -59,8 +65,8 @@ def canonical(stored: Fields, overrides: Fields) -> Fields:
         outer_wins = name == "eos_token_id" or value is None
         if name == "tie_word_embeddings":  # the whole owns the head, so either may tie it
             outer_wins |= bool(fields.get(name))
-        if name == "model_type":
-            fields["text_model_type"] = value
+        if name in ("model_type", "eos_token_id"):
+            fields[f"text_{name}"] = value
         if name not in _OUTER and not (outer_wins and fields.get(name) is not None):
             fields[name] = value
     for names in _SYNONYMS:

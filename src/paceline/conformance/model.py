@@ -165,7 +165,11 @@ def run_case(ops: Ops, op: Op, case: OpCase) -> list[np.ndarray]:
 
     packed = [None if one is None else pack(index, one) for index, one in enumerate(case.tensors)]
     given = [one for one in packed[1:] if one is not None]
-    first, *others = ops.fetch(op(ops, *packed, **case.settings), *given)()
+    settings = {
+        name: ops.host_table(one.shape, one.dtype).copy_(one) if torch.is_tensor(one) else one
+        for name, one in case.settings.items()
+    }
+    first, *others = ops.fetch(op(ops, *packed, **settings), *given)()
     return [first[: case.num_rows], *others]
 
 

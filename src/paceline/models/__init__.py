@@ -84,7 +84,7 @@ def _find_family(config: ModelConfig, args: EngineArgs) -> Family | None:
         return None
     family = FAMILIES.get(config.model_type) or _plugin_family(config.model_type)
     named = [name.replace("_", "") for name in config.architectures]  # Kimi's has two spellings
-    if family and named and family.architecture.replace("_", "") not in named:
+    if family and named and not {family.architecture.replace("_", ""), family.alias} & set(named):
         return None
     return family
 

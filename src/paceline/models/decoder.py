@@ -11,6 +11,7 @@ import numpy as np
 
 from paceline.models.layers import Block, Forward, KvCache, Linear, Norm, Scope, Table, Weight
 from paceline.models.layers.base import StateCache
+from paceline.models.layers.streams import StreamMix
 from paceline.models.layers.vocabulary import HEAD, Vocabulary
 from paceline.models.loading.checkpoint import Naming
 from paceline.models.loading.loader import Loader
@@ -33,6 +34,18 @@ class MtpParts(NamedTuple):
     final_norm: Norm
 
 
+class StreamsMtpParts(NamedTuple):
+    """An MTP head that has streams too."""
+
+    embedding_norm: Norm
+    state_norm: Norm  # of each stream alone, or of all together
+    embedding_join: Scope
+    state_join: Scope  # the same projection for each stream
+    block: Block  # which starts with its only attention
+    merge: StreamMix
+    final_norm: Norm | None
+
+
 class Decoder(Network):
     is_recordable = True
 
@@ -48,7 +61,7 @@ class Decoder(Network):
         logit_scale: float = 1.0,
         logit_softcap: float | None = None,
         naming: Naming | None = None,
-        mtp: Callable[[], MtpParts] | None = None,
+        mtp: Callable[[], MtpParts | StreamsMtpParts] | None = None,
         stage_starts: Sequence[int] | None = None,
     ) -> None:
         """`blocks` are those of all stages. `norm` is the final one, by default Llama's.
@@ -60,6 +73,7 @@ class Decoder(Network):
         config, place = at.config, at.shard.place
         if not config.get("is_causal", True):
             raise config.bad_field("is_causal", False, "true: a decoder's attention is causal")
+        self.stream_width = at.width  # of the hidden states, which stages pass on
         self._blocks, self.declare_mtp = list(blocks), mtp
         self._numbers = at.shard.layers(len(self._blocks), stage_starts)
         self._last_block_mixes = any(map(self._blocks[-1].find, (KvCache, StateCache)))

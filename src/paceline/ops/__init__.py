@@ -3,7 +3,7 @@
 The ops that every platform must have are the methods of `paceline.platforms.ops.Ops`.
 """
 
-from paceline.ops import sparse
+from paceline.ops import ngrams, routing, sparse, streams
 from paceline.ops.branches import add_branches
 from paceline.ops.columns import clamp, keep_columns
 from paceline.ops.gates import apply_gates
@@ -18,6 +18,8 @@ ALL = (
     *(plan_states, short_conv, delta_rule, kimi_delta, mamba2),
     *(sparse.find_rows, sparse.rotate_heads, sparse.store_entries, sparse.pool_entries),
     *(sparse.choose_entries, sparse.list_positions, sparse.attend_entries),
+    *(streams.project_streams, streams.gate_streams, streams.weigh_streams, streams.add_to_streams),
+    *(ngrams.look_up_ngrams, ngrams.gate_ngrams, routing.route_by_softplus),
 )
 
 __all__ = [

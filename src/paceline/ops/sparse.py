@@ -47,7 +47,7 @@ def rotate_heads(
     `rotary` is as in `AttentionLayer`, for a head's dimensions from `first_rotated` on. Its pairs
     are neighbours if `interleaved`, and otherwise half of those dimensions apart.
     """
-    own = x[:, start : start + heads * dim].unflatten(1, (heads, dim))
+    own = torch.unflatten(x[:, start : start + heads * dim], 1, (heads, dim))
     angles = None if rotary is None else rotary[positions, None]
     y = _normalized(own.float(), gain, eps)
     own.copy_(_rotated(y, angles, first_rotated, interleaved, backwards))
@@ -204,8 +204,10 @@ def attend_entries(
             seen = torch.arange(max(position + 1 - window, 0), position + 1, device=device)
             parts.append(_read(near, near_blocks[row], seen, 1))
         context = torch.cat(parts)
-        k = context[:, : kv_heads * key_dim].unflatten(1, (kv_heads, key_dim))
-        v = context[:, first_value:][:, : kv_heads * value_dim].unflatten(1, (kv_heads, value_dim))
+        k = torch.unflatten(context[:, : kv_heads * key_dim], 1, (kv_heads, key_dim))
+        v = torch.unflatten(
+            context[:, first_value:][:, : kv_heads * value_dim], 1, (kv_heads, value_dim)
+        )
         q = queries[token, : heads * key_dim].float().view(kv_heads, -1, key_dim)
         scores = q @ k.permute(1, 2, 0) * scale
         sink = scores.new_full((heads,), -math.inf) if sinks is None else sinks
@@ -231,7 +233,7 @@ def _read(
 ) -> torch.Tensor:
     """float32 [entries, ratio * width], of the sequence that has these `blocks`."""
     per_block = cache.shape[1] // ratio
-    by_entry = cache.unflatten(1, (per_block, ratio))
+    by_entry = torch.unflatten(cache, 1, (per_block, ratio))
     return by_entry[blocks[entries // per_block], entries % per_block].flatten(1).float()
 
 

@@ -23,6 +23,7 @@ class Feature(Enum):
     EXPERTS = "mixture-of-experts models"
     EXTENDED_ATTENTION = "extended attention (gates, sinks, value norms, query scales, shared keys)"
     LATENT_ATTENTION = "latent attention (MLA)"
+    SPARSE_ATTENTION = "sparse attention"
     TRANSFORMERS = "models run through transformers"
     LOGITS_PROCESSORS = "custom logits processors"
     TENSOR_PARALLEL = "tensor parallelism"

@@ -116,6 +116,10 @@ class MemoryOps(ABC):
     def pack_activations(self, values: torch.Tensor) -> Tensor:
         """Copy a [rows, features] matrix to the device as activations."""
 
+    def host_table(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """Host memory for the caller to fill, which an `@op` can then read as a setting."""
+        return torch.empty(shape, dtype=dtype)
+
     @abstractmethod
     def to_torch(self, x: Tensor) -> torch.Tensor:
         """Activations, logits or an int32 vector on `load_device`, to be read only. May wait."""
@@ -287,7 +291,7 @@ class ModelOps(ABC):
         raise NotImplementedError
 
     @abstractmethod
-    def route(self, x: Tensor, experts: ExpertWeights, *, norm: Norm) -> Routed:
+    def route(self, x: Tensor, experts: ExpertWeights, *, norm: Norm | None) -> Routed:
         """Choose experts for norm(x), and leave `x` as it is. Even NaN gets distinct experts.
 
         The result holds norm(x), or else `x` and `norm`, if the products will fuse the norm.

@@ -65,6 +65,14 @@ class SplitOps:
         """A tensor of `x`'s type, with any contents. It can be made inside `capture`."""
         return x.new_empty(shape)
 
+    def empty_indices(self, x: Tensor, *shape: int) -> Tensor:
+        """As `empty_like`, but of int32."""
+        return x.new_empty(shape, dtype=torch.int32)
+
+    def reshaped(self, x: Tensor, *shape: int) -> Tensor:
+        """A view of the same elements."""
+        return x.view(shape)
+
     def mean_squares(self, x: Tensor, norms: Sequence[SplitNorm]) -> Tensor:
         """float32 [T, runs]: this rank's term of each run's mean square."""
         # In double, the order of additions, which varies with the batch, is lost in rounding.

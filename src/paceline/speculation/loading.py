@@ -13,11 +13,13 @@ from paceline.models.decoder import Decoder
 from paceline.models.drafters import dflash, eagle
 from paceline.models.drafters.assistant import Assistant
 from paceline.models.drafters.base import ChainHead, Head
-from paceline.models.drafters.mtp import MtpHead
+from paceline.models.drafters.mtp import MtpHead, declare_head
 from paceline.models.interface import Model
+from paceline.models.layers.sparse import EntryCache
 from paceline.models.loading.checkpoint import Checkpoint, open_checkpoint
 from paceline.models.loading.formats import WeightFormat, choose_format
 from paceline.models.loading.loader import Loader
+from paceline.models.streams import StreamsDecoder
 from paceline.platforms.ops import Ops
 from paceline.platforms.tensors import AttentionSpec, Tensor
 from paceline.speculation.assistant import AssistantProposer
@@ -74,6 +76,11 @@ def find_drafter(
             f"{target.files.model} runs through transformers, whose states a head for "
             f"{speculation.method} cannot read. Use the method ngram or draft_model."
         )
+    if isinstance(found.network, StreamsDecoder):
+        raise ConfigError(
+            f"{target.files.model} has several residual streams, which a head for "
+            f"{speculation.method} cannot read. Use the method mtp, ngram, suffix or draft_model."
+        )
     if config.get("quantization_config"):
         raise ConfigError(
             f"{args.model} is a quantized head, which is not supported. Use its original "
@@ -94,6 +101,11 @@ def _find_draft_model(speculation: Speculation) -> DrafterLoader:
         raise ConfigError(
             f"The draft model {args.model} has recurrent layers, whose state cannot go back as far "
             "as a drafter must. Use a draft model with attention only, or the method ngram."
+        )
+    if found.network is not None and found.network.find(EntryCache):
+        raise ConfigError(
+            f"The draft model {args.model} has sparse attention, which only a target can have. "
+            "Use a draft model with dense attention, or the method ngram."
         )
 
     def load(target: Target) -> Drafter:
@@ -119,10 +131,12 @@ def _find_mtp(
         return partial(_load_assistant, speculation, head, choose_format(config, args))
     if not isinstance(model, Decoder) or model.declare_mtp is None:
         raise ConfigError(
-            f"{target.files.model} has no MTP head that can run here. Those of Qwen3.5, "
-            "Qwen3-Next, GLM, DeepSeek and Nemotron 3 can. Use another method of speculation."
+            f"{target.files.model} has no MTP head that can run here. Those of Qwen, "
+            "GLM, DeepSeek, Ling and Nemotron 3 can. Use another method of speculation."
         )
-    return partial(_load_mtp, speculation, MtpHead(model, model.declare_mtp()), found.weight_format)
+    return partial(
+        _load_mtp, speculation, declare_head(model, model.declare_mtp()), found.weight_format
+    )
 
 
 def _load_assistant(

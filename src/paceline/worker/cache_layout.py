@@ -92,7 +92,7 @@ def _bundled(layers: Iterable[int], layer_bytes: Sequence[int]) -> list[list[int
             bundles.append([])
             room = _BUNDLE_EXCESS * max(layer_bytes)
         bundles[-1].append(layer)
-        room -= layer_bytes[layer]
+        room = 0 if layer_bytes[layer] == max(layer_bytes) else room - layer_bytes[layer]
     return bundles
 
 

@@ -85,6 +85,7 @@ def resolve_setup(
         Feature.TRANSFORMERS: network is None,
         Feature.EXPERTS: bool(network and network.find(Experts)),
         Feature.LATENT_ATTENTION: bool(network and network.find(LatentAttention)),
+        Feature.SPARSE_ATTENTION: bool(entry_caches),
         Feature.EXTENDED_ATTENTION: any(layer.is_extended for layer in attentions),
     }
     for feature in filter(needs.get, Feature):

@@ -16,9 +16,10 @@ from paceline.console.loading_bar import loading_bar
 from paceline.console.units import format_bytes
 from paceline.exceptions import ConfigError, EngineDeadError
 from paceline.messages import AdapterSpec, EngineInfo, TokenMask
+from paceline.models.decoder import Decoder
 from paceline.models.loading.checkpoint import Checkpoint, open_checkpoint
 from paceline.models.towers.base import Tower
-from paceline.ops import Op, keep_columns, running_plainly
+from paceline.ops import Op, clamp, keep_columns, running_plainly
 from paceline.platforms.collectives import Ranks
 from paceline.platforms.fixed_shapes import FixedShapeOps
 from paceline.platforms.ops import Ops
@@ -100,9 +101,18 @@ class Worker(trainers.WorkerShapes):
         self._footprint.require_room()
         needed = found.network.find(Op) if found.network else []
         self._plain_ops = running_plainly(needed + [keep_columns] * args.enable_lora, ops)
+        if args.deterministic and (varying := set(self._plain_ops) - {clamp.name}):
+            raise ConfigError(
+                f"deterministic is set, but the op {min(varying)} has no kernel on this platform, "
+                "and PyTorch's sums vary with the batch. Leave it out, or use a GPU."
+            )
         if self.ranks is not None:
             most_tokens = setup.limits.largest_step(setup.warm_up_sizes)
-            self.ranks.attach(ops, most_tokens, config.size("hidden_size"))
+            network = found.network
+            width = (
+                network.stream_width if isinstance(network, Decoder) else config.size("hidden_size")
+            )
+            self.ranks.attach(ops, most_tokens, width)
         before = ops.memory_usage().used
         checkpoint.reads_late = ops.compiles_in_background and not checkpoint.is_random
         with ops.reading_files() as checkpoint.file_reader:

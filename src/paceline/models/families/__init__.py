@@ -6,6 +6,7 @@ from typing import NamedTuple
 from paceline.models.decoder import Decoder
 from paceline.models.families import (
     deepseek,
+    deepseek_v4,
     gemma,
     gemma4,
     glm,
@@ -14,6 +15,7 @@ from paceline.models.families import (
     granite,
     hunyuan,
     idefics,
+    kimi,
     laguna,
     lfm2,
     llama,
@@ -26,6 +28,7 @@ from paceline.models.families import (
     phi3,
     qwen,
     qwen3_5,
+    qwen4,
     smollm3,
     step,
 )
@@ -41,12 +44,17 @@ class Family(NamedTuple):
     architecture: str
     declare: Callable[[Scope], Decoder]  # reads the config, and no weights
     tower: Callable[[Scope, Decoder], Tower] | None = None  # likewise, for its images
+    alias: str | None = None  # the architecture's name in published configs, if that differs
 
 
 FAMILIES = {
+    "bailing_hybrid": Family(
+        "BailingHybridForCausalLM", kimi.bailing_hybrid, alias="BailingMoeV3ForCausalLM"
+    ),
     "deepseek_v2": Family("DeepseekV2ForCausalLM", deepseek.deepseek_v2),
     "deepseek_v3": Family("DeepseekV3ForCausalLM", deepseek.deepseek_v3),
     "deepseek_v32": Family("DeepseekV32ForCausalLM", deepseek.deepseek_v32),
+    "deepseek_v4": Family("DeepseekV4ForCausalLM", deepseek_v4.deepseek_v4),
     "gemma2": Family("Gemma2ForCausalLM", gemma.gemma2),
     "gemma3": Family("Gemma3ForConditionalGeneration", gemma.gemma3_multimodal, Gemma3Tower),
     "gemma3_text": Family("Gemma3ForCausalLM", gemma.gemma3),
@@ -59,6 +67,9 @@ FAMILIES = {
     "glm4_moe": Family("Glm4MoeForCausalLM", glm.glm4_moe),
     "glm_moe_dsa": Family("GlmMoeDsaForCausalLM", deepseek.glm_moe_dsa),
     "glm4_moe_lite": Family("Glm4MoeLiteForCausalLM", deepseek.glm4_moe_lite),
+    "glm5_next": Family(
+        "Glm5NextForConditionalGeneration", kimi.glm5_next, alias="Glm5NextForCausalLM"
+    ),
     "gpt2": Family("GPT2LMHeadModel", gpt2.gpt2),
     "gpt_oss": Family("GptOssForCausalLM", gpt_oss.gpt_oss),
     "granite": Family("GraniteForCausalLM", granite.granite),
@@ -70,6 +81,7 @@ FAMILIES = {
     "kimi_k2": Family("DeepseekV3ForCausalLM", deepseek.deepseek_v3),
     "kimi_k25": Family("KimiK25ForConditionalGeneration", deepseek.kimi_k25),
     "idefics3": Family("Idefics3ForConditionalGeneration", idefics.idefics3, Idefics3Tower),
+    "kimi_linear": Family("KimiLinearForCausalLM", kimi.kimi_linear),
     "laguna": Family("LagunaForCausalLM", laguna.laguna),
     "llama": Family("LlamaForCausalLM", llama.llama),
     "mimo_v2_flash": Family("MiMoV2FlashForCausalLM", mimo.mimo_v2_flash),
@@ -96,6 +108,12 @@ FAMILIES = {
     "qwen3_next": Family("Qwen3NextForCausalLM", qwen3_5.qwen3_next),
     "qwen3_vl": Family("Qwen3VLForConditionalGeneration", qwen.qwen3_vl, Qwen3Tower),
     "qwen3_vl_moe": Family("Qwen3VLMoeForConditionalGeneration", qwen.qwen3_vl_moe, Qwen3Tower),
+    "qwen4": Family("Qwen4ForConditionalGeneration", qwen4.qwen4),
+    "qwen4_text": Family("Qwen4ForCausalLM", qwen4.qwen4),
+    "qwen4_exp": Family("Qwen4ExpForConditionalGeneration", qwen4.qwen4_moe),
+    "qwen4_exp_text": Family("Qwen4ExpForCausalLM", qwen4.qwen4_moe),
+    "qwen4_moe": Family("Qwen4MoeForConditionalGeneration", qwen4.qwen4_moe),
+    "qwen4_moe_text": Family("Qwen4MoeForCausalLM", qwen4.qwen4_moe),
     "smollm3": Family("SmolLM3ForCausalLM", smollm3.smollm3),
     "step3p5": Family("Step3p5ForCausalLM", step.step3p5),
     "step3p7": Family("Step3p7ForConditionalGeneration", step.step3p5),

@@ -69,7 +69,7 @@ def qwen3_vl_moe(model: Scope) -> Decoder:
     return qwen3_moe(model.with_fields(use_sliding_window=False, norm_topk_prob=True), TEXT_TOWER)
 
 
-def experts_with_shared(at: Scope, norm: Norm, *, renormalize: bool) -> Experts:
+def experts_with_shared(at: Scope, norm: Norm | None, *, renormalize: bool) -> Experts:
     """A mixture beside a shared expert, which has a sigmoid gate."""
     config = at.config
     return Experts(

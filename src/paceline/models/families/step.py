@@ -1,6 +1,5 @@
 """Step 3.5, and 3.7's text model: gated heads, gains stored less one, and clamped experts."""
 
-import math
 import re
 from functools import partial
 
@@ -10,7 +9,7 @@ from paceline.models.families.multimodal import text_tower
 from paceline.models.layers import Attention, Block, Experts, Gate, Mlp, Norm, Router, Scope
 from paceline.models.layers.attention import read_window
 from paceline.models.layers.experts import has_experts
-from paceline.platforms.tensors import Activation, ClampedGate
+from paceline.models.layers.feed_forward import read_silu_limit
 
 _DEFAULTS = {"num_attention_heads": 64, "head_dim": 128, "rms_norm_eps": 1e-5}
 # The published code has these switches, and transformers has only these values of them.
@@ -67,7 +66,7 @@ def _block(at: Scope) -> Block:
         gate=Gate("g_proj", per_head=True),
     )
     norm, bias = _norm(at / "post_attention_layernorm"), bool(config.get("mlp_bias"))
-    mlp = partial(Mlp, activation=_activation(at, "swiglu_limits_shared"), bias=bias)
+    mlp = partial(Mlp, activation=read_silu_limit(at, "swiglu_limits_shared"), bias=bias)
     if not has_experts(at, _is_listed_as_sparse(at)):
         return Block(attention, mlp(at / "mlp", norm))
     router = Router(
@@ -83,7 +82,7 @@ def _block(at: Scope) -> Block:
         norm,
         router,
         inner=config.size("moe_intermediate_size"),
-        activation=_activation(at, "swiglu_limits"),
+        activation=read_silu_limit(at, "swiglu_limits"),
         shared=mlp(at / "share_expert", None, inner=shared_inner),
         stacked=("gate_proj.weight", "up_proj.weight", "down_proj.weight"),
     )
@@ -113,15 +112,3 @@ def _is_listed_as_sparse(at: Scope) -> bool:
     if not all(map(str.isdecimal, numbers)):
         raise at.config.bad_field("moe_layers_enum", listed, "block numbers between commas")
     return at.index in map(int, numbers)
-
-
-def _activation(at: Scope, field: str) -> Activation:
-    """Step limits SiLU's result. That is the same as limiting its input where it gives as much."""
-    if not (stated := at.own(field)):
-        return "silu_gate"
-    limit = at.config.with_fields(**{field: stated}).number(field)
-    low, high = limit, limit + 1  # SiLU is below the identity, by less than 1
-    for _ in range(50):
-        middle = (low + high) / 2
-        low, high = (middle, high) if middle / (1 + math.exp(-middle)) < limit else (low, middle)
-    return ClampedGate(high, limit)

@@ -30,7 +30,7 @@ class Experts(MatrixWeight, Layer):
     def __init__(
         self,
         at: Scope,
-        norm: Norm,
+        norm: Norm | None,
         router: Router,
         *,
         inner: int | None = None,
@@ -72,10 +72,11 @@ class Experts(MatrixWeight, Layer):
 
     def _route(self, x: Tensor, step: Forward) -> Routed:
         """The result's norm is this layer's, or None if that has been applied."""
+        norm = self.norm.packed if self.norm else None
         if self.router.norm is None:
-            return step.ops.route(x, self.packed, norm=self.norm.packed)
+            return step.ops.route(x, self.packed, norm=norm)
         routed = step.ops.route(x, self.packed, norm=self.router.norm.packed)
-        return routed._replace(x=x, norm=self.norm.packed)
+        return routed._replace(x=x, norm=norm)
 
     def _apply(
         self, routed: Routed, step: Forward, residual: Tensor | None, shared: Tensor | None

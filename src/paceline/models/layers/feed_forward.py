@@ -1,8 +1,10 @@
 """A dense MLP, and the activations that configs name."""
 
+import math
+
 from paceline.models.layers.base import Forward, Layer, Scope
 from paceline.models.layers.weights import Norm, from_stream, to_stream
-from paceline.platforms.tensors import Activation, Tensor, is_gated
+from paceline.platforms.tensors import Activation, ClampedGate, Tensor, is_gated
 
 # The functions that kernels have, by their names in configs.
 _FUNCTIONS = {
@@ -23,6 +25,21 @@ def read_activation(at: Scope, *allowed: Activation, field: str = "hidden_act") 
     if (named := at.config.get(field)) is not None and str(named) not in names:
         raise at.config.bad_field(field, named, f"one of {', '.join(names)}")
     return names.get(named, allowed[0])
+
+
+def read_silu_limit(at: Scope, field: str) -> Activation:
+    """For a list of each block's limit on SiLU's result, where 0 is none.
+
+    That is the same as limiting its input where it gives as much.
+    """
+    if not (stated := at.own(field)):
+        return "silu_gate"
+    limit = at.config.with_fields(**{field: stated}).number(field)
+    low, high = limit, limit + 1  # SiLU is below the identity, by less than 1
+    for _ in range(50):
+        middle = (low + high) / 2
+        low, high = (middle, high) if middle / (1 + math.exp(-middle)) < limit else (low, middle)
+    return ClampedGate(high, limit)
 
 
 class Mlp(Layer):

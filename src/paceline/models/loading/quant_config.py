@@ -50,17 +50,18 @@ def read_quant_config(config: ModelConfig) -> QuantConfig | None:
         return None
     if not isinstance(method, str) or method not in _METHODS:
         raise settings.bad_field("quant_method", method, f"one of {', '.join(_METHODS)}")
-    if method == "fp8":
-        _require(config, "expert_dtype", "fp8", None)
+    if method == "fp8":  # DeepSeek V4 states it outside
+        settings = settings.with_defaults(expert_dtype=config.get("expert_dtype"))
     return replace(_METHODS[method](settings), method=method)
 
 
 def _fp8(settings: ModelConfig) -> QuantConfig:
     _require(settings, "fmt", "e4m3", "float8_e4m3fn", None)
-    _require(settings, "expert_dtype", "fp8", None)
+    has_fp4 = _require(settings, "expert_dtype", "fp8", "fp4", None) == "fp4"
     rows, group = _block(settings, "weight_block_size")
     scheme = Scheme("fp8", readers.read_bytes, group, rows, scale_type=torch.float32)
-    return QuantConfig(scheme, _not_converted(settings))
+    experts = {"experts": Scheme("mxfp4", readers.read_fp4)} if has_fp4 else {}
+    return QuantConfig(scheme, _not_converted(settings), experts)
 
 
 def _mxfp4(settings: ModelConfig) -> QuantConfig:

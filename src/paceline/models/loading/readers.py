@@ -225,7 +225,8 @@ def read_fp4(scheme: Scheme, matrix: StoredMatrix) -> Weights | None:
         return None
     kind, n, one = scheme.kind, matrix.rows, Axis.of(1)
     k, is_packed = matrix.columns.whole_runs(FP4_GROUPS[kind]), matrix.has("weight_packed")
-    values = matrix.read("weight_packed" if is_packed else "weight", n, k.per(2), types=("U8",))
+    part = "weight_packed" if is_packed else "weight"
+    values = matrix.read(part, n, k.per(2), types=("U8", "I8")).view(torch.uint8)
     types = _EXPONENTS if kind == "mxfp4" else ("F8_E4M3",)
     scales = matrix.read("weight_scale", n, k.per(FP4_GROUPS[kind]), types=types)
     if kind == "mxfp4":

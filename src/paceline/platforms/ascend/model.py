@@ -69,7 +69,7 @@ class AscendModelOps(ModelOps):
         y = _add(functional.linear(normalized(x, norm), weight.matrix, weight.bias), residual)
         return activate(self._npu, y, weight.activation)
 
-    def route(self, x: torch.Tensor, experts: Experts, *, norm: Norm) -> Routed:
+    def route(self, x: torch.Tensor, experts: Experts, *, norm: Norm | None) -> Routed:
         return route(self._npu, normalized(x, norm), experts)
 
     def apply_experts(

@@ -22,9 +22,9 @@ class CpuExpertOps(ModelOps):
     _device: Device
     _products: Products
 
-    def route(self, x: Array, experts: PackedExperts, *, norm: Norm) -> Routed:
+    def route(self, x: Array, experts: PackedExperts, *, norm: Norm | None) -> Routed:
         device, routing = self._device, experts.routing
-        x = normalize(device, x, norm)
+        x = x if norm is None else normalize(device, x, norm)
         logits = self._products.multiply(x, experts.router)
         tokens, count = logits.shape[0], logits.shape[1] - routing.gates_shared
         chosen = device.empty(tokens, routing.top_k, dtype=np.int32)

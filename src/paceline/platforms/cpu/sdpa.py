@@ -18,7 +18,7 @@ def _why_unfit(spec: AttentionSpec) -> str | None:
     return None if spec.softcap is None else "PyTorch's attention cannot cap scores"
 
 
-_LACKS = frozenset({Feature.DETERMINISTIC, Feature.LATENT_ATTENTION})
+_LACKS = frozenset({Feature.DETERMINISTIC, Feature.LATENT_ATTENTION, Feature.SPARSE_ATTENTION})
 TORCH_SDPA, SDPA_PREFILL = (
     AttentionBackend(name, support, lacks=_LACKS, why_unfit=_why_unfit)
     for name, support in (

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from itertools import chain
 
+import numpy as np
 import torch
 
 from paceline.platforms.cpu.device import Device
@@ -20,6 +21,12 @@ class CpuSplitOps(SplitOps):
 
     def empty_like(self, x: Array, *shape: int) -> Array:
         return self._device.empty(*shape, dtype=x.dtype)
+
+    def empty_indices(self, x: Array, *shape: int) -> Array:
+        return self._device.empty(*shape, dtype=np.int32)
+
+    def reshaped(self, x: Array, *shape: int) -> Array:
+        return Array(x.address, shape, x.dtype, base=x)
 
     def mean_squares(self, x: Array, norms: Sequence[SplitNorm]) -> Array:
         means = self._device.empty(x.shape[0], len(norms))

@@ -105,7 +105,13 @@ BACKEND = AttentionBackend(
     cache_dtypes=("auto",),
     # Its attention is always causal.
     lacks=frozenset(
-        {Feature.DETERMINISTIC, Feature.POOLING, Feature.TWO_WAY_SPANS, Feature.LATENT_ATTENTION}
+        {
+            Feature.DETERMINISTIC,
+            Feature.POOLING,
+            Feature.TWO_WAY_SPANS,
+            Feature.LATENT_ATTENTION,
+            Feature.SPARSE_ATTENTION,
+        }
     ),
     why_unavailable=_why_unavailable,
     why_unfit=_why_unfit,

@@ -7,7 +7,7 @@ import torch
 import triton
 
 from paceline.platforms.base import AttentionBackend, GraphSizes, GraphSupport, Platform
-from paceline.platforms.gpu import recurrent, sparse  # noqa: F401  (they register their kernels)
+from paceline.platforms.gpu import recurrent, sparse, streams  # noqa: F401  (they add kernels)
 from paceline.platforms.gpu.copier import GpuCopier
 from paceline.platforms.gpu.latent import GpuLatentOps
 from paceline.platforms.gpu.launcher import Launcher

@@ -15,7 +15,7 @@ from paceline.platforms.tensors import Norm
 class GpuExpertOps(ModelOps):
     _launcher: Launcher
 
-    def route(self, x: torch.Tensor, experts: GpuExperts, *, norm: Norm) -> Routed:
+    def route(self, x: torch.Tensor, experts: GpuExperts, *, norm: Norm | None) -> Routed:
         launcher, router, routing = self._launcher, experts.router, experts.routing
         x, fused_norm = linear.normalize_unless_fused(launcher, x, norm)
         logits = x.new_empty((len(x), router.rows), dtype=torch.float32)

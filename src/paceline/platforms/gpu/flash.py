@@ -107,7 +107,14 @@ def backend(capability: int) -> AttentionBackend:
         dtypes=("bfloat16", "float16"),
         cache_dtypes=("auto",),
         block_sizes=library.block_sizes,
-        lacks=frozenset({Feature.DETERMINISTIC, Feature.TWO_WAY_SPANS, Feature.LATENT_ATTENTION}),
+        lacks=frozenset(
+            {
+                Feature.DETERMINISTIC,
+                Feature.TWO_WAY_SPANS,
+                Feature.LATENT_ATTENTION,
+                Feature.SPARSE_ATTENTION,
+            }
+        ),
         why_unfit=_why_unfit,
     )
 

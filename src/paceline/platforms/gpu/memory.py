@@ -3,8 +3,11 @@
 import functools
 import gc
 import math
+import mmap
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, closing
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,6 +27,7 @@ from paceline.process.host import MemoryUsage
 # What a profile run does not see: graphs, kernels loaded later, and the allocator's rounding.
 _HEADROOM_BYTES = 512 * 2**20
 _STAGING_BYTES = 64 * 2**20  # a power of two, since PyTorch rounds pinned memory up to one
+_MAPPED = 3  # cudaHostRegisterPortable | cudaHostRegisterMapped: kernels can read it
 _TORCH_TYPES = {np.int32: torch.int32, np.int64: torch.int64, np.float32: torch.float32}
 
 
@@ -119,6 +123,20 @@ class CudaMemoryOps(GpuLayoutOps):
         staged = torch.empty(values.shape, dtype=_TORCH_TYPES[values.dtype.type], pin_memory=True)
         staged.numpy()[...] = values
         return staged.to(self.load_device, non_blocking=True)
+
+    def host_table(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """Pinned where it lies, since PyTorch's allocator would round it up to a power of two."""
+        pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+        table = torch.frombuffer(pages, dtype=dtype).view(*shape)
+        runtime: Any = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+        torch.cuda.check_error(runtime.cudaHostRegister(table.data_ptr(), table.nbytes, _MAPPED))
+
+        def unpin(address: int, pages: mmap.mmap) -> None:  # which it keeps mapped until then
+            torch.cuda.synchronize()
+            runtime.cudaHostUnregister(address)
+
+        weakref.finalize(table, unpin, table.data_ptr(), pages).atexit = False
+        return table
 
     def fetch(self, *tensors: torch.Tensor) -> Fetch:
         copies = [

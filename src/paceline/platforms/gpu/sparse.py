@@ -90,7 +90,7 @@ def _(
 ) -> torch.Tensor:
     queries, weights, index, blocks, positions, rows = tensors
     launcher, (num_tokens, budget), pages = ops._launcher, chosen.shape, _pages(index, ratio)
-    most_entries, chip = blocks.shape[1] * pages.entries, launcher.chip
+    most_entries, chip = blocks.shape[1] * index.shape[1] // ratio, launcher.chip
     block = max(min(32 * _padded(budget, 1), 8192), 2 * _padded(budget, 1))
     line_blocks = -(-most_entries // block) + 2
     at_once = min(max(_SCORES_BYTES // (4 * line_blocks * block), 1), num_tokens)

@@ -96,7 +96,7 @@ class ReferenceModelOps(ModelOps, SplitOps):
             return function(gate) * up
         return function(y)
 
-    def route(self, x: torch.Tensor, experts: Experts, *, norm: Norm) -> Routed:
+    def route(self, x: torch.Tensor, experts: Experts, *, norm: Norm | None) -> Routed:
         x, router, routing = normalized(x, norm), experts.router, experts.router.routing
         logits, gates = functional.linear(x, router.matrix, router.bias), None
         if routing.gates_shared:

@@ -78,7 +78,7 @@ class TpuModelOps(ModelOps):
     ) -> Cell:
         return self._device.run(layers.linear, x, weight, norm, residual)[0].showing(len(x))
 
-    def route(self, x: Cell, experts: Experts, *, norm: Norm) -> Routed:
+    def route(self, x: Cell, experts: Experts, *, norm: Norm | None) -> Routed:
         normed, *rest = (cell.showing(len(x)) for cell in self._device.run(route, x, experts, norm))
         return Routed(normed, None, *rest)
 

@@ -24,7 +24,7 @@ class Turn(NamedTuple):
     tile: int  # `dim`, padded
     eps: float | None
     first: int  # of the dimensions that rotate
-    count: int
+    rotated: int  # how many do
     interleaved: bool
     backwards: bool
 
@@ -71,8 +71,8 @@ def _norm_and_rotate(
         if gain is not None:
             x *= tl.load(gain + dims, dims < R.dim, 0.0).to(tl.float32)
     if rotary is not None:
-        HALF: tl.constexpr = R.count // 2
-        turns = (dims >= R.first) & (dims < R.first + R.count)
+        HALF: tl.constexpr = R.rotated // 2
+        turns = (dims >= R.first) & (dims < R.first + R.rotated)
         places = tl.where(turns, dims - R.first, 0)
         if R.interleaved:
             pairs, leads = places // 2, places % 2 == 0
@@ -80,7 +80,7 @@ def _norm_and_rotate(
         else:
             pairs, leads = places % HALF, places < HALF
             partners = dims + tl.where(leads, HALF, -HALF)
-        cosines = rotary + position * R.count + pairs
+        cosines = rotary + position * R.rotated + pairs
         cos, sin = tl.load(cosines, turns, 1.0), tl.load(cosines + HALF, turns, 0.0)
         sin *= tl.where(leads, -1.0, 1.0) * (-1.0 if R.backwards else 1.0)
         x = (
