@@ -112,6 +112,17 @@ def test_three_axes_hold_with_drafts(model_of, case, platform):
     check(model, prompts, results, "cuda" if platform == "cuda" else None)
 
 
+def test_an_mtp_head_changes_no_reply_about_images(model_of):
+    """transformers writes no head, so all weights are random."""
+    model, prompts = model_of("qwen3_5"), prompts_for("qwen3_5")
+    replies = []
+    for drafts in (None, {"method": "mtp", "num_speculative_tokens": 2, "adaptive": False}):
+        with running(model, load_format="dummy", speculative_config=drafts) as engine:
+            replies.append([token_ids for token_ids, *_ in generate(engine, prompts)])
+            assert bool(engine.stats().num_draft_tokens) == bool(drafts)
+    assert replies[0] == replies[1]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "option"),

@@ -33,7 +33,8 @@ from paceline.models.layers.feed_forward import read_activation
 from paceline.models.layers.vocabulary import Vocabulary
 from paceline.models.layers.weights import unsplit
 from paceline.models.loading.loader import Loader
-from paceline.ops import add_branches, apply_gates, mix_rows
+from paceline.ops import add_branches, apply_gates
+from paceline.ops.media import mix_rows
 from paceline.platforms.tensors import Activation, Tensor
 
 _DEFAULTS = {

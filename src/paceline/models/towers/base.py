@@ -22,7 +22,7 @@ from paceline.models.layers.rotary import Rotary
 from paceline.models.layers.vision import AxialRotary, Pixels, Rearranged, SegmentAttention
 from paceline.platforms.tensors import AttentionSpec, Tensor
 
-CLIP_COLOURS = {
+CLIP_COLOURS: dict[str, Any] = {
     "image_mean": [0.48145466, 0.4578275, 0.40821073],
     "image_std": [0.26862954, 0.26130258, 0.27577711],
 }

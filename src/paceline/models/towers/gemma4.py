@@ -169,7 +169,7 @@ class _ClippedAttention(_Attention):
         self.parts = [
             _Clipped(at.named(name.removesuffix(".linear")), size, at.width, rows - rows.min())
             for (name, size), rows in zip(
-                sizes.items(), self.qkv.order.split([*sizes.values()]), strict=True
+                sizes.items(), torch.split(self.qkv.order, [*sizes.values()]), strict=True
             )
         ]
         self.last = _Clipped(at / "self_attn.o_proj", at.width, self.output.inputs)
