@@ -140,6 +140,7 @@ class EngineRequest(Struct, kw_only=True, omit_defaults=True):
     reasoning: ReasoningSpec | None = None
     adapter: AdapterSpec | None = None
     pooling: PoolingSpec | None = None
+    replica: int | None = None  # among joined replicas; None leaves it to the router
     output_token_ids: tuple[int, ...] = ()  # drawn by an earlier engine; fewer than max_tokens
     media: tuple[Media, ...] = ()  # in the prompt's order; their spans do not overlap
 
@@ -273,6 +274,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     host_blocks: tuple[int, ...] = ()
     has_store: bool = False
     num_adapter_slots: int = 0
+    num_replicas: int = 1  # that share their experts; the sizes here are those of each
     whole_prompts: bool = False  # a prompt is computed in one step, with nothing from the cache
     weight_bytes: int = 0  # the device memory that loading took
     attention_backend: str = ""

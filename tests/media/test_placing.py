@@ -2,9 +2,9 @@
 
 import pytest
 
+from paceline.engine.router import Router
 from paceline.exceptions import ValidationError
 from paceline.messages import EngineInfo, EngineRequest, SamplingSpec
-from paceline.replicas.router import Router
 from tests.media.conftest import FAMILIES, SPECIAL
 from tests.support.pictures import asking, image_part, noise
 

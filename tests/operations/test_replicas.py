@@ -8,9 +8,9 @@ import psutil
 import pytest
 
 from paceline import LLM, SamplingParams
+from paceline.engine.router import Router
 from paceline.exceptions import ConfigError, EngineDeadError
 from paceline.messages import EngineInfo, EngineRequest, SamplingSpec
-from paceline.replicas.router import Router
 from paceline.sampling_params import StructuredOutputsParams
 from paceline.server.args import ServiceArgs
 from paceline.server.batch import BatchLine, run_batch

@@ -9,6 +9,7 @@ import torch
 from paceline.config import EngineArgs, ModelConfig
 from paceline.messages import SamplingSpec
 from paceline.models import find_model
+from paceline.models.layers import Experts
 from paceline.models.loading.checkpoint import StoredCheckpoint
 from paceline.models.loading.shard import WHOLE, Shard
 from paceline.platforms import GraphSizes, select_platform
@@ -52,6 +53,21 @@ class NoRepeats(LogitsProcessor):
 
 def pid(worker):
     return os.getpid()
+
+
+def held_experts(worker):
+    """The first and the end of this rank's run, in the last block."""
+    [experts] = worker._runner._passes[0].model.blocks[-1].find(Experts)
+    return experts.held.start, experts.held.stop
+
+
+def scatters_as_a_device_backend_does(worker):
+    """Makes the call that NCCL would get, to gloo."""
+    ours, x = worker._ops.replicas.wire, torch.arange(12.0).view(4, 3) * (worker.place.rank + 1)
+    results = torch.empty(2, 2, 3)
+    for wire, into in zip((ours, DeviceWire(ours.process_group, False)), results, strict=True):
+        wire.sum_scattered(into, x)
+    return results.equal(3 * torch.arange(12.0).view(2, 2, 3)[[worker.place.rank] * 2])
 
 
 def give(worker, what):

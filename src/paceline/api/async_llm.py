@@ -179,7 +179,7 @@ class AsyncLLM(AsyncTrainerCalls):
 
     def submit(self, requests: Sequence[Request], rank: int | None = None) -> list[OutputStream]:
         """The second half: queue admitted requests. `rank` names a replica."""
-        last = len(self._replica_set.replicas) - 1
+        last = sum(replica.info.num_replicas for replica in self._replica_set.replicas) - 1
         if rank is not None and not (checks.is_integer(rank) and 0 <= rank <= last):
             raise checks.wrong("data_parallel_rank", f"an integer from 0 to {last}", rank)
         wakers = self._replica_set.submit(requests, rank)

@@ -232,7 +232,7 @@ class EngineArgs(metaclass=_TakesVllmOptions):
     pipeline_parallel_size: _Ranks = _option(1, "Stages that the layers are divided into.")
     data_parallel_size: _Ranks = _option(1, "Replicas of the model behind one API.")
     enable_expert_parallel: bool = _option(
-        False, "Give each tensor-parallel rank whole experts, not a slice of each."
+        False, "Give each rank whole experts, not a slice of each. Replicas then share them."
     )
     all2all_backend: str = _option(
         "auto",

@@ -52,9 +52,19 @@ def read_device_ids(name: str, value: Any) -> list[int]:
     return [int(one) for one in ids]
 
 
+def joined_replicas(args: "EngineArgs") -> int:
+    """How many replicas are one engine: they share their experts, and take each step together."""
+    shares = args.enable_expert_parallel and args.pipeline_parallel_size == 1
+    return args.data_parallel_size if shares else 1
+
+
+def num_engines(args: "EngineArgs") -> int:
+    return args.data_parallel_size // joined_replicas(args)
+
+
 def num_ranks(args: "EngineArgs") -> int:
-    """Of one replica."""
-    return args.tensor_parallel_size * args.pipeline_parallel_size
+    """Of one engine."""
+    return args.tensor_parallel_size * args.pipeline_parallel_size * joined_replicas(args)
 
 
 def runs_in_lockstep(args: "EngineArgs") -> bool:
@@ -64,7 +74,7 @@ def runs_in_lockstep(args: "EngineArgs") -> bool:
 
 def check_together(args: "EngineArgs") -> None:
     ranks, backend = num_ranks(args), args.distributed_executor_backend
-    total = ranks * args.data_parallel_size
+    total = ranks * num_engines(args)
     sizes = "tensor_parallel_size, pipeline_parallel_size and data_parallel_size"
     if total > MAX_RANKS:
         raise ConfigError(f"{sizes} ask for {total} ranks. The most is {MAX_RANKS}.")
@@ -80,6 +90,11 @@ def check_together(args: "EngineArgs") -> None:
         )
     if runs_in_lockstep(args) and (args.speculates or args.offloads):
         raise ConfigError(f"Speculation or offloading {NOT_IN_LOCKSTEP}")
+    if args.offloads and joined_replicas(args) > 1:
+        raise ConfigError(
+            "Replicas that share their experts cannot offload their caches. Leave out "
+            "kv_offloading_size and kv_store, or enable_expert_parallel."
+        )
     if args.device_ids is not None and backend == "ray":
         raise ConfigError("Ray assigns the devices. Leave device_ids out.")
     if args.device_ids is not None and len(args.device_ids) != total:
@@ -90,14 +105,15 @@ def check_together(args: "EngineArgs") -> None:
 
 
 class Place(Struct, frozen=True, kw_only=True):
-    """Where one rank stands. Ranks are numbered stage by stage."""
+    """Where one rank stands. Ranks are numbered stage by stage, or replica by replica."""
 
     rank: int = 0
     num_shards: int = 1  # tensor-parallel ranks in each stage
     num_stages: int = 1
+    num_replicas: int = 1  # that share their experts; only with one stage
     device: int | None = None  # among its machine's; None is the current one
     machine_devices: tuple[int, ...] = (0,)  # of all ranks on its machine, other replicas' too
-    shares_devices: bool = False  # whether any two ranks of its replica have the same one
+    shares_devices: bool = False  # whether any two ranks of its engine have the same one
     address: str = "127.0.0.1"  # at which the other ranks reach it
     store: str = ""  # where ranks meet: a file's path, or "tcp://host:port"
     store_descriptor: int | None = None  # rank 0's socket, bound to that port
@@ -105,7 +121,7 @@ class Place(Struct, frozen=True, kw_only=True):
 
     @property
     def num_ranks(self) -> int:
-        return self.num_shards * self.num_stages
+        return self.num_shards * self.num_stages * self.num_replicas
 
     @property
     def shard(self) -> int:
@@ -113,7 +129,11 @@ class Place(Struct, frozen=True, kw_only=True):
 
     @property
     def stage(self) -> int:
-        return self.rank // self.num_shards
+        return self.rank // self.num_shards % self.num_stages
+
+    @property
+    def replica(self) -> int:
+        return self.rank // (self.num_shards * self.num_stages)
 
     @property
     def is_last_stage(self) -> bool:
@@ -124,11 +144,11 @@ ALONE = Place()
 
 
 def local_places(args: "EngineArgs", replica: int) -> list[Place]:
-    """Of one replica's ranks, when all replicas are on this machine."""
+    """Of one engine's ranks, when all engines are on this machine."""
     count = num_ranks(args)
     if args.distributed_executor_backend == "external_launcher":
         return [_launched_place(count)]
-    devices = tuple(args.device_ids or range(count * args.data_parallel_size))
+    devices = tuple(args.device_ids or range(count * num_engines(args)))
     if args.device_ids is None and len(devices) == 1:
         return [ALONE]
     own = devices[replica * count : (replica + 1) * count]
@@ -137,6 +157,7 @@ def local_places(args: "EngineArgs", replica: int) -> list[Place]:
             rank=rank,
             num_shards=args.tensor_parallel_size,
             num_stages=args.pipeline_parallel_size,
+            num_replicas=joined_replicas(args),
             device=device,
             machine_devices=devices,
             shares_devices=len(set(own)) < count,

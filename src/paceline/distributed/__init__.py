@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from paceline.config import EngineArgs
-from paceline.config.parallel import local_places
+from paceline.config.parallel import joined_replicas, local_places
 from paceline.distributed.local_worker import start_worker
 from paceline.messages import AdapterSpec, EngineInfo, TokenMask
 from paceline.process.payloads import can_encode_options
@@ -33,9 +33,10 @@ class Executor(Protocol):
     def take_outcomes(self) -> Outcomes:
         """The jobs that every rank has ended since the last call. It does not wait."""
 
-    def load_adapter(self, slot: int | None, adapter: AdapterSpec) -> None:
+    def load_adapter(self, slot: int | None, adapter: AdapterSpec, replica: int = 0) -> None:
         """Read an adapter, and put it in `slot`, if any, for the steps not yet launched.
 
+        `replica` counts among joined ones, each of which has slots of its own.
         A bad adapter raises ModelLoadError, and changes nothing.
         """
 
@@ -61,14 +62,15 @@ class Executor(Protocol):
 def create_executor(args: EngineArgs, replica: int = 0) -> Executor:
     """With one device, the worker itself is the executor, in this process."""
     backend, places = args.distributed_executor_backend, local_places(args, replica)
-    if backend == "ray":
-        from paceline.distributed.ray_actors import RayActors
-        from paceline.distributed.remote import RemoteExecutor
+    if len(places) == 1 and backend != "ray" and not (backend == "mp" and can_encode_options(args)):
+        return start_worker(args, places[0])
+    from paceline.distributed.joint import JointExecutor
+    from paceline.distributed.processes import LocalProcesses
+    from paceline.distributed.remote import RemoteExecutor
 
-        return RemoteExecutor(args, partial(RayActors, args))
-    if len(places) > 1 or (backend == "mp" and can_encode_options(args)):
-        from paceline.distributed.processes import LocalProcesses
-        from paceline.distributed.remote import RemoteExecutor
+    kind = JointExecutor if joined_replicas(args) > 1 else RemoteExecutor
+    if backend != "ray":
+        return kind(args, partial(LocalProcesses, places))
+    from paceline.distributed.ray_actors import RayActors
 
-        return RemoteExecutor(args, partial(LocalProcesses, places))
-    return start_worker(args, places[0])
+    return kind(args, partial(RayActors, args))

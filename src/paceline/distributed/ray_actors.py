@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 from paceline.config import EngineArgs
-from paceline.config.parallel import ALONE, Place, num_ranks
+from paceline.config.parallel import ALONE, Place, joined_replicas, num_ranks
 from paceline.distributed import wire
 from paceline.distributed.rank_main import Rank
 from paceline.distributed.supervisor import RankHandle
@@ -138,6 +138,7 @@ class RayActors:
                     rank=rank,
                     num_shards=args.tensor_parallel_size,
                     num_stages=args.pipeline_parallel_size,
+                    num_replicas=joined_replicas(args),
                     device=beside.index(location),
                     machine_devices=tuple(range(len(beside))),
                     address=addresses[rank],

@@ -15,7 +15,7 @@ from paceline.config import EngineArgs
 from paceline.config.parallel import Place
 from paceline.distributed import wire
 from paceline.distributed.micro_batches import MicroBatch, MicroBatcher, merge
-from paceline.distributed.supervisor import RankGroup, Supervisor
+from paceline.distributed.supervisor import RankGroup, RankHandle, Supervisor
 from paceline.exceptions import EngineDeadError, ValidationError
 from paceline.messages import AdapterSpec, EngineInfo, TokenMask
 from paceline.process.payloads import encode_options
@@ -98,8 +98,10 @@ class RemoteExecutor:
         ended = [job for job, results in outcomes.items() if len(results) == len(ranks)]
         return {job: [*map(all, zip(*outcomes.pop(job), strict=True))] for job in ended}
 
-    def load_adapter(self, slot: int | None, adapter: AdapterSpec) -> None:
-        self._ask(partial(wire.LoadAdapter, slot=slot, adapter=adapter), is_step=slot is not None)
+    def load_adapter(self, slot: int | None, adapter: AdapterSpec, replica: int = 0) -> None:
+        question = partial(wire.LoadAdapter, slot=slot, adapter=adapter)
+        ranks = [rank for rank in self._supervisor.ranks if rank.place.replica == replica]
+        self._ask(question, is_step=slot is not None, ranks=ranks)
 
     def collective_rpc(
         self,
@@ -167,11 +169,15 @@ class RemoteExecutor:
             send(self._last[1:], sample, *following)
             self._owes_read = not self._reads_at_once
 
+    def _readers(self) -> list[RankHandle]:
+        """The ranks that are asked for the last draw's result."""
+        return self._last[:1]
+
     def _read(self, batches: list[MicroBatch]) -> StepResult:
         with self._noting_interrupts():
             if self._owes_read:
                 self._owes_read = False
-                self._supervisor.send(self._last[:1], wire.Read())
+                self._supervisor.send(self._readers(), wire.Read())
             self._supervisor.wait(
                 lambda: not batches or batches[-1].result is not None, is_step=True
             )
@@ -182,8 +188,9 @@ class RemoteExecutor:
         question: Callable[[int], wire.Command],
         timeout: float | None = None,
         is_step: bool = False,
+        ranks: list[RankHandle] | None = None,
     ) -> list[Any]:
-        ranks = self._supervisor.ranks
+        ranks = ranks or self._supervisor.ranks
         with self._noting_interrupts():
             self._query_id, self._answers = next(self._query_ids), {}
             self._supervisor.send(ranks, question(self._query_id))
@@ -198,10 +205,13 @@ class RemoteExecutor:
                 raise answer.error.as_error()
         return [answer.value for answer in answers]
 
+    def _on_result(self, rank: int, result: StepResult) -> None:
+        self._unread.popleft().result = result
+        self._advance()
+
     def _on_event(self, rank: int, event: wire.Event) -> None:
         if isinstance(event, wire.Stepped):
-            self._unread.popleft().result = event.result
-            self._advance()
+            self._on_result(rank, event.result)
         elif isinstance(event, wire.Polled):
             self._num_polled -= 1
             for job, results in event.outcomes.items():
@@ -215,6 +225,6 @@ class RemoteExecutor:
 def _log_level(place: Place) -> int:
     """One rank logs for all. The first of each other stage adds its own warnings."""
     level = logging.getLogger("paceline").getEffectiveLevel()
-    if place.shard > 0:
+    if place.shard > 0 or place.replica > 0:
         return max(level, logging.ERROR)
     return level if place.is_last_stage else max(level, logging.WARNING)

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 import msgspec
@@ -12,7 +13,9 @@ from paceline.config import EngineArgs
 from paceline.config.drafter import read_speculation
 from paceline.distributed import create_executor
 from paceline.engine.cache.offload import Offload
+from paceline.engine.joint import JointScheduler
 from paceline.engine.masks import Masks
+from paceline.engine.router import Router
 from paceline.engine.scheduler import Scheduler, Step
 from paceline.exceptions import EngineDeadError, ModelLoadError
 from paceline.grammar.service import GrammarService
@@ -42,14 +45,21 @@ class Engine:
         self.info: EngineInfo = self._executor.info
         self._offload = Offload(self.info) if self.info.host_blocks else None
         self._settled_in: int | None = None  # the process, unless a step was left half done
-        self._scheduler = Scheduler(
-            self.info,
-            prefix_caching=args.enable_prefix_caching,
-            by_priority=args.scheduling_policy == "priority",
-            fill_slot=self._executor.load_adapter,
-            speculation=speculation,
-            offload=self._offload,
-        )
+        schedulers = [
+            Scheduler(
+                self.info,
+                prefix_caching=args.enable_prefix_caching,
+                by_priority=args.scheduling_policy == "priority",
+                fill_slot=partial(self._executor.load_adapter, replica=index),
+                speculation=speculation,
+                offload=self._offload,
+            )
+            for index in range(self.info.num_replicas)
+        ]
+        self._scheduler: Scheduler | JointScheduler = schedulers[0]
+        if len(schedulers) > 1:
+            router = Router([self.info] * len(schedulers), args.enable_prefix_caching)
+            self._scheduler = JointScheduler(schedulers, router)
         self.grammars = GrammarService(args)
         self._masks = Masks(self.grammars, self._scheduler)
         self._in_flight: tuple[Step, PendingResult] | None = None

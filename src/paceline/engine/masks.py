@@ -7,6 +7,7 @@ sits out until the mask has come.
 import time
 from dataclasses import dataclass
 
+from paceline.engine.joint import JointScheduler
 from paceline.engine.scheduler import Scheduler, Step
 from paceline.engine.sequence import Sequence
 from paceline.grammar.protocol import TokenRules
@@ -29,7 +30,7 @@ class _Cursor:
 
 
 class Masks:
-    def __init__(self, grammars: GrammarService, scheduler: Scheduler) -> None:
+    def __init__(self, grammars: GrammarService, scheduler: Scheduler | JointScheduler) -> None:
         self._grammars = grammars
         self._scheduler = scheduler
         self.cursors: dict[Sequence, _Cursor] = {}  # of running sequences

@@ -17,7 +17,7 @@ import itertools
 import math
 import time
 from bisect import bisect_left, insort
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
@@ -135,6 +135,10 @@ class Scheduler:
     def abort_all(self) -> None:
         for sequence in list(self._open.values()):
             self._close(sequence)
+
+    @property
+    def open_ids(self) -> Collection[str]:
+        return self._open.keys()
 
     def has_requests(self) -> bool:
         return bool(self._open)

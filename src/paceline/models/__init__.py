@@ -39,7 +39,10 @@ def find_model(config: ModelConfig, args: EngineArgs, shard: Shard = WHOLE) -> F
     if family := _find_family(config, args):
         weight_format = choose_format(config, args)
         is_quantized = bool(weight_format.kinds)
-        decoder = family.declare(Scope(config, replace(shard, is_quantized=is_quantized)))
+        shard = replace(shard, is_quantized=is_quantized)
+        decoder = family.declare(Scope(config, shard))
+        if shard.place.num_replicas > 1:  # each replica drafts by itself, as often as it needs
+            decoder.declare_mtp = family.declare(Scope(config, shard.alone())).declare_mtp
         return found_natively(decoder, decoder, weight_format)
     _refuse_unsupported_layers(config)
     weight_format = choose_format(config, args)

@@ -96,6 +96,7 @@ class Ranks:
         self.place, self.activity = place, Activity()
         self.waits_on_host = backend == "gloo"  # a call returns only when the others have made it
         self._ops: Ops | None = None
+        self._replicas: Wire | None = None
         self._backend, self._sums_in_order = backend, sums_in_order
         self._shards: Wire | None
         self._stages: Wire | None
@@ -111,7 +112,10 @@ class Ranks:
             )
             shards, stages = place.num_shards, range(0, size, place.num_shards)
             self._shards = self._join([range(first, first + shards) for first in stages])
-            self._stages = self._join([range(first, size, shards) for first in range(shards)])
+            if place.num_replicas > 1:
+                self._replicas, self._stages = self._join([range(size)]), None
+            else:
+                self._stages = self._join([range(first, size, shards) for first in range(shards)])
 
     def attach(self, ops: Ops, most_tokens: int, hidden_size: int) -> None:
         """Give `ops` what a split model needs. A backend sets up its buffers at first use."""
@@ -119,6 +123,9 @@ class Ranks:
         if self._shards is not None:
             ops.shards = Group(ops, self._shards)
             ops.shards.sum(probe)
+        if self._replicas is not None:
+            ops.replicas = Group(ops, self._replicas)
+            ops.replicas.sum(probe)
         if self.place.stage > 0:
             ops.stage_inputs = ops.pack_activations(torch.zeros(most_tokens, hidden_size))
             self.receive(1)
@@ -146,8 +153,9 @@ class Ranks:
     def close(self) -> None:
         """Graphs that hold collectives must have been dropped."""
         if self._ops is not None:
-            self._ops.shards = None
+            self._ops.shards = self._ops.replicas = None
         shards, self._ops, self._shards, self._stages = self._shards, None, None, None
+        self._replicas = None
         if not self.place.is_launched:
             dist.destroy_process_group()
         elif shards is not None and dist.is_initialized():

@@ -1,5 +1,7 @@
 """The ways that tokens reach experts on other ranks, for every platform. See `ExpertMethod`."""
 
+from collections.abc import Sequence
+
 import torch
 
 from paceline.config.parallel import ALL_GATHER, ALL_TO_ALL
@@ -54,17 +56,97 @@ def by_all_to_all(
     shared: Tensor | None,
 ) -> Tensor:
     """Each rank takes its share of the tokens, and sends each just to the ranks that it needs."""
-    ops, own = group.ops, [*map(group.own_rows, (routed.x, routed.chosen, routed.shares))]
-    x, chosen, shares = (
-        ops.empty_like(part, group.size * part.shape[0], part.shape[1]) for part in own
-    )
-    trip = _RoundTrip(group.wire, spread.held)
-    ops.run_in_torch(trip.out, *own, x, chosen, shares)
-    arrived = Routed(x, routed.norm, chosen, shares)
-    answers = ops.apply_experts(arrived, experts, spread.held[group.rank], residual=None)
-    mixed = ops.empty_like(x, *own[0].shape)
-    ops.run_in_torch(trip.back, answers, mixed)
+    mixed = _send_to_experts(group, _own_tokens(group, routed), experts, spread)
     return gather_mixture(group, mixed, routed, residual, shared)
+
+
+def across_replicas(
+    everyone: Group,
+    group: Group | None,
+    routed: Routed,
+    slots: Tensor,
+    experts: ExpertWeights,
+    spread: ExpertSpread,
+    residual: Tensor | None,
+    shared: Tensor | None,
+    method: str,
+) -> Tensor:
+    """For experts that are spread over `everyone`, though only `group` has these tokens.
+
+    All replicas pad their steps to one size. Padding has -1 in `slots`, and goes to no expert.
+    """
+
+    def drop_padding(chosen: torch.Tensor, slots: torch.Tensor) -> None:
+        chosen.masked_fill_(slots[: len(chosen), None] < 0, -1)
+
+    everyone.in_torch(drop_padding, routed.chosen, slots)
+    exchange = _send_to_experts if method == ALL_TO_ALL else _show_to_experts
+    if group is not None:
+        mixed = exchange(everyone, _own_tokens(group, routed), experts, spread)
+        return gather_mixture(group, mixed, routed, residual, shared)
+    mixed = exchange(everyone, routed, experts, spread)
+    return _add_the_rest(everyone, mixed, routed, residual, shared)
+
+
+def _own_tokens(group: Group, routed: Routed) -> Routed:
+    x, chosen, shares = map(group.own_rows, _travelling(routed))
+    return Routed(x, routed.norm, chosen, shares)
+
+
+def _travelling(routed: Routed) -> tuple[Tensor, Tensor, Tensor]:
+    return routed.x, routed.chosen, routed.shares
+
+
+def _room_for_all(group: Group, own: Routed) -> Routed:
+    x, chosen, shares = (
+        group.ops.empty_like(part, group.size * part.shape[0], part.shape[1])
+        for part in _travelling(own)
+    )
+    return Routed(x, own.norm, chosen, shares)
+
+
+def _send_to_experts(
+    group: Group, own: Routed, experts: ExpertWeights, spread: ExpertSpread
+) -> Tensor:
+    """The mixed answers for this rank's tokens, which go only where they are needed."""
+    ops, arrived, trip = group.ops, _room_for_all(group, own), _RoundTrip(group.wire, spread.held)
+    ops.run_in_torch(trip.out, *_travelling(own), *_travelling(arrived))
+    answers = ops.apply_experts(arrived, experts, spread.held[group.rank], residual=None)
+    mixed = ops.empty_like(own.x, *own.x.shape)
+    ops.run_in_torch(trip.back, answers, mixed)
+    return mixed
+
+
+def _show_to_experts(
+    group: Group, own: Routed, experts: ExpertWeights, spread: ExpertSpread
+) -> Tensor:
+    """The same by an all-gather and a reduce-scatter, whose fixed sizes a graph can hold."""
+
+    def gather(*tensors: torch.Tensor) -> None:
+        rows = _as_bytes(tensors[:3])
+        everyones = rows.new_empty((group.size, *rows.shape))
+        group.wire.gather(everyones, rows)
+        _from_bytes(everyones.flatten(0, 1), tensors[3:])
+
+    ops, arrived = group.ops, _room_for_all(group, own)
+    group.in_torch(gather, *_travelling(own), *_travelling(arrived))
+    answers = ops.apply_experts(arrived, experts, spread.held[group.rank], residual=None)
+    mixed = ops.empty_like(own.x, *own.x.shape)
+    group.in_torch(group.wire.sum_scattered, mixed, answers)
+    return mixed
+
+
+def _as_bytes(parts: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Matrices of any types side by side, so that they travel in one exchange."""
+    return torch.cat([part.view(torch.uint8) for part in parts], 1)
+
+
+def _from_bytes(rows: torch.Tensor, parts: Sequence[torch.Tensor]) -> None:
+    """Undoes `_as_bytes`, into the leading rows of `parts`."""
+    targets = [part.view(torch.uint8) for part in parts]
+    fields = torch.split(rows, [target.shape[1] for target in targets], 1)
+    for target, field in zip(targets, fields, strict=True):
+        target[: len(field)].copy_(field)
 
 
 def gather_mixture(
@@ -72,10 +154,17 @@ def gather_mixture(
 ) -> Tensor:
     """Ends a method that has `mixed` the experts' answers for this rank's rows of `routed`."""
     total = group.gather_rows(mixed, routed.x.shape[0])
+    shared = None if shared is None else group.sum(shared)
+    return _add_the_rest(group, total, routed, residual, shared)
+
+
+def _add_the_rest(
+    group: Group, total: Tensor, routed: Routed, residual: Tensor | None, shared: Tensor | None
+) -> Tensor:
     if shared is not None:
         if routed.gates is not None:
             group.in_torch(torch.Tensor.mul_, shared, routed.gates)
-        group.in_torch(torch.Tensor.add_, total, group.sum(shared))
+        group.in_torch(torch.Tensor.add_, total, shared)
     if residual is not None:
         group.in_torch(torch.Tensor.add_, total, residual)
     return total
@@ -97,13 +186,10 @@ class _RoundTrip:
         self._outgoing, self._incoming = counts.tolist()
         self._tokens = wanted.nonzero()[:, 1]  # rank by rank
 
-        rows = torch.cat([part.view(torch.uint8) for part in leaving], 1)[self._tokens]
+        rows = _as_bytes(leaving)[self._tokens]
         arrived = rows.new_empty((sum(self._incoming), rows.shape[1]))
         self._wire.swap(arrived, rows, self._incoming, self._outgoing)
-        targets = [part.view(torch.uint8) for part in room]
-        fields = torch.split(arrived, [target.shape[1] for target in targets], 1)
-        for target, field in zip(targets, fields, strict=True):
-            target[: len(field)].copy_(field)
+        _from_bytes(arrived, room)
         room[1][len(arrived) :].fill_(-1)
 
     def back(self, answers: torch.Tensor, mixed: torch.Tensor) -> None:

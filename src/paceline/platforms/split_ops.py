@@ -54,6 +54,7 @@ class SplitOps:
 
     # Set by `collectives.Ranks.attach`.
     shards: "Group | None" = None  # the ranks that split this stage's layers
+    replicas: "Group | None" = None  # all ranks of the replicas that share their experts
     stage_inputs: Tensor = None  # [most tokens, hidden]: where the stage before's results arrive
 
     def view_in_torch(self, x: Tensor) -> torch.Tensor:

@@ -40,6 +40,9 @@ class Wire(Protocol):
 
     def sum(self, x: torch.Tensor) -> None: ...
 
+    def sum_scattered(self, into: torch.Tensor, x: torch.Tensor) -> None:
+        """Reduce-scatter: rank r gets the sum of all ranks' r-th runs of rows."""
+
     def gather(self, parts: torch.Tensor, x: torch.Tensor) -> None:
         """Fill `parts[r]` with rank r's `x`."""
 
@@ -68,6 +71,12 @@ class DeviceWire:
         else:
             dist.all_reduce(x, group=self.process_group)
 
+    def sum_scattered(self, into: torch.Tensor, x: torch.Tensor) -> None:
+        if self._sums_in_order:
+            _scatter_in_order(self, into, x)
+        else:
+            dist.reduce_scatter_tensor(into, x, group=self.process_group)
+
     def gather(self, parts: torch.Tensor, x: torch.Tensor) -> None:
         dist.all_gather_into_tensor(parts.view(-1), x.view(-1), group=self.process_group)
 
@@ -95,6 +104,9 @@ class HostWire:
 
     def sum(self, x: torch.Tensor) -> None:
         _sum_in_order(self, x)
+
+    def sum_scattered(self, into: torch.Tensor, x: torch.Tensor) -> None:
+        _scatter_in_order(self, into, x)
 
     def gather(self, parts: torch.Tensor, x: torch.Tensor) -> None:
         self._trade(parts.unbind(), [x.cpu()] * self._size)
@@ -134,8 +146,18 @@ def _sum_in_order(wire: Wire, x: torch.Tensor) -> None:
     """A ring adds in an order that depends on a row's place, and so on the rest of its batch."""
     parts = x.new_empty((wire.process_group.size(), *x.shape))
     wire.gather(parts, x)
+    _add_in_order(x, parts)
+
+
+def _scatter_in_order(wire: Wire, into: torch.Tensor, x: torch.Tensor) -> None:
+    parts, counts = torch.empty_like(x), [len(into)] * wire.process_group.size()
+    wire.swap(parts, x, counts, counts)
+    _add_in_order(into, parts.view(-1, *into.shape))
+
+
+def _add_in_order(into: torch.Tensor, parts: torch.Tensor) -> None:
     first, *middle, last = parts.unbind()
     total = first.float() if middle else first
     for part in middle:
         total += part
-    torch.add(total, last, out=x)
+    torch.add(total, last, out=into)

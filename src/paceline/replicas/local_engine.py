@@ -9,7 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from paceline.config import EngineArgs
-from paceline.config.parallel import runs_in_lockstep
+from paceline.config.parallel import num_engines, runs_in_lockstep
 from paceline.exceptions import ConfigError, EngineAsleepError, EngineDeadError, WeightsMissingError
 from paceline.messages import EngineRequest, EngineStats
 from paceline.replicas.in_flight import InFlight, RestartBudget
@@ -42,7 +42,8 @@ class LocalEngine:
         self._past_stats = EngineStats()
         # A rank that ran a step again alone would leave the others waiting.
         self._budget = RestartBudget(0 if runs_in_lockstep(args) else args.max_engine_restarts)
-        self._in_flight = InFlight(partial(_add, self.core), self.info.max_num_seqs, probes=False)
+        self._most_running = self.info.max_num_seqs * self.info.num_replicas
+        self._in_flight = InFlight(partial(_add, self.core), self._most_running, probes=False)
         self.weights = Weights(args, self, keeps_copies=False)
         self.drained: dict[
             Request, None
@@ -91,7 +92,7 @@ class LocalEngine:
 
     def clear(self) -> None:
         """Drop every request, in whatever state an interruption left things."""
-        self._in_flight = InFlight(self._in_flight.send, self.info.max_num_seqs, probes=False)
+        self._in_flight = InFlight(self._in_flight.send, self._most_running, probes=False)
         self._budget.used = 0
         if self.core is not None:
             self.core.recover()
@@ -199,7 +200,7 @@ def run_now(coroutine: Coroutine[Any, Any, _Result]) -> _Result:
 
 
 def require_one_replica(args: EngineArgs) -> None:
-    if args.data_parallel_size > 1:
+    if num_engines(args) > 1:
         raise ConfigError(
             f"data_parallel_size is {args.data_parallel_size}, but LLM and LLMEngine run one "
             "engine, in the caller's process. For replicas, use AsyncLLM, `paceline serve` or "

@@ -8,9 +8,11 @@ import time
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
+from msgspec.structs import replace
+
 from paceline.config import EngineArgs
 from paceline.config.checkpoint_files import Fingerprint
-from paceline.config.parallel import num_ranks
+from paceline.config.parallel import num_engines, num_ranks
 from paceline.exceptions import EngineAsleepError, EngineDeadError, ModelChangedError
 from paceline.messages import EngineInfo, EngineRequest, EngineStats, RequestUpdate
 from paceline.process import EXIT_GRACE_S
@@ -122,7 +124,7 @@ class Replica:
         self._start_s = time.monotonic() - self._started
         self.args = args_for_restart(self.args, self.info)
         self._watchdog = self._new_watchdog()
-        self.in_flight = InFlight(self._add, self.info.max_num_seqs)
+        self.in_flight = InFlight(self._add, self.info.max_num_seqs * self.info.num_replicas)
 
     @property
     def is_healthy(self) -> bool:
@@ -137,7 +139,11 @@ class Replica:
         state: State | Literal["stalled"] = "stalled" if is_stalled else self.state
         if state == "serving" and self._owner.training.is_dozing:
             state = "asleep"
-        return ReplicaStatus(state, self.num_restarts, self.stats, self.info)
+        info, count = self.info, self.info.num_replicas
+        if count > 1:  # the stats add up their loads, so this adds up their sizes
+            blocks, seqs = count * info.num_blocks, count * info.max_num_seqs
+            info = replace(info, num_blocks=blocks, max_num_seqs=seqs)
+        return ReplicaStatus(state, self.num_restarts, self.stats, info)
 
     def join_loop(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
@@ -423,7 +429,7 @@ class Replica:
             _fail(self._pending.popitem()[1], error)
 
     def _log(self, level: int, message: str) -> None:
-        name = f"Replica {self.index}: " if self.args.data_parallel_size > 1 else ""
+        name = f"Replica {self.index}: " if num_engines(self.args) > 1 else ""
         logger.log(level, "%s%s%s", self._owner.label, name, message)
 
 

@@ -11,9 +11,10 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from paceline.config import EngineArgs
+from paceline.config import EngineArgs, ModelConfig
 from paceline.config.commits import pin_commits
-from paceline.config.parallel import runs_in_lockstep
+from paceline.config.parallel import joined_replicas, num_engines, runs_in_lockstep
+from paceline.engine.router import Router
 from paceline.exceptions import ConfigError, EngineDeadError, ModelChangedError
 from paceline.messages import EngineInfo, RequestUpdate
 from paceline.process import EXIT_GRACE_S, ProcessContext
@@ -21,7 +22,6 @@ from paceline.replicas import wire
 from paceline.replicas.engine_process import EngineProcess, Spares
 from paceline.replicas.model_version import ModelVersion, require_same_files
 from paceline.replicas.replica import Replica
-from paceline.replicas.router import Router
 from paceline.replicas.sleep import Sleep
 from paceline.replicas.training import Training
 from paceline.requests.front_end import ModelText, has_local_worker
@@ -62,7 +62,8 @@ class ReplicaSet:
             raise ConfigError(
                 "Only LLM splits a model under 'external_launcher'. Use 'mp' or 'ray'."
             )
-        for index in range(self._args.data_parallel_size):
+        _keep_dense_replicas_apart(self._args)
+        for index in range(num_engines(self._args)):
             self.replicas.append(Replica(self._args, index, self))
         pin_commits(self._args)  # while the processes import torch
         for replica in self.replicas:
@@ -100,6 +101,11 @@ class ReplicaSet:
         """`rank` names a replica, in place of the router's choice."""
         self.require_awake()
         self.training.require_serving()
+        if rank is not None and joined_replicas(self._args) > 1:  # their engine routes
+            for request in requests:
+                for sequence in request.sequences:
+                    sequence.replica = rank
+            rank = None
         if rank is not None and self.replicas[rank].state == "stopped":
             raise EngineDeadError(f"Replica {rank} has stopped. Leave out data_parallel_rank.")
         for request in requests:
@@ -355,6 +361,15 @@ class ReplicaSet:
             waker.wake()
         if wakers:
             self.tracker.cut_short(wakers, "abort" if self._failure == _SHUT_DOWN else "error")
+
+
+def _keep_dense_replicas_apart(args: EngineArgs) -> None:
+    """With no experts to share, joining would only make them wait for each other."""
+    if joined_replicas(args) > 1:
+        pin_commits(args)
+        if not ModelConfig.load(args).get("num_local_experts"):
+            logger.warning("enable_expert_parallel has no effect: %s has no experts.", args.model)
+            args.enable_expert_parallel = False
 
 
 def _is_current(loop: asyncio.AbstractEventLoop) -> bool:

@@ -11,6 +11,7 @@ from paceline.checks import shown
 from paceline.compat.options import warn_about_variables
 from paceline.config import EngineArgs, ModelConfig
 from paceline.config.generation import GenerationConfig
+from paceline.config.parallel import num_ranks
 from paceline.config.pooling import Pooling, read_pooling
 from paceline.config.speech import check_speech_options, read_speech
 from paceline.exceptions import ConfigError, ValidationError
@@ -56,8 +57,8 @@ def fresh_seed() -> int:
 
 def has_local_worker(args: EngineArgs) -> bool:
     """Whether the engine's own process is sure to run the model, and so to need torch."""
-    is_whole = args.tensor_parallel_size == args.pipeline_parallel_size == 1
-    return is_whole and args.distributed_executor_backend in ("auto", "uni", "external_launcher")
+    is_whole = num_ranks(args) == 1
+    return is_whole and args.distributed_executor_backend in ("auto", "uni")
 
 
 @dataclass(frozen=True)

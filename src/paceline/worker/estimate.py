@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from paceline.config import EngineArgs, ModelConfig
-from paceline.config.parallel import Place, local_places
+from paceline.config.parallel import Place, local_places, num_engines
 from paceline.config.pooling import Pooling
 from paceline.exceptions import ConfigError
 from paceline.messages import MemoryNeed
@@ -30,7 +30,7 @@ _VOCABULARIES_PER_SEQ = 5  # float32 rows: logits, their copies in the sampler, 
 
 def estimate_need(args: EngineArgs) -> MemoryNeed:
     """It refuses what a start would refuse before it read any weights."""
-    places = [p for replica in range(args.data_parallel_size) for p in local_places(args, replica)]
+    places = [p for replica in range(num_engines(args)) for p in local_places(args, replica)]
     platform = select_platform(args.platform)
     is_host, total = platform.device_count() is None, platform.divisible_memory()
     sharers = Counter("the host" if is_host else f"{platform.name}:{p.device or 0}" for p in places)

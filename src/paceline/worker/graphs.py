@@ -31,11 +31,17 @@ class GraphDispatcher:
 
     def run(self, shape: BatchShape, *, is_uniform: bool = False) -> Tensor:
         """`is_uniform` says that all sequences have as many tokens, as when drafts are checked."""
-        if is_uniform or not shape.num_prefills:
-            padded, in_pieces = self._pad_uniform(shape), self._sizes.decode_in_pieces
-        else:
-            padded, in_pieces = self._pad_mixed(shape), self._sizes.mixed_in_pieces
+        padded, in_pieces = self._choose(shape, is_uniform)
         return self._run(shape) if padded is None else self._graph(padded, in_pieces)()
+
+    def padded(self, shape: BatchShape, is_uniform: bool) -> BatchShape:
+        """What `run` would pad the step to. It pads that shape no further."""
+        return self._choose(shape, is_uniform)[0] or shape
+
+    def _choose(self, shape: BatchShape, is_uniform: bool) -> tuple[BatchShape | None, bool]:
+        if is_uniform or not shape.num_prefills:
+            return self._pad_uniform(shape), self._sizes.decode_in_pieces
+        return self._pad_mixed(shape), self._sizes.mixed_in_pieces
 
     def _graph(self, shape: BatchShape, in_pieces: bool) -> Callable[[], Tensor]:
         if (shape, in_pieces) not in self._graphs:

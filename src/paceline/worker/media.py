@@ -44,6 +44,8 @@ def attach_tower(
         return f"paceline runs only the text model of {args.model}."
     if not (args.media_limit("image") or args.media_limit("video")):
         return "The engine was started with language_model_only, or with limits of 0 for media."
+    if model.shard.place.num_replicas > 1:
+        return "Replicas that share their experts take only text. Leave out enable_expert_parallel."
     if Feature.MEDIA not in setup.platform.features:
         return f"Platform {setup.platform.name!r} does not support {Feature.MEDIA.value}."
     try:

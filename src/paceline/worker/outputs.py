@@ -42,6 +42,7 @@ class SampledOutput:
             batch = passes.gather(shape)
             all_hidden = model.forward(batch, passes.caches, None)
             hidden = self._ops.take(all_hidden, batch.last_tokens)
+            hidden = self._ops.first_rows(hidden, shape.num_seqs)
         else:
             all_hidden = None
             hidden = self._ops.first_rows(passes.last_hidden(shape), shape.num_seqs)

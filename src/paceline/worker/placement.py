@@ -29,6 +29,10 @@ def choose_shard(args: EngineArgs, pooling: Pooling | None, place: Place) -> Sha
         raise ConfigError(
             "A pooling model cannot be pipelined. Use tensor_parallel_size or data_parallel_size."
         )
+    if place.num_replicas > 1 and pooling is not None:
+        raise ConfigError(
+            "A pooling model's replicas cannot share experts. Leave out enable_expert_parallel."
+        )
     if place.num_stages > 1 and (spec := read_speculation(args)) and spec.reads_states:
         raise ConfigError(
             f"Speculation by {spec.method} reads layers on other pipeline stages. "
@@ -42,14 +46,15 @@ def check_split(args: EngineArgs, network: Network | None, place: Place) -> None
     if place.num_ranks > 1 and not isinstance(network, Decoder):
         raise ConfigError(
             f"{args.model} cannot be split: that needs a decoder of a built-in family, not an "
-            "encoder or a model run through transformers. Use data_parallel_size for more devices."
+            "encoder or a model run through transformers. "
+            "For more devices, use data_parallel_size without enable_expert_parallel."
         )
     if args.enable_expert_parallel:
         blocks = network.all_blocks() if isinstance(network, Decoder) else []
         if not any(block.find(Experts) for block in blocks):
             logger.warning("enable_expert_parallel has no effect: %s has no experts.", args.model)
-        elif args.data_parallel_size > 1:
-            logger.warning("Each replica holds all experts, over its own tensor-parallel ranks.")
+        elif args.data_parallel_size > place.num_replicas:
+            logger.warning("With pipeline stages, replicas share no experts: each holds them all.")
 
 
 def open_platform(args: EngineArgs, place: Place) -> Platform:

@@ -100,6 +100,15 @@ class Transfers(Struct):
 Outcomes: TypeAlias = dict[int, list[bool]]
 
 
+class CommonStep(NamedTuple):
+    """The shape that joined replicas all pad a step to, so that their exchanges match."""
+
+    num_tokens: int
+    num_seqs: int
+    num_prefills: int
+    is_uniform: bool  # whether all that have work are, with as many drafts as each other
+
+
 class StepPlan(Struct):
     """Only changes are sent, so a plan does not grow with its sequences' contexts."""
 
@@ -116,6 +125,14 @@ class StepPlan(Struct):
     encode: list[Encode] = []
     held_media: list[HeldMedia] = []
     transfers: Transfers | None = None  # to start before the forward pass
+    # Only for joined replicas. The executor is given their plans, and adds `common` to each.
+    by_replica: list["StepPlan"] = []
+    common: CommonStep | None = None
+
+    @property
+    def num_lines(self) -> int:
+        """Of its logits."""
+        return len(self.rows) + sum(self.drafts)
 
     @property
     def is_uniform(self) -> bool:
@@ -134,6 +151,7 @@ class StepResult(Struct):
     last_lines: list[int] = []  # the last that counts, if the step had drafts
     drafts: dict[int, list[int]] = {}  # for the next step; see `speculation.padded`
     matches: dict[int, int] = {}  # with the method suffix, the score of those drafts' source
+    by_replica: list["StepResult"] = []  # in place of all else, if the plan had that
 
 
 class Feedback(NamedTuple):

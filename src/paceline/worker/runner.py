@@ -1,6 +1,7 @@
 """Turns step plans into work on one device, for one model over one KV cache."""
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -11,7 +12,7 @@ from paceline.platforms.base import GraphSizes
 from paceline.platforms.ops import Ops
 from paceline.platforms.tensors import Batch, BatchShape, LayerCache, StateMemory, Tensor
 from paceline.worker.graphs import GraphDispatcher
-from paceline.worker.protocol import NO_ADAPTER, PendingResult, StepPlan
+from paceline.worker.protocol import NO_ADAPTER, CommonStep, PendingResult, StepPlan
 from paceline.worker.rows import RowWriter
 
 
@@ -54,20 +55,36 @@ class Passes:
 
         def last_hidden(shape: BatchShape) -> Tensor:
             batch = gather(shape)
-            return model.forward(batch, caches, batch.last_tokens if shape.num_prefills else None)
+            keep = batch.last_tokens if shape.num_prefills else None
+            if keep is not None and ops.replicas is not None:  # another replica may need all rows
+                return ops.take(model.forward(batch, caches, None), keep)
+            return model.forward(batch, caches, keep)
 
         def all_hidden(shape: BatchShape) -> Tensor:
             return model.forward(gather(shape), caches, None)
 
         self.gather: Callable[[BatchShape], Batch] = gather
         self.model, self.caches = model, caches
-        self.last_hidden = GraphDispatcher(ops, sizes, rows.num_rows, last_hidden).run
+        graphs = GraphDispatcher(ops, sizes, rows.num_rows, last_hidden)
+        self.last_hidden: Callable[[BatchShape], Tensor] = graphs.run
+        self._padded = graphs.padded
         lazily = replace(sizes, capture_at_start=False)
+        self._all_hidden: Callable[..., Tensor]
         self._all_hidden = GraphDispatcher(ops, lazily, rows.num_rows, all_hidden).run
+        self._common: BatchShape | None = None
+
+    def padded_to(self, common: CommonStep) -> "Passes":
+        """For one step: whichever pass runs, in a graph or not, it has the same shape."""
+        shape, view = self._padded(BatchShape(*common[:3]), common.is_uniform), copy(self)
+        view.gather = lambda _: self.gather(shape)
+        view.last_hidden = lambda _: self.last_hidden(shape)
+        view._all_hidden = lambda *_, **__: self.all_hidden(shape, is_uniform=common.is_uniform)
+        view._common = shape
+        return view
 
     def all_hidden(self, shape: BatchShape, *, is_uniform: bool = False) -> Tensor:
         """A state for every token, where `last_hidden` gives one for every sequence."""
-        if not shape.num_prefills:
+        if not (self._common or shape).num_prefills:
             return self.last_hidden(shape)
         return self._all_hidden(shape, is_uniform=is_uniform)
 
@@ -116,7 +133,13 @@ class Runner:
             self._rows.write_moves(self._states.blocks, plan.state_moves)
         has_adapters = self._adapted is not None and self._assign_slots(self._adapted, plan)
         is_eager = self.media is not None and self.media.apply(plan)
-        self.output.forward(plan, (self._eager_passes if is_eager else self._passes)[has_adapters])
+        passes = (self._eager_passes if is_eager else self._passes)[has_adapters]
+        if plan.common is not None:
+            passes = passes.padded_to(plan.common)
+        if plan.rows:
+            self.output.forward(plan, passes)
+        else:  # an idle replica, whose experts the others need
+            passes.all_hidden(BatchShape(0, 0, 0))
 
     def sample(self, masks: dict[int, TokenMask] | None = None) -> PendingResult:
         return self.output.finish(masks)
@@ -132,7 +155,7 @@ class Runner:
         for new in plan.new_rows:
             self._row_slots[new.row] = new.adapter_slot
         slots = [self._row_slots[row] for row in plan.rows]
-        if max(slots) == NO_ADAPTER:
+        if max(slots, default=NO_ADAPTER) == NO_ADAPTER:
             return False
         if (slots, plan.counts) != self._assigned:
             self._assigned = None  # in case the write is interrupted

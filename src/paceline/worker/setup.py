@@ -5,6 +5,7 @@ from typing import Any
 
 from paceline.config import EngineArgs, ModelConfig
 from paceline.config.graphs import CUDAGraphMode
+from paceline.config.parallel import joined_replicas
 from paceline.config.pooling import Pooling
 from paceline.exceptions import ConfigError
 from paceline.models import FoundModel
@@ -110,7 +111,8 @@ def _features_of_options(args: EngineArgs) -> dict[Feature, bool]:
         Feature.OFFLOADING: args.offloads,
         Feature.TENSOR_PARALLEL: args.tensor_parallel_size > 1,
         Feature.PIPELINE_PARALLEL: args.pipeline_parallel_size > 1,
-        Feature.EXPERT_PARALLEL: args.enable_expert_parallel and args.tensor_parallel_size > 1,
+        Feature.EXPERT_PARALLEL: args.enable_expert_parallel
+        and args.tensor_parallel_size * joined_replicas(args) > 1,
     }
 
 

@@ -171,6 +171,7 @@ class Worker(trainers.WorkerShapes):
             max_model_len=fitted.max_model_len,
             max_num_seqs=fitted.max_num_seqs,
             max_num_batched_tokens=limits.max_num_batched_tokens,
+            num_replicas=self.place.num_replicas,
             block_size=limits.block_size,
             num_blocks=size.num_blocks,
             kv_cache_bytes=cache.bytes_of(size),
@@ -213,7 +214,7 @@ class Worker(trainers.WorkerShapes):
     def take_outcomes(self) -> Outcomes:
         return self._open_tiers().take_outcomes()
 
-    def load_adapter(self, slot: int | None, adapter: AdapterSpec) -> None:
+    def load_adapter(self, slot: int | None, adapter: AdapterSpec, replica: int = 0) -> None:
         assert self._adapters is not None
         self._adapters.load(adapter, slot)
 
@@ -221,6 +222,7 @@ class Worker(trainers.WorkerShapes):
         """Its place, and the memory that its weights were seen to take and its cache may take."""
         return {
             "rank": self.place.rank,
+            "replica": self.place.replica,
             "stage": self.place.stage,
             "shard": self.place.shard,
             "weight_bytes": self._weight_bytes,
@@ -298,6 +300,8 @@ def _warm_up(steps: DummySteps, setup: Setup, checkpoint: Checkpoint) -> None:
 
 def _log_start(model: str, info: EngineInfo, place: Place, seconds: float) -> None:
     split = f" Pipeline stages: {place.num_stages}. Ranks in each: {place.num_shards}."
+    if place.num_replicas > 1:
+        split = f" Replicas that share the experts: {place.num_replicas}, each with such a cache."
     logger.info(
         "Loaded %s (%s) on %s in %.1f s. Context: %d tokens. KV cache: %d tokens, up to %s. "
         "Attention: %s. Graphs: %s.%s",

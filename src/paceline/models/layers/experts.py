@@ -11,7 +11,7 @@ from paceline.models.loading.formats import WeightFormat
 from paceline.models.loading.loader import Loader
 from paceline.models.loading.manifest import Expected, Form
 from paceline.models.loading.shard import Cut
-from paceline.platforms.expert_dispatch import choose_method
+from paceline.platforms.expert_dispatch import across_replicas, choose_method
 from paceline.platforms.mixture import Mixture, Routed
 from paceline.platforms.split_ops import ExpertSpread
 from paceline.platforms.tensors import Activation, Tensor, is_gated
@@ -49,7 +49,8 @@ class Experts(MatrixWeight, Layer):
         self.norm, self.router, self.shared = norm, router, shared
         self.activation = activation or read_activation(at, "silu_gate", "gelu_tanh_gate")
         self._spread = ExpertSpread(count, router.routing.top_k, shard.experts(count))
-        self.held, self._method = self._spread.held[shard.place.shard], shard.expert_method
+        self.held = self._spread.held[shard.place.rank % len(self._spread.held)]
+        self._method, self._spans_replicas = shard.expert_method, shard.place.num_replicas > 1
         self.width, self.inner = width or at.width, inner or at.config.size("intermediate_size")
         self.columns = range(self.inner)  # of each expert, those that this rank holds
         if not shard.spreads_experts:
@@ -82,6 +83,10 @@ class Experts(MatrixWeight, Layer):
         self, routed: Routed, step: Forward, residual: Tensor | None, shared: Tensor | None
     ) -> Tensor:
         ops, group, packed = step.ops, step.group, self.packed
+        if self._spans_replicas:
+            assert ops.replicas is not None and step.batch is not None
+            tokens, rest = (routed, step.batch.slots), (residual, shared, self._method)
+            return across_replicas(ops.replicas, group, *tokens, packed, self._spread, *rest)
         if group is None:
             return ops.apply_experts(routed, packed, self.held, residual=residual, shared=shared)
         has_adapters = step.adapter_slots is not None

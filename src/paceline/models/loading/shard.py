@@ -1,9 +1,11 @@
 """Which layers, heads, columns and experts of a model one rank holds. Sizes need not divide."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
+
+from msgspec import structs
 
 from paceline.config.parallel import ALONE, Place
 from paceline.exceptions import ConfigError
@@ -60,6 +62,12 @@ class Shard:
     expert_method: str = "auto"
     is_quantized: bool = False  # then a cut through a group would widen the matrix
 
+    def alone(self) -> "Shard":
+        """As if its replica held all experts."""
+        return replace(
+            self, place=structs.replace(self.place, rank=self.place.shard, num_replicas=1)
+        )
+
     def layers(self, count: int, starts: Sequence[int] | None = None) -> range:
         """Spare layers go to the stages before the last, and from there towards the first.
 
@@ -105,11 +113,12 @@ class Shard:
         return range(size - mirrored.stop * unit, size - mirrored.start * unit)
 
     def experts(self, count: int) -> tuple[range, ...]:
-        """By rank."""
-        ranks = self.place.num_shards
+        """By rank, among those of a stage or of all joined replicas."""
+        ranks = self.place.num_shards * self.place.num_replicas
         if not self.spreads_experts:
             return (range(count),) * ranks
-        _require("tensor_parallel_size", ranks, count, "experts")
+        by_replicas = " times data_parallel_size" * (self.place.num_replicas > 1)
+        _require(f"tensor_parallel_size{by_replicas}", ranks, count, "experts")
         return tuple(even_runs(count, ranks))
 
 
