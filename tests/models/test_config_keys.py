@@ -156,7 +156,7 @@ def base_fields(family):
     [
         pytest.param(name, marks=[pytest.mark.slow] * (name in AROUND_A_TEXT_MODEL + LARGE))
         for name in (*FAMILIES, *ENCODERS)
-        if name not in LEFT_OUT
+        if name not in (*LEFT_OUT, "whisper")  # which runs only with audio
     ],
 )
 def test_each_key_is_followed_or_refused(tmp_path, family, caplog):

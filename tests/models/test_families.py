@@ -287,8 +287,9 @@ def write(folder, case, **options):
 
 
 def test_no_family_is_left_out():
-    """transformers cannot write the last two, so other files make them from their kin."""
-    assert {case.split()[0] for case in CASES} | {"qwen3", "step3p5", "kimi_k2"} == set(FAMILIES)
+    """Other files test these. transformers cannot write the last two, which come from kin."""
+    elsewhere = {"qwen3", "whisper", "step3p5", "kimi_k2"}
+    assert {case.split()[0] for case in CASES} | elsewhere == set(FAMILIES)
 
 
 @pytest.mark.parametrize("case", CASES)

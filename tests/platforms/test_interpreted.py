@@ -63,6 +63,7 @@ def test_every_portable_kernel_agrees_with_the_reference_in_the_interpreter(monk
     model.check_op(rig, "add_branches")
     model.check_op(rig, "plan_states")
     model.check_op(rig, "match_suffix")
+    model.check_op(rig, "prefer_timestamps")
     for name in ("map_columns", "mix_rows", "rotary_angles", "widen_bytes"):
         model.check_op(rig, name)
     media.check_segments(rig, (1, 1), 24)

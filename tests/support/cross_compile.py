@@ -27,6 +27,7 @@ from paceline.conformance.rig import Rig
 from paceline.models import find_model
 from paceline.models.loading.checkpoint import DummyCheckpoint
 from paceline.ops import add_branches, apply_gates, keep_columns, match_suffix, media, plan_states
+from paceline.ops.timestamps import prefer_timestamps
 from paceline.platforms.gpu.launcher import Launcher
 from paceline.platforms.gpu.rocm import AmdLauncher, fp8_type
 from paceline.platforms.mixture import Routing
@@ -121,6 +122,7 @@ def run_other_ops(ops, spec, tables, narrowest):
     ops.look_up(tables, 2, 1, 4, 3)
     case = next(match_suffix.cases())
     match_suffix(ops, *case.tensors, **case.settings)
+    prefer_timestamps(ops, torch.zeros(1, 51865), ids, first=50364)
 
     qkv = x.new_zeros(130, (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim)
     for library, cache_dtype in ((None, narrowest), (lambda q, *_: q, x.dtype)):

@@ -1,6 +1,8 @@
 """`AsyncLLM`: streaming generation on an event loop, with each engine in its own process."""
 
 import asyncio
+import io
+import os
 import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -8,6 +10,7 @@ from typing import Any, Literal, Self, TypeVar
 
 from paceline import checks
 from paceline.api.training import AsyncTrainerCalls
+from paceline.api.transcription import Transcription, TranscriptionOptions
 from paceline.config import EngineArgs
 from paceline.inputs import PromptType, TokensPrompt
 from paceline.lora.request import LoRARequest
@@ -31,6 +34,7 @@ from paceline.requests.stream import OutputStream
 from paceline.sampling_params import SamplingParams
 from paceline.text.reply.reasoning import ReasoningMarkers
 from paceline.text.tokenizer import LONG_TEXT_CHARS, Tokenizer
+from paceline.transcripts import Transcript
 from paceline.worker.rpc import portable_name
 
 T = TypeVar("T")
@@ -219,6 +223,31 @@ class AsyncLLM(AsyncTrainerCalls):
         return await self._pool(
             await asyncio.to_thread(admit, data_1, data_2, pooling_params, options)
         )
+
+    async def transcribe(
+        self,
+        file: str | os.PathLike[str] | bytes,
+        *,
+        task: Literal["transcribe", "translate"] = "transcribe",
+        language: str | None = None,
+        prompt: str = "",
+        timestamps: bool = False,
+        temperature: float = 0.0,
+    ) -> Transcript:
+        """A recording of any length, from a path or a file's bytes. It needs a Whisper model."""
+        if not isinstance(file, str | os.PathLike | bytes):
+            raise checks.wrong("file", "a path or a file's bytes", file)
+        options = TranscriptionOptions(
+            task=task,
+            language=language,
+            prompt=prompt,
+            timestamps=timestamps,
+            temperature=temperature,
+        )
+        with io.BytesIO(file) if isinstance(file, bytes) else open(file, "rb") as opened:
+            job = Transcription(self, opened, getattr(opened, "name", "audio"), options)
+            await job.check()
+            return await job.whole()
 
     async def render_chat(
         self,

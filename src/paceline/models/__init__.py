@@ -111,4 +111,4 @@ def _refuse_unsupported_layers(config: ModelConfig) -> None:
     if is_recurrent or any(kind in _RECURRENT_LAYERS for kind in kinds):
         raise config.unsupported("It has recurrent layers, which only built-in families can run.")
     if config.get("is_encoder_decoder"):
-        raise config.unsupported("It is an encoder-decoder. Choose a decoder-only model.")
+        raise config.unsupported("It is an encoder-decoder. Choose Whisper or a plain decoder.")

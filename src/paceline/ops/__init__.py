@@ -11,10 +11,11 @@ from paceline.ops.media import map_columns, mix_rows, rotary_angles, widen_bytes
 from paceline.ops.op import Op, op, running_plainly
 from paceline.ops.recurrent import delta_rule, kimi_delta, mamba2, plan_states, short_conv
 from paceline.ops.suffix import match_suffix
+from paceline.ops.timestamps import prefer_timestamps
 
 ALL = (
     *(map_columns, mix_rows, rotary_angles, widen_bytes),
-    *(add_branches, apply_gates, clamp, keep_columns, match_suffix),
+    *(add_branches, apply_gates, clamp, keep_columns, match_suffix, prefer_timestamps),
     *(plan_states, short_conv, delta_rule, kimi_delta, mamba2),
     *(sparse.find_rows, sparse.rotate_heads, sparse.store_entries, sparse.pool_entries),
     *(sparse.choose_entries, sparse.list_positions, sparse.attend_entries),
@@ -35,6 +36,7 @@ __all__ = [
     "match_suffix",
     "op",
     "plan_states",
+    "prefer_timestamps",
     "running_plainly",
     "short_conv",
 ]

@@ -74,6 +74,7 @@ def _rank_bytes(
     limits = setup.limits
     words = limits.max_num_batched_tokens * config.size("hidden_size") * _ACTIVATIONS_PER_TOKEN
     words += limits.max_num_seqs * limits.max_model_len  # the table of tokens
+    words += limits.audio_rows * config.size("hidden_size") * _ACTIVATIONS_PER_TOKEN
     if pooling is None:
         words += limits.max_num_seqs * config.vocab_size * _VOCABULARIES_PER_SEQ
     cache = args.kv_cache_memory_bytes or _cache_bytes(args, network, limits, width)

@@ -11,6 +11,7 @@ from paceline.config.parallel import Place
 from paceline.config.pooling import Pooling, read_pooling
 from paceline.exceptions import ConfigError
 from paceline.models import FoundModel, find_model
+from paceline.models.families.whisper import Whisper
 from paceline.models.interface import Model
 from paceline.models.loading.checkpoint import Checkpoint
 from paceline.models.lora.adapted import AdaptedDecoder
@@ -24,13 +25,14 @@ from paceline.speculation.loading import Drafter, Target, find_drafter
 from paceline.speculation.proposer import Context, Pass
 from paceline.speculation.speculator import Speculator
 from paceline.worker.adapters import Adapters
+from paceline.worker.cross_attention import AudioFeed
 from paceline.worker.graphs import GraphDispatcher
 from paceline.worker.media import TowerFeed
 from paceline.worker.memory import CachePlanner, CacheSize, Limits
 from paceline.worker.outputs import PooledOutput, SampledOutput, Send, SentOutput
 from paceline.worker.placement import choose_shard
 from paceline.worker.rows import RowWriter
-from paceline.worker.runner import Output, Runner
+from paceline.worker.runner import MediaFeed, Output, Runner
 
 
 def find_for(args: EngineArgs, place: Place) -> tuple[ModelConfig, Pooling | None, FoundModel[Any]]:
@@ -113,6 +115,7 @@ class RunnerFactory:
     ) -> None:
         self._ops, self._loaded, self._layout, recipe = ops, loaded, cache.layout, loaded.recipe
         self._states, self._media = cache.states, media
+        self._step_tokens = limits.max_num_batched_tokens
         self._adapted = loaded.adapters.model if loaded.adapters else None
         windows = tuple(group.window for group in cache.groups for _ in range(group.num_tables))
         self._rows = RowWriter(
@@ -149,12 +152,13 @@ class RunnerFactory:
         region: Region | None = None,
     ) -> Runner:
         ops, rows, recipe = self._ops, self._rows, self._loaded.recipe
+        num_blocks = size.num_blocks + size.num_pages
         with ops.holding(region):
-            caches = self._layout.allocate(size.num_blocks, rows.tables.block_size)
+            caches = self._layout.allocate(num_blocks, rows.tables.block_size)
             states = self._states.allocate(size.num_state_blocks, rows.num_rows)
         # Of the last runner, which is the one that serves: each pool's tensors and blocks.
         self.pools: list[tuple[Any, int]] = [
-            (caches, size.num_blocks * self._layout.num_tables),
+            (caches, num_blocks * self._layout.num_tables),
             (states and (states.layers, states.committed), size.num_state_blocks),
         ]
         num_layers = len(model.attention_specs)  # the drafter's come after these
@@ -165,9 +169,11 @@ class RunnerFactory:
             output = PooledOutput(ops, self._loaded.model, recipe.pooling.method, rows.num_rows)
         else:
             output = SentOutput(ops, rows.tables, rows.num_rows, send)
-        return Runner(
-            ops, model, rows, caches[:num_layers], sizes, output, adapted, states, self._media
-        )
+        media: MediaFeed | None = self._media
+        if isinstance(model, Whisper):
+            first_page = size.num_blocks if size.num_pages else 0  # dummy steps share one block
+            media = AudioFeed(ops, model, rows.tables, caches, first_page, self._step_tokens)
+        return Runner(ops, model, rows, caches[:num_layers], sizes, output, adapted, states, media)
 
     def _speculator(
         self, caches: list[LayerCache], num_layers: int, sizes: GraphSizes

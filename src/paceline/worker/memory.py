@@ -39,6 +39,11 @@ class Limits:
     block_size: int
     memory_utilization: float
     whole_prompts: bool = False
+    audio_rows: int = 0  # positions that cross-attention reads, beside a sequence's own
+
+    @property
+    def audio_blocks(self) -> int:
+        return -(-self.audio_rows // self.block_size)
 
     def largest_step(self, sizes: GraphSizes) -> int:
         """In tokens. A dummy step rounds each sequence's share of the budget up; a graph pads."""
@@ -48,6 +53,7 @@ class Limits:
 class CacheSize(NamedTuple):
     num_blocks: int
     num_state_blocks: int = 0
+    num_pages: int = 0  # further blocks, for cross-attention
 
 
 class CachePlanner:
@@ -117,10 +123,14 @@ class CachePlanner:
         if num_states:
             num_seqs = min(num_seqs, num_states * 2 // 3 if self._snapshots else num_states)
         fitted = replace(limits, max_model_len=longest, max_num_seqs=num_seqs)
-        return CacheSize(num_blocks, num_states), fitted
+        # Pages are for as many clips as could each have a whole context beside them.
+        num_clips = num_blocks // (limits.audio_blocks + -(-longest // limits.block_size))
+        num_pages = num_clips * limits.audio_blocks
+        return CacheSize(num_blocks - num_pages, num_states, num_pages), fitted
 
     def bytes_of(self, size: CacheSize) -> int:
-        kv_bytes = size.num_blocks * self._limits.block_size * self.layout.token_bytes
+        num_blocks = size.num_blocks + size.num_pages
+        kv_bytes = num_blocks * self._limits.block_size * self.layout.token_bytes
         return kv_bytes + size.num_state_blocks * self.states.block_bytes
 
     @property
@@ -190,6 +200,9 @@ class CachePlanner:
 
     def _useful_blocks(self) -> int:
         limits = self._limits
+        if limits.audio_rows:  # recordings seldom come twice, so they get no room for prefixes
+            own = -(-limits.max_model_len // limits.block_size)
+            return limits.max_num_seqs * (own + limits.audio_blocks)
         useful = max(limits.max_num_seqs * limits.max_model_len, _PREFIX_ROOM_TOKENS)
         if limits.whole_prompts:  # the cache serves only the two steps that are in flight
             useful = 2 * (limits.max_num_batched_tokens + limits.max_num_seqs * limits.block_size)
@@ -200,6 +213,7 @@ class CachePlanner:
         size, step = self._limits.block_size, self._limits.max_num_batched_tokens
         blocks = -(-length // size)
         count = sum(g.num_tables * g.blocks_to_run(blocks, size, step) for g in self.groups)
+        count += self._limits.audio_blocks
         return count * size * self.layout.token_bytes // self.layout.num_tables
 
     def _spare(self) -> int:

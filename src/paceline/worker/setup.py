@@ -7,6 +7,7 @@ from paceline.config import EngineArgs, ModelConfig
 from paceline.config.graphs import CUDAGraphMode
 from paceline.config.parallel import joined_replicas
 from paceline.config.pooling import Pooling
+from paceline.config.speech import read_speech
 from paceline.exceptions import ConfigError
 from paceline.models import FoundModel
 from paceline.models.layers import Attention, Experts, LatentAttention
@@ -45,6 +46,9 @@ class Setup:
         is_narrowed = args.dtype == "auto" and dtype != stored
         if is_narrowed and pooling and pooling.is_encoder and "float16" in self.platform.dtypes:
             dtype = "float16"  # finer than bfloat16, and post-norm layers keep values in its range
+        is_widened = args.dtype == "auto" and stored == "float32" and self.limits.audio_rows
+        if is_widened and "float16" in self.platform.dtypes:
+            dtype = "float16"  # Whisper was published in it, so OpenAI's weights lose nothing
         if dtype == "float16" and config.model_type in _OVERFLOW_FLOAT16:
             dtype = "bfloat16" if "bfloat16" in self.platform.dtypes else "float32"
         _require("dtype", dtype, self.platform, "dtypes", self.backend)
@@ -83,6 +87,7 @@ def resolve_setup(
     attentions = network.find(Attention) if network else []
     needs = _features_of_options(args) | {
         Feature.POOLING: pooling is not None,
+        Feature.MEDIA: bool(limits.audio_rows),
         Feature.TRANSFORMERS: network is None,
         Feature.EXPERTS: bool(network and network.find(Experts)),
         Feature.LATENT_ATTENTION: bool(network and network.find(LatentAttention)),
@@ -153,6 +158,7 @@ def _resolve_limits(
         block_size=block_size,
         memory_utilization=args.gpu_memory_utilization or platform.default_memory_utilization,
         whole_prompts=whole_prompts,
+        audio_rows=speech.num_rows if (speech := read_speech(config)) else 0,
     )
 
 

@@ -26,6 +26,7 @@ from paceline.platforms.ops import Ops
 from paceline.platforms.tensors import Tensor
 from paceline.worker import placement, rpc
 from paceline.worker.adapters import Adapters
+from paceline.worker.cross_attention import audio_limits
 from paceline.worker.dummy_steps import DummySteps
 from paceline.worker.factory import LoadedModel, Recipe, RunnerFactory, find_for
 from paceline.worker.footprint import Footprint
@@ -164,6 +165,7 @@ class Worker(trainers.WorkerShapes):
         if isinstance(ops, FixedShapeOps):
             steps = DummySteps(self._runner, limits, args, vocab_size)
             ops.compile_ahead(partial(steps.run_every_bucket, ops))
+        taken = media.limits(size.num_blocks, fitted, cache.groups) if media else None
         self.info = EngineInfo(
             platform=setup.platform.name,
             device=setup.platform.describe(),
@@ -185,7 +187,7 @@ class Worker(trainers.WorkerShapes):
             attention_backend=setup.backend.name,
             cudagraph_mode=setup.graph_mode.name,
             plain_ops=self._plain_ops,
-            media=media and media.limits(size.num_blocks, fitted, cache.groups),
+            media=audio_limits(size, fitted) if size.num_pages else taken,
             why_no_media=why_no_media,
         )
         if self._tiers is not None:

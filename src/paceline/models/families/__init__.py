@@ -31,6 +31,7 @@ from paceline.models.families import (
     qwen4,
     smollm3,
     step,
+    whisper,
 )
 from paceline.models.layers import Scope
 from paceline.models.towers.base import Tower
@@ -117,4 +118,5 @@ FAMILIES = {
     "smollm3": Family("SmolLM3ForCausalLM", smollm3.smollm3),
     "step3p5": Family("Step3p5ForCausalLM", step.step3p5),
     "step3p7": Family("Step3p7ForConditionalGeneration", step.step3p5),
+    "whisper": Family("WhisperForConditionalGeneration", whisper.Whisper),
 }

@@ -5,7 +5,8 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from paceline.platforms.gpu.kernels import draw, truncate
+from paceline.ops.timestamps import prefer_timestamps
+from paceline.platforms.gpu.kernels import draw, timestamps, truncate
 from paceline.platforms.gpu.kernels import logits as kernels
 from paceline.platforms.gpu.launcher import Launcher
 from paceline.platforms.gpu.speculation import GpuSpeculationOps
@@ -120,3 +121,10 @@ class GpuSamplingOps(MemoryOps, SamplingOps, GpuSpeculationOps):
             self._launcher.run(kernels.sort_keys, grid, part, keys, vocab, _CHUNK)
             found.append(keys.topk(top_n).indices)
         return torch.cat(found)
+
+
+@prefer_timestamps.on(GpuSamplingOps)
+def _(ops: GpuSamplingOps, logits: torch.Tensor, seqs: torch.Tensor, *, first: int) -> torch.Tensor:
+    args = logits, seqs, first, logits.shape[1], _ROW_BLOCK
+    ops._launcher.run(timestamps.prefer_timestamps, (len(seqs),), *args, num_warps=8)
+    return logits
