@@ -16,6 +16,7 @@ from paceline.cli.doctor import DoctorOptions
 from paceline.cli.flag_values import argparse_settings, plain_type
 from paceline.cli.generate import GenerateOptions
 from paceline.cli.run_batch import BatchOptions
+from paceline.cli.transcribe import TranscribeOptions
 from paceline.compat.options import SHORT_FLAGS
 from paceline.config import EngineArgs
 from paceline.server.args import ServerArgs, ServiceArgs
@@ -44,6 +45,7 @@ SECTIONS: dict[str, tuple[type, str]] = {
     "generate": (GenerateOptions, _ENGINE),
     "chat": (ChatOptions, ""),
     "complete": (CompleteOptions, ""),
+    "transcribe": (TranscribeOptions, _ENGINE),
     "run-batch": (BatchOptions, _BOTH),
     "doctor": (DoctorOptions, ""),
     "bench latency": (LatencyOptions, _ENGINE),
