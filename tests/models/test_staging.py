@@ -13,7 +13,7 @@ from paceline.models.loading.checkpoint import Checkpoint, StoredCheckpoint
 from paceline.platforms.ops import Ops
 from paceline.platforms.staging import FileReader
 from tests.models.test_families import CASES, write
-from tests.models.test_reloading import OPTIONS, scores
+from tests.training.support import OPTIONS, scores
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 BUFFER_BYTES = 600_001  # several pieces, and no multiple of an element
