@@ -13,7 +13,7 @@ from paceline.lora.request import LoRARequest
 from paceline.models import find_model
 from paceline.models.loading.shard import Shard
 from paceline.platforms.base import Feature
-from paceline.platforms.reference import ReferencePlatform
+from paceline.platforms.reference import ReferenceOps, ReferencePlatform
 from paceline.structured_params import StructuredOutputsParams
 from tests.models.test_families import CASES, write
 from tests.models.test_hybrids import NGRAM
@@ -24,7 +24,7 @@ from tests.speculation.support import num_accepted, samples, start
 from tests.support import packers
 from tests.support.adapters import write_adapter
 from tests.support.models import write_tiny_model
-from tests.support.parity import check, check_engine, generate, random_prompts
+from tests.support.parity import CPU_TOLERANCE, check, check_engine, generate, random_prompts
 from tests.support.tokenizers import write_tiny_tokenizer
 
 PLATFORMS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -86,6 +86,22 @@ def test_block_fp8(models, tmp_path, platform, caplog):
     packed, plain = packers.write_quantized(models["wide"], tmp_path, packers.fp8([128, 128]))
     assert any("kv_b_proj.weight_scale" in name for name in load_file(packed / "model.safetensors"))
     check_parity(packed, plain, platform, caplog)
+
+
+def test_moving_the_latents_gain_for_a_narrow_cache_changes_nothing(models, monkeypatch):
+    monkeypatch.setattr(ReferenceOps, "cache_limit", 448.0)
+    check_engine(models["deepseek_v3"], "reference", "plain", random_prompts()[1:], dtype="float32")
+
+
+def test_quantizing_at_load_time_agrees_with_the_reference(models):
+    ours, theirs = (
+        generate(models["wide"], one, "plain", random_prompts()[1:2], quantization="fp8")[0]
+        for one in ("cpu", "reference")
+    )
+    for token, a, b in zip(
+        ours.prompt_token_ids, ours.prompt_logprobs, theirs.prompt_logprobs, strict=True
+    ):
+        assert a is None or abs(a[token].logprob - b[token].logprob) < CPU_TOLERANCE
 
 
 @pytest.mark.gpu

@@ -13,8 +13,6 @@ from paceline.conformance.latent import Sizes, check_latent_steps
 def rig(rig):
     if rig.name == "tpu":
         pytest.skip("it refuses latent attention at start-up")
-    if rig.name == "cpu":  # long enough for several parts, which is all that length changes
-        rig.prompt_lengths = 400, 67, 21
     return rig
 
 

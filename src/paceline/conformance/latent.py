@@ -19,6 +19,8 @@ from paceline.platforms.tensors import BatchShape, Norm, Tensor, plain_spec
 from paceline.worker.protocol import NewBlocks, NewRow, StepPlan
 from paceline.worker.rows import RowWriter
 
+_LONGEST = 400  # of a prompt: several parts on every platform, and quick on a CPU
+
 
 class Sizes(NamedTuple):
     heads: int
@@ -63,7 +65,7 @@ def make_layer(rig: Rig, ops: Ops, sizes: Sizes, max_len: int) -> LatentLayer:
 
 def check_latent_steps(rig: Rig, sizes: Sizes, block_size: int, is_overlaid: bool = False) -> None:
     """Prefills, decodes and mixed steps, over scattered blocks that first hold NaN."""
-    long, chunk, short = rig.prompt_lengths
+    long, chunk, short = (min(length, _LONGEST) for length in rig.prompt_lengths)
     lengths = [long + chunk + 3, short + 2, 4]
     needs = [-(-length // block_size) for length in lengths]
     free = random.Random(0).sample(range(sum(needs)), sum(needs))

@@ -120,6 +120,13 @@ def test_an_engine_with_experts_over_two_ranks(become, monkeypatch, tmp_path):
         assert new[0] - old[0] >= 20 and new[1] - old[1] >= 20 and new[2] == rank
 
 
+def test_replicas_that_share_their_experts(become, tmp_path):
+    become("A2")
+    model = write(tmp_path, "qwen3_moe", hidden_size=HIDDEN, head_dim=32)
+    with start(model, data_parallel_size=2, enable_expert_parallel=True) as llm:
+        check_greedy(model, run(llm))
+
+
 def test_an_engine_in_two_stages(become, tiny_llama):
     become("A2")
     with start(tiny_llama, pipeline_parallel_size=2) as llm:
