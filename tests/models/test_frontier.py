@@ -87,6 +87,7 @@ def test_ngrams_do_not_reach_across_the_end_of_a_text(models, case):
 
 
 TENSORS = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
+REPLICAS = {"data_parallel_size": 2, "enable_expert_parallel": True}
 STAGES = {"pipeline_parallel_size": 2, "speculative_config": NGRAM}
 
 
@@ -100,6 +101,7 @@ STAGES = {"pipeline_parallel_size": 2, "speculative_config": NGRAM}
             for case, split in [
                 *((case, TENSORS) for case in KINDS[1:] + OTHERS),
                 *((case, STAGES) for case in KINDS[:2]),
+                ("deepseek_v4 with a window alone", REPLICAS),
             ]
         ),
     ],

@@ -5,6 +5,7 @@ import pytest
 from paceline.exceptions import ConfigError
 from paceline.platforms.base import Feature
 from paceline.platforms.cpu import CpuPlatform
+from tests.models.test_families import CASES
 from tests.offload.support import HIT, HOST, SCORED, ask, entries, prompt, start, transfers
 from tests.speculation import heads, support
 from tests.support.models import write_tiny_model
@@ -43,6 +44,13 @@ def test_layers_of_two_shapes_that_lie_over_each_other(tmp_path, platform):
     sizes |= {"head_dim": 16, "global_head_dim": 32, "attention_k_eq_v": True}
     model = write_tiny_model(tmp_path / "model", "gemma4_unified_text", **sizes)
     check_tiers(model, tmp_path, platform=platform, is_invariant=platform == "cpu")
+
+
+@pytest.mark.parametrize("platform", ["cpu", CUDA])
+def test_pooled_entries_that_lie_beside_windows_of_their_inputs(tmp_path, platform):
+    sizes = {"num_hidden_layers": 8, "compress_ratios": [128, 4] * 4}
+    model = write_tiny_model(tmp_path / "model", "deepseek_v4", **CASES["deepseek_v4"] | sizes)
+    check_tiers(model, tmp_path, platform=platform, is_invariant=False, num_gpu_blocks_override=6)
 
 
 @pytest.mark.parametrize("method", ["draft_model", "eagle"])

@@ -28,7 +28,7 @@ def _index(*sizes):
 
 def _attention(*sizes, **settings):
     make = sparse_cases.attend_entries_case
-    return [(sparse.attend_entries, make([(2100, n)], *sizes, **settings)) for n in (1, 70)]
+    return [(sparse.attend_entries, make([(2100, n)], *sizes, **settings)) for n in (1, 140)]
 
 
 def _streams(mix, make, width, count, *sizes):

@@ -33,8 +33,14 @@ class Op:
     Any tensor but the first may be optional, and is then passed as None.
     """
 
-    def __init__(self, plain: Callable[..., object], cases: Callable[[], Iterable[Case]]) -> None:
-        self.name, self.plain, self.cases = plain.__name__, plain, cases
+    def __init__(
+        self,
+        plain: Callable[..., object],
+        cases: Callable[[], Iterable[Case]],
+        varies: bool = False,
+    ) -> None:
+        """`varies` says that a token's bits from the plain function depend on its batch."""
+        self.name, self.plain, self.cases, self.varies = plain.__name__, plain, cases, varies
 
         def run_plainly(ops: "Ops", *tensors: "Tensor", **settings: Any) -> "Tensor":
             are_given = [tensor is not None for tensor in tensors]
@@ -65,13 +71,21 @@ class Op:
         return self._kernels.dispatch(type(ops)) is not self._default
 
 
-def op(*, cases: Callable[[], Iterable[Case]]) -> Callable[[Callable[..., object]], Op]:
-    return partial(Op, cases=cases)
+def op(
+    *, cases: Callable[[], Iterable[Case]], varies: bool = False
+) -> Callable[[Callable[..., object]], Op]:
+    return partial(Op, cases=cases, varies=varies)
 
 
-def running_plainly(needed: Iterable[Op], ops: "Ops") -> list[str]:
+def running_plainly(needed: Iterable[Op], ops: "Ops", deterministic: bool = False) -> list[str]:
     """The names of those that have no kernel here. Refuses if the platform cannot run them."""
-    names = sorted({one.name for one in needed if not one.is_tuned(ops)})
+    plain = [one for one in needed if not one.is_tuned(ops)]
+    if deterministic and (varying := [one.name for one in plain if one.varies]):
+        raise ConfigError(
+            f"deterministic is set, but the op {varying[0]} has no kernel on this platform, and "
+            "PyTorch's results vary with the batch. Leave it out, or use a GPU."
+        )
+    names = sorted({one.name for one in plain})
     if names and not ops.has_torch_views:
         raise ConfigError(
             f"This model needs the op {names[0]}, for which this platform has no kernel. "

@@ -121,7 +121,7 @@ def delta_rule(
     _delta(out, x, conv, rates, gain, recent, states, plan, key_heads, eps, gate, None)
 
 
-@op(cases=cases.kimi_delta)
+@op(cases=cases.kimi_delta, varies=True)
 def kimi_delta(
     out: torch.Tensor,
     x: torch.Tensor,

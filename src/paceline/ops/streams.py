@@ -35,7 +35,7 @@ def _project_streams_cases() -> Iterator[Case]:
     yield project_streams_case(70, 3, 70, 67)
 
 
-@op(cases=_project_streams_cases)
+@op(cases=_project_streams_cases, varies=True)
 def project_streams(parts: torch.Tensor, x: torch.Tensor, matrix: torch.Tensor) -> None:
     """Fill float32 `parts` [T, streams, rows + 1], from `matrix` [rows, streams * width].
 

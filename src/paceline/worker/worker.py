@@ -19,7 +19,7 @@ from paceline.messages import AdapterSpec, EngineInfo, TokenMask
 from paceline.models.decoder import Decoder
 from paceline.models.loading.checkpoint import Checkpoint, open_checkpoint
 from paceline.models.towers.base import Tower
-from paceline.ops import Op, clamp, keep_columns, running_plainly
+from paceline.ops import Op, keep_columns, running_plainly
 from paceline.platforms.collectives import Ranks
 from paceline.platforms.fixed_shapes import FixedShapeOps
 from paceline.platforms.ops import Ops
@@ -101,12 +101,9 @@ class Worker(trainers.WorkerShapes):
         self._footprint = Footprint(args, found, dtype, ops)
         self._footprint.require_room()
         needed = found.network.find(Op) if found.network else []
-        self._plain_ops = running_plainly(needed + [keep_columns] * args.enable_lora, ops)
-        if args.deterministic and (varying := set(self._plain_ops) - {clamp.name}):
-            raise ConfigError(
-                f"deterministic is set, but the op {min(varying)} has no kernel on this platform, "
-                "and PyTorch's sums vary with the batch. Leave it out, or use a GPU."
-            )
+        self._plain_ops = running_plainly(
+            needed + [keep_columns] * args.enable_lora, ops, args.deterministic
+        )
         if self.ranks is not None:
             most_tokens = setup.limits.largest_step(setup.warm_up_sizes)
             network = found.network

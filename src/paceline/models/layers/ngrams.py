@@ -15,6 +15,7 @@ from paceline.models.layers.weights import Linear
 from paceline.models.loading.checkpoint import FLOATS
 from paceline.models.loading.formats import WeightFormat
 from paceline.models.loading.loader import Loader
+from paceline.models.loading.manifest import Expected, Form
 from paceline.models.loading.shard import Cut
 from paceline.ops import apply_gates, ngrams, recurrent, sparse, streams
 from paceline.platforms.tensors import StateSpec, Tensor
@@ -23,6 +24,8 @@ from paceline.process.host import HostMemory
 _CPU = torch.device("cpu")
 _WORD = 2**64
 _LARGEST_SIZE = 2**32  # of a head's part of the table
+# How the names begin of other ranks' shards, of what follows from the sizes, and of statistics.
+_UNREAD = "ngram_embedding.shard_", "ngram_heads_offsets", "hashstats_", "token_lookup"
 
 
 class NgramEmbedding(Layer):
@@ -139,7 +142,16 @@ class _Table(Weight):
             self._host_table(loader, rows.dtype)[first : first + len(rows)] = rows
         hashes = self._hashes(loader).view(np.int32)
         self._keep(ops, [ops.upload(hashes), ops.upload(scale.numpy())])
-        checkpoint.pass_over(f"{self._at.name}.")  # other ranks' shards, and training's statistics
+        checkpoint.pass_over(*(f"{self._at.name}.{start}" for start in _UNREAD))
+
+    def other_forms(self, loaded: Form) -> list[Form]:
+        """transformers joins the shards in memory."""
+        name = f"{self._at.name}.ngram_embedding"
+        shards = [one for tensor, one in loaded.items() if tensor.startswith(f"{name}.shard_")]
+        if not shards:
+            return []
+        rest = {tensor: one for tensor, one in loaded.items() if ".shard_" not in tensor}
+        return [rest | {f"{name}.weight": Expected((self._num_rows, self._dim), shards[0].types)}]
 
     def _read_rows(
         self, loader: Loader, name: str, is_fp8: bool

@@ -19,6 +19,7 @@ from paceline.models.layers.weights import (
     unsplit,
 )
 from paceline.models.loading.loader import Loader
+from paceline.models.loading.manifest import Expected, Form
 from paceline.models.loading.shard import Cut, as_slice
 from paceline.ops import Op, recurrent
 from paceline.platforms import tensors
@@ -250,6 +251,14 @@ class _Convolution(Weight):
         whole = torch.cat([taps, bias[None].float()])
         own = torch.cat([whole[:, as_slice(rows)] for rows in self._rows], dim=1)
         self._keep(loader.ops, loader.ops.pack_vector(own))
+
+    def other_forms(self, loaded: Form) -> list[Form]:
+        """Checkpoints keep the parts apart, and transformers joins them in memory."""
+        if len(self.sources) == 1:
+            return []
+        names = self.sources[1:] if f"{self.sources[0]}.weight" in loaded else self.sources[:1]
+        each = Expected((self._channels // len(names), 1, self._width))
+        return [{f"{name}.weight": each for name in names}]
 
 
 class _Vectors(Weight):

@@ -162,8 +162,10 @@ def _(
     pages, budget = _pages(cache, ratio), 0 if chosen is None else chosen.shape[1]
     most_entries = budget * run or (blocks.shape[1] * pages.entries if pages else 0)
     programs = len(out) * kv_heads * -(-shape.members // shape.member_tile)
+    # Several programs on a processor hide each other's look-ups. It holds 16 of their warps.
+    resident = launcher.chip.num_processors * 16 // settings["num_warps"]
     parts = min(
-        1 if launcher.chip.deterministic else max(launcher.chip.num_processors // programs, 1),
+        1 if launcher.chip.deterministic else max(resident // programs, 1),
         -(-(most_entries + window) // shape.tile),
         _MOST_PARTS,
     )
