@@ -23,7 +23,10 @@ from tests.support.tokenizers import write_tiny_tokenizer
 
 JOINED = {"data_parallel_size": 2, "enable_expert_parallel": True}
 PATIENT = {"distributed_timeout_seconds": 120}
-PLATFORMS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+PLATFORMS = [
+    pytest.param("cpu", marks=pytest.mark.slow),
+    pytest.param("cuda", marks=pytest.mark.gpu),
+]
 
 
 @pytest.fixture(scope="module")

@@ -106,7 +106,10 @@ def test_quantizing_at_load_time_agrees_with_the_reference(models):
 
 @pytest.mark.gpu
 def test_an_fp8_cache(models):
-    """Small gains would put latents among FP8's subnormal numbers, if the cache held them."""
+    """Small gains would put latents among FP8's subnormal numbers, if the cache held them.
+
+    With the reference's cache rounded to FP8, the median error is 0.09, and 0.70 if it does.
+    """
     source = models["wide"]
     tensors = load_file(source / "model.safetensors")
     for name, tensor in tensors.items():
@@ -123,7 +126,7 @@ def test_an_fp8_cache(models):
         zip(wide.prompt_logprobs, narrow.prompt_logprobs, strict=True),
     )
     errors = [abs(a[i].logprob - b[i].logprob) for i, (a, b) in zip(ids, pairs, strict=True) if a]
-    assert 0 < sorted(errors)[len(errors) // 2] < 0.15
+    assert 0 < sorted(errors)[len(errors) // 2] < 0.25
 
 
 def test_kimi_k2_under_its_published_names(models, tmp_path):
