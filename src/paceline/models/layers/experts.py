@@ -85,8 +85,8 @@ class Experts(MatrixWeight, Layer):
         ops, group, packed = step.ops, step.group, self.packed
         if self._spans_replicas:
             assert ops.replicas is not None and step.batch is not None
-            tokens, rest = (routed, step.batch.slots), (residual, shared, self._method)
-            return across_replicas(ops.replicas, group, *tokens, packed, self._spread, *rest)
+            args = routed, step.batch.slots, packed, self._spread, residual, shared
+            return across_replicas(ops.replicas, group, *args, method=self._method)
         if group is None:
             return ops.apply_experts(routed, packed, self.held, residual=residual, shared=shared)
         has_adapters = step.adapter_slots is not None

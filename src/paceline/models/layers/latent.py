@@ -121,7 +121,8 @@ class LatentAttention(Layer):
 
     def _layer(self) -> LatentLayer:
         optional = self.query_norm, self.rotary, self.query_scales
-        packed = [*self.up.packed, self.latent_norm.packed, *(x and x.packed for x in optional)]
+        packed = [*self.up.packed, self.latent_norm.packed]
+        packed += [None if weight is None else weight.packed for weight in optional]
         return LatentLayer(self.cache.spec, self._nope_dim, self._value_dim, *packed)
 
 
