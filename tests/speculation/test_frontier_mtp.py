@@ -119,7 +119,9 @@ class Checkpoint:
 def test_a_head_matches_its_family(tmp_path, family, platform, monkeypatch, caplog):
     model, spy = Checkpoint(tmp_path, family), Spy(monkeypatch, MtpHead, "logits")
     params = SamplingParams(temperature=2.0, seed=0, max_tokens=20, ignore_eos=True)
-    with start(tmp_path, MTP, platform=platform, **TIGHT) as llm:
+    with start(
+        tmp_path, MTP | {"index_share_for_mtp_iteration": True}, platform=platform, **TIGHT
+    ) as llm:
         spy.patch()
         *_, first = generate(llm, params, prompts()[2:])
         [second] = generate(llm, params, [[*prompts()[3], *first.outputs[0].token_ids, 11]])

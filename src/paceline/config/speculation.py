@@ -70,6 +70,7 @@ class _Keys:
     draft_tensor_parallel_size: int | None = read_with(_read_one_rank)
     draft_sample_method: Literal["greedy", "probabilistic"] | None = None
     rejection_sample_method: Literal["standard"] | None = None
+    index_share_for_mtp_iteration: bool | None = None  # no effect: each draft chooses for itself
 
 
 def read_speculative_config(name: str, value: Any) -> dict[str, Any] | None:

@@ -1,0 +1,51 @@
+"""Paths of the kernels for sparse attention and residual streams that the ops' own cases miss."""
+
+import math
+
+import pytest
+
+from paceline.conformance.model import check_results, run_case
+from paceline.ops import sparse, streams
+from paceline.ops.sparse_cases import attend_entries_case, choose_entries_case
+
+
+@pytest.fixture
+def gpu(rig):
+    if rig.name not in ("cuda", "interpreter"):
+        pytest.skip("it has no kernels for these")
+    return rig
+
+
+def check(rig, op, case):
+    check_results(rig, op, case, run_case(rig.ops, op, case))
+
+
+def test_a_step_with_too_many_scores_goes_in_rounds(gpu, monkeypatch):
+    monkeypatch.setattr("paceline.platforms.gpu.sparse._SCORES_BYTES", 7 * 4 * 3 * 256)
+    check(gpu, sparse.choose_entries, choose_entries_case([(70, 1), (30, 18)], 3, 22, 4, 5, True))
+
+
+def test_scores_of_nan_still_choose_distinct_entries(gpu):
+    case = choose_entries_case([(300, 1)], 3, 22, 1, 5, True)
+    case.tensors[3][::2] = math.nan
+    chosen = run_case(gpu.ops, sparse.choose_entries, case)[0][0].tolist()
+    assert chosen == sorted(set(chosen)) and 0 <= chosen[0] < chosen[-1] <= 300
+
+
+def test_the_tiles_of_a_prefill_for_streams(gpu):
+    width = 2048 if gpu.name == "cuda" else 96
+    check(gpu, streams.project_streams, streams.project_streams_case(130, 4, width, 260))
+    check(gpu, streams.gate_streams, streams.gate_streams_case(130, 4, width, 256, True))
+
+
+def test_published_sizes(gpu):
+    if gpu.name != "cuda":
+        pytest.skip("too slow in the interpreter")
+    step = [(20_000, 1), (2040, 20)]
+    check(gpu, sparse.choose_entries, choose_entries_case(step, 64, 128, 1, 2048, True))
+    check(gpu, sparse.choose_entries, choose_entries_case(step, 4, 128, 4, 512, False))
+    step = [(3000, 1), (2040, 20)]
+    qwen = attend_entries_case(step, 16, 256, 256, kv_heads=2, budget=512, run=4)
+    deepseek = attend_entries_case(step, 64, 512, 512, budget=512, ratio=4, window=128)
+    for case in (qwen, deepseek):
+        check(gpu, sparse.attend_entries, case)
