@@ -2,7 +2,7 @@
 
     paceline run examples/training/grpo.py                  # the engine in this process
 
-    paceline serve HuggingFaceTB/SmolLM2-135M-Instruct --dtype float32 \\
+    paceline serve HuggingFaceTB/SmolLM2-135M-Instruct \\
         --enable-dev-routes --weight-transfer-config '{"backend": "nccl"}'
     paceline run examples/training/grpo.py --server http://127.0.0.1:8000
 
@@ -14,7 +14,6 @@ import tempfile
 
 import torch
 from datasets import Dataset
-from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import GRPOConfig, GRPOTrainer
 
 TOPICS = ["the sea", "a cat", "winter", "bread", "trains", "the moon", "music", "rain"]
@@ -25,9 +24,6 @@ def short_words(completions, **_):
 
 
 def train(args, folder):
-    # Small steps are lost in bfloat16, and a colocated engine takes the checkpoint's type.
-    AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).save_pretrained(folder)
-    AutoTokenizer.from_pretrained(args.model).save_pretrained(folder)
     config = GRPOConfig(
         output_dir=folder,
         use_vllm=True,
@@ -50,7 +46,7 @@ def train(args, folder):
         report_to="none",
     )
     prompts = Dataset.from_dict({"prompt": [f"A line about {topic}:" for topic in TOPICS]})
-    trainer = GRPOTrainer(folder, short_words, config, prompts)
+    trainer = GRPOTrainer(args.model, short_words, config, prompts)
     trainer.train()
     for log in trainer.state.log_history[:-1]:
         gap = log["sampling/sampling_logp_difference/max"]

@@ -19,12 +19,13 @@ def largest_gap(model, prompt, sample, logprobs):
 
 
 with tempfile.TemporaryDirectory() as folder:
-    trainer = example["train"](example["parse"](), folder)
+    trainer = example["train"](args := example["parse"](), folder)
     trainer.vllm_generation.sync_weights()
     prompt = trainer.processing_class("A line about the sea:").input_ids
     _, [sample], [logprobs], *_ = trainer.vllm_generation.generate([prompt], None, 1)
     logs = trainer.state.log_history[:-1]
     gaps = [log["sampling/sampling_logp_difference/max"] for log in logs]
     gaps.append(largest_gap(trainer.model, prompt, sample, logprobs))
-    untrained = largest_gap(AutoModelForCausalLM.from_pretrained(folder), prompt, sample, logprobs)
+    original = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    untrained = largest_gap(original, prompt, sample, logprobs)
     print(json.dumps({"gaps": gaps, "untrained": untrained}))

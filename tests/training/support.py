@@ -13,6 +13,7 @@ from paceline.transfer import trainer
 from paceline.v1.sample.logits_processor import AdapterLogitsProcessor
 
 OPTIONS = {"skip_tokenizer_init": True, "max_model_len": 64, "num_gpu_blocks_override": 16}
+OPTIONS |= {"dtype": "bfloat16"}  # or else a trainer's options would change it
 PROMPT = {"prompt_token_ids": list(range(5, 40))}
 PARAMS = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=3)
 

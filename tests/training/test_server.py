@@ -36,7 +36,7 @@ def rollout_server(folder, model, *flags, timeout=60):
     transfer = json.dumps({"backend": "nccl", "timeout": timeout})
     flags += "--enable-dev-routes", "--weight-transfer-config", transfer, "--api-key=secret"
     flags += "--skip-tokenizer-init", "--num-gpu-blocks-override=256", "--platform=cpu"
-    flags += "--cpu-threads=1", "--engine-stall-timeout=5"
+    flags += "--cpu-threads=1", "--dtype=bfloat16", "--engine-stall-timeout=5"
     flags += "--logits-processors", f"{Brake.__module__}:Brake"
     with serving(folder, model, *flags, key="secret") as server:
         server.brake = folder / "brake"

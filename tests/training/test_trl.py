@@ -28,7 +28,7 @@ def test_colocated(smollm):
 
 @pytest.mark.slow
 def test_server_mode(smollm, tmp_path):
-    flags = "--dtype=float32", "--max-model-len=64", "--num-gpu-blocks-override=32"
+    flags = "--max-model-len=64", "--num-gpu-blocks-override=32"
     flags += "--weight-transfer-config", '{"backend": "nccl"}'
     with serving(tmp_path, smollm, *flags, env={"VLLM_SERVER_DEV_MODE": "1"}) as server:
         train(smollm, "--server", server.url, "--group-port", get_open_port())

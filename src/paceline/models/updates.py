@@ -12,8 +12,9 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
-from paceline.checks import did_you_mean, shown
-from paceline.exceptions import ValidationError, WeightsMissingError
+from paceline.checks import did_you_mean
+from paceline.config.parallel import Place
+from paceline.exceptions import ModelLoadError, ValidationError, WeightsMissingError
 from paceline.models.loading.checkpoint import Checkpoint
 from paceline.models.loading.manifest import Expected, Loadable, Manifest, TensorsAtHand
 from paceline.models.loading.weight_files import type_name
@@ -50,10 +51,10 @@ class _Target:
 
 class Updater:
     def __init__(
-        self, manifests: Sequence[Manifest], open_checkpoint: Callable[[], Checkpoint], judges: bool
+        self, manifests: Sequence[Manifest], open_checkpoint: Callable[[], Checkpoint], place: Place
     ) -> None:
-        """The first manifest is the model's own. A rank that `judges` refuses unknown names."""
-        self._manifests, self._open_checkpoint, self._judges = manifests, open_checkpoint, judges
+        """The first manifest is the model's own."""
+        self._manifests, self._open_checkpoint, self._place = manifests, open_checkpoint, place
         self._ties: dict[_Key, str] = {}  # by module
         self._targets: list[_Target] = []
         self._readers: dict[_Key, list[_Target]] = {}
@@ -90,9 +91,9 @@ class Updater:
     def check(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> None:
         """Raises ValidationError for a tensor that does not belong to the model."""
         keys = self._keys_of(name)
-        if not keys and self._judges and not self._is_of_no_use(name):
+        if not keys and not self._is_of_no_use(name):
             hint = did_you_mean(name, [key.name for key in self._expected])
-            raise ValidationError(f"The model has no tensor {shown(name)}.{hint}")
+            raise ValidationError(f"The model has no tensor {name[:200]!r}.{hint}")
         for wanted, types in map(self._expected.__getitem__, keys):
             if tuple(shape) != wanted or type_name(dtype) not in types:
                 kind = "floats" if "F32" in types else " or ".join(types)
@@ -189,10 +190,19 @@ class Updater:
         return known
 
     def _is_of_no_use(self, name: str) -> bool:
-        model = self._manifests[0]
+        """To this rank. Each stage's first rank reads a part of nearly all, so it alone judges."""
+        model, place = self._manifests[0], self._place
         name = model.naming.declared(name)
-        is_elsewhere = name.startswith(tuple(model.elsewhere))
-        return is_elsewhere or name in model.ignored or model.naming.is_unused(name)
+        if place.shard > 0 or name in model.ignored or model.naming.is_unused(name):
+            return True
+        if place.num_ranks > 1 and name.startswith(tuple(model.elsewhere)):
+            return True
+        try:
+            checkpoint = self._open_checkpoint()
+        except (WeightsMissingError, ModelLoadError):
+            return False
+        checkpoint.use_names(model.naming)
+        return checkpoint.shape_of(name) is not None  # loading left it unread too
 
     def _require_twins_equal(self, key: _Key, name: str, tensor: torch.Tensor) -> None:
         if _Key(key.network, key.name.rpartition(".")[0]) not in self._ties or tensor.ndim < 2:

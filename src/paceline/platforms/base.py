@@ -82,6 +82,7 @@ class Platform(ABC):
 
     name: str
     dtypes: tuple[str, ...] = ("bfloat16", "float16", "float32")
+    trainer_dtype: str | None = None  # what "auto" means for an engine that a trainer updates
     cache_dtypes: tuple[str, ...] = ("auto",)
     weight_kinds: tuple[str, ...] = ("int4", "int8", "fp8")  # of quantized weights
     block_sizes: tuple[int, ...]

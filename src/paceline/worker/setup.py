@@ -43,6 +43,10 @@ class Setup:
     ) -> str:
         """The weights' type, for a checkpoint of type `stored`."""
         dtype = self.platform.auto_dtype(stored) if args.dtype == "auto" else args.dtype
+        is_launched = args.distributed_executor_backend == "external_launcher"
+        has_trainer = is_launched or args.weight_transfer_config is not None
+        if args.dtype == "auto" and has_trainer and not args.cpu_bfloat16_dot:
+            dtype = self.platform.trainer_dtype or dtype
         is_narrowed = args.dtype == "auto" and dtype != stored
         if is_narrowed and pooling and pooling.is_encoder and "float16" in self.platform.dtypes:
             dtype = "float16"  # finer than bfloat16, and post-norm layers keep values in its range

@@ -150,7 +150,7 @@ class WeightKeeper:
                 f"{self._args.model} runs through transformers, where weights cannot be updated in "
                 "place. Use a built-in family, or replace its files during sleep."
             )
-        return Updater(self._manifests, self._open_checkpoint, judges=self._place.shard == 0)
+        return Updater(self._manifests, self._open_checkpoint, self._place)
 
     def _require_writable(self) -> None:
         if self._live_ops and self._is_asleep:

@@ -39,6 +39,7 @@ class CpuOps(CpuLatentOps, CpuMediaOps, CpuSamplingOps, Ops):
 
 class CpuPlatform(Platform):
     name = "cpu"
+    trainer_dtype = "float32"  # trainers here use it, and their small steps are lost in 16 bits
     block_sizes = (16, 32, 64, 128, 256)
     weight_kinds = KINDS
     has_cache_groups = True
