@@ -13,8 +13,8 @@ import secrets
 import shutil
 import tempfile
 from codecs import BOM_UTF8
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from typing import IO, Any, Literal
 
@@ -75,13 +75,41 @@ class BatchOutput:
         if "outdated" in self._fates:
             self._back_up_outdated()
         if any(fate != "keep" for fate in self._fates):
-            self._rewrite()
+            self._rewrite(self._lines_to("keep"))
         elif self._fates and not self._ends_with_newline():
             self._file.write(b"\n")
 
     def write(self, result: BatchResult) -> None:
         self._file.write(msgspec.json.encode(result) + b"\n")
         self._file.flush()
+
+    def put_in_order(self, keys: Iterable[str], places: Mapping[str, int]) -> None:
+        """Once it is complete. `keys` are the input's, and `places` has this run's results by id.
+
+        Kept results take the first places of their key, as those are the lines that were skipped.
+        """
+        if not self._is_regular:
+            return
+        first_places: dict[str, deque[int]] = {key: deque() for key in self.kept}
+        for place, key in enumerate(keys):
+            if key in first_places:
+                first_places[key].append(place)
+        offsets: dict[int, int] = {}  # by place
+        with open(self.path, "rb") as file:
+            for line in file:
+                if text := line.removeprefix(BOM_UTF8).strip():
+                    name = msgspec.json.decode(text, type=_StoredResult).id
+                    key = name.removeprefix(_ID_PREFIX).partition("_")[0]
+                    place = places[name] if name in places else first_places[key].popleft()
+                    offsets[place] = file.tell() - len(line)
+
+            def in_order() -> Iterator[bytes]:
+                for place in sorted(offsets):
+                    file.seek(offsets[place])
+                    yield file.readline().removeprefix(BOM_UTF8)
+
+            if list(offsets) != sorted(offsets):
+                self._rewrite(in_order())
 
     def close(self) -> None:
         self._file.close()
@@ -132,25 +160,26 @@ class BatchOutput:
             "Check that -i and -o are not swapped. Then name another file, or give --overwrite."
         )
 
-    def _copy(self, fate: _Fate, target: IO[bytes]) -> None:
+    def _lines_to(self, fate: _Fate) -> Iterator[bytes]:
+        return itertools.compress(self._lines(), (its == fate for its in self._fates))
+
+    def _copy(self, lines: Iterable[bytes], target: IO[bytes]) -> None:
         shutil.copymode(self.path, target.name)
-        for line, its_fate in zip(self._lines(), self._fates, strict=True):
-            if its_fate == fate:
-                target.write(line.rstrip() + b"\n")
+        target.writelines(line.rstrip() + b"\n" for line in lines)
         target.flush()
         os.fsync(target.fileno())
 
     def _back_up_outdated(self) -> None:
         names = (f"{os.path.realpath(self.path)}.{number}.bak" for number in itertools.count(1))
         with open(next(itertools.filterfalse(os.path.lexists, names)), "xb") as backup:
-            self._copy("outdated", backup)
+            self._copy(self._lines_to("outdated"), backup)
         logger.warning(
             "%d results in %s are for other requests, or from another model or settings. "
             "They are moved to %s.",
             *(self._fates.count("outdated"), self.path, backup.name),
         )
 
-    def _rewrite(self) -> None:
+    def _rewrite(self, lines: Iterable[bytes]) -> None:
         """Through a new file, so that a kill at any moment leaves every kept result."""
         path = os.path.realpath(self.path)
         with ExitStack() as undo:
@@ -159,7 +188,7 @@ class BatchOutput:
             )
             undo.callback(os.unlink, new.name)
             self._lock(new)
-            self._copy("keep", new)
+            self._copy(lines, new)
             os.replace(new.name, path)
             undo.pop_all()
         self._file.close()

@@ -60,7 +60,7 @@ _NOT_THE_MODEL = (
 class BatchOptions(ServiceArgs):
     input_file: str = option(MISSING, "Requests, one JSON object a line.", also=("-i",))
     output_file: str = option(
-        MISSING, "Results, written as each is ready. An earlier run's are resumed.", also=("-o",)
+        MISSING, "Results, in the input's order. An earlier run's are resumed.", also=("-o",)
     )
     overwrite: bool = option(False, "Discard whatever the output file holds, and start again.")
 
@@ -71,7 +71,8 @@ def run_batch(invocation: Invocation) -> None:
         requests = _open_requests(options, cleanup)
         pin_commits(engine_args)
         keys = _Keys(options, engine_args)
-        wanted = Counter(keys.of(line) for _, line in _numbered_lines(requests))
+        line_keys = [keys.of(line) for _, line in _numbered_lines(requests)]
+        wanted, places = Counter(line_keys), dict[str, int]()
         if not wanted:
             raise ConfigError(f"{options.input_file} holds no requests.")
         if options.overwrite and not keys.saw_request:
@@ -86,6 +87,7 @@ def run_batch(invocation: Invocation) -> None:
             logger.info("%s has %d of the %d results already.", output.path, num_kept, total)
         if num_kept == total:
             output.begin()
+            output.put_in_order(line_keys, places)
             return
         engine = cleanup.enter_context(AsyncLLM(_reseeded(engine_args, output.kept)))
         service = Service(engine, options)
@@ -101,10 +103,12 @@ def run_batch(invocation: Invocation) -> None:
                     output.write(result)
                     progress.add(result)
 
-                await batch.run_batch(service, _lines_to_run(requests, keys, output.kept), write)
+                lines = _lines_to_run(requests, keys, output.kept, places)
+                await batch.run_batch(service, lines, write)
             return progress.num_failed
 
         num_failed = uvloop.run(answer())
+        output.put_in_order(line_keys, places)
     summary = f"Wrote {total - num_kept} results to {output.path}; {num_failed} failed."
     if num_failed == total:
         raise PacelineError(f"No line succeeded. {summary}")
@@ -197,13 +201,17 @@ def _open_requests(options: BatchOptions, cleanup: ExitStack) -> IO[str]:
     return copy
 
 
-def _lines_to_run(file: IO[str], keys: _Keys, kept: Counter[str]) -> Iterator[batch.BatchLine]:
+def _lines_to_run(
+    file: IO[str], keys: _Keys, kept: Counter[str], places: dict[str, int]
+) -> Iterator[batch.BatchLine]:
+    """Notes in `places`, by each result's id, which of the requests it answers."""
     to_skip = kept.copy()
-    for number, line in _numbered_lines(file):
+    for place, (number, line) in enumerate(_numbered_lines(file)):
         if to_skip[key := keys.of(line)]:
             to_skip[key] -= 1
         else:
-            yield batch.BatchLine(number, line, result_id(key))
+            places[name := result_id(key)] = place
+            yield batch.BatchLine(number, line, name)
 
 
 def _numbered_lines(file: IO[str]) -> Iterator[tuple[int, bytes]]:

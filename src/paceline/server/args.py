@@ -1,5 +1,6 @@
 """The server's own options. The command line's flags are made from them."""
 
+import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -9,6 +10,7 @@ from paceline import checks
 from paceline.config import EngineArgs
 from paceline.exceptions import ConfigError
 from paceline.text.reply import TOOL_PARSERS
+from paceline.version import __version__
 
 
 def option(
@@ -38,6 +40,10 @@ class ServiceArgs:
     enable_prompt_tokens_details: bool = option(False, "Report cached prompt tokens in `usage`.")
     enable_force_include_usage: bool = option(False, "Put `usage` on every streamed chunk.")
     return_tokens_as_token_ids: bool = option(False, "Name tokens 'token_id:N' in logprobs.")
+    fingerprint_mode: Literal["full", "hash", "custom", "none"] = option(
+        "full", "A reply's system_fingerprint: the version and a hash of the options, or another."
+    )
+    fingerprint_value: str | None = option(None, "The fingerprint, if its mode is custom.")
     enable_log_requests: bool = option(False, "Log each request's id, settings and prompt.")
     max_log_len: int = option(1000, "Most characters of a prompt in that log. 0 leaves it out.")
     lora_modules: Sequence[str] = option(
@@ -49,6 +55,15 @@ class ServiceArgs:
             checks.integer("max_log_len", self.max_log_len, 0, 2**31 - 1)
             if self.tool_call_parser:
                 checks.choice("tool_call_parser", self.tool_call_parser, (*TOOL_PARSERS, "none"))
+        if (self.fingerprint_mode == "custom") != (self.fingerprint_value is not None):
+            raise ConfigError("--fingerprint-mode custom and --fingerprint-value go together.")
+
+    def fingerprint(self, engine: EngineArgs) -> str | None:
+        """Servers of one release with the same engine options have the same, whatever the seed."""
+        if self.fingerprint_mode in ("custom", "none"):
+            return self.fingerprint_value
+        digest = hashlib.sha256(ascii(vars(engine) | {"seed": None}).encode()).hexdigest()
+        return f"paceline-{__version__}-{digest[:8]}"
 
     def adapter_paths(self, engine: EngineArgs) -> dict[str, str]:
         """`lora_modules`, by name."""

@@ -36,12 +36,21 @@ class Generation:
         self.streams: list[OutputStream] = []  # one per prompt
         self.call_id = ""  # the reply's id, without a prefix such as "cmpl-"
         self.cached_tokens = 0
+        self.cached_block_size = 0  # 0 if prefixes are not cached
         self.completion_tokens = 0
         self._readers: list[asyncio.Task[None]] = []
 
     @property
     def prompt_tokens(self) -> int:
         return sum(len(stream.prompt_token_ids) for stream in self.streams)
+
+    @property
+    def newly_cached_tokens(self) -> int:
+        """Those in the prompts' whole blocks that the prefix cache did not have."""
+        if not (size := self.cached_block_size):
+            return 0
+        whole = sum(len(stream.prompt_token_ids) // size * size for stream in self.streams)
+        return max(whole - self.cached_tokens, 0)
 
     async def __aiter__(self) -> AsyncIterator[Piece]:
         offsets = {stream.request_id: i * self.n for i, stream in enumerate(self.streams)}

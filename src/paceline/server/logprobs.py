@@ -21,10 +21,11 @@ def floored(logprob: Logprob) -> float:
 
 
 def alternatives(position: Position, top: int | Sequence[int]) -> list[int]:
-    """The ids that were asked for at a position: the listed ones, or the k most likely."""
+    """The drawn token and then the listed ids, or else the drawn and the likeliest, k in all."""
+    drawn = next(iter(position))
     if not isinstance(top, int):
-        return list(top)
-    ranked = sorted(position, key=lambda token: position[token].rank or 0)
+        return list(dict.fromkeys([drawn, *top]))
+    ranked = sorted(position, key=lambda token: (token != drawn, position[token].rank or 0))
     return ranked if top == -1 else ranked[:top]
 
 
@@ -66,6 +67,10 @@ class TopLogprob(Struct):
 
 class TokenLogprob(TopLogprob):
     top_logprobs: list[TopLogprob]
+
+
+class ChatLogprobs(Struct):
+    content: Sequence[TokenLogprob]
 
 
 class TokenNames:

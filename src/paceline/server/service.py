@@ -51,6 +51,7 @@ class Service:
         self.args = args
         self.model_names = served_names(engine.args)
         self.model_name = self.model_names[0]
+        self.fingerprint = args.fingerprint(engine.args)
         self.adapters = ServedAdapters(engine, self.model_names)
         self.reply_format = self.choose_reply_format(None)
         backend = engine.args.structured_outputs.backend
@@ -256,6 +257,8 @@ class Call:
         service, engine = self.service, self.service.engine
         generation = self._generation = service.open(len(prompts), params)
         generation.call_id = self.id
+        if engine.args.enable_prefix_caching:
+            generation.cached_block_size = engine.info.block_size
         for prompt in prompts:
             if service.args.enable_log_requests:
                 shown = prompt.get("prompt") or prompt.get("prompt_token_ids")

@@ -1,6 +1,6 @@
 """Token counts in OpenAI's form."""
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from paceline.server.args import ServiceArgs
 from paceline.server.errors import ApiError
@@ -10,13 +10,20 @@ from paceline.server.generation import Generation, Piece
 
 class PromptTokensDetails(Struct):
     cached_tokens: int
+    created_cache_tokens: int
+    multimodal_tokens: None = None
 
 
-class Usage(Struct, omit_defaults=True):
+class CompletionTokensDetails(Struct):
+    reasoning_tokens: int
+
+
+class Usage(Struct):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
-    prompt_tokens_details: PromptTokensDetails | None = None
+    prompt_tokens_details: PromptTokensDetails | UnsetType = UNSET
+    completion_tokens_details: CompletionTokensDetails | None = None
 
 
 class UsageReport:
@@ -32,10 +39,15 @@ class UsageReport:
         self._details = args.enable_prompt_tokens_details
         self._generated: dict[int, int] = {}
 
-    def total(self, generation: Generation) -> Usage:
+    def total(self, generation: Generation, reasoning_tokens: int | None = None) -> Usage:
         prompt, completion = generation.prompt_tokens, generation.completion_tokens
-        details = PromptTokensDetails(generation.cached_tokens) if self._details else None
-        return Usage(prompt, completion, prompt + completion, details)
+        usage = Usage(prompt, completion, prompt + completion)
+        if self._details:
+            cached = generation.cached_tokens, generation.newly_cached_tokens
+            usage.prompt_tokens_details = PromptTokensDetails(*cached)
+        if reasoning_tokens is not None:
+            usage.completion_tokens_details = CompletionTokensDetails(reasoning_tokens)
+        return usage
 
     def for_opening(self, piece: Piece) -> Usage | None:
         prompt = len(piece.request.prompt_token_ids)

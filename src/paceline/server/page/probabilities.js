@@ -81,7 +81,7 @@ function place() {
 
 function tableOf(drawn) {
   const isDrawn = (other) => other.logprob === drawn.logprob && `${other.bytes}` === `${drawn.bytes}`;
-  const listed = drawn.top_logprobs.some(isDrawn) ? drawn.top_logprobs : [...drawn.top_logprobs, drawn];
+  const listed = (drawn.top_logprobs.length ? [...drawn.top_logprobs] : [drawn]).sort((a, b) => b.logprob - a.logprob);
   const rows = listed.map((token) => {
     const chance = Math.exp(token.logprob);
     const bar = element("div", { className: "bar" });

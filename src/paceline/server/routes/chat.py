@@ -1,7 +1,7 @@
 """OpenAI's chat completions."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 from msgspec import UNSET, Struct, UnsetType
@@ -12,14 +12,15 @@ from paceline.server.errors import ApiError
 from paceline.server.fields import Count, Effort, OpenAIRequest, given
 from paceline.server.generation import Piece, paced
 from paceline.server.logprobs import (
+    ChatLogprobs,
     PromptLogprobs,
-    TokenLogprob,
     TokenNames,
     flat,
     prompt_logprobs,
 )
 from paceline.server.route import Route
 from paceline.server.service import Call
+from paceline.server.shapes import NoTransfers
 from paceline.server.sse import DONE, Events, data_event, event_parts
 from paceline.server.tools import ChatTool, InputReader, custom_input, custom_names
 from paceline.server.transcript import Part, Step, Transcript
@@ -70,10 +71,6 @@ class ChatRequest(OpenAIRequest, kw_only=True):
         )
 
 
-class ChatLogprobs(Struct):
-    content: Sequence[TokenLogprob]
-
-
 class Function(Struct):
     name: str
     arguments: str
@@ -94,11 +91,14 @@ class CustomCall(Struct, tag="custom"):
     custom: Custom
 
 
-class ChatMessage(Struct, omit_defaults=True):
+class ChatMessage(Struct):
     role: str
     content: str | None
     reasoning: str | None
-    tool_calls: list[ToolCall | CustomCall] | None = None
+    tool_calls: list[ToolCall | CustomCall] | UnsetType = UNSET
+    refusal: None = None
+    audio: None = None
+    function_call: None = None
 
 
 class ChatChoice(Struct):
@@ -108,10 +108,11 @@ class ChatChoice(Struct):
     finish_reason: str | None
     stop_reason: int | str | None
     token_ids: Sequence[int] | None
-    weight_versions: list[WeightVersionSpan] | UnsetType = UNSET
+    weight_versions: list[WeightVersionSpan] | None
+    routed_experts: None = None
 
 
-class ChatCompletion(Struct, tag_field="object", tag="chat.completion", omit_defaults=True):
+class ChatCompletion(NoTransfers, tag_field="object", tag="chat.completion"):
     id: str
     created: int
     model: str
@@ -119,7 +120,9 @@ class ChatCompletion(Struct, tag_field="object", tag="chat.completion", omit_def
     usage: Usage
     prompt_token_ids: list[int] | None
     prompt_logprobs: PromptLogprobs | None
-    prompt_text: str | None = None
+    prompt_text: str | None
+    system_fingerprint: str | None
+    service_tier: None = None
 
 
 class FunctionDelta(Struct, omit_defaults=True):
@@ -144,14 +147,14 @@ class Delta(Struct, omit_defaults=True):
     tool_calls: list[CallDelta] | None = None
 
 
-class ChunkChoice(Struct, omit_defaults=True):
+class ChunkChoice(Struct):
     index: int
     delta: Delta
     logprobs: ChatLogprobs | None
     finish_reason: str | None
     stop_reason: int | str | None = None
     token_ids: Sequence[int] | None = None
-    weight_versions: list[WeightVersionSpan] | UnsetType = UNSET
+    weight_versions: list[WeightVersionSpan] | UnsetType | None = UNSET  # on the last
 
 
 class Chunk(Struct, tag_field="object", tag="chat.completion.chunk", omit_defaults=True):
@@ -160,8 +163,9 @@ class Chunk(Struct, tag_field="object", tag="chat.completion.chunk", omit_defaul
     model: str
     choices: list[ChunkChoice]
     usage: Usage | None = None
-    prompt_token_ids: list[int] | None = None
-    prompt_text: str | None = None
+    prompt_token_ids: list[int] | UnsetType | None = UNSET  # these two on a sample's first chunk
+    prompt_text: str | UnsetType | None = UNSET
+    system_fingerprint: str | None = None  # on the chunk with the usage, or else on a sample's last
 
 
 async def create_chat_completion(call: Call, request: ChatRequest) -> ChatCompletion | Events:
@@ -181,17 +185,22 @@ class _Reply:
         self._usage = usage
         self._custom_names = custom_names(request.tools)
         self._head = (f"chatcmpl-{call.id}", int(time.time()), call.model_name)
+        self._service = call.service
         self._names = TokenNames(call.service, request.return_tokens_as_token_ids)
 
     async def whole(self) -> ChatCompletion:
         pieces = await self._turn.generation.whole()
-        choices = await paced(map(self._whole_choice, pieces))
+        transcripts = [self._turn.new_transcript() for _ in pieces]
+        choices = await paced(map(self._whole_choice, pieces, transcripts))
         prompt = pieces[0].request
-        prompt_ids = prompt.prompt_token_ids if self._request.return_token_ids else None
-        usage = self._usage.total(self._turn.generation)
-        text = prompt.prompt if self._request.return_prompt_text else None
         return ChatCompletion(
-            *self._head, choices, usage, prompt_ids, prompt_logprobs(prompt), text
+            *self._head,
+            choices,
+            self._total(transcripts),
+            prompt.prompt_token_ids if self._request.return_token_ids else None,
+            prompt_logprobs(prompt),
+            prompt.prompt if self._request.return_prompt_text else None,
+            self._service.fingerprint,
         )
 
     async def events(self) -> Events:
@@ -212,27 +221,36 @@ class _Reply:
             transcript = transcripts[piece.index]
             delta = _delta(transcript.add(piece.output), self._custom_names, inputs)
             choice = ChunkChoice(piece.index, delta, *self._details(piece, transcript))
-            choice.weight_versions = self._versions(piece)
-            for part in event_parts(Chunk(*head, [choice], usage.for_chunk(piece))):
+            chunk = Chunk(*head, [choice], usage.for_chunk(piece))
+            if choice.finish_reason is not None:
+                choice.weight_versions = self._versions(piece)
+                chunk.system_fingerprint = None if usage.ends_stream else self._service.fingerprint
+            for part in event_parts(chunk):
                 yield part
         if usage.ends_stream:
-            yield data_event(Chunk(*head, [], usage.total(self._turn.generation)))
+            total, fingerprint = self._total(transcripts.values()), self._service.fingerprint
+            yield data_event(Chunk(*head, [], total, system_fingerprint=fingerprint))
         yield DONE
 
-    def _whole_choice(self, piece: Piece) -> ChatChoice:
-        transcript = self._turn.new_transcript()
+    def _total(self, transcripts: Iterable[Transcript]) -> Usage:
+        markers, reasoned = self._turn.reply_format.reasoning, None
+        if markers is not None:
+            tokenizer = self._service.tokenizer("messages")
+            reasoned = sum(t.count_reasoning_tokens(tokenizer, markers.end) for t in transcripts)
+        return self._usage.total(self._turn.generation, reasoned)
+
+    def _whole_choice(self, piece: Piece, transcript: Transcript) -> ChatChoice:
         transcript.add(piece.output)
         content = transcript.text("content")
         if echoed := self._request.echoed_text():
             content = echoed + (content or "")
         calls = [self._whole_call(part, part.call) for part in transcript.parts if part.call]
-        message = ChatMessage(_ROLE, content, transcript.text("reasoning"), calls or None)
+        message = ChatMessage(_ROLE, content, transcript.text("reasoning"), calls or UNSET)
         details = self._details(piece, transcript)
         return ChatChoice(piece.index, message, *details, self._versions(piece))
 
-    def _versions(self, piece: Piece) -> list[WeightVersionSpan] | UnsetType:
-        spans = piece.output.weight_versions
-        return spans if self._request.return_weight_versions and spans is not None else UNSET
+    def _versions(self, piece: Piece) -> list[WeightVersionSpan] | None:
+        return piece.output.weight_versions if self._request.return_weight_versions else None
 
     def _whole_call(self, part: Part, call: CallStart) -> ToolCall | CustomCall:
         if call.name in self._custom_names:

@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Sequence
 from typing import Any
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from paceline.logprobs import FlatLogprobs
 from paceline.outputs import WeightVersionSpan
@@ -17,6 +17,7 @@ from paceline.server.generation import Generation, Piece, paced
 from paceline.server.logprobs import PromptLogprobs, TokenNames, flat, floored, prompt_logprobs
 from paceline.server.route import Route
 from paceline.server.service import Call
+from paceline.server.shapes import NoTransfers
 from paceline.server.sse import DONE, Events, data_event, event_parts
 from paceline.server.usage import Usage, UsageReport
 
@@ -46,7 +47,7 @@ class CompletionLogprobs(Struct):
     text_offset: Sequence[int]
 
 
-class CompletionChoice(Struct, omit_defaults=True):
+class CompletionChoice(Struct):
     index: int
     text: str
     logprobs: CompletionLogprobs | None
@@ -54,16 +55,28 @@ class CompletionChoice(Struct, omit_defaults=True):
     stop_reason: int | str | None
     token_ids: Sequence[int] | None = None
     prompt_token_ids: list[int] | None = None
-    prompt_logprobs: PromptLogprobs | None = None
     weight_versions: list[WeightVersionSpan] | None = None
+    prompt_logprobs: PromptLogprobs | UnsetType | None = UNSET  # these two in a whole reply
+    routed_experts: UnsetType | None = UNSET
 
 
-class Completion(Struct, tag_field="object", tag="text_completion"):
+class Completion(NoTransfers, tag_field="object", tag="text_completion"):
+    id: str
+    created: int
+    model: str
+    choices: list[CompletionChoice]
+    usage: Usage
+    system_fingerprint: str | None
+    service_tier: None = None
+
+
+class CompletionChunk(Struct, tag_field="object", tag="text_completion", omit_defaults=True):
     id: str
     created: int
     model: str
     choices: list[CompletionChoice]
     usage: Usage | None
+    system_fingerprint: str | None = None  # on the chunk with the usage, or else on a sample's last
 
 
 async def create_completion(call: Call, request: CompletionRequest) -> Completion | Events:
@@ -82,19 +95,26 @@ async def create_completion(call: Call, request: CompletionRequest) -> Completio
     head = (f"cmpl-{call.id}", int(time.time()), call.model_name)
     choices = _Choices(call, request)
     if request.stream:
-        return _events(generation, head, choices, usage)
+        return _events(generation, head, choices, usage, call.service.fingerprint)
     made = await paced(map(choices.of, await generation.whole()))
-    return Completion(*head, made, usage.total(generation))
+    return Completion(*head, made, usage.total(generation), call.service.fingerprint)
 
 
 async def _events(
-    generation: Generation, head: tuple[str, int, str], choices: "_Choices", usage: UsageReport
+    generation: Generation,
+    head: tuple[str, int, str],
+    choices: "_Choices",
+    usage: UsageReport,
+    fingerprint: str | None,
 ) -> Events:
     async for piece in generation:
-        for part in event_parts(Completion(*head, [choices.of(piece)], usage.for_chunk(piece))):
+        chunk = CompletionChunk(*head, [choices.of(piece)], usage.for_chunk(piece))
+        if piece.output.finished() and not usage.ends_stream:
+            chunk.system_fingerprint = fingerprint
+        for part in event_parts(chunk):
             yield part
     if usage.ends_stream:
-        yield data_event(Completion(*head, [], usage.total(generation)))
+        yield data_event(CompletionChunk(*head, [], usage.total(generation), fingerprint))
     yield DONE
 
 
@@ -103,6 +123,8 @@ class _Choices:
         self._service = call.service
         self._request = request
         self._names = TokenNames(call.service, request.return_tokens_as_token_ids)
+        # With `return_token_ids`, the prompt comes back only as ids.
+        self._echoes = request.echo and not request.return_token_ids
         self._text_offsets: dict[int, int] = {}  # by sequence
 
     def of(self, piece: Piece) -> CompletionChoice:
@@ -117,12 +139,14 @@ class _Choices:
         if request.return_weight_versions:
             choice.weight_versions = output.weight_versions
         if piece.is_first:
-            if request.echo:
+            if self._echoes:
                 choice.text = self._prompt_text(piece) + output.text
             if request.return_token_ids:
                 choice.prompt_token_ids = piece.request.prompt_token_ids
-            if request.prompt_logprobs is not None:
-                choice.prompt_logprobs = prompt_logprobs(piece.request)
+        if not request.stream:
+            is_asked = request.prompt_logprobs is not None or request.logprobs is not None
+            choice.prompt_logprobs = prompt_logprobs(piece.request) if is_asked else None
+            choice.routed_experts = None
         return choice
 
     def _prompt_text(self, piece: Piece) -> str:
@@ -137,9 +161,7 @@ class _Choices:
         """Four lists with an item for each token: the echoed prompt's, then the output's."""
         prompt, output, name = piece.request, piece.output, self._names.name
         # A request that was aborted before its first token has no prompt logprobs.
-        num_echoed = (
-            len(prompt.prompt_logprobs or ()) if piece.is_first and self._request.echo else 0
-        )
+        num_echoed = len(prompt.prompt_logprobs or ()) if piece.is_first and self._echoes else 0
         indices = range(num_echoed + len(output.token_ids))
 
         def locate(index: int) -> tuple[int, FlatLogprobs, int]:

@@ -9,6 +9,7 @@ from paceline.server.generation import Generation
 from paceline.server.route import Route
 from paceline.server.routes.messages_format import (
     AssistantMessage,
+    ContextCount,
     CountTokensRequest,
     MessagesRequest,
     MessageUsage,
@@ -50,7 +51,8 @@ async def create_message(call: Call, request: MessagesRequest) -> AssistantMessa
 
 async def count_tokens(call: Call, request: CountTokensRequest) -> TokenCount:
     prompt = await render_turn(call, request.turn())
-    return TokenCount(len(prompt["prompt_token_ids"]))
+    count = len(prompt["prompt_token_ids"])
+    return TokenCount(count, ContextCount(count))
 
 
 async def _events(call: Call, generation: Generation, transcript: Transcript) -> Events:
@@ -98,9 +100,11 @@ def _message(
 
 
 def _usage(call: Call, generation: Generation) -> MessageUsage:
-    cached = generation.cached_tokens if call.service.args.enable_prompt_tokens_details else None
-    fresh = generation.prompt_tokens - (cached or 0)
-    return MessageUsage(fresh, generation.completion_tokens, cached)
+    if not call.service.args.enable_prompt_tokens_details:
+        return MessageUsage(generation.prompt_tokens, generation.completion_tokens)
+    read, written = generation.cached_tokens, generation.newly_cached_tokens
+    rest = generation.prompt_tokens - read - written
+    return MessageUsage(rest, generation.completion_tokens, read, written)
 
 
 def _ending(output: CompletionOutput, transcript: Transcript) -> dict[str, str | None]:

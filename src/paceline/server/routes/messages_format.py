@@ -118,11 +118,12 @@ class MessagesRequest(CountTokensRequest, kw_only=True):
 
 
 class MessageUsage(Struct, omit_defaults=True):
-    """As at Anthropic, `input_tokens` leaves out those counted as read from the cache."""
+    """As at Anthropic, `input_tokens` leaves out those counted as read from or added to the cache."""
 
     input_tokens: int
     output_tokens: int
     cache_read_input_tokens: int | None = None
+    cache_creation_input_tokens: int | None = None
 
 
 OutputBlock = TextBlock | ThinkingBlock | ToolUseBlock
@@ -138,5 +139,10 @@ class AssistantMessage(Struct, tag="message"):
     stop_sequence: str | None = None
 
 
+class ContextCount(Struct):
+    original_input_tokens: int
+
+
 class TokenCount(Struct):
     input_tokens: int
+    context_management: ContextCount

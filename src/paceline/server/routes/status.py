@@ -18,12 +18,27 @@ _READINESS_PATHS = ("/health", "/ready", "/ping")
 MONITORING_PATHS = (*_READINESS_PATHS, LIVENESS_PATH, "/metrics")
 
 
+class ModelPermission(Struct, tag_field="object", tag="model_permission"):
+    id: str
+    created: int
+    allow_create_engine: bool = False
+    allow_fine_tuning: bool = False
+    allow_logprobs: bool = True
+    allow_sampling: bool = True
+    allow_search_indices: bool = False
+    allow_view: bool = True
+    group: None = None
+    is_blocking: bool = False
+    organization: str = "*"
+
+
 class ModelCard(Struct, tag_field="object", tag="model"):
     id: str
     created: int
     root: str
     max_model_len: int | None  # None if the model's files cannot be read
-    parent: str | None = None
+    parent: str | None
+    permission: list[ModelPermission]
     owned_by: str = "paceline"
     state: State | UnsetType = UNSET  # only where models come and go
 
@@ -60,7 +75,9 @@ async def describe_model(call: Call) -> ModelCard:
 def _cards(models: ServedModels, model: ServedModel) -> list[ModelCard]:
     def card(name: str, root: str, parent: str | None) -> ModelCard:
         state = model.state if models.swaps else UNSET
-        return ModelCard(name, models.start_time, root, model.max_model_len, parent, state=state)
+        created = models.start_time
+        permission = [ModelPermission(f"modelperm-{name}", created)]
+        return ModelCard(name, created, root, model.max_model_len, parent, permission, state=state)
 
     own = [card(name, model.engine_args.model, None) for name in model.names]
     return own + [card(name, path, model.name) for name, path in model.adapter_paths.items()]

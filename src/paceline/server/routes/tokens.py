@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from msgspec import Struct, field
+from msgspec import UNSET, Struct, UnsetType, field
 
 from paceline.inputs import TokensPrompt
 from paceline.outputs import WeightVersionSpan
@@ -13,9 +13,18 @@ from paceline.server.encoding import LazyList
 from paceline.server.errors import ApiError
 from paceline.server.fields import Effort, RequestId, Sampling, StreamOptions, TokenId, given
 from paceline.server.generation import Generation, Piece, paced
-from paceline.server.logprobs import PromptLogprobs, alternatives, flat, floored, prompt_logprobs
+from paceline.server.logprobs import (
+    ChatLogprobs,
+    PromptLogprobs,
+    TokenNames,
+    alternatives,
+    flat,
+    floored,
+    prompt_logprobs,
+)
 from paceline.server.route import Route
 from paceline.server.service import Call
+from paceline.server.shapes import NoTransfers
 from paceline.server.sse import DONE, Events, data_event, event_parts
 from paceline.server.tools import ChatTool
 from paceline.server.turn import Messages, Turn, render_turn
@@ -60,17 +69,20 @@ class GenerateLogprobs(Struct):
     content: Sequence[SampledToken]
 
 
-class GenerateChoice(Struct, omit_defaults=True):
+class GenerateChoice(Struct):
     index: int
     token_ids: Sequence[int]
     finish_reason: str | None
     stop_reason: int | str | None
-    logprobs: GenerateLogprobs | None
-    text: str | None = None
-    weight_versions: list[WeightVersionSpan] | None = None
+    # GenerateLogprobs, or in the mode "text" ChatLogprobs. A schema cannot tell the two apart.
+    logprobs: Any
+    text: str | UnsetType
+    weight_versions: list[WeightVersionSpan] | None
+    routed_experts: None = None
+    sampling_mask: None = None
 
 
-class GenerateResponse(Struct, omit_defaults=True):
+class GenerateResponse(NoTransfers):
     request_id: str
     model: str
     created: int
@@ -79,6 +91,8 @@ class GenerateResponse(Struct, omit_defaults=True):
     usage: Usage | None
     prompt_logprobs: PromptLogprobs | None
     prompt_token_ids: list[int] | None = None
+    mm_placeholders: None = None
+    mm_hashes: None = None
 
 
 async def generate(call: Call, request: GenerateRequest) -> GenerateResponse | Events:
@@ -93,10 +107,11 @@ async def generate(call: Call, request: GenerateRequest) -> GenerateResponse | E
     prompt = TokensPrompt(prompt_token_ids=request.token_ids)
     generation = await call.generate(request, [prompt], sampling)
     head = (call.id, call.model_name, int(time.time()), request.output_mode)
+    names = TokenNames(call.service)
     if request.stream:
-        return _events(generation, head, request, usage)
+        return _events(generation, head, request, usage, names)
     pieces = await generation.whole()
-    choices = await paced(_choice(piece, request) for piece in pieces)
+    choices = await paced(_choice(piece, request, names) for piece in pieces)
     return GenerateResponse(*head, choices, usage.total(generation), *_prompt(pieces[0], request))
 
 
@@ -105,10 +120,11 @@ async def _events(
     head: tuple[str, str, int, str],
     request: GenerateRequest,
     usage: UsageReport,
+    names: TokenNames,
 ) -> Events:
     async for piece in generation:
         prompt = _prompt(piece, request) if piece.is_first else (None, None)
-        choices = [_choice(piece, request)]
+        choices = [_choice(piece, request, names)]
         for part in event_parts(GenerateResponse(*head, choices, usage.for_chunk(piece), *prompt)):
             yield part
     if usage.ends_stream:
@@ -123,7 +139,7 @@ def _prompt(
     return prompt_logprobs(piece.request), token_ids
 
 
-def _choice(piece: Piece, request: GenerateRequest) -> GenerateChoice:
+def _choice(piece: Piece, request: GenerateRequest, names: TokenNames) -> GenerateChoice:
     output, params = piece.output, request.sampling_params
     top = params.logprob_token_ids or params.logprobs
 
@@ -131,13 +147,17 @@ def _choice(piece: Piece, request: GenerateRequest) -> GenerateChoice:
         token, position = output.token_ids[index], flat(output.logprobs)[index]
         others = [
             RankedToken(other, floored(position[other]), position[other].rank)
-            for other in alternatives(position, top or 0)
+            for other in alternatives(position, params.logprob_token_ids or -1)
         ]
         return SampledToken(token, floored(position[token]), position[token].rank, others)
 
-    indices = range(len(output.token_ids))
-    logprobs = None if top is None else GenerateLogprobs(LazyList(indices, sampled))
-    text = output.text if request.output_mode == "text" else None
+    has_text = request.output_mode == "text"
+    logprobs: GenerateLogprobs | ChatLogprobs | None = None
+    if top is not None and has_text:
+        logprobs = ChatLogprobs(names.content(flat(output.logprobs), top))
+    elif top is not None:
+        logprobs = GenerateLogprobs(LazyList(range(len(output.token_ids)), sampled))
+    text = output.text if has_text else UNSET
     versions = output.weight_versions if request.return_weight_versions else None
     ending = output.finish_reason, output.stop_reason
     return GenerateChoice(piece.index, output.token_ids, *ending, logprobs, text, versions)
