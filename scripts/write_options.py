@@ -13,12 +13,12 @@ from paceline.cli.bench.offline import LatencyOptions, ThroughputOptions
 from paceline.cli.bench.serve import ServeOptions
 from paceline.cli.chat import ChatOptions, CompleteOptions
 from paceline.cli.doctor import DoctorOptions
-from paceline.cli.flag_values import argparse_settings, plain_type
 from paceline.cli.generate import GenerateOptions
 from paceline.cli.run_batch import BatchOptions
 from paceline.cli.transcribe import TranscribeOptions
 from paceline.compat.options import SHORT_FLAGS
 from paceline.config import EngineArgs
+from paceline.config.flag_values import argparse_settings, plain_type
 from paceline.server.args import ServerArgs, ServiceArgs
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "options.md"

@@ -9,9 +9,12 @@ from paceline.config.args import EngineArgs as EngineArgs
 from paceline.inputs import PromptType as PromptType
 from paceline.inputs import TextPrompt as TextPrompt
 from paceline.inputs import TokensPrompt as TokensPrompt
+from paceline.outputs import ClassificationOutput as ClassificationOutput
+from paceline.outputs import ClassificationRequestOutput as ClassificationRequestOutput
 from paceline.outputs import CompletionOutput as CompletionOutput
 from paceline.outputs import EmbeddingOutput as EmbeddingOutput
 from paceline.outputs import EmbeddingRequestOutput as EmbeddingRequestOutput
+from paceline.outputs import PoolingOutput as PoolingOutput
 from paceline.outputs import PoolingRequestOutput as PoolingRequestOutput
 from paceline.outputs import RequestOutput as RequestOutput
 from paceline.outputs import ScoringOutput as ScoringOutput

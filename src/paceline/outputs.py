@@ -1,16 +1,22 @@
 """What a request gives back."""
 
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from paceline.logprobs import Logprob, PromptLogprobs, SampleLogprobs
 from paceline.lora.request import LoRARequest
 
+if TYPE_CHECKING:
+    import torch
+
 __all__ = [
+    "ClassificationOutput",
+    "ClassificationRequestOutput",
     "CompletionOutput",
     "EmbeddingOutput",
     "EmbeddingRequestOutput",
     "Logprob",
+    "PoolingOutput",
     "PoolingRequestOutput",
     "RequestMetrics",
     "RequestOutput",
@@ -92,6 +98,20 @@ class ScoringOutput:
     score: float
 
 
+@dataclass(slots=True)
+class ClassificationOutput:
+    probs: list[float]  # one for each label
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.probs)
+
+
+@dataclass(slots=True)
+class PoolingOutput:
+    data: "torch.Tensor"  # an embedding, or the labels' probabilities
+
+
 @dataclass
 class PoolingRequestOutput(Generic[_Output]):
     request_id: str
@@ -106,4 +126,8 @@ class EmbeddingRequestOutput(PoolingRequestOutput[EmbeddingOutput]):
 
 
 class ScoringRequestOutput(PoolingRequestOutput[ScoringOutput]):
+    pass
+
+
+class ClassificationRequestOutput(PoolingRequestOutput[ClassificationOutput]):
     pass

@@ -185,6 +185,25 @@ class SamplingParams:
             checks.choice("truncation_side", self.truncation_side, get_args(Side))
 
 
+@dataclass(slots=True)
+class BeamSearchParams:
+    beam_width: int
+    max_tokens: int
+    ignore_eos: bool = False
+    temperature: float = 0.0  # it changes the scores only if logprobs_mode is processed_logprobs
+    length_penalty: float = 1.0  # a beam's score is its logprob over its length to this power
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+
+    def __post_init__(self) -> None:
+        self.beam_width = checks.integer("beam_width", self.beam_width, 1, MAX_N)
+        self.max_tokens = checks.integer("max_tokens", self.max_tokens, 1)
+        self.temperature = checks.number("temperature", self.temperature, 0, 2)
+        self.length_penalty = checks.number("length_penalty", self.length_penalty, -10, 10)
+        for name in "ignore_eos", "include_stop_str_in_output", "skip_special_tokens":
+            checks.flag(name, getattr(self, name))
+
+
 def _logprob_count(name: str, value: Any) -> int | None:
     if value is None:
         return None

@@ -160,3 +160,8 @@ def test_bench_throughput(smollm, tmp_path):
     figures = bench("throughput", smollm, tmp_path, flags)
     assert (figures["total_output_tokens"], figures["total_num_tokens"]) == (40, 90)
     assert figures["tokens_per_second"] == 90 / figures["elapsed_time"]
+
+
+def test_vllms_module_runs_the_server():
+    done = run("run", "-m", "vllm.entrypoints.openai.api_server", "--model", "./none", "--port=0")
+    assert done.returncode == 1 and "paceline serve: error" in done.stderr

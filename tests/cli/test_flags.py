@@ -1,13 +1,21 @@
 """How command lines, config files and variables become options."""
 
+import ast
 import logging
 import os
+import re
+from dataclasses import fields
+from pathlib import Path
 
 import pytest
 
+import paceline
+from paceline import EngineArgs
 from paceline.cli import Invocation
 from paceline.cli.flags import parse_with_engine, parse_with_models
 from paceline.cli.generate import GenerateOptions
+from paceline.compat.options import HARMLESS, LACKING, SERVER_LACKING
+from paceline.compat.scripts import FlexibleArgumentParser
 from paceline.exceptions import ConfigError
 from paceline.server.args import PER_MODEL, ServerArgs
 
@@ -111,7 +119,7 @@ def test_harmless_vllm_flags_get_a_note(line, noted, caplog):
     [
         ("m --nnodes 2", "nnodes=2 is not supported"),
         ("m --tool-call-parser hermez", "hermes"),
-        ("m --tool-parser-plugin p.py", "tool_parser_plugin"),
+        ("m --tool-server demo", "tool_server"),
         ("m --structured-outputs-config.backend none", "guidance"),
         ("m -sc.method ngrem", "ngram"),
         ("m --middleware a.b", "middleware"),
@@ -254,3 +262,58 @@ def test_wrong_models_are_refused(words, complaint, capsys):
     with pytest.raises(SystemExit):
         models_of(*words)
     assert complaint in capsys.readouterr().err
+
+
+REFUSED = {
+    name
+    for group in (*LACKING, *SERVER_LACKING)
+    for name, values in group.options.items()
+    if values is not HARMLESS
+} - {option.name for option in fields(ServerArgs)}
+
+
+def test_a_misspelling_is_not_led_to_a_refused_flag():
+    for name in REFUSED:
+        with pytest.raises(ConfigError, match="no option") as error:
+            read("m", f"--{name}x=1")
+        assert not REFUSED & set(re.findall(r"mean '(\w+)'", str(error.value)))
+
+
+def test_no_message_names_a_refused_flag():
+    named = set()
+    for path in Path(paceline.__file__).parent.rglob("*.py"):
+        if re.search(r'".*--[a-z]', text := path.read_text()):
+            texts = (n.value for n in ast.walk(ast.parse(text)) if isinstance(n, ast.Constant))
+            flags = re.findall(r"--([a-z][a-z0-9-]+)", " ".join(map(str, texts)))
+            named |= {flag.replace("-", "_") for flag in flags}
+    assert "api_key" in named and not named & REFUSED
+
+
+def test_choices_of_kernels_and_loaders_get_a_note(caplog):
+    caplog.set_level(logging.INFO, "paceline")
+    flags = "--moe-backend triton --load-format fastsafetensors --attention-backend flashinfer_mla"
+    flags += " --no-enable-flashinfer-autotune -ac.use_trtllm_attention=1 -sc.moe_backend=triton"
+    assert read("m", *flags.split())[1] == EngineArgs("m")
+    for name in "moe_backend='triton'", "load_format", "attention_backend", "config.moe_backend":
+        assert name in caplog.text
+    assert read("m", "--tokens-only")[1].skip_tokenizer_init
+
+
+def test_a_scripts_own_parser():
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
+    parser.add_argument("--my_flag")
+    parser.set_defaults(model="m")
+    assert EngineArgs.from_cli_args(parser.parse_args([])) == EngineArgs("m")
+    line = "--max_model_len 8K -tp 2 --hf-overrides.a.b 1 --my_flag a_b --no-enable-prefix-caching"
+    args = parser.parse_args([*line.split(), "--async-scheduling", "--served-model-name", "a", "b"])
+    assert args.my_flag == "a_b"
+    assert EngineArgs.from_cli_args(args) == EngineArgs(
+        "m",
+        max_model_len=8192,
+        tensor_parallel_size=2,
+        hf_overrides={"a": {"b": 1}},
+        enable_prefix_caching=False,
+        served_model_name=["a", "b"],
+    )
+    with pytest.raises(ConfigError, match="cpu_offload_gb=4 is not supported"):
+        EngineArgs.from_cli_args(parser.parse_args(["--cpu-offload-gb", "4"]))

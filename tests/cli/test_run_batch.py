@@ -77,7 +77,7 @@ def test_a_resumed_run_redoes_only_what_is_cut_or_changed(job):
 
     assert job.run("--max-num-seqs=3") == 0
     after = job.lines()
-    assert after.keys() == before.keys()
+    assert list(before) == [*"abcd", "adapted"] and list(after) == [*"dcba", "adapted"]
     assert {name for name in after if after[name] == before[name]} == {"a", "b"}
     assert len({text_of(after[name]) for name in "abd"}) == 3  # no draw is repeated
     assert (job.folder / "out.jsonl.1.bak").read_text() == before["adapted"] + before["c"]

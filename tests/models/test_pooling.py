@@ -33,11 +33,12 @@ POOLS = {
 }
 
 
-def write_encoder(folder, family, kind="AutoModel"):
+def write_encoder(folder, family, kind="AutoModel", **fields):
     import transformers
 
     sizes = {"vocab_size": 1003, "hidden_size": 128, "intermediate_size": 200, "num_labels": 1}
     sizes |= {"num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 146}
+    sizes |= fields
     config = transformers.AutoConfig.for_model(family, **sizes, pad_token_id=4 * (family != "bert"))
     torch.manual_seed(0)
     model = getattr(transformers, kind).from_config(config)
@@ -232,3 +233,28 @@ def test_refusals_at_start(tmp_path, mode, last, options, message):
     model = write_modules(write_encoder(tmp_path, "bert"), mode, last)
     with pytest.raises((ConfigError, ModelLoadError), match=message):
         LLM(model, platform="cpu", **options)
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "activation"),
+    [
+        ("bert", {"num_labels": 3}, lambda x: x.softmax(-1)),
+        ("bert", {"num_labels": 2, "problem_type": "multi_label_classification"}, torch.sigmoid),
+        ("qwen2", {"num_labels": 3, "num_key_value_heads": 2}, lambda x: x.softmax(-1)),
+        ("qwen3", {"num_key_value_heads": 2, "head_dim": 32}, torch.sigmoid),
+    ],
+)
+def test_classifiers(tmp_path, family, fields, activation):
+    kind, prompts = "AutoModelForSequenceClassification", [[5, 6, 7], list(range(10, 40))]
+    model = write_encoder(tmp_path, family, kind, **fields)
+    logits = torch.cat([network(model, kind)(torch.tensor([ids])).logits for ids in prompts])
+    with LLM(model, platform="cpu", **SMALL | {"max_model_len": 141, "dtype": "float32"}) as llm:
+        probs = [output.outputs.probs for output in llm.classify(prompts)]
+        torch.testing.assert_close(torch.tensor(probs), activation(logits), atol=1e-4, rtol=0)
+        raw = llm.encode(prompts, PoolingParams(use_activation=False), pooling_task="classify")
+        ours = torch.stack([output.outputs.data for output in raw])
+        torch.testing.assert_close(ours, logits, atol=1e-4, rtol=0)
+        if logits.shape[1] == 1:
+            template = "{% for m in messages|reverse %}{{ m.content }} 9 {% endfor %}"
+            [scored] = llm.score("5", "6", chat_template=template)
+            assert [scored.outputs.score] == llm.classify("6 9 5 9")[0].outputs.probs

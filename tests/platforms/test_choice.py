@@ -35,7 +35,7 @@ def refusal(tiny_llama, tmp_path):
         ("FLASH_ATTN", "FLASH_ATTN belongs to platform 'cuda'"),
         ("triton_attn", "TRITON_ATTN belongs to platform 'cuda' and 'rocm'"),
         ("ROCM_AITER_FA", "ROCM_AITER_FA belongs to platform 'rocm'"),
-        ("FLASHINFER", "FLASHINFER is unknown"),
+        ("FLASHY", "FLASHY is unknown"),
     ],
 )
 def test_another_platforms_backend(refusal, backend, problem):

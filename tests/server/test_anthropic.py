@@ -17,6 +17,10 @@ def messages(tight):
         yield client.messages
 
 
+def all_input(usage):
+    return usage.input_tokens + usage.cache_read_input_tokens + usage.cache_creation_input_tokens
+
+
 def test_whole_and_streamed(messages):
     whole = messages.create(**REQUEST)
     Message.model_validate(whole.to_dict())
@@ -27,7 +31,7 @@ def test_whole_and_streamed(messages):
     for message in (whole, streamed):
         usage = message.usage
         assert (message.stop_reason, usage.output_tokens) == ("end_turn", 8)
-        assert usage.input_tokens + usage.cache_read_input_tokens == 37
+        assert all_input(usage) == 37
 
 
 def test_stop_reasons(messages):
@@ -67,7 +71,7 @@ def test_a_history_counts_as_its_chat_equivalent(messages, tight):
     count = messages.count_tokens(**request).input_tokens
     assert count == tight.post("/tokenize", messages=as_chat)["count"]
     usage = messages.create(**request, max_tokens=1, thinking={"type": "disabled"}).usage
-    assert usage.input_tokens + usage.cache_read_input_tokens == count
+    assert all_input(usage) == count
 
 
 @pytest.mark.parametrize(

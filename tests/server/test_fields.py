@@ -35,7 +35,8 @@ OPENAI = (
     + SAMPLES
     + QUEUE
     + """stream stream_options echo response_format truncate_prompt_tokens truncation_side
-    add_special_tokens return_tokens_as_token_ids return_token_ids vllm_xargs """
+    add_special_tokens return_tokens_as_token_ids return_token_ids vllm_xargs
+    use_beam_search length_penalty """
 )
 TEMPLATE = """messages tools documents chat_template chat_template_kwargs add_generation_prompt
 continue_final_message reasoning_effort mm_processor_kwargs """
@@ -44,7 +45,7 @@ MEDIA = "media_io_kwargs mm_processor_kwargs "
 TRANSFER = "kv_transfer_params ec_transfer_params "
 NOT_OPENAI = (
     TRANSFER
-    + """watermarking use_beam_search length_penalty repetition_detection
+    + """watermarking repetition_detection
     routed_experts_prompt_start guided_json guided_regex guided_choice guided_grammar
     guided_whitespace_pattern guided_decoding guided_decoding_backend structural_tag """
 )
@@ -168,9 +169,10 @@ FIELDS = [
         "/v1/embeddings",
         Fields(
             {"input": "Hi"},
-            POOLING + "input add_special_tokens encoding_format dimensions",
-            MEDIA + "messages add_generation_prompt continue_final_message chat_template "
-            "chat_template_kwargs normalize embed_dtype endianness",
+            POOLING + "input add_special_tokens encoding_format dimensions embed_dtype endianness "
+            "messages add_generation_prompt continue_final_message chat_template "
+            "chat_template_kwargs",
+            MEDIA + "normalize",
             "user",
         ),
     ),

@@ -66,7 +66,7 @@ def test_only_loopback_is_bound_and_torch_is_never_loaded(server):
         (CHAT, {"priority": 1}),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}),
         (COMPLETIONS, {"suffix": "end"}),
-        (COMPLETIONS, {"use_beam_search": True}),
+        (COMPLETIONS, {"length_penalty": 2}),
         (COMPLETIONS, {"best_of": 2}),
         (COMPLETIONS, {"logprob_token_ids": [5]}),
         (COMPLETIONS, {"prompt_logprobs": 1, "stream": True}),

@@ -83,7 +83,8 @@ def test_chosen_logprobs_and_token_ids(server):
     (choice,) = reply["choices"]
     for token_id, entry in zip(choice["token_ids"], choice["logprobs"]["content"], strict=True):
         assert entry["token"] == f"token_id:{token_id}"
-        assert [top["token"] for top in entry["top_logprobs"]] == ["token_id:500", "token_id:7"]
+        listed = [top["token"] for top in entry["top_logprobs"]]
+        assert listed == [entry["token"], "token_id:500", "token_id:7"]
     assert reply["prompt_token_ids"] == server.post("/tokenize", messages=HELLO)["tokens"]
     first, *scored = reply["prompt_logprobs"]
     assert first is None

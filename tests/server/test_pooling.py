@@ -1,5 +1,7 @@
 """Embeddings, scores and reranking from real servers."""
 
+import base64
+
 import numpy as np
 import openai
 import pytest
@@ -16,6 +18,7 @@ TEXTS = ["Horses eat hay.", "Paris is the capital of France.", "Brasília is Bra
 @pytest.fixture(scope="module")
 def embedder(tmp_path_factory):
     flags = ["--hf-overrides.is_matryoshka=true", "--pooler-config", '{"pooling_type": "MEAN"}']
+    flags += ["--trust-request-chat-template"]
     with serving(tmp_path_factory.mktemp("embedder"), EMBEDDER, *flags) as server:
         yield server
 
@@ -68,7 +71,8 @@ def test_padding_and_the_side_to_truncate(embedder):
             for bad in ("", [], [""], [30522], ["a"] * 1025)
         ),
         ("/v1/embeddings", {"input": "a", "dimensions": 385}, "dimensions"),
-        ("/v1/embeddings", {"messages": HELLO}, "messages"),
+        ("/v1/embeddings", {"messages": HELLO}, "chat_template"),
+        ("/classify", {"input": "a"}, "model"),
         ("/score", {"text_1": ["a", "b"], "text_2": TEXTS}, "text_1"),
         ("/rerank", {"query": "a", "documents": []}, "documents"),
         ("/rerank", {"query": "a" * 20000, "documents": ["b"] * 1000}, "query"),
@@ -96,3 +100,23 @@ def test_only_usable_routes_are_described(reranker):
     paths = reranker.http.get("/openapi.json").json()["paths"]
     assert "/score" in paths and not {"/v1/embeddings", "/inference/v1/generate"} & set(paths)
     assert "gives no embeddings" in reranker.refusal("/v1/embeddings", input="a")["message"]
+
+
+def test_other_ways_to_the_same_embedding(embedder):
+    expected = embedder.post("/v1/embeddings", input="one two")["data"][0]["embedding"]
+    chat = {"messages": [{"role": "user", "content": "two"}], "add_special_tokens": True}
+    chat["chat_template"] = "one {{ messages[-1].content }}"
+    for path in "/v1/embeddings", "/invocations":
+        assert embedder.post(path, **chat)["data"][0]["embedding"] == expected
+    packing = {"encoding_format": "base64", "embed_dtype": "float16", "endianness": "big"}
+    [packed] = embedder.post("/pooling", input="one two", **packing)["data"]
+    values = np.frombuffer(base64.b64decode(packed["data"]), ">f2")
+    np.testing.assert_array_equal(values, np.float16(expected))
+
+
+def test_classes(reranker):
+    raw = reranker.post("/pooling", input=TEXTS, use_activation=False)["data"]
+    classes = reranker.post("/classify", input=TEXTS, use_activation=True)["data"]
+    assert {(one["label"], one["num_classes"]) for one in classes} == {("LABEL_0", 1)}
+    logits = np.array([one["data"] for one in raw])
+    np.testing.assert_allclose([one["probs"] for one in classes], 1 / (1 + np.exp(-logits)), 1e-4)

@@ -11,12 +11,18 @@ from typing import Any, Literal, Self, TypeVar
 from paceline import checks
 from paceline.api.training import AsyncTrainerCalls
 from paceline.api.transcription import Transcription, TranscriptionOptions
+from paceline.compat.model_config import ModelConfig
 from paceline.config import EngineArgs
 from paceline.inputs import PromptType, TokensPrompt
 from paceline.lora.request import LoRARequest
 from paceline.media.sources import Fetcher
 from paceline.messages import AdapterSpec, EngineStats
-from paceline.outputs import EmbeddingRequestOutput, RequestOutput, ScoringRequestOutput
+from paceline.outputs import (
+    ClassificationRequestOutput,
+    EmbeddingRequestOutput,
+    RequestOutput,
+    ScoringRequestOutput,
+)
 from paceline.pooling_params import PoolingParams
 from paceline.replicas import wire
 from paceline.replicas.engine_process import Spares
@@ -66,6 +72,10 @@ class AsyncLLM(AsyncTrainerCalls):
         replica_set.tracker = self._front.tracker
         self.vocab_size = model.vocab_size
         self.pooled_size = model.pooling.size if model.pooling else 0
+        self.labels = model.pooling.labels if model.pooling else ()
+        self.eos_token_ids = model.eos_token_ids
+        pools = model.pooling is not None
+        self.model_config = ModelConfig(self.args, model.config.fields, self.info, pools)
         self.tokenizer = model.tokenizer
         self.default_sampling_params = model.generation.sampling_defaults
         self.media = self._front.media
@@ -200,13 +210,26 @@ class AsyncLLM(AsyncTrainerCalls):
     ) -> list[EmbeddingRequestOutput]:
         """As `LLM.embed`, for a list of prompts. Cancelling the call aborts them."""
         admit = self._front.pooling_for("embed").embed
-        if not isinstance(prompts, list | tuple):
-            raise checks.wrong("prompts", "a list of prompts", prompts)
         options = PoolingOptions(
             add_special_tokens=add_special_tokens, priority=priority, cache_salt=cache_salt
         )
-        params = [pooling_params] * len(prompts)
-        return await self._pool(await asyncio.to_thread(admit, prompts, params, options))
+        return await self._pool_each(admit, prompts, pooling_params, options)
+
+    async def classify(
+        self,
+        prompts: Sequence[PromptType],
+        *,
+        pooling_params: PoolingParams | None = None,
+        add_special_tokens: bool = True,
+        priority: int = 0,
+        cache_salt: str | None = None,
+    ) -> list[ClassificationRequestOutput]:
+        """As `LLM.classify`, for a list of prompts. Cancelling the call aborts them."""
+        admit = self._front.pooling_for("classify").classify
+        options = PoolingOptions(
+            add_special_tokens=add_special_tokens, priority=priority, cache_salt=cache_salt
+        )
+        return await self._pool_each(admit, prompts, pooling_params, options)
 
     async def score(
         self,
@@ -406,6 +429,18 @@ class AsyncLLM(AsyncTrainerCalls):
     def _abort(self, request: Request) -> None:
         """A stream holds this method, and so keeps the engine alive."""
         self._replica_set.abort([request])
+
+    async def _pool_each(
+        self,
+        admit: Callable[..., PoolingJob[T]],
+        prompts: Any,
+        params: Any,
+        options: PoolingOptions,
+    ) -> list[T]:
+        if not isinstance(prompts, list | tuple):
+            raise checks.wrong("prompts", "a list of prompts", prompts)
+        each = [params] * len(prompts)
+        return await self._pool(await asyncio.to_thread(admit, prompts, each, options))
 
     async def _pool(self, job: PoolingJob[T]) -> list[T]:
         with ExitStack() as cleanup:

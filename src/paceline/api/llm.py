@@ -2,20 +2,32 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NoReturn, Self
+from dataclasses import replace
+from typing import Any, Literal, Self
+
+from tqdm import tqdm
 
 from paceline import checks
 from paceline.api.llm_engine import LLMEngine, pooling_options
 from paceline.api.progress import Progress
 from paceline.api.training import TrainerCalls
+from paceline.compat.metrics import Metric
 from paceline.config import EngineArgs
 from paceline.exceptions import ValidationError
 from paceline.inputs import PromptType
 from paceline.lora.request import LoRARequest
-from paceline.outputs import EmbeddingRequestOutput, RequestOutput, ScoringRequestOutput
+from paceline.outputs import (
+    ClassificationRequestOutput,
+    EmbeddingRequestOutput,
+    PoolingOutput,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringRequestOutput,
+)
 from paceline.pooling_params import PoolingParams
+from paceline.requests.beams import BeamSearchOutput
 from paceline.requests.prompts import ChatOptions, empty_prompt
-from paceline.sampling_params import SamplingParams
+from paceline.sampling_params import BeamSearchParams, SamplingParams
 from paceline.text.tokenizer import Tokenizer
 
 Conversation = Sequence[Mapping[str, Any]]
@@ -27,6 +39,11 @@ class LLM(TrainerCalls):
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         options.setdefault("disable_log_stats", True)
         self.llm_engine = LLMEngine(EngineArgs.from_options(model, **options))
+        self.model_config = self.llm_engine.model_config
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(**vars(engine_args))
 
     def generate(
         self,
@@ -113,6 +130,41 @@ class LLM(TrainerCalls):
         options = pooling_options(tokenization_kwargs, truncate_prompt_tokens)
         return self.llm_engine._pool(admission.embed(batch, params, options), use_tqdm)
 
+    def classify(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        *,
+        use_tqdm: bool | Callable[..., Any] = True,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        lora_request: None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[ClassificationRequestOutput]:
+        """The probability of each of the model's labels, for each prompt."""
+        checks.unsupported("lora_request", lora_request)
+        admission, batch = self.llm_engine._front.pooling_for("classify"), _prompt_list(prompts)
+        params = _one_each("pooling_params", pooling_params, len(batch))
+        options = pooling_options(tokenization_kwargs, None)
+        return self.llm_engine._pool(admission.classify(batch, params, options), use_tqdm)
+
+    def encode(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        *,
+        pooling_task: Literal["embed", "classify"] | None = None,
+        **options: Any,
+    ) -> list[PoolingRequestOutput[PoolingOutput]]:
+        """`embed` or `classify`, with each result as a tensor. By default, the model's own task."""
+        import torch
+
+        own = "classify" if "classify" in self.supported_tasks else "embed"
+        task = checks.choice("pooling_task", pooling_task or own, ("embed", "classify"))
+        outputs = getattr(self, task)(prompts, pooling_params=pooling_params, **options)
+        for one in outputs:
+            values = one.outputs.embedding if task == "embed" else one.outputs.probs
+            one.outputs = PoolingOutput(torch.tensor(values))
+        return [PoolingRequestOutput(**vars(one)) for one in outputs]
+
     def score(
         self,
         data_1: str | Sequence[str],
@@ -123,19 +175,46 @@ class LLM(TrainerCalls):
         truncate_prompt_tokens: int | None = None,
         lora_request: None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
+        chat_template: str | None = None,
     ) -> list[ScoringRequestOutput]:
         """A score for each document in `data_2`, against one query or against one each."""
         checks.unsupported("lora_request", lora_request)
         admission = self.llm_engine._front.pooling_for("score")
         options = pooling_options(tokenization_kwargs, truncate_prompt_tokens)
-        job = admission.score(data_1, data_2, pooling_params, options)
+        job = admission.score(data_1, data_2, pooling_params, options, chat_template)
         return self.llm_engine._pool(job, use_tqdm)
 
-    def beam_search(self, *args: Any, **options: Any) -> NoReturn:
-        raise ValidationError(
-            "paceline does not support beam search. Use generate, with n for several samples.",
-            parameter="beam_search",
-        )
+    def beam_search(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        params: BeamSearchParams,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
+        use_tqdm: bool = False,
+        concurrency_limit: int | None = None,
+        priority: int | Sequence[int] | None = None,
+    ) -> list[BeamSearchOutput]:
+        """The likeliest continuations of each prompt. Their tokens and text start with it."""
+        if not isinstance(params, BeamSearchParams):
+            raise checks.wrong("params", "a BeamSearchParams", params)
+        batch, checked, outputs = _prompt_list(prompts), replace(params), []
+        priorities = _one_each("priority", 0 if priority is None else priority, len(batch))
+        adapters = _one_each("lora_request", lora_request, len(batch))
+        size = len(batch) if concurrency_limit is None else concurrency_limit
+        starts = range(0, len(batch), checks.integer("concurrency_limit", size, 1))
+        for start in tqdm(starts, "Beam search", disable=not use_tqdm):
+            some = slice(start, start + size)
+            outputs += self.llm_engine._search_beams(
+                batch[some], checked, priorities[some], adapters[some]
+            )
+        return outputs
+
+    @property
+    def supported_tasks(self) -> tuple[str, ...]:
+        return self.llm_engine.supported_tasks
+
+    def get_metrics(self) -> list[Metric]:
+        """It needs `disable_log_stats=False`."""
+        return self.llm_engine.get_metrics()
 
     def get_tokenizer(self) -> Tokenizer:
         return self.llm_engine.get_tokenizer()

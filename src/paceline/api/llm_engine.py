@@ -6,16 +6,21 @@ import time
 import weakref
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
+
+from prometheus_client import CollectorRegistry
 
 from paceline import checks
 from paceline.api.progress import Progress
+from paceline.compat.metrics import Metric, snapshot
+from paceline.compat.model_config import ModelConfig
 from paceline.compat.trainers import ModelExecutor
 from paceline.config import EngineArgs
 from paceline.config.commits import pin_commits
 from paceline.config.parallel import NOT_IN_LOCKSTEP, runs_in_lockstep
 from paceline.exceptions import EngineDeadError, PacelineError, ValidationError, WeightUpdateError
-from paceline.inputs import PromptType
+from paceline.inputs import PromptType, TokensPrompt
 from paceline.lora.request import LoRARequest
 from paceline.messages import AdapterSpec, EngineStats
 from paceline.outputs import RequestOutput
@@ -24,13 +29,15 @@ from paceline.replicas.local_engine import LocalEngine, require_one_replica, run
 from paceline.replicas.sleep import Sleep, check_sleep, check_tags
 from paceline.replicas.weights import Weights
 from paceline.requests.admission import CheckedParams
+from paceline.requests.beams import BeamSearch, BeamSearchOutput, step_params
 from paceline.requests.constraints import refusal
 from paceline.requests.front_end import FrontEnd, ModelText, checked_copy, has_local_worker
+from paceline.requests.metrics import ReplicaMetrics, Series
 from paceline.requests.observer import Observer
 from paceline.requests.pooling import PoolingJob, PoolingOptions
 from paceline.requests.prompts import ChatOptions, Prompt, for_each
 from paceline.requests.request import Request
-from paceline.sampling_params import RequestOutputKind, SamplingParams
+from paceline.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
 from paceline.text.tokenizer import Tokenizer
 from paceline.transfer.commands import Wake
 
@@ -67,6 +74,14 @@ class LLMEngine:
         self._sleep = Sleep()
         self._needs_recovery = False
         self._ready: dict[Request, None] = {}  # those with an output that `step` has not returned
+        pools = model.pooling is not None
+        self.model_config = ModelConfig(self.args, model.config.fields, self.info, pools)
+        self.vllm_config = SimpleNamespace(model_config=self.model_config)
+        self._registry, self._metrics = CollectorRegistry(), None
+        if not self.args.disable_log_stats:
+            series = Series(self._registry, {}, self.model_config.served_model_name, 0)
+            self._metrics = ReplicaMetrics(series, self.args, self.info, self.info.max_model_len)
+            self.add_observer(self._metrics)
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> Self:
@@ -118,6 +133,14 @@ class LLMEngine:
         with self._lock:
             self._recover()
             return self._local.stats()
+
+    def get_metrics(self) -> list[Metric]:
+        """The series that a server has at /metrics."""
+        if self._metrics is None:
+            raise ValidationError("No metrics are kept. Start with disable_log_stats=False.")
+        with self._lock:
+            self._metrics.on_scrape(self.stats, self._sleep.level, not self.is_sleeping(), 0)
+            return snapshot(self._registry.collect())
 
     def add_observer(self, observer: Observer) -> None:
         self._front.tracker.observers.append(observer)
@@ -237,8 +260,44 @@ class LLMEngine:
             self._check_grammars(requests)
             return self._run(requests, progress)
 
+    def _search_beams(
+        self,
+        prompts: Sequence[Any],
+        params: BeamSearchParams,
+        priorities: Sequence[Any],
+        lora_requests: Sequence[Any],
+    ) -> list[BeamSearchOutput]:
+        """`LLM.beam_search`. The beams of all the prompts share each step."""
+        step, tokenizer = step_params(params, self.args), self.get_tokenizer()
+        count, searches = len(prompts), list[BeamSearch]()
+        with self._lock:
+            for request in self._admit(["beam"] * count, prompts, [step] * count, priorities, None):
+                checks.unsupported("media in beam search", request.sequences[0].media or None)
+                start = TokensPrompt(prompt_token_ids=request.prompt_token_ids)
+                if salt := request.sequences[0].cache_salt:
+                    start["cache_salt"] = salt
+                ends, longest = self._text.eos_token_ids, self.info.max_model_len
+                searches.append(BeamSearch(start, params, ends, longest))
+            while any(beams := [search.prompts() for search in searches]):
+                owners = [index for index, own in enumerate(beams) for _ in own]
+                outputs = self._generate(
+                    list(itertools.chain(*beams)),
+                    [step] * len(owners),
+                    [priorities[index] for index in owners],
+                    [lora_requests[index] for index in owners],
+                    None,
+                    Progress(len(owners), False),
+                )
+                rest = iter(outputs)
+                for search, own in zip(searches, beams, strict=True):
+                    search.advance(list(itertools.islice(rest, len(own))))
+        found = [BeamSearchOutput(search.best()) for search in searches]
+        for beam in (beam for output in found for beam in output.sequences):
+            beam.text = tokenizer.decode(beam.tokens, params.skip_special_tokens)
+        return found
+
     def _pool(self, job: PoolingJob[T], use_tqdm: bool | Callable[..., Any]) -> list[T]:
-        """`LLM.embed` and `LLM.score`."""
+        """`LLM.embed`, `classify` and `score`."""
         self._run(job.requests, Progress(len(job.requests), use_tqdm))
         return job.outputs()
 

@@ -4,7 +4,7 @@ It uses aiohttp, which takes a third of httpx's CPU time for each streamed event
 client, `bench serve` would measure the client and not the server.
 """
 
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import aclosing
 from typing import Any
 
@@ -21,11 +21,14 @@ class ServerError(PacelineError):
 class Client:
     """Each request has a connection of its own, made directly and not through a proxy."""
 
-    def __init__(self, base_url: str, api_key: str | None) -> None:
+    def __init__(
+        self, base_url: str, api_key: str | None, headers: Mapping[str, str] | None = None
+    ) -> None:
         self._base_url = base_url.rstrip("/")
         if api_key and not api_key.isprintable():
             raise ConfigError("The API key holds a control character.")
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self._headers |= headers or {}
 
     async def first_model(self, path: str) -> dict[str, Any]:
         """The card of the first model that the server lists at `path`."""

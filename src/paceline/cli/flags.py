@@ -13,9 +13,9 @@ from typing import Any, Generic, NoReturn, TypeVar, cast
 
 from paceline.cli import Invocation
 from paceline.cli.config_file import read_config_file
-from paceline.cli.flag_values import argparse_settings, json_or_text, plain_type
 from paceline.compat.options import LACKING, SERVER_LACKING, SHORT_FLAGS, accept_or_refuse
 from paceline.config import EngineArgs
+from paceline.config.flag_values import argparse_settings, json_or_text, plain_type
 
 T = TypeVar("T")
 
@@ -167,7 +167,7 @@ class _CommandLine(Generic[T]):
         group.add_argument(*flags, dest=name, help=_help(option), **settings)
         self._names |= dict.fromkeys(flags, name)
         if self._type_of(name) is bool:
-            self._names[_flag(f"no_{name}")] = name
+            self._names |= {f"--no-{flag[2:]}": name for flag in flags}
 
     def _type_of(self, name: str) -> Any:
         return plain_type(self.fields[name].type) if name in self.fields else None

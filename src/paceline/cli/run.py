@@ -7,13 +7,13 @@ import signal
 import sys
 
 from paceline.cli import Invocation
-from paceline.compat.redirect import redirect_vllm
+from paceline.compat.redirect import our_name, redirect_vllm
 
 
 def run(invocation: Invocation) -> None:
     parser = argparse.ArgumentParser(prog=invocation.prog, description=invocation.summary)
     parser.add_argument("-m", action="store_true", help="Run a module by name, as python -m does.")
-    parser.add_argument("script", help="A Python file.")
+    parser.add_argument("script", help="A Python file, or with -m a module.")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="The script's own.")
     args = parser.parse_args(invocation.argv)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # as the script would find it
@@ -21,6 +21,6 @@ def run(invocation: Invocation) -> None:
     sys.argv = [args.script, *args.arguments]
     sys.path.insert(0, os.getcwd() if args.m else os.path.dirname(os.path.abspath(args.script)))
     if args.m:
-        runpy.run_module(args.script, run_name="__main__", alter_sys=True)
+        runpy.run_module(our_name(args.script), run_name="__main__", alter_sys=True)
     else:
         runpy.run_path(args.script, run_name="__main__")

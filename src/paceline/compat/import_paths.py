@@ -11,6 +11,7 @@ _REQUESTS = ("WeightTransferInitRequest", "WeightTransferUpdateRequest")
 
 # vLLM's module: (ours, the names it offers). Both are relative to the package.
 ALIASES: dict[str, tuple[str, tuple[str, ...]]] = {
+    "beam_search": ("requests.beams", ("BeamSearchOutput", "BeamSearchSequence")),
     "config.compilation": ("config.graphs", ("CompilationConfig", "CUDAGraphMode")),
     "config.reasoning": ("config.structured", ("ReasoningConfig",)),
     "config.structured_outputs": ("config.structured", ("StructuredOutputsConfig",)),
@@ -21,12 +22,16 @@ ALIASES: dict[str, tuple[str, tuple[str, ...]]] = {
     "engine.async_llm_engine": ("api.async_llm", ("AsyncLLMEngine",)),
     "engine.llm_engine": ("api.llm_engine", ("LLMEngine",)),
     "entrypoints.llm": ("api.llm", ("LLM",)),
+    "renderers.hf": ("compat.scripts", ("resolve_chat_template",)),
     "tokenizers": ("text.auto", ("get_tokenizer",)),
     "utils": ("requests.request", ("random_uuid",)),
+    "utils.argparse_utils": ("compat.scripts", ("FlexibleArgumentParser",)),
     "utils.network_utils": ("transfer.trainer", ("get_ip", "get_open_port")),
+    "utils.print_utils": ("compat.scripts", ("print_embeddings",)),
     "v1.engine.async_llm": ("api.async_llm", ("AsyncLLM",)),
     "v1.engine.exceptions": ("exceptions", ("EngineDeadError",)),
     "v1.engine.llm_engine": ("api.llm_engine", ("LLMEngine",)),
+    "v1.metrics.reader": ("compat.metrics", ("Counter", "Gauge", "Histogram", "Metric", "Vector")),
     "v1.sample.logits_processor": ("sampling.custom", _PROCESSORS),
 }
 

@@ -38,13 +38,40 @@ LACKING = (
             "master_port": HARMLESS,
             "disable_custom_all_reduce": HARMLESS,
             "max_parallel_loading_workers": HARMLESS,
+            "data_parallel_backend": ("mp",),
+            "data_parallel_hybrid_lb": OFF,
+            "data_parallel_external_lb": OFF,
+            "numa_bind": OFF,
+            "enable_dbo": HARMLESS,
+            "dbo_decode_token_threshold": HARMLESS,
+            "dbo_prefill_token_threshold": HARMLESS,
+            "dcp_comm_backend": HARMLESS,
+            "cp_kv_cache_interleave_size": HARMLESS,
             "worker_cls": ("auto",),
         },
     ),
     Lacking(
         "paceline has its own kernels and graphs, and no compiler (see compilation_config)",
         {
-            "attention_config": EMPTY,
+            "attention_config": HARMLESS,
+            "kernel_config": HARMLESS,
+            "moe_backend": HARMLESS,
+            "linear_backend": HARMLESS,
+            "gdn_prefill_backend": HARMLESS,
+            "sparse_indexer_topk_backend": HARMLESS,
+            "enable_flashinfer_autotune": HARMLESS,
+            "disable_flashinfer_autotune": HARMLESS,
+            "disable_cascade_attn": HARMLESS,
+            "monokernel": HARMLESS,
+            "enable_cumem_allocator": HARMLESS,
+            "enable_batch_sharded_sampling": HARMLESS,
+        },
+    ),
+    Lacking(
+        "paceline has one loader, and each rank reads only its own part",
+        {
+            "safetensors_load_strategy": HARMLESS,
+            "enable_ep_weight_filter": HARMLESS,
         },
     ),
     Lacking(
@@ -53,6 +80,7 @@ LACKING = (
             "enable_chunked_prefill": HARMLESS,
             "async_scheduling": HARMLESS,
             "long_prefill_token_threshold": HARMLESS,
+            "long_prefill_token_threshold_adaptive": HARMLESS,
             "scheduler_cls": (),
         },
     ),
@@ -72,6 +100,14 @@ LACKING = (
         "paceline keeps recurrent state in float32, and takes its snapshots at block boundaries",
         {
             "mamba_backend": HARMLESS,
+            "mamba_cache_mode": HARMLESS,
+            "mamba_ssu_algorithm": HARMLESS,
+            "use_replayssm": HARMLESS,
+            "enable_mamba_cache_stochastic_rounding": HARMLESS,
+            "mamba_cache_philox_rounds": HARMLESS,
+            "enable_mamba_shared_prefix_checkpoint": HARMLESS,
+            "prefix_cache_retention_interval": HARMLESS,
+            "prefix_match_unit": HARMLESS,
             "mamba_block_size": HARMLESS,
             "mamba_cache_dtype": HARMLESS,
             "mamba_ssm_cache_dtype": HARMLESS,
@@ -107,6 +143,8 @@ LACKING = (
             "mm_encoder_tp_mode": HARMLESS,
             "mm_encoder_attn_backend": HARMLESS,
             "mm_processor_cache_type": HARMLESS,
+            "renderer_num_workers": HARMLESS,
+            "video_pruning_rate": (0,),
             "skip_mm_profiling": HARMLESS,
             "interleave_mm_strings": HARMLESS,
         },
@@ -115,13 +153,13 @@ LACKING = (
         "paceline reads config.json, whose values hf_overrides can replace",
         {
             "hf_config_path": (),
-            "config_format": ("auto", "hf"),
+            "config_format": ("auto", "hf", "mistral"),
             "code_revision": (),
             "use_tqdm_on_load": HARMLESS,
         },
     ),
     Lacking("the hub's token comes from HF_TOKEN or `hf auth login`", {"hf_token": (True,)}),
-    Lacking("stream_interval is a field of each request", {"stream_interval": (1,)}),
+    Lacking("stream_interval is a field of each request", {"stream_interval": HARMLESS}),
     Lacking(
         "the engine logs and traces no requests",
         {
@@ -140,18 +178,19 @@ SERVER_LACKING = (
             "enable_server_load_tracking": HARMLESS,
             "enable_request_id_headers": HARMLESS,
             "log_error_stack": HARMLESS,
+            "trust_request_mm_kwargs": (True,),
         },
     ),
     Lacking(
         "paceline runs one HTTP process, which starts its own engines",
         {"api_server_count": (1,), "headless": OFF},
     ),
-    Lacking("use --skip-tokenizer-init to serve tokens alone", {"tokens_only": OFF}),
     Lacking("--max-num-queued-reqs bounds the queue", {"max_num_queued_tokens": ()}),
     Lacking(
-        "paceline has only its own tool parsers, and runs no tools itself",
-        {"tool_parser_plugin": EMPTY, "tool_server": ()},
+        "paceline's parsers are built in, and it refuses the name of any other",
+        {"tool_parser_plugin": HARMLESS, "reasoning_parser_plugin": HARMLESS},
     ),
+    Lacking("paceline runs no tools itself", {"tool_server": ()}),
     Lacking(
         "replies have the role 'assistant', and templates are given each message's text",
         {"response_role": ("assistant",), "chat_template_content_format": ("auto", "string")},
@@ -214,7 +253,10 @@ def accept_or_refuse(
     """Accept, with a note, an option that paceline does not have, or raise ConfigError."""
     group = next((group for group in lacking if name in group.options), None)
     if group is None:
-        known = [*our_options, *(option for group in lacking for option in group.options)]
+        taken = (
+            n for group in lacking for n, values in group.options.items() if values is HARMLESS
+        )
+        known = [*our_options, *taken]  # a hint must not lead to a refusal
         raise ConfigError(f"paceline has no option {shown(name)}.{did_you_mean(name, known)}")
     if value is None:
         return

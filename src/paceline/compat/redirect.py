@@ -32,7 +32,7 @@ class _Redirect:
         if name.partition(".")[0] != "vllm":
             return None
         try:
-            found = util.find_spec(_ours(name))
+            found = util.find_spec(our_name(name))
         except ModuleNotFoundError:
             found = None
         if found is None:
@@ -43,7 +43,7 @@ class _Redirect:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        ours = import_module(_ours(module.__name__))
+        ours = import_module(our_name(module.__name__))
 
         def find(name: str) -> Any:
             if isinstance(found := getattr(ours, name), ModuleType):  # it needs a stand-in too
@@ -88,5 +88,7 @@ class _TrlClientLoader:
         module.VLLMClient.init_communicator = init_communicator
 
 
-def _ours(name: str) -> str:
-    return "paceline" + name.removeprefix("vllm")
+def our_name(name: str) -> str:
+    """The module that stands in for one of vLLM's. Any other name is returned as it is."""
+    package, dot, rest = name.partition(".")
+    return f"paceline{dot}{rest}" if package == "vllm" else name

@@ -2,6 +2,7 @@
 
 # ruff: noqa: RUF009  (`_option` makes a field, not a shared default)
 
+import argparse
 import os
 from dataclasses import KW_ONLY, MISSING, dataclass, field, fields
 from typing import Annotated, Any, Literal, Self
@@ -9,8 +10,10 @@ from typing import Annotated, Any, Literal, Self
 from msgspec import Meta
 
 from paceline import checks
-from paceline.compat.options import accept_or_refuse
+from paceline.compat.options import LACKING, accept_or_refuse
+from paceline.compat.values import replace_values
 from paceline.config import (
+    flag_values,
     graphs,
     hardware,
     media,
@@ -24,6 +27,7 @@ from paceline.config import (
 from paceline.config.option_types import Count, JsonObject, Natural, Seconds, Share, Size, Text
 from paceline.exceptions import ConfigError
 
+_SCRIPTS_MODEL = "Qwen/Qwen3-0.6B"  # as in vLLM, for a script that is given no --model
 _Ranks = Annotated[int, Meta(ge=1, le=parallel.MAX_RANKS), option_types.from_digits]
 
 
@@ -39,6 +43,8 @@ class _TakesVllmOptions(type):
         ours = cls.__dataclass_fields__
         with checks.of_options():
             hardware.move_attention_config(options)
+            structured.move_reasoning_parser(options)
+        replace_values(options)
         for name in [name for name in options if name not in ours]:
             accept_or_refuse(name, options.pop(name), ours)
         return super().__call__(*args, **options)
@@ -104,7 +110,10 @@ class EngineArgs(metaclass=_TakesVllmOptions):
     tokenizer_revision: Text | None = _option(
         None, "The tokenizer's branch, tag or commit. Default: the model's."
     )
-    skip_tokenizer_init: bool = _option(False, "Load no tokenizer: token ids in and out.")
+    skip_tokenizer_init: bool = field(
+        default=False,
+        metadata={"help": "Load no tokenizer: token ids in and out.", "also": ("--tokens-only",)},
+    )
     chat_template: Text | None = _option(
         None, "A Jinja chat template, or its file, in place of the model's."
     )
@@ -312,6 +321,18 @@ class EngineArgs(metaclass=_TakesVllmOptions):
     def from_options(cls, model: Any, **options: Any) -> Self:
         """The constructor, for options known only at run time. Both take vLLM's options too."""
         return cls(model, **options)
+
+    @staticmethod
+    def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        """Give a script's parser a flag for each option. `LLM(**vars(args))` takes the result."""
+        flag_values.add_flags(parser, fields(EngineArgs), _SCRIPTS_MODEL)
+        return parser
+
+    @classmethod
+    def from_cli_args(cls, args: argparse.Namespace) -> Self:
+        """The script's own flags are passed over."""
+        names = {*cls.__dataclass_fields__, *(name for one in LACKING for name in one.options)}
+        return cls(**{name: value for name, value in vars(args).items() if name in names})
 
     @property
     def structured_outputs(self) -> structured.StructuredOutputsConfig:

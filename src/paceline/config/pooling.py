@@ -14,9 +14,11 @@ ENCODERS = ("bert", "roberta", "xlm-roberta")
 @dataclass(frozen=True, kw_only=True)
 class Pooling:
     is_encoder: bool
-    task: Literal["embed", "score"] = "embed"  # "score" is a cross-encoder's
+    task: Literal["embed", "score"] = "embed"  # "score" is that of a model with a trained head
+    labels: tuple[str, ...] = ()  # one for each of the head's outputs
+    uses_softmax: bool = False  # whether the labels exclude each other
     method: str  # one of `pooler.METHODS`
-    use_activation: bool = True  # unit length for an embedding, a sigmoid for a score
+    use_activation: bool = True  # unit length for an embedding; a sigmoid or softmax for a head
     similarity: str = "cosine"  # how two embeddings are scored
     context_length: int
     default_context_length: int
@@ -31,6 +33,13 @@ class Pooling:
     template_options: dict[str, Any] = field(default_factory=dict)
     lower_case: bool = False
     truncation_side: Literal["left", "right"] = "right"  # the end that loses tokens
+
+    @property
+    def tasks(self) -> tuple[str, ...]:
+        """What requests can ask of the model."""
+        if self.task == "embed":
+            return "embed", "score"
+        return ("classify", "score") if len(self.labels) == 1 else ("classify",)
 
     @property
     def needs_whole_prompts(self) -> bool:
@@ -63,9 +72,9 @@ def read_pooling(args: EngineArgs, config: ModelConfig) -> Pooling | None:
         shorter_sizes=listed or range(1, size if config.get("is_matryoshka") else 1),
     )
     if _has_head(config) and args.convert != "embed":
-        pooling = _as_cross_encoder(pooling, config)
-        if overrides.get("pooling_type", "CLS") != "CLS":
-            raise ConfigError("A cross-encoder's pooling_type is CLS. Leave it out.")
+        pooling = _with_head(pooling, config)
+        if overrides.get("pooling_type", pooling.method) != pooling.method:
+            raise ConfigError(f"This classifier's pooling_type is {pooling.method}. Leave it out.")
     elif args.convert == "classify":
         raise ConfigError(f"convert 'classify' needs a trained head, and {args.model} has none.")
     elif not _has_head(config):
@@ -100,10 +109,16 @@ def _has_head(config: ModelConfig) -> bool:
     return any(name.endswith("ForSequenceClassification") for name in config.architectures)
 
 
-def _as_cross_encoder(pooling: Pooling, config: ModelConfig) -> Pooling:
-    if not pooling.is_encoder:
-        raise config.unsupported("Choose a cross-encoder that is a BERT, RoBERTa or XLM-RoBERTa.")
-    labels = len(config.section("id2label").fields) or config.size("num_labels", 2)
-    if labels != 1:
-        raise config.unsupported(f"It classifies into {labels} labels. Choose one with one score.")
-    return sentence_transformers.apply_to_cross_encoder(replace(pooling, task="score"), config)
+def _with_head(pooling: Pooling, config: ModelConfig) -> Pooling:
+    if config.get("classifier_from_token"):
+        raise config.unsupported("It has no head of its own. Choose a copy that is saved with one.")
+    named = config.section("id2label").fields
+    count = len(named) or config.size("num_labels", 2)
+    labels = tuple(str(named.get(str(index), f"LABEL_{index}")) for index in range(count))
+    pooling = replace(pooling, task="score", labels=labels)
+    pooling = sentence_transformers.apply_to_cross_encoder(pooling, config)
+    if count == 1:
+        return pooling
+    problem = config.get("problem_type", "single_label_classification")
+    is_single = problem == "single_label_classification"
+    return replace(pooling, uses_softmax=is_single, use_activation=problem != "regression")

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from paceline.config.option_types import Seconds, Text, read_keys
+from paceline.exceptions import ConfigError
 
 Backend = Literal["auto", "guidance", "xgrammar", "outlines", "lm-format-enforcer"]
 BACKENDS: tuple[str, ...] = get_args(Backend)[1:]  # in the order that `auto` tries them
@@ -32,3 +33,15 @@ def read_structured_outputs(name: str, value: Any) -> dict[str, Any]:
 
 def read_reasoning(name: str, value: Any) -> dict[str, Any]:
     return read_keys(name, value, ReasoningConfig)
+
+
+def move_reasoning_parser(options: dict[str, Any]) -> None:
+    """vLLM also takes the parser as `reasoning_config.reasoning_parser`."""
+    config = options.get("reasoning_config")
+    if not isinstance(config, dict) or "reasoning_parser" not in config:
+        return
+    options["reasoning_config"] = rest = dict(config)
+    nested, direct = rest.pop("reasoning_parser"), options.get("reasoning_parser")
+    if nested and direct and nested != direct:
+        raise ConfigError("reasoning_parser differs from the one in reasoning_config. Set one.")
+    options["reasoning_parser"] = direct or nested

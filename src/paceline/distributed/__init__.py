@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol
 
+from paceline.compat.scripts import cleanup_dist_env_and_memory as cleanup_dist_env_and_memory
 from paceline.config import EngineArgs
 from paceline.config.parallel import joined_replicas, local_places
 from paceline.distributed.local_worker import start_worker

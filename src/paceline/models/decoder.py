@@ -96,6 +96,7 @@ class Decoder(Network):
         # By a block's number, what is shown the stream that enters it. An EAGLE-3 head sets these.
         self.taps: dict[int, Callable[[Tensor], None]] = {}
         self._input_rows: Tensor | None = None
+        self.classifier: Weight | None = None  # a pooling model's, in place of the head
         self.tower: Tower | None = None
         self.text_rotary: AxialRotary | None = None
 

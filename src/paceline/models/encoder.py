@@ -25,7 +25,7 @@ _NAMING = Naming(
 
 
 class Encoder(Network):
-    def __init__(self, at: Scope, has_head: bool) -> None:
+    def __init__(self, at: Scope, num_labels: int) -> None:
         super().__init__(at, _NAMING)
         config, heads = at.config, at.config.size("num_attention_heads")
         if at.width % (2 * heads):
@@ -43,7 +43,7 @@ class Encoder(Network):
         self.positions = Table(inputs / "position_embeddings", *rows)
         self.norm = _norm(inputs)
         self.blocks = [_block(one) for one in at.blocks("encoder.layer")]
-        self.head = _ScoreHead(at) if has_head else None
+        self.head = _ScoreHead(at, num_labels) if num_labels else None
 
     def states(
         self,
@@ -93,9 +93,10 @@ def _norm(at: Scope) -> Norm:
 
 
 class _ScoreHead(Weight):
-    """A cross-encoder's last two layers. They see one vector a prompt, so the host runs them."""
+    """A classifier's last two layers. They see one vector a prompt, so the host runs them."""
 
-    def __init__(self, at: Scope) -> None:
+    def __init__(self, at: Scope, num_labels: int) -> None:
+        self._num_labels = num_labels
         names = "classifier.dense", "classifier.out_proj"
         if at.config.model_type == "bert":
             names = "pooler.dense", "classifier"
@@ -107,7 +108,7 @@ class _ScoreHead(Weight):
 
         self.packed = [
             (read(f"{name}.weight", outputs, self._width), read(f"{name}.bias", outputs))
-            for name, outputs in zip(self.sources, (self._width, 1), strict=True)
+            for name, outputs in zip(self.sources, (self._width, self._num_labels), strict=True)
         ]
 
     def __call__(self, vectors: np.ndarray) -> np.ndarray:

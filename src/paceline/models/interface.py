@@ -27,7 +27,7 @@ class PoolingModel(Protocol):
 
     @property
     def head(self) -> Callable[[np.ndarray], np.ndarray] | None:
-        """From pooled vectors [S, hidden] to scores [S, 1], on the host."""
+        """From pooled vectors [S, hidden] to scores [S, labels], on the host."""
 
     def states(
         self,

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+import torch
 
 from paceline.config import EngineArgs, ModelConfig
 from paceline.config.pooling import Pooling
@@ -13,19 +14,36 @@ from paceline.models.decoder import Decoder
 from paceline.models.encoder import Encoder
 from paceline.models.families import FAMILIES
 from paceline.models.interface import PoolingModel
-from paceline.models.layers import Scope
+from paceline.models.layers import Scope, Weight
 from paceline.models.loading.formats import choose_format
+from paceline.models.loading.loader import Loader
 from paceline.models.loading.shard import WHOLE, Shard
 from paceline.platforms.tensors import Batch, LayerCache, Tensor
 
 
+class _Classifier(Weight):
+    """One matrix. It sees one vector a prompt, so the host runs it."""
+
+    def __init__(self, name: str, num_labels: int, width: int) -> None:
+        self.sources, self._shape = (name,), (num_labels, width)
+
+    def load(self, loader: Loader) -> None:
+        stored = loader.tensor(f"{self.sources[0]}.weight", *self._shape)
+        self.packed = stored.to("cpu", torch.float32, copy=True).numpy()
+
+    def __call__(self, vectors: np.ndarray) -> np.ndarray:
+        """One by one, so that a vector's result does not depend on its batch."""
+        return np.stack([(self.packed * vector).sum(axis=1) for vector in vectors])
+
+
 class PooledDecoder:
-    """A decoder without its output head."""
+    """A decoder without its output head, and with a classifier if there are labels."""
 
-    head = None
-
-    def __init__(self, decoder: Decoder) -> None:
+    def __init__(self, decoder: Decoder, num_labels: int, width: int) -> None:
         decoder.drop_head()
+        name = decoder.naming.declared("score.weight").removesuffix(".weight")
+        self.head = _Classifier(name, num_labels, width) if num_labels else None
+        decoder.classifier = self.head
         self._decoder, self.attention_specs = decoder, decoder.attention_specs
 
     def states(
@@ -45,7 +63,7 @@ def find_pooling_model(
     if args.model_impl == "transformers":
         raise ConfigError("Pooling models do not run through transformers. Leave model_impl out.")
     if pooling.is_encoder:
-        encoder = Encoder(Scope(config), has_head=pooling.task == "score")
+        encoder = Encoder(Scope(config), len(pooling.labels))
         return found_natively(encoder, encoder, weight_format)
     if (family := FAMILIES.get(config.model_type)) is None:
         raise config.unsupported(
@@ -53,8 +71,10 @@ def find_pooling_model(
         )
     stem = family.architecture.partition("For")[0].removesuffix("LMHeadModel")
     known = {family.architecture, f"{stem}Model", f"{stem}TextModel"}
+    known |= {f"{stem}ForSequenceClassification"} if pooling.labels else set()
     is_changed = "AutoModel" in config.section("auto_map").fields or not config.get("is_causal", 1)
     if is_changed or not known.issuperset(config.architectures):
         raise config.unsupported("Its attention may not be causal. Choose a plain decoder.")
     decoder = family.declare(Scope(config, replace(shard, is_quantized=bool(weight_format.kinds))))
-    return found_natively(PooledDecoder(decoder), decoder, weight_format)
+    pooled = PooledDecoder(decoder, len(pooling.labels), config.size("hidden_size"))
+    return found_natively(pooled, decoder, weight_format)

@@ -34,6 +34,8 @@ _WRONG_TASK = {
     "generate": "does not generate text: it gives embeddings or scores. Load one that generates",
     "embed": "gives no embeddings. Load an embedding model, or set convert to 'embed'",
     "score": "gives no scores. Load a cross-encoder or an embedding model",
+    "classify": "does not classify. Load one that was trained for sequence classification",
+    "pool": "gives no embeddings or classes. Load a pooling model",
     "transcription": "does not transcribe speech. Load a Whisper model",
 }
 _ONLY_SPEECH = "only transcribes speech. Use /v1/audio/transcriptions, or load one that reads text"
@@ -127,7 +129,7 @@ class FrontEnd:
         self.adapters = AdapterFinder(args)
         self.tasks: tuple[str, ...] = ("transcription" if speech else "generate",)
         if model.pooling is not None:
-            self.tasks = ("embed", "score") if model.pooling.task == "embed" else ("score",)
+            self.tasks = model.pooling.tasks
             self._pooling = PoolingAdmission(args, model.pooling, self.prompts, info.max_model_len)
         self.tracker = Tracker()
         if not args.disable_log_stats:

@@ -1,4 +1,4 @@
-"""Admits prompts to embed and pairs to score, and makes their outputs."""
+"""Admits prompts to embed or classify and pairs to score, and makes their outputs."""
 
 import dataclasses
 import itertools
@@ -15,6 +15,8 @@ from paceline.config.pooling import Pooling
 from paceline.exceptions import PacelineError, ValidationError
 from paceline.messages import EngineRequest, PoolingSpec, RequestUpdate, SamplingSpec
 from paceline.outputs import (
+    ClassificationOutput,
+    ClassificationRequestOutput,
     EmbeddingOutput,
     EmbeddingRequestOutput,
     ScoringOutput,
@@ -58,6 +60,10 @@ class PoolingRequest(Request):
         cached = self._num_cached_tokens
         output = EmbeddingOutput(self.values())
         return EmbeddingRequestOutput(self.request_id, output, self.prompt_token_ids, cached)
+
+    def classification(self) -> ClassificationRequestOutput:
+        output, cached = ClassificationOutput(self.values()), self._num_cached_tokens
+        return ClassificationRequestOutput(self.request_id, output, self.prompt_token_ids, cached)
 
     def score(
         self, other: "PoolingRequest | None" = None, similarity: str = "cosine"
@@ -113,10 +119,25 @@ class PoolingAdmission:
         requests = self._embed(prompts, params, options)
         return PoolingJob(requests, lambda: [request.embedding() for request in requests])
 
+    def classify(
+        self, prompts: Sequence[Any], params: Sequence[Any], options: PoolingOptions
+    ) -> PoolingJob[ClassificationRequestOutput]:
+        requests = self._embed(prompts, params, options)
+        return PoolingJob(requests, lambda: [request.classification() for request in requests])
+
     def score(
-        self, queries: Any, documents: Any, params: Any, options: PoolingOptions
+        self,
+        queries: Any,
+        documents: Any,
+        params: Any,
+        options: PoolingOptions,
+        chat_template: Any = None,
     ) -> PoolingJob[ScoringRequestOutput]:
         pairs = self._pairs(queries, documents)
+        if chat_template is not None or (self._args.chat_template and self._pooling.labels):
+            written = self._write_pairs(pairs, chat_template)
+            whole = self._embed(written, [params] * len(pairs), options)
+            return PoolingJob(whole, lambda: [request.score() for request in whole])
         if self._pooling.task == "embed":
             texts = list(dict.fromkeys(itertools.chain(*pairs)))
             made = self._embed(texts, [params] * len(texts), options)
@@ -175,6 +196,20 @@ class PoolingAdmission:
 
         return for_each(len(prompts), admit)
 
+    def _write_pairs(self, pairs: list[tuple[str, str]], chat_template: Any) -> list[str]:
+        """A template for pairs is given two messages, with the roles "query" and "document"."""
+        if not self._pooling.labels:
+            raise checks.wrong("chat_template", "left out for an embedding model", chat_template)
+        if not isinstance(chat_template, str | None):
+            raise checks.wrong("chat_template", "a Jinja template", chat_template)
+        tokenizer = self._prompts.tokenizer_for("chat_template")
+        source = tokenizer.get_chat_template(chat_template)
+        chats = (
+            [{"role": "query", "content": query}, {"role": "document", "content": document}]
+            for query, document in pairs
+        )
+        return [tokenizer.render(source, messages, False, False, {}) for messages in chats]
+
     def _text_for(self, prompt_name: str | None, parameter: str) -> PoolingText:
         return PoolingText(self._pooling, self._prompts.tokenizer_for(parameter), prompt_name)
 
@@ -204,7 +239,7 @@ class PoolingAdmission:
         size, shorter = self._pooling.size, self._pooling.shorter_sizes
         if (wanted := params.dimensions) is not None:
             if self._pooling.task == "score":
-                raise checks.wrong("dimensions", "left out for a cross-encoder", wanted)
+                raise checks.wrong("dimensions", "left out for a model with a head", wanted)
             if wanted > size or (wanted != size and wanted not in shorter):
                 expected = f"one of {shorter}" if isinstance(shorter, tuple) else f"at most {size}"
                 untrained = f"{size} unless hf_overrides sets is_matryoshka for this model"

@@ -19,10 +19,12 @@ from paceline.server.routes import (
     audio,
     chat,
     completions,
+    invocations,
     lora,
     messages,
     page,
     pooling,
+    render,
     responses,
     status,
     tokens,
@@ -57,8 +59,13 @@ def build_app(models: ServedModels, args: ServerArgs) -> Starlette:
 
     has_lora = any(model.engine_args.enable_lora for model in models.all)
     has_trainer = any(one.engine_args.weight_transfer_config is not None for one in models.all)
+    is_tokens_only = all(model.engine_args.skip_tokenizer_init for model in models.all)
+    of_models = model_routes(enable_responses_store=args.enable_responses_store)
     routes = [
-        *model_routes(enable_responses_store=args.enable_responses_store),
+        *of_models,
+        invocations.route(of_models),
+        *render.ROUTES,
+        tokens.ABORT,
         *audio.ROUTES,
         *status.ROUTES,
         *([*status.DEV_ROUTES, *training.DEV_ROUTES] if args.enable_dev_routes else ()),
@@ -66,6 +73,8 @@ def build_app(models: ServedModels, args: ServerArgs) -> Starlette:
         *(lora.ROUTES if args.allow_runtime_lora_updating and has_lora else ()),
         Metrics(models).route(),
     ]
+    if is_tokens_only and not args.enable_dev_routes:  # those have one that can abort any request
+        routes.append(replace(tokens.ABORT, path="/abort_requests"))
     if not args.disable_fastapi_docs:
         summary = "This document."
         routes += [

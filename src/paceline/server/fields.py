@@ -122,8 +122,15 @@ class OpenAIRequest(Sampling, kw_only=True):
     return_weight_versions: bool = False
     return_tokens_as_token_ids: bool | None = None
     vllm_xargs: dict[str, Any] | None = None
+    use_beam_search: bool = False  # with `n` beams
+    length_penalty: float = 1.0
 
     def sampling(self) -> dict[str, Any]:
         if self.stream and self.prompt_logprobs is not None:
             raise ApiError(400, "`prompt_logprobs` cannot be streamed.", "prompt_logprobs")
-        return super().sampling() | given(extra_args=self.vllm_xargs)
+        if self.use_beam_search and self.stream:
+            raise ApiError(400, "Beam search cannot be streamed.", "use_beam_search")
+        if self.length_penalty != 1 and not self.use_beam_search:
+            raise ApiError(400, "`length_penalty` needs `use_beam_search`.", "length_penalty")
+        penalty = self.length_penalty if self.use_beam_search else None
+        return super().sampling() | given(extra_args=self.vllm_xargs, length_penalty=penalty)

@@ -1,7 +1,7 @@
 """The sequences of one request, `n` for each prompt, read piece by piece or whole."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -9,6 +9,7 @@ from paceline.outputs import CompletionOutput, RequestOutput
 from paceline.requests.request import POISON_REQUEST
 from paceline.requests.stream import OutputStream
 from paceline.sampling_params import SamplingParams
+from paceline.server.beams import BeamStream
 from paceline.server.errors import ApiError
 
 T = TypeVar("T")
@@ -33,8 +34,9 @@ class Generation:
         # The fault is then the request's, and a client must not retry it.
         risky = (params.structured_outputs, params.allowed_token_ids, params.extra_args)
         self._failure_status = 400 if any(risky) else 500
-        self.streams: list[OutputStream] = []  # one per prompt
+        self.streams: Sequence[OutputStream | BeamStream] = []  # one per prompt
         self.call_id = ""  # the reply's id, without a prefix such as "cmpl-"
+        self.tenant: str | None = None  # names the API key that it came with
         self.cached_tokens = 0
         self.cached_block_size = 0  # 0 if prefixes are not cached
         self.completion_tokens = 0
@@ -85,7 +87,7 @@ class Generation:
         # One slot, so that unread outputs stay in their streams, which merge them.
         queue: asyncio.Queue[RequestOutput | Exception | None] = asyncio.Queue(1)
 
-        async def read(stream: OutputStream) -> None:
+        async def read(stream: OutputStream | BeamStream) -> None:
             try:
                 async for output in stream:
                     await queue.put(output)

@@ -54,14 +54,18 @@ class Route:
     errors: ErrorStyle = OPENAI_ERRORS
     may_lack_body: bool = False  # though it has a `request`
     public: bool = False  # served without the API key
-    task: str | None = None  # what the model must be able to do
+    task: str | None = None  # what the model must be able to do; "pool" is to embed or classify
+    salts: bool = True  # whether a `cache_salt` is joined with the API key's own
     takes_form: bool = False  # whether its body is multipart/form-data, and not JSON
     needs: Needs | None = None  # None: "engine" if the request has a `model`, and else "control"
 
     def suits(self, model: ServedModel) -> bool:
         """One that has never been loaded is taken to."""
         service = model.service
-        return self.task is None or service is None or self.task in service.engine.supported_tasks
+        if self.task is None or service is None:
+            return True
+        wanted = ("embed", "classify") if self.task == "pool" else (self.task,)
+        return any(task in service.engine.supported_tasks for task in wanted)
 
     async def read(self, call: Call, data: bytearray) -> dict[str, Any]:
         """The fields of an HTTP request's body."""
@@ -77,11 +81,12 @@ class Route:
             await self._find_model(call, None)
             return await self.handler(call)
         self._require_any(*call.models.all)
+        call.body = body
         request = parse(body, self.request, self.refusals)
         note_preferences(body, self.preferences)
         await self._find_model(call, request)
         try:
-            if call.tenant is not None and hasattr(request, "cache_salt"):
+            if self.salts and call.tenant is not None and hasattr(request, "cache_salt"):
                 request.cache_salt = tenant_salt(call.tenant, request.cache_salt)
             return await self.handler(call, request)
         except ValidationError as error:

@@ -21,10 +21,12 @@ from paceline.media.limits import MAX_FETCHED_BYTES
 from paceline.media.sources import Fetcher
 from paceline.requests.media import PlacedMedia
 from paceline.requests.memory import MemoryBudget
+from paceline.requests.request import Request
 from paceline.sampling_params import RequestOutputKind, SamplingParams
 from paceline.server import footprint, limits
 from paceline.server.adapters import ServedAdapters
 from paceline.server.args import ServiceArgs, served_names
+from paceline.server.beams import BeamStream, beam_params, refuse_beside_beams
 from paceline.server.body import decode_object
 from paceline.server.constraints import Constraint
 from paceline.server.errors import ApiError
@@ -39,7 +41,9 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_ID_PREFIX = re.compile(r"^(cmpl-|chatcmpl-|msg_)")
 _PRIORITY_HEADER = "X-Vllm-Priority"
+_RANK_HEADER = "X-data-parallel-rank"
 _BACKENDS_WITHOUT_TAGS = ("outlines", "lm-format-enforcer")
 
 
@@ -107,6 +111,17 @@ class Service:
         self._num_open_sequences += num_sequences
         return generation
 
+    async def abort(self, reply_ids: Iterable[str] | None, tenant: str | None = None) -> int:
+        """The generations with these ids, or all; with a `tenant`, only its own. Gives how many."""
+        wanted = {name for one in reply_ids or () for name in (one, _ID_PREFIX.sub("", one))}
+        found = [
+            one
+            for one in self.open_generations
+            if (reply_ids is None or one.call_id in wanted) and tenant in (None, one.tenant)
+        ]
+        await self.engine.abort([stream.request_id for one in found for stream in one.streams])
+        return len(found)
+
     def close(self, generation: Generation) -> None:
         self._num_open_sequences -= self.open_generations.pop(generation)
         generation.close()
@@ -132,6 +147,7 @@ class Call:
         self.path_params = path_params or {}
         self.id = (request_id or uuid.uuid4().hex)[: limits.MAX_REQUEST_ID_CHARS]
         self.adapter: LoRARequest | None = None  # what the request's `model` names
+        self.body: dict[str, Any] = {}  # before it is parsed as a route's request
         self._query = query
         self._headers = headers or {}  # which match names in any case
         self.echoed_chars = 0  # of the prompts, that each sample's reply repeats
@@ -220,10 +236,12 @@ class Call:
         add_special_tokens: bool = True,
         default_max_tokens: int | None = None,
         reasoning: ReasoningMarkers | None = None,
+        admitted: list[Request] | None = None,
     ) -> Generation:
         """Queue the prompts, or none of them. `sampling` is what `Sampling.sampling` gives.
 
         `reasoning` is for conversations. A raw prompt has the markers of the engine's options.
+        With `admitted`, the requests are put into that list, and nothing is queued.
         """
         self.id = request.request_id or self.id
         constraint: Constraint | None = sampling.get("structured_outputs")
@@ -235,28 +253,43 @@ class Call:
             "structured_outputs": constraint.params if constraint else None,
         }
         try:
-            return await self._queue(
+            if "length_penalty" in sampling:  # which stands for beam search
+                self.service.tokenizer("use_beam_search")
+                refuse_beside_beams(sampling)
+            same = {name: value for name, value in settings.items() if name != "length_penalty"}
+            same |= {"temperature": 1.0} if "length_penalty" in sampling else {}  # for any `n`
+            generation, requests = await self._admit(
                 request,
                 prompts,
-                SamplingParams(**settings, output_kind=kind, flat_logprobs=True),
+                SamplingParams(**same, output_kind=kind, flat_logprobs=True),
                 add_special_tokens=add_special_tokens,
                 strict_length="max_tokens" in sampling,
                 reasoning=reasoning,
             )
+            engine, rank = self.service.engine, as_integer(self._headers.get(_RANK_HEADER))
+            if admitted is not None:
+                admitted += requests
+            elif "length_penalty" in sampling:
+                generation.streams = [
+                    BeamStream(engine, one, beam_params(one, settings), rank) for one in requests
+                ]
+            else:
+                generation.streams = engine.submit(requests, rank)
+            return generation
         except ValidationError as error:
             self._end_generation()
             raise (constraint.blamed_for(error) if constraint else error) from None
 
-    async def _queue(
+    async def _admit(
         self,
         request: GenerationRequest,
         prompts: Sequence[TextPrompt | TokensPrompt],
         params: SamplingParams,
         **options: Any,
-    ) -> Generation:
+    ) -> tuple[Generation, list[Request]]:
         service, engine = self.service, self.service.engine
         generation = self._generation = service.open(len(prompts), params)
-        generation.call_id = self.id
+        generation.call_id, generation.tenant = self.id, self.tenant
         if engine.args.enable_prefix_caching:
             generation.cached_block_size = engine.info.block_size
         for prompt in prompts:
@@ -281,9 +314,7 @@ class Call:
             "max_tokens",
             "Set a lower `max_tokens`, or ask for fewer prompts, samples or logprobs.",
         )
-        replica = as_integer(self._headers.get("X-data-parallel-rank"))
-        generation.streams = engine.submit(requests, replica)
-        return generation
+        return generation, requests
 
     async def begin_pooling(
         self, request_id: str | None, field: str, inputs: Sequence[object], num_chars: int
@@ -300,6 +331,10 @@ class Call:
             logger.info("Request %r: %.*r", self.id, self.service.args.max_log_len, inputs)
 
     async def reserve_reply(self, num_bytes: int, field: str, cure: str) -> None:
+        self.check_reply_size(num_bytes, field, cure)
+        self._reservations.callback(await self.models.memory.reply.reserve(num_bytes))
+
+    def check_reply_size(self, num_bytes: int, field: str, cure: str) -> None:
         budget = self.models.memory.reply
         if num_bytes > budget.largest:
             raise ValidationError(
@@ -307,7 +342,6 @@ class Call:
                 f"request may take {format_bytes(budget.largest)}. {cure}",
                 parameter=field,
             )
-        self._reservations.callback(await budget.reserve(num_bytes))
 
     def detach(self) -> "Call":
         """Hand what was started to a new call, which outlives this one."""

@@ -97,6 +97,8 @@ def _first_request(service: Service) -> tuple[str, dict[str, Any]]:
         return "/v1/embeddings", {"input": "Hello" if tokenizer else [0]}
     if "score" in tasks:
         return "/rerank", {"query": "A river?", "documents": ["The Nile", "The Alps"]}
+    if "classify" in tasks:
+        return "/classify", {"input": "Hello" if tokenizer else [0]}
     if tokenizer is None:
         return "/inference/v1/generate", {"token_ids": [0], "sampling_params": length}
     if not tokenizer.chat_markup():

@@ -5,8 +5,8 @@ Whatever shapes a reply beyond sampling (tools, output formats, reasoning) belon
 """
 
 import asyncio
-from collections.abc import Callable
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Annotated, Any, Required, TypedDict, cast
 
@@ -14,6 +14,7 @@ from msgspec import Meta, Struct
 
 from paceline.exceptions import ValidationError
 from paceline.inputs import TokensPrompt
+from paceline.requests.request import Request
 from paceline.server import limits
 from paceline.server.constraints import Constraint
 from paceline.server.errors import ApiError
@@ -117,7 +118,15 @@ class StartedTurn:
     generation: Generation
     plan: ReplyPlan
     reply_format: ReplyFormat
-    new_transcript: Callable[[], Transcript]  # one for each sample
+    new_transcript: Callable[..., Transcript]  # one for each sample; takes its prompt's index
+
+
+@dataclass
+class Rendered:
+    """What a request comes to, short of running it."""
+
+    sampling: dict[str, Any]
+    requests: list[Request]
 
 
 async def _reply_format(service: Service, turn: Turn) -> ReplyFormat:
@@ -170,14 +179,29 @@ def _without_result_images(message: Message) -> Message:
 
 
 async def start_turn(
-    call: Call, request: GenerationRequest, turn: Turn, sampling: dict[str, Any]
+    call: Call,
+    request: GenerationRequest,
+    turn: Turn,
+    sampling: dict[str, Any],
+    others: Sequence[list[Message]] = (),
+    rendered: Rendered | None = None,
 ) -> StartedTurn:
+    """`others` are further conversations, with the same settings.
+
+    With `rendered`, nothing is generated, and that is told what would have been.
+    """
     service = call.service
     reply_format, asked = await _reply_format(service, turn), sampling.get("structured_outputs")
     planning = partial(_plan, service, turn, reply_format, asked)
     plan, constraints = await asyncio.to_thread(planning) if turn.tools else planning()
     must_fit = "truncate_prompt_tokens" not in sampling
     prompt = await render_turn(call, turn, reply_format, must_fit=must_fit)
+    prompts = [prompt]
+    for messages in others:
+        other = replace(turn, messages=messages)
+        prompts.append(await render_turn(call, other, reply_format, must_fit=must_fit))
+    if (others or rendered) and any(one.get("multi_modal_data") for one in prompts):
+        raise ApiError(400, "This route takes only text. Use /v1/chat/completions.", "messages")
     if placed := prompt.get("multi_modal_data"):
         await call.decode_media(placed, request.cache_salt)
     text = prompt["prompt"]
@@ -188,7 +212,15 @@ async def start_turn(
     async def generate(constraint: Constraint | None) -> Generation:
         settings = sampling | {"structured_outputs": constraint}
         markers = plan.reasoning(text, for_calls=constraint is not asked)
-        return await call.generate(request, [prompt], settings, reasoning=markers)
+        if rendered is None:
+            return await call.generate(request, prompts, settings, reasoning=markers)
+        if markers and constraint and not service.engine.args.reasoning_parser:
+            problem = "A rendered request cannot say where reasoning ends and its constraint starts"
+            raise ApiError(400, f"{problem}. Start with --reasoning-parser.", constraint.field)
+        rendered.sampling = settings
+        return await call.generate(
+            request, prompts, settings, reasoning=markers, admitted=rendered.requests
+        )
 
     first, *looser = constraints
     try:
@@ -198,11 +230,13 @@ async def start_turn(
             raise
         generation = await generate(*looser)
 
-    if len(read := generation.streams[0].prompt_token_ids) < len(prompt["prompt_token_ids"]):
-        text = await service.engine.detokenize(read)  # the parser starts where the model does
+    texts = [one["prompt"] for one in prompts]
+    for index, stream in enumerate(generation.streams):
+        if len(read := stream.prompt_token_ids) < len(prompts[index]["prompt_token_ids"]):
+            texts[index] = await service.engine.detokenize(read)  # as far as the model saw it
 
-    def new_transcript() -> Transcript:
-        parser = None if plan.is_verbatim else plan.parser(text)
+    def new_transcript(index: int = 0) -> Transcript:
+        parser = None if plan.is_verbatim else plan.parser(texts[index])
         return Transcript(parser, include_reasoning=turn.include_reasoning)
 
     return StartedTurn(generation, plan, reply_format, new_transcript)

@@ -26,7 +26,6 @@ _TRANSFER = Unsupported("cache transfer between servers")
 _SOME_PROMPT_SCORES = Unsupported("a part of the prompt logprobs")
 _REASONING_STATE = Unsupported("a state of reasoning other than the prompt's")
 _OTHER_CUT = Unsupported("a cut other than `truncate_prompt_tokens`", (0,))
-_CONVERSATION_INPUT = Unsupported("embedding a conversation")
 
 
 def _replaced(by: str, *harmless: Any) -> Unsupported:
@@ -51,12 +50,15 @@ _SAMPLING: Refusals = {
     "guided_decoding": _replaced("structured_outputs"),
     "structural_tag": _replaced("structured_outputs.structural_tag"),
     "guided_decoding_backend": Unsupported("choosing a backend by request", ("auto",)),
-    "use_beam_search": Unsupported("beam search", (False,)),
-    "length_penalty": Unsupported("beam search", (1,)),
     "best_of": Unsupported("ranking of samples", (1,)),
     "repetition_detection": Unsupported("repetition detection"),
     "logits_processors": Unsupported("choosing logits processors by request"),
     "routed_experts_prompt_start": Unsupported("a report of the experts chosen", (0,)),
+}
+
+_BEAMS: Refusals = {
+    "use_beam_search": Unsupported("beam search on this route", (False,)),
+    "length_penalty": Unsupported("beam search on this route", (1,)),
 }
 
 CONVERSATION: Refusals = {
@@ -82,8 +84,22 @@ CHAT: Refusals = {
 
 CHAT_PREFERENCES: Preferences = {"verbosity": ("medium",), "store": (False,), "messages.audio": ()}
 
+CHAT_BATCH: Refusals = {
+    **CHAT,
+    **_BEAMS,
+    "stream": Unsupported("streaming a batch", (False,)),
+    "n": Unsupported("several samples of each conversation", (1,)),
+    "tools": Unsupported("tools in a batch"),
+    "continue_final_message": Unsupported("continuing the messages of a batch", (False,)),
+    "prompt_logprobs": Unsupported("prompt logprobs in a batch"),
+}
+
+RENDERED_CHAT: Refusals = {**CHAT, **_BEAMS}
+RENDERED_COMPLETIONS: Refusals = {**COMPLETIONS, **_BEAMS}
+
 RESPONSES: Refusals = {
     **_SAMPLING,
+    **_BEAMS,
     **CONVERSATION,
     "n": Unsupported("several samples in one response", (1,)),
     "return_weight_versions": Unsupported("versions of the weights in a response", (False,)),
@@ -132,7 +148,7 @@ MESSAGES_PREFERENCES: Preferences = {
 }
 
 GENERATE: Refusals = {
-    **{f"sampling_params.{name}": reason for name, reason in _SAMPLING.items()},
+    **{f"sampling_params.{name}": reason for name, reason in {**_SAMPLING, **_BEAMS}.items()},
     "sampling_params.prompt_logprob_token_ids": _SOME_PROMPT_SCORES,
     "sampling_params.prompt_logprob_start": _SOME_PROMPT_SCORES._replace(harmless=(0,)),
     "sampling_params.trace_decode_token_ids": Unsupported("replaying given tokens"),
@@ -162,14 +178,7 @@ SCORES: Refusals = {
 
 EMBEDDINGS: Refusals = {
     **_MEDIA,
-    "messages": _CONVERSATION_INPUT,
-    "chat_template": _CONVERSATION_INPUT,
-    "chat_template_kwargs": _CONVERSATION_INPUT,
-    "add_generation_prompt": _CONVERSATION_INPUT._replace(harmless=(False,)),
-    "continue_final_message": _CONVERSATION_INPUT._replace(harmless=(False,)),
     "normalize": Unsupported("the form that `use_activation` replaced"),
-    "embed_dtype": Unsupported("another number format", ("float32",)),
-    "endianness": Unsupported("another byte order", ("native", "little")),
 }
 
 # A form's values are text.

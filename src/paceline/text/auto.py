@@ -5,6 +5,7 @@ from typing import Any
 
 from paceline.config import EngineArgs
 from paceline.config.files import ModelFiles
+from paceline.exceptions import ConfigError
 from paceline.text import mistral_files
 from paceline.text.tokenizer import Tokenizer
 
@@ -24,6 +25,13 @@ def load_tokenizer(args: EngineArgs, model_files: ModelFiles | None = None) -> T
     return HuggingFaceTokenizer(model_files, args.chat_template)
 
 
-def get_tokenizer(tokenizer_name: str | os.PathLike[str], **options: Any) -> Tokenizer:
+def get_tokenizer(
+    tokenizer_name: str | os.PathLike[str], add_bos_token: bool | None = None, **options: Any
+) -> Tokenizer:
     """A tokenizer without an engine. The options are `EngineArgs`', such as `revision`."""
-    return load_tokenizer(EngineArgs.from_options(tokenizer_name, **options))
+    tokenizer = load_tokenizer(EngineArgs.from_options(tokenizer_name, **options))
+    if add_bos_token not in (None, tokenizer.encode("")[:1] == [tokenizer.bos_token_id]):
+        raise ConfigError(
+            f"add_bos_token={add_bos_token} is not what the tokenizer's files say. Leave it out."
+        )
+    return tokenizer

@@ -101,12 +101,20 @@ class Tokenizer(ABC):
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return self.encode_batch([text], add_special_tokens)[0]
 
-    def __call__(self, text: str | list[str], add_special_tokens: bool = True) -> Encoded:
-        if isinstance(text, str):
-            ids = self.encode(text, add_special_tokens)
-            return Encoded(input_ids=ids, attention_mask=[1] * len(ids))
-        batch = self.encode_batch(list(text), add_special_tokens)
-        return Encoded(input_ids=batch, attention_mask=[[1] * len(ids) for ids in batch])
+    def __call__(
+        self,
+        text: str | list[str],
+        add_special_tokens: bool = True,
+        return_attention_mask: bool = True,
+    ) -> Encoded:
+        is_one = isinstance(text, str)
+        batch = self.encode_batch(
+            [text] if isinstance(text, str) else list(text), add_special_tokens
+        )
+        parts = {"input_ids": batch}
+        if return_attention_mask:
+            parts["attention_mask"] = [[1] * len(ids) for ids in batch]
+        return Encoded({name: rows[0] if is_one else rows for name, rows in parts.items()})
 
     def tokenize(self, text: str, add_special_tokens: bool = False) -> list[str]:
         tokens: list[str] = self.convert_ids_to_tokens(self.encode(text, add_special_tokens))

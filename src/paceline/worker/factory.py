@@ -166,7 +166,7 @@ class RunnerFactory:
         if recipe.samples:
             output = SampledOutput(ops, sampler, self._speculator(caches, num_layers, sizes))
         elif recipe.pooling is not None:
-            output = PooledOutput(ops, self._loaded.model, recipe.pooling.method, rows.num_rows)
+            output = PooledOutput(ops, self._loaded.model, recipe.pooling, rows.num_rows)
         else:
             output = SentOutput(ops, rows.tables, rows.num_rows, send)
         media: MediaFeed | None = self._media

@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from paceline.config.pooling import Pooling
 from paceline.messages import PoolingSpec, TokenMask
 from paceline.models.interface import PoolingModel
 from paceline.platforms.ops import Fetch, Ops
@@ -67,10 +68,11 @@ class SampledOutput:
 
 
 class PooledOutput:
-    """Gives one vector for each sequence, or a score if the model has a head."""
+    """Gives one vector for each sequence, or its labels' scores if the model has a head."""
 
-    def __init__(self, ops: Ops, model: PoolingModel, method: str, num_rows: int) -> None:
-        self._ops, self._model, self._method = ops, model, method
+    def __init__(self, ops: Ops, model: PoolingModel, pooling: Pooling, num_rows: int) -> None:
+        self._ops, self._model, self._method = ops, model, pooling.method
+        self._activate = _softmax if pooling.uses_softmax else _sigmoid
         self._row_specs = [_PLAIN] * num_rows
         self._pending: PendingResult | None = None
 
@@ -112,7 +114,7 @@ class PooledOutput:
                 continue
             values = vector[: spec.dimensions].astype(np.float64)
             if spec.use_activation:
-                values = _to_unit_length(values) if head is None else _sigmoid(values)
+                values = _to_unit_length(values) if head is None else self._activate(values)
             result.pooled[index] = values.astype(np.float32).tobytes()
         return result
 
@@ -169,4 +171,9 @@ def _to_unit_length(x: np.ndarray) -> np.ndarray:
 
 def _sigmoid(x: np.ndarray) -> np.ndarray:
     result: np.ndarray = np.exp(-np.logaddexp(0, -x))
+    return result
+
+
+def _softmax(x: np.ndarray) -> np.ndarray:
+    result: np.ndarray = np.exp(x - np.logaddexp.reduce(x))
     return result

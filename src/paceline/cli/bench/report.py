@@ -26,10 +26,11 @@ def _holds_figures(path: str) -> bool:
     return isinstance(content, dict) and not content.keys().isdisjoint(_HEADLINES)
 
 
-def report(figures: dict[str, Any], path: str | None) -> None:
+def report(figures: dict[str, Any], path: str | None, saved: dict[str, Any] | None = None) -> None:
+    """`saved` goes into the file too, and is not printed."""
     for name, value in figures.items():
         if isinstance(value, int | float):
             print(f"{name:32}{value:>14,.{3 if isinstance(value, float) else 0}f}")
     if path:
         with open(path, "w", encoding="utf-8") as file:
-            json.dump(figures, file, indent=2)
+            json.dump((saved or {}) | figures, file, indent=2)

@@ -1,10 +1,13 @@
 """What a client sees of a streamed request, and the statistics over many."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
+
+METRICS = ("ttft", "tpot", "itl", "e2el")
 
 
 @dataclass
@@ -14,6 +17,7 @@ class Timing:
     input_tokens: int = 0
     output_tokens: int = 0
     error: str | None = None
+    text: str = ""
 
     def latencies_ms(self) -> dict[str, list[float]]:
         """Time to first token, mean time per later token, gaps between chunks, and the whole."""
@@ -29,7 +33,11 @@ class Timing:
 
 
 def summarize(
-    timings: list[Timing], duration: float, percentiles: list[float], goals_ms: dict[str, float]
+    timings: list[Timing],
+    duration: float,
+    percentiles: list[float],
+    goals_ms: dict[str, float],
+    metrics: Sequence[str] = METRICS,
 ) -> dict[str, Any]:
     done = [timing for timing in timings if timing.error is None]
     input_tokens = sum(timing.input_tokens for timing in done)
@@ -51,10 +59,24 @@ def summarize(
             for request in latencies
         ]
         figures["request_goodput"] = sum(met) / duration
-    for name in ("ttft", "tpot", "itl", "e2el"):
+    for name in metrics:
         if values := [ms for request in latencies for ms in request[name]]:
             figures[f"mean_{name}_ms"] = float(np.mean(values))
             figures[f"median_{name}_ms"] = float(np.median(values))
+            figures[f"std_{name}_ms"] = float(np.std(values))
             for rank in percentiles:
                 figures[f"p{rank:g}_{name}_ms"] = float(np.percentile(values, rank))
     return figures
+
+
+def details(timings: list[Timing]) -> dict[str, list[Any]]:
+    """An item for each request. Times are in seconds."""
+    return {
+        "input_lens": [one.input_tokens for one in timings],
+        "output_lens": [0 if one.error else one.output_tokens for one in timings],
+        "start_times": [one.start for one in timings],
+        "ttfts": [one.chunk_times[0] - one.start if one.chunk_times else 0.0 for one in timings],
+        "itls": [[b - a for a, b in pairwise(one.chunk_times)] for one in timings],
+        "generated_texts": [one.text for one in timings],
+        "errors": [one.error or "" for one in timings],
+    }

@@ -2,12 +2,13 @@
 
 import time
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import UNSET, Struct, UnsetType
+from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec.structs import asdict
 
 from paceline.outputs import WeightVersionSpan
-from paceline.server import unsupported
+from paceline.server import limits, unsupported
 from paceline.server.errors import ApiError
 from paceline.server.fields import Count, Effort, OpenAIRequest, given
 from paceline.server.generation import Piece, paced
@@ -69,6 +70,10 @@ class ChatRequest(OpenAIRequest, kw_only=True):
         return "\n".join(
             part if isinstance(part, str) else part.get("text", "") for part in content
         )
+
+
+class ChatBatchRequest(ChatRequest, kw_only=True):
+    messages: Annotated[list[Messages], Meta(min_length=1, max_length=limits.MAX_SEQUENCES)]  # type: ignore[assignment]
 
 
 class Function(Struct):
@@ -173,7 +178,19 @@ async def create_chat_completion(call: Call, request: ChatRequest) -> ChatComple
     call.echoed_chars = len(request.echoed_text())
     turn = await start_turn(call, request, Turn.of(request), request.sampling())
     reply = _Reply(call, request, turn, usage)
-    return reply.events() if request.stream else await reply.whole()
+    return reply.events() if request.stream else await reply.whole([request.echoed_text()])
+
+
+async def create_chat_batch(call: Call, batch: ChatBatchRequest) -> ChatCompletion:
+    """Choice i answers conversation i."""
+    usage, fields = UsageReport(call.service.args, False, batch.stream_options), asdict(batch)
+    requests = [ChatRequest(**dict[str, Any](fields, messages=one)) for one in batch.messages]
+    first, echoes = requests[0], [request.echoed_text() for request in requests]
+    call.echoed_chars = sum(map(len, echoes))
+    turn = await start_turn(call, first, Turn.of(first), first.sampling(), batch.messages[1:])
+    reply = await _Reply(call, first, turn, usage).whole(echoes)
+    reply.prompt_token_ids = reply.prompt_text = None  # there is no one prompt
+    return reply
 
 
 class _Reply:
@@ -188,10 +205,13 @@ class _Reply:
         self._service = call.service
         self._names = TokenNames(call.service, request.return_tokens_as_token_ids)
 
-    async def whole(self) -> ChatCompletion:
+    async def whole(self, echoes: list[str]) -> ChatCompletion:
+        """`echoes` has the text that starts the replies to each conversation."""
         pieces = await self._turn.generation.whole()
-        transcripts = [self._turn.new_transcript() for _ in pieces]
-        choices = await paced(map(self._whole_choice, pieces, transcripts))
+        owners = [piece.index // self._turn.generation.n for piece in pieces]
+        transcripts = list(map(self._turn.new_transcript, owners))
+        echoed = (echoes[owner] for owner in owners)
+        choices = await paced(map(self._whole_choice, pieces, transcripts, echoed))
         prompt = pieces[0].request
         return ChatCompletion(
             *self._head,
@@ -239,10 +259,10 @@ class _Reply:
             reasoned = sum(t.count_reasoning_tokens(tokenizer, markers.end) for t in transcripts)
         return self._usage.total(self._turn.generation, reasoned)
 
-    def _whole_choice(self, piece: Piece, transcript: Transcript) -> ChatChoice:
+    def _whole_choice(self, piece: Piece, transcript: Transcript, echoed: str) -> ChatChoice:
         transcript.add(piece.output)
         content = transcript.text("content")
-        if echoed := self._request.echoed_text():
+        if echoed:
             content = echoed + (content or "")
         calls = [self._whole_call(part, part.call) for part in transcript.parts if part.call]
         message = ChatMessage(_ROLE, content, transcript.text("reasoning"), calls or UNSET)
@@ -314,6 +334,8 @@ def _delta(steps: list[Step], customs: set[str], inputs: dict[str, InputReader])
     return delta
 
 
+OUR_NAMES = {"prompt": "messages", "logprobs": "top_logprobs", "extra_args": "vllm_xargs"}
+
 ROUTES = [
     Route(
         "POST",
@@ -324,6 +346,17 @@ ROUTES = [
         response=ChatCompletion,
         refusals=unsupported.CHAT,
         preferences=unsupported.CHAT_PREFERENCES,
-        our_names={"prompt": "messages", "logprobs": "top_logprobs", "extra_args": "vllm_xargs"},
-    )
+        our_names=OUR_NAMES,
+    ),
+    Route(
+        "POST",
+        "/v1/chat/completions/batch",
+        "Reply to each of several conversations.",
+        create_chat_batch,
+        request=ChatBatchRequest,
+        response=ChatCompletion,
+        refusals=unsupported.CHAT_BATCH,
+        preferences=unsupported.CHAT_PREFERENCES,
+        our_names=OUR_NAMES,
+    ),
 ]

@@ -21,7 +21,7 @@ from paceline.server.shapes import NoTransfers
 from paceline.server.sse import DONE, Events, data_event, event_parts
 from paceline.server.usage import Usage, UsageReport
 
-_DEFAULT_MAX_TOKENS = 16
+DEFAULT_MAX_TOKENS = 16
 
 
 class CompletionRequest(OpenAIRequest, kw_only=True):
@@ -90,7 +90,7 @@ async def create_completion(call: Call, request: CompletionRequest) -> Completio
         prompts,
         request.sampling(),
         add_special_tokens=request.add_special_tokens,
-        default_max_tokens=_DEFAULT_MAX_TOKENS,
+        default_max_tokens=DEFAULT_MAX_TOKENS,
     )
     head = (f"cmpl-{call.id}", int(time.time()), call.model_name)
     choices = _Choices(call, request)

@@ -118,7 +118,7 @@ class MessagesRequest(CountTokensRequest, kw_only=True):
 
 
 class MessageUsage(Struct, omit_defaults=True):
-    """As at Anthropic, `input_tokens` leaves out those counted as read from or added to the cache."""
+    """As at Anthropic, `input_tokens` leaves out those read from or added to the cache."""
 
     input_tokens: int
     output_tokens: int

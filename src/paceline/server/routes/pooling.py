@@ -1,11 +1,11 @@
-"""OpenAI's embeddings, vLLM's scores, and reranking as Jina and Cohere have it."""
+"""OpenAI's embeddings, vLLM's scores and classes, and reranking as Jina and Cohere have it."""
 
 import base64
-import struct
 import time
 from collections.abc import Sequence
 from typing import Any, Literal
 
+import numpy as np
 from msgspec import Struct
 
 from paceline.exceptions import ValidationError
@@ -18,8 +18,12 @@ from paceline.server.fields import Count, RequestId, TokenId, num_chars, read_pr
 from paceline.server.generation import paced
 from paceline.server.route import Route
 from paceline.server.service import Call
+from paceline.server.turn import Messages, Turn, render_turn
+from paceline.server.usage import Usage
 
 Texts = str | list[str]
+
+_BYTE_ORDERS: dict[str, Any] = {"native": "=", "little": "<", "big": ">"}
 
 
 class _PoolingRequest(Struct, kw_only=True):
@@ -33,7 +37,7 @@ class _PoolingRequest(Struct, kw_only=True):
     request_id: RequestId | None = None
 
     def options(self, call: Call, **params: Any) -> dict[str, Any]:
-        """For `AsyncLLM.embed` and `score`."""
+        """For `AsyncLLM.embed`, `classify` and `score`."""
         for name in ("truncate_prompt_tokens", "truncation_side", "padding", "use_activation"):
             params[name] = getattr(self, name)
         pooling = PoolingParams(**params)
@@ -50,12 +54,58 @@ class _PoolingRequest(Struct, kw_only=True):
         await call.begin_pooling(self.request_id, field, inputs, length)
 
 
-class EmbeddingRequest(_PoolingRequest, kw_only=True):
-    input: str | list[str | TokenId | list[TokenId]]
+class ClassifyRequest(_PoolingRequest, kw_only=True):
+    """Give `input`, or `messages` with the chat options."""
+
+    input: str | list[str | TokenId | list[TokenId]] | None = None
+    messages: Messages | None = None
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool = False
+    continue_final_message: bool = False
+    add_special_tokens: bool | None = None  # by default for `input`, and not for `messages`
+
+    async def pool(self, call: Call, task: str, **params: Any) -> tuple[list[list[float]], Usage]:
+        """Each input's embedding, or the probabilities of its labels."""
+        options = self.options(call, **params)
+        if (self.input is None) == (self.messages is None):
+            raise ApiError(400, "Give either `input` or `messages`.", "input")
+        if self.input is None:
+            must_fit = self.truncate_prompt_tokens is None
+            prompts: list[Any] = [await render_turn(call, Turn.of(self), must_fit=must_fit)]
+        else:
+            prompts = read_prompts("input", self.input)
+        await self.begin(call, "input", prompts, sum(map(num_chars, prompts)))
+        run = getattr(call.service.engine, task)
+        outputs = await run(
+            prompts, add_special_tokens=self.add_special_tokens is not False, **options
+        )
+        values = [o.outputs.embedding if task == "embed" else o.outputs.probs for o in outputs]
+        return values, _usage(outputs)
+
+
+class EmbeddingRequest(ClassifyRequest, kw_only=True):
     encoding_format: Literal["float", "base64"] = "float"
+    embed_dtype: Literal["float32", "float16"] = "float32"  # these two are for base64
+    endianness: Literal["native", "little", "big"] = "native"
     dimensions: Count | None = None
     prompt_name: str | None = None
-    add_special_tokens: bool = True
+
+    async def encoded(self, call: Call, task: str) -> tuple[list[list[float] | str], Usage]:
+        vectors, usage = await self.pool(
+            call, task, dimensions=self.dimensions, prompt_name=self.prompt_name
+        )
+        return await paced(map(self._encode, vectors)), usage
+
+    def _encode(self, values: list[float]) -> list[float] | str:
+        if self.encoding_format == "float":
+            return values
+        dtype = np.dtype(self.embed_dtype).newbyteorder(_BYTE_ORDERS[self.endianness])
+        return base64.b64encode(np.array(values, dtype).tobytes()).decode()
+
+
+class PoolRequest(EmbeddingRequest, kw_only=True):
+    task: Literal["embed", "classify"] | None = None  # None is the model's own
 
 
 class ScoreRequest(_PoolingRequest, kw_only=True):
@@ -79,6 +129,7 @@ class ScoreRequest(_PoolingRequest, kw_only=True):
 
 class RerankDocument(Struct):
     text: str
+    multi_modal: None = None
 
 
 class RerankRequest(_PoolingRequest, kw_only=True):
@@ -88,7 +139,7 @@ class RerankRequest(_PoolingRequest, kw_only=True):
     return_documents: bool = True
 
 
-class PoolingUsage(Struct):
+class RerankUsage(Struct):
     prompt_tokens: int
     total_tokens: int
 
@@ -103,7 +154,35 @@ class EmbeddingList(Struct, tag_field="object", tag="list"):
     created: int
     model: str
     data: list[Embedding]
-    usage: PoolingUsage
+    usage: Usage
+
+
+class Pooled(Struct, tag_field="object", tag="pooling"):
+    index: int
+    data: list[float] | str
+
+
+class PooledList(Struct, tag_field="object", tag="list"):
+    id: str
+    created: int
+    model: str
+    data: list[Pooled]
+    usage: Usage
+
+
+class Classification(Struct):
+    index: int
+    label: str
+    probs: list[float]
+    num_classes: int
+
+
+class ClassificationList(Struct, tag_field="object", tag="list"):
+    id: str
+    created: int
+    model: str
+    data: list[Classification]
+    usage: Usage
 
 
 class Score(Struct, tag_field="object", tag="score"):
@@ -116,7 +195,7 @@ class ScoreList(Struct, tag_field="object", tag="list"):
     created: int
     model: str
     data: list[Score]
-    usage: PoolingUsage
+    usage: Usage
 
 
 class RerankResult(Struct, omit_defaults=True):
@@ -129,25 +208,31 @@ class Reranking(Struct):
     id: str
     model: str
     results: list[RerankResult]
-    usage: PoolingUsage
+    usage: RerankUsage
 
 
 async def create_embeddings(call: Call, request: EmbeddingRequest) -> EmbeddingList:
-    prompts = read_prompts("input", request.input)
-    options = request.options(
-        call,
-        dimensions=request.dimensions,
-        prompt_name=request.prompt_name,
-    )
-    await request.begin(call, "input", prompts, sum(map(num_chars, prompts)))
-    outputs = await call.service.engine.embed(
-        prompts, add_special_tokens=request.add_special_tokens, **options
-    )
-    encode = _base64 if request.encoding_format == "base64" else lambda values: values
-    data = await paced(Embedding(i, encode(o.outputs.embedding)) for i, o in enumerate(outputs))
-    return EmbeddingList(
-        f"embd-{call.id}", int(time.time()), call.model_name, data, _usage(outputs)
-    )
+    vectors, usage = await request.encoded(call, "embed")
+    data = [Embedding(*item) for item in enumerate(vectors)]
+    return EmbeddingList(f"embd-{call.id}", int(time.time()), call.model_name, data, usage)
+
+
+async def classify(call: Call, request: ClassifyRequest) -> ClassificationList:
+    rows, usage = await request.pool(call, "classify")
+    labels = call.service.engine.labels
+    data = [
+        Classification(index, labels[probs.index(max(probs))], probs, len(probs))
+        for index, probs in enumerate(rows)
+    ]
+    return ClassificationList(f"classify-{call.id}", int(time.time()), call.model_name, data, usage)
+
+
+async def pool(call: Call, request: PoolRequest) -> PooledList:
+    tasks = call.service.engine.supported_tasks
+    task = request.task or ("classify" if "classify" in tasks else "embed")
+    vectors, usage = await request.encoded(call, task)
+    data = [Pooled(*item) for item in enumerate(vectors)]
+    return PooledList(f"pool-{call.id}", int(time.time()), call.model_name, data, usage)
 
 
 async def score(call: Call, request: ScoreRequest) -> ScoreList:
@@ -171,7 +256,8 @@ async def rerank(call: Call, request: RerankRequest) -> Reranking:
     ]
     results.sort(key=lambda result: -result.relevance_score)
     best = results[: request.top_n or None]
-    return Reranking(f"rerank-{call.id}", call.model_name, best, _usage(outputs))
+    count = _usage(outputs).prompt_tokens
+    return Reranking(f"rerank-{call.id}", call.model_name, best, RerankUsage(count, count))
 
 
 async def _score(
@@ -195,13 +281,9 @@ async def _score(
         raise
 
 
-def _base64(values: list[float]) -> str:
-    return base64.b64encode(struct.pack(f"<{len(values)}f", *values)).decode()
-
-
-def _usage(outputs: Sequence[PoolingRequestOutput[Any]]) -> PoolingUsage:
+def _usage(outputs: Sequence[PoolingRequestOutput[Any]]) -> Usage:
     count = sum(len(output.prompt_token_ids) for output in outputs)
-    return PoolingUsage(count, count)
+    return Usage(count, 0, count)
 
 
 ROUTES = [
@@ -215,6 +297,28 @@ ROUTES = [
         refusals=unsupported.EMBEDDINGS,
         our_names={"prompt": "input"},
         task="embed",
+    ),
+    Route(
+        "POST",
+        "/classify",
+        "Give the probability of each of the model's labels.",
+        classify,
+        request=ClassifyRequest,
+        response=ClassificationList,
+        refusals=unsupported.EMBEDDINGS,
+        our_names={"prompt": "input"},
+        task="classify",
+    ),
+    Route(
+        "POST",
+        "/pooling",
+        "Embed or classify, whichever the model does.",
+        pool,
+        request=PoolRequest,
+        response=PooledList,
+        refusals=unsupported.EMBEDDINGS,
+        our_names={"prompt": "input"},
+        task="pool",
     ),
     *(
         Route(

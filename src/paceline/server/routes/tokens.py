@@ -1,4 +1,4 @@
-"""Routes that speak token ids: generate, tokenize and detokenize."""
+"""Routes that speak token ids: generate, abort, tokenize and detokenize."""
 
 import time
 from collections.abc import Sequence
@@ -163,6 +163,15 @@ def _choice(piece: Piece, request: GenerateRequest, names: TokenNames) -> Genera
     return GenerateChoice(piece.index, output.token_ids, *ending, logprobs, text, versions)
 
 
+class AbortGenerations(Struct):
+    request_ids: list[RequestId]
+    model: str | None = None
+
+
+async def abort(call: Call, request: AbortGenerations) -> None:
+    await call.service.abort(request.request_ids, call.tenant)
+
+
 class TokenizeRequest(Struct, kw_only=True):
     """Give `prompt`, or `messages` with the chat options."""
 
@@ -216,6 +225,15 @@ class DetokenizeResponse(Struct):
 async def detokenize(call: Call, request: DetokenizeRequest) -> DetokenizeResponse:
     return DetokenizeResponse(await call.service.engine.detokenize(request.tokens))
 
+
+ABORT = Route(
+    "POST",
+    "/inference/v1/abort_requests",
+    "End the requests with these ids that came with the same API key.",
+    abort,
+    request=AbortGenerations,
+    needs="text",
+)
 
 ROUTES = [
     Route(

@@ -1,6 +1,5 @@
 """Routes for a trainer: pauses, weight updates, and what it asks about the server."""
 
-import re
 from functools import partial
 from typing import Any
 
@@ -13,7 +12,6 @@ from paceline.server.route import Route
 from paceline.server.service import Call
 from paceline.server.unsupported import Unsupported
 
-_ID_PREFIX = re.compile(r"^(cmpl-|chatcmpl-|msg_)")
 _CONFIGS = {  # vLLM's sections, with those of their keys that are options here
     "model_config": ("model", "revision", "tokenizer", "quantization", "logprobs_mode", "seed"),
     "cache_config": ("enable_prefix_caching", "gpu_memory_utilization", "kv_cache_dtype"),
@@ -91,11 +89,7 @@ async def is_paused(call: Call) -> Paused:
 
 
 async def abort_requests(call: Call, request: AbortRequest) -> Aborted:
-    service, wanted = call.service, set(request.request_ids)
-    wanted |= {_ID_PREFIX.sub("", one) for one in wanted}
-    found = [one for one in service.open_generations if not wanted or one.call_id in wanted]
-    await service.engine.abort([stream.request_id for one in found for stream in one.streams])
-    return Aborted("aborted", len(found))
+    return Aborted("aborted", await call.service.abort(request.request_ids or None))
 
 
 async def world_size(call: Call) -> WorldSize:

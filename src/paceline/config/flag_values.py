@@ -2,11 +2,16 @@
 
 import argparse
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import Field
 from functools import partial
 from typing import Annotated, Any, Literal, get_args, get_origin
 
+from paceline.compat.options import LACKING, SHORT_FLAGS
 from paceline.config.option_types import without_none
+
+_SWITCHES = ("enable_", "disable_", "async_", "use_", "skip_")
 
 
 def plain_type(annotation: Any) -> Any:
@@ -36,6 +41,31 @@ def argparse_settings(annotation: Any, *, checked_later: bool) -> dict[str, Any]
     return {"metavar": "TEXT"}
 
 
+def add_flags(parser: argparse.ArgumentParser, options: Iterable[Field[Any]], model: str) -> None:
+    """Engine options for a script's own parser. vLLM's others are set only where they are given."""
+    short = {name: flag for flag, name in SHORT_FLAGS.items()}
+    group = parser.add_argument_group("engine options")
+
+    def add(name: str, **settings: Any) -> None:
+        flags = [f"--{name.replace('_', '-')}", *filter(None, [short.get(name)])]
+        group.add_argument(*flags, dest=name, **settings)
+
+    for option in options:
+        add(
+            option.name,
+            default=model if option.name == "model" else option.default,
+            help=option.metadata["help"].replace("%", "%%"),
+            **argparse_settings(option.type, checked_later=True),
+        )
+    hidden = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
+    for name in (name for lacking in LACKING for name in lacking.options):
+        with suppress(argparse.ArgumentError):  # the script has a flag of that name already
+            if name.startswith(_SWITCHES):
+                add(name, action=argparse.BooleanOptionalAction, **hidden)
+            else:
+                add(name, type=json_or_text, nargs="?", const=True, **hidden)
+
+
 def json_or_text(text: str) -> Any:
     for read in (json.loads, float):
         try:
@@ -49,7 +79,7 @@ class _ListAction(argparse.Action):
     """Takes a list as several words, as a repeated flag, or as one JSON array."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
-        items = list(getattr(namespace, self.dest, []))
+        items = list(getattr(namespace, self.dest, None) or [])
         for text in values:
             parsed = json_or_text(text)
             items += map(_as_text, parsed) if isinstance(parsed, list) else [text]

@@ -1,0 +1,1 @@
+"""The modules that vLLM's launch scripts name after `python -m`."""

@@ -1,0 +1,1 @@
+"""Each module here runs one of the `paceline` commands."""
