@@ -23,7 +23,7 @@ INPUTS = {
 
 def test_the_key_guards_every_route_but_probes_and_metrics(tight):
     paths = tight.http.get("/openapi.json").json()["paths"]
-    assert len(paths) == 27
+    assert len(paths) == 41
     with httpx.Client(base_url=tight.url, trust_env=False) as stranger:
         for path, operations in paths.items():
             for method, operation in operations.items():

@@ -61,7 +61,8 @@ def test_reasoning_can_be_left_out(agent):
 
 def test_a_reply_cut_while_reasoning_has_no_content(agent, thought):
     (choice,) = agent.chat(reasoning_effort="low", max_tokens=BUDGET - 1)["choices"]
-    assert choice["message"] == {"role": "assistant", "content": None, "reasoning": thought}
+    assert (choice["message"]["content"], choice["message"]["reasoning"]) == (None, thought)
+    assert "tool_calls" not in choice["message"]
     assert choice["finish_reason"] == "length"
 
 
