@@ -178,7 +178,8 @@ def test_bad_bodies(server, short):
     assert "does not exist" in refusal(404, data={"model": "other"}, files={"file": short})
     kind = {"content-type": "multipart/form-data; boundary=b"}
     assert "not a valid form" in refusal(content=b"--b\r\nContent-Dispos", headers=kind)
-    assert "over the limit" in refusal(413, files={"file": ("big.wav", io.BytesIO(bytes(2**24)))})
+    assert "over the limit" in refusal(413, files={"file": ("big.wav", io.BytesIO(bytes(2**25)))})
+    assert "cannot be decoded" in refusal(files={"file": ("big.wav", bytes(25 * 2**20))})
 
 
 def test_text_routes_say_what_the_model_is_for(server):

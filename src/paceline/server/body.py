@@ -17,9 +17,9 @@ _ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _FIELD_IN_ERROR = re.compile(r"`\$\.([\w.]+)|required field `(\w+)`$")
 
 
-def check_size(num_bytes: int) -> None:
-    if num_bytes > limits.MAX_BODY_BYTES:
-        raise ApiError(413, f"The request is over the limit of {limits.MAX_BODY_BYTES:,} bytes.")
+def check_size(num_bytes: int, is_form: bool = False) -> None:
+    if num_bytes > (most := limits.MAX_FORM_BYTES if is_form else limits.MAX_BODY_BYTES):
+        raise ApiError(413, f"The request is over the limit of {most:,} bytes.")
 
 
 def decode_object(data: bytes | bytearray) -> dict[str, Any]:

@@ -6,6 +6,7 @@ MAX_HEAD_SECONDS = 20
 MAX_PIPELINED_REQUESTS = 64  # sent on one connection ahead of their replies
 MIN_BODY_PROGRESS_BYTES = 2**10  # a body that brings less within the time-out has stopped
 MAX_BODY_BYTES = 16 * 2**20
+MAX_FORM_BYTES = 32 * 2**20  # with a recording; OpenAI and vLLM take files of 25 MB
 # A body over the first size gets a 503 while those of all open requests are over the second.
 OPEN_BODY_BYTES = ((2**20, 512 * 2**20), (16 * 2**10, 576 * 2**20))
 MAX_JSON_DEPTH = 200

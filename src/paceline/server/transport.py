@@ -38,14 +38,14 @@ class BodyReader:
     def __init__(self) -> None:
         self._bytes_held = 0
 
-    async def read(self, request: Request, until: ExitStack) -> bytearray:
-        check_size(int(request.headers.get("content-length", 0)))
+    async def read(self, request: Request, until: ExitStack, is_form: bool) -> bytearray:
+        check_size(int(request.headers.get("content-length", 0)), is_form)
         data = bytearray()
         until.callback(self._release, data)
         async for chunk in request.stream():
             data += chunk
             self._bytes_held += len(chunk)
-            check_size(len(data))
+            check_size(len(data), is_form)
             held = self._bytes_held
             if any(len(data) > size and held > most for size, most in limits.OPEN_BODY_BYTES):
                 raise ApiError(503, "The server holds too many large requests. Try again shortly.")
@@ -74,7 +74,7 @@ class Endpoint:
             data = bytearray()
             try:
                 if self._route.request:  # or a client with no key could fill the budget for bodies
-                    data = await self._bodies.read(request, cleanup)
+                    data = await self._bodies.read(request, cleanup, self._route.takes_form)
             except ApiError as error:
                 return await error_response(error, self._route.errors)(scope, receive, send)
             except ClientDisconnect:
