@@ -23,3 +23,22 @@ def pooling_server(tmp_path_factory):
     model = "sentence-transformers/all-MiniLM-L6-v2"
     with serving(tmp_path_factory.mktemp("pooling"), model, *flags) as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from tests.first_use.browser import chromium  # which skips without Playwright
+
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser, server):
+    from tests.first_use.browser import fill, sign_in, tab
+
+    with tab(browser, server.url) as page:
+        page.goto(server.url)
+        sign_in(page, server.key)
+        fill(page, max_tokens=12)
+        yield page

@@ -1,11 +1,11 @@
 // A tool call, and the result that the user types for it.
 
-import { element, onSubmit } from "./dom.js";
+import { element, onEnter, onSubmit } from "./dom.js";
 import { TokenText } from "./probabilities.js";
 
 export class CallCard {
   arguments = new TokenText("pre");
-  #input = element("input", { placeholder: "The tool's result", ariaLabel: "Result", dir: "auto" });
+  #input = element("textarea", { rows: 2, placeholder: "The tool's result", ariaLabel: "Result", dir: "auto" });
   #form = element("form", {}, this.#input, element("button", {}, "Return it"));
   #id;
   #name;
@@ -32,6 +32,7 @@ export class CallCard {
 
   askForResult(onEntered) {
     onSubmit(this.#form, onEntered);
+    onEnter(this.#input, onEntered);
     this.view.append(this.#form);
   }
 
@@ -45,9 +46,9 @@ export class CallCard {
 
   close(wasAnswered) {
     this.#form.remove();
-    if (wasAnswered && this.hasResult) {
-      this.view.append(element("pre", { className: "result text" }, this.#input.value));
-    }
+    if (!this.hasResult) return;
+    this.view.append(element("pre", { className: "result text" }, this.#input.value));
+    if (!wasAnswered) this.view.append(element("p", { className: "hint" }, "This result was not sent."));
   }
 
   call() {

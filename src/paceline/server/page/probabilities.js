@@ -3,7 +3,7 @@
 import { byId, element } from "./dom.js";
 
 const GAP_PX = 6;
-const STEPS = { ArrowLeft: "previousElementSibling", ArrowRight: "nextElementSibling" };
+const STEPS = { ArrowLeft: -1, ArrowRight: 1 };
 const popup = byId("probabilities");
 const tokensOf = new WeakMap(); // by span
 
@@ -19,7 +19,7 @@ export class TokenText {
   append(pieces) {
     for (const { text, tokens } of pieces) {
       this.text += text;
-      this.view.append(tokens.length ? spanOf(text, tokens) : text);
+      this.view.append(spanOf(text, tokens));
       if (tokens.length) this.view.tabIndex = 0; // one stop for Tab; the arrow keys do the rest
     }
   }
@@ -36,21 +36,24 @@ export function explainTokensIn(region, scroller) {
   });
   document.addEventListener("click", (event) => choose(tokenAt(event)));
   region.addEventListener("focusin", ({ target }) => {
-    if (target.matches(".text:focus-visible")) choose(target.firstElementChild);
+    if (target.matches(".text:focus-visible")) choose(target.querySelector(".token"));
   });
   region.addEventListener("focusout", () => choose(null));
   region.addEventListener("keydown", (event) => {
     if (event.key === "Escape") choose(null);
     if (!(event.key in STEPS) || event.altKey || !event.target.matches(".text")) return;
     event.preventDefault();
-    const isHere = event.target.contains(chosen);
-    choose(isHere ? (chosen[STEPS[event.key]] ?? chosen) : event.target.firstElementChild);
-    chosen.scrollIntoView({ block: "nearest" });
+    const spans = [...event.target.querySelectorAll(".token")];
+    const index = spans.indexOf(chosen);
+    choose(index < 0 ? spans[0] : (spans[index + STEPS[event.key]] ?? chosen));
+    chosen?.scrollIntoView({ block: "nearest" });
   });
-  scroller.addEventListener("scroll", () => chosen && place());
+  scroller.addEventListener("scroll", () => (chosen?.isConnected ? place() : choose(null)));
 }
 
-function spanOf(text, tokens) {
+/** Text that no token wrote stays plain. */
+export function spanOf(text, tokens) {
+  if (!tokens.length) return text;
   const chance = Math.exp(tokens.reduce((sum, token) => sum + token.logprob, 0));
   const doubt = chance < 0.1 ? " unlikely" : chance < 0.4 ? " unsure" : "";
   const span = element("span", { className: `token${doubt}` }, text);

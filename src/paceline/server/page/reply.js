@@ -2,14 +2,17 @@
 
 import { Alignment } from "./alignment.js";
 import { CallCard } from "./call.js";
-import { element } from "./dom.js";
+import { copyButton, element } from "./dom.js";
 import { TokenText } from "./probabilities.js";
+import { Prose } from "./prose.js";
 
-const ENDINGS = { length: "reached the token limit", abort: "aborted", error: "failed" };
+const ENDINGS = { length: "reached the token limit", abort: "ended by the server", error: "failed" };
 
 export class Reply {
   hasBegun = false;
-  #footer = element("footer", {}, "Waiting…");
+  isJson = false; // if so, its text is not Markdown
+  #state = element("span", { className: "state" }, "Waiting…");
+  #footer = element("footer", {}, this.#state);
   view = element("article", { className: "reply" }, this.#footer);
   #alignment = new Alignment();
   #reasoning;
@@ -29,23 +32,29 @@ export class Reply {
     this.#usage = chunk.usage ?? this.#usage;
     const [choice] = chunk.choices;
     if (!choice) return;
-    if (!this.hasBegun) this.#footer.textContent = "Writing…";
+    if (!this.hasBegun) this.#state.textContent = "Writing…";
     this.hasBegun = true;
     this.#times.last = performance.now();
     this.#times.first ??= this.#times.last;
     this.#finishReason = choice.finish_reason;
     this.#alignment.addTokens(choice.logprobs?.content ?? []);
-    const { reasoning, content, tool_calls: calls = [] } = choice.delta;
+    const { reasoning, content, tool_calls: calls } = choice.delta;
     if (reasoning) this.#write((this.#reasoning ??= this.#openReasoning()), reasoning);
     if (content) this.#write((this.#content ??= this.#openContent()), content);
-    for (const { index, id, function: part } of calls) {
+    for (const { index, id, function: part } of calls ?? []) {
       const card = (this.#calls[index] ??= this.#openCall(id, part.name));
       if (part.arguments) this.#write(card.arguments, part.arguments);
     }
   }
 
-  finish() {
-    this.#footer.textContent = this.#account().join(" · ");
+  /** `failure` is the cause, in words, if the stream broke. `wasStopped` is the user's doing. */
+  finish(failure, wasStopped) {
+    const isWhole = this.#usage && this.#finishReason;
+    const cut = wasStopped ? "Stopped" : `Cut short. ${failure ?? ""}`;
+    this.#state.textContent = isWhole ? this.#account().join(" · ") : cut;
+    this.#state.classList.toggle("error", !isWhole && !wasStopped);
+    if (this.#content instanceof Prose) this.#content.draw();
+    if (this.#content) this.#footer.append(copyButton("Copy reply", () => this.#content.text));
     const calls = this.#wholeCalls();
     for (const card of this.#calls.filter((one) => !one.isWhole)) card.markCut();
     for (const card of calls) {
@@ -55,6 +64,13 @@ export class Reply {
         else this.#onResults(calls.map((other) => other.result()));
       });
     }
+  }
+
+  /** Whether there is a call that waits for its result. */
+  focusResult() {
+    const [first] = this.#wholeCalls();
+    first?.focus();
+    return Boolean(first);
   }
 
   /** The conversation has moved on, so no result can be given any more. */
@@ -89,7 +105,7 @@ export class Reply {
   }
 
   #openContent() {
-    const text = new TokenText("div");
+    const text = this.isJson ? new TokenText("pre") : new Prose();
     text.view.classList.add("content");
     this.#footer.before(text.view);
     return text;
@@ -102,7 +118,6 @@ export class Reply {
   }
 
   #account() {
-    if (!this.#usage || !this.#finishReason) return ["Stopped"];
     const { asked, first, last } = this.#times;
     const count = this.#usage.completion_tokens;
     return [

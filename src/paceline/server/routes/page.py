@@ -15,8 +15,10 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from paceline.api.async_llm import AsyncLLM
+from paceline.exceptions import WeightsMissingError
 from paceline.requests.observer import SequenceReport, StepReport
-from paceline.server.models import ServedModels
+from paceline.server import limits
+from paceline.server.models import ServedModel, ServedModels
 from paceline.server.route import Route
 from paceline.server.service import Call
 from paceline.server.transport import BodyReader, Endpoint
@@ -29,7 +31,7 @@ _MEDIA_TYPES = {
     ".svg": "image/svg+xml",
 }
 _POLICY = (
-    "default-src 'none'; script-src 'self' {}; style-src 'self'; img-src 'self'; "
+    "default-src 'none'; script-src 'self' {}; style-src 'self'; img-src 'self' data:; "
     "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
     "require-trusted-types-for 'script'; trusted-types 'none'"  # so no text can become markup
 )
@@ -38,7 +40,7 @@ _NUM_ALTERNATIVES = 5
 _Mode = Literal["chat", "pooling", "speech", "no-template", "no-tokenizer"]
 
 
-class ServedModel(Struct):
+class Abilities(Struct):
     names: list[str]  # the model's, then its adapters'
     mode: _Mode
     embeds: bool
@@ -48,12 +50,22 @@ class ServedModel(Struct):
     reasons: bool
     chooses_tools: bool
     top_logprobs: int | None  # None if the server reports logits, which are not probabilities
+    why_no_images: str | None
+    max_body_bytes: int
+
+
+class ModelStatus(Struct):
+    name: str
+    is_loaded: bool
+    trouble: str | None  # a sentence, if it cannot answer now
 
 
 class Load(Struct):
     """Summed over the replicas of every model. Prompt and output tokens count up."""
 
     time: float
+    started: int  # tells one run of the server from the next
+    models: list[ModelStatus]
     prompt_tokens: int
     output_tokens: int
     running: int
@@ -107,13 +119,13 @@ def _is_worth_logging(record: logging.LogRecord) -> bool:
     return not re.search(r'"GET \S*/page/[\w.]+(\?\S*)? HTTP/[\d.]+" 200$', record.getMessage())
 
 
-async def _describe_model(call: Call) -> ServedModel:
+async def _describe_model(call: Call) -> Abilities:
     service, engine = call.service, call.service.engine
-    most = engine.args.max_logprobs
+    most, mode = engine.args.max_logprobs, _mode(engine)
     top_logprobs = _NUM_ALTERNATIVES if most == -1 else min(most, _NUM_ALTERNATIVES)
-    return ServedModel(
+    return Abilities(
         names=[service.model_name, *service.adapters.by_name],
-        mode=_mode(engine),
+        mode=mode,
         embeds="embed" in engine.supported_tasks,
         device=engine.info.device,
         max_model_len=engine.info.max_model_len,
@@ -122,7 +134,31 @@ async def _describe_model(call: Call) -> ServedModel:
         chooses_tools=bool(service.reply_format.tool_parser)
         and service.args.enable_auto_tool_choice,
         top_logprobs=top_logprobs if engine.args.logprobs_mode.endswith("logprobs") else None,
+        why_no_images=_why_no_images(engine),
+        max_body_bytes=limits.MAX_FORM_BYTES if mode == "speech" else limits.MAX_BODY_BYTES,
     )
+
+
+def _why_no_images(engine: AsyncLLM) -> str | None:
+    reason = engine.media.refusal("image")
+    return reason and f"Images cannot be sent: {reason}."
+
+
+async def _trouble(model: ServedModel) -> str | None:
+    """One that is unloaded has none, since a request loads it."""
+    if model.state in ("loading", "failed"):
+        return "The model is loading." if model.state == "loading" else "The model has failed."
+    if model.state != "loaded" or model.service is None:
+        return None
+    engine = model.service.engine
+    states = ["asleep"] if engine.sleep_level else [replica.state for replica in engine.replicas]
+    if "serving" not in states:
+        return f"The engine is {' or '.join(dict.fromkeys(states))}."
+    try:
+        engine.require_weights()
+    except WeightsMissingError:
+        return "The engine is waiting for its weights."
+    return "The engine is paused." if await engine.is_paused() else None
 
 
 def _mode(engine: AsyncLLM) -> _Mode:
@@ -153,6 +189,10 @@ class _LoadMeter:
         unserved = sum(model.num_waiting for model in call.models.all)
         return Load(
             time=time.monotonic(),
+            started=call.models.start_time,
+            models=[
+                ModelStatus(m.name, m.state == "loaded", await _trouble(m)) for m in call.models.all
+            ],
             prompt_tokens=self._prompt_tokens,
             output_tokens=self._output_tokens,
             running=sum(replica.stats.num_running for replica in replicas),

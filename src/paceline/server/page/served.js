@@ -1,0 +1,3 @@
+// What the chosen model can do, as `/page/model` last told it.
+
+export const served = {};
