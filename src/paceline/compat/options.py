@@ -161,7 +161,7 @@ LACKING = (
     Lacking("the hub's token comes from HF_TOKEN or `hf auth login`", {"hf_token": (True,)}),
     Lacking("stream_interval is a field of each request", {"stream_interval": HARMLESS}),
     Lacking(
-        "the engine logs and traces no requests",
+        "only the server logs and traces requests",
         {
             "enable_log_requests": OFF,
             "max_log_len": HARMLESS,
@@ -185,6 +185,7 @@ SERVER_LACKING = (
         "paceline runs one HTTP process, which starts its own engines",
         {"api_server_count": (1,), "headless": OFF},
     ),
+    Lacking("a trace always has all of its times", {"collect_detailed_traces": HARMLESS}),
     Lacking("--max-num-queued-reqs bounds the queue", {"max_num_queued_tokens": ()}),
     Lacking(
         "paceline's parsers are built in, and it refuses the name of any other",
@@ -204,7 +205,6 @@ SERVER_LACKING = (
             "enable_tokenizer_info_endpoint": OFF,
             "enable_log_outputs": OFF,
             "enable_offline_docs": HARMLESS,
-            "disable_access_log_for_endpoints": HARMLESS,
             "show_hidden_metrics_for_version": HARMLESS,
             "h11_max_incomplete_event_size": HARMLESS,
             "h11_max_header_count": HARMLESS,
@@ -234,6 +234,7 @@ _HONOURED_VARIABLES = {
     "VLLM_HOST_IP",
     "VLLM_HTTP_TIMEOUT_KEEP_ALIVE",
     "VLLM_SERVER_DEV_MODE",
+    "VLLM_LOGGING_CONFIG_PATH",
     "VLLM_LOGGING_LEVEL",
     "VLLM_NO_USAGE_STATS",
     "VLLM_DO_NOT_TRACK",

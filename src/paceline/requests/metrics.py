@@ -16,7 +16,7 @@ _SLEEP_STATES = ("awake", "weights_offloaded", "discard_all")  # vLLM's names fo
 M = TypeVar("M", Counter, Gauge, Histogram)
 
 
-def _ladder(low: float, high: float) -> list[float]:
+def ladder(low: float, high: float) -> list[float]:
     """Bucket bounds in steps of 1, 2, 5."""
     bounds = (float(f"{step}e{power}") for power in range(-4, 8) for step in (1, 2, 5))
     return [bound for bound in bounds if low <= bound <= high]
@@ -104,10 +104,10 @@ class ReplicaMetrics:
 
     def _add_histograms(self, series: Series, max_model_len: int) -> None:
         def seconds(name: str, help: str, low: float = 0.01, high: float = 5000) -> Histogram:
-            return series.histogram(f"{name}_seconds", help, _ladder(low, high))
+            return series.histogram(f"{name}_seconds", help, ladder(low, high))
 
         def tokens(name: str, help: str) -> Histogram:
-            return series.histogram(name, help, _ladder(1, 2.5 * max_model_len))
+            return series.histogram(name, help, ladder(1, 2.5 * max_model_len))
 
         self._first_token = seconds("time_to_first_token", "From arrival to first token.", 0.001)
         self._inter_token = seconds("inter_token_latency", "Between tokens.", 0.0005, 50)
@@ -119,9 +119,10 @@ class ReplicaMetrics:
         self._decode = seconds("request_decode_time", "From first token to last.")
         self._prompt_length = tokens("request_prompt_tokens", "Tokens in a prompt.")
         self._output_length = tokens("request_generation_tokens", "Tokens in an output.")
+        self._longest = tokens("request_max_num_generation_tokens", "Tokens in the longest sample.")
         self._max_tokens = tokens("request_params_max_tokens", "A request's max_tokens.")
         self._step_tokens = tokens("iteration_tokens_total", "Tokens in a step.")
-        self._n = series.histogram("request_params_n", "A request's n.", _ladder(1, 20))
+        self._n = series.histogram("request_params_n", "A request's n.", ladder(1, 20))
 
     def on_step(self, report: StepReport) -> None:
         stats, last = report.stats, self._last_stats
@@ -153,6 +154,8 @@ class ReplicaMetrics:
         self._output_length.observe(report.num_generated_tokens)
         if report.num_generated_tokens > 1:
             self._per_token.observe(report.decode_time / (report.num_generated_tokens - 1))
+        if report.longest_output is not None:
+            self._longest.observe(report.longest_output)
         if report.index == 0:
             self._n.observe(report.n)
             self._max_tokens.observe(report.max_tokens)

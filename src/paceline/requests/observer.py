@@ -33,6 +33,7 @@ class SequenceReport:
     decode_time: float
     e2e_time: float
     replica: int = 0
+    longest_output: int | None = None  # in tokens, on the last of a request's samples to finish
 
 
 class Observer(Protocol):

@@ -120,6 +120,7 @@ class Request:
             decode_time=now - first_token,
             e2e_time=now - queued,
             replica=self.replica,
+            longest_output=max(len(s.token_ids) for s in self.samples) if self.finished else None,
         )
 
     def _start(self, sample: Sample, first: FirstTokenInfo, now: float) -> None:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Self
 
 from paceline.exceptions import EngineDeadError
-from paceline.outputs import RequestOutput
+from paceline.outputs import RequestMetrics, RequestOutput
 from paceline.requests.request import Request
 
 
@@ -42,6 +42,15 @@ class OutputStream:
     @property
     def prompt_token_ids(self) -> list[int]:
         return self._request.prompt_token_ids
+
+    @property
+    def metrics(self) -> RequestMetrics:
+        return self._request.metrics
+
+    @property
+    def finish_reasons(self) -> list[str]:
+        """Of the samples that have ended."""
+        return [one.finish_reason for one in self._request.samples if one.finish_reason]
 
     def __aiter__(self) -> Self:
         return self

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from msgspec.json import encode
+from prometheus_client.registry import Collector
 from starlette import routing
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -51,7 +52,7 @@ def model_routes(*, enable_responses_store: bool = False) -> list[Route]:
     ]
 
 
-def build_app(models: ServedModels, args: ServerArgs) -> Starlette:
+def build_app(models: ServedModels, args: ServerArgs, http_metrics: Collector) -> Starlette:
     async def describe(call: Call) -> Document:
         usable = [r for r in routes if any(map(r.suits, models.all))]  # the rest only say why not
         document = openapi.describe(usable, root_path=args.root_path, needs_key=bool(args.api_key))
@@ -71,7 +72,7 @@ def build_app(models: ServedModels, args: ServerArgs) -> Starlette:
         *([*status.DEV_ROUTES, *training.DEV_ROUTES] if args.enable_dev_routes else ()),
         *(training.TRANSFER_ROUTES if args.enable_dev_routes and has_trainer else ()),
         *(lora.ROUTES if args.allow_runtime_lora_updating and has_lora else ()),
-        Metrics(models).route(),
+        Metrics(models, http_metrics).route(),
     ]
     if is_tokens_only and not args.enable_dev_routes:  # those have one that can abort any request
         routes.append(replace(tokens.ABORT, path="/abort_requests"))

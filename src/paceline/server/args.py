@@ -155,6 +155,18 @@ class ServerArgs(ServiceArgs):
     disable_page: bool = option(False, "Do not serve the page at /.")
     disable_fastapi_docs: bool = option(False, "Do not serve /openapi.json.")
     disable_uvicorn_access_log: bool = option(False, "Do not log a line for each HTTP request.")
+    disable_access_log_for_endpoints: str = option(
+        "", "Paths to leave out of that log, with commas between, as in /health,/metrics."
+    )
+    log_config_file: str | None = option(
+        None,
+        "A JSON file for Python's logging.config.dictConfig.",
+        env=("VLLM_LOGGING_CONFIG_PATH",),
+    )
+    otlp_traces_endpoint: str | None = option(
+        None,
+        "Send a trace of each request to this OpenTelemetry collector. Needs the extra `otel`.",
+    )
     uvicorn_log_level: Literal["critical", "error", "warning", "info", "debug"] = option(
         "info", "How much the HTTP layer logs."
     )

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self
 
 from msgspec import Struct
 
@@ -40,6 +41,11 @@ class ApiError(Exception):
         self.message = message[:_MAX_MESSAGE_CHARS].encode(errors="replace").decode()
         self.param = param
         self.kind = _OPENAI_TYPES.get(status, "InternalServerError")
+
+    def bare(self) -> Self:
+        """To be kept after it was caught: its traceback would hold on to the whole request."""
+        self.__traceback__ = self.__context__ = self.__cause__ = None
+        return self
 
 
 class SchemaError(ApiError):

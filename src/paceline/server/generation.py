@@ -1,6 +1,7 @@
 """The sequences of one request, `n` for each prompt, read piece by piece or whole."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -29,7 +30,8 @@ class Generation:
     """Iterate once for its pieces. The token counts cover the pieces read so far."""
 
     def __init__(self, params: SamplingParams) -> None:
-        self.n = params.n
+        self.params, self.n = params, params.n
+        self.opened_at = time.monotonic()
         # These can leave a sample with no token to draw, or be refused by a logits processor.
         # The fault is then the request's, and a client must not retry it.
         risky = (params.structured_outputs, params.allowed_token_ids, params.extra_args)

@@ -31,10 +31,11 @@ _MODEL_SERIES: tuple[tuple[type[GaugeMetricFamily | CounterMetricFamily], str, s
 class Metrics:
     """Of one server, in a registry of its own. A model's series appear with its first load."""
 
-    def __init__(self, models: ServedModels) -> None:
+    def __init__(self, models: ServedModels, http_metrics: Collector) -> None:
         self._models = models
         self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)
+        self._registry.register(http_metrics)
         self._families: dict[str, Any] = {}
         self._engines: dict[str, _EngineMetrics] = {}  # by the model's name
         models.watch(self._add_engine)

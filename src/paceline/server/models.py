@@ -2,13 +2,16 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 from paceline.config import EngineArgs
 from paceline.requests.memory import MemoryBudget, process_memory
 from paceline.server.args import ServiceArgs, served_names
 from paceline.server.errors import ApiError
 from paceline.server.service import Service, no_such_model
+
+if TYPE_CHECKING:
+    from paceline.server.tracing import Tracer
 
 # What a route needs of a model: nothing, its tokenizer and settings, a running engine, or an
 # engine that keeps what the route does to it, as when it is put to sleep or given new weights.
@@ -63,6 +66,7 @@ class ServedModels:
         self.all = models
         self.start_time = int(time.time())
         self.memory = RequestMemory()
+        self.tracer: Tracer | None = None
         self._watchers: list[Callable[[Service], None]] = []
 
     @classmethod

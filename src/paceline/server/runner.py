@@ -6,24 +6,30 @@ import signal
 import ssl
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from types import FrameType
+from typing import TYPE_CHECKING
 
 import uvloop
 
 from paceline.api.async_llm import AsyncLLM
 from paceline.config import EngineArgs
+from paceline.console.log import use_config_file
 from paceline.exceptions import ConfigError
 from paceline.server.app import build_app
 from paceline.server.args import ServerArgs
 from paceline.server.http.acceptor import Acceptor, raise_file_limit
 from paceline.server.http.gate import Gate
 from paceline.server.http.listener import bound_socket, url_of
+from paceline.server.http.monitor import HttpMonitor, filter_access_log
 from paceline.server.http.origins import OriginPolicy
 from paceline.server.models import ServedModels
 from paceline.server.service import Service
 from paceline.server.summary import summarize
 from paceline.server.swapping import SwappedModel, SwappedModels
+
+if TYPE_CHECKING:
+    from paceline.server.tracing import Tracer
 
 logger = logging.getLogger(__name__)
 
@@ -38,18 +44,22 @@ def serve(
 
     `options` are each model's. `total_share` is the part of a device that several may take.
     """
+    if args.log_config_file:
+        use_config_file(args.log_config_file)
     _check_certificate(args)
     for own, engine_args in options:
         own.adapter_paths(engine_args)  # a wrong flag fails before a model is loaded
     raise_file_limit()
     logging.getLogger("uvicorn").parent = logger  # one format and one destination
+    filter_access_log(args)
     with ExitStack() as cleanup:
+        tracer = _start_tracer(args.otlp_traces_endpoint, cleanup)
         sock = cleanup.enter_context(bound_socket(args))
         runner = cleanup.enter_context(asyncio.Runner(loop_factory=uvloop.new_event_loop))
         for number in _STOP_SIGNALS:
             cleanup.callback(signal.signal, number, signal.getsignal(number))
         gate = Gate(args.root_path)
-        app = OriginPolicy(gate, args, None if args.uds else sock.getsockname()[0])
+        app = HttpMonitor(OriginPolicy(gate, args, None if args.uds else sock.getsockname()[0]))
         acceptor = Acceptor(runner.get_loop(), sock, app, args)
         # These run last to first: the engine's end fails open requests, which then say so.
         cleanup.callback(lambda: runner.run(acceptor.close()))
@@ -58,8 +68,21 @@ def serve(
             models = _start_alone(*options[0], runner, cleanup)
         else:
             models = _start_swapped(options, total_share, runner, cleanup)
-        gate.open(build_app(models, args))
+        models.tracer = tracer
+        gate.open(build_app(models, args, app))
         runner.run(_serve(models, acceptor, args, summarize(models, args, url_of(sock, args))))
+
+
+def _start_tracer(endpoint: str | None, cleanup: ExitStack) -> "Tracer | None":
+    if not endpoint:
+        return None
+    try:
+        from paceline.server.tracing import Tracer
+
+        return cleanup.enter_context(closing(Tracer(endpoint)))
+    except ModuleNotFoundError as error:
+        cure = "Install paceline with the extra `otel`."
+        raise ConfigError(f"--otlp-traces-endpoint needs {error.name}. {cure}") from None
 
 
 def _start_alone(

@@ -148,6 +148,7 @@ class Call:
         self.id = (request_id or uuid.uuid4().hex)[: limits.MAX_REQUEST_ID_CHARS]
         self.adapter: LoRARequest | None = None  # what the request's `model` names
         self.body: dict[str, Any] = {}  # before it is parsed as a route's request
+        self.failure: ApiError | None = None  # what the client was told, if it failed
         self._query = query
         self._headers = headers or {}  # which match names in any case
         self.echoed_chars = 0  # of the prompts, that each sample's reply repeats
@@ -345,15 +346,18 @@ class Call:
 
     def detach(self) -> "Call":
         """Hand what was started to a new call, which outlives this one."""
-        heir = Call(self.models, request_id=self.id, tenant=self.tenant)
+        heir = Call(self.models, request_id=self.id, headers=self._headers, tenant=self.tenant)
         heir.service, heir.adapter = self.service, self.adapter
         heir._generation, self._generation = self._generation, None
         heir._reservations = self._reservations.pop_all()
         return heir
 
     def close(self) -> None:
+        generation, tracer = self._generation, self.models.tracer
         self._end_generation()
         self._reservations.close()
+        if tracer is not None and generation is not None:
+            tracer.record(generation, self.id, self.model_name, self._headers, self.failure)
 
     def _end_generation(self) -> None:
         if self._generation is not None:

@@ -1,7 +1,7 @@
 """Runs a route over ASGI: the key, the body, the reply, and a client that goes away."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, aclosing
 from itertools import chain
 
@@ -21,6 +21,7 @@ from paceline.server.route import Document, Route
 from paceline.server.service import Call
 from paceline.server.sse import Events
 
+FAILURE = "paceline.failure"  # the key of a request's scope that has its ApiError, if it failed
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -59,6 +60,7 @@ class Endpoint:
     def __init__(
         self, route: Route, models: ServedModels, bodies: BodyReader, api_keys: Sequence[str]
     ) -> None:
+        self.path = route.path
         self._route = route
         self._models = models
         self._bodies = bodies
@@ -68,6 +70,7 @@ class Endpoint:
         request = Request(scope, receive)
         tenant = find_tenant(request.headers, self._keys) if self._keys else None
         if self._keys and tenant is None:
+            scope[FAILURE] = ApiError(401, "The API key is missing or wrong.")
             refusal = _json(Unauthorized("Unauthorized"), 401, {"www-authenticate": "Bearer"})
             return await refusal(scope, receive, send)
         with ExitStack() as cleanup:
@@ -98,6 +101,11 @@ class Endpoint:
     async def _answer(self, call: Call, data: bytearray, request: Request, send: Send) -> None:
         route = self._route
         id_header = (b"x-request-id", call.id.strip().encode("latin-1"))
+
+        def fail(error: Exception) -> ApiError:
+            failure = call.failure = request.scope[FAILURE] = as_api_error(error).bare()
+            return failure
+
         try:
             reply = await route.answer(call, await route.read(call, data))
             if reply is None:
@@ -111,16 +119,27 @@ class Endpoint:
             elif isinstance(reply, Document):
                 response = Response(reply.content, media_type=reply.media_type)
             else:
-                return await _stream(reply, route.errors, [id_header], send)
+                return await _stream(reply, route.errors, [id_header], send, fail)
         except Exception as error:
-            response = error_response(as_api_error(error), route.errors)
+            response = error_response(fail(error), route.errors)
         response.raw_headers.append(id_header)
         return await response(request.scope, request.receive, send)
 
 
+class _ErrorResponse(Response):
+    media_type = "application/json"
+    failure: ApiError
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope[FAILURE] = self.failure
+        await super().__call__(scope, receive, send)
+
+
 def error_response(error: ApiError, style: ErrorStyle) -> Response:
     headers = {"retry-after": str(limits.RETRY_AFTER_SECONDS)} if error.status == 503 else None
-    return _json(style.body(error), error.status, headers)
+    response = _ErrorResponse(encode(style.body(error)), error.status, headers)
+    response.failure = error.bare()
+    return response
 
 
 def _json(body: Struct, status: int = 200, headers: dict[str, str] | None = None) -> Response:
@@ -140,7 +159,11 @@ async def _send_parts(
 
 
 async def _stream(
-    events: Events, errors: ErrorStyle, headers: list[tuple[bytes, bytes]], send: Send
+    events: Events,
+    errors: ErrorStyle,
+    headers: list[tuple[bytes, bytes]],
+    send: Send,
+    fail: Callable[[Exception], ApiError],
 ) -> None:
     # `send` waits while the socket's buffer is full, and the engine's stream then merges what
     # has not been read: a slow reader costs no more memory than its whole reply would.
@@ -154,5 +177,5 @@ async def _stream(
                 if len(event) >= PART_BYTES:
                     await asyncio.sleep(0)  # more parts follow, and other streams must move
     except Exception as error:
-        last_event = errors.event(errors.body(as_api_error(error)))
+        last_event = errors.event(errors.body(fail(error)))
     await send({"type": "http.response.body", "body": last_event})

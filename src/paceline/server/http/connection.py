@@ -13,16 +13,17 @@ import termios
 from contextlib import suppress
 from email.utils import formatdate
 from http import HTTPStatus
-from typing import Literal
+from typing import Literal, cast
 
 import uvicorn
+from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 from uvicorn.server import ServerState
 
 from paceline.server import limits
 from paceline.server.errors import OPENAI_ERRORS, ApiError
 from paceline.server.routes.status import MONITORING_PATHS
-from paceline.server.transport import error_response
+from paceline.server.transport import FAILURE, error_response
 
 # What the server waits for from a client: a request's head, more of its body, or room to write.
 Awaited = Literal["head", "body", "reading"]
@@ -191,7 +192,10 @@ class Connection(HttpToolsProtocol):
         if self.transport.is_closing():
             return
         if not any(cycle.response_started for cycle in self._unanswered):
-            reply = error_response(ApiError(status, message), OPENAI_ERRORS)
+            failure = ApiError(status, message)
+            for cycle in self._unanswered:
+                cast(Scope, cycle.scope)[FAILURE] = failure
+            reply = error_response(failure, OPENAI_ERRORS)
             lines = [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}".encode()]
             lines += [b"%b: %b" % header for header in reply.raw_headers]
             self.transport.write(b"\r\n".join([*lines, b"connection: close", b"", reply.body]))
