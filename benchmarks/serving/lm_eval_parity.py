@@ -57,10 +57,10 @@ def write_task(folder: Path) -> None:
     (folder / "capitals.yaml").write_text(json.dumps(task))  # JSON is YAML
 
 
-def score(lm_eval: str, folder: Path, backend: str, settings: str) -> list[tuple[float, str]]:
+def score(lm_eval: list[str], folder: Path, backend: str, settings: str) -> list[tuple[float, str]]:
     """For each choice, its log-likelihood and whether greedy decoding would write it."""
     output = folder / backend
-    command = [lm_eval, "--model", backend, "--model_args", settings, "--tasks", "capitals"]
+    command = [*lm_eval, "--model", backend, "--model_args", settings, "--tasks", "capitals"]
     command += ["--include_path", str(folder), "--batch_size", "8", "--device", "cpu"]
     command += ["--log_samples", "--output_path", str(output)]
     subprocess.run(command, check=True, env=os.environ | {"HF_DATASETS_OFFLINE": "1"})
@@ -73,14 +73,26 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--lm-eval", default="lm_eval", help="the harness's command")
+    parser.add_argument(
+        "--in-process",
+        action="store_true",
+        help="use the harness's vllm model; it must be installed beside paceline",
+    )
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write_task(folder)
-        with serving(options.model) as url:
-            settings = f"model={options.model},base_url={url}/v1/completions"
-            ours = score(options.lm_eval, folder, "local-completions", settings)
-        theirs = score(options.lm_eval, folder, "hf", f"pretrained={options.model},dtype=float32")
+        pretrained = f"pretrained={options.model},dtype=float32"
+        if options.in_process:
+            lm_eval = [sys.executable, "-m", "lm_eval"]
+            redirected = [sys.executable, "-m", "paceline", "run", *lm_eval[1:]]
+            ours = score(redirected, folder, "vllm", pretrained)
+        else:
+            lm_eval = [options.lm_eval]
+            with serving(options.model) as url:
+                settings = f"model={options.model},base_url={url}/v1/completions"
+                ours = score(lm_eval, folder, "local-completions", settings)
+        theirs = score(lm_eval, folder, "hf", pretrained)
     pairs = list(zip(ours, theirs, strict=True))
     worst = max(abs(a[0] - b[0]) for a, b in pairs)
     disagreements = sum(a[1] != b[1] for a, b in pairs)

@@ -258,3 +258,16 @@ def test_classifiers(tmp_path, family, fields, activation):
             template = "{% for m in messages|reverse %}{{ m.content }} 9 {% endfor %}"
             [scored] = llm.score("5", "6", chat_template=template)
             assert [scored.outputs.score] == llm.classify("6 9 5 9")[0].outputs.probs
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_reranker_that_answers_with_a_token(tmp_path, is_tied):
+    kind, fields = "AutoModelForCausalLM", {"num_key_value_heads": 2, "head_dim": 32}
+    model = write_encoder(tmp_path, "qwen3", kind, **fields, tie_word_embeddings=is_tied)
+    overrides = {"architectures": ["Qwen3ForSequenceClassification"]}
+    overrides |= {"classifier_from_token": ["30", "20"], "is_original_qwen3_reranker": True}
+    options = SMALL | {"max_model_len": 141, "dtype": "float32", "hf_overrides": overrides}
+    with LLM(model, platform="cpu", **options) as llm:
+        [output] = llm.score("5", "6 7", chat_template="{{ messages[1].content }} 8")
+    logits = network(model, kind)(torch.tensor([output.prompt_token_ids])).logits[0, -1]
+    assert output.outputs.score == pytest.approx(logits[[30, 20]].softmax(0)[1].item(), abs=1e-4)

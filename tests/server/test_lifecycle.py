@@ -36,10 +36,11 @@ def test_sigterm_ends_open_streams_and_leaves_nothing(smollm, tmp_path):
 
 
 def test_ctrl_c_lets_open_requests_finish(smollm, tmp_path):
-    flags = [*TOY_FLAGS, "--skip-tokenizer-init", "--shutdown-timeout=60", "--root-path=/llm"]
+    flags = [*TOY_FLAGS, "--tokens-only", "--shutdown-timeout=60", "--root-path=/llm"]
     with serving(tmp_path, smollm, *flags) as server:
         assert "tokenizer" in server.refusal("/v1/completions", prompt="Hi")["message"]
         assert server.http.get("/openapi.json").json()["servers"] == [{"url": "/llm"}]
+        assert server.http.post("/abort_requests", json={"request_ids": ["a"]}).status_code == 200
         body = {"token_ids": [5], "sampling_params": {"max_tokens": 1000, "ignore_eos": True}}
         with server.http.stream(
             "POST", "/inference/v1/generate", json=body | {"stream": True}

@@ -22,6 +22,14 @@ def test_null_fields_can_be_read(client, smollm):
     assert last.system_fingerprint == reply.system_fingerprint
 
 
+def test_a_response_states_the_settings_that_it_had(client, smollm):
+    reply = client.responses.create(model=smollm, input="Hi", max_output_tokens=1, top_p=0.5)
+    assert (reply.temperature, reply.top_p, reply.presence_penalty) == (1, 0.5, 0)
+    assert (
+        reply.input_messages is None and reply.usage.output_tokens_details.tool_output_tokens == 0
+    )
+
+
 def test_the_drawn_token_heads_the_alternatives(server):
     likeliest = server.chat(max_tokens=1, logprobs=True, top_logprobs=3)
     forced = server.chat(max_tokens=1, logprobs=True, top_logprobs=3, allowed_token_ids=[900])

@@ -32,6 +32,7 @@ LACKING = (
             "decode_context_parallel_size": (1,),
             "prefill_context_parallel_size": (1,),
             "enable_eplb": OFF,
+            "eplb_config": HARMLESS,  # it is read only with enable_eplb
             "nnodes": (1,),
             "node_rank": (0,),
             "master_addr": HARMLESS,
@@ -93,6 +94,7 @@ LACKING = (
             "disable_hybrid_kv_cache_manager": HARMLESS,
             "cpu_offload_gb": (0,),
             "kv_transfer_config": EMPTY,
+            "kv_events_config": EMPTY,
             "disable_sliding_window": OFF,
         },
     ),
@@ -121,6 +123,10 @@ LACKING = (
             "guided_decoding_disable_additional_properties": (),
             "guided_decoding_disable_fallback": (),
         },
+    ),
+    Lacking(
+        "paceline returns only what the model draws, with its logprobs",
+        {"enable_trace_replay": OFF, "enable_return_routed_experts": OFF},
     ),
     Lacking("the KV cache's size is settled at start-up", {"enable_extensible_kv_cache": OFF}),
     Lacking(

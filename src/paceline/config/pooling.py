@@ -9,6 +9,7 @@ from paceline.config.model import ModelConfig
 from paceline.exceptions import ConfigError
 
 ENCODERS = ("bert", "roberta", "xlm-roberta")
+_TOKEN_METHODS = ("from_2_way_softmax", "no_post_processing")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +17,9 @@ class Pooling:
     is_encoder: bool
     task: Literal["embed", "score"] = "embed"  # "score" is that of a model with a trained head
     labels: tuple[str, ...] = ()  # one for each of the head's outputs
+    # For a model with no saved head: the tokens whose logits stand for its outputs. Two tokens
+    # for one label give the second's logit less the first's.
+    label_tokens: tuple[str, ...] = ()
     uses_softmax: bool = False  # whether the labels exclude each other
     method: str  # one of `pooler.METHODS`
     use_activation: bool = True  # unit length for an embedding; a sigmoid or softmax for a head
@@ -110,10 +114,21 @@ def _has_head(config: ModelConfig) -> bool:
 
 
 def _with_head(pooling: Pooling, config: ModelConfig) -> Pooling:
-    if config.get("classifier_from_token"):
-        raise config.unsupported("It has no head of its own. Choose a copy that is saved with one.")
     named = config.section("id2label").fields
     count = len(named) or config.size("num_labels", 2)
+    method = (
+        "from_2_way_softmax" if config.get("is_original_qwen3_reranker") else config.get("method")
+    )
+    if method and (tokens := config.get("classifier_from_token")) and not pooling.is_encoder:
+        if method not in _TOKEN_METHODS:
+            raise config.bad_field("method", method, " or ".join(_TOKEN_METHODS))
+        is_pair = method == "from_2_way_softmax"
+        is_text = isinstance(tokens, list) and all(isinstance(token, str) for token in tokens)
+        if not is_text or (is_pair and len(tokens) != 2):
+            raise config.bad_field(
+                "classifier_from_token", tokens, "two tokens" if is_pair else "tokens"
+            )
+        pooling, count = replace(pooling, label_tokens=tuple(tokens)), 1 if is_pair else len(tokens)
     labels = tuple(str(named.get(str(index), f"LABEL_{index}")) for index in range(count))
     pooling = replace(pooling, task="score", labels=labels)
     pooling = sentence_transformers.apply_to_cross_encoder(pooling, config)

@@ -15,10 +15,12 @@ from paceline.models.encoder import Encoder
 from paceline.models.families import FAMILIES
 from paceline.models.interface import PoolingModel
 from paceline.models.layers import Scope, Weight
+from paceline.models.layers.vocabulary import Vocabulary
 from paceline.models.loading.formats import choose_format
 from paceline.models.loading.loader import Loader
 from paceline.models.loading.shard import WHOLE, Shard
 from paceline.platforms.tensors import Batch, LayerCache, Tensor
+from paceline.text.auto import load_tokenizer
 
 
 class _Classifier(Weight):
@@ -36,14 +38,38 @@ class _Classifier(Weight):
         return np.stack([(self.packed * vector).sum(axis=1) for vector in vectors])
 
 
-class PooledDecoder:
-    """A decoder without its output head, and with a classifier if there are labels."""
+class _TokenClassifier(_Classifier):
+    """Some rows of the output head. With one label and two tokens, it is their difference."""
 
-    def __init__(self, decoder: Decoder, num_labels: int, width: int) -> None:
-        decoder.drop_head()
+    def __init__(self, head: Vocabulary, token_ids: list[int], num_labels: int) -> None:
+        self.sources, self._head, self._token_ids = head.sources, head, token_ids
+        self._subtracts = num_labels < len(token_ids)
+
+    def load(self, loader: Loader) -> None:
+        rows = self._head.read_rows(loader, self._token_ids).numpy()
+        self.packed = np.diff(rows, axis=0) if self._subtracts else rows
+
+
+def _classifier(
+    decoder: Decoder, config: ModelConfig, args: EngineArgs, pooling: Pooling
+) -> _Classifier | None:
+    if not pooling.label_tokens:
         name = decoder.naming.declared("score.weight").removesuffix(".weight")
-        self.head = _Classifier(name, num_labels, width) if num_labels else None
-        decoder.classifier = self.head
+        shape = len(pooling.labels), config.size("hidden_size")
+        return _Classifier(name, *shape) if pooling.labels else None
+    vocabulary, tokens = load_tokenizer(args, config.files).get_vocab(), list(pooling.label_tokens)
+    if not all(vocabulary.get(token, config.vocab_size) < config.vocab_size for token in tokens):
+        raise config.bad_field("classifier_from_token", tokens, "tokens in the vocabulary")
+    assert decoder.head is not None
+    return _TokenClassifier(decoder.head, [vocabulary[t] for t in tokens], len(pooling.labels))
+
+
+class PooledDecoder:
+    """A decoder without its output head, and perhaps with a classifier."""
+
+    def __init__(self, decoder: Decoder, classifier: _Classifier | None) -> None:
+        decoder.drop_head()
+        self.head = decoder.classifier = classifier
         self._decoder, self.attention_specs = decoder, decoder.attention_specs
 
     def states(
@@ -76,5 +102,5 @@ def find_pooling_model(
     if is_changed or not known.issuperset(config.architectures):
         raise config.unsupported("Its attention may not be causal. Choose a plain decoder.")
     decoder = family.declare(Scope(config, replace(shard, is_quantized=bool(weight_format.kinds))))
-    pooled = PooledDecoder(decoder, len(pooling.labels), config.size("hidden_size"))
+    pooled = PooledDecoder(decoder, _classifier(decoder, config, args, pooling))
     return found_natively(pooled, decoder, weight_format)

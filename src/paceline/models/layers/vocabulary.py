@@ -1,6 +1,9 @@
 """A matrix with a row for each token: an embedding or an output head."""
 
+from collections.abc import Sequence
+
 import numpy as np
+import torch
 
 from paceline.exceptions import ModelLoadError
 from paceline.models.layers.base import Forward, Scope
@@ -9,6 +12,7 @@ from paceline.models.loading.formats import WeightFormat
 from paceline.models.loading.loader import Loader
 from paceline.models.loading.shard import as_slice, even_runs
 from paceline.platforms.tensors import Tensor
+from paceline.platforms.weights import as_floats
 
 HEAD = "lm_head"  # the output head's name, which is outside a model's root
 _ROW_ALIGNMENT = 16
@@ -50,6 +54,15 @@ class Vocabulary(MatrixWeight):
         if step.group is None:
             return logits
         return step.group.gather_columns(logits, [len(run) for run in self._runs])
+
+    def read_rows(self, loader: Loader, token_ids: Sequence[int]) -> torch.Tensor:
+        """[tokens, width] in float32 on the host, without loading the matrix."""
+        name, windows = (
+            self._stored_name(loader),
+            [(slice(i, i + 1), slice(None)) for i in token_ids],
+        )
+        rows = [as_floats(loader.stored(name, *self._shape, window)) for window in windows]
+        return torch.cat(rows).to("cpu", torch.float32)
 
     def least_bits(self, weight_format: WeightFormat, float_bits: int) -> float:
         return self.size * weight_format.least_bits(self.sources[0], float_bits, is_vocabulary=True)

@@ -10,6 +10,7 @@ from functools import partial
 
 from paceline.server import unsupported
 from paceline.server.errors import ApiError, as_api_error
+from paceline.server.fields import given
 from paceline.server.notes import note_unused
 from paceline.server.route import Document, Route
 from paceline.server.routes.responses_format import (
@@ -39,6 +40,12 @@ _OUR_NAMES = {
     "logprobs": "top_logprobs",
     "extra_args": "vllm_xargs",
     "reasoning_effort": "reasoning.effort",
+}
+_PLAIN_SAMPLING = {
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
 }
 
 
@@ -168,14 +175,17 @@ class _Run:
         history: History,
         store: ResponseStore | None,
     ) -> None:
+        defaults = _PLAIN_SAMPLING | dict(call.service.engine.default_sampling_params)
+        stated = given(**{name: getattr(request, name) for name in _PLAIN_SAMPLING})
         self.response = Response(
             id=f"resp_{request.request_id or uuid.uuid4().hex}",
             created_at=int(time.time()),
             model=call.model_name,
             instructions=request.instructions,
             max_output_tokens=request.max_output_tokens,
-            temperature=request.temperature,
-            top_p=request.top_p,
+            **{name: stated.get(name, defaults[name]) for name in _PLAIN_SAMPLING},
+            top_logprobs=request.top_logprobs,
+            reasoning=request.reasoning,
             tools=request.tools,
             tool_choice=request.tool_choice,
             parallel_tool_calls=request.parallel_tool_calls,
@@ -244,7 +254,7 @@ class _Run:
         response.status = "incomplete" if was_cut else "completed"
         response.incomplete_details = IncompleteDetails() if was_cut else None
         read, written = generation.prompt_tokens, generation.completion_tokens
-        cached = InputTokensDetails(generation.cached_tokens)
+        cached = InputTokensDetails(generation.cached_tokens, generation.newly_cached_tokens)
         reasoned = OutputTokensDetails(self._output.count_reasoning_tokens())
         response.usage = ResponseUsage(read, written, read + written, cached, reasoned)
         if self._store is not None:

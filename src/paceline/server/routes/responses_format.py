@@ -150,11 +150,16 @@ OutputItem = OutputMessage | OutputReasoning | FunctionCall | CustomToolCall | T
 
 class InputTokensDetails(Struct):
     cached_tokens: int
-    cache_write_tokens: int = 0
+    cache_write_tokens: int
+    input_tokens_per_turn: list[int] = []  # the server runs no tools, so it takes no turns
+    cached_tokens_per_turn: list[int] = []
 
 
 class OutputTokensDetails(Struct):
     reasoning_tokens: int
+    tool_output_tokens: int = 0
+    output_tokens_per_turn: list[int] = []
+    tool_output_tokens_per_turn: list[int] = []
 
 
 class ResponseUsage(Struct):
@@ -183,11 +188,20 @@ class Response(Struct, tag_field="object", tag="response", kw_only=True):
     usage: ResponseUsage | None = None
     incomplete_details: IncompleteDetails | None = None
     error: ResponseError | None = None
-    # The rest repeat the request.
+    service_tier: Literal["auto"] = "auto"
+    kv_transfer_params: None = None
+    ec_transfer_params: None = None
+    input_messages: None = None
+    output_messages: None = None
+    # The rest repeat the request. Those for sampling have their defaults filled in.
     instructions: str | None
     max_output_tokens: int | None
-    temperature: float | None
-    top_p: float | None
+    temperature: float
+    top_p: float
+    presence_penalty: float
+    frequency_penalty: float
+    top_logprobs: int
+    reasoning: ReasoningSettings | None
     tools: list[ResponsesTool]
     tool_choice: ToolChoice
     parallel_tool_calls: bool
