@@ -14,15 +14,18 @@ import llama_cpp as llama
 import numpy as np
 
 # The nearest file type to each of paceline's `quantization` values. llama.cpp's own names work too.
-_FILE_TYPES = {None: "f16", "int8": "q8_0", "fp8": "q8_0", "int4": "q4_0"}
+_FILE_TYPES = {None: "f16", "int8": "q8_0", "fp8": "q8_0", "int4": "q4_k_m"}
 _STEP_TOKENS = 2048
 
 
 class LlamaRunner:
     def __init__(self, model, quantization=None, cpu_threads=None, **_options_of_other_engines):
         llama.llama_backend_init()
-        self.file_type = _FILE_TYPES.get(quantization, quantization)
-        self.path = _convert(Path(model), self.file_type)
+        if Path(model).is_file():
+            self.file_type, self.path = "the same file", Path(model)
+        else:
+            self.file_type = _FILE_TYPES.get(quantization, quantization).upper()
+            self.path = _convert(Path(model), self.file_type.lower())
         params = llama.llama_model_default_params()
         self.model = llama.llama_model_load_from_file(bytes(self.path), params)
         if not self.model:
@@ -31,7 +34,7 @@ class LlamaRunner:
         self.contexts, self.size = [], None
 
     def describe(self):
-        return {"version": f"{llama.__version__}, {self.file_type.upper()}", "file": llama.__file__}
+        return {"version": f"{llama.__version__}, {self.file_type}", "file": llama.__file__}
 
     def generate(self, prompts, output_lengths, settings, longest):
         """Runs the batch with flash attention and without, and returns the quicker run."""

@@ -10,6 +10,9 @@ from typing import Any
 
 from huggingface_hub import snapshot_download
 
+from paceline.config.files import ModelFiles
+from paceline.config.gguf.names import parse_name
+
 SHAPES = tomllib.loads(Path(__file__).with_name("shapes.toml").read_text())
 _MAX_CONTEXT = 32_768
 
@@ -17,7 +20,7 @@ _MAX_CONTEXT = 32_768
 @dataclass(frozen=True)
 class Model:
     name: str
-    folder: Path
+    folder: Path  # or a GGUF file
     config: dict[str, Any]  # the language model's part of config.json
     has_weights: bool
     vllm_options: dict[str, Any]
@@ -45,11 +48,13 @@ class Model:
 
 
 def find_model(name: str, scratch: Path, layers: int | None = None) -> Model:
-    """`name` is a shape, a folder or a hub model. With `layers`, its weights are always random.
+    """`name` is a shape, a folder, a hub model or in GGUF. With `layers`, its weights are random.
 
     The config.json of a model with random weights is written to a new folder under `scratch`.
     """
     label = Path(name).name
+    if name not in SHAPES and parse_name(name):
+        return _find_gguf(name, layers)
     if name in SHAPES:
         whole = _read_shape(name)
     else:
@@ -70,6 +75,14 @@ def find_model(name: str, scratch: Path, layers: int | None = None) -> Model:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(whole))
     return Model(label, folder, config, False, vllm_options)
+
+
+def _find_gguf(name: str, layers: int | None) -> Model:
+    """Every engine gets this same file. Of a split model, that is the first part."""
+    if layers:
+        raise ValueError("a GGUF file cannot lose layers")
+    files = ModelFiles(name)
+    return Model(Path(name).name, files.gguf.paths[0], files.read_json("config.json"), True, {})
 
 
 def download(name: str) -> Path:

@@ -1,18 +1,17 @@
 """The suite that measures what a format loses: KL divergence from float32."""
 
+import contextlib
 import functools
-import math
 import tempfile
 from pydoc_data.topics import topics
+from unittest import mock
 
 import numpy as np
 import torch
-from safetensors import safe_open
 
 from benchmarks.compare.engines import Contender, Engine
 from paceline import LLM, SamplingParams
-from paceline.models.loading.quantize import quantize
-from paceline.platforms.weights import Quantized
+from paceline.platforms.cpu.packing import Packer
 from paceline.v1.sample.logits_processor import AdapterLogitsProcessor
 
 NUM_TEXTS, LENGTH = 16, 256
@@ -60,28 +59,27 @@ def mean_divergence(exact, logits):
     return np.mean([(p.exp() * (p - q.log_softmax(-1))).sum(-1).mean() for p, q in pairs])
 
 
-def our_weight_bytes(bench):
-    total = 0
-    for path in bench.folder.glob("*.safetensors"):
-        with safe_open(path, "pt") as file:
-            for name in file.keys():  # noqa: SIM118
-                weight = file.get_tensor(name)
-                if "quantization" in bench.options and weight.dim() == 2:
-                    is_vocabulary = len(weight) == bench.config["vocab_size"]
-                    weight = quantize(weight, bench.weights, is_vocabulary=is_vocabulary)
-                if isinstance(weight, Quantized):
-                    width = 0.5 if weight.kind == "int4" else 1
-                    total += math.prod(weight.shape) * width + weight.scales.nbytes
-                else:
-                    total += weight.nbytes
-    return total
+@contextlib.contextmanager
+def packed_sizes():
+    """Gives a list that gains the bytes of each matrix which this process packs meanwhile."""
+    sizes, pack = [], Packer.pack
+
+    def noting(packer, *args, **options):
+        before = len(packer.spans)
+        packed = pack(packer, *args, **options)
+        sizes.extend(size for _, size in packer.spans[before:])
+        return packed
+
+    with mock.patch.object(Packer, "pack", noting):
+        yield sizes
 
 
 def divergence(bench):
     torch.set_num_threads(1)  # its pool would fight the engine's at every token
     texts, exact = reference(bench.folder)
-    ours = mean_divergence(exact, our_logits(bench, texts))
-    bench.report("KL from float32", f"{ours:.2g} nats, in {our_weight_bytes(bench) / 1e6:.0f} MB")
+    with packed_sizes() as sizes:
+        ours = mean_divergence(exact, our_logits(bench, texts))
+    bench.report("KL from float32", f"{ours:.2g} nats, in {sum(sizes) / 1e6:.0f} MB")
     if not bench.args.llama_cpp:
         return
     contender = Contender("llama.cpp", "llama_cpp", bench.args.llama_cpp)

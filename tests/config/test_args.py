@@ -68,7 +68,7 @@ def test_every_option_has_help_and_a_check(option):
         ({"enforce_eager": "false"}, "true or false"),
         ({"max_model_len": 1}, "at least 2"),
         ({"nnodes": 2}, "nnodes=2 is not supported: .* through Ray"),
-        ({"quantization": "gguf"}, "quantization.*int8.*gguf"),
+        ({"quantization": "hqq"}, "quantization.*int8.*hqq"),
         ({"lora_dtype": "float16"}, "the model's dtype"),
         ({"hf_token": "hf_secret"}, "^hf_token is not supported: .*HF_TOKEN"),
         ({"skip_tokenizer_init": True, "chat_template": "{{ 1 }}"}, "needs a tokenizer"),

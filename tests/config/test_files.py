@@ -17,6 +17,7 @@ from paceline.exceptions import ModelLoadError
 from paceline.lora.request import LoRARequest
 from paceline.process.payloads import decode_options, encode_options
 from paceline.requests.adapters import AdapterFinder
+from tests.support.gguf_files import write_gguf
 
 OLD, NEW = "a" * 40, "b" * 40
 FILES = ("config.json", "model.safetensors", "modules.json", "adapter_config.json")
@@ -39,20 +40,23 @@ class Hub(BaseHTTPRequestHandler):
             return self.answer(401, error="RepoNotFound")
         if commit is None:
             return self.answer(404, error="RevisionNotFound")
+        files = self.server.contents or FILES
         if rest[:1] == ["tree"]:
-            tree = [{"type": "file", "path": file, "size": 1, "oid": "0"} for file in FILES]
+            tree = [{"type": "file", "path": file, "size": 1, "oid": "0"} for file in files]
             return self.answer(200, tree) if self.server.has_trees else self.answer(404)
         if self.path.startswith("/api/"):
-            siblings = [{"rfilename": file} for file in FILES]
+            siblings = [{"rfilename": file} for file in files]
             return self.answer(200, {"id": f"org/{name}", "sha": commit, "siblings": siblings})
         if name == "gated":
             return self.answer(401, error="GatedRepo")
+        if self.server.contents:
+            return self.answer(200, files["/".join(rest[2:])], commit=commit)
         return self.answer(200, {"commit": commit, "file": rest[2]}, commit=commit)
 
     do_HEAD = do_GET
 
     def answer(self, status, content=None, error="", commit=""):
-        body = json.dumps(content or {}).encode()
+        body = content if isinstance(content, bytes) else json.dumps(content or {}).encode()
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
         self.send_header("ETag", hashlib.sha1(body).hexdigest())
@@ -77,6 +81,7 @@ def point_client_at(monkeypatch, port):
 def hub(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.paths, server.main, server.is_silent, server.has_trees = [], OLD, False, True
+        server.contents = {}  # other files than the usual ones, with their bytes
         point_client_at(monkeypatch, server.server_port)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
@@ -193,6 +198,30 @@ def test_offline_a_file_that_the_cache_never_heard_of_is_not_absent(go_offline):
 def test_a_mirror_with_no_tree_listing(hub):
     hub.has_trees = False
     assert look() == look(OLD) == (OLD, None)
+
+
+@pytest.mark.parametrize("has_trees", [True, False])
+def test_a_type_picks_its_gguf_files_and_finds_them_offline(
+    hub, go_offline, tiny_llama, tmp_path_factory, has_trees
+):
+    folder = tmp_path_factory.mktemp("split")
+    write_gguf(tiny_llama, folder / "m-Q8_0.gguf", split_max_tensors=8)
+    parts = {f"Q8_0/{path.name}": path.read_bytes() for path in sorted(folder.iterdir())}
+    others = ("m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "mmproj-Q8_0.gguf", "README.md")
+    hub.contents, hub.has_trees = parts | dict.fromkeys(others, b"text"), has_trees
+
+    def fetch():
+        config = ModelConfig.load(EngineArgs("org/model-GGUF:q8_0"))
+        return config.vocab_size, [path.read_bytes() for path in config.files.gguf.paths]
+
+    assert len(parts) == 3 and fetch() == (1003, list(parts.values()))
+    assert not [path for path in hub.paths if path.endswith(others)]
+    with pytest.raises(ModelLoadError, match=r"/m-Q4_K_M.gguf is not a GGUF file"):
+        ModelFiles("org/model-GGUF").require("config.json")
+    with pytest.raises(ModelLoadError, match=r"no file for Q5_0.*Q8_0/m-Q8_0.gguf, m-Q4_K_M"):
+        ModelFiles("org/model-GGUF:Q5_0").require("config.json")
+    go_offline()
+    assert fetch() == (1003, list(parts.values()))
 
 
 def test_a_name_cannot_leave_the_folder(tmp_path):

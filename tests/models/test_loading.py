@@ -82,7 +82,6 @@ FAULTS = {
     "git lfs pull": with_weights_file(lambda _: b"version https://git-lfs.github.com/spec/v1\n"),
     "no weights: no model.safetensors": lambda folder: (folder / WEIGHTS).unlink(),
     "model.bin is.* damaged": lambda folder: (folder / WEIGHTS).rename(folder / PICKLE),
-    "GGUF": lambda folder: (folder / "config.json").rename(folder / "model.Q4_0.gguf"),
     "latent attention": with_config(model_type="minicpm3", kv_lora_rank=512),
     "recurrent layers": with_config(model_type="jamba", layer_types=["linear_attention"]),
     "encoder-decoder": with_config(model_type="t5", is_encoder_decoder=True),

@@ -8,9 +8,10 @@ from safetensors.torch import load_file, save_file
 
 from paceline import LLM, SamplingParams
 from paceline.exceptions import ConfigError, ModelLoadError
-from paceline.models.loading.quantize import quantize
+from paceline.models.loading.quantize import BitBudget, quantize
 from paceline.platforms.weights import as_floats
 from tests.support import packers
+from tests.support.gguf_files import read_back
 from tests.support.models import logits_of, write_tiny_model
 from tests.support.parity import PLATFORMS, check, generate, random_prompts
 
@@ -70,7 +71,7 @@ def prompt_scores(llm, prompt):
     return torch.tensor([entries[token].logprob for token, entries in scored])
 
 
-def write_rounded(source, folder, kind):
+def write_rounded(source, folder, kind, platform):
     """The checkpoint as floats, with each matrix rounded as the `quantization` option does."""
     shutil.copytree(source, folder)
     tensors = load_file(source / "model.safetensors")
@@ -79,7 +80,11 @@ def write_rounded(source, folder, kind):
             is_transposed = ".c_" in name
             matrix = tensor.T if is_transposed else tensor.flatten(0, -2)
             is_vocabulary = len(matrix) == 1003
-            matrix = as_floats(quantize(matrix.contiguous(), kind, is_vocabulary=is_vocabulary))
+            if (kind, platform) == ("int4", "cpu"):
+                budget = BitBudget(2, has_tied_head="lm_head.weight" not in tensors)
+                matrix = read_back(budget.quantize(matrix.contiguous(), name, is_vocabulary))
+            else:
+                matrix = as_floats(quantize(matrix.contiguous(), kind, is_vocabulary=is_vocabulary))
             tensors[name] = (matrix.T if is_transposed else matrix).reshape(tensor.shape)
     floats = {name: tensor.float().contiguous() for name, tensor in tensors.items()}
     save_file(floats, folder / "model.safetensors", {"format": "pt"})
@@ -94,7 +99,7 @@ def test_quantizing_at_load_time_costs_only_the_rounding(tmp_path, platform, fam
     plain = write_tiny_model(
         tmp_path / "a", family, **SIZES, **(experts if "moe" in family else {})
     )
-    rounded, prompt = write_rounded(plain, tmp_path / "b", kind), random_prompts()[0]
+    rounded, prompt = write_rounded(plain, tmp_path / "b", kind, platform), random_prompts()[0]
     with start(plain, platform=platform, quantization=kind) as llm:
         ours = prompt_scores(llm, prompt)
     exact, narrow = (

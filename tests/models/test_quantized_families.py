@@ -198,7 +198,7 @@ def test_a_damaged_module_is_not_taken_for_another_scheme(tmp_path, mixed_llama,
 
 def test_a_platform_refuses_the_kinds_that_it_lacks(mixed_llama, monkeypatch):
     monkeypatch.setattr(CpuPlatform, "weight_kinds", ("int4", "int8", "fp8"))
-    with pytest.raises(ConfigError, match=r"quantization_config.*has nvfp4 weights.*'cpu'"):
+    with pytest.raises(ConfigError, match=r"has nvfp4 weights.*'cpu'"):
         start(mixed_llama[0], platform="cpu")
 
 

@@ -54,7 +54,7 @@ class _TakesVllmOptions(type):
 class EngineArgs(metaclass=_TakesVllmOptions):
     """None stands for an option's default. A wrong option raises ConfigError."""
 
-    model: Text = field(metadata={"help": "A Hugging Face model name, or a folder."})
+    model: Text = field(metadata={"help": "A Hugging Face model name, a folder or a GGUF file."})
     _: KW_ONLY
     revision: Text | None = _option(None, "The branch, tag or commit of a hub model.")
     download_dir: Text | None = _option(None, "Where hub models are cached.")

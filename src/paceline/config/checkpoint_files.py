@@ -42,6 +42,8 @@ _SAMPLE_BYTES = 4096
 
 def find_weight_files(files: ModelFiles, load_format: str) -> list[Path]:
     """The files that transformers would load, or none if the model has no weights."""
+    if files.gguf is not None:
+        return [] if load_format == "dummy" else files.gguf.paths
     for kind, name in WEIGHT_FILES.items():
         if load_format in ("auto", kind) and (paths := _find_shards(files, name)):
             return paths
@@ -114,6 +116,8 @@ def _digests(
     if (folder := files.folder) is None:
         yield "commit", str(files.commit)
         return
+    if files.gguf is not None:  # its config and its tokenizer are in the file of weights
+        patterns, load_format = (), "auto"
     try:
         for path in sorted(path for pattern in patterns for path in folder.glob(pattern)):
             if path.is_file():

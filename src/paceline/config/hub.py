@@ -22,7 +22,7 @@ _NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _TIMEOUT_S = 15.0
 _TIMEOUT_WITH_A_COPY_S = 3.0
-_WEIGHT_SUFFIXES = (".safetensors", ".bin")
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".gguf")
 # A model, a tokenizer and an adapter each have one of these small files.
 _CONFIG_FILES = ["config.json", "tokenizer_config.json", "adapter_config.json"]
 
@@ -124,6 +124,12 @@ class HubRepo:
             if isinstance(cached, str):
                 return Path(cached).parent
         return None
+
+    @property
+    def cache_folder(self) -> Path:
+        """Where the commit's files are or would be, as the cache's documented layout has it."""
+        repository = f"models--{self._name.replace('/', '--')}"
+        return Path(self._cache_dir, repository, "snapshots", self.commit)
 
     def _ask(self, revision: str, has_copy: bool) -> Callable[[], ModelInfo]:
         """Sends the request from a thread, and returns a function that waits for its answer.

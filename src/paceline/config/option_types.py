@@ -131,6 +131,7 @@ def quantization(name: str, value: object) -> str | None:
     """A checkpoint's own method may be named too, as in vLLM."""
     stored = ["awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors", "mxfp4"]
     stored += ["gpt_oss_mxfp4", "modelopt", "modelopt_fp4", "modelopt_mxfp8", "modelopt_mixed"]
+    stored += ["gguf"]
     return None if value == "none" else checks.choice(name, value, ("int8", "int4", "fp8", *stored))
 
 

@@ -44,6 +44,8 @@ def find_model(config: ModelConfig, args: EngineArgs, shard: Shard = WHOLE) -> F
         if shard.place.num_replicas > 1:  # each replica drafts by itself, as often as it needs
             decoder.declare_mtp = family.declare(Scope(config, shard.alone())).declare_mtp
         return found_natively(decoder, decoder, weight_format)
+    if config.files.gguf is not None:
+        raise ConfigError(f"{args.model} is in GGUF, which cannot run through transformers.")
     _refuse_unsupported_layers(config)
     weight_format = choose_format(config, args)
     if args.model_impl == "paceline":

@@ -237,6 +237,7 @@ class ModelOps(ABC):
     """The forward pass. These can be recorded in a graph."""
 
     multiplies_side_by_side = False  # if not, fused modules of unlike formats are widened
+    rounds_as_it_packs = False  # whether it takes an `UnroundedMatrix`
 
     @abstractmethod
     def gather_inputs(

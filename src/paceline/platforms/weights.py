@@ -8,8 +8,11 @@ from typing import Literal, TypeAlias, get_args
 
 import torch
 
-Kind: TypeAlias = Literal["int4", "int8", "fp8", "mxfp4", "nvfp4"]
-KINDS: tuple[Kind, ...] = get_args(Kind)
+_Plain: TypeAlias = Literal["int4", "int8", "fp8", "mxfp4", "nvfp4"]
+_Ggml: TypeAlias = Literal["Q4_1", "Q5_0", "Q5_1", "IQ4_NL", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS"]
+Kind: TypeAlias = _Plain | _Ggml
+KINDS: tuple[Kind, ...] = get_args(_Plain)
+GGML_KINDS: tuple[Kind, ...] = get_args(_Ggml)  # of a `GgmlMatrix`
 
 QUANTUM = 32  # a quantized matrix's inputs are a multiple of this, as are all groups but NVFP4's
 FP4_GROUPS: dict[Kind, int] = {"mxfp4": 32, "nvfp4": 16}

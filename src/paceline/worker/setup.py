@@ -188,7 +188,7 @@ def _require_weight_kinds(args: EngineArgs, weights: WeightFormat, platform: Pla
         _require("quantization", weights.rounding, platform, "weight_kinds")
     elif lacking := [kind for kind in weights.kinds if kind not in platform.weight_kinds]:
         raise ConfigError(
-            f"The quantization_config of {args.model} has {' and '.join(lacking)} weights, which "
+            f"{args.model} has {' and '.join(lacking)} weights, which "
             f"are not supported on platform {platform.name!r}. Use a checkpoint in "
             f"{' or '.join([*platform.weight_kinds, 'floats'])}."
         )

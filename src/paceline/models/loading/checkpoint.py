@@ -105,7 +105,10 @@ class Checkpoint(ABC):
 def open_checkpoint(config: ModelConfig, args: EngineArgs) -> Checkpoint:
     if args.load_format == "dummy":
         return DummyCheckpoint(config.dtype, args.seed or 0)
-    return StoredCheckpoint(config.files, args.load_format)
+    checkpoint = StoredCheckpoint(config.files, args.load_format)
+    if config.files.gguf is not None:  # its norms and routers are float32, whatever the model was
+        checkpoint.dtype = config.dtype
+    return checkpoint
 
 
 class StoredCheckpoint(Checkpoint):

@@ -13,10 +13,11 @@ from itertools import combinations
 from typing import Generic, TypeVar
 
 from paceline.config import EngineArgs, ModelConfig
+from paceline.config.gguf.names import HAS_OTHER_HEAD_ORDER
 from paceline.exceptions import ConfigError, ModelLoadError
 from paceline.models.loading.checkpoint import Naming
 from paceline.models.loading.quant_config import REGEX, QuantConfig, read_quant_config
-from paceline.models.loading.quantize import ROUNDED_BITS, RoundedKind, rounded_kind
+from paceline.models.loading.quantize import ROUNDED_BITS, BitBudget, RoundedKind, rounded_kind
 from paceline.models.loading.readers import Scheme, StoredMatrix
 from paceline.platforms.weights import Kind, Weights
 
@@ -33,6 +34,7 @@ class WeightFormat:
     rounding: RoundedKind | None = None  # what stored floats are quantized to as they load
     stored: QuantConfig | None = None
     naming: Naming = field(default_factory=Naming)  # for the names in `stored`
+    budget: BitBudget = field(default_factory=BitBudget)
 
     @property
     def kinds(self) -> list[Kind]:
@@ -97,9 +99,17 @@ class WeightFormat:
 def choose_format(config: ModelConfig, args: EngineArgs) -> WeightFormat:
     asked = args.quantization and _VARIANTS.sub("", args.quantization)
     stored = read_quant_config(config)
+    if args.enable_lora and config.get(HAS_OTHER_HEAD_ORDER):
+        raise ConfigError(
+            f"{args.model} has its heads in another order than adapters do, so enable_lora is not "
+            "supported. Use the model's safetensors checkpoint."
+        )
     if stored is None:
+        asked = None if asked == "gguf" and config.files.gguf else asked
         if asked is None or asked in ROUNDED_BITS:
-            return WeightFormat(asked)  # type: ignore[arg-type]
+            is_tied = bool(config.get("tie_word_embeddings", True))  # some families' default
+            budget = BitBudget(config.size("num_hidden_layers", 1) if asked else 0, is_tied)
+            return WeightFormat(asked, budget=budget)  # type: ignore[arg-type]
         raise ConfigError(
             f"quantization {args.quantization!r} needs a checkpoint in that format, but "
             f"{args.model} is not quantized. To quantize it as it loads, use int8, int4 or fp8."

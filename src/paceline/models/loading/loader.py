@@ -68,7 +68,7 @@ class Loader:
         """Some `rows` of an embedding or an output head, then zeros up to `padded` rows."""
         located = self._locate(name, shape, (as_slice(rows), slice(None)))
         matrix = self._read(located, is_vocabulary=True)
-        return self._shrink(_pad(matrix, padded), is_vocabulary=True)
+        return self._shrink(name, _pad(matrix, padded), is_vocabulary=True)
 
     def matrix(self, outputs: dict[str, int], inputs: int, cut: Cut) -> Weights:
         """A cut of the matrix that stacks the named projections, with so many outputs each."""
@@ -77,10 +77,15 @@ class Loader:
             parts = self._parts(outputs, inputs, cut, columns)
             return stack_rows(self.in_one_format(next(iter(outputs)), parts))
 
-        return self._shrunk_columns(read, cut.columns, inputs)
+        return self._shrunk_columns(next(iter(outputs)), read, cut.columns, inputs)
 
     def mixed_matrix(self, outputs: dict[str, int], inputs: int, cut: Cut) -> Weights | Mixed:
         """As `matrix`, but each projection keeps its format if the platform can multiply so."""
+        if self._has_budget and len(outputs) > 1:
+            cuts = [(name, Cut((rows,), cut.columns)) for name, rows in cut.by_module(outputs)]
+            return join_rows(
+                [self.matrix({name: outputs[name]}, inputs, one) for name, one in cuts]
+            )
         if self.weight_format.rounding or not self.ops.multiplies_side_by_side:
             return self.matrix(outputs, inputs, cut)
         return join_rows(self._parts(outputs, inputs, cut, as_slice(cut.columns)))
@@ -105,7 +110,9 @@ class Loader:
                 [self._read(self._locate(tensor, shape[1:], w, place)) for w in windows]
             )
 
-        return [self._shrunk_columns(partial(read, i), cut.columns, shape[2]) for i in wanted]
+        return [
+            self._shrunk_columns(tensor, partial(read, i), cut.columns, shape[2]) for i in wanted
+        ]
 
     def in_one_format(self, name: str, matrices: Sequence[Weights]) -> list[Weights]:
         """For matrices that one kernel must read. If their formats differ, all are widened."""
@@ -140,9 +147,8 @@ class Loader:
         if weights is None:
             return matrix.read_floats(transposed)
         if not isinstance(weights, Quantized):
-            self._warn_of_widening(
-                matrix.name, f"its groups or inputs are no multiple of {QUANTUM}"
-            )
+            reason = f"its groups or inputs are no multiple of {QUANTUM}, or ranks share a group"
+            self._warn_of_widening(matrix.name, reason)
         return weights
 
     def _warn_of_widening(self, name: str, reason: str) -> None:
@@ -151,14 +157,14 @@ class Loader:
             logger.warning("%s, and any like it, is widened to floats: %s.", name, reason)
 
     def _shrunk_columns(
-        self, read: Callable[[slice], Weights], columns: range, inputs: int
+        self, name: str, read: Callable[[slice], Weights], columns: range, inputs: int
     ) -> Weights:
         """Columns that share a scale are rounded together, however the matrix is split."""
         if not self.weight_format.rounding or inputs % QUANTUM:
             return read(as_slice(columns))
         run = inputs if self.weight_format.rounding == "fp8" else QUANTUM
         start, stop = columns.start // run * run, -(-columns.stop // run) * run
-        matrix = self._shrink(read(slice(start, stop)))
+        matrix = self._shrink(name, read(slice(start, stop)))
         if len(columns) == stop - start:
             return matrix
         own = slice(columns.start - start, columns.stop - start)
@@ -166,9 +172,15 @@ class Loader:
             return replace(matrix, values=matrix.values[:, own].contiguous())
         return as_floats(matrix)[:, own]
 
-    def _shrink(self, matrix: Weights, is_vocabulary: bool = False) -> Weights:
+    @property
+    def _has_budget(self) -> bool:
+        return self.weight_format.rounding == "int4" and self.ops.rounds_as_it_packs
+
+    def _shrink(self, name: str, matrix: Weights, is_vocabulary: bool = False) -> Weights:
         if (kind := self.weight_format.rounding) is None:
             return matrix
+        if self._has_budget:
+            return self.weight_format.budget.quantize(as_floats(matrix), name, is_vocabulary)
         return quantize(as_floats(matrix), kind, is_vocabulary=is_vocabulary)
 
 
@@ -178,5 +190,7 @@ def _pad(matrix: Weights, rows: int) -> Weights:
         return matrix
     if not isinstance(matrix, Quantized):
         return torch.cat([matrix, matrix.new_zeros(count, width)])
-    spare = matrix[matrix.values.new_zeros(count, dtype=torch.int64)]
-    return stack_rows([matrix, replace(spare, scales=torch.zeros_like(spare.scales))])
+    spare, zeros = matrix[matrix.values.new_zeros(count, dtype=torch.int64)], torch.zeros_like
+    return stack_rows(
+        [matrix, replace(spare, values=zeros(spare.values), scales=zeros(spare.scales))]
+    )

@@ -9,6 +9,7 @@ import torch
 
 from paceline.config import ModelConfig
 from paceline.models.loading import readers
+from paceline.models.loading.gguf_readers import GGUF_SCHEMES
 from paceline.models.loading.readers import Scheme
 from paceline.platforms.weights import FP4_GROUPS, Kind
 
@@ -67,6 +68,15 @@ def _fp8(settings: ModelConfig) -> QuantConfig:
 def _mxfp4(settings: ModelConfig) -> QuantConfig:
     experts = {"experts": Scheme("mxfp4", readers.read_fp4_blocks)}
     return QuantConfig(None, _not_converted(settings), experts)
+
+
+def _gguf(settings: ModelConfig) -> QuantConfig:
+    """Only the config that a GGUF file implies has this method. It lists each module's type."""
+    modules = settings.section("modules")
+    targets = {
+        name: GGUF_SCHEMES[_require(modules, name, *GGUF_SCHEMES)] for name in modules.fields
+    }
+    return QuantConfig(None, [], targets, is_exact=True)
 
 
 def _awq(settings: ModelConfig) -> QuantConfig:
@@ -195,6 +205,7 @@ _METHODS: dict[str, Callable[[ModelConfig], QuantConfig]] = {
     "gptq": _gptq,
     "compressed-tensors": _compressed_tensors,
     "modelopt": _modelopt,
+    "gguf": _gguf,
 }
 
 

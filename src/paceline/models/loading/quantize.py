@@ -1,9 +1,11 @@
 """Quantizes a matrix as it loads, for the `quantization` option."""
 
-from typing import Literal, TypeAlias
+import re
+from typing import Literal, NamedTuple, TypeAlias
 
 import torch
 
+from paceline.platforms.ggml import GGML_GROUPS, UnroundedMatrix
 from paceline.platforms.weights import QUANTUM, Quantized, Weights
 
 RoundedKind: TypeAlias = Literal["int4", "int8", "fp8"]
@@ -12,6 +14,36 @@ ROUNDED_BITS = {"int4": 4.5, "int8": 8.5, "fp8": 8.0}  # for each weight, with t
 _LARGEST_FP8 = 448
 # Elements at a time. On a CPU, the float32 copies then stay in the cache and add no peak memory.
 _CPU_PIECE, _DEVICE_PIECE = 1 << 19, 1 << 26
+# The projections that write values or end an MLP, with their block's number.
+_SENSITIVE = re.compile(r"\.(\d+)\..*\b(v_proj|down_proj|w2|output_linear|mlp\.c_proj)\b")
+
+
+class BitBudget(NamedTuple):
+    """Which matrices get more than four bits from `int4`, on a platform with GGUF's formats.
+
+    They are those that llama.cpp's Q4_K_M favours, so that the two are of one size.
+    """
+
+    num_blocks: int = 0
+    has_tied_head: bool = False
+
+    def quantize(self, weight: torch.Tensor, name: str, is_vocabulary: bool) -> Weights:
+        """Rows that do not divide into large groups get the next wider format of small ones."""
+        is_favoured, inputs = self._favours(name, is_vocabulary), weight.shape[1]
+        if inputs % GGML_GROUPS["Q4_K"].weights == 0:
+            return UnroundedMatrix.of("Q6_K" if is_favoured else "Q4_K", weight)
+        if is_favoured or inputs % QUANTUM:
+            return quantize(weight, "int8")
+        return UnroundedMatrix.of("Q5_0", weight)
+
+    def _favours(self, name: str, is_vocabulary: bool) -> bool:
+        """The head; and in the first and last eighth of the blocks, and every third between."""
+        if is_vocabulary:
+            return self.has_tied_head or "lm_head" in name
+        if not (match := _SENSITIVE.search(name)):
+            return False
+        index, first, last = int(match[1]), self.num_blocks // 8, 7 * self.num_blocks // 8
+        return not first <= index < last or (index - first) % 3 == 2
 
 
 def rounded_kind(kind: RoundedKind, is_vocabulary: bool) -> RoundedKind:

@@ -13,6 +13,7 @@ import torch
 
 from paceline.exceptions import ModelLoadError
 from paceline.models.loading.checkpoint import FLOATS, Checkpoint
+from paceline.platforms.ggml import GGML_GROUPS, GgmlMatrix
 from paceline.platforms.weights import FP4_GROUPS, QUANTUM, Kind, Quantized, Weights, powers_of_two
 
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble that holds each of a word's eight columns
@@ -40,6 +41,8 @@ class Scheme:
     @property
     def bits(self) -> float:
         """The fewest that a weight takes in memory, with its share of the scales."""
+        if size := GGML_GROUPS.get(self.kind):
+            return 8 * size.bytes / size.weights
         if self.kind in FP4_GROUPS:
             return 4 + 8 / FP4_GROUPS[self.kind]
         return (4 if self.kind == "int4" else 8) + (16 / self.group if self.group else 0)
@@ -68,6 +71,10 @@ class Axis:
     def per(self, run: int) -> "Axis":
         """The axis that has an element for each `run` of this one's."""
         return Axis(-(-self.size // run), self.start // run, -(-self.stop // run))
+
+    def times(self, run: int) -> "Axis":
+        """The axis that has `run` elements for each of this one's."""
+        return Axis(self.size * run, self.start * run, self.stop * run)
 
     def whole_runs(self, run: int) -> "Axis":
         """With all of each run that the wanted part touches."""
@@ -181,10 +188,14 @@ class StoredMatrix:
         """From the whole groups that cover the wanted columns. `factor` is one number."""
         factors = None if factor is None else factor.float().reshape(1).repeat(self.rows.count)
         matrix = Quantized(kind, values.contiguous(), scales.contiguous(), None, factors)
-        skipped, count = self.columns.start % FP4_GROUPS[kind], self.columns.count
-        if skipped or count % QUANTUM:
-            return matrix.dequantize()[:, skipped : skipped + count]
-        return matrix
+        return self.own_columns(matrix)
+
+    def own_columns(self, groups: Quantized) -> Weights:
+        """From the whole groups that cover the wanted columns. A cut through one widens them."""
+        skipped, count = self.columns.start % groups.group_size, self.columns.count
+        if groups.shape[1] == count and not count % QUANTUM:
+            return groups
+        return groups.dequantize()[:, skipped : skipped + count]
 
     def ignore_unused(self) -> None:
         for part in _UNUSED:
@@ -293,6 +304,9 @@ def read_packed_integers(scheme: Scheme, matrix: StoredMatrix) -> Weights | None
 def make_up(scheme: Scheme, matrix: StoredMatrix) -> Weights:
     """Dummy weights in a scheme, with a deviation of about 0.02. Any bits are valid values."""
     kind, n, k = scheme.kind, matrix.rows, matrix.columns
+    if size := GGML_GROUPS.get(kind):
+        rows = matrix.read("weight", n, k.per(size.weights).times(size.bytes), types=("U8",))
+        return matrix.own_columns(GgmlMatrix.of_noise(kind, rows))
     if kind in FP4_GROUPS:  # whose values have a deviation of 2.9
         k = k.whole_runs(FP4_GROUPS[kind])
         values = matrix.read("weight", n, k.per(2), types=("U8",))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -16,6 +16,10 @@ from paceline.config.checkpoint_files import WEIGHT_FILES, find_weight_files
 from paceline.config.files import ModelFiles, refuse_lfs_pointer
 from paceline.exceptions import ModelLoadError
 from paceline.platforms.staging import FileReader
+
+if TYPE_CHECKING:
+    from paceline.config.gguf.model import GgufModel
+    from paceline.config.gguf.views import View
 
 _TYPE_NAMES = {
     torch.bfloat16: "BF16",
@@ -60,6 +64,8 @@ def type_name(dtype: torch.dtype) -> str:
 
 
 def list_tensors(files: ModelFiles, load_format: str = "auto") -> dict[str, TensorEntry]:
+    if files.gguf is not None:
+        return _list_gguf(files.gguf)
     if paths := find_weight_files(files, load_format):
         return {key: entry for path in paths for key, entry in list_file(path).items()}
     wanted = [name for kind, name in WEIGHT_FILES.items() if load_format in ("auto", kind)]
@@ -100,6 +106,21 @@ def _map_tensor(
     with _explained(path):
         storage = torch.UntypedStorage.from_file(str(path), shared=False, nbytes=span.stop)
     return torch.empty(0, dtype=_TYPES[dtype], device="cpu").set_(storage[span]).view(shape)[window]
+
+
+def _list_gguf(model: "GgufModel") -> dict[str, TensorEntry]:
+    """A quantized tensor has `_packed` after its name, and holds the bytes of each row."""
+    return {
+        name if view.type in _TYPES else f"{name}_packed": TensorEntry(
+            view.sources[0].path, view.type, view.shape, partial(_read_view, view)
+        )
+        for name, view in model.views.items()
+    }
+
+
+def _read_view(view: "View", *window: slice) -> torch.Tensor:
+    tensor = torch.from_numpy(view.read(*window))
+    return tensor.view(_TYPES.get(view.type, tensor.dtype))
 
 
 def _list_pickle(path: Path) -> dict[str, TensorEntry]:

@@ -5,6 +5,7 @@ import os
 import torch
 
 from paceline.config import EngineArgs
+from paceline.config.gguf.names import parse_name
 from paceline.exceptions import ConfigError
 from paceline.platforms.base import AttentionBackend, Feature, GraphSizes, GraphSupport, Platform
 from paceline.platforms.cpu import recurrent_ops  # noqa: F401  (registers its kernels)
@@ -17,13 +18,15 @@ from paceline.platforms.cpu.products import Products
 from paceline.platforms.cpu.sampling_ops import CpuSamplingOps
 from paceline.platforms.cpu.sdpa import SDPA_PREFILL, TORCH_SDPA
 from paceline.platforms.ops import Ops
-from paceline.platforms.weights import KINDS
+from paceline.platforms.weights import GGML_KINDS, KINDS
 from paceline.process.host import usable_cores
 
 __all__ = ["CpuPlatform", "KernelsUnavailable"]
 
 
 class CpuOps(CpuLatentOps, CpuMediaOps, CpuSamplingOps, Ops):
+    rounds_as_it_packs = True
+
     def __init__(
         self,
         device: Device,
@@ -31,8 +34,9 @@ class CpuOps(CpuLatentOps, CpuMediaOps, CpuSamplingOps, Ops):
         activation_bytes: int = 2,
         backend: AttentionBackend | None = None,
         bfloat16_dot: bool = False,
+        keeps_types: bool = False,
     ) -> None:
-        super().__init__(device, dtype, bfloat16_dot)
+        super().__init__(device, dtype, bfloat16_dot, keeps_types)
         self._products = Products(device, activation_bytes)
         self._backend = backend
 
@@ -41,7 +45,7 @@ class CpuPlatform(Platform):
     name = "cpu"
     trainer_dtype = "float32"  # trainers here use it, and their small steps are lost in 16 bits
     block_sizes = (16, 32, 64, 128, 256)
-    weight_kinds = KINDS
+    weight_kinds = KINDS + GGML_KINDS
     has_cache_groups = True
     has_overlaid_caches = True
     features = frozenset(Feature)
@@ -81,10 +85,12 @@ class CpuPlatform(Platform):
                 f"{str(dtype).removeprefix('torch.')} and this processor {has}. Leave it out."
             )
         device = Device(self._kernels, args.cpu_threads or _default_threads())
-        # Whoever asks for integer weights trades accuracy for speed. A checkpoint that came with
-        # them is computed as closely as any other.
-        activation_bytes = 1 if args.quantization in ("int8", "int4") else 2
-        return CpuOps(device, dtype, activation_bytes, backend, args.cpu_bfloat16_dot)
+        # Whoever asks for integer weights trades accuracy for speed, as llama.cpp does with GGUF.
+        # Any other checkpoint that came with them is computed as closely as one of floats.
+        is_gguf = parse_name(args.model) is not None
+        activation_bytes = 1 if is_gguf or args.quantization in ("int8", "int4") else 2
+        keeps_types = is_gguf and args.dtype == "auto"  # a file may mix types of floats
+        return CpuOps(device, dtype, activation_bytes, backend, args.cpu_bfloat16_dot, keeps_types)
 
 
 def _default_threads() -> int:

@@ -1,12 +1,14 @@
 """Python's side of the structs that kernels share. Fields are in C's order."""
 
 from enum import IntEnum
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from paceline.platforms.cpu.kernels import double_bits
 from paceline.platforms.cpu.memory import Array
+from paceline.platforms.ggml import GGML_GROUPS
 from paceline.platforms.mixture import Routing
 from paceline.platforms.tensors import ClampedGate, Norm, RowTables
+from paceline.platforms.weights import Kind
 
 NULL = 0
 
@@ -27,6 +29,18 @@ class Format(IntEnum):
     INT4 = 7
     FLOAT4 = 8
     BFLOAT16_TWINS = 9  # multiplied by activations in bfloat16
+    Q4_1 = 10  # from here on, see csrc/kernels/ggml.h
+    Q5_0 = 11
+    Q5_1 = 12
+    IQ4_NL = 13
+    Q4_K = 14
+    Q5_K = 15
+    Q6_K = 16
+    IQ4_XS = 17
+
+    @property
+    def is_ggml(self) -> bool:
+        return self >= Format.Q4_1
 
     @property
     def bits(self) -> int:
@@ -35,7 +49,7 @@ class Format(IntEnum):
     @property
     def takes_blocks(self) -> bool:
         """Whether it multiplies activations that are rounded to integers."""
-        return self in (Format.INT8, Format.INT4, Format.FLOAT4)
+        return self.is_ggml or self in (Format.INT8, Format.INT4, Format.FLOAT4)
 
 
 class Function(IntEnum):
@@ -61,6 +75,9 @@ class Matrix(NamedTuple):
 
     @property
     def row_bytes(self) -> int:
+        if self.format.is_ggml:  # in a panel, IQ4_XS has whole bytes for its sub-scales
+            stored = GGML_GROUPS[cast(Kind, self.format.name)].bytes
+            return self.inputs // self.group_size * (stored + 2 * (self.format is Format.IQ4_XS))
         header_bits = self.scale_format.bits + 16 * self.has_zeros if self.format.bits < 16 else 0
         bits = self.inputs * self.format.bits + self.inputs // self.group_size * header_bits
         return bits // 8 + 4 * (self.format is Format.FLOAT4)  # which has a global scale

@@ -28,10 +28,13 @@ class CpuMemoryOps(MemoryOps):
     can_sleep = True
     _splits_attention = False
 
-    def __init__(self, device: Device, dtype: torch.dtype, in_twins: bool = False) -> None:
-        self._device = device
-        self._packer = Packer(device, dtype, in_twins)
-        self._router_packer = Packer(device, dtype)  # rounding would tip near-ties
+    def __init__(
+        self, device: Device, dtype: torch.dtype, in_twins: bool = False, keeps_types: bool = False
+    ) -> None:
+        """With `keeps_types`, no matrix of floats is rounded to `dtype`."""
+        self._device, rounded_to = device, None if keeps_types else dtype
+        self._packer = Packer(device, rounded_to, in_twins)
+        self._router_packer = Packer(device, rounded_to)  # rounding would tip near-ties
         self._float32_packer = Packer(device, torch.float32)
         self._cache_format = Format.FLOAT32 if dtype == torch.float32 else Format.INT16
         self._graph_pool = ScratchPool(device.arena)

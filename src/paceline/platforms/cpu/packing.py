@@ -7,8 +7,9 @@ import torch
 
 from paceline.platforms.cpu.device import Device
 from paceline.platforms.cpu.layouts import NULL, Format, Function, Matrix, PackedWeight
+from paceline.platforms.ggml import UnroundedMatrix
 from paceline.platforms.tensors import Activation, ClampedGate, is_gated
-from paceline.platforms.weights import Quantized, Weights
+from paceline.platforms.weights import GGML_KINDS, Quantized, Weights
 
 _FLOAT_FORMATS = {
     torch.float32: Format.FLOAT32,
@@ -21,12 +22,13 @@ _QUANTIZED_FORMATS = {
     "int4": Format.INT4,
     "mxfp4": Format.FLOAT4,
     "nvfp4": Format.FLOAT4,
-}
+} | {kind: Format[kind] for kind in GGML_KINDS}
 _SCALE_FORMATS = _FLOAT_FORMATS | {torch.float8_e4m3fn: Format.FLOAT8, torch.uint8: Format.EXPONENT}
 
 
 class Packer:
-    def __init__(self, device: Device, dtype: torch.dtype, in_twins: bool = False) -> None:
+    def __init__(self, device: Device, dtype: torch.dtype | None, in_twins: bool = False) -> None:
+        """Floats are rounded to `dtype`. With none, each matrix keeps its own type."""
         self._device = device
         self._in_twins = in_twins
         self._dtype = dtype
@@ -52,10 +54,12 @@ class Packer:
             function = Function[(activation or "identity").removesuffix("_gate").upper()]
             clamps = None
         panels = math.ceil(stack[0].shape[0] / self._device.kernels.panel_width)
-        matrix = self._pack_stack(stack, self._dtype, panels, gated, start)
+        first = stack[0]
+        dtype = self._dtype or (torch.float32 if isinstance(first, Quantized) else first.dtype)
+        matrix = self._pack_stack(stack, dtype, panels, gated, start)
         if bias is None:
             return PackedWeight(matrix, panels, NULL, function, clamps)
-        columns = bias.to(self._dtype).reshape(len(stack), -1, 1).unbind()
+        columns = bias.to(self._dtype or torch.float32).reshape(len(stack), -1, 1).unbind()
         packed_bias = self._pack_stack(columns, torch.float32, panels, gated, bias_start)
         return PackedWeight(matrix, panels, packed_bias.address, function, clamps)
 
@@ -70,10 +74,21 @@ class Packer:
             start = self._device.arena.dense(len(stack) * size)
             self.spans.append((start, len(stack) * size))
         for index, weights in enumerate(stack):
-            self._fill(matrix._replace(address=start + index * size), panels, weights)
+            self._fill(matrix._replace(address=start + index * size), panels, weights, dtype)
         return matrix._replace(address=start)
 
-    def _fill(self, matrix: Matrix, panels: int, weights: Weights) -> None:
+    def _fill(self, matrix: Matrix, panels: int, weights: Weights, dtype: torch.dtype) -> None:
+        if isinstance(weights, UnroundedMatrix):
+            values = weights.values
+            values = values.float() if values.dtype == torch.float16 else values
+            source = self._hold(values), _FLOAT_FORMATS[values.dtype]
+            self._device.launch("quantize", panels, *matrix, *source)
+        else:
+            self._device.launch("pack", panels, *matrix, *self._addresses(weights, dtype))
+        self._device.synchronize()
+        self._sources.clear()
+
+    def _addresses(self, weights: Weights, dtype: torch.dtype) -> list[int]:
         parts: list[torch.Tensor | None]
         if isinstance(weights, Quantized):
             zeros = None if weights.zeros is None else weights.zeros.bfloat16()
@@ -82,12 +97,8 @@ class Packer:
                 factors = torch.ones(weights.shape[0])
             parts = [weights.values, weights.scales, zeros, factors]
         else:
-            dtype = torch.float32 if matrix.format is Format.FLOAT32 else self._dtype
             parts = [weights.to(dtype), None, None, None]
-        addresses = [NULL if part is None else self._hold(part) for part in parts]
-        self._device.launch("pack", panels, *matrix, *addresses)
-        self._device.synchronize()
-        self._sources.clear()
+        return [NULL if part is None else self._hold(part) for part in parts]
 
     def _hold(self, source: torch.Tensor) -> int:
         self._sources.append(source.contiguous())

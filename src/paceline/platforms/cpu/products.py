@@ -73,7 +73,9 @@ class Products:
         return out
 
     def _terms_for(self, matrix: Matrix) -> int:
-        """FP4's shorts take the room of two terms."""
+        """FP4's shorts take the room of two terms. GGUF's formats were made for one."""
+        if matrix.format.is_ggml:
+            return 1
         return 2 if matrix.format is Format.FLOAT4 else self._terms
 
 

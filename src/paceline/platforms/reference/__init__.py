@@ -8,7 +8,7 @@ from paceline.platforms.ops import Ops
 from paceline.platforms.reference.latent import ReferenceLatentOps
 from paceline.platforms.reference.media import ReferenceMediaOps
 from paceline.platforms.reference.sampling import ReferenceSamplingOps
-from paceline.platforms.weights import KINDS
+from paceline.platforms.weights import GGML_KINDS, KINDS
 
 
 class ReferenceOps(ReferenceLatentOps, ReferenceMediaOps, ReferenceSamplingOps, Ops):
@@ -18,7 +18,7 @@ class ReferenceOps(ReferenceLatentOps, ReferenceMediaOps, ReferenceSamplingOps, 
 class ReferencePlatform(Platform):
     name = "reference"
     block_sizes = (1, 2, 4, 8, 16, 32, 64, 128, 256)
-    weight_kinds = KINDS
+    weight_kinds = KINDS + GGML_KINDS
     has_cache_groups = True
     has_overlaid_caches = True
     features = frozenset(Feature) - {Feature.DETERMINISTIC}  # PyTorch's sums vary with the shape

@@ -1,6 +1,7 @@
 /* One instruction set's kernels on odd shapes, against plain loops. test_c.py builds this. */
 #include "attention_tests.h"
 #include "expert_tests.h"
+#include "ggml_tests.h"
 #include "linear_tests.h"
 #include "queue_tests.h"
 #include "recurrent_tests.h"
@@ -37,6 +38,13 @@ int main(void) {
         test_normalize(131, 0, 131, centred);
         test_normalize(40, 7, 19, centred);
     }
+    for (Format format = Q4_1; format <= IQ4_XS; format++) {
+        for (int rows = 1; rows <= TILE_ROWS + 1; rows++) test_ggml(format, rows, false);
+        test_ggml(format, 2, true);
+    }
+    test_quantize(Q4_K, 0.075);
+    test_quantize(Q5_0, 0.04);
+    test_quantize(Q6_K, 0.018);
     test_float4_sums_do_not_overflow();
     test_keep_columns();
     test_experts(2, 1, 1, 1);

@@ -29,16 +29,22 @@ INLINE void store_low_bytes(int8_t *target, ivec x);
 INLINE ivec look_up(const int8_t table[16], ivec bytes);
 
 /* Each lane of `sums`, plus the products of that lane's four bytes in `weights` and in `x`. The
- * bytes of `x` are signed, and never -128. For `dot_nibbles`, the weights are from 0 to 15. */
+ * bytes of `x` are signed, and never -128. For `dot_nibbles`, the weights are from 0 to 63. */
 INLINE ivec dot_bytes(ivec sums, ivec weights, ivec x);
 INLINE ivec dot_nibbles(ivec sums, ivec weights, ivec x);
 
-/* Narrow sums are two halves in each lane, with room for eight calls. This makes them whole. */
+/* Narrow sums are two halves in each lane, of its first two bytes and of its last two. They wrap
+ * around, and have room for eight calls with weights up to 15. `widen_sums` makes them whole, and
+ * `scale_sums` also multiplies them by what `spread_byte` makes of one signed byte of each lane. */
 #ifdef NARROW_NIBBLE_SUMS
 INLINE ivec widen_sums(ivec sums);
+INLINE ivec spread_byte(uvec words, int byte);
+INLINE ivec scale_sums(ivec sums, ivec factors);
 #else
 #define NARROW_NIBBLE_SUMS 0
 INLINE ivec widen_sums(ivec sums) { return sums; }
+INLINE ivec spread_byte(uvec words, int byte) { return (ivec)(words << (24 - 8 * byte)) >> 24; }
+INLINE ivec scale_sums(ivec sums, ivec factors) { return sums * factors; }
 #endif
 
 /* Likewise for two signed 16-bit halves, with one `x` for all lanes. Sums wrap around. */
@@ -56,7 +62,8 @@ INLINE vec dot_bfloat16s(vec sums, uvec weights, uvec x) {
 
 /* Keeps a sum in its place in the order: GCC would do all the products first, and spill them. */
 INLINE ivec in_order(ivec sum) {
-#if defined(__x86_64__) && LANES > 4 && !defined(SIMDE_NO_NATIVE) /* emulated, it fits no register */
+#if defined(__x86_64__) && LANES > 4 &&                                                            \
+    !defined(SIMDE_NO_NATIVE) /* emulated, it fits no register */
     __asm__ volatile("" : "+v"(sum));
 #endif
     return sum;

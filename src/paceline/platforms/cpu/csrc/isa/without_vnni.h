@@ -14,6 +14,19 @@ INLINE ivec widen_sums(ivec sums) {
     return (ivec)MM(madd_epi16)((Register)sums, MM(set1_epi16)(1));
 }
 
+INLINE ivec spread_byte(uvec words, int byte) {
+    static const int32_t FIRST_BYTES[16] = {0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12};
+    ivec places;
+    memcpy(&places, FIRST_BYTES, sizeof places);
+    Register four_times =
+        MM(shuffle_epi8)((Register)words, (Register)((places + byte) * 0x01010101));
+    return (ivec)MM(srai_epi16)(four_times, 8);
+}
+
+INLINE ivec scale_sums(ivec sums, ivec factors) {
+    return (ivec)MM(madd_epi16)((Register)sums, (Register)factors);
+}
+
 /* Sums of two products must fit in 16 bits, as they do for weights of up to 128. */
 INLINE ivec dot_bytes(ivec sums, ivec weights, ivec x) {
     Register w = (Register)weights, bytes = with_signs((Register)x, w);

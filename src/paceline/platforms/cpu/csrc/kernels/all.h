@@ -4,6 +4,7 @@
 #include "attention.h"
 #include "draw.h"
 #include "gates.h"
+#include "ggml_quantize.h"
 #include "latent.h"
 #include "linear.h"
 #include "pack.h"

@@ -3,7 +3,7 @@
 
 #include "../tables.h"
 #include "functions.h"
-#include "products.h"
+#include "ggml_products.h"
 
 typedef struct {
     float *out;
@@ -67,6 +67,12 @@ INLINE int64_t row_size(const Linear *a) {
     return a->matrix.inputs / BLOCK_INPUTS * a->terms * sizeof(Block);
 }
 
+INLINE void multiply_panels(float *out, const Tile *tile, int rows, bool is_streamed) {
+    if (is_ggml(tile->matrix->format)) multiply_ggml_panels(out, tile, rows, is_streamed);
+    else if (is_streamed) multiply_several_panels(out, tile, rows);
+    else multiply_one_panel(out, tile, rows);
+}
+
 /* Few rows: each weight is used once, so memory sets the pace. Spare registers go to reading
  * several parts of the range at once, which gets more from memory and hides latency. */
 static void stream_panels(const Linear *a, RowRun run, const char *panels, int64_t begin,
@@ -82,13 +88,13 @@ static void stream_panels(const Linear *a, RowRun run, const char *panels, int64
     _Alignas(CACHE_LINE) float sums[TILE_ROWS * PANEL];
     for (int64_t panel = begin; panel < begin + gap; panel++) {
         tile.panel = panels + panel * size;
-        multiply_several_panels(sums, &tile, run.count);
+        multiply_panels(sums, &tile, run.count, true);
         for (int s = 0; s < streams; s++)
             finish_tile(a, run.first, run.count, panel + s * gap, sums + s * run.count * PANEL);
     }
     for (int64_t panel = begin + streams * gap; panel < end; panel++) {
         tile.panel = panels + panel * size;
-        multiply_one_panel(sums, &tile, run.count);
+        multiply_panels(sums, &tile, run.count, false);
         finish_tile(a, run.first, run.count, panel, sums);
     }
 }
@@ -109,7 +115,7 @@ static void reuse_panels(const Linear *a, RowRun run, const char *panels, int64_
             tile.x = a->x + row * row_size(a);
             tile.ahead = size + number * share;
             prefetch_residual(a, row, height, panel);
-            multiply_one_panel(sums, &tile, height);
+            multiply_panels(sums, &tile, height, false);
             finish_tile(a, row, height, panel, sums);
             row += height;
         }

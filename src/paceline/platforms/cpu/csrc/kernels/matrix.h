@@ -13,10 +13,10 @@
  *
  * In a quantized panel, each group of inputs begins with a header: a pair of scales and then,
  * if there are zero points, a bfloat16 pair of those. A FLOAT4 panel ends with a float32 pair,
- * of its rows' global scales. */
+ * of its rows' global scales. ggml.h has the groups of its own formats. */
 #pragma once
 
-#include "tile.h"
+#include "ggml.h"
 
 enum { NIBBLE_OFFSET = 8 };
 
@@ -30,7 +30,9 @@ typedef struct {
 } Matrix;
 
 INLINE bool is_integer(Format format) { return format == INT8 || format == INT4; }
-INLINE bool takes_blocks(Format format) { return is_integer(format) || format == FLOAT4; }
+INLINE bool takes_blocks(Format format) {
+    return is_integer(format) || format == FLOAT4 || is_ggml(format);
+}
 INLINE bool is_quantized(Format format) { return takes_blocks(format) || format == FLOAT8; }
 INLINE int64_t integer_offset(Format format) {
     return format == INT4 ? NIBBLE_OFFSET : BYTE_OFFSET;
@@ -49,6 +51,7 @@ INLINE int64_t header_size(const Matrix *m) {
 }
 
 INLINE int64_t group_stride(const Matrix *m) {
+    if (is_ggml(m->format)) return ggml_group_size(m->format);
     return header_size(m) + m->group_size / pair_inputs(m->format) * pair_size(m->format);
 }
 
@@ -60,6 +63,12 @@ INLINE int64_t panel_size(const Matrix *m) {
 
 INLINE int64_t panel_outputs(const Matrix *m) { return m->gated ? LANES : PANEL; }
 INLINE int64_t panel_count(const Matrix *m) { return ceil_div(m->outputs, panel_outputs(m)); }
+
+/* The row of the unpacked matrix that a panel has in a column, or -1 past the end. */
+INLINE int64_t row_in_panel(const Matrix *m, int64_t panel, int64_t column) {
+    int64_t output = panel * panel_outputs(m) + column % panel_outputs(m);
+    return output < m->outputs ? output + column / panel_outputs(m) * m->outputs : -1;
+}
 
 /* Where a pair keeps its `column`. bfloat16 interleaves the vectors, so that a shift widens one
  * and a mask the other. Exponents are widened to bfloat16 first. */

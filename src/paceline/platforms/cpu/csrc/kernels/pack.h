@@ -1,7 +1,7 @@
 /* Writes a matrix in the layout of matrix.h, and reads rows back for embeddings. */
 #pragma once
 
-#include "matrix.h"
+#include "ggml_pack.h"
 
 typedef struct {
     Matrix matrix; /* all zeros, or an earlier matrix of the same shape */
@@ -61,17 +61,21 @@ INLINE void pack_panel(const Pack *a, Format format, int64_t panel) {
     for (int64_t start = 0, count; start < m->inputs; start += count) {
         count = min(RUN, m->group_size - start % m->group_size);
         for (int64_t column = 0; column < PANEL; column++) {
-            int64_t output = panel * panel_outputs(m) + column % panel_outputs(m);
-            int64_t row = output + column / panel_outputs(m) * m->outputs;
-            if (output < m->outputs) pack_run(a, format, target, column, row, start, count);
+            int64_t row = row_in_panel(m, panel, column);
+            if (row >= 0) pack_run(a, format, target, column, row, start, count);
         }
     }
 }
 
 KERNEL(pack, Pack) { /* a task per panel */
 #define PACK(format) pack_panel(a, format, panel)
-    for (int64_t panel = begin; panel < end; panel++) WITH_CONSTANT_FORMAT(a->matrix.format, PACK)
+#define PACK_GGML(format) pack_ggml_panel(&a->matrix, format, a->values, panel)
+    for (int64_t panel = begin; panel < end; panel++) {
+        WITH_CONSTANT_FORMAT(a->matrix.format, PACK)
+        WITH_CONSTANT_GGML_FORMAT(a->matrix.format, PACK_GGML)
+    }
 #undef PACK
+#undef PACK_GGML
 }
 
 typedef struct {
@@ -126,8 +130,27 @@ INLINE void embed_token(const Embed *a, Format format, int64_t token) {
     }
 }
 
+static void embed_ggml_token(const Embed *a, int64_t token) {
+    const Matrix *m = &a->matrix;
+    const char *panel = m->panels + a->token_ids[token] / PANEL * panel_size(m);
+    float *out = a->out + token * m->inputs;
+    for (int64_t at = 0; at < m->inputs; at += 32) {
+        float weights[32];
+        const char *group = panel + at / m->group_size * group_stride(m);
+        read_ggml_block(weights, m->format, group, at % m->group_size / 32,
+                        a->token_ids[token] % PANEL);
+        for (int i = 0; i < 32; i++) {
+            float y = weights[i] * (float)a->scale;
+            out[at + i] = a->residual ? a->residual[token * m->inputs + at + i] + y : y;
+        }
+    }
+}
+
 KERNEL(embed, Embed) { /* a task per token */
 #define EMBED(format) embed_token(a, format, token)
-    for (int64_t token = begin; token < end; token++) WITH_CONSTANT_FORMAT(a->matrix.format, EMBED)
+    for (int64_t token = begin; token < end; token++) {
+        if (is_ggml(a->matrix.format)) embed_ggml_token(a, token);
+        WITH_CONSTANT_FORMAT(a->matrix.format, EMBED)
+    }
 #undef EMBED
 }

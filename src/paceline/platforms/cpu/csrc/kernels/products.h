@@ -23,6 +23,12 @@ INLINE int64_t step_count(const Matrix *m, int64_t terms) {
     return m->inputs / pair_inputs(m->format);
 }
 
+INLINE void prefetch_step(const Tile *tile, int64_t ahead, int streams) {
+    for (int64_t line = 0; line < tile->step; line += CACHE_LINE)
+        UNROLLED for (int s = 0; s < streams; s++)
+            prefetch(tile->panel, ahead + s * tile->gap + line);
+}
+
 /* sums[s * rows + r] is row r times the tile's panel s, of `streams`. */
 INLINE void multiply_floats(Pair *sums, const Tile *tile, Format format, int rows, int streams) {
     const Matrix *m = tile->matrix;
@@ -117,15 +123,21 @@ INLINE void dot_block(IntPair *dots, const Tile *tile, Format format, int rows, 
     }
 }
 
-/* Adds a block's dot products to the sums, by the header of their group. */
-INLINE void scale_block(Pair *sums, const IntPair *dots, int rows, const Block *x, int64_t stride,
-                        const Matrix *m, const char *header) {
-    Pair scales = load_scales(m, header);
+/* sums[r] += dots[r] * scales * the scale of x[r * stride] */
+INLINE void add_scaled_dots(Pair *sums, const IntPair *dots, int rows, const Block *x,
+                            int64_t stride, Pair scales) {
     UNROLLED for (int r = 0; r < rows; r++) {
         Pair both = scaled(scales, splat(x[r * stride].scale));
         sums[r].first = multiply_add(to_floats(dots[r].first), both.first, sums[r].first);
         sums[r].second = multiply_add(to_floats(dots[r].second), both.second, sums[r].second);
     }
+}
+
+/* Adds a block's dot products to the sums, by the header of their group. */
+INLINE void scale_block(Pair *sums, const IntPair *dots, int rows, const Block *x, int64_t stride,
+                        const Matrix *m, const char *header) {
+    Pair scales = load_scales(m, header);
+    add_scaled_dots(sums, dots, rows, x, stride, scales);
     if (!m->has_zeros) return;
     Pair shifts = scaled(product(load_zeros(m, header), scales), splat(-1));
     accumulate(sums, rows, &x->total, stride * (sizeof(Block) / sizeof(float)), shifts);
@@ -139,9 +151,7 @@ INLINE void multiply_integers(Pair *sums, const Tile *tile, Format format, int r
     const char *header = tile->panel, *pair = header + skip;
     /* One flat loop: from nested ones, compilers hoist the weights and then spill them. */
     for (const Block *x = tile->x, *end = x + stride; x < end; x++, ahead += tile->step) {
-        for (int64_t line = 0; line < tile->step; line += CACHE_LINE)
-            UNROLLED for (int s = 0; s < streams; s++)
-                prefetch(tile->panel, ahead + s * tile->gap + line);
+        prefetch_step(tile, ahead, streams);
         IntPair dots[TILE_ROWS];
         dot_block(dots, tile, format, rows, streams, x, stride, pair);
         UNROLLED for (int s = 0; s < streams; s++) scale_block(
@@ -197,8 +207,7 @@ INLINE void multiply_float4s(Pair *sums, const Tile *tile, int rows, int streams
     int64_t skip = header_size(m), size = group_stride(m);
     const char *header = tile->panel, *pair = header + skip;
     for (const Block *x = tile->x, *end = x + stride; x < end; x++, ahead += tile->step) {
-        for (int64_t line = 0; line < tile->step; line += CACHE_LINE)
-            UNROLLED for (int s = 0; s < streams; s++) prefetch(tile->panel, ahead + s * gap + line);
+        prefetch_step(tile, ahead, streams);
         UNROLLED for (int s = 0; s < streams; s++) add_float4_block(
             sums + s * rows, rows, x, stride, pair + s * gap, load_float4_scales(m, header + s * gap));
         pair += 2 * pair_size(FLOAT4);

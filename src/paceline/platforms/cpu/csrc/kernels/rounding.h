@@ -12,8 +12,13 @@ enum { BLOCK_INPUTS = 32, BLOCK_SHORTS = BLOCK_INPUTS / 2 };
 typedef struct {
     int32_t words[BLOCK_INPUTS / 4]; /* bytes from -127 to 127 */
     float scale;
-    float total;   /* of the scaled bytes, for zero points */
-    int32_t start; /* what cancels the offset of the weights in a dot product */
+    union {
+        struct {
+            float total;   /* of the scaled bytes, for zero points */
+            int32_t start; /* what cancels the offset of the weights in a dot product */
+        };
+        int32_t run_starts[2]; /* for Q6_K, which has a start for each half */
+    };
 } Block;
 
 /* By the block's scale. `lost` gets what the block does not hold, and may be `x`. */

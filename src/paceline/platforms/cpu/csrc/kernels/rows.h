@@ -4,7 +4,7 @@
 #include "../tables.h"
 #include "matrix.h"
 #include "norm.h"
-#include "rounding.h"
+#include "ggml_products.h"
 
 /* out += share * x */
 static void add_scaled(float *out, const float *x, int64_t width, float share) {
@@ -81,6 +81,7 @@ KERNEL(round_rows, RoundRows) { /* a task per row */
         }
         Block *blocks = (Block *)a->out + row * (a->width / BLOCK_INPUTS) * a->terms;
         if (a->format == FLOAT4) round_to_shorts(blocks, x, a->width);
+        else if (is_ggml(a->format)) round_for_ggml(blocks, x, a->width, a->format);
         else round_row(blocks, x, scratch, a->width, a->terms, integer_offset(a->format));
     }
 }

@@ -29,6 +29,14 @@ typedef enum {
     INT4,
     FLOAT4, /* e2m1 */
     BFLOAT16_TWINS,
+    Q4_1, /* from here on, see ggml.h */
+    Q5_0,
+    Q5_1,
+    IQ4_NL,
+    Q4_K,
+    Q5_K,
+    Q6_K,
+    IQ4_XS,
 } Format;
 
 /* Of what one lane holds: from INT8 on, a word of several numbers. */
@@ -54,6 +62,12 @@ INLINE int64_t element_size(Format format) {
         FORMAT_CASE(FLOAT32, action) FORMAT_CASE(FLOAT16, action) FORMAT_CASE(BFLOAT16, action) \
         FORMAT_CASE(FLOAT8, action) FORMAT_CASE(INT8, action) FORMAT_CASE(INT4, action)         \
         FORMAT_CASE(FLOAT4, action) FORMAT_CASE(BFLOAT16_TWINS, action)                         \
+    }
+#define WITH_CONSTANT_GGML_FORMAT(format, action)                                               \
+    switch (format) {                                                                           \
+        FORMAT_CASE(Q4_1, action) FORMAT_CASE(Q5_0, action) FORMAT_CASE(Q5_1, action)           \
+        FORMAT_CASE(IQ4_NL, action) FORMAT_CASE(Q4_K, action) FORMAT_CASE(Q5_K, action)         \
+        FORMAT_CASE(Q6_K, action) FORMAT_CASE(IQ4_XS, action)                                   \
     }
 // clang-format on
 
