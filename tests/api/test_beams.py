@@ -1,5 +1,7 @@
 """Beam search against one that is written plainly over transformers, and the helpers of `LLM`."""
 
+import gzip
+
 import pytest
 
 from paceline import LLM
@@ -24,6 +26,7 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def tiny(model):
     options = {"dtype": "float32", "kv_cache_memory_bytes": "8M", "disable_log_stats": False}
+    options["profiler_config"] = {"profiler": "torch", "torch_profiler_dir": str(model / "traces")}
     with LLM(model, platform="cpu", max_model_len=CONTEXT, **options) as llm:
         yield llm
 
@@ -69,3 +72,11 @@ def test_metrics_and_the_model_config(tiny):
     config = tiny.model_config
     assert (config.max_model_len, config.hf_config.model_type) == (CONTEXT, "llama")
     assert str(config.dtype) == "torch.float32"
+
+
+def test_a_profile_shows_the_steps(tiny, model):
+    tiny.start_profile()
+    tiny.generate(PROMPTS, use_tqdm=False)
+    tiny.stop_profile()
+    [trace] = (model / "traces").iterdir()
+    assert b"runner.py" in gzip.decompress(trace.read_bytes())

@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from paceline import checks
 from paceline.api.llm_engine import LLMEngine, pooling_options
+from paceline.api.profiling import profile_call
 from paceline.api.progress import Progress
 from paceline.api.training import TrainerCalls
 from paceline.compat.metrics import Metric
@@ -253,6 +254,14 @@ class LLM(TrainerCalls):
         Unless it is `read_only`, the call is taken to change the model, which a shutdown undoes.
         """
         return self.llm_engine.collective_rpc(method, timeout, args, kwargs, read_only=read_only)
+
+    def start_profile(self) -> None:
+        """Run torch's profiler in each rank. It needs `profiler_config`."""
+        self.collective_rpc(**profile_call(self.llm_engine.args, starts=True))
+
+    def stop_profile(self) -> None:
+        """Write each rank's trace."""
+        self.collective_rpc(**profile_call(self.llm_engine.args, starts=False))
 
     def shutdown(self) -> None:
         """Free the model and its cache. Dropping the last reference does the same."""

@@ -51,7 +51,7 @@ _NOT_THE_MODEL = (
     *("gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override", "block_size"),
     *("enable_prefix_caching", "max_num_batched_tokens", "max_num_seqs", "scheduling_policy"),
     *("distributed_timeout_seconds", "max_engine_restarts", "engine_stall_timeout"),
-    *("disable_log_stats", "enable_log_requests", "max_log_len"),
+    *("disable_log_stats", "enable_log_requests", "max_log_len", "profiler_config"),
     *("input_file", "output_file", "overwrite"),
 )
 

@@ -4,6 +4,7 @@ from paceline.config.args import EngineArgs
 from paceline.config.graphs import CompilationConfig, CUDAGraphMode
 from paceline.config.model import ModelConfig
 from paceline.config.pooler import PoolerConfig
+from paceline.config.profiler import ProfilerConfig
 from paceline.config.structured import ReasoningConfig, StructuredOutputsConfig
 from paceline.config.weight_transfer import WeightTransferConfig
 
@@ -13,6 +14,7 @@ __all__ = [
     "EngineArgs",
     "ModelConfig",
     "PoolerConfig",
+    "ProfilerConfig",
     "ReasoningConfig",
     "StructuredOutputsConfig",
     "WeightTransferConfig",

@@ -20,6 +20,7 @@ from paceline.config import (
     option_types,
     parallel,
     pooler,
+    profiler,
     speculation,
     structured,
     weight_transfer,
@@ -309,6 +310,11 @@ class EngineArgs(metaclass=_TakesVllmOptions):
         "fcfs", "Serve in order of arrival, or by each request's priority (lower first)."
     )
     disable_log_stats: bool = _option(False, "Log no line of statistics while under load.")
+    profiler_config: dict[str, Any] | None = _option(
+        None,
+        "For LLM's start_profile and stop_profile. Keys: profiler (torch) and torch_profiler_dir.",
+        profiler.read_profiler_config,
+    )
     max_engine_restarts: Natural = _option(
         10, "Restarts of a failed engine before giving up. 0 turns them off."
     )

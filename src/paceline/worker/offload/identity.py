@@ -50,7 +50,7 @@ _OF_RUNNING = """
     max_num_seqs scheduling_policy data_parallel_size distributed_executor_backend device_ids
     distributed_timeout_seconds max_engine_restarts engine_stall_timeout disable_log_stats
     gpu_memory_utilization kv_cache_memory_bytes num_gpu_blocks_override kv_offloading_size kv_store
-    kv_store_size enable_sleep_mode weight_transfer_config
+    kv_store_size enable_sleep_mode weight_transfer_config profiler_config
 """
 # Every other option counts, so that a new one can cost a miss, but never a wrong token.
 _UNCOUNTED_OPTIONS = frozenset((_SETTLED + _OF_TOKENS + _OF_RUNNING).split())
