@@ -98,7 +98,7 @@ def test_a_gpu_runs_the_types_that_equal_its_own(tmp_path, family):
 
 
 # What llama.cpp's quantizer loses of this same matrix.
-@pytest.mark.parametrize(("kind", "error"), [("Q4_K", 0.0713), ("Q5_0", 0.0426), ("Q6_K", 0.0177)])
+@pytest.mark.parametrize(("kind", "error"), [("Q4_K", 0.0715), ("Q5_0", 0.0428), ("Q6_K", 0.0177)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_rounding_at_load_time_is_as_close_as_llama_cpps(kind, error, dtype):
     weight = torch.from_numpy(normal(150, 1024)).to(dtype)

@@ -48,9 +48,10 @@ class GgmlMatrix(Quantized):
         """From random bytes, which get scales that make the weights about 0.02 in size."""
         groups = rows.clone().view(len(rows), -1, GGML_GROUPS[kind].bytes).view(torch.float16)
         scale, minimum = _NOISE_SCALES[kind]
-        groups[..., -1 if kind == "Q6_K" else 0] = scale
+        gains = 0.5 + groups.view(torch.uint8)[..., -1 if kind == "Q6_K" else 0] / 256
+        groups[..., -1 if kind == "Q6_K" else 0] = scale * gains
         if minimum:
-            groups[..., 1] = minimum
+            groups[..., 1] = minimum * gains
         return cls.of(kind, groups.view(torch.uint8).flatten(1))
 
     @property

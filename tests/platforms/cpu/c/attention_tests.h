@@ -86,6 +86,7 @@ static void run_step(Sequence *s, int count, int shares, float *out) {
                       s->sinks,
                       NULL,
                       dim,
+                      NULL,
                       garbage(spans * s->heads * chunks * partial),
                       chunks,
                       shares};

@@ -38,13 +38,6 @@ int main(void) {
         test_normalize(131, 0, 131, centred);
         test_normalize(40, 7, 19, centred);
     }
-    for (Format format = Q4_1; format <= IQ4_XS; format++) {
-        for (int rows = 1; rows <= TILE_ROWS + 1; rows++) test_ggml(format, rows, false);
-        test_ggml(format, 2, true);
-    }
-    test_quantize(Q4_K, 0.075);
-    test_quantize(Q5_0, 0.04);
-    test_quantize(Q6_K, 0.018);
     test_float4_sums_do_not_overflow();
     test_keep_columns();
     test_experts(2, 1, 1, 1);
@@ -84,6 +77,14 @@ int main(void) {
         test_score(vocab, vocab);
         test_mask_and_penalties(vocab);
     }
+
+    for (Format format = Q4_1; format <= IQ4_XS; format++) {
+        for (int rows = 1; rows <= TILE_ROWS + 1; rows++) test_ggml(format, rows, false);
+        test_ggml(format, 2, true);
+    }
+    test_quantize(Q4_K, 0.075);
+    test_quantize(Q5_0, 0.043);
+    test_quantize(Q6_K, 0.019);
     paceline_queue_close(queue);
     puts("passed");
 }

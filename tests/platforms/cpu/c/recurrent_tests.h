@@ -88,7 +88,8 @@ static void plain_recurrence(const Scan *a, int t, double *states, float *y) {
 }
 
 static void test_scan(bool is_delta, int groups, int heads, int key_dim, int value_dim, int width) {
-    Scan whole = {.tail = TAIL, width, groups, heads, key_dim, value_dim, is_delta, 0.01, 0.2, 1.5};
+    Scan whole = {.tail = TAIL, width, groups, heads, key_dim, value_dim, is_delta};
+    whole.eps = 0.01, whole.min_step = 0.2, whole.max_step = 1.5;
     int inner = inner_of(&whole), channels = channels_of(&whole), slots = width - 1 + 2 * TAIL;
     int columns = channels + (1 + is_delta) * heads, norm = is_delta ? value_dim : inner / groups;
     float *rates = random_floats((3 - is_delta) * heads);

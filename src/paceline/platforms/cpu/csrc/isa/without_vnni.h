@@ -20,7 +20,8 @@ INLINE ivec spread_byte(uvec words, int byte) {
     memcpy(&places, FIRST_BYTES, sizeof places);
     Register four_times =
         MM(shuffle_epi8)((Register)words, (Register)((places + byte) * 0x01010101));
-    return (ivec)MM(srai_epi16)(four_times, 8);
+    typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
+    return (ivec)((Shorts)four_times >> 8);
 }
 
 INLINE ivec scale_sums(ivec sums, ivec factors) {

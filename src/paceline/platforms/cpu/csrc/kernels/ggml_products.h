@@ -83,7 +83,8 @@ INLINE void add_block(Pair *totals, Format format, int rows, const Block *x, int
                       const char *group, int block, const IntPair *subscales) {
     const char *codes = group + codes_offset(format) + block * codes_size(format);
     IntPair whole[TILE_ROWS], dots[TILE_ROWS];
-    UNROLLED for (int run = 0; run < BLOCK_QUADS / run_quads(format); run++) {
+    const int runs = BLOCK_QUADS / run_quads(format);
+    UNROLLED for (int run = 0; run < runs; run++) {
         const IntPair *factors = subscales + (format == Q6_K ? 2 * block + run : block);
         dot_run(dots, format, rows, x, stride, codes, run);
         UNROLLED for (int r = 0; r < rows; r++) {
@@ -106,7 +107,8 @@ INLINE void finish_group(Pair *sums, const Pair *totals, Format format, int rows
         sums[r].second = multiply_add(totals[r].second, group_scales(group, 1), sums[r].second);
     }
     if (!has_minimums(format)) return;
-    UNROLLED for (int block = 0; block < group_inputs(format) / BLOCK_INPUTS; block++) {
+    const int blocks = group_inputs(format) / BLOCK_INPUTS;
+    UNROLLED for (int block = 0; block < blocks; block++) {
         Pair minimums = {block_minimums(format, group, 0, block),
                          block_minimums(format, group, 1, block)};
         accumulate(sums, rows, &x[block].total, stride * (sizeof(Block) / sizeof(float)), minimums);
@@ -119,6 +121,8 @@ INLINE void multiply_ggml(float *out, Tile tile, Format format, int rows, bool i
     const int blocks = group_inputs(format) / BLOCK_INPUTS;
     int64_t stride = tile.matrix->inputs / BLOCK_INPUTS, ahead = tile.ahead;
     int streams = is_streamed ? streams_for(rows) : 1;
+    /* Streams take turns by the group, so each asks now for all of its next turn. */
+    if (streams > 1) ahead = max(ahead, ggml_group_size(format));
     const char *group = tile.panel;
     Pair sums[TILE_ROWS] = {0};
     for (const Block *x = tile.x, *end = x + stride; x < end; x += blocks) {
