@@ -37,10 +37,16 @@ def test_sigterm_ends_open_streams_and_leaves_nothing(smollm, tmp_path):
 
 def test_ctrl_c_lets_open_requests_finish(smollm, tmp_path):
     flags = [*TOY_FLAGS, "--tokens-only", "--shutdown-timeout=60", "--root-path=/llm"]
+    flags += [
+        "--profiler-config.profiler=torch",
+        f"--profiler-config.torch_profiler_dir={tmp_path}",
+    ]
     with serving(tmp_path, smollm, *flags) as server:
         assert "tokenizer" in server.refusal("/v1/completions", prompt="Hi")["message"]
         assert server.http.get("/openapi.json").json()["servers"] == [{"url": "/llm"}]
         assert server.http.post("/abort_requests", json={"request_ids": ["a"]}).status_code == 200
+        assert all(server.http.post(f"/{verb}_profile").is_success for verb in ("start", "stop"))
+        assert len(list(tmp_path.glob("rank0*.json.gz"))) == 1
         body = {"token_ids": [5], "sampling_params": {"max_tokens": 1000, "ignore_eos": True}}
         with server.http.stream(
             "POST", "/inference/v1/generate", json=body | {"stream": True}

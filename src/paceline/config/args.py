@@ -312,7 +312,7 @@ class EngineArgs(metaclass=_TakesVllmOptions):
     disable_log_stats: bool = _option(False, "Log no line of statistics while under load.")
     profiler_config: dict[str, Any] | None = _option(
         None,
-        "For LLM's start_profile and stop_profile. Keys: profiler (torch) and torch_profiler_dir.",
+        "Allow start_profile and stop_profile. Keys: profiler (torch) and torch_profiler_dir.",
         profiler.read_profiler_config,
     )
     max_engine_restarts: Natural = _option(

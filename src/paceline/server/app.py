@@ -60,6 +60,7 @@ def build_app(models: ServedModels, args: ServerArgs, http_metrics: Collector) -
 
     has_lora = any(model.engine_args.enable_lora for model in models.all)
     has_trainer = any(one.engine_args.weight_transfer_config is not None for one in models.all)
+    has_profiler = any(model.engine_args.profiler_config for model in models.all)
     is_tokens_only = all(model.engine_args.skip_tokenizer_init for model in models.all)
     of_models = model_routes(enable_responses_store=args.enable_responses_store)
     routes = [
@@ -69,6 +70,7 @@ def build_app(models: ServedModels, args: ServerArgs, http_metrics: Collector) -
         tokens.ABORT,
         *audio.ROUTES,
         *status.ROUTES,
+        *(status.PROFILE_ROUTES if has_profiler else ()),
         *([*status.DEV_ROUTES, *training.DEV_ROUTES] if args.enable_dev_routes else ()),
         *(training.TRANSFER_ROUTES if args.enable_dev_routes and has_trainer else ()),
         *(lora.ROUTES if args.allow_runtime_lora_updating and has_lora else ()),

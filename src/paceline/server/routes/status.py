@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec import UNSET, Struct, UnsetType
 
+from paceline.api.profiling import profile_call
 from paceline.exceptions import ConfigError, ModelLoadError
 from paceline.server.errors import ApiError
 from paceline.server.models import ServedModel, ServedModels, State
@@ -124,6 +125,11 @@ async def is_sleeping(call: Call) -> Sleeping:
     return Sleeping(await call.service.engine.is_sleeping())
 
 
+async def profile(call: Call, *, starts: bool) -> None:
+    engine = call.service.engine
+    await engine.collective_rpc(**profile_call(engine.args, starts=starts))
+
+
 _READY = "Readiness: 200 while an engine takes requests."
 _LIVE = "Liveness: 200 unless the engine has stopped for good."
 _about_server = partial(Route, needs="nothing")
@@ -162,4 +168,9 @@ DEV_ROUTES = [
         response=Sleeping,
         needs="text",
     ),
+]
+
+PROFILE_ROUTES = [
+    Route("POST", "/start_profile", "Start torch's profiler.", partial(profile, starts=True)),
+    Route("POST", "/stop_profile", "Write each rank's trace.", partial(profile, starts=False)),
 ]
