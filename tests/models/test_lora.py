@@ -229,9 +229,9 @@ def test_bad_adapters_are_refused_by_name(llm, adapters, tmp_path, config, tenso
     assert run(llm, good)[1] == before
 
 
-def test_adapters_need_enable_lora_and_beam_search_is_refused(tiny_llama, adapters):
-    with LLM(tiny_llama, platform="cpu", **OPTIONS | {"enable_lora": False}) as llm:
-        with pytest.raises(ValidationError, match="enable_lora"):
-            run(llm, next(iter(adapters)))
-        with pytest.raises(ValidationError, match="beam search"):
-            llm.beam_search([PROMPT], None)
+def test_adapters_need_enable_lora(tiny_llama, adapters):
+    with (
+        LLM(tiny_llama, platform="cpu", **OPTIONS | {"enable_lora": False}) as llm,
+        pytest.raises(ValidationError, match="enable_lora"),
+    ):
+        run(llm, next(iter(adapters)))

@@ -10,7 +10,6 @@ from typing import Any, Literal, Self, TypeVar
 
 from paceline import checks
 from paceline.api.training import AsyncTrainerCalls
-from paceline.api.transcription import Transcription, TranscriptionOptions
 from paceline.compat.model_config import ModelConfig
 from paceline.config import EngineArgs
 from paceline.inputs import PromptType, TokensPrompt
@@ -258,6 +257,8 @@ class AsyncLLM(AsyncTrainerCalls):
         temperature: float = 0.0,
     ) -> Transcript:
         """A recording of any length, from a path or a file's bytes. It needs a Whisper model."""
+        from paceline.api.transcription import Transcription, TranscriptionOptions  # with NumPy
+
         if not isinstance(file, str | os.PathLike | bytes):
             raise checks.wrong("file", "a path or a file's bytes", file)
         options = TranscriptionOptions(

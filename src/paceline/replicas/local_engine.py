@@ -146,6 +146,7 @@ class LocalEngine:
         self._past_stats = self.stats().without_load()
         core, self.core = self.core, None
         self._in_flight.pause()
+        self._in_flight.send = _refuse  # or it would keep the core alive
         if core is not None:
             core.shutdown()
 
@@ -206,6 +207,10 @@ def require_one_replica(args: EngineArgs) -> None:
             "engine, in the caller's process. For replicas, use AsyncLLM, `paceline serve` or "
             "`paceline run-batch`."
         )
+
+
+def _refuse(*sent: object) -> None:
+    raise EngineAsleepError(ASLEEP)
 
 
 def _add(core: "Engine", sequences: list[EngineRequest]) -> None:

@@ -22,7 +22,6 @@ from paceline.requests.constraints import configured_markers
 from paceline.requests.media import MediaReader
 from paceline.requests.pooling import PoolingAdmission
 from paceline.requests.prompts import PromptReader
-from paceline.requests.speech import SpeechPrompts, SpeechReader
 from paceline.requests.stats_log import StatsLog
 from paceline.requests.tracker import Tracker
 from paceline.text.auto import load_tokenizer
@@ -111,6 +110,8 @@ class FrontEnd:
         if args.seed is None:  # with a fixed one, two servers would give the same "random" samples
             args.seed = fresh_seed()
         speech = read_speech(model.config)
+        if speech:  # these need NumPy, which is slow to import
+            from paceline.requests.speech import SpeechPrompts, SpeechReader
         reader = SpeechPrompts if speech else PromptReader
         self.prompts = reader(model.tokenizer, model.vocab_size, info.max_model_len)
         self.admission = Admission(
