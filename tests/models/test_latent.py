@@ -160,7 +160,7 @@ def test_drafts_and_a_grammar_leave_the_output_as_it_is(models, platform):
 def test_lora(tmp_path, platform):
     fields = CASES["deepseek_v3"] | {"first_k_dense_replace": 2}
     model = write_tiny_model(tmp_path / "base", "deepseek_v3", **fields)
-    targets = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj", "down_proj"]
+    targets = r".*\.(q_[ab]_proj|kv_a_proj_with_mqa|o_proj|mlp\.down_proj)"
     path, merged = write_adapter(tmp_path, model, 1, target_modules=targets)
     check_batch(model, {LoRARequest("a", 1, path): merged}, platform)
 

@@ -14,7 +14,14 @@ from paceline.lora.request import LoRARequest
 from tests.models.test_families import write
 from tests.support.adapters import write_adapter
 from tests.support.models import write_tiny_model
-from tests.support.parity import NUM_OUTPUTS, SCENARIOS, check, random_prompts
+from tests.support.parity import (
+    NUM_OUTPUTS,
+    SCENARIOS,
+    check,
+    has_routers,
+    random_prompts,
+    rounds_to_bytes,
+)
 
 PLATFORMS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 OPTIONS = {"block_size": 16, "max_model_len": 176, "num_gpu_blocks_override": 64}
@@ -52,7 +59,12 @@ def llm(tiny_llama):
         yield llm
 
 
-def check_batch(model, adapters, platform, scenario="long chunks", reference=None, **options):
+def check_batch(
+    model, adapters, platform, scenario="long chunks", reference=None, inputs=None, **options
+):
+    is_narrow = platform == "cuda" and not has_routers(model)  # rounding can tip a router
+    if platform == "cuda" and not is_narrow:
+        options["dtype"] = "float32"
     models = {None: reference or model, **adapters}
     pairs = [(prompt, lora) for prompt in random_prompts()[1:] for lora in models]
     prompts, loras = map(list, zip(*pairs, strict=True))
@@ -68,7 +80,7 @@ def check_batch(model, adapters, platform, scenario="long chunks", reference=Non
         assert bool(llm.llm_engine.stats.num_preemptions) == ("preemption" in scenario)
     for lora, folder in models.items():
         own = [result for result in results if result.lora_request is lora]
-        check(folder, own, "cuda" if platform == "cuda" else None)
+        check(folder, own, "cuda" if is_narrow else None, inputs=inputs)
 
 
 @pytest.mark.parametrize("scenario", ["plain", "long chunks", "preemption with a prefix cache"])
@@ -118,7 +130,8 @@ def test_a_quantized_base(tmp_path, platform):
     path, merged = write_adapter(tmp_path, model, 1)
     overrides = {"quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic"}}
     loras = {LoRARequest("a", 1, path): merged}
-    check_batch(stored, loras, platform, reference=model, hf_overrides=overrides)
+    inputs = torch.float8_e4m3fn if rounds_to_bytes(platform) else None
+    check_batch(stored, loras, platform, reference=model, inputs=inputs, hf_overrides=overrides)
 
 
 def run(llm, lora):

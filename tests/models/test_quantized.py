@@ -13,7 +13,7 @@ from paceline.platforms.weights import as_floats
 from tests.support import packers
 from tests.support.gguf_files import read_back
 from tests.support.models import logits_of, write_tiny_model
-from tests.support.parity import PLATFORMS, check, generate, random_prompts
+from tests.support.parity import PLATFORMS, check, generate, random_prompts, rounded_inputs
 
 PACKERS = {
     "awq": packers.awq(128),
@@ -60,7 +60,8 @@ def test_checkpoints_match_their_dequantized_twins(tmp_path, source, caplog, pla
     if platform == "reference":
         options["dtype"] = "float32"
     results = generate(packed, platform, "long chunks", random_prompts(), **options)
-    check(plain, results, bfloat16_on=None if platform == "reference" else platform)
+    bfloat16_on = None if platform == "reference" else platform
+    check(plain, results, bfloat16_on, inputs=rounded_inputs(packed, platform))
     assert "does not call for" not in caplog.text
 
 

@@ -64,3 +64,19 @@ def test_layers_of_different_shapes_share_memory(rig):
 
 def test_gather_inputs(rig):
     attention_checks.check_gather_inputs(rig)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("attention", "block_size"),
+    [
+        (AttentionSpec(2, 1, 16, 0.25), 64),
+        (AttentionSpec(8, 2, 128, 0.09, has_sinks=True), 16),
+        (AttentionSpec(20, 1, 48, 0.15, softcap=2.5, value_padding=18), 32),  # teams of three
+        (AttentionSpec(4, 2, 256, 1 / 16), 64),
+    ],
+)
+def test_sequences_that_share_a_prefix(rig, attention, block_size):
+    if rig.name != "cuda":
+        pytest.skip("other platforms read each sequence's blocks, and the interpreter is too slow")
+    attention_checks.check_shared_prefixes(rig, attention, block_size)

@@ -41,7 +41,7 @@ def compiler(tmp_path, pytestconfig):
 def test_the_largest_tiles_fit(compiler, target):
     """sm_86 and sm_89 have the limit of sm_120, and some of its tiles."""
     tiles = compiler("tile_sweep", target, "--worst")
-    assert len({tile["kernel"] for tile in tiles}) == 4
+    assert len({tile["kernel"] for tile in tiles}) == 5
     assert [tile for tile in tiles if not tile["fits"]] == []
 
 

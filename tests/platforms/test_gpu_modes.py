@@ -1,4 +1,4 @@
-"""Other modes of the GPU kernels: FP8 activations, an FP8 cache, and determinism."""
+"""Other modes of the GPU kernels: activations in bytes, an FP8 cache, and determinism."""
 
 from dataclasses import replace
 
@@ -9,7 +9,8 @@ import torch
 from paceline.conformance.attention import Paged, check_steps
 from paceline.conformance.experts import mixture, routed_tokens
 from paceline.conformance.model import FORMATS, check_linear, make_norm
-from paceline.platforms.mixture import Routing
+from paceline.platforms.gpu import tiles
+from paceline.platforms.mixture import Mixture, Routed, RouterWeights, Routing
 from paceline.platforms.tensors import AttentionSpec, Norm
 
 FP8 = torch.float8_e4m3fn
@@ -31,21 +32,35 @@ def need_a_device(rig):
         pytest.skip("NumPy adds up in an order of its own")
 
 
-@pytest.mark.parametrize("rows", [5, 100, 200, 300])
+def exact_in_bytes(rig, rows, inputs, weight_format):
+    """Inputs that rounding keeps, with a scale of their own for each row and group."""
+    kind, group, *_ = FORMATS[weight_format]
+    x = rig.random(rows, inputs, seed=3, scale=50).clamp(-127, 127)
+    x = x.round().float() if kind == "int8" else x.to(FP8).float()
+    x[:, 7::128] = 127 if kind == "int8" else 448
+    exponents = torch.arange(rows)[:, None] + torch.arange(inputs) // (group or inputs)
+    return x * 2.0 ** -(4 + exponents % 5)
+
+
+def made_for_bytes(rig, ops, outputs, inputs, weight_format, seed=1):
+    matrix = rig.weights(ops, outputs, inputs, FORMATS[weight_format], seed)
+    return replace(matrix, rounds_inputs=True)
+
+
+@pytest.mark.parametrize("rows", [5, 40, 100, 300])
 @pytest.mark.parametrize("fusion", ["", "norm silu_gate bias", "residual"])
-def test_fp8_activations(gpu, rows, fusion):
+@pytest.mark.parametrize("weight_format", ["fp8", "fp8 in blocks", "int8"])
+def test_activations_in_bytes(gpu, rows, fusion, weight_format):
     """The inputs are ones that rounding keeps, so the reference computes the same thing."""
-    if gpu.name == "interpreter" and rows > 256:
-        pytest.skip("left to cuBLAS")
-    switch_on(gpu, "rounds_activations")
+    if gpu.name == "interpreter" and rows > 40:
+        pytest.skip("slow, or left to cuBLAS")
+    switch_on(gpu, "multiplies_bytes")
     outputs, inputs = 80, 640
     gain = 2.0 ** gpu.random(inputs, seed=4).sign()
-    x = gpu.random(rows, inputs, seed=3, scale=50).to(FP8).float()
-    x[:, 7] = 448
-    x *= 2.0 ** -(4 + torch.arange(rows)[:, None] % 5)
+    x = exact_in_bytes(gpu, rows, inputs, weight_format)
 
     def procedure(ops):
-        matrix = gpu.weights(ops, outputs, inputs, FORMATS["fp8"], seed=1)
+        matrix = made_for_bytes(gpu, ops, outputs, inputs, weight_format)
         bias = gpu.random(outputs, seed=2).to(ops.load_device) if "bias" in fusion else None
         weight = ops.pack_linear(matrix, bias, "silu_gate" if "silu" in fusion else None)
         if "norm" in fusion:
@@ -55,6 +70,118 @@ def test_fp8_activations(gpu, rows, fusion):
         return [ops.linear(ops.pack_activations(x), weight, residual=residual)]
 
     gpu.assert_close(procedure)
+
+
+@pytest.mark.parametrize("weight_format", ["fp8", "fp8 in blocks", "int8"])
+def test_activations_are_rounded_only_for_weights_that_were_made_for_it(gpu, weight_format):
+    """Beside a large input, one of 1 / 64 rounds to nothing."""
+    if gpu.dtype == torch.float32:
+        pytest.skip("float32 is never rounded")
+    switch_on(gpu, "multiplies_bytes")
+    x, ops = torch.zeros(2, 256), gpu.ops
+    x[:, 0], x[1, 1] = 16384, 1 / 64
+    matrix = made_for_bytes(gpu, ops, 16, 256, weight_format)
+    matrix.values.view(torch.int8)[:, 0] = 0
+    for rounds_inputs in (False, True):
+        weight = ops.pack_linear(replace(matrix, rounds_inputs=rounds_inputs))
+        [y] = ops.fetch(ops.linear(ops.pack_activations(x), weight))()
+        assert y[1].any() != rounds_inputs
+
+
+@pytest.mark.parametrize("tokens", [5, 300])
+@pytest.mark.parametrize("weight_format", ["fp8", "fp8 in blocks", "int8"])
+def test_experts_with_activations_in_bytes(gpu, tokens, weight_format):
+    """Each expert must give what the same matrices give as dense layers."""
+    if gpu.name == "interpreter" and tokens > 5:
+        pytest.skip("too slow")
+    switch_on(gpu, "multiplies_bytes")
+    ops, routing = gpu.ops, Routing(1, True)
+    ups = [made_for_bytes(gpu, ops, 512, 256, weight_format, seed) for seed in range(3)]
+    downs = [made_for_bytes(gpu, ops, 256, 256, weight_format, seed) for seed in range(3, 6)]
+    experts = ops.pack_experts(Mixture(RouterWeights(routing, torch.zeros(3, 256)), ups, downs))
+    x, chosen = exact_in_bytes(gpu, tokens, 256, weight_format) / 8, np.arange(tokens) % 3
+    choice = ops.upload(chosen.astype(np.int32)[:, None]), ops.upload(np.ones((tokens, 1), "f"))
+    routed = Routed(ops.pack_activations(x), None, *choice)
+    [actual] = ops.fetch(ops.apply_experts(routed, experts, range(3), residual=None))()
+    switch_on(gpu, "deterministic")  # which leaves nothing to cuBLAS
+    for expert, (up, down) in enumerate(zip(ups, downs, strict=True)):
+        inner = ops.linear(routed.x, ops.pack_linear(up, None, "silu_gate"))
+        expected = ops.fetch(ops.linear(inner, ops.pack_linear(down)))()[0][chosen == expert]
+        error = np.linalg.norm(actual[chosen == expert] - expected) / np.linalg.norm(expected)
+        assert error < gpu.tolerance
+
+
+@pytest.mark.parametrize("weight_format", [None, "int4 with zeros"])
+@pytest.mark.parametrize("fusion", ["norm silu_gate bias", "residual"])
+def test_products_whose_columns_are_split_among_programs(gpu, monkeypatch, fusion, weight_format):
+    """The second run finds the counters as the first left them."""
+    tile = tiles.LinearTile(16, 64, 128, 4, 3, splits=3, prefetch=2**14, is_flipped=True)
+    monkeypatch.setattr(tiles, "for_linear", lambda *_: tile)
+    for rows in (19, 3):
+        check_linear(gpu, rows, fusion, 74, 640, weight_format)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rig", ["cuda-bfloat16"], indirect=True)
+def test_an_fp8_cache_adds_up_accurately_over_128k_tokens(rig):
+    """Values share an offset, so sums grow with the context, and narrow ones would stall."""
+    ops, length, spec = rig.ops, 2**17, AttentionSpec(4, 1, 128, 128**-0.5)
+    ops._cache_dtype = FP8
+    paged = Paged(rig, ops, spec, 64, [length], rotated=0)
+    paged.rows[0].num_computed = length - 65
+    paged.restart()
+    generator = torch.Generator("cuda").manual_seed(0)
+    stored = torch.randn(paged.cache.shape, generator=generator, device="cuda")
+    stored[:, :, 1] += 1
+    paged.cache.copy_(stored)
+    outputs = [paged.step({0: count}) for count in (64, 1)]
+    queries = torch.cat([rig.random(n, 768, seed=seed) * 1.5 for seed, n in ((1, 64), (2, 1))])
+    queries = queries[:, :512].cuda().double().view(65, 4, 128)
+    keys, values = paged.cache.float()[paged.blocks[0], 0].transpose(0, 1).flatten(1, 2).double()
+    scores = queries @ keys.T * spec.scale
+    positions = torch.arange(length, device="cuda")
+    scores.masked_fill_((positions > positions[-65:, None])[:, None], -torch.inf)
+    expected = (scores.softmax(-1) @ values).flatten(1)
+    error = (torch.cat(outputs) - expected).norm(dim=1) / expected.norm(dim=1)
+    assert error.max() < 2**-8  # one step of bfloat16
+
+
+def test_reading_a_shared_prefix_once_changes_nothing(gpu):
+    """Rows 0, 2 and 3 make a team, which is full, and rows 4 and 5 another. Row 1 is alone."""
+    ops, spec = gpu.ops, AttentionSpec(20, 1, 16, 0.25)
+    paged, results = Paged(gpu, ops, spec, 64, [1400] * 6), []
+    paged.cache.copy_(gpu.random(*paged.cache.shape, seed=9))
+    for row, (length, common) in enumerate(
+        [(1399, 21), (1030, 0), (1350, 21), (1290, 19), (1024, 16), (1200, 18)]
+    ):
+        paged.rows[row].num_computed = length
+        paged.blocks[row][:common] = paged.blocks[0][:common]
+    for shares in (False, True):
+        paged.restart()
+        paged.seed = 0
+        results.append(paged.step(dict.fromkeys(range(6), 1), padding=1, shares=shares))
+    assert paged.batch.plan[spec].shared.teams[:6, 0].tolist() == [1152, 0, 1152, 1152, 1024, 1024]
+    apart, together = ops.fetch(*results)()
+    error = np.linalg.norm(together - apart, axis=1) / np.linalg.norm(apart, axis=1)
+    assert error.max() < gpu.tolerance
+
+
+@pytest.mark.parametrize("has_sinks", [False, True])
+def test_few_tokens_share_out_a_long_context_among_programs(gpu, has_sinks):
+    """Row 0's context is cut in three, and row 1's is too short. Determinism cuts neither."""
+    launcher, spec = gpu.ops._launcher, AttentionSpec(4, 1, 32, 0.2, has_sinks=has_sinks)
+    paged, results = Paged(gpu, gpu.ops, spec, 64, [900, 400]), []
+    paged.cache.copy_(gpu.random(*paged.cache.shape, seed=9))
+    paged.rows[0].num_computed, paged.rows[1].num_computed = 890, 380
+    for deterministic in (False, False, True):
+        launcher.chip = replace(launcher.chip, num_processors=16, deterministic=deterministic)
+        paged.restart()
+        paged.seed = 0
+        results.append(paged.step({0: 9, 1: 3}))
+    first, second, whole = gpu.ops.fetch(*results)()
+    np.testing.assert_array_equal(first, second)
+    error = np.linalg.norm(first - whole, axis=1) / np.linalg.norm(whole, axis=1)
+    assert 0 < error.max() < gpu.tolerance
 
 
 @pytest.mark.parametrize("dim", [48, 128])

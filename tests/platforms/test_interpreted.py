@@ -20,6 +20,7 @@ from paceline.ops import (
 from paceline.ops.recurrent_cases import Line
 from paceline.platforms.mixture import Routing
 from paceline.platforms.tensors import AttentionSpec
+from tests.platforms import test_gpu_modes as modes
 from tests.platforms import test_speculation_ops as speculation
 from tests.support.attention_libraries import LIBRARIES, install
 from tests.support.blocks import gather_and_scatter
@@ -82,7 +83,8 @@ def test_every_portable_kernel_agrees_with_the_reference_in_the_interpreter(monk
     for check in (sampling.check_mask_and_bias, sampling.check_penalties):
         check(rig, vocab=100)
     sampling.check_rows_with_nan_or_nothing_allowed_draw_no_token(rig, vocab=100)
-    sampling.check_scores(rig, vocab=100, normalize=True, num_extra=3, top_n=5)
+    for top_n in (5, 130):
+        sampling.check_scores(rig, vocab=200, normalize=True, num_extra=3, top_n=top_n)
 
     speculation.test_following_tokens(rig)
     speculation.test_copy_columns(rig)
@@ -97,6 +99,8 @@ def test_every_portable_kernel_agrees_with_the_reference_in_the_interpreter(monk
     source, target = gather_and_scatter(rig.ops._launcher)
     assert source == target
 
+    rig.ops._launcher.chip = SMALL_CHIP
+    modes.test_reading_a_shared_prefix_once_changes_nothing(rig)
     layer = AttentionSpec(2, 1, 16, 0.25)
     attention.check_steps(rig, layer, 16)
     install(monkeypatch, LIBRARIES["FlashAttention 3"])

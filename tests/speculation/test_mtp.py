@@ -15,6 +15,8 @@ from paceline import SamplingParams
 from paceline.engine import masks
 from paceline.exceptions import ConfigError, ModelLoadError
 from paceline.models.drafters.mtp import MtpHead
+from paceline.models.layers import vocabulary
+from paceline.platforms.cpu import CpuOps
 from tests.models.test_families import CASES
 from tests.operations import support as operations
 from tests.operations.test_faults import DECODE, disturbed, was_midway
@@ -144,6 +146,25 @@ def test_the_output_is_that_of_a_plain_run(checkpoint, platform):
         assert_same(results, expected)
     else:
         assert_close(results, expected, tolerance=0.005, least_whole=0.9)
+
+
+@pytest.mark.parametrize("platform", PLATFORMS[::2])
+def test_drafts_may_come_from_a_rounded_copy_of_the_output_head(tmp_path, platform, monkeypatch):
+    monkeypatch.setattr(vocabulary, "_LEAST_WORTH_ROUNDING", 0)
+    monkeypatch.setattr(CpuOps, "drafting_kind", "int8")
+    family = "qwen3_5_moe_text"
+    monkeypatch.setitem(CASES, family, CASES[family] | {"hidden_size": 96})
+    model, spy = Checkpoint(tmp_path, family), Spy(monkeypatch, MtpHead, "logits")
+    params = SamplingParams(temperature=2.0, seed=0, max_tokens=20, ignore_eos=True)
+    with start(tmp_path, platform=platform) as llm:
+        [expected] = generate(llm, params, [prompts()[3]])
+    with start(tmp_path, MTP, platform=platform) as llm:
+        spy.patch()
+        [result] = generate(llm, params, [prompts()[3]])
+    assert result.outputs[0].token_ids == expected.outputs[0].token_ids
+    token_ids, drafts, logits = spy.proposals[0]
+    exact = model.logits(token_ids, drafts)
+    assert 2e-3 < (logits - exact).norm() / exact.norm() < 0.05
 
 
 @pytest.mark.slow

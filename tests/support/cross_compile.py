@@ -13,7 +13,7 @@ import subprocess
 import tempfile
 import time
 from dataclasses import replace
-from itertools import product
+from itertools import product, starmap
 
 import numpy as np
 import torch
@@ -41,8 +41,8 @@ from tests.support.interpreter import InterpretedFnuzOps, InterpretedOps
 
 
 class Compiler(Launcher):
-    def __init__(self, chip):
-        super().__init__(chip)
+    def __init__(self, chip, device="cpu"):
+        super().__init__(chip, device)
         self.seen = set()
 
     def _launch(self, kernel, grid, args, settings):
@@ -85,7 +85,8 @@ def run_steps(ops, model, tables):
     ops.mask_logits(logits, seqs, seqs)
     ops.draw(ops.truncate(ops.penalize(logits, seqs, tables), tables), tables)
     chosen, no_ids = ops.upload(np.zeros(2, np.int32)), np.zeros((2, 0), np.int32)
-    ops.score(logits, chosen, no_ids, np.ones(2, np.float32), top_n=1, normalize=True)
+    for top_n in (1, 200):
+        ops.score(logits, chosen, no_ids, np.ones(2, np.float32), top_n=top_n, normalize=True)
 
 
 def run_other_products(ops, has_fp8):
@@ -124,6 +125,11 @@ def run_other_ops(ops, spec, tables, narrowest):
     match_suffix(ops, *case.tensors, **case.settings)
     prefer_timestamps(ops, torch.zeros(1, 51865), ids, first=50364)
 
+    wide = AttentionSpec(16, 4, 128, 0.1)
+    batch = ops.gather_inputs(tables, BatchShape(1024, 2, 1, shares_prefixes=True), [wide])
+    cache = ops.new_cache(wide, 1, 64)
+    ops.attention(x.new_zeros(1024, 24 * 128), AttentionLayer(wide, None), cache, batch)
+
     qkv = x.new_zeros(130, (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim)
     for library, cache_dtype in ((None, narrowest), (lambda q, *_: q, x.dtype)):
         ops._library, ops._cache_dtype = library, cache_dtype
@@ -143,7 +149,7 @@ def run_media_ops(ops):
 def run_latent_steps(ops, tables, sizes=latent.GLM_FLASH, shapes=((130, 2, 2),)):
     layer = latent.make_layer(Rig("compiler", ops, ops._dtype), ops, sizes, 128)
     cache, start = ops.new_cache(layer.spec, 1, 64), sizes.query_rank
-    for shape in map(BatchShape._make, shapes):
+    for shape in starmap(BatchShape, shapes):
         batch = ops.gather_inputs(tables, shape, [layer.spec])
         x = torch.zeros(shape.num_tokens, start + layer.spec.head_dim, dtype=ops._dtype)
         ops.store_latents(x, start, layer, cache, batch)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import paceline
 
-HOPPER_ONLY = {"round_to_fp8"}  # behind `Chip.rounds_activations`
+HOPPER_ONLY = {"round_to_bytes", "pipelined_attention"}  # each behind a field of `Chip`
 
 
 def kernel_names():
@@ -13,8 +13,6 @@ def kernel_names():
     folder = Path(paceline.__file__).parent / "platforms/gpu/kernels"
     nodes = [node for path in folder.glob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
     functions = [node for node in nodes if isinstance(node, ast.FunctionDef)]
-    jitted = {
-        f.name for f in functions if any("triton.jit" in ast.unparse(d) for d in f.decorator_list)
-    }
+    jitted = {f.name for f in functions if any(".jit" in ast.unparse(d) for d in f.decorator_list)}
     called = {ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call)}
-    return jitted - called
+    return {name for name in jitted - called if not name.startswith("_")}

@@ -140,22 +140,34 @@ def with_random_weights(config, kind=None, **options):
     return model
 
 
-def logits_of(model, token_ids, dtype=torch.float32, device="cpu"):
-    return _logits(model, tuple(token_ids), dtype, device).clone()
+def logits_of(model, token_ids, dtype=torch.float32, device="cpu", inputs=None):
+    """`inputs` is a type of one byte, to which each projection but the head rounds its inputs."""
+    return _logits(model, tuple(token_ids), dtype, device, inputs).clone()
 
 
 @functools.lru_cache(8)  # most scenarios write the same tokens
 @torch.no_grad()
-def _logits(model, token_ids, dtype, device):
-    network = _network(model, dtype, device)
+def _logits(model, token_ids, dtype, device, rounded_to):
+    network = _network(model, dtype, device, rounded_to)
     inputs = torch.tensor([token_ids], device=device)
     return network(inputs, use_cache=False).logits[0].float().cpu()
 
 
 @functools.lru_cache(2)
-def _network(model, dtype, device):
+def _network(model, dtype, device, rounded_to=None):
     options = {"dtype": dtype, "attn_implementation": "eager"}  # others drop Gemma's softcap
-    return load_in_transformers(model, **options).to(device)
+    network = load_in_transformers(model, **options).to(device)
+    for name, module in network.named_modules() if rounded_to else ():
+        if isinstance(module, torch.nn.Linear) and name != "lm_head":
+            module.register_forward_pre_hook(lambda _, args: _rounded(args[0], rounded_to))
+    return network
+
+
+def _rounded(x, kind):
+    steps = x.float().abs().amax(-1, keepdim=True).clamp(min=1e-30)
+    steps /= 448 if kind.is_floating_point else 127
+    levels = (x / steps).to(kind).float() if kind.is_floating_point else (x / steps).round()
+    return (levels * steps).to(x.dtype)
 
 
 def load_in_transformers(model, **options):

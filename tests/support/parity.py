@@ -1,6 +1,10 @@
 """One routine that checks an engine's logprobs against transformers in float32."""
 
+import json
 import random
+import re
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +15,9 @@ from tests.support.models import SMOLLM, logits_of
 CPU_TOLERANCE = 0.02
 NUM_OUTPUTS = 24
 PLATFORMS = ["cpu", "reference", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+_EXPERT_COUNTS = "num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"
+_CHOSEN_COUNTS = "num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_top_k"
 
 SCENARIOS = {
     "plain": {},
@@ -64,15 +71,67 @@ def generate(model, platform, scenario, prompts, **options):
 
 
 def check_engine(model, platform, scenario, prompts=None, **options):
-    results = generate(model, platform, scenario, prompts or random_prompts(), **options)
+    """In 16 bits, rounding can tip a router's choice, which changes a token's logprobs wholly.
+
+    So a mixture's routing is checked in float32, and its 16-bit kernels with every expert chosen.
+    """
     is_narrow = platform == "cuda" and options.get("dtype") != "float32"
+    if is_narrow and has_routers(model):
+        check_engine(model, platform, scenario, prompts, **options | {"dtype": "float32"})
+        model = _with_every_expert(model)
+    results = generate(model, platform, scenario, prompts or random_prompts(), **options)
     check(model, results, "cuda" if is_narrow else None)
 
 
-def check(model, results, bfloat16_on=None, share=1.0):
+def has_routers(model):
+    """Whether a local checkpoint chooses some of its experts for each token."""
+    if not (path := Path(model, "config.json")).exists():
+        return False
+    whole = json.loads(path.read_text())
+    config = whole.get("text_config", whole)
+    return any(config[key] != count for key, count in _choosing_all(config).items())
+
+
+def _choosing_all(config):
+    count = next(filter(None, map(config.get, _EXPERT_COUNTS)), None)
+    return {key: count for key in _CHOSEN_COUNTS if count and config.get(key)}
+
+
+def _with_every_expert(model):
+    """A copy of a checkpoint whose routers choose all experts."""
+    whole = json.loads(Path(model, "config.json").read_text())
+    config = whole.get("text_config", whole)
+    config |= _choosing_all(config)
+    if "topk_group" in config:
+        config["topk_group"] = config.get("n_group", config.get("num_expert_group"))
+    folder = shutil.copytree(model, f"{model}-every-expert", dirs_exist_ok=True)
+    Path(folder, "config.json").write_text(json.dumps(whole))
+    return Path(folder)
+
+
+def rounds_to_bytes(platform):
+    return platform == "cuda" and torch.cuda.get_device_capability()[0] >= 9
+
+
+def rounded_inputs(model, platform):
+    """The type to which the platform rounds activations for a quantized checkpoint, if any."""
+    if not rounds_to_bytes(platform):
+        return None
+    config = json.loads(Path(model, "config.json").read_text())
+    for_bytes = re.search(
+        r"'activation_scheme': '|'quant_algo': 'FP8'|'input_activations': \{[^}]*'num_bits': 8",
+        str(config.get("quantization_config")),
+    )
+    if not for_bytes:
+        return None
+    return torch.int8 if "int-quantized" in str(config) else torch.float8_e4m3fn
+
+
+def check(model, results, bfloat16_on=None, share=1.0, inputs=None):
     """Compare every reported logprob: the token at each position, and the top five there.
 
-    With `bfloat16_on`, the limit is twice the error of transformers' own bfloat16 on that device.
+    With `bfloat16_on`, the limit is twice the error of transformers' own bfloat16 on that device,
+    with its projections' `inputs` rounded to that type if there is one.
     `share` of the logprobs must be within it.
     """
     ours, theirs = [], []
@@ -83,7 +142,8 @@ def check(model, results, bfloat16_on=None, share=1.0):
         reported = [*(result.prompt_logprobs or [None] * len(prompt)), *output.logprobs]
         exact = logits_of(model, token_ids).log_softmax(-1)
         if bfloat16_on:
-            narrow = logits_of(model, token_ids, torch.bfloat16, bfloat16_on).log_softmax(-1)
+            narrow = logits_of(model, token_ids, torch.bfloat16, bfloat16_on, inputs)
+            narrow = narrow.log_softmax(-1)
         for position, (token, entries) in enumerate(zip(token_ids, reported, strict=True)):
             if entries is not None:
                 assert token in entries and len(entries) >= 5

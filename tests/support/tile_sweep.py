@@ -28,22 +28,25 @@ from tests.support.interpreter import InterpretedOps
 TENSOR_MEMORY_COLUMNS = 512  # where sm_100 keeps its sums
 
 # The kernels whose shared memory grows with a tile, and the constants that set how much.
-_PRODUCT = "BLOCK_M", "BLOCK_N", "BLOCK_K", "GATED"
+_PRODUCT = "BLOCK_M", "BLOCK_N", "BLOCK_K", "GATED", "FLIPPED"
 _TILED = {
     "matmul": _PRODUCT,
     "grouped_matmul": _PRODUCT,
     "decode_attention": ("DIM", "PAGE", "GROUP_TILE", "TILE"),
     "prefill_attention": ("DIM", "PAGE", "QUERY_TILE", "TILE"),
+    "shared_attention": ("DIM", "PAGE", "QUERY_TILE", "TILE"),
 }
 _OPERANDS = "x", "weight", "qkv", "queries", "cache"
 _FP8 = torch.float8_e4m3fn
 # A weight's stored type, the inputs that share a scale (0: a whole row), and whether it has zeros.
 _FORMATS = {
     "float": (None, None, False),
-    "int4": (torch.uint8, 128, True),
+    "int4": (torch.int32, 128, True),
     "int8": (torch.int8, 0, False),
     "fp8": (_FP8, 0, False),
     "fp8 in blocks": (_FP8, 128, False),
+    "int8 for int8 inputs": (torch.int8, 0, False),
+    "fp8 in blocks for fp8 inputs": (_FP8, 128, False),
     "nvfp4": (torch.int32, 16, False),  # MXFP4 has its tiles, and half the scales
 }
 
@@ -64,7 +67,7 @@ class Collector(Launcher):
         for key in (*_OPERANDS, "out"):
             if given.get(key) is not None:
                 facts[key] = str(given[key].dtype).removeprefix("torch.")
-        facts["with"] = [k for k in ("x_tiles", "residual") if given.get(k) is not None]
+        facts["with"] = [k for k in ("x_tiles", "residual", "zeros") if given.get(k) is not None]
         facts["with"] += ["groups"] * (given.get("GROUP") != given.get("K"))
         self._launches.setdefault(json.dumps(facts), (kernel, args, settings))
 
@@ -75,14 +78,12 @@ def empty(*shape, dtype):
 
 def make_weight(form, dtype, rows, inputs, activation=None):
     stored, group, has_zeros = _FORMATS[form]
-    matrix = empty(
-        rows, inputs // {torch.uint8: 2, torch.int32: 8}.get(stored, 1), dtype=stored or dtype
-    )
+    matrix = empty(rows, inputs // (8 if stored == torch.int32 else 1), dtype=stored or dtype)
     scale_type = torch.int8 if form == "nvfp4" else torch.float32
     scales = stored and empty(rows, inputs // (group or inputs), dtype=scale_type)
     factors = empty(rows, dtype=torch.float32) if form == "nvfp4" else None
     zeros = torch.empty_like(scales, dtype=torch.int8) if has_zeros else None
-    return GpuWeight(matrix, scales, zeros, None, activation, rows, inputs, factors)
+    return GpuWeight(matrix, scales, zeros, None, activation, rows, inputs, factors, "for" in form)
 
 
 def run_products(ops, dtype, forms):
@@ -102,7 +103,7 @@ def run_products(ops, dtype, forms):
 
 def run_attention(ops, dtype):
     shapes = [BatchShape(count, count, 0) for count in (1, 2, 128, 1024)]
-    shapes += [BatchShape(2, 1, 1), BatchShape(1024, 1, 1)]
+    shapes += [BatchShape(2, 1, 1), BatchShape(8192, 1, 1), BatchShape(2, 2, 0, True)]
     for page, dim, group in product((16, 64), (64, 128, 256, 512), (1, 16, 32, 64)):
         if dim * group > 8192:
             continue

@@ -70,7 +70,9 @@ def test_level_2_as_a_colocated_trainer_uses_it(old, new):
 @pytest.mark.parametrize("level", [1, 2])
 def test_recurrent_state_adapters_and_a_drafter_come_back(tmp_path, tiny_llama, platform, level):
     folder = write(tmp_path / "model", "lfm2")
-    options = {"enable_lora": True, "spec_model": str(tiny_llama), "spec_tokens": 2}
+    # A GPU's bits depend on the size of a step, so the number of drafts must not depend on timing.
+    drafts = {"model": str(tiny_llama), "num_speculative_tokens": 2, "adaptive": False}
+    options = {"enable_lora": True, "speculative_config": drafts}
     adapter = LoRARequest("adapter", 1, str(write_adapter(tmp_path, folder, seed=0)[0]))
     options |= {"platform": platform, "enable_sleep_mode": True, "enable_prefix_caching": False}
     with start(folder, **options) as llm:

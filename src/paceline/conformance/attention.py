@@ -15,6 +15,7 @@ from paceline.models.layers.rotary import Rotary
 from paceline.platforms.base import AttentionBackend, Feature, Platform
 from paceline.platforms.ops import Ops
 from paceline.platforms.tensors import (
+    SHORTEST_SHARED_PREFIX,
     AttentionLayer,
     AttentionSpec,
     BatchShape,
@@ -81,12 +82,15 @@ class Paged:
         runs = [NewBlocks(row, 0, 0, tuple(blocks)) for row, blocks in enumerate(self.blocks)]
         self.writer.apply(StepPlan(new_rows=self.rows, new_blocks=runs))
 
-    def step(self, counts: dict[int, int], padding: int = 0, scale: float = 1.5) -> Tensor:
+    def step(
+        self, counts: dict[int, int], padding: int = 0, scale: float = 1.5, shares: bool = False
+    ) -> Tensor:
         """`counts` maps rows to their number of tokens."""
         attention, ops, total = self.layer.spec, self.ops, sum(counts.values())
         self.writer.apply(StepPlan(list(counts), list(counts.values())))
         prefills = sum(count > 1 for count in counts.values())
-        shape = BatchShape(total + padding, len(counts) + padding, prefills and prefills + padding)
+        sizes = total + padding, len(counts) + padding, prefills and prefills + padding
+        shape = BatchShape(*sizes, shares and ops.reads_prefixes_once)
         self.batch = ops.gather_inputs(self.writer.tables, shape, [attention])
         self.seed += 1
         self._sizes = total, padding
@@ -142,6 +146,29 @@ def check_reading_what_the_same_step_writes(rig: Rig) -> None:
     rig.assert_close(procedure)
 
 
+def check_shared_prefixes(rig: Rig, attention: AttentionSpec, block_size: int) -> None:
+    """Rows 1 to 5 start with some of row 0's blocks, and row 7 with row 6's. Row 8 is short."""
+    least = SHORTEST_SHARED_PREFIX
+    sources = {1: (0, least + 320), 2: (0, least + 192), 3: (0, least + 320), 7: (6, least)}
+    sources |= {4: (0, least + 192), 5: (0, 64)}
+
+    def procedure(ops: Ops) -> Sequence[Tensor]:
+        paged = Paged(rig, ops, attention, block_size, [least + 360] * 9, qk_norm=True)
+        for row, (source, length) in sources.items():
+            count = length // block_size
+            paged.blocks[row][:count] = paged.blocks[source][:count]
+            paged.rows[row].num_computed = length
+        paged.restart()
+        paged.poison()
+        paged.step({0: least + 330, 6: least, 2: 100, 3: 5, 8: 3})
+        everyone = dict.fromkeys((3, 8, 7, 0, 5, 1, 6, 4, 2), 1)
+        steps = everyone, everyone | {0: 9, 7: 2}, {1: 1, 3: 1}
+        return [paged.step(counts, padding=2, shares=True) for counts in steps]
+
+    if rig.ops.reads_prefixes_once:
+        rig.assert_close(procedure, oracle=RoundingOracle if rig.rounds_activations() else None)
+
+
 def check_gather_inputs(rig: Rig) -> None:
     def procedure(ops: Ops) -> Sequence[Tensor]:
         paged = Paged(rig, ops, AttentionSpec(1, 1, 16, 1.0), 16, [40, 20])
@@ -184,6 +211,7 @@ def cases(platform: Platform, backend: AttentionBackend) -> Iterator[Case]:
         ):
             if backend.why_unfit(attention) is None:
                 yield partial(extended, attention=attention, rotated=rotated)
+    yield partial(check_shared_prefixes, attention=layers[0][0], block_size=usual)
     if platform.has_cache_groups:
         yield partial(
             check_shared_memory_and_freed_blocks, block_size=min(s for s in sizes if s >= 16)

@@ -57,7 +57,7 @@ def check_shared_memory_and_freed_blocks(
 
         def step(counts: dict[int, int], padding: int = 0, scale: float = 1.5) -> list[Tensor]:
             writer.apply(StepPlan(list(counts), list(counts.values())))
-            tokens, seqs, prefills = shape_of(list(counts.values()))
+            tokens, seqs, prefills, _ = shape_of(list(counts.values()))
             shape = BatchShape(tokens + padding, seqs + padding, prefills and prefills + padding)
             batch = ops.gather_inputs(writer.tables, shape, specs)
             results = []

@@ -93,7 +93,7 @@ def check_latent_steps(rig: Rig, sizes: Sizes, block_size: int, is_overlaid: boo
         writer.apply(start)
         for seed, (counts, padding) in enumerate(steps):
             writer.apply(StepPlan(list(counts), list(counts.values())))
-            tokens, seqs, prefills = shape_of(list(counts.values()))
+            tokens, seqs, prefills, _ = shape_of(list(counts.values()))
             shape = BatchShape(tokens + padding, seqs + padding, prefills and prefills + padding)
             batch = ops.gather_inputs(writer.tables, shape, [layer.spec])
             positions = [done[row] + at for row, count in counts.items() for at in range(count)]

@@ -9,7 +9,17 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from paceline.models.layers import Block, Forward, KvCache, Linear, Norm, Scope, Table, Weight
+from paceline.models.layers import (
+    Block,
+    Experts,
+    Forward,
+    KvCache,
+    Linear,
+    Norm,
+    Scope,
+    Table,
+    Weight,
+)
 from paceline.models.layers.base import StateCache
 from paceline.models.layers.streams import StreamMix
 from paceline.models.layers.vocabulary import HEAD, Vocabulary
@@ -84,6 +94,9 @@ class Decoder(Network):
         head = Vocabulary(at.named(HEAD), tied_to=tokens.sources[0] if is_tied else "")
         if is_tied and place.num_stages == 1:
             head.share_with(tokens)
+        if not is_tied and any(block.find(Experts) for block in self._blocks):
+            # Random layers add much the same to every token, and all would choose the same experts.
+            tokens.dummy_gain = 1024
         norm = norm or Norm(at / "norm")
         norm.scale = logit_scale
         self._ends: list[Weight] = [tokens, norm, head, *filter(None, [positions])]
@@ -155,10 +168,10 @@ class Decoder(Network):
     def logits(self, hidden: Tensor) -> Tensor:
         return self.project(hidden, self.norm)
 
-    def project(self, hidden: Tensor, norm: Norm | None) -> Tensor:
-        """The output head, behind any norm."""
+    def project(self, hidden: Tensor, norm: Norm | None, head: Vocabulary | None = None) -> Tensor:
+        """The output head, or a copy of it, behind any norm."""
         assert self.head is not None
-        return self.head.logits(hidden, self.begin(), norm, self._logit_softcap)
+        return (head or self.head).logits(hidden, self.begin(), norm, self._logit_softcap)
 
     def normalized(self, hidden: Tensor) -> Tensor:
         """What the output head reads."""

@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import is_dataclass
 from enum import Enum, auto
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
@@ -238,6 +238,8 @@ class ModelOps(ABC):
 
     multiplies_side_by_side = False  # if not, fused modules of unlike formats are widened
     rounds_as_it_packs = False  # whether it takes an `UnroundedMatrix`
+    drafting_kind: Literal["fp8", "int8"] | None = None  # for a drafter's copy of the output head
+    reads_prefixes_once = False  # whether `BatchShape.shares_prefixes` makes a difference
 
     @abstractmethod
     def gather_inputs(
@@ -349,6 +351,8 @@ class SamplingOps(ABC):
     A row's position is its `computed`, plus its offset if `tables` has any. Arguments named
     `seqs` are distinct int32 row numbers.
     """
+
+    most_scored_rows = 128  # of a prompt, in one call of `score`
 
     @abstractmethod
     def mask_logits(self, logits: Tensor, seqs: np.ndarray, bitmasks: np.ndarray) -> Tensor:

@@ -183,12 +183,16 @@ class RowTables:
         return len(self.table_windows)
 
 
+SHORTEST_SHARED_PREFIX = 1024  # positions, for `BatchShape.shares_prefixes`
+
+
 class BatchShape(NamedTuple):
     """All that the host tells the ops about a step. In a graph, these are upper bounds."""
 
     num_tokens: int
     num_seqs: int
     num_prefills: int  # sequences with more than one token; if 0, num_tokens == num_seqs
+    shares_prefixes: bool = False  # a hint: it is worth looking for block tables that start alike
 
 
 @dataclass

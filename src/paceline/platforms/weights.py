@@ -38,6 +38,7 @@ class Quantized:
     zeros: torch.Tensor | None = None  # int8 [outputs, groups], in the values' range; for integers
     # float32 [outputs], for NVFP4. A checkpoint has one for a module, and modules get stacked.
     global_scales: torch.Tensor | None = None
+    rounds_inputs: bool = False  # whether it was made for activations that are of its kind too
 
     @property
     def is_fp4(self) -> bool:
@@ -119,7 +120,8 @@ def stack_rows(parts: Sequence[Weights]) -> Weights:
         return parts[0]
     quantized = [part for part in parts if isinstance(part, Quantized)]
     if quantized and len(set(map(format_of, parts))) == 1:
-        return _combine(quantized, torch.cat)
+        rounds_inputs = all(part.rounds_inputs for part in quantized)
+        return replace(_combine(quantized, torch.cat), rounds_inputs=rounds_inputs)
     return torch.cat([as_floats(part) for part in parts])
 
 

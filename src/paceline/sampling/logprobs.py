@@ -10,9 +10,6 @@ from paceline.platforms.ops import Ops
 from paceline.platforms.tensors import Tensor
 from paceline.sampling.row import SamplingRow
 
-# Prompt logits are made this many positions at a time, to bound their memory.
-_PROMPT_SLICE = 128
-
 
 class Wanted(NamedTuple):
     """What to report for one row of logits."""
@@ -48,11 +45,16 @@ class PendingScores:
             np.hstack([values, top_values], dtype=np.float32),
             np.hstack([ranks, top_ranks], dtype=np.int32),
         )
-        top_start = 4 * (1 + self._extra_ids.shape[1])  # in bytes, as are the two ends
-        for line, w in enumerate(self._wanted):
-            named_end, top_end = 4 * (1 + len(w.extra_ids)), top_start + 4 * w.top_n
-            packed = (column[line].tobytes() for column in columns)
-            yield w.seq, TokenScores(*(b[:named_end] + b[top_start:top_end] for b in packed))
+        ids, scores, places = packed = [column.tobytes() for column in columns]
+        width, num_named = 4 * columns[0].shape[1], self._extra_ids.shape[1]
+        for at, w in zip(range(0, count * width, width), self._wanted, strict=True):
+            top_start = at + 4 * (1 + num_named)
+            end = top_start + 4 * w.top_n
+            if len(w.extra_ids) == num_named:  # as for each of a prompt's many tokens
+                yield w.seq, TokenScores(ids[at:end], scores[at:end], places[at:end])
+            else:
+                named_end = at + 4 * (1 + len(w.extra_ids))
+                yield w.seq, TokenScores(*(b[at:named_end] + b[top_start:end] for b in packed))
 
 
 def score_prompts(
@@ -62,8 +64,12 @@ def score_prompts(
     rows: list[tuple[int, SamplingRow]],
     counts: list[int],
     normalize: bool,
+    at_once: int,
 ) -> list[PendingScores]:
-    """Score each prompt token that follows a position of this step; `hidden` has all T."""
+    """Score each prompt token that follows a position of this step; `hidden` has all T.
+
+    Logits are made for `at_once` positions at a time, to bound their memory.
+    """
     starts = np.cumsum([0, *counts]).tolist()
     places: list[int] = []
     targets: list[int] = []
@@ -79,4 +85,4 @@ def score_prompts(
         chosen = ops.upload(np.array(targets[part], np.int32))
         return PendingScores(ops, logits, chosen, wanted[part], normalize)
 
-    return [score(slice(at, at + _PROMPT_SLICE)) for at in range(0, len(places), _PROMPT_SLICE)]
+    return [score(slice(at, at + at_once)) for at in range(0, len(places), at_once)]

@@ -92,8 +92,10 @@ class Sampler:
 
     def score_prompts(self, hidden: Tensor, to_logits: Callable[[Tensor], Tensor]) -> None:
         rows = self._rows_scoring_prompts()
+        # A step may have logits for every row anyway, so that many cost no more memory.
+        at_once = min(max(self._tables.computed.shape[0], 128), self._ops.most_scored_rows)
         self._prompt_scores = score_prompts(
-            self._ops, hidden, to_logits, rows, self._counts, self._normalize
+            self._ops, hidden, to_logits, rows, self._counts, self._normalize, at_once
         )
 
     def sample(

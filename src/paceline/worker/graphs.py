@@ -56,7 +56,9 @@ class GraphDispatcher:
         width = shape.num_tokens // shape.num_seqs
         if num_seqs * width > self._sizes.decode[-1]:
             return None
-        return BatchShape(num_seqs * width, num_seqs, num_seqs if width > 1 else 0)
+        if width > 1:
+            return BatchShape(num_seqs * width, num_seqs, num_seqs)
+        return BatchShape(num_seqs, num_seqs, 0, shape.shares_prefixes)
 
     def _pad_mixed(self, shape: BatchShape) -> BatchShape | None:
         num_tokens = _size_for(shape.num_tokens, self._sizes.mixed)
@@ -66,7 +68,8 @@ class GraphDispatcher:
         while num_seqs < shape.num_seqs:  # coarse steps keep the graphs few
             num_seqs *= 4
         num_seqs = min(num_seqs, num_tokens, self._max_num_seqs)
-        return BatchShape(num_tokens, num_seqs, min(num_seqs, _MAX_GRAPHED_PREFILLS))
+        num_prefills = min(num_seqs, _MAX_GRAPHED_PREFILLS)
+        return BatchShape(num_tokens, num_seqs, num_prefills, shape.shares_prefixes)
 
 
 _dispatchers: WeakSet[GraphDispatcher] = WeakSet()

@@ -8,6 +8,7 @@ import numpy as np
 from paceline.platforms.ops import Ops
 from paceline.platforms.schedule import Schedule
 from paceline.platforms.tensors import FloatColumn, IntColumn, RowTables, Tensor
+from paceline.worker.prefixes import SharedPrefixes
 from paceline.worker.protocol import NewBlocks, NewRow, StateMove, StepPlan
 
 
@@ -38,6 +39,9 @@ class RowWriter:
         )
         self.num_rows = num_rows
         self._floats: dict[int, list[float]] = {}  # by row, as the device has them
+        reads_once = ops.reads_prefixes_once and table_windows[0] is None
+        self._prefixes = SharedPrefixes(block_size) if reads_once else None
+        self.shares_prefixes = False  # in the last plan; see `BatchShape`
 
     def apply(self, plan: StepPlan) -> None:
         """A steady step, with the same rows as the last and no new block, writes nothing."""
@@ -46,6 +50,8 @@ class RowWriter:
         if plan.new_blocks:
             self._write_blocks(plan.new_blocks)
         self._schedule.set(plan.rows, plan.counts)
+        if self._prefixes is not None:
+            self.shares_prefixes = self._prefixes.are_worth_finding(plan)
 
     def write_moves(self, table: Tensor, moves: list[StateMove]) -> None:
         """`table` is `StateMemory.blocks`."""

@@ -65,9 +65,7 @@ class Passes:
 
         self.gather: Callable[[BatchShape], Batch] = gather
         self.model, self.caches = model, caches
-        graphs = GraphDispatcher(ops, sizes, rows.num_rows, last_hidden)
-        self.last_hidden: Callable[[BatchShape], Tensor] = graphs.run
-        self._padded = graphs.padded
+        self._rows, self._graphs = rows, GraphDispatcher(ops, sizes, rows.num_rows, last_hidden)
         lazily = replace(sizes, capture_at_start=False)
         self._all_hidden: Callable[..., Tensor]
         self._all_hidden = GraphDispatcher(ops, lazily, rows.num_rows, all_hidden).run
@@ -75,12 +73,16 @@ class Passes:
 
     def padded_to(self, common: CommonStep) -> "Passes":
         """For one step: whichever pass runs, in a graph or not, it has the same shape."""
-        shape, view = self._padded(BatchShape(*common[:3]), common.is_uniform), copy(self)
+        shape, view = self._graphs.padded(BatchShape(*common[:3]), common.is_uniform), copy(self)
         view.gather = lambda _: self.gather(shape)
-        view.last_hidden = lambda _: self.last_hidden(shape)
         view._all_hidden = lambda *_, **__: self.all_hidden(shape, is_uniform=common.is_uniform)
         view._common = shape
         return view
+
+    def last_hidden(self, shape: BatchShape) -> Tensor:
+        if self._rows.shares_prefixes:
+            shape = shape._replace(shares_prefixes=True)
+        return self._graphs.run(self._common or shape)
 
     def all_hidden(self, shape: BatchShape, *, is_uniform: bool = False) -> Tensor:
         """A state for every token, where `last_hidden` gives one for every sequence."""

@@ -9,6 +9,7 @@ from paceline.exceptions import ModelLoadError
 from paceline.models.decoder import Decoder, MtpParts, StreamsMtpParts
 from paceline.models.drafters.base import ChainHead, halves
 from paceline.models.layers import Attention, LatentAttention, Linear, Norm, Scope
+from paceline.models.layers.vocabulary import Vocabulary
 from paceline.models.layers.weights import unsplit
 from paceline.models.loading.loader import Loader
 from paceline.ops.streams import add_to_streams
@@ -22,6 +23,8 @@ class MtpHead(ChainHead):
         super().__init__(at.named("model"), target.naming)
         self._target, self._model = target, at.config.files.model
         self.target_width = target.stream_width
+        # Reading the output head is most of a draft's cost, and its rounding changes no output.
+        self.head: Vocabulary | None = None
 
     def load(self, loader: Loader) -> None:
         checkpoint, [join] = loader.checkpoint, self.state_join.sources
@@ -31,10 +34,12 @@ class MtpHead(ChainHead):
                 f"{self._model} has no MTP head, though its config.json lists one. Fine-tuning "
                 "and quantizing often leave it out. Use another method of speculation."
             )
+        if self.head is None and (kind := loader.ops.drafting_kind) and self._target.head:
+            self.head = self._target.head.rounded_copy(kind)
         super().load(loader)
 
     def logits(self, state: Tensor) -> Tensor:
-        return self._target.project(*self._head_input(state))
+        return self._target.project(*self._head_input(state), self.head)
 
     def _head_input(self, state: Tensor) -> tuple[Tensor, Norm | None]:
         """What the output head reads, and the norm before it."""

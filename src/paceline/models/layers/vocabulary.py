@@ -1,6 +1,7 @@
 """A matrix with a row for each token: an embedding or an output head."""
 
 from collections.abc import Sequence
+from copy import copy
 
 import numpy as np
 import torch
@@ -10,16 +11,20 @@ from paceline.models.layers.base import Forward, Scope
 from paceline.models.layers.weights import MatrixWeight, Norm
 from paceline.models.loading.formats import WeightFormat
 from paceline.models.loading.loader import Loader
+from paceline.models.loading.quantize import RoundedKind, quantize
 from paceline.models.loading.shard import as_slice, even_runs
 from paceline.platforms.tensors import Tensor
-from paceline.platforms.weights import as_floats
+from paceline.platforms.weights import Quantized, as_floats
 
 HEAD = "lm_head"  # the output head's name, which is outside a model's root
 _ROW_ALIGNMENT = 16
+_LEAST_WORTH_ROUNDING = 2**25  # weights; reading fewer takes little longer than a launch
 
 
 class Vocabulary(MatrixWeight):
     """When split, each rank holds a run of tokens, and a row of zeros stands for all the others."""
+
+    dummy_gain = 1.0  # multiplies dummy weights
 
     def __init__(self, at: Scope, num_tokens: int | None = None, tied_to: str = "") -> None:
         """A checkpoint may store this matrix under the name `tied_to` instead."""
@@ -33,6 +38,8 @@ class Vocabulary(MatrixWeight):
             self._num_rows = (len(self._runs[0]) // _ROW_ALIGNMENT + 1) * _ROW_ALIGNMENT
         self._twin: Vocabulary | None = None
         self._row_of_token: Tensor | None = None
+        self._rounding: RoundedKind | None = None
+        self._is_quantized = False  # known once it has loaded
 
     def share_with(self, twin: "Vocabulary") -> None:
         """Use the memory of `twin`, which loads first, unless the checkpoint has two matrices."""
@@ -71,7 +78,7 @@ class Vocabulary(MatrixWeight):
         name, twin = self._stored_name(loader), self._twin
         if twin is not None and (self.packed is None or self.packed is twin.packed):
             if loader.are_equal(name, twin._stored_name(loader), self._shape, self._own):
-                self.packed = twin.packed
+                self.packed, self._is_quantized = twin.packed, twin._is_quantized
                 return
             if self.packed is not None:
                 raise ModelLoadError(
@@ -79,7 +86,13 @@ class Vocabulary(MatrixWeight):
                     "Start a new engine."
                 )
             self._tied_to = twin._tied_to = ""  # the checkpoint has two matrices after all
-        self._pack(loader.ops, loader.vocabulary(name, self._shape, self._own, self._num_rows))
+        matrix = loader.vocabulary(name, self._shape, self._own, self._num_rows)
+        if loader.checkpoint.is_random and isinstance(matrix, torch.Tensor):
+            matrix *= self.dummy_gain
+        if self._rounding is not None:
+            matrix = quantize(as_floats(matrix), self._rounding)
+        self._is_quantized = isinstance(matrix, Quantized)
+        self._pack(loader.ops, matrix)
         if len(self._runs) > 1 and self._row_of_token is None:
             rows = np.full(self._shape[0], self._num_rows - 1, np.int32)
             rows[as_slice(self._own)] = np.arange(len(self._own))
@@ -87,6 +100,15 @@ class Vocabulary(MatrixWeight):
 
     def tied_modules(self) -> tuple[str, ...]:
         return (*self.sources, self._tied_to) if self._tied_to else ()
+
+    def rounded_copy(self, kind: RoundedKind) -> "Vocabulary | None":
+        """The same matrix in fewer bits, yet to be loaded. None if it is small already."""
+        if self._num_rows * self._shape[1] < _LEAST_WORTH_ROUNDING or self._is_quantized:
+            return None
+        rounded = copy(self)
+        rounded.packed = rounded._formats = rounded._twin = None
+        rounded._rounding = kind
+        return rounded
 
     def _stored_name(self, loader: Loader) -> str:
         """If neither of a tied pair is stored, as with dummy weights, both are the embedding."""

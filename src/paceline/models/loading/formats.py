@@ -57,7 +57,7 @@ class WeightFormat:
         for scheme in sorted(self._schemes, key=lambda one: one != named):
             try:
                 if (weights := scheme.reader(scheme, matrix)) is not None:
-                    return weights
+                    return scheme.marked(weights)
             except ModelLoadError as error:
                 errors.append(error)
         if errors:

@@ -18,6 +18,7 @@ REGEX = "re:"  # begins a pattern that is a regular expression
 
 _INTEGERS: dict[Any, Kind] = {4: "int4", 8: "int8"}
 _HEAD = "lm_head"
+_BYTE_SCHEMES = "dynamic", "static"  # of activations
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ def _fp8(settings: ModelConfig) -> QuantConfig:
     has_fp4 = _require(settings, "expert_dtype", "fp8", "fp4", None) == "fp4"
     rows, group = _block(settings, "weight_block_size")
     scheme = Scheme("fp8", readers.read_bytes, group, rows, scale_type=torch.float32)
+    scheme = replace(scheme, rounds_inputs=settings.get("activation_scheme") in _BYTE_SCHEMES)
     experts = {"experts": Scheme("mxfp4", readers.read_fp4)} if has_fp4 else {}
     return QuantConfig(scheme, _not_converted(settings), experts)
 
@@ -154,17 +156,21 @@ def _compressed_scheme(group: ModelConfig, overall: str) -> Scheme:
     rows, inputs = _block(weights, "block_structure")
     if inputs is None and (inputs := _group(weights)):
         rows = 1
-    if _require(weights, "type", "int", "float") == "int":
-        return Scheme("int8", readers.read_bytes, inputs, rows, has_zeros)
-    return Scheme("fp8", readers.read_bytes, inputs, rows)
+    number = _require(weights, "type", "int", "float")
+    activations = group.section("input_activations")
+    rounds_inputs = (activations.get("type"), activations.get("num_bits")) == (number, 8)
+    if number == "int":  # asymmetric activations would lose a bit to a symmetric scale
+        rounds_inputs &= bool(activations.get("symmetric", True))
+        return Scheme("int8", readers.read_bytes, inputs, rows, has_zeros, None, rounds_inputs)
+    return Scheme("fp8", readers.read_bytes, inputs, rows, rounds_inputs=rounds_inputs)
 
 
 _NVFP4 = Scheme("nvfp4", readers.read_fp4)
 _FP8 = Scheme("fp8", readers.read_bytes, scale_type=torch.float32)
-# By `quant_algo`. Those that differ only in their activations are the same here.
+# By `quant_algo`. Activations are never rounded to 4 bits.
 _MODELOPT_SCHEMES = {
-    "FP8": _FP8,
-    "FP8_PER_CHANNEL_PER_TOKEN": _FP8,
+    "FP8": replace(_FP8, rounds_inputs=True),
+    "FP8_PER_CHANNEL_PER_TOKEN": replace(_FP8, rounds_inputs=True),
     "FP8_PB_WO": replace(_FP8, group=128, block_rows=128),
     "MXFP8": replace(_FP8, group=32, block_rows=1, scale_type=torch.bfloat16),
     "NVFP4": _NVFP4,

@@ -1,7 +1,7 @@
 """Reads a matrix from the tensors of a quantized checkpoint, in each producer's layout.
 
-A reader gives None if the tensor that marks its layout is absent. Only weights are quantized:
-scales for activations are not read.
+A reader gives None if the tensor that marks its layout is absent. Scales for activations are not
+read: a platform that rounds them finds the scales as it goes.
 """
 
 import math
@@ -37,6 +37,12 @@ class Scheme:
     block_rows: int | None = None  # rows that share it. None: one or all, as the tensor shows.
     has_zeros: bool = False
     scale_type: torch.dtype | None = None  # for dummy weights. None: the checkpoint's own.
+    rounds_inputs: bool = False  # see `Quantized`
+
+    def marked(self, weights: Weights) -> Weights:
+        if self.rounds_inputs and isinstance(weights, Quantized):
+            return replace(weights, rounds_inputs=True)
+        return weights
 
     @property
     def bits(self) -> float:
@@ -328,7 +334,7 @@ def make_up(scheme: Scheme, matrix: StoredMatrix) -> Weights:
     if scheme.has_zeros:
         zeros = matrix.read("weight_zero_point", n, k.per(group), types=("U8",))
         zeros = zeros.view(torch.int8) >> 6
-    return matrix.assemble(kind, values, scales, zeros, group)
+    return scheme.marked(matrix.assemble(kind, values, scales, zeros, group))
 
 
 def _signed(fields: torch.Tensor, bits: int) -> torch.Tensor:

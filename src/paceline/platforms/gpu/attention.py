@@ -12,8 +12,24 @@ from paceline.platforms.gpu.kernels import inputs
 from paceline.platforms.gpu.kernels.decode_attention import decode_attention
 from paceline.platforms.gpu.kernels.prefill_attention import prefill_attention
 from paceline.platforms.gpu.kernels.rotary import rotate_and_store
+from paceline.platforms.gpu.kernels.shared_attention import (
+    MOST_MEMBERS,
+    find_teams,
+    shared_attention,
+)
 from paceline.platforms.gpu.launcher import Launcher
 from paceline.platforms.tensors import AttentionLayer, AttentionSpec, Batch, BatchShape, RowTables
+
+
+@dataclass(frozen=True)
+class SharedPlan:
+    """For the prefixes that a step's sequences share. See kernels/shared_attention.py."""
+
+    tile: tiles.AttentionTile
+    teams: torch.Tensor
+    items: torch.Tensor
+    target: int  # about how many spans they are cut into
+    num_partials: int  # at most
 
 
 @dataclass(frozen=True)
@@ -24,9 +40,10 @@ class AttentionPlan:
     prefill_tile: tiles.AttentionTile
     decode_items: torch.Tensor
     prefill_items: torch.Tensor
-    partials: torch.Tensor  # float32 [decode items, heads, dim]
-    log_masses: torch.Tensor  # float32 [decode items, heads]
+    partials: torch.Tensor  # float32 [spans, heads, dim]
+    log_masses: torch.Tensor  # float32 [spans, heads]
     arrivals: torch.Tensor  # int32 [decode items, kv_heads]; zero between kernels
+    shared: SharedPlan | None
 
 
 def padded_dim(spec: AttentionSpec) -> int:
@@ -61,21 +78,23 @@ def plan(launcher: Launcher, batch: Batch, spec: AttentionSpec, itemsize: int) -
     decode_tile = tiles.for_decode(chip, shape.num_seqs, spec.num_kv_heads, group, dim * itemsize)
     num_prefills = shape.num_seqs if chip.deterministic else shape.num_prefills
     mean_tokens = shape.num_tokens // max(num_prefills, 1)
+    if shape.num_tokens * spec.num_heads < 64 * chip.num_processors:
+        mean_tokens = 1  # large tiles would leave over half of the processors idle
     prefill_tile = tiles.for_prefill(chip, mean_tokens, group, dim * itemsize)
     tile_tokens = prefill_tile.queries // group
     target, min_span = tiles.decode_spans(chip, shape.num_seqs, spec.num_kv_heads)
     num_decode = 0 if chip.deterministic else target + shape.num_seqs
     num_prefill = num_prefills and num_prefills + (shape.num_tokens - num_prefills) // tile_tokens
-    decodes, prefills = (
-        tables.computed.new_empty((count, inputs.ITEM_WIDTH.value))
-        for count in (num_decode, num_prefill)
-    )
+    decodes, prefills = _new_items(tables, num_decode), _new_items(tables, num_prefill)
     arrivals = decodes.new_empty((num_decode, spec.num_kv_heads))
+    shared = _find_teams(launcher, batch, spec, dim * itemsize)
     launcher.run(
         inputs.plan_attention,
         (shape.num_seqs + 1,),
         *(tables.schedule, tables.computed, decodes, prefills, arrivals),
-        *(num_decode, num_prefill, target, min_span),
+        *((shared.teams, shared.items) if shared else (decodes, decodes)),  # then never read
+        *(num_decode, num_prefill, len(shared.items) if shared else 0),
+        *(target, min_span, shared.target if shared else 1),
         KV_HEADS=spec.num_kv_heads,
         WINDOW=spec.window,
         DECODE_TILE=decode_tile.positions,
@@ -83,15 +102,42 @@ def plan(launcher: Launcher, batch: Batch, spec: AttentionSpec, itemsize: int) -
         SPLITS=not chip.deterministic,
         MAX_SEQS=max_seqs(tables),
     )
+    num_partials = num_decode + (shared.num_partials if shared else 0)
     return AttentionPlan(
         decode_tile,
         prefill_tile,
         decodes,
         prefills,
-        partials=tables.floats.new_empty((num_decode, spec.num_heads, dim)),
-        log_masses=tables.floats.new_empty((num_decode, spec.num_heads)),
+        partials=tables.floats.new_empty((num_partials, spec.num_heads, dim)),
+        log_masses=tables.floats.new_empty((num_partials, spec.num_heads)),
         arrivals=arrivals,
+        shared=shared,
     )
+
+
+def _find_teams(
+    launcher: Launcher, batch: Batch, spec: AttentionSpec, key_bytes: int
+) -> SharedPlan | None:
+    """Dummy steps share nothing, so while kernels compile, every step counts as sharing."""
+    chip, shape, tables = launcher.chip, batch.shape, batch.tables
+    if not (shape.shares_prefixes or launcher.is_compiling) or chip.deterministic:
+        return None
+    group = spec.num_heads // spec.num_kv_heads
+    tile = tiles.for_shared(chip, group, key_bytes)
+    size = min(tile.queries // group, MOST_MEMBERS)
+    if spec.window is not None or min(size, shape.num_seqs) < 2:
+        return None
+    teams = tables.computed.new_empty((shape.num_seqs, inputs.TEAM_WIDTH.value))
+    args = tables.schedule, tables.computed, tables.blocks, teams, tables.blocks.shape[1]
+    launcher.run(find_teams, (shape.num_seqs,), *args, tables.block_size, size, max_seqs(tables))
+    target = tiles.shared_spans(chip, spec.num_kv_heads)
+    items = _new_items(tables, target + shape.num_seqs // 2)
+    return SharedPlan(tile, teams, items, target, size * target + shape.num_seqs)
+
+
+def _new_items(tables: RowTables, count: int) -> torch.Tensor:
+    items: torch.Tensor = tables.computed.new_empty((count, inputs.ITEM_WIDTH.value))
+    return items
 
 
 def store(
@@ -136,8 +182,18 @@ def attention(
     rotated = 0 if layer.rotary is None else layer.rotary.shape[1]
     view = spec.window, spec.softcap and spec.softcap / spec.scale
 
-    if len(work.prefill_items):  # first, because any sequence may read what a prefill stores
+    if len(work.prefill_items) or work.shared:  # first: any sequence may read what a prefill stores
         store(launcher, qkv, queries, layer, cache, batch)
+    if shared := work.shared:
+        launcher.chain(
+            shared_attention,
+            (len(shared.items) * spec.num_kv_heads,),
+            *(queries, cache, blocks, batch.tables.schedule, shared.teams, shared.items),
+            *(work.partials, work.log_masses, layer.cache_scales, blocks.shape[1], scale),
+            *(*sizes, view[1], shared.tile.queries, shared.tile.positions),
+            num_warps=shared.tile.warps,
+            num_stages=shared.tile.stages,
+        )
     if len(work.decode_items):
         tile = work.decode_tile
         launcher.chain(
@@ -160,13 +216,26 @@ def attention(
             num_warps=tile.warps,
             num_stages=tile.stages,
         )
-    if len(work.prefill_items):
-        tile = work.prefill_tile
+    if not len(work.prefill_items):
+        return out
+    tile, pipeline = work.prefill_tile, None
+    if spec.causal and layer.sees_ahead is None and cache.itemsize == 2:
+        pipeline = tiles.for_pipeline(launcher.chip, tile, cache.shape[-1])
+    if pipeline is not None:
+        from paceline.platforms.gpu.pipelined import attend
+
+        attend(launcher, queries, out, layer, cache, blocks, work.prefill_items, scale, pipeline)
+    else:
+        programs, parts, scratch = len(work.prefill_items) * spec.num_kv_heads, 1, [None, None]
+        if spec.window is None and tile.queries <= 64:
+            parts = tiles.prefill_parts(launcher.chip, programs)
+            size = (parts > 1) * programs * parts * tile.queries * (cache.shape[-1] + 4)
+            scratch = [work.partials.new_empty(size), launcher.arrivals]  # type: ignore[list-item]
         launcher.chain(
             prefill_attention,
-            (len(work.prefill_items) * spec.num_kv_heads,),
+            (programs, parts),
             *(queries, None if out is queries else out, cache, blocks, work.prefill_items),
-            *(layer.cache_scales, layer.sinks, layer.sees_ahead),
+            *(layer.cache_scales, layer.sinks, layer.sees_ahead, *scratch),
             *(blocks.shape[1], scale, *sizes, spec.value_dim),
             *(spec.causal, *view, tile.queries, tile.positions),
             num_warps=tile.warps,

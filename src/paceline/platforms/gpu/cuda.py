@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import torch
+import triton
 
 from paceline.config import EngineArgs
 from paceline.exceptions import ConfigError
@@ -15,6 +16,8 @@ from paceline.platforms.gpu.sleep import SleepingLayoutOps
 from paceline.platforms.ops import Ops
 from paceline.platforms.weights import KINDS
 from paceline.process.host import MemoryUsage
+
+_GLUON_RELEASE = "3.6."  # Gluon's interface changes with each release of Triton
 
 
 class SleepingOps(SleepingLayoutOps, GpuOps):
@@ -53,16 +56,19 @@ class CudaPlatform(GpuPlatform):
             shared_memory=self._device.shared_memory_per_block_optin,  # type: ignore[attr-defined]
             dependent_launch=major >= 9,
             copies_tiles=major >= 9,
+            pipelines_attention=major == 9 and triton.__version__.startswith(_GLUON_RELEASE),
+            multiplies_bytes=major >= 9,
             rounds_activations=major >= 9 and has_fp8_cache,
             deterministic=args.deterministic,
         )
         is_ours = self.attention_backend(args) is TRITON_ATTN
         library = None if is_ours else flash.find_library(major).load()
         cache_dtype = torch.float8_e4m3fn if has_fp8_cache else dtype
-        if not args.enable_sleep_mode:
-            return GpuOps(dtype, cache_dtype, Launcher(chip), library)
-        ops = SleepingOps(dtype, cache_dtype, Launcher(chip), library)
-        ops.reserve_regions(cuda_driver(), self._device.total_memory)
+        make = SleepingOps if args.enable_sleep_mode else GpuOps
+        ops = make(dtype, cache_dtype, Launcher(chip, "cuda"), library)
+        ops.drafting_kind = "fp8" if "fp8" in self.weight_kinds else "int8"
+        if isinstance(ops, SleepingOps):
+            ops.reserve_regions(cuda_driver(), self._device.total_memory)
         return ops
 
     def _read_device(self, index: int) -> None:

@@ -79,21 +79,26 @@ def _multiply_in_groups(
     answers: torch.Tensor,
 ) -> None:
     num_pairs, count = len(chosen), len(held)
-    is_quantized = experts.up.scales is not None or experts.down.scales is not None
-    is_fp4 = experts.up.global_scales is not None
-    mean_pairs = num_pairs // experts.count
-    tile = tiles.for_experts(launcher.chip, mean_pairs, x.element_size(), is_quantized, is_fp4)
-    num_groups = min(num_pairs, count) + num_pairs // tile.m
-    order, groups = torch.empty_like(chosen), chosen.new_empty((num_groups, 3))
-    args = chosen, order, groups, num_pairs, num_groups, held.start, count, tile.m, 2048
-    launcher.chain(kernels.sort_pairs, (count,), *args, num_warps=16)
+    order, tile_rows = torch.empty_like(chosen), 0
     for source, weight, out in ((x, experts.up, inner), (inner, experts.down, answers)):
+        scales = None
+        if linear.takes_bytes(launcher, source, weight):
+            source, scales = linear.round_to_bytes(launcher, source, weight, None)
+        product = linear.product_of(source, weight, num_pairs // experts.count)
+        if (tile := tiles.for_experts(launcher.chip, product)).m != tile_rows:
+            tile_rows, num_groups = tile.m, min(num_pairs, count) + num_pairs // tile.m
+            groups = chosen.new_empty((num_groups, 3))
+            args = chosen, order, groups, num_pairs, num_groups, held.start, count, tile.m
+            block, warps = (1024, 4) if num_pairs <= 2048 else (8192, 16)
+            launcher.chain(kernels.sort_pairs, (count,), *args, block, num_warps=warps)
         launcher.chain(
             grouped_matmul,
             (num_groups * -(-weight.rows // tile.n),),
-            *(source, *weight.tensors, weight.bias, out, order, groups, num_pairs // len(source)),
+            *(source, scales, *weight.tensors, weight.bias, out, order, groups),
+            num_pairs // len(source),
             **weight.layout,
             **weight.epilogue(),
             **linear.tile_settings(tile),
             BLOCK_M=tile.m,
+            FLIPPED=linear.is_flipped(source, weight, tile),
         )

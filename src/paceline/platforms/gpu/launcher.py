@@ -11,6 +11,8 @@ import triton
 
 from paceline.process.host import usable_cores
 
+MOST_SPLIT_TILES = 4096
+
 
 @dataclass(frozen=True)
 class Chip:
@@ -20,13 +22,17 @@ class Chip:
     shared_memory: int  # bytes that one program may use
     dependent_launch: bool  # programmatic dependent launch and bulk prefetch: Hopper and later
     copies_tiles: bool = False  # into shared memory, from a descriptor (TMA): Hopper and later
-    rounds_activations: bool = False  # to FP8, for FP8 weights
+    pipelines_attention: bool = False  # with the kernel in Gluon: Hopper alone
+    multiplies_bytes: bool = False  # for weights that were made for FP8 or int8 activations
+    rounds_activations: bool = False  # to FP8 for all FP8 weights, whatever they were made for
     deterministic: bool = False  # a row's results must not depend on the rest of its batch
 
 
 class Launcher:
-    def __init__(self, chip: Chip) -> None:
+    def __init__(self, chip: Chip, device: str = "cpu") -> None:
         self.chip = chip
+        # Counters for programs that share a result. Each kernel leaves them at zero.
+        self.arrivals = torch.zeros(MOST_SPLIT_TILES, dtype=torch.int32, device=device)
         self._compiler: _Compiler | None = None
 
     @property

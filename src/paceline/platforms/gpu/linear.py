@@ -28,21 +28,23 @@ def linear(
 ) -> torch.Tensor:
     """`residual` is `out` itself, unless there is an activation."""
     x_scales, is_logits = None, out.dtype != x.dtype or softcap is not None
-    if _takes_fp8(launcher, x, weight) and not is_logits:
-        x, x_scales = _round_to_fp8(launcher, x, norm)
+    if takes_bytes(launcher, x, weight) and not is_logits and not uses_matvec(launcher, x):
+        x, x_scales = round_to_bytes(launcher, x, weight, norm)
     else:
         x, norm = normalize_unless_fused(launcher, x, norm)
     if uses_matvec(launcher, x):
         return matvec(launcher, x, weight, out, norm, residual, softcap)
-    n, k, has_function = weight.rows, weight.inputs, weight.activation is not None
-    tile = tiles.for_linear(
-        launcher.chip, len(x), n, k, x.element_size(), weight.bits, has_function
-    )
-    if tile is not None:
+    if (tile := tiles.for_linear(launcher.chip, product_of(x, weight, len(x)))) is not None:
         return matmul(launcher, x, weight, out, tile, residual, softcap, x_scales)
     if x_scales is not None:
         return _through_fp8_blas(launcher, x, x_scales, weight, out, residual)
     return _through_blas(launcher, x, weight, out, residual, softcap)
+
+
+def product_of(x: torch.Tensor, weight: GpuWeight, rows: int) -> tiles.Product:
+    has_groups = weight.layout["GROUP"] < weight.inputs
+    kinds = x.element_size(), weight.bits, weight.matrix.is_floating_point(), has_groups
+    return tiles.Product(rows, weight.rows, weight.inputs, *kinds, weight.activation is not None)
 
 
 def side_by_side(
@@ -105,17 +107,29 @@ def matmul(
     softcap: float | None = None,
     x_scales: torch.Tensor | None = None,
 ) -> torch.Tensor:
+    num_tiles, scratch = -(-weight.rows // tile.n) * -(-len(x) // tile.m), (None, None)
+    if tile.splits > 1:
+        partials = x.new_empty(num_tiles * tile.splits * tile.m * tile.n, dtype=torch.float32)
+        scratch = partials, launcher.arrivals  # type: ignore[assignment]
     launcher.chain(
         kernels.matmul,
-        (-(-weight.rows // tile.n) * -(-len(x) // tile.m),),
+        (num_tiles, tile.splits),
         *_describe_tiles(launcher, x, weight.matrix, tile),
-        *(x, x_scales, *weight.tensors, weight.bias, residual, out, len(x)),
+        *(x, x_scales, *weight.tensors, weight.bias, residual, out, *scratch, len(x)),
         **weight.layout,
         **weight.epilogue(softcap),
         **tile_settings(tile),
         BLOCK_M=tile.m,
+        FLIPPED=is_flipped(x, weight, tile),
+        SPLITS=tile.splits,
+        PREFETCH=tile.prefetch,
     )
     return out
+
+
+def is_flipped(x: torch.Tensor, weight: GpuWeight, tile: tiles.LinearTile) -> bool:
+    """Widened weights are in registers, where only a left operand can be."""
+    return tile.is_flipped or x.dtype != weight.matrix.dtype
 
 
 def _describe_tiles(
@@ -166,23 +180,27 @@ def _row_warps(size: int) -> int:
     return min(max(int(triton.next_power_of_2(size)) // 512, 1), 8)
 
 
-def _takes_fp8(launcher: Launcher, x: torch.Tensor, weight: GpuWeight) -> bool:
-    is_wanted = launcher.chip.rounds_activations and x.element_size() == 2
-    is_scaled_by_row = weight.layout["GROUP"] == weight.inputs
-    is_fp8 = weight.bits == 8 and weight.matrix.is_floating_point()
-    return is_wanted and is_fp8 and is_scaled_by_row and not uses_matvec(launcher, x)
+def takes_bytes(launcher: Launcher, x: torch.Tensor, weight: GpuWeight) -> bool:
+    """Whether a product on tensor cores rounds `x` to the weight's type first."""
+    chip, group = launcher.chip, weight.layout["GROUP"]
+    if weight.bits != 8 or weight.zeros is not None or x.element_size() != 2:
+        return False
+    if weight.rounds_inputs and chip.multiplies_bytes:
+        return group in (weight.inputs, tiles.BYTE_GROUP)
+    return chip.rounds_activations and weight.matrix.is_floating_point() and group == weight.inputs
 
 
-def _round_to_fp8(
-    launcher: Launcher, x: torch.Tensor, norm: Norm | None
+def round_to_bytes(
+    launcher: Launcher, x: torch.Tensor, weight: GpuWeight, norm: Norm | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    """norm(x) in the weight's type, and float32 scales [rows, the weight's groups]."""
     if norm is not None and norm.bias is not None:
         x, norm = normalize(launcher, x, norm, torch.empty_like(x)), None
-    rounded = torch.empty_like(x, dtype=torch.float8_e4m3fn)
-    scales = x.new_empty((len(x), 1), dtype=torch.float32)
+    rounded, layout = torch.empty_like(x, dtype=weight.matrix.dtype), weight.layout
+    scales = x.new_empty((len(x), layout["K"] // layout["GROUP"]), dtype=torch.float32)
     gain, eps = (None, 0.0) if norm is None else (norm.weight, norm.eps)
-    args = x, gain, rounded, scales, eps, x.shape[1]
-    launcher.chain(rowwise.round_to_fp8, (len(x),), *args, num_warps=_row_warps(x.shape[1]))
+    args, warps = (x, gain, rounded, scales, eps), _row_warps(x.shape[1])
+    launcher.chain(rowwise.round_to_bytes, (len(x),), *args, **layout, num_warps=warps)
     return rounded, scales
 
 
@@ -240,7 +258,7 @@ def _through_fp8_blas(
 ) -> torch.Tensor:
     assert weight.scales is not None
     args = x, weight.matrix.T, x_scales, weight.scales.float().T, weight.bias
-    y = torch._scaled_mm(*args, out_dtype=out.dtype)
+    y = torch._scaled_mm(*args, out_dtype=out.dtype, use_fast_accum=True)
     if weight.activation is None and residual is None:
         return y
     return _finish(launcher, y, weight, out, residual)

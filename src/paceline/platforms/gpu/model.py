@@ -34,6 +34,10 @@ class GpuModelOps(MemoryOps, GpuExpertOps, GpuSplitOps):
     _splits_attention = False
     _library: library_attention.PagedKernel | None = None  # in place of our attention kernels
 
+    @property
+    def reads_prefixes_once(self) -> bool:  # type: ignore[override]
+        return self._library is None and not self._launcher.chip.deterministic
+
     def gather_inputs(
         self, tables: RowTables, shape: BatchShape, specs: Sequence[AttentionSpec]
     ) -> Batch:

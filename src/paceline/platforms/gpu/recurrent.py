@@ -112,7 +112,8 @@ def _heads(states: torch.Tensor, groups: int, is_delta: bool) -> Heads:
     _, heads, key_dim, value_dim = states.shape
     keys, inner = groups * key_dim, heads * value_dim
     starts = (0, keys, 2 * keys) if is_delta else (inner + keys, inner, 0)
-    key_tile = max(int(triton.next_power_of_2(key_dim)), 16)
+    # On Hopper, ptxas 12.8 miscompiles the delta rule's `solve_chunks` for fewer than 64 columns.
+    key_tile = max(int(triton.next_power_of_2(key_dim)), 64 if is_delta else 16)
     return Heads(is_delta, heads, heads // groups, key_dim, key_tile, value_dim, *starts)
 
 
@@ -133,7 +134,7 @@ def _scan(
     tail: int,
     has_prefills: bool,
 ) -> torch.Tensor:
-    out, x, conv, rates, gain, recent, states, plan = layer
+    out, x, conv, rates, _, recent, states, plan = layer
     inputs, chip = _layout(x, conv, recent, are_products=False), launcher.chip
     # Chunks round their operands to 16 bits, in a way that depends on where they start.
     has_chunks = (
@@ -146,21 +147,18 @@ def _scan(
     limit = max(_SHORT, tail) if has_chunks else len(x)
     tile = scan_tiles.for_tokens(chip, len(plan), shape)
     strips = -(-shape.value_dim // tile.size)
-    finishes = shape.is_delta and strips == 1 and not has_prefills and not chip.deterministic
     # Results before their norm need more range than float16 has.
-    is_narrow = out.dtype == torch.float16 and not finishes
-    y = torch.empty_like(out, dtype=torch.float32) if is_narrow else out
+    y = torch.empty_like(out, dtype=torch.float32) if out.dtype == torch.float16 else out
     launcher.chain(
         scan_tokens,
         (len(plan) * shape.heads * strips,),
-        *(y, x, conv, rates, gain if finishes else None, recent, states, plan),
-        *(limit, float(eps or 0), *step_limits, inputs, shape, tile.size),
+        *(y, x, conv, rates, recent, states, plan),
+        *(limit, *step_limits, inputs, shape, tile.size),
         **tile.settings,
     )
     if has_chunks:
         _scan_in_chunks(launcher, y, layer, inputs, shape, step_limits, tail, limit)
-    if not finishes:
-        _finish(launcher, y, layer, inputs, shape, eps)
+    _finish(launcher, y, layer, inputs, shape, eps)
     return out
 
 

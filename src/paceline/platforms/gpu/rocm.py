@@ -25,8 +25,8 @@ def fp8_type(architecture: str) -> torch.dtype:
 
 
 class AmdLauncher(Launcher):
-    def __init__(self, chip: Chip, architecture: str) -> None:
-        super().__init__(chip)
+    def __init__(self, chip: Chip, architecture: str, device: str = "cpu") -> None:
+        super().__init__(chip, device)
         self._is_cdna = architecture.startswith("gfx9")
 
     def run(self, kernel: Any, grid: tuple[int, ...], *args: Any, **settings: Any) -> None:
@@ -103,7 +103,7 @@ class RocmPlatform(GpuPlatform):
         fp8 = fp8_type(self._architecture)
         make = _FnuzOps if fp8 == torch.float8_e4m3fnuz else GpuOps
         cache_dtype = fp8 if args.kv_cache_dtype == "fp8" else dtype
-        return make(dtype, cache_dtype, AmdLauncher(chip, self._architecture), library)
+        return make(dtype, cache_dtype, AmdLauncher(chip, self._architecture, "cuda"), library)
 
     def _read_device(self, index: int) -> None:
         super()._read_device(index)

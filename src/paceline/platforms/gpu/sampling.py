@@ -16,9 +16,11 @@ from paceline.platforms.tensors import RowTables, Scores
 _CHUNK = 2048  # logits for one program, where a row is shared out
 _ROW_BLOCK = 4096  # logits a step, where one program walks a whole row
 _ROWS_AT_ONCE = 128  # where each row needs its own size in scratch, at the KV cache's cost
+_MOST_FOUND_IN_TURN = 128  # top tokens; for more, sorting is quicker
 
 
 class GpuSamplingOps(MemoryOps, SamplingOps, GpuSpeculationOps):
+    most_scored_rows = 1024
     _launcher: Launcher
 
     def mask_logits(
@@ -112,8 +114,12 @@ class GpuSamplingOps(MemoryOps, SamplingOps, GpuSpeculationOps):
 
     def _top_ids(self, logits: torch.Tensor, top_n: int) -> torch.Tensor:
         num_rows, vocab = logits.shape
-        if top_n == 0:
-            return logits.new_empty((num_rows, 0), dtype=torch.int64)
+        if top_n <= _MOST_FOUND_IN_TURN:
+            top = logits.new_zeros((num_rows, top_n), dtype=torch.int64)  # valid while compiling
+            if top_n:
+                args = logits, top, top_n, vocab, _ROW_BLOCK
+                self._launcher.run(kernels.find_top, (num_rows,), *args, num_warps=16)
+            return top
         found = []
         for first in range(0, num_rows, _ROWS_AT_ONCE):
             part = logits[first : first + _ROWS_AT_ONCE]

@@ -28,9 +28,9 @@ def _is_large(chip: Chip) -> bool:
 
 
 def for_tokens(chip: Chip, num_seqs: int, shape: Heads) -> ScanTile:
-    """Whole heads if there are enough of them, since each strip convolves the keys again."""
+    """Wider strips if there are enough of them, since each convolves the keys again."""
     is_few = chip.deterministic or num_seqs * shape.heads < 0.9 * chip.num_processors
-    most = (4096 if is_few else 8192 if shape.decays_by_key else 16384) // shape.key_tile
+    most = (4096 if is_few else 8192) // shape.key_tile
     # No two threads may hold one element, or one could read what the other has written back.
     strip = max(min(triton.next_power_of_2(shape.value_dim), most, 128), 16)
     # With memory as fast as Hopper's, one program must load its state while another computes.
@@ -39,7 +39,7 @@ def for_tokens(chip: Chip, num_seqs: int, shape: Heads) -> ScanTile:
 
 
 def for_convolving(chip: Chip, shape: Heads) -> ScanTile:
-    return ScanTile(max(min(4096 // shape.key_tile, CHUNK.value), 1), 4)
+    return ScanTile(max(min(2048 // shape.key_tile, CHUNK.value), 1), 4)
 
 
 def for_solving(chip: Chip, shape: Heads) -> ScanTile:

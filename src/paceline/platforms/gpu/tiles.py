@@ -11,6 +11,8 @@ import triton
 from paceline.platforms.gpu.launcher import Chip
 
 _HOPPER_SHARED_MEMORY = 200 * 1024
+BYTE_GROUP = 128  # the only size of a group for which activations are rounded to bytes
+_PREFETCH = 2**15
 _SCRATCH_BYTES = 512  # shared memory that a kernel needs beside its tiles, for barriers and sums
 
 
@@ -20,6 +22,22 @@ class LinearTile(NamedTuple):
     k: int
     warps: int
     stages: int  # for one row: the runs of `k` columns loaded before the input is ready
+    splits: int = 1  # programs that share a tile, each with a run of the inputs
+    prefetch: int = 0  # bytes of a program's weights to bring into L2 before the input is ready
+    is_flipped: bool = False  # whether the weights are the left operand, even if stored as is
+
+
+class Product(NamedTuple):
+    """What a product's tile depends on."""
+
+    rows: int  # for experts, the mean for each
+    n: int
+    k: int
+    itemsize: int  # an activation's
+    bits: int  # a weight's
+    is_floating: bool  # whether weights are stored as floats, and not as integers or in words
+    has_groups: bool  # whether a row of weights has several scales
+    has_function: bool
 
 
 class AttentionTile(NamedTuple):
@@ -30,24 +48,32 @@ class AttentionTile(NamedTuple):
     prefetch: int = 0  # positions brought into L2 before the queries are ready
 
 
+class PipelineTile(NamedTuple):
+    """For 128 queries, in kernels/pipelined_attention.py."""
+
+    positions: int
+    stages: int
+
+
 _SMALL = LinearTile(32, 64, 32, 4, 3)
 _LARGE = LinearTile(128, 256, 64, 8, 4)
 
 
-def for_linear(
-    chip: Chip, rows: int, n: int, k: int, itemsize: int, bits: int, has_function: bool
-) -> LinearTile | None:
-    """`itemsize` is an activation's, and `bits` a weight's. None leaves the product to cuBLAS.
+def for_linear(chip: Chip, product: Product) -> LinearTile | None:
+    """None leaves the product to cuBLAS.
 
     Every tile adds a row's products in the same order, one tensor-core step after another, so
     the choice changes no bit of the result. cuBLAS makes no such promise.
     """
+    rows, n, k, itemsize, bits, *_, has_function = product
     if itemsize == 1:
-        return _for_fp8(chip, rows, n)
+        return _for_bytes(chip, product)
     if not _takes_large_tiles(chip, itemsize):
         return _SMALL if chip.deterministic else None
     if bits < 16:
-        return _for_quantized(chip, rows)
+        return _for_quantized(chip, product)
+    if thin := _for_thin(chip, product):
+        return thin
     if rows <= 64 or (rows <= 256 and n * k <= 2**23):
         return _for_few_rows(chip, rows, n)
     if has_function and rows >= 1024 and k <= 2048:  # short, so a second pass would show
@@ -100,38 +126,88 @@ def _for_many_rows(chip: Chip, rows: int, n: int) -> LinearTile:
     return _for_few_rows(chip, rows, n)
 
 
-def _for_fp8(chip: Chip, rows: int, n: int) -> LinearTile | None:
-    """Both operands are FP8, so twice the columns fit."""
-    if rows > 256 and n % 16 == 0 and not chip.deterministic:
+def _for_bytes(chip: Chip, product: Product) -> LinearTile | None:
+    """Both operands are FP8 or int8, so twice the columns fit."""
+    rows, n = product[:2]
+    if product.has_groups:
+        if rows > 64 or chip.deterministic:
+            return LinearTile(64, 128, BYTE_GROUP, 4, 3)
+        splits = _splits(chip, product, waves=2)
+        return LinearTile(_height(rows), 64, BYTE_GROUP, 4, 4, splits, _PREFETCH, True)
+    if thin := _for_thin(chip, product):
+        return thin
+    if rows > 256 and n % 16 == 0 and product.is_floating and not chip.deterministic:
         return None
     tile = _for_few_rows(chip, rows, n) if rows <= 64 else _for_many_rows(chip, rows, n)
     # Shared memory holds both operands' tiles for every stage but the one in registers.
     stage_bytes = (tile.m + tile.n) * 2 * tile.k
     most_stages = 1 + (chip.shared_memory - _SCRATCH_BYTES) // stage_bytes
-    return tile._replace(k=2 * tile.k, stages=min(tile.stages, most_stages))
+    prefetch = _PREFETCH if rows <= 256 else 0
+    return tile._replace(k=2 * tile.k, stages=min(tile.stages, most_stages), prefetch=prefetch)
 
 
-def _for_quantized(chip: Chip, rows: int) -> LinearTile | None:
-    if rows > 512 and not chip.deterministic:
+def _for_thin(chip: Chip, product: Product) -> LinearTile | None:
+    """Up to 32 rows as the right operand, which can be narrow. Splits fill one wave."""
+    if product.rows > 32 or chip.deterministic or chip.shared_memory < _HOPPER_SHARED_MEMORY:
         return None
-    return LinearTile(min(max(triton.next_power_of_2(rows), 16), 128), 64, 128, 4, 3)
+    splits = _splits(chip, product, waves=1)
+    if splits > 1 and product.k <= 1024:  # too short to pay for adding the parts
+        return None
+    is_wide, depth = product.n > 128 * chip.num_processors, 256 // product.itemsize
+    stages, prefetch = (4, 0) if is_wide else (6, _PREFETCH)
+    return LinearTile(_height(product.rows), 64, depth, 4, stages, splits, prefetch, True)
+
+
+def _for_quantized(chip: Chip, product: Product) -> LinearTile | None:
+    """Weights are widened in registers."""
+    rows, height = product.rows, min(_height(product.rows), 128)
+    splits = _splits(chip, product, waves=3)
+    if product.bits == 8 or chip.deterministic:
+        if rows > 512 and not chip.deterministic:
+            return None
+        return LinearTile(height, 64, 128, 4, 3, splits if rows <= 64 else 1)
+    if rows > 64:
+        if rows > 512:
+            return None
+        tall = LinearTile(128, 128, 64 if product.n > 8192 else 128, 8, 4)
+        programs = -(-rows // tall.m) * -(-product.n // tall.n)
+        most = min(chip.num_processors // programs, product.k // 256, 4)
+        return tall._replace(splits=2 ** max(most.bit_length() - 1, 0))
+    if height == 16 and 32 < product.n / chip.num_processors <= 64:  # nearly one wave
+        return LinearTile(height, 64, 128, 4, 4, 1, _PREFETCH)
+    return LinearTile(height, 64, 512 if height == 16 else 256, 4, 3, splits, _PREFETCH)
+
+
+def _height(rows: int) -> int:
+    return max(int(triton.next_power_of_2(rows)), 16)
+
+
+def _splits(chip: Chip, product: Product, waves: int) -> int:
+    """The most programs for each tile of 64 outputs that fit in so many waves."""
+    most = min(waves * chip.num_processors // -(-product.n // 64), product.k // 256, 8)
+    return 1 if chip.deterministic or most < 2 else 2 ** (most.bit_length() - 1)
 
 
 def for_router(chip: Chip, rows: int, n: int, itemsize: int) -> LinearTile:
     return _for_few_rows(chip, rows, n) if _takes_large_tiles(chip, itemsize) else _SMALL
 
 
-def for_experts(
-    chip: Chip, rows: int, itemsize: int, is_quantized: bool, is_fp4: bool
-) -> LinearTile:
-    """`rows` is the mean for an expert."""
-    if not _takes_large_tiles(chip, itemsize):
-        return _SMALL
-    if is_fp4 and rows <= 8:  # 64 rows, mostly padding, would take four times the weights' bytes
-        return LinearTile(16, 64, 128, 4, 3)
-    if rows <= 48:
-        return LinearTile(64, 64, 128, 4, 3)
-    return LinearTile(128, 128 if is_quantized else 256, 64, 8, 3)
+def for_experts(chip: Chip, product: Product) -> LinearTile:
+    """Few rows are the right operand, which can be narrow."""
+    rows, is_widened = product.rows, product.bits < 8 * product.itemsize
+    if chip.shared_memory < _HOPPER_SHARED_MEMORY or product.itemsize == 4:
+        return LinearTile(64, 64, BYTE_GROUP, 4, 3) if product.itemsize == 1 else _SMALL
+    height = 16 if rows <= 8 else 32
+    if rows <= (32 if is_widened else 20) and (is_widened or not chip.deterministic):
+        if product.bits == 16:
+            return LinearTile(height, 64, 64, 4, 5, is_flipped=True)
+        width = 128 if product.bits == 4 or (product.itemsize == 1 and rows > 8) else 64
+        return LinearTile(height, width, 128, 4, 3, is_flipped=True)
+    if product.itemsize == 1:
+        return LinearTile(64, 64 if rows <= 48 else 128, BYTE_GROUP, 4, 3)
+    if is_widened:
+        return LinearTile(64, 64, 64, 4, 4) if rows <= 48 else LinearTile(128, 128, 64, 8, 3)
+    return LinearTile(64, 64, 128, 4, 3) if rows <= 48 else _LARGE
 
 
 def _takes_large_tiles(chip: Chip, itemsize: int) -> bool:
@@ -159,12 +235,37 @@ def for_decode(
 
 def for_prefill(chip: Chip, mean_tokens: int, group: int, key_bytes: int) -> AttentionTile:
     """Its queries are those of a KV head's whole group, for as many tokens as fit."""
-    tile = AttentionTile(64 if key_bytes <= 256 else 32, 32, 4 if key_bytes <= 512 else 8, 2)
+    tile = AttentionTile(64 if key_bytes <= 256 else 32, 32, 4 if key_bytes <= 1024 else 8, 2)
     if key_bytes <= 256 and chip.shared_memory >= 160 * 1024:
         is_short = chip.deterministic or mean_tokens * group <= 64
         tile = AttentionTile(64, 64, 4, 3) if is_short else AttentionTile(128, 64, 8, 3)
+    elif key_bytes == 512 and chip.shared_memory >= _HOPPER_SHARED_MEMORY:
+        is_short = chip.deterministic or mean_tokens * group <= 64
+        tile = AttentionTile(64, 32, 4, 3) if is_short else AttentionTile(128, 32, 8, 3)
     tile = tile._replace(queries=max(tile.queries, triton.next_power_of_2(group)))
     return _fit_attention(chip, tile, group, key_bytes)
+
+
+def for_pipeline(chip: Chip, portable: AttentionTile, dim: int) -> PipelineTile | None:
+    """What replaces a tile from `for_prefill`, for causal attention over a 16-bit cache."""
+    if not chip.pipelines_attention or chip.deterministic or portable.queries != 128:
+        return None
+    return {128: PipelineTile(128, 2), 256: PipelineTile(64, 2)}.get(dim)
+
+
+def prefill_parts(chip: Chip, programs: int) -> int:
+    """Among how many programs each of so many may share out a long context."""
+    return 1 if chip.deterministic else min(max(chip.num_processors // programs, 1), 16)
+
+
+def for_shared(chip: Chip, group: int, key_bytes: int) -> AttentionTile:
+    """Its queries are those of a team of sequences."""
+    return for_prefill(chip, 1, group, key_bytes)
+
+
+def shared_spans(chip: Chip, num_kv_heads: int) -> int:
+    """How many spans to cut a step's shared prefixes into."""
+    return max(chip.num_processors // num_kv_heads, 1)
 
 
 def _fit_attention(chip: Chip, tile: AttentionTile, group: int, key_bytes: int) -> AttentionTile:

@@ -23,6 +23,7 @@ class GpuWeight:
     rows: int  # for each expert, where several are stacked
     inputs: int
     global_scales: torch.Tensor | None = None  # for FP4
+    rounds_inputs: bool = False  # see `Quantized`
 
     @property
     def outputs(self) -> int:
@@ -111,16 +112,17 @@ def pack(
     matrix = place(whole.values.view(torch.int8)).view(whole.values.dtype)
     if whole.is_fp4:
         scales, factors = map(place, _fp4_scales(whole))
-        words = _fp4_words(matrix)
+        words = _to_words(matrix)
         return GpuWeight(words, scales, None, bias, activation, rows, inputs, factors.flatten())
     if whole.kind == "int4":
         halves = (matrix + 8).view(torch.uint8)
-        matrix = halves[:, 0::2] | halves[:, 1::2] << 4
+        matrix = _to_words(halves[:, 0::2] | halves[:, 1::2] << 4)
     zeros = None if whole.zeros is None else place(whole.zeros)
-    return GpuWeight(matrix, place(whole.scales), zeros, bias, activation, rows, inputs)
+    sizes = rows, inputs, None, whole.rounds_inputs
+    return GpuWeight(matrix, place(whole.scales), zeros, bias, activation, *sizes)
 
 
-def _fp4_words(matrix: torch.Tensor) -> torch.Tensor:
+def _to_words(matrix: torch.Tensor) -> torch.Tensor:
     """Reorders the nibbles of each run, a piece at a time so that the copies stay small."""
     runs = matrix.view(torch.uint8).view(-1, 4, 4)  # [run, i, t], with h within a byte
     words = runs.new_empty((len(runs), 4, 2, 2))  # [run, t, h, i / 2], with i % 2 within a byte

@@ -67,6 +67,19 @@ def prefetch(address: tl.tensor, num_bytes: tl.tensor) -> None:
 
 
 @triton.jit
+def prefetch_lines(addresses: tl.tensor) -> None:
+    """Start bringing the 128 bytes around each address into L2."""
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.u32 $0, 0;",
+        "=r,l",
+        [addresses.to(tl.int64)],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
 def position_of(
     computed: tl.tensor, offsets: tl.tensor, row: tl.tensor, seq: tl.tensor
 ) -> tl.tensor:

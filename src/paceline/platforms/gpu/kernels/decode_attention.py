@@ -65,6 +65,7 @@ def decode_attention(
     row, token, count = tl.load(item), tl.load(item + 1), tl.load(item + 2)
     position, begin, end = tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
     first, parts = tl.load(item + 6), tl.load(item + 7)
+    first_partial, num_partials = tl.load(item + 8), tl.load(item + 9)
     if count == 0:
         stand_down(PDL)
         return
@@ -129,16 +130,20 @@ def decode_attention(
         mixed *= tl.load(cache_scales + 1)
 
     out += token.to(tl.int64) * (HEADS * VALUE_DIM)
-    if parts == 1:
+    if num_partials == 1:
         tl.store(out + heads * VALUE_DIM + dims, mixed, real & (dims < VALUE_DIM))
     else:
-        tl.store(partials + (index * HEADS + heads) * DIM + dims, mixed, real)
-        tl.store(log_masses + index * HEADS + heads, (peak + tl.log2(mass))[:, None], real)
+        lines = (first_partial + index - first) * HEADS + heads
+        tl.store(partials + lines * DIM + dims, mixed, real)
+        tl.store(log_masses + lines, (peak + tl.log2(mass))[:, None], real)
         tl.debug_barrier()  # every warp has stored before one thread announces it
         counter = arrivals + first * KV_HEADS + kv_head
         if tl.atomic_add(counter, 1, sem="acq_rel") == parts - 1:
             tl.store(counter, 0)
-            _merge(partials, log_masses, out, first, parts, kv_head, HEADS, GROUP, VALUE_DIM, DIM)
+            _merge(
+                partials, log_masses, out, first_partial, num_partials, kv_head,
+                HEADS, GROUP, VALUE_DIM, DIM,
+            )  # fmt: skip
 
 
 @triton.jit
@@ -154,7 +159,7 @@ def _merge(
     VALUE_DIM: tl.constexpr,
     DIM: tl.constexpr,
 ) -> None:
-    """The last span to arrive joins them all, in a fixed order whichever it is."""
+    """The last span to arrive joins them all, and a shared prefix's, in a fixed order."""
     MEMBERS: tl.constexpr = triton.next_power_of_2(GROUP)
     AT_ONCE: tl.constexpr = max(32 // MEMBERS, 1)
     members, dims = tl.arange(0, MEMBERS)[:, None], tl.arange(0, DIM)[None, :]

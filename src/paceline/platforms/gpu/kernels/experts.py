@@ -123,21 +123,19 @@ def sort_pairs(
     A line of `groups` is an expert, a start in `order` and a count, which is 0 if it is spare.
     The device holds EXPERTS experts from number FIRST on, and other pairs are left out.
     """
-    BINS: tl.constexpr = max(triton.next_power_of_2(EXPERTS), 32)
-    expert, ids, lanes = tl.program_id(0), tl.arange(0, BINS), tl.arange(0, BLOCK)
+    expert, lanes = tl.program_id(0), tl.arange(0, BLOCK)
     await_inputs(PDL)
-    counts = tl.zeros((BINS,), tl.int32)
+    earlier, own = tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.int32)
     for at in range(0, num_pairs, BLOCK):
         local = tl.load(experts + at + lanes, at + lanes < num_pairs, -1) - FIRST
-        is_held = (local >= 0) & (local < EXPERTS)
-        counts += tl.histogram(tl.where(is_held, local, 0), BINS, is_held)
-    start, count = (
-        tl.sum(tl.where(ids < expert, counts, 0)),
-        tl.sum(tl.where(ids == expert, counts, 0)),
-    )
+        earlier += ((local >= 0) & (local < expert)).to(tl.int32)
+        own += (local == expert).to(tl.int32)
+    start, count = tl.sum(earlier), tl.sum(own)
 
-    first = tl.sum(tl.where(ids < expert, tl.cdiv(counts, GROUP_SIZE), 0))
-    num_lines = tl.where(expert == EXPERTS - 1, num_groups - first, tl.cdiv(count, GROUP_SIZE))
+    # Earlier experts need at most so many lines: their full groups, and a partial one each.
+    first = start // GROUP_SIZE + tl.minimum(expert, start)
+    following = (start + count) // GROUP_SIZE + tl.minimum(expert + 1, start + count)
+    num_lines = tl.where(expert == EXPERTS - 1, num_groups, following) - first
     for at in range(0, num_lines, BLOCK):
         line, real = groups + (first + at + lanes) * 3, at + lanes < num_lines
         skipped = (at + lanes) * GROUP_SIZE

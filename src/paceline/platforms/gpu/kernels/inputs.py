@@ -7,10 +7,17 @@ from paceline.platforms.gpu.kernels.common import COUNT, ROW, SCHEDULE_WIDTH, ST
 from paceline.platforms.gpu.kernels.softmax_tile import first_tile
 
 # A line of either work list is: row, first token in the step, tokens (0 if the line is spare),
-# first position. A decode line adds: span's begin and end, the sequence's first line, its lines.
-# A prefill line adds the sequence's length.
-ITEM_WIDTH = tl.constexpr(8)
+# first position. A decode line adds: span's begin and end, the sequence's first line, its lines,
+# its first partial result, and its partial results. A prefill line adds the sequence's length.
+# A line of the list for shared prefixes is: the team's first seq, span's begin and end, its number.
+ITEM_WIDTH = tl.constexpr(12)
+# A sequence's line of `teams` has the positions that its team shares, its place in the team, the
+# partial result for their first span, and in its second half the members' seqs, then -1.
+TEAM_WIDTH = tl.constexpr(64)
+SHARED, PLACE, FIRST_PARTIAL, MEMBERS = map(tl.constexpr, (0, 1, 2, 32))
+SHARED_UNIT = tl.constexpr(128)  # shared spans are multiples of this, and so of every tile
 _SIZES = "token_width", "block_width", "num_seqs", "num_tokens", "table_stride", "slot_stride"
+_COUNTS = "num_decodes", "num_prefills", "num_shared", "target_spans", "min_span", "shared_target"
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -84,17 +91,21 @@ def _mark_spare(items: tl.tensor, first: tl.tensor, num_items: tl.tensor) -> Non
         tl.store(items + lines * ITEM_WIDTH + 2, 0, lines < num_items)
 
 
-@triton.jit(do_not_specialize=["num_decodes", "num_prefills", "target_spans", "min_span"])
+@triton.jit(do_not_specialize=_COUNTS)
 def plan_attention(
     schedule: tl.tensor,
     computed: tl.tensor,
     decodes: tl.tensor,
     prefills: tl.tensor,
     arrivals: tl.tensor,
+    teams: tl.tensor,
+    shared_items: tl.tensor,
     num_decodes: tl.tensor,
     num_prefills: tl.tensor,
+    num_shared: tl.tensor,
     target_spans: tl.tensor,
     min_span: tl.tensor,
+    shared_target: tl.tensor,
     KV_HEADS: tl.constexpr,
     WINDOW: tl.constexpr,
     DECODE_TILE: tl.constexpr,
@@ -107,6 +118,9 @@ def plan_attention(
     Decode contexts are cut into about `target_spans` spans, however uneven they are, which takes
     at most `target_spans + num_seqs` lines. Long work goes first, so that short work fills the end.
     Without SPLITS, a sequence with one token is a prefill like any other.
+
+    If `num_shared` is not 0, the prefixes in `teams` are left out of those contexts, and are cut
+    into about `shared_target` spans.
     """
     seq, num_seqs = tl.program_id(0), tl.num_programs(0) - 1
     seqs = tl.arange(0, MAX_SEQS)
@@ -115,20 +129,35 @@ def plan_attention(
     lengths = tl.load(computed + rows, counts > 0, 0)
     DECODE_COUNT: tl.constexpr = 1 if SPLITS else -1
     visible = lengths if WINDOW is None else tl.minimum(lengths, WINDOW)
-    decoding = tl.where(counts == DECODE_COUNT, visible, 0)
+    has_team = (counts == DECODE_COUNT) & (num_shared > 0)
+    shared = tl.load(teams + seqs * TEAM_WIDTH + SHARED, has_team, 0)
+    leads = tl.load(teams + seqs * TEAM_WIDTH + PLACE, has_team, 1) == 0
+    units = tl.cdiv(tl.sum(tl.where(leads, shared, 0)), shared_target * SHARED_UNIT)
+    shared_span = tl.maximum(units, 2) * SHARED_UNIT
+    shared_spans = tl.cdiv(shared, shared_span)
+    team_spans = tl.where(leads, shared_spans, 0)
+    decoding = tl.where(counts == DECODE_COUNT, visible - shared, 0)
     spans = tl.cdiv(decoding, tl.maximum(tl.cdiv(tl.sum(decoding), target_spans), min_span))
     tiles = tl.where(counts == DECODE_COUNT, 0, tl.cdiv(counts, PREFILL_TILE))
     if seq == num_seqs:
         _mark_spare(decodes, tl.sum(spans), num_decodes)
         _mark_spare(prefills, tl.sum(tiles), num_prefills)
+        _mark_spare(shared_items, tl.sum(team_spans), num_shared)
         return
 
     line = schedule + seq * SCHEDULE_WIDTH
     row, start, count = tl.load(line + ROW), tl.load(line + START), tl.load(line + COUNT)
     position = tl.load(computed + row) - count  # of the sequence's first token
     if count == DECODE_COUNT:
-        first, parts = lines_before(seq, decoding // tl.maximum(spans, 1), spans)
-        begin = first_tile(position, WINDOW, DECODE_TILE)
+        costs = decoding // tl.maximum(spans, 1)
+        first, parts = lines_before(seq, costs, spans)
+        first_partial, num_partials, begin = first, parts, first_tile(position, WINDOW, DECODE_TILE)
+        if num_shared > 0:
+            first_partial, num_partials = lines_before(seq, costs, spans + shared_spans)
+            tl.store(teams + seq * TEAM_WIDTH + FIRST_PARTIAL, first_partial + parts)
+            begin = tl.load(teams + seq * TEAM_WIDTH + SHARED)
+            first_item, num_items = lines_before(seq, team_spans, team_spans)
+            _list_spans(shared_items + first_item * ITEM_WIDTH, num_items, seq, shared_span, begin)
         span = tl.cdiv(tl.cdiv(position - begin, parts), DECODE_TILE) * DECODE_TILE
         for at in range(0, parts, 128):
             part = at + tl.arange(0, 128)
@@ -136,6 +165,7 @@ def plan_attention(
             store_line(item, real, row, start, count, position)
             end = tl.minimum(begin + (part + 1) * span, position)
             store_line(item + 4, real, begin + part * span, end, first, parts)
+            store_line(item + 8, real, first_partial, num_partials, 0, 0)
         heads = tl.arange(0, triton.next_power_of_2(KV_HEADS))
         tl.store(arrivals + first * KV_HEADS + heads, 0, heads < KV_HEADS)
     else:
@@ -147,6 +177,16 @@ def plan_attention(
             size = tl.minimum(count - skipped, PREFILL_TILE)
             store_line(item, real, row, start + skipped, size, position + skipped)
             tl.store(item + 4, position + count, real)
+
+
+@triton.jit
+def _list_spans(
+    items: tl.tensor, count: tl.tensor, seq: tl.tensor, span: tl.tensor, length: tl.tensor
+) -> None:
+    for at in range(0, count, 128):
+        part = at + tl.arange(0, 128)
+        end = tl.minimum((part + 1) * span, length)
+        store_line(items + part * ITEM_WIDTH, part < count, seq, part * span, end, part)
 
 
 @triton.jit

@@ -104,9 +104,6 @@ def _multiply_integer_runs(
     FIELDS: tl.constexpr = RUN // 4
     BITS: tl.constexpr = 32 // FIELDS
     fields = tl.arange(0, FIELDS)[None, None, :]
-    shift = fields * BITS // 24 * 8  # the proportion holds for the low 24 bits
-    place = fields * BITS - shift
-    lifts = ((-place + 127 + _LIFT) << 23).to(tl.float32, bitcast=True)
     if BITS == 8:
         words ^= -0x7F7F7F80  # adds 128 to each byte
     products, total, squares = 0.0, 0.0, 0.0
@@ -117,8 +114,15 @@ def _multiply_integer_runs(
             squares += tl.sum(v * v, 2, keep_dims=True)
             v *= tl.load(norm + k, runs < K // RUN, 0.0).to(tl.float32)
         total += tl.sum(v, 2, keep_dims=True)
-        word = tl.sum(tl.where(tl.arange(0, 4)[None, None, :] == index, words, 0), 2)[:, :, None]
-        values = ((word >> shift) & ((2**BITS - 1) << place)).to(tl.float32, bitcast=True)
+        if BITS == 8:  # these inputs' weights are in one word, and 4-bit ones are in all four
+            is_own = tl.arange(0, 4)[None, None, :] == index
+            sources, starts = tl.sum(tl.where(is_own, words, 0), 2)[:, :, None], fields * 8
+        else:
+            sources, starts = tl.interleave(words, words), fields % 2 * 16 + index * 4
+        shift = starts // 24 * 8  # the proportion holds for the low 24 bits
+        place = starts - shift
+        lifts = ((-place + 127 + _LIFT) << 23).to(tl.float32, bitcast=True)
+        values = ((sources >> shift) & ((2**BITS - 1) << place)).to(tl.float32, bitcast=True)
         products += tl.sum(values * (v * lifts), 2, keep_dims=True)
     offsets = zero_points.to(tl.float32) + 2 ** (BITS - 1)
     products = products * 2.0 ** (_SUBNORMAL_BITS - _LIFT) - offsets * total

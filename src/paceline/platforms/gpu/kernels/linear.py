@@ -6,8 +6,9 @@ and FANOUT pairs in a row read the same input.
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
-from paceline.platforms.gpu.kernels.common import await_inputs
+from paceline.platforms.gpu.kernels.common import await_inputs, prefetch_lines
 from paceline.platforms.gpu.kernels.epilogue import load_addends, load_residual, store_activated
 from paceline.platforms.gpu.kernels.weights import load_stored, row_scales, split_runs, widen
 
@@ -93,35 +94,114 @@ def matvec(
 
 
 @triton.jit
-def _multiply(
-    inputs: tl.tensor,
-    real: tl.tensor,
-    weight: tl.tensor,
+def _completed(y: tl.tensor) -> tl.tensor:
+    """Makes Hopper wait for a product whose left operand is in registers, at no other cost.
+
+    Triton 3.6 would let it run on into the loop's next turn, which overwrites those registers.
+    """
+    if cuda_capability_geq(9) and not cuda_capability_geq(10):
+        y = tl.inline_asm_elementwise("", "=f,0", [y], dtype=tl.float32, is_pure=True, pack=1)
+    return y
+
+
+@triton.jit
+def _accumulate(
+    y: tl.tensor,
+    v: tl.tensor,
+    stored: tl.tensor,
+    v_scales: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
-    global_scales: tl.tensor,
     lines: tl.tensor,
+    at: tl.tensor,
+    K: tl.constexpr,
+    GROUP: tl.constexpr,
+    FLIPPED: tl.constexpr,
+) -> tl.tensor:
+    """Add the products of the columns from `at` on. `y` is [m, n], or if FLIPPED [n, m].
+
+    Inputs that are rounded to bytes have `v_scales`: the addresses [m] of each row's first scale.
+    """
+    w = stored
+    if v.dtype != stored.dtype:
+        w = widen(stored, scales, zeros, lines, at, K, GROUP, v.dtype).to(v.dtype)
+    left, right = (w, tl.trans(v)) if FLIPPED else (v, tl.trans(w))
+    if v_scales is None or GROUP == K:
+        y = tl.dot(left, right, y, input_precision="ieee", out_dtype=y.dtype)
+        if v.dtype != stored.dtype:
+            y = _completed(y)
+    else:  # the columns lie in one group, on both sides
+        own = tl.load(v_scales + at // GROUP)
+        other = tl.load(scales + lines * (K // GROUP) + at // GROUP).to(tl.float32)
+        products = tl.dot(left, right).to(tl.float32)
+        if FLIPPED:
+            y += products * other[:, None] * own[None, :]
+        else:
+            y += products * own[:, None] * other[None, :]
+    return y
+
+
+@triton.jit
+def _multiply(
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    rows: tl.tensor,
+    real: tl.tensor,
+    tensors: tl.tuple,
+    lines: tl.tensor,
+    copies: tl.tuple,
+    begin: tl.tensor,
+    end: tl.tensor,
     K: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    FLIPPED: tl.constexpr,
 ) -> tl.tensor:
-    """The rows that start at `inputs` [m, 1], by the weight's `lines` [n]."""
-    k = tl.arange(0, BLOCK_K)[None, :]
-    y = tl.zeros((inputs.shape[0], lines.shape[0]), tl.float32)
-    AS_STORED: tl.constexpr = inputs.dtype == weight.dtype
-    if not AS_STORED:  # widened weights are in registers, where only a left operand can be
-        y = tl.trans(y)
-    for at in range(0, K, BLOCK_K):
-        v = tl.load(inputs + k + at, real if K % BLOCK_K == 0 else real & (k + at < K), 0.0)
-        stored = load_stored(weight, lines, at, K, BLOCK_K, "")
-        if AS_STORED:
-            y = tl.dot(v, tl.trans(stored), y, input_precision="ieee")
-        else:
-            w = widen(stored, scales, zeros, lines, at, K, GROUP, v.dtype)
-            y = tl.dot(w.to(v.dtype), tl.trans(v), y, input_precision="ieee")
-    if not AS_STORED:
-        y = tl.trans(y)
+    """float32 [m, n]: `rows` of `x` by the weight's `lines`, over the columns `begin` to `end`.
+
+    `tensors` are the weight's four. `copies` is None, or both descriptors and their first rows.
+    """
+    weight, scales, zeros, global_scales = tensors
+    M: tl.constexpr = rows.shape[0]
+    N: tl.constexpr = lines.shape[0]
+    SUMS: tl.constexpr = tl.int32 if x.dtype.element_ty == tl.int8 and GROUP == K else tl.float32
+    y, k = tl.zeros((N, M) if FLIPPED else (M, N), SUMS), tl.arange(0, BLOCK_K)[None, :]
+    v_scales = None
+    if x_scales is not None:
+        v_scales = x_scales + tl.where(real, rows, 0) * (K // GROUP)
+    for at in range(begin, end, BLOCK_K):
+        if copies is None:
+            inside = real[:, None] if K % BLOCK_K == 0 else real[:, None] & (k + at < K)
+            v = tl.load(x + rows[:, None] * K + k + at, inside, 0.0)
+            stored = load_stored(weight, lines, at, K, BLOCK_K, "")
+        else:  # past an edge, the copies give zeros
+            v, stored = copies[0].load([copies[2], at]), copies[1].load([copies[3], at])
+        y = _accumulate(y, v, stored, v_scales, scales, zeros, lines, at, K, GROUP, FLIPPED)
+    y = (tl.trans(y) if FLIPPED else y).to(tl.float32)
+    if x_scales is not None and GROUP == K:
+        y *= tl.load(v_scales)[:, None]
     return y * row_scales(scales, global_scales, lines[None, :], K, GROUP)
+
+
+@triton.jit
+def _prefetch_weights(
+    weight: tl.tensor,
+    lines: tl.tensor,
+    begin: tl.tensor,
+    K: tl.constexpr,
+    SPAN: tl.constexpr,
+    BYTES: tl.constexpr,
+) -> None:
+    """About so many BYTES in all, from the SPAN columns that start at `begin`."""
+    IN_WORDS: tl.constexpr = weight.dtype.element_ty == tl.int32
+    BITS: tl.constexpr = 4 if IN_WORDS else weight.dtype.element_ty.primitive_bitwidth
+    COUNT: tl.constexpr = triton.next_power_of_2(
+        max(min(BYTES // lines.shape[0], SPAN * BITS // 8) // 128, 1)
+    )
+    last = tl.minimum(begin + SPAN, K) * BITS // 8 - 1
+    offsets = tl.minimum(begin * BITS // 8 + tl.arange(0, COUNT) * 128, last)
+    starts = weight.to(tl.pointer_type(tl.int8)) + lines * (K * BITS // 8)
+    prefetch_lines(starts[:, None] + offsets[None, :])
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -137,6 +217,8 @@ def matmul(
     bias: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
+    partials: tl.tensor,
+    arrivals: tl.tensor,
     num_rows: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
@@ -146,9 +228,16 @@ def matmul(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    FLIPPED: tl.constexpr,
+    SPLITS: tl.constexpr,
+    PREFETCH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """`x_tiles` and `weight_tiles` describe `x` and `weight` to the copy engine, or are None."""
+    """`x_tiles` and `weight_tiles` describe `x` and `weight` to the copy engine, or are None.
+
+    SPLITS programs share each tile's columns. They need float32 `partials` for their results, and
+    a counter in `arrivals` for each tile, which is zero between kernels.
+    """
     # Programs that run together share a band of row tiles and a few weight tiles, which L2 holds.
     BAND: tl.constexpr = 8
     NUM_TILES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
@@ -158,27 +247,37 @@ def matmul(
     first_row = row_tile * BLOCK_M
     if x_tiles is not None:  # rows past the end are slow to copy, so the last tile steps back
         first_row = tl.minimum(first_row, num_rows - BLOCK_M)
-    rows = (first_row + tl.arange(0, BLOCK_M)).to(tl.int64)[:, None]
-    real = (rows >= row_tile * BLOCK_M) & (rows < num_rows)
+    tokens = (first_row + tl.arange(0, BLOCK_M)).to(tl.int64)
+    is_own = (tokens >= row_tile * BLOCK_M) & (tokens < num_rows)
+    rows, real = tokens[:, None], is_own[:, None]
     features = tile * BLOCK_N + tl.arange(0, BLOCK_N)
     lines = tl.minimum(features, N - 1).to(tl.int64)
+    SPAN: tl.constexpr = (K + SPLITS * BLOCK_K - 1) // (SPLITS * BLOCK_K) * BLOCK_K
+    begin = 0 if SPLITS == 1 else tl.program_id(1) * SPAN
+    if PDL and PREFETCH:  # memory would otherwise be idle while the last kernels end
+        _prefetch_weights(weight, lines, begin, K, SPAN, PREFETCH)
     await_inputs(PDL)
     # A small tile has the registers to load its residual while it multiplies.
     HOLDS_RESIDUAL: tl.constexpr = residual is not None and BLOCK_M * BLOCK_N <= 4096
     if HOLDS_RESIDUAL:
         held = load_residual(residual, rows, real, features[None, :], N, GATED)
-    if x_tiles is None:
-        y = _multiply(
-            x + rows * K, real, weight, scales, zeros, global_scales, lines, K, GROUP, BLOCK_K
-        )
-    else:
-        y = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        for at in range(0, K, BLOCK_K):  # past an edge, the copies give zeros
-            w = weight_tiles.load([tile * BLOCK_N, at])
-            y = tl.dot(x_tiles.load([first_row, at]), tl.trans(w), y)
-        y *= row_scales(scales, global_scales, lines[None, :], K, GROUP)
-    if x_scales is not None:
-        y *= tl.load(x_scales + rows, real, 0.0)
+    copies = None if x_tiles is None else (x_tiles, weight_tiles, first_row, tile * BLOCK_N)
+    y = _multiply(
+        x, x_scales, tokens, is_own, (weight, scales, zeros, global_scales), lines, copies,
+        begin, K if SPLITS == 1 else tl.minimum(begin + SPAN, K), K, GROUP, BLOCK_K, FLIPPED,
+    )  # fmt: skip
+    if SPLITS > 1:  # the last program to arrive adds the parts up, in a fixed order
+        SIZE: tl.constexpr = BLOCK_M * BLOCK_N
+        places = tl.arange(0, BLOCK_M)[:, None] * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+        parts = partials + tl.program_id(0) * (SPLITS * SIZE) + places
+        tl.store(parts + tl.program_id(1) * SIZE, y, real)
+        tl.debug_barrier()  # every warp has stored before one thread announces it
+        if tl.atomic_add(arrivals + tl.program_id(0), 1, sem="acq_rel") < SPLITS - 1:
+            return
+        tl.store(arrivals + tl.program_id(0), 0)
+        y = tl.load(parts, real, 0.0, cache_modifier=".cg")
+        for split in tl.static_range(1, SPLITS):
+            y += tl.load(parts + split * SIZE, real, 0.0, cache_modifier=".cg")
     if HOLDS_RESIDUAL:
         y += load_addends(bias, None, rows, real, features[None, :], N, GATED) + held.to(tl.float32)
     else:
@@ -189,6 +288,7 @@ def matmul(
 @triton.jit
 def grouped_matmul(
     x: tl.tensor,
+    x_scales: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
@@ -206,6 +306,7 @@ def grouped_matmul(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    FLIPPED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """A program per tile of the weight and line of `groups`: see `experts.sort_pairs`."""
@@ -214,22 +315,14 @@ def grouped_matmul(
     await_inputs(PDL)
     expert, start, count = tl.load(line), tl.load(line + 1), tl.load(line + 2)
     if count > 0:
-        lanes = tl.arange(0, BLOCK_M)[:, None]
+        lanes = tl.arange(0, BLOCK_M)
         real = lanes < count
         pairs = tl.load(order + start + lanes, real, 0).to(tl.int64)
         lines = tl.minimum(tile * BLOCK_N + tl.arange(0, BLOCK_N), N - 1).to(tl.int64) + expert * N
         y = _multiply(
-            x + pairs // FANOUT * K,
-            real,
-            weight,
-            scales,
-            zeros,
-            global_scales,
-            lines,
-            K,
-            GROUP,
-            BLOCK_K,
-        )
+            x, x_scales, pairs // FANOUT, real, (weight, scales, zeros, global_scales), lines, None,
+            0, K, K, GROUP, BLOCK_K, FLIPPED,
+        )  # fmt: skip
         if bias is not None:
             y += tl.load(bias + lines).to(tl.float32)[None, :]
-        store_activated(y, out, pairs, real, tile, N, FUNCTION, GATED)
+        store_activated(y, out, pairs[:, None], real[:, None], tile, N, FUNCTION, GATED)

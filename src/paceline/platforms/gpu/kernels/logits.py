@@ -116,6 +116,34 @@ def score(
         tl.store(normalizers + 2 * line + 1, tl.log(tl.sum(masses)))
 
 
+@triton.jit(do_not_specialize=["count"])
+def find_top(
+    logits: tl.tensor, top: tl.tensor, count: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    """A program per row lists the ids of its `count` best, the lower id first among equals.
+
+    One pass finds the best of each lane. Only the lane that gave an id is then read again.
+    """
+    logits += tl.program_id(0).to(tl.int64) * VOCAB
+    lanes = tl.arange(0, BLOCK)
+    best, best_ids = tl.full((BLOCK,), MINUS_INF, tl.float32), tl.minimum(lanes, VOCAB)
+    for at in range(0, VOCAB, BLOCK):
+        x = tl.load(logits + at + lanes, at + lanes < VOCAB, MINUS_INF)
+        best, best_ids = tl.where(x > best, x, best), tl.where(x > best, at + lanes, best_ids)
+    for place in range(count):
+        value = tl.max(best)
+        chosen = tl.min(tl.where(best == value, best_ids, VOCAB))
+        tl.store(top + tl.program_id(0) * count + place, chosen)
+        ids = chosen % BLOCK + tl.arange(0, triton.next_power_of_2(VOCAB // BLOCK + 1)) * BLOCK
+        column = tl.load(logits + ids, ids < VOCAB, MINUS_INF)
+        column = tl.where(column == column, column, MINUS_INF)
+        is_left = (column < value) | ((column == value) & (ids > chosen))
+        next_value = tl.max(tl.where(is_left, column, MINUS_INF))
+        next_id = tl.min(tl.where(is_left & (column == next_value), ids, VOCAB))
+        best = tl.where(lanes == chosen % BLOCK, next_value, best)
+        best_ids = tl.where(lanes == chosen % BLOCK, next_id, best_ids)
+
+
 @triton.jit
 def sort_keys(logits: tl.tensor, keys: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> None:
     """Distinct int64 keys that order by logit, and by lower id among equals."""

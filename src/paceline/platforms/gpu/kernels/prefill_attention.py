@@ -7,6 +7,26 @@ from paceline.platforms.gpu.kernels.common import await_inputs, stand_down
 from paceline.platforms.gpu.kernels.inputs import ITEM_WIDTH
 from paceline.platforms.gpu.kernels.softmax_tile import attend, first_tile, load_sinks
 
+_LEAST_SPAN = tl.constexpr(256)
+
+
+@triton.jit
+def _join_parts(
+    lines: tl.tensor, real: tl.tensor, parts: tl.tensor, SIZE: tl.constexpr, DIM: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The mass and the weighted values of all parts, added in a fixed order."""
+    peak, mass = tl.full(lines.shape, -1e30, tl.float32), tl.zeros(lines.shape, tl.float32)
+    mixed, dims = tl.zeros((lines.shape[0], DIM), tl.float32), tl.arange(0, DIM)[None, :]
+    for part in range(parts):
+        own = lines + part * SIZE
+        own_peak = tl.load(own + DIM, real, 0.0, cache_modifier=".cg")
+        new_peak = tl.maximum(peak, own_peak)
+        weight, decay = tl.exp2(own_peak - new_peak), tl.exp2(peak - new_peak)
+        mass = mass * decay + weight * tl.load(own + DIM + 1, real, 1.0, cache_modifier=".cg")
+        mixed = mixed * decay + weight * tl.load(own + dims, real, 0.0, cache_modifier=".cg")
+        peak = new_peak
+    return tl.reshape(mass, (lines.shape[0],)), mixed
+
 
 @triton.jit(do_not_specialize=["block_width"])
 def prefill_attention(
@@ -18,6 +38,8 @@ def prefill_attention(
     cache_scales: tl.tensor,
     sinks: tl.tensor,
     sees_ahead: tl.tensor,
+    partials: tl.tensor,
+    arrivals: tl.tensor,
     block_width: tl.tensor,
     scale: tl.tensor,
     HEADS: tl.constexpr,
@@ -37,6 +59,8 @@ def prefill_attention(
     """A program per KV head and tile of tokens. With no `out`, results replace the queries.
 
     Tiles of keys start at fixed positions, so a query's result does not depend on its neighbours.
+    With `partials`, the programs along the grid's second axis share a long context, as few tokens
+    would otherwise leave most processors idle. Each has room there for QUERY_TILE * (DIM + 4).
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     kv_head, item = tl.program_id(0) % KV_HEADS, items + tl.program_id(0) // KV_HEADS * ITEM_WIDTH
@@ -71,8 +95,17 @@ def prefill_attention(
         reach = own + tl.load(sees_ahead + start + tokens, tokens < count, 0)
         end += tl.load(sees_ahead + start + count - 1)
     if WINDOW is None:
+        begin, stop = 0, masked_from
+        if partials is not None:  # the first part also takes the sinks and the masked tiles
+            parts = tl.maximum(tl.minimum(tl.num_programs(1), masked_from // _LEAST_SPAN), 1)
+            part, span = tl.program_id(1), tl.cdiv(tl.cdiv(masked_from, parts), TILE) * TILE
+            if part >= parts:
+                return
+            begin, stop = part * span, tl.minimum((part + 1) * span, masked_from)
+            peak, mass = tl.where(part == 0, peak, -1e30), tl.where(part == 0, mass, 0.0)
+            end = tl.where(part == 0, end, masked_from)
         peak, mass, mixed = attend(
-            q, peak, mass, mixed, cache, blocks, kv_head, 0, masked_from, None, None,
+            q, peak, mass, mixed, cache, blocks, kv_head, begin, stop, None, None,
             scale, KV_HEADS, PAGE, GAP, TILE, None, SOFTCAP,
         )  # fmt: skip
     else:
@@ -81,6 +114,18 @@ def prefill_attention(
         q, peak, mass, mixed, cache, blocks, kv_head, masked_from, end, own, position,
         scale, KV_HEADS, PAGE, GAP, TILE, WINDOW, SOFTCAP, not CAUSAL and WINDOW is not None, reach,
     )  # fmt: skip
+    if partials is not None:  # noqa: SIM102 (a constant, then a value on the device)
+        if parts > 1:
+            SIZE: tl.constexpr = QUERY_TILE * (DIM + 4)
+            lines = partials + tl.program_id(0) * tl.num_programs(1) * SIZE + lanes * (DIM + 4)
+            tl.store(lines + part * SIZE + dims, mixed, tokens < count)
+            tl.store(lines + part * SIZE + DIM, peak[:, None], tokens < count)
+            tl.store(lines + part * SIZE + DIM + 1, mass[:, None], tokens < count)
+            tl.debug_barrier()  # every warp has stored before one thread announces it
+            if tl.atomic_add(arrivals + tl.program_id(0), 1, sem="acq_rel") < parts - 1:
+                return
+            tl.store(arrivals + tl.program_id(0), 0)
+            mass, mixed = _join_parts(lines, tokens < count, parts, SIZE, DIM)
     if cache_scales is not None:
         mixed *= tl.load(cache_scales + 1)
     if out is not None:

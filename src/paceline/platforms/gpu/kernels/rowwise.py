@@ -36,25 +36,33 @@ def normalize(
 
 
 @triton.jit
-def round_to_fp8(
+def round_to_bytes(
     x: tl.tensor,
     norm: tl.tensor,
     out: tl.tensor,
     scales: tl.tensor,
     eps: tl.tensor,
     K: tl.constexpr,
+    GROUP: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Each row, after an RMS norm if there is one, as `out` times its scale."""
-    token, k = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(K))
+    """Each row, after an RMS norm if there is one, as FP8 or int8 times a scale for each group."""
+    token, groups = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(K // GROUP))
+    k = groups[:, None] * GROUP + tl.arange(0, triton.next_power_of_2(GROUP))[None, :]
     gain = 1.0 if norm is None else tl.load(norm + k, k < K, 0.0).to(tl.float32)
     await_inputs(PDL)
     v = tl.load(x + token * K + k, k < K, 0.0).to(tl.float32)
-    factor = 1.0 if norm is None else tl.rsqrt(tl.sum(v * v) / K + eps)
+    squares = tl.sum(v * v)
     v *= gain
-    step = tl.maximum(tl.max(tl.abs(v)), 1e-30) / 448
-    tl.store(out + token * K + k, v * (1 / step), k < K)
-    tl.store(scales + token, step * factor)
+    IS_INTEGER: tl.constexpr = out.dtype.element_ty.is_int()
+    steps = tl.maximum(tl.max(tl.abs(v), 1), 1e-30) / (127 if IS_INTEGER else 448)
+    v *= (1 / steps)[:, None]
+    tl.store(out + token * K + k, tl.floor(v + 0.5) if IS_INTEGER else v, k < K)
+    if norm is not None:
+        steps *= tl.rsqrt(squares / K + eps)
+    if IS_INTEGER:  # which has no NaN, and the maximum passed over any
+        steps = tl.where(squares == squares, steps, squares)
+    tl.store(scales + token * (K // GROUP) + groups, steps, groups < K // GROUP)
 
 
 @triton.jit

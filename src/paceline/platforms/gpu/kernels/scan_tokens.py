@@ -144,12 +144,10 @@ def scan_tokens(
     x: tl.tensor,
     conv: tl.tensor,
     rates: tl.tensor,
-    gain: tl.tensor,
     recent: tl.tensor,
     states: tl.tensor,
     plan: tl.tensor,
     limit: tl.tensor,
-    eps: tl.tensor,
     min_step: tl.tensor,
     max_step: tl.tensor,
     IN: tl.constexpr,
@@ -162,9 +160,6 @@ def scan_tokens(
     The strip stays in registers. Tokens of earlier steps need nothing from the last kernel, so in a
     decode step the state is read, brought up to date and written back before the wait. They go
     through the same instructions as new tokens, so no bit depends on where a step ends.
-
-    With `gain`, this also does the work of `finish_scan`. That takes a delta rule, a strip that is
-    the whole head, and sequences of at most `tail` tokens.
     """
     STRIPS: tl.constexpr = (H.value_dim + STRIP - 1) // STRIP
     program = tl.program_id(0)
@@ -186,7 +181,6 @@ def scan_tokens(
     shared_taps = load_taps(conv, shared, real_keys[None, :], IN)
     rate, bias = tl.load(rates + head), tl.load(rates + H.heads + head)
     skip = 0.0 if H.is_delta else tl.load(rates + 2 * H.heads + head)
-    weights = 1.0 if gain is None else tl.load(gain + values, real_values, 0.0)
 
     for at in range(line[COMMITTED], line[POSITION] + line[COUNT]):
         if at == line[COMMIT]:
@@ -198,8 +192,6 @@ def scan_tokens(
         both = convolve(x, recent, line, shared_taps, at, shared, real_keys[None, :], IN)
         v_taps = load_taps(conv, H.first_value + own, real_values, IN)  # no registers to keep them
         v = convolve(x, recent, line, v_taps, at, H.first_value + own, real_values, IN)
-        if gain is not None:
-            z = tl.load(x + token * IN.x_width + own, real_values & is_new, 0.0).to(tl.float32)
         step, strength = load_gates(
             x, recent, line, at, at >= 0, head, bias, min_step, max_step, IN, H
         )
@@ -224,16 +216,7 @@ def scan_tokens(
                 result *= H.key_dim**-0.5
             else:
                 result += skip * v
-            if gain is not None:
-                result = _norm_and_gate(result, z, weights, eps, H.value_dim, H)
             tl.store(y + token * (H.heads * H.value_dim) + own, result, real_values)
-
-    if gain is not None:  # so few tokens overwrite nothing that another program reads
-        line = load_line(plan, program // H.heads)  # afresh, to spare the loop some registers
-        SHARE: tl.constexpr = (IN.columns + H.heads - 1) // H.heads
-        lanes = tl.arange(0, triton.next_power_of_2(SHARE))[None, :]
-        columns = head * SHARE + lanes
-        keep_inputs(x, recent, line, columns, (lanes < SHARE) & (columns < IN.columns), IN, 1)
 
 
 @triton.jit(do_not_specialize=["num_rows"])

@@ -1,12 +1,13 @@
 """Reads a matrix in any format.
 
-`weight` is [N, K] of floats, int8 or fp8, or [N, K / 2] of uint8 that hold two values plus 8, the
-first in the low half. `scales` and `zeros` are [N, K / GROUP], or None.
+`weight` is [N, K] of floats, int8 or fp8. `scales` and `zeros` are [N, K / GROUP], or None.
 
-FP4 is [N, K / 8] of int32, with float32 `global_scales` [N]. A run of 32 values is four words, in
+4-bit values are [N, K / 8] of int32, and int4's have 8 added. A run of 32 values is four words, in
 the order in which a tensor core's threads want them: value 8 * i + 2 * t + h of the run is nibble i
-of half h of word t. Its `scales` are bits, which any card can load: e4m3 in int8, or a float32's
-exponent in uint8.
+of half h of word t.
+
+FP4 has float32 `global_scales` [N]. Its `scales` are bits, which any card can load: e4m3 in int8,
+or a float32's exponent in uint8.
 
 An e2m1 value's bits, set in their places in a float32 or a bfloat16, make a number that is 2^126
 times too small. `fp4_factors` makes up for that, and `global_scales` for the rest.
@@ -29,13 +30,7 @@ def load_stored(
     EVICT: tl.constexpr,
 ) -> tl.tensor:
     """BLOCK_K columns from `at` of the int64 `rows`, as they are stored."""
-    PACKING: tl.constexpr = (
-        8
-        if weight.dtype.element_ty == tl.int32
-        else 2
-        if weight.dtype.element_ty == tl.uint8
-        else 1
-    )
+    PACKING: tl.constexpr = 8 if weight.dtype.element_ty == tl.int32 else 1
     k = at // PACKING + tl.arange(0, BLOCK_K // PACKING)[None, :]
     addresses = weight + rows[:, None] * (K // PACKING) + k
     if K % BLOCK_K == 0:
@@ -63,51 +58,90 @@ def fp4_factors(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _fp4_pair(words: tl.tensor, NIBBLE: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
-    """[..., 2] of a 16-bit type. Both halves of a word move at once, and stay in one register."""
-    PLACE: tl.constexpr = 6 if TYPE.is_bf16() else 9  # of the mantissa's first bit
-    SHIFT: tl.constexpr = PLACE - 4 * NIBBLE
-    magnitudes = (words << SHIFT if SHIFT >= 0 else words >> -SHIFT) & (0x00070007 << PLACE)
-    both = magnitudes | (words << (12 - 4 * NIBBLE) & _SIGNS)
+def _pair(
+    words: tl.tensor, NIBBLE: tl.constexpr, IS_FP4: tl.constexpr, TYPE: tl.constexpr
+) -> tl.tensor:
+    """[..., 2] of a 16-bit type. Both halves of a word move at once, and stay in one register.
+
+    An integer goes in the last bits of 128 in bfloat16, or of 1,024 in float16.
+    """
+    if IS_FP4:
+        PLACE: tl.constexpr = 6 if TYPE.is_bf16() else 9  # of the mantissa's first bit
+        SHIFT: tl.constexpr = PLACE - 4 * NIBBLE
+        magnitudes = (words << SHIFT if SHIFT >= 0 else words >> -SHIFT) & (0x00070007 << PLACE)
+        both = magnitudes | (words << (12 - 4 * NIBBLE) & _SIGNS)
+    else:
+        both = _set_nibbles(words >> 4 * NIBBLE, 0x43004300 if TYPE.is_bf16() else 0x64006400)
     return tl.join(both.to(tl.int16), (both >> 16).to(tl.int16)).to(TYPE, bitcast=True)
 
 
 @triton.jit
-def _multiply_pairs(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """a * b. Left to pair bfloat16 products itself, ptxas swaps each register's halves twice."""
-    if a.dtype == tl.bfloat16 and cuda_capability_geq(9):
-        product = tl.inline_asm_elementwise(
-            "mul.bf16x2 $0, $1, $2;", "=r,r,r", [a, b], dtype=tl.bfloat16, is_pure=True, pack=2
+def _set_nibbles(words: tl.tensor, BASE: tl.constexpr) -> tl.tensor:
+    """With two constants in it, ptxas would make this two instructions."""
+    if cuda_capability_geq(9):
+        both = tl.inline_asm_elementwise(
+            "lop3.b32 $0, $1, 0x000F000F, $2, 0xEA;",
+            "=r,r,r",
+            [words, tl.full(words.shape, BASE, tl.int32)],
+            dtype=tl.int32,
+            is_pure=True,
+            pack=1,
         )
     else:
-        product = a * b
-    return product
+        both = words & 0x000F000F | BASE
+    return both
 
 
 @triton.jit
-def _widen_fp4(
+def _in_pairs(a: tl.tensor, b: tl.tensor, ADDS: tl.constexpr) -> tl.tensor:
+    """a + b or a * b. Left to pair bfloat16s itself, ptxas swaps each register's halves twice."""
+    if a.dtype == tl.bfloat16 and cuda_capability_geq(9):
+        INSTRUCTION: tl.constexpr = "add.bf16x2 $0, $1, $2;" if ADDS else "mul.bf16x2 $0, $1, $2;"
+        result = tl.inline_asm_elementwise(
+            INSTRUCTION, "=r,r,r", [a, b], dtype=tl.bfloat16, is_pure=True, pack=2
+        )
+    else:
+        result = a + b if ADDS else a * b
+    return result
+
+
+@triton.jit
+def _widen_words(
     words: tl.tensor,
     scales: tl.tensor,
+    zeros: tl.tensor,
     rows: tl.tensor,
     at: tl.tensor,
     K: tl.constexpr,
     GROUP: tl.constexpr,
     TYPE: tl.constexpr,
 ) -> tl.tensor:
-    """A value times its scale has six significant bits at most, so 16 bits hold it exactly."""
+    """An FP4 value times its scale has six significant bits at most, so 16 bits hold it exactly."""
     HEIGHT: tl.constexpr = words.shape[0]
     WIDTH: tl.constexpr = 8 * words.shape[1]
-    groups = tl.minimum(at // GROUP + tl.arange(0, WIDTH // GROUP), K // GROUP - 1)
-    factors = fp4_factors(tl.load(scales + rows[:, None] * (K // GROUP) + groups[None, :]))
+    IS_FP4: tl.constexpr = scales.dtype.element_ty.is_int()
+    SPAN: tl.constexpr = min(GROUP & -GROUP, WIDTH)  # columns that surely lie in one group
     NARROW: tl.constexpr = tl.bfloat16 if TYPE.is_bf16() else tl.float16
-    if NARROW.is_fp16():  # where a value is only 2^14 times too small
-        factors *= 2.0**-112
+    groups = tl.minimum((at + tl.arange(0, WIDTH // SPAN) * SPAN) // GROUP, K // GROUP - 1)
+    groups = rows[:, None] * (K // GROUP) + groups[None, :]
     words = tl.reshape(words, (HEIGHT, WIDTH // 32, 4))
-    even = tl.join(_fp4_pair(words, 0, NARROW), _fp4_pair(words, 2, NARROW))
-    odd = tl.join(_fp4_pair(words, 1, NARROW), _fp4_pair(words, 3, NARROW))
+    even = tl.join(_pair(words, 0, IS_FP4, NARROW), _pair(words, 2, IS_FP4, NARROW))
+    odd = tl.join(_pair(words, 1, IS_FP4, NARROW), _pair(words, 3, IS_FP4, NARROW))
     values = tl.permute(tl.join(even, odd), (0, 1, 4, 5, 2, 3))  # [n, run, i / 2, i % 2, t, h]
-    values = tl.reshape(values, (HEIGHT, WIDTH // GROUP, GROUP)).to(TYPE)
-    return tl.reshape(_multiply_pairs(values, factors.to(TYPE)[:, :, None]), (HEIGHT, WIDTH))
+    values = tl.reshape(values, (HEIGHT, WIDTH // SPAN, SPAN)).to(TYPE)
+    if IS_FP4:
+        factors = fp4_factors(tl.load(scales + groups))
+        if NARROW.is_fp16():  # where a value is only 2^14 times too small
+            factors *= 2.0**-112
+    else:
+        offsets = tl.full(groups.shape, -136 if NARROW.is_bf16() else -1032, tl.float32)
+        if zeros is not None:
+            offsets -= tl.load(zeros + groups).to(tl.float32)
+        values = _in_pairs(values, offsets.to(TYPE)[:, :, None], True)
+        factors = tl.load(scales + groups)
+    if IS_FP4 or GROUP < K:
+        values = _in_pairs(values, factors.to(TYPE)[:, :, None], False)
+    return tl.reshape(values, (HEIGHT, WIDTH))
 
 
 @triton.jit
@@ -120,21 +154,18 @@ def split_runs(
     K: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A quantized tile as float32 runs [n, r, RUN], and what to multiply each by [n, r].
+    """A tile of bytes as float32 runs [n, r, 16], and what to multiply each by [n, r].
 
     A run is what a thread loads at once, and lies in one group. A scale for the whole row is
     left out: see `row_scales`.
     """
-    if stored.dtype == tl.uint8:
-        values = tl.interleave(_to_float(stored & 15, 8), _to_float(stored >> 4, 8))
-    elif stored.dtype == tl.int8:
+    if stored.dtype == tl.int8:
         values = _to_float(stored.to(tl.int32) + 128, 128)
     else:
         values = stored.to(tl.float32)
     RUNS: tl.constexpr = stored.shape[1] // 16
-    RUN: tl.constexpr = values.shape[1] // RUNS
-    runs = tl.reshape(values, (stored.shape[0], RUNS, RUN))
-    starts = tl.minimum(at + tl.arange(0, RUNS) * RUN, K - 1)
+    runs = tl.reshape(values, (stored.shape[0], RUNS, 16))
+    starts = tl.minimum(at + tl.arange(0, RUNS) * 16, K - 1)
     groups = rows[:, None] * (K // GROUP) + starts[None, :] // GROUP
     if zeros is not None:
         runs -= tl.load(zeros + groups).to(tl.float32)[:, :, None]
@@ -159,7 +190,7 @@ def widen(
     """The values of `load_stored`, short of `row_scales`. The caller converts them to TYPE."""
     values = stored
     if stored.dtype == tl.int32:
-        values = _widen_fp4(stored, scales, rows, at, K, GROUP, TYPE)
+        values = _widen_words(stored, scales, zeros, rows, at, K, GROUP, TYPE)
     elif GROUP < K or stored.dtype.is_int():
         runs, factors = split_runs(stored, scales, zeros, rows, at, K, GROUP)
         values = tl.reshape(
