@@ -187,6 +187,8 @@ class Comparison(ExitStack):
             options["kv_cache_memory_bytes"] = size
             if is_vllm:  # it refuses to start unless this share of the device is free
                 options["gpu_memory_utilization"] = 0.05
+        if contender.name == OURS:  # greedy random weights repeat themselves, so drafts would hold
+            options["speculative_config"] = {"method": "none"}
         own = args.own_options if contender.name == OURS else args.peer_options
         return options | (model.vllm_options if is_vllm else {}) | args.options | own
 

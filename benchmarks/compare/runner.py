@@ -49,12 +49,33 @@ class TransformersRunner:
         return time.perf_counter() - start, inputs.input_ids.shape[1]
 
 
+class EvenRouting:
+    """Extends vLLM's worker. With its dummy weights, biases would choose every token's experts."""
+
+    def route_evenly(self):
+        """As paceline's dummy weights do, let the token's embedding outweigh what layers add."""
+        weights = dict(self.model_runner.get_model().named_parameters())
+        if not any(".experts." in name for name in weights):
+            return
+        is_tied = getattr(self.model_config.hf_text_config, "tie_word_embeddings", False)
+        for name, weight in weights.items():
+            if name.endswith("bias") and weight.ndim == 1:
+                weight.data.zero_()
+            elif name.endswith(("embed_tokens.weight", "embedding.weight")) and not is_tied:
+                weight.data.mul_(1024)
+
+
 class LLMRunner:
     """paceline or vLLM, which have the same interface."""
 
     def __init__(self, package, options):
         self.package = importlib.import_module(package)
+        is_uneven = package == "vllm" and options.get("load_format") == "dummy"
+        if is_uneven:
+            options["worker_extension_cls"] = "benchmarks.compare.runner.EvenRouting"
         self.llm = self.package.LLM(**options)
+        if is_uneven:
+            self.llm.collective_rpc("route_evenly")
 
     def describe(self):
         facts = {"version": self.package.__version__, "file": self.package.__file__}

@@ -17,11 +17,10 @@ from triton import OutOfResources
 from triton.testing import do_bench
 
 from benchmarks.gpu.kernel_times import seconds_by_kernel
-from paceline.config import EngineArgs
+from benchmarks.gpu.tuning import device_ops
 from paceline.ops import delta_rule, mamba2, short_conv
 from paceline.ops import recurrent_cases as cases
 from paceline.ops.recurrent_cases import Line, Step
-from paceline.platforms import select_platform
 from paceline.platforms.gpu import scan_tiles
 from paceline.platforms.gpu.scan_tiles import ScanTile
 
@@ -113,7 +112,7 @@ def main():
     parser.add_argument("shapes", nargs="*", metavar="SHAPE", help=", ".join(SHAPES))
     parser.add_argument("--tune", action="store_true")
     args = parser.parse_args()
-    ops = select_platform("cuda").create_ops(torch.bfloat16, EngineArgs("unused"))
+    ops = device_ops()
     bandwidth, speed = ceilings()
     print(f"{bandwidth / 1e9:,.0f} GB/s and {speed / 1e12:,.0f} TFLOP/s. Times are for a layer.")
     for shape, (name, step) in product(args.shapes or SHAPES, STEPS.items()):
