@@ -1,4 +1,4 @@
-"""Tile sizes, as rules over shapes. `benchmarks/gpu/tiles.py` chose them on an H100.
+"""Tile sizes, as rules over shapes. The scripts in `benchmarks/gpu` chose them on Hopper.
 
 Where a chip has less shared memory, a tile is cut down until it fits. `tests/support/tile_sweep.py`
 compiles every choice for each kind of NVIDIA GPU, and checks it against that GPU's limit.
