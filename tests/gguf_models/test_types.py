@@ -91,9 +91,8 @@ def test_a_platform_refuses_the_types_that_it_lacks_by_name(mixed, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_gpu_runs_the_types_that_equal_its_own(tmp_path, family):
-    file, twin = write_pair(tmp_path, family, COMMON)
+def test_a_gpu_runs_every_type(mixed):
+    file, twin = mixed
     check(twin, generate(file, "cuda", "plain", random_prompts()), "cuda")
 
 

@@ -28,6 +28,7 @@ from paceline.models import find_model
 from paceline.models.loading.checkpoint import DummyCheckpoint
 from paceline.ops import add_branches, apply_gates, keep_columns, match_suffix, media, plan_states
 from paceline.ops.timestamps import prefer_timestamps
+from paceline.platforms.ggml import GGML_GROUPS, GgmlMatrix
 from paceline.platforms.gpu.launcher import Launcher
 from paceline.platforms.gpu.rocm import AmdLauncher, fp8_type
 from paceline.platforms.mixture import Routing
@@ -96,6 +97,10 @@ def run_other_products(ops, has_fp8):
             continue
         weight = ops.pack_linear(rig.weights(ops, 256, 1024, checks.FORMATS[name], seed=0))
         ops.linear(rig.random(rows, 1024, seed=0), weight)
+    for kind, rows in product(("Q4_K", "Q5_0", "Q6_K", "IQ4_XS"), (1, 16)):
+        stored = torch.zeros(256, 1024 // GGML_GROUPS[kind].weights * GGML_GROUPS[kind].bytes)
+        ggml = ops.pack_linear(GgmlMatrix.of(kind, stored.byte()))
+        ops.linear(rig.random(rows, 1024, seed=0), ggml)
     if chip.dependent_launch:
         ops._launcher.chip = replace(chip, rounds_activations=True)
         ops.linear(rig.random(16, 1024, seed=0), weight)

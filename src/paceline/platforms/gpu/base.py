@@ -17,7 +17,7 @@ from paceline.platforms.gpu.memory import CudaMemoryOps
 from paceline.platforms.gpu.model import GpuModelOps
 from paceline.platforms.gpu.sampling import GpuSamplingOps
 from paceline.platforms.ops import Ops
-from paceline.platforms.weights import KINDS
+from paceline.platforms.weights import GGML_KINDS, KINDS
 
 TRITON_ATTN = AttentionBackend("TRITON_ATTN", GraphSupport.ALWAYS)
 
@@ -48,7 +48,7 @@ class GpuOps(CudaMemoryOps, GpuModelOps, GpuSamplingOps, GpuMediaOps, GpuLatentO
 
 class GpuPlatform(Platform):
     block_sizes = (16, 32, 64, 128, 256)
-    weight_kinds: tuple[str, ...] = KINDS
+    weight_kinds: tuple[str, ...] = KINDS + GGML_KINDS
     has_cache_groups = True
     has_overlaid_caches = True
     graph_sizes = GraphSizes(

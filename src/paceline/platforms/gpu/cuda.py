@@ -14,7 +14,7 @@ from paceline.platforms.gpu.driver import cuda_driver
 from paceline.platforms.gpu.launcher import Chip, Launcher
 from paceline.platforms.gpu.sleep import SleepingLayoutOps
 from paceline.platforms.ops import Ops
-from paceline.platforms.weights import KINDS
+from paceline.platforms.weights import GGML_KINDS, KINDS
 from paceline.process.host import MemoryUsage
 
 _GLUON_RELEASE = "3.6."  # Gluon's interface changes with each release of Triton
@@ -80,4 +80,4 @@ class CudaPlatform(GpuPlatform):
             )
         has_fp8 = (self._device.major, self._device.minor) >= (8, 9)
         self.cache_dtypes = ("auto", "fp8") if has_fp8 else ("auto",)
-        self.weight_kinds = tuple(kind for kind in KINDS if has_fp8 or kind != "fp8")
+        self.weight_kinds = tuple(kind for kind in KINDS + GGML_KINDS if has_fp8 or kind != "fp8")

@@ -78,7 +78,7 @@ def matvec(
 ) -> torch.Tensor:
     """`experts` says which one makes each row of `out`."""
     n, k = weight.rows, weight.inputs
-    if weight.matrix.is_floating_point():
+    if weight.matrix.is_floating_point() or weight.ggml_bytes:
         tile = tiles.for_one_row(launcher.chip, n * len(out), k, weight.bits)
         kernel, settings = kernels.matvec, {"EARLY": tile.stages}
     else:
@@ -107,6 +107,8 @@ def matmul(
     softcap: float | None = None,
     x_scales: torch.Tensor | None = None,
 ) -> torch.Tensor:
+    if weight.ggml_bytes:  # they are widened in float32, and more columns would spill registers
+        tile = tile._replace(k=min(tile.k, 64))
     num_tiles, scratch = -(-weight.rows // tile.n) * -(-len(x) // tile.m), (None, None)
     if tile.splits > 1:
         partials = x.new_empty(num_tiles * tile.splits * tile.m * tile.n, dtype=torch.float32)

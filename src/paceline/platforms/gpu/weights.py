@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from paceline.platforms.ggml import GGML_GROUPS
+from paceline.platforms.gpu.ggml import split_rows
 from paceline.platforms.mixture import Mixture, Routing
 from paceline.platforms.tensors import Activation, is_gated
 from paceline.platforms.weights import Quantized, Weights, powers_of_two, stack_rows
@@ -24,6 +26,7 @@ class GpuWeight:
     inputs: int
     global_scales: torch.Tensor | None = None  # for FP4
     rounds_inputs: bool = False  # see `Quantized`
+    ggml_bytes: int = 0  # of a group in its GGUF file: see `kernels/ggml.py`
 
     @property
     def outputs(self) -> int:
@@ -40,7 +43,7 @@ class GpuWeight:
     @property
     def layout(self) -> dict[str, int]:
         groups = 1 if self.scales is None else self.scales.shape[1]
-        return {"K": self.inputs, "GROUP": self.inputs // groups}
+        return {"K": self.inputs, "GROUP": self.ggml_bytes or self.inputs // groups}
 
     def epilogue(self, softcap: float | None = None) -> dict[str, Any]:
         function: object = softcap
@@ -110,6 +113,11 @@ def pack(
     if not isinstance(whole, Quantized):
         return GpuWeight(place(whole.to(dtype)), None, None, bias, activation, rows, inputs)
     matrix = place(whole.values.view(torch.int8)).view(whole.values.dtype)
+    if size := GGML_GROUPS.get(whole.kind):
+        nibbles, headers = split_rows(whole.kind, matrix)
+        return GpuWeight(
+            nibbles, headers, None, bias, activation, rows, inputs, ggml_bytes=size.bytes
+        )
     if whole.is_fp4:
         scales, factors = map(place, _fp4_scales(whole))
         words = _to_words(matrix)

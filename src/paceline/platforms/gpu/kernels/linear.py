@@ -84,6 +84,8 @@ def matvec(
             v *= gain.to(tl.float32)
         if scales is None:
             y += w.to(tl.float32) * v
+        elif w.dtype == tl.uint8:
+            y += widen(w, scales, zeros, lines, at, K, GROUP, tl.float32) * v
         else:
             runs, run_factors = split_runs(w, scales, zeros, lines, at, K, GROUP)
             y += tl.sum(runs * tl.reshape(v, (1, runs.shape[1], runs.shape[2])), 2) * run_factors
@@ -193,8 +195,10 @@ def _prefetch_weights(
     BYTES: tl.constexpr,
 ) -> None:
     """About so many BYTES in all, from the SPAN columns that start at `begin`."""
-    IN_WORDS: tl.constexpr = weight.dtype.element_ty == tl.int32
-    BITS: tl.constexpr = 4 if IN_WORDS else weight.dtype.element_ty.primitive_bitwidth
+    TYPE: tl.constexpr = weight.dtype.element_ty
+    BITS: tl.constexpr = (
+        4 if tl.int32 == TYPE else 4 if tl.uint8 == TYPE else TYPE.primitive_bitwidth
+    )
     COUNT: tl.constexpr = triton.next_power_of_2(
         max(min(BYTES // lines.shape[0], SPAN * BITS // 8) // 128, 1)
     )

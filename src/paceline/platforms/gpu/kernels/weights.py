@@ -1,6 +1,7 @@
 """Reads a matrix in any format.
 
 `weight` is [N, K] of floats, int8 or fp8. `scales` and `zeros` are [N, K / GROUP], or None.
+A `weight` of uint8 is in one of the formats of `ggml.py`.
 
 4-bit values are [N, K / 8] of int32, and int4's have 8 added. A run of 32 values is four words, in
 the order in which a tensor core's threads want them: value 8 * i + 2 * t + h of the run is nibble i
@@ -17,6 +18,8 @@ import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
+from paceline.platforms.gpu.kernels.ggml import widen_ggml
+
 _SIGNS = tl.constexpr(-0x7FFF8000)  # 0x80008000: of both halves of a word
 
 
@@ -30,7 +33,8 @@ def load_stored(
     EVICT: tl.constexpr,
 ) -> tl.tensor:
     """BLOCK_K columns from `at` of the int64 `rows`, as they are stored."""
-    PACKING: tl.constexpr = 8 if weight.dtype.element_ty == tl.int32 else 1
+    TYPE: tl.constexpr = weight.dtype.element_ty
+    PACKING: tl.constexpr = 8 if tl.int32 == TYPE else 2 if tl.uint8 == TYPE else 1
     k = at // PACKING + tl.arange(0, BLOCK_K // PACKING)[None, :]
     addresses = weight + rows[:, None] * (K // PACKING) + k
     if K % BLOCK_K == 0:
@@ -191,6 +195,8 @@ def widen(
     values = stored
     if stored.dtype == tl.int32:
         values = _widen_words(stored, scales, zeros, rows, at, K, GROUP, TYPE)
+    elif stored.dtype == tl.uint8:
+        values = widen_ggml(stored, scales, rows, at, K, GROUP)
     elif GROUP < K or stored.dtype.is_int():
         runs, factors = split_runs(stored, scales, zeros, rows, at, K, GROUP)
         values = tl.reshape(
