@@ -3,10 +3,12 @@
     python scripts/check_install.py [--torch torch==2.13.0]
 
 The sdist, the wheel that is built from it and a git URL take turns in one new environment outside
-the checkout, so that the dependencies are installed once. It needs git, and the `build` package.
+the checkout, so that the dependencies are installed once. It needs git, `build` and Pillow.
 """
 
 import argparse
+import base64
+import io
 import json
 import os
 import re
@@ -18,10 +20,15 @@ import time
 import tomllib
 import urllib.request
 import venv
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+from PIL import Image
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+IMAGE_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PROMPT, ANSWER = "The capital of France is", "Paris"
 MAX_DEPENDENCIES = 19
 PATIENCE_S = 600
@@ -44,13 +51,16 @@ def main() -> None:
         user.run(sys.executable, "-m", "build", "--outdir", dist, clone)  # the sdist, then from it
         [sdist], [wheel] = dist.glob("*.tar.gz"), dist.glob("*.whl")
         user.pip("install", torch)  # alone, so that nothing pulls in another build of it
-        for source in (sdist, wheel, f"git+{clone.as_uri()}"):
+        # The first has no extra, since what an extra installs stays.
+        for source in (sdist, f"{wheel}[images]", f"paceline[images] @ git+{clone.as_uri()}"):
             started = time.monotonic()
             user.pip("install", torch, source)
             missing = [name for name in files if not (user.packages / name).is_file()]
             require(not missing, f"{source} does not install {missing}.")
             try_generate(user)
             try_serve(user)
+            if source is not sdist:
+                try_image(user)
             user.pip("uninstall", "--yes", "paceline")
             require(not any(user.packages.glob("paceline*")), "Uninstalling leaves files behind.")
             print(f"{source} works ({time.monotonic() - started:.0f} s).", flush=True)
@@ -111,16 +121,37 @@ def try_generate(user: NewUser) -> None:
 
 
 def try_serve(user: NewUser) -> None:
+    with serving(user, MODEL) as url:
+        request = {"prompt": PROMPT, "temperature": 0, "max_tokens": 2}
+        require(ANSWER in fetch(f"{url}/v1/completions", request), "A wrong completion.")
+        require("page/main.js" in fetch(f"{url}/"), "The page is not served.")
+
+
+def try_image(user: NewUser) -> None:
+    Image.new("RGB", (64, 64), "red").save(file := io.BytesIO(), "PNG")
+    address = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    content = [
+        {"type": "image_url", "image_url": {"url": address}},
+        {"type": "text", "text": "What is the color of this image?"},
+    ]
+    request = {"messages": [{"role": "user", "content": content}], "temperature": 0}
+    with serving(user, IMAGE_MODEL, '--mm-processor-kwargs={"do_image_splitting": false}') as url:
+        reply = json.loads(fetch(f"{url}/v1/chat/completions", request | {"max_tokens": 16}))
+    text = reply["choices"][0]["message"]["content"]
+    require(re.search(r"\bred\b", text, re.I) is not None, f"It saw {text!r}.")
+
+
+@contextmanager
+def serving(user: NewUser, *words: str) -> Iterator[str]:
+    """Gives the server's address, and then checks that it ends cleanly."""
     log = user.folder / "serve.log"
-    with user.start_paceline(log, "serve", MODEL, "--port=0") as process:
+    with user.start_paceline(log, "serve", *words, "--port=0") as process:
         try:
             deadline = time.monotonic() + PATIENCE_S
             while not (ready := re.search(r"Serving .* at (\S+)", log.read_text())):
                 require(process.poll() is None and time.monotonic() < deadline, log.read_text())
                 time.sleep(0.1)
-            request = {"prompt": PROMPT, "temperature": 0, "max_tokens": 2}
-            require(ANSWER in fetch(f"{ready[1]}/v1/completions", request), "A wrong completion.")
-            require("page/main.js" in fetch(f"{ready[1]}/"), "The page is not served.")
+            yield ready[1]
             process.send_signal(signal.SIGINT)
             require(process.wait(PATIENCE_S) == 0, f"Ctrl-C failed.\n{log.read_text()}")
         finally:
