@@ -2,6 +2,8 @@ import json
 import logging
 import shutil
 import signal
+import subprocess
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -144,6 +146,19 @@ def test_del_releases_the_engine_without_a_collection(tiny_llama):
     del llm
     assert engine() is None
     assert outputs[0].finished
+
+
+def test_del_releases_the_engine_whose_start_imported_torch(tiny_llama):
+    program = f"""if True:
+        import gc, weakref
+        from paceline import LLM
+        gc.disable()
+        llm = LLM({str(tiny_llama)!r}, skip_tokenizer_init=True, max_num_seqs=4)
+        engine = weakref.ref(llm.llm_engine)
+        del llm
+        assert engine() is None
+    """
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from paceline.config import EngineArgs
 from paceline.config.parallel import Place
-from paceline.process.heap import collector_paused
+from paceline.process.heap import collector_paused, import_torch
 from paceline.worker import rpc
 
 if TYPE_CHECKING:
@@ -18,6 +18,7 @@ def start_worker(args: EngineArgs, place: Place) -> "Worker":
 
 @cache  # resuming the collector is slow, so only the first engine pauses it
 def _import_worker() -> "type[Worker]":
+    import_torch()
     with collector_paused():
         from paceline.worker.worker import Worker
 

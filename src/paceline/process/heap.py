@@ -4,7 +4,9 @@ import ctypes
 import gc
 import sys
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from importlib import import_module
 
 
 @contextmanager
@@ -24,10 +26,13 @@ def collector_paused() -> Iterator[None]:
 
 
 def import_torch() -> None:
-    """For a process that will need torch, and has to wait for something else anyway."""
+    """The import has a thread of its own, because it leaves a frame in a reference cycle.
+
+    That frame would keep every caller's variables alive, so that `del` could not free an `LLM`.
+    """
     if "torch" not in sys.modules:
-        with collector_paused():
-            import torch  # noqa: F401
+        with collector_paused(), ThreadPoolExecutor(1) as pool:
+            pool.submit(import_module, "torch").result()
 
 
 def trim_heap() -> None:
