@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 
 from paceline import LLM
 from paceline.config.parallel import Place
@@ -48,12 +49,19 @@ def compare(llm, model, native_collectives=False, **options):
 
 @pytest.mark.parametrize("case", FAMILIES)
 def test_family(llm, tmp_path, case):
-    assert max(compare(llm, write(tmp_path, case))) < 0.45
+    model = write(tmp_path, case)
+    share, unsplit = max(compare(llm, model)), unsplit_share(model) if "qwen4" in case else 0
+    assert (share - unsplit) / (1 - unsplit) < 0.45
+
+
+def unsplit_share(model):
+    """Every rank holds Qwen4's indexer and the weights of its streams: a fifth of a tiny model."""
+    sizes = {name: one.numel() for name, one in load_file(model / "model.safetensors").items()}
+    unsplit = [size for name, size in sizes.items() if "indexer" in name or "hyper_conn" in name]
+    return sum(unsplit) / sum(sizes.values())
 
 
 def test_biases_and_a_pickled_checkpoint(llm, tmp_path):
-    from safetensors.torch import load_file
-
     model = write_tiny_model(tmp_path, "llama", attention_bias=True, mlp_bias=True)
     torch.save(load_file(model / "model.safetensors"), model / "pytorch_model.bin")
     (model / "model.safetensors").unlink()
