@@ -47,4 +47,5 @@ def test_slices_of_quantized_experts(tmp_path, platform, kind):
     experts = {"num_local_experts": 2, "num_experts_per_tok": 2, "attention_multiplier": 0.125}
     plain = write_tiny_model(tmp_path / "plain", "granitemoe", **SIZES, **experts)
     results = run(plain, platform, TP, quantization=kind)
-    check(write_rounded(plain, tmp_path / "rounded", kind), results, bfloat16_on=platform)
+    rounded = write_rounded(plain, tmp_path / "rounded", kind, platform)
+    check(rounded, results, bfloat16_on=platform)

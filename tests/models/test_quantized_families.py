@@ -119,8 +119,10 @@ def check_dummies(packed):
 
     dummy = load(packed, load_format="dummy")
     assert formats(dummy) == formats(load(packed))
-    for matrix in (one for matrices in matrices_of(dummy).values() for one in matrices):
-        assert 0.01 < as_floats(matrix).std() < 0.03
+    for weight in dummy.network.find(MatrixWeight):
+        gain = getattr(weight, "dummy_gain", 1)  # which a mixture's embedding has
+        for matrix in matrices_in(weight.packed):
+            assert 0.01 < as_floats(matrix).std() / gain < 0.03
 
 
 def test_dummy_weights_take_each_modules_format(twins):

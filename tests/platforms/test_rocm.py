@@ -38,6 +38,8 @@ def amd(monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: device)
     monkeypatch.setattr(rocm.GpuOps, "__init__", lambda ops, *args: setattr(ops, "args", args))
+    on_host = rocm.AmdLauncher
+    monkeypatch.setattr(rocm, "AmdLauncher", lambda chip, name, device: on_host(chip, name))
     return device
 
 
