@@ -75,7 +75,7 @@ def test_a_resumed_run_redoes_only_what_is_cut_or_changed(job):
     job.input.write_text("".join([*lines, request("adapted", model="mine")]))
     write_adapter(job.folder, job.model, seed=2)
 
-    assert job.run("--max-num-seqs=3") == 0
+    assert job.run("--max-num-seqs=3", "--kv-offloading-size=0.1") == 0
     after = job.lines()
     assert list(before) == [*"abcd", "adapted"] and list(after) == [*"dcba", "adapted"]
     assert {name for name in after if after[name] == before[name]} == {"a", "b"}

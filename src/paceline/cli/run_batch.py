@@ -23,6 +23,7 @@ from paceline.cli.batch_output import BatchOutput, result_id
 from paceline.cli.flags import parse_with_engine
 from paceline.cli.text_files import open_text
 from paceline.config import EngineArgs
+from paceline.config.args import RUNNING_OPTIONS
 from paceline.config.checkpoint_files import content_digest, take_fingerprint
 from paceline.config.commits import pin_commits
 from paceline.exceptions import ConfigError, ModelChangedError, ModelLoadError, PacelineError
@@ -42,16 +43,11 @@ _SPECULATION = ("speculative_config", "spec_method", "spec_model", "spec_tokens"
 # anyway. A run may resume with other values of these. Any other option counts as part of the model.
 _NOT_THE_MODEL = (
     *("model", "revision", "download_dir", "served_model_name", "lora_modules"),
-    *("enable_lora", "max_loras", "max_lora_rank", "max_cpu_loras"),
+    *RUNNING_OPTIONS,
     *_SPECULATION,
-    *("platform", "attention_backend", "cpu_threads", "enforce_eager", "compilation_config"),
-    *("optimization_level", "cudagraph_capture_sizes", "max_cudagraph_capture_size"),
-    *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "device_ids"),
-    *("enable_expert_parallel", "all2all_backend", "distributed_executor_backend"),
-    *("gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override", "block_size"),
-    *("enable_prefix_caching", "max_num_batched_tokens", "max_num_seqs", "scheduling_policy"),
-    *("distributed_timeout_seconds", "max_engine_restarts", "engine_stall_timeout"),
-    *("disable_log_stats", "enable_log_requests", "max_log_len", "profiler_config"),
+    *("platform", "attention_backend", "block_size", "enable_prefix_caching", "max_lora_rank"),
+    *("tensor_parallel_size", "pipeline_parallel_size", "enable_expert_parallel"),
+    *("all2all_backend", "enable_log_requests", "max_log_len"),
     *("input_file", "output_file", "overwrite"),
 )
 

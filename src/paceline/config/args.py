@@ -404,3 +404,18 @@ class EngineArgs(metaclass=_TakesVllmOptions):
 
 
 AsyncEngineArgs = EngineArgs
+
+
+# These change a result no more than its batch does, so what one engine stored is good for another.
+RUNNING_OPTIONS = frozenset(
+    {
+        *("enable_lora", "max_loras", "max_cpu_loras", "mm_processor_cache_gb", "cpu_threads"),
+        *("enforce_eager", "compilation_config", "optimization_level", "cudagraph_capture_sizes"),
+        *("max_cudagraph_capture_size", "max_num_batched_tokens", "max_num_seqs"),
+        *("scheduling_policy", "data_parallel_size", "distributed_executor_backend", "device_ids"),
+        *("distributed_timeout_seconds", "max_engine_restarts", "engine_stall_timeout"),
+        *("gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override"),
+        *("kv_offloading_size", "kv_store", "kv_store_size", "enable_sleep_mode"),
+        *("weight_transfer_config", "disable_log_stats", "profiler_config"),
+    }
+)

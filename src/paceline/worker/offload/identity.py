@@ -14,6 +14,7 @@ import torch
 
 import paceline
 from paceline.config import EngineArgs, ModelConfig, speculation
+from paceline.config.args import RUNNING_OPTIONS
 from paceline.config.checkpoint_files import (
     content_digest,
     file_stamp,
@@ -40,20 +41,11 @@ _SETTLED = """
 _OF_TOKENS = """
     served_model_name tokenizer tokenizer_mode tokenizer_revision skip_tokenizer_init chat_template
     generation_config override_generation_config max_logprobs logprobs_mode logits_processors
-    structured_outputs_config reasoning_parser reasoning_config mm_processor_cache_gb
+    structured_outputs_config reasoning_parser reasoning_config
     allowed_media_domains allowed_local_media_path
 """
-# These change a result no more than its batch does.
-_OF_RUNNING = """
-    enable_lora max_loras max_cpu_loras cpu_threads enforce_eager compilation_config
-    optimization_level cudagraph_capture_sizes max_cudagraph_capture_size max_num_batched_tokens
-    max_num_seqs scheduling_policy data_parallel_size distributed_executor_backend device_ids
-    distributed_timeout_seconds max_engine_restarts engine_stall_timeout disable_log_stats
-    gpu_memory_utilization kv_cache_memory_bytes num_gpu_blocks_override kv_offloading_size kv_store
-    kv_store_size enable_sleep_mode weight_transfer_config profiler_config
-"""
 # Every other option counts, so that a new one can cost a miss, but never a wrong token.
-_UNCOUNTED_OPTIONS = frozenset((_SETTLED + _OF_TOKENS + _OF_RUNNING).split())
+_UNCOUNTED_OPTIONS = RUNNING_OPTIONS.union((_SETTLED + _OF_TOKENS).split())
 
 
 class Identity:
