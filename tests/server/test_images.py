@@ -98,7 +98,8 @@ def test_a_tools_result_shows_its_image(seeing):
     history = [*asking("Look."), {"role": "assistant", "content": [call]}, *asking(result)]
     usage = seeing.post("/v1/messages", model="toy", messages=history, max_tokens=1)["usage"]
     assert "Tool: Error:<image><end_of_utterance>" in seeing.log()
-    assert usage["input_tokens"] + usage["cache_read_input_tokens"] > 64 + 20
+    cached = usage["cache_read_input_tokens"] + usage["cache_creation_input_tokens"]
+    assert usage["input_tokens"] + cached > 64 + 20
 
     output = [{"type": "input_image", "image_url": RED}]
     items = [

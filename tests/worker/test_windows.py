@@ -140,8 +140,8 @@ def plan(specs, max_model_len=32768, drafter=(), has_groups=True, **options):
     planner = CachePlanner(
         EngineArgs("unused", **options), limits, Card(), platform, specs, drafter
     )
-    (num_blocks, _), fitted = planner.fit(None)
-    length = fitted.max_model_len
+    size, fitted = planner.fit(None)
+    num_blocks, length = size.num_blocks, fitted.max_model_len
     sizes = {"max_num_seqs": 1024, "max_num_batched_tokens": 8192, "block_size": 64}
     return EngineInfo(
         **dict.fromkeys(["platform", "device", "dtype"], ""),
