@@ -52,7 +52,8 @@ def main() -> None:
         [sdist], [wheel] = dist.glob("*.tar.gz"), dist.glob("*.whl")
         user.pip("install", torch)  # alone, so that nothing pulls in another build of it
         # The first has no extra, since what an extra installs stays.
-        for source in (sdist, f"{wheel}[images]", f"paceline[images] @ git+{clone.as_uri()}"):
+        url = f"git+file://localhost{clone}"  # beside a name, an older pip needs a host
+        for source in (sdist, f"{wheel}[images]", f"paceline[images] @ {url}"):
             started = time.monotonic()
             user.pip("install", torch, source)
             missing = [name for name in files if not (user.packages / name).is_file()]
