@@ -2,6 +2,8 @@
 
 The recording is cut at pauses into windows that the encoder takes. They do not overlap and do not
 depend on each other's text, so several are in the engine at once.
+
+A stream sends segments and not tokens, because a window may be drawn again.
 """
 
 import asyncio

@@ -1,4 +1,9 @@
-"""The executor for replicas that share their experts, and so take every step together."""
+"""The executor for replicas that share their experts, and so take every step together.
+
+All replicas pad a step to one shape, so that their exchanges have one size. The last layer's
+experts see every token, because a replica may need them all for drafts or prompt logprobs. An MTP
+head's experts are not shared, because replicas make different numbers of drafts.
+"""
 
 from msgspec.structs import replace
 

@@ -4,6 +4,11 @@ An encoder's rows stay on the device, in a store of pages. A sequence holds an i
 that reaches it until it has passed it, and the rows then stay until their pages are needed. An
 item that lies inside a prefix hit is never reached. Whoever holds items needs no others to pass
 them, so a full store always drains.
+
+The store is apart from the KV cache, so long contexts cannot evict its rows, and a hit does not
+depend on what precedes the image. A step admits new items up to its token budget, but at least one.
+No request with media starts behind a chunk that the encoders cut short, or each sample of a request
+would compute the rest of the prompt.
 """
 
 from collections import deque

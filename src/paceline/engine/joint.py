@@ -1,4 +1,7 @@
-"""Schedules replicas that share their experts: each has its own sequences and its own cache."""
+"""Schedules replicas that share their experts: each has its own sequences and its own cache.
+
+They cannot step or restart separately, so they are one engine and need no coordinator.
+"""
 
 from dataclasses import dataclass, field
 

@@ -10,6 +10,11 @@ blocks writes them later, and its extra token is dropped in `record`.
 
 With speculation, a sequence is scheduled as if all of its drafts in flight will hold, and
 `record` takes back the ones that did not.
+
+A sequence starts only when there is room for its whole prompt, so prefills do not preempt each
+other. None overtakes one that waits for a row or for blocks, so large ones do not starve. A
+preempted sequence is recomputed, which the prefix cache often makes cheap, so there is no swap
+pool.
 """
 
 import copy

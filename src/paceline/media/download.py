@@ -1,4 +1,7 @@
-"""Fetching http(s) URLs that a client chose, without reaching the server's own network."""
+"""Fetching http(s) URLs that a client chose, without reaching the server's own network.
+
+An address is checked when its socket is made, which defeats DNS rebinding.
+"""
 
 import asyncio
 import io

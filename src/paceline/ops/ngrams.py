@@ -1,4 +1,8 @@
-"""The ops of Qwen4's n-gram embeddings, whose table is too large for a device."""
+"""The ops of Qwen4's n-gram embeddings, whose table is too large for a device.
+
+The device reads the table from host memory by itself. The latest token is only on the device, so a
+lookup on the host would stall every step.
+"""
 
 from collections.abc import Iterator
 

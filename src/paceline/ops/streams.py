@@ -2,6 +2,8 @@
 
 The streams lie side by side: `x` is [T, streams * width]. A layer reads a mix of them, and its
 result goes back to each by `shares`. Both come from a projection of the normed streams.
+
+Each stream is projected before it is normed, so the normed streams are never written.
 """
 
 import math

@@ -5,6 +5,9 @@ the front end take the update for its own and let the engines go on. Until then,
 back to the weights that were committed before.
 
 `LLM` and `AsyncLLM` share this. For an engine in the caller's process, no `await` here suspends.
+
+The front end commits, because only it survives restarts. Open requests are then added again, as
+after a restart, so their output is the same whether or not the engine dies later.
 """
 
 import logging

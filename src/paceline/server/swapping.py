@@ -2,6 +2,9 @@
 
 All of this runs on the server's event loop. Every event ends in `_settle`, which looks at the
 whole state afresh and starts whatever comes next. A model has at most one task at a time.
+
+Unloading ends the engine's process, because only an exit frees a GPU's context. The front end
+stays, with its tokenizer, adapters, counters and sequence of seeds.
 """
 
 import asyncio

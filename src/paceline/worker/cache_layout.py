@@ -6,6 +6,10 @@ one pool serves all tables, and what a window frees can go to any other layer.
 
 Layers of different shapes share an allocation only if it is overlaid. The smaller ones are then
 bundled until they nearly equal the largest, and bundles are dealt out in place of layers.
+
+T is the smallest count that frees nearly the most memory. Bundles may add up to an eighth of
+padding. Layers with different windows all keep the largest. A drafter's layers keep every block,
+because a draft model may fall far behind and must catch up.
 """
 
 from collections import defaultdict

@@ -1,4 +1,8 @@
-"""The worker's side of images and video: runs a tower, and tells the decoder where its rows are."""
+"""The worker's side of images and video: runs a tower, and tells the decoder where its rows are.
+
+Steps with media are large anyway, and text steps then launch nothing for images. A token's rotary
+offset is constant after the last image, so decode graphs and drafts need no updates.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace

@@ -1,4 +1,10 @@
-"""Gives sequences their blocks in every cache group, so that the scheduler counts only tokens."""
+"""Gives sequences their blocks in every cache group, so that the scheduler counts only tokens.
+
+Blocks are taken, hashed and evicted a stripe at a time, so the host's work hardly grows with the
+number of tables. A prefix hit ends at the last block boundary where every group has the blocks that
+it needs. A windowed prefill starts with room for two windows, so a full cache shortens its chunks
+instead of preempting others.
+"""
 
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass

@@ -3,6 +3,12 @@
 A state cannot be cut at a prefix, so a hit needs a snapshot from that very block boundary. To take
 one, a sequence moves on to a new block and leaves its old one behind. To use one, it moves from the
 snapshot to a block of its own. Both happen inside the step's ops: see `ops/recurrent.py`.
+
+A prefill takes a snapshot near the prompt's end, for the next turn. It takes another where its KV
+hit ran past the last snapshot, since two requests share that prefix and a third is likely to. Each
+ends a chunk, and so costs a step. State cannot be shared within a step, so a request waits for a
+snapshot that an earlier one is about to take. With prefix caching, a third of the state blocks are
+for snapshots.
 """
 
 from collections import Counter

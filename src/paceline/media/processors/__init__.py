@@ -1,4 +1,8 @@
-"""Each family's rules for resizing media and for the tokens that stand for it."""
+"""Each family's rules for resizing media and for the tokens that stand for it.
+
+A processor only does arithmetic on the config's sizes. It needs neither Pillow nor transformers,
+and cannot disagree with the worker.
+"""
 
 from paceline.media.processors.base import Processor
 from paceline.media.processors.gemma import Gemma3, Gemma4

@@ -1,4 +1,8 @@
-"""A mixture of experts, with the shared expert and the latent projections that it may have."""
+"""A mixture of experts, with the shared expert and the latent projections that it may have.
+
+A shared expert is an ordinary `Mlp`, because checkpoints often quantize it differently. Its sigmoid
+gate is an extra row of the router, which saves a launch.
+"""
 
 import itertools
 from typing import Any

@@ -1,6 +1,9 @@
 """The parts of sparse attention: caches of entries, indexers, and attention to what they choose.
 
 `ops/sparse.py` says what an entry is. Every rank holds a whole indexer, and so chooses alike.
+
+The inputs to pooling have a windowed cache of their own. Chunks, prefix hits and rollbacks find
+them there, so no recurrent state is needed.
 """
 
 from typing import Any, Literal

@@ -2,6 +2,9 @@
 
 A kernel decides for each sequence whether its context is expanded or its queries are absorbed.
 So a step with prefills launches both ways, and each leaves the other's tokens alone.
+
+Heads take turns, to keep scratch memory within 1 GiB, and a context that still does not fit is
+absorbed. With `deterministic`, every context is absorbed and none is split.
 """
 
 import math

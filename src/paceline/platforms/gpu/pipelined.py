@@ -1,4 +1,7 @@
-"""Launches Hopper's prefill attention. Only a chip with `pipelines_attention` imports it."""
+"""Launches Hopper's prefill attention. Only a chip with `pipelines_attention` imports it.
+
+The kernel is tied to Triton 3.6, because Gluon changes with each release.
+"""
 
 from functools import cache as remembered
 

@@ -1,4 +1,8 @@
-"""The ROCm platform: the same kernels as CUDA's, with AMD's launch settings and FP8 type."""
+"""The ROCm platform: the same kernels as CUDA's, with AMD's launch settings and FP8 type.
+
+Logits are written by kernels or through flat indices, because a two-dimensional `index_put_` has
+been reported to cause memory faults on ROCm.
+"""
 
 from dataclasses import replace
 from typing import Any

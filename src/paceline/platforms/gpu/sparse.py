@@ -1,4 +1,9 @@
-"""The ops of sparse attention on a GPU. No launch depends on a context's length."""
+"""The ops of sparse attention on a GPU. No launch depends on a context's length.
+
+A step whose scores would pass 256 MiB runs in rounds, sized from the longest possible context so
+that they fit a graph. Each token gathers its own entries, even in a prefill, so one kernel serves
+every step. A dense kernel would be faster where every entry is chosen.
+"""
 
 import math
 

@@ -2,6 +2,9 @@
 
 Such sequences form teams, as large as one tile of queries. `shared_attention` gives each member a
 partial result for every span of the prefix, and `decode_attention` merges them with its own.
+
+The search for teams takes two more kernels a layer and a separate graph, so the host first guesses
+whether it is worthwhile.
 """
 
 import triton
