@@ -106,6 +106,7 @@ class PoolingSpec(Struct, frozen=True, omit_defaults=True):
     use_activation: bool = False
     token_types: tuple[int, ...] = ()  # one for each token, or none if all are 0
     num_unpooled: int = 0  # leading tokens that are left out of the pooled vector
+    tokens_per_vector: int = 0  # if set, each run of so many tokens gives a vector: their mean
 
 
 class Media(Struct, frozen=True):

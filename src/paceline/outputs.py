@@ -1,13 +1,10 @@
 """What a request gives back."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from paceline.logprobs import Logprob, PromptLogprobs, SampleLogprobs
 from paceline.lora.request import LoRARequest
-
-if TYPE_CHECKING:
-    import torch
 
 __all__ = [
     "ClassificationOutput",
@@ -15,6 +12,8 @@ __all__ = [
     "CompletionOutput",
     "EmbeddingOutput",
     "EmbeddingRequestOutput",
+    "LateChunk",
+    "LateChunkingMetadata",
     "Logprob",
     "PoolingOutput",
     "PoolingRequestOutput",
@@ -109,7 +108,22 @@ class ClassificationOutput:
 
 @dataclass(slots=True)
 class PoolingOutput:
-    data: "torch.Tensor"  # an embedding, or the labels' probabilities
+    # An embedding, the labels' probabilities, or a matrix with a row for each token or chunk.
+    data: Any  # a torch tensor from `LLM`, and a NumPy array from `AsyncLLM`
+
+
+@dataclass(frozen=True, slots=True)
+class LateChunk:
+    token_range: tuple[int, int]  # the first, and the one after the last
+    char_range: tuple[int, int] | None  # in the caller's text; None if no token comes from it
+
+
+@dataclass(frozen=True, slots=True)
+class LateChunkingMetadata:
+    chunk_size: int
+    input_tokens: int
+    chunks: list[LateChunk]  # one for each row of the output
+    strategy: str = "fixed_tokens"
 
 
 @dataclass
@@ -119,6 +133,7 @@ class PoolingRequestOutput(Generic[_Output]):
     prompt_token_ids: list[int]
     num_cached_tokens: int = 0
     finished: bool = True
+    late_chunking: LateChunkingMetadata | None = None
 
 
 class EmbeddingRequestOutput(PoolingRequestOutput[EmbeddingOutput]):

@@ -9,6 +9,16 @@ from paceline.sampling_params import Side
 Padding = Literal["max_length", "do_not_pad"]
 
 
+@dataclass(frozen=True)
+class LateChunkingParams:
+    """With the task token_embed: one vector for each run of `chunk_size` tokens, their mean."""
+
+    chunk_size: int
+
+    def __post_init__(self) -> None:
+        checks.integer("chunk_size", self.chunk_size, 1)
+
+
 @dataclass(kw_only=True)
 class PoolingParams:
     dimensions: int | None = None  # keep so many of a Matryoshka embedding's leading values
@@ -17,8 +27,11 @@ class PoolingParams:
     truncation_side: Side | None = None  # None is the tokenizer's, which is mostly "right"
     padding: Padding | None = None  # "max_length" fills the context with the pad token
     prompt_name: str | None = None  # one of the model's saved prompts, or "" for none
+    late_chunking_params: LateChunkingParams | None = None
 
     def __post_init__(self) -> None:
+        if not isinstance(chunking := self.late_chunking_params, LateChunkingParams | None):
+            raise checks.wrong("late_chunking_params", "a LateChunkingParams", chunking)
         if self.dimensions is not None:
             self.dimensions = checks.integer("dimensions", self.dimensions, 1)
         if not isinstance(self.prompt_name, str | None):

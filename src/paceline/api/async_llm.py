@@ -4,7 +4,7 @@ import asyncio
 import io
 import os
 import weakref
-from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import Any, Literal, Self, TypeVar
 
@@ -18,7 +18,7 @@ from paceline.media.sources import Fetcher
 from paceline.messages import AdapterSpec, EngineStats
 from paceline.outputs import (
     ClassificationRequestOutput,
-    EmbeddingRequestOutput,
+    PoolingRequestOutput,
     RequestOutput,
     ScoringRequestOutput,
 )
@@ -43,6 +43,8 @@ from paceline.transcripts import Transcript
 from paceline.worker.rpc import portable_name
 
 T = TypeVar("T")
+# Awaited with the number of vectors that a call will make, before any of it is queued.
+Reserve = Callable[[int], Awaitable[None]]
 _FEW_MESSAGES = 8
 _FEW_OUTPUTS = 32
 
@@ -206,13 +208,14 @@ class AsyncLLM(AsyncTrainerCalls):
         add_special_tokens: bool = True,
         priority: int = 0,
         cache_salt: str | None = None,
-    ) -> list[EmbeddingRequestOutput]:
+        reserve: Reserve | None = None,
+    ) -> list[PoolingRequestOutput[Any]]:
         """As `LLM.embed`, for a list of prompts. Cancelling the call aborts them."""
         admit = self._front.pooling_for("embed").embed
         options = PoolingOptions(
             add_special_tokens=add_special_tokens, priority=priority, cache_salt=cache_salt
         )
-        return await self._pool_each(admit, prompts, pooling_params, options)
+        return await self._pool_each(admit, prompts, pooling_params, options, reserve)
 
     async def classify(
         self,
@@ -238,12 +241,13 @@ class AsyncLLM(AsyncTrainerCalls):
         pooling_params: PoolingParams | None = None,
         priority: int = 0,
         cache_salt: str | None = None,
+        reserve: Reserve | None = None,
     ) -> list[ScoringRequestOutput]:
         """As `LLM.score`. Cancelling the call aborts its pairs."""
         admit = self._front.pooling_for("score").score
         options = PoolingOptions(priority=priority, cache_salt=cache_salt)
         return await self._pool(
-            await asyncio.to_thread(admit, data_1, data_2, pooling_params, options)
+            await asyncio.to_thread(admit, data_1, data_2, pooling_params, options), reserve
         )
 
     async def transcribe(
@@ -437,19 +441,23 @@ class AsyncLLM(AsyncTrainerCalls):
         prompts: Any,
         params: Any,
         options: PoolingOptions,
+        reserve: Reserve | None = None,
     ) -> list[T]:
         if not isinstance(prompts, list | tuple):
             raise checks.wrong("prompts", "a list of prompts", prompts)
         each = [params] * len(prompts)
-        return await self._pool(await asyncio.to_thread(admit, prompts, each, options))
+        return await self._pool(await asyncio.to_thread(admit, prompts, each, options), reserve)
 
-    async def _pool(self, job: PoolingJob[T]) -> list[T]:
+    async def _pool(self, job: PoolingJob[T], reserve: Reserve | None) -> list[T]:
+        num_vectors = sum(request.num_vectors for request in job.requests)
+        if reserve is not None:
+            await reserve(num_vectors)
         with ExitStack() as cleanup:
             streams = [cleanup.enter_context(closing(s)) for s in self.submit(job.requests)]
             for stream in streams:
                 if (await anext(stream)).outputs[0].finish_reason == "abort":
                     self._replica_set.require_awake()
-        return await _run(len(streams) > _FEW_OUTPUTS, job.outputs)
+        return await _run(num_vectors > _FEW_OUTPUTS, job.outputs)
 
     async def _adapter(self, request: LoRARequest, afresh: bool = False) -> AdapterSpec:
         finder = self._front.adapters

@@ -19,7 +19,6 @@ from paceline.inputs import PromptType
 from paceline.lora.request import LoRARequest
 from paceline.outputs import (
     ClassificationRequestOutput,
-    EmbeddingRequestOutput,
     PoolingOutput,
     PoolingRequestOutput,
     RequestOutput,
@@ -123,13 +122,22 @@ class LLM(TrainerCalls):
         truncate_prompt_tokens: int | None = None,
         lora_request: None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
-    ) -> list[EmbeddingRequestOutput]:
-        """One embedding for each prompt, in order. If any prompt is refused, none runs."""
+    ) -> list[PoolingRequestOutput[Any]]:
+        """One embedding for each prompt, in order. If any prompt is refused, none runs.
+
+        With the task token_embed, `outputs.data` is a tensor with a row for each token.
+        """
         checks.unsupported("lora_request", lora_request)
         admission, batch = self.llm_engine._front.pooling_for("embed"), _prompt_list(prompts)
         params = _one_each("pooling_params", pooling_params, len(batch))
         options = pooling_options(tokenization_kwargs, truncate_prompt_tokens)
-        return self.llm_engine._pool(admission.embed(batch, params, options), use_tqdm)
+        outputs = self.llm_engine._pool(admission.embed(batch, params, options), use_tqdm)
+        if "token_embed" in self.supported_tasks:
+            import torch
+
+            for one in outputs:
+                one.outputs.data = torch.from_numpy(one.outputs.data)
+        return outputs
 
     def classify(
         self,
@@ -152,14 +160,19 @@ class LLM(TrainerCalls):
         prompts: PromptType | Sequence[PromptType],
         pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
         *,
-        pooling_task: Literal["embed", "classify"] | None = None,
+        pooling_task: Literal["embed", "token_embed", "classify"] | None = None,
         **options: Any,
     ) -> list[PoolingRequestOutput[PoolingOutput]]:
         """`embed` or `classify`, with each result as a tensor. By default, the model's own task."""
         import torch
 
-        own = "classify" if "classify" in self.supported_tasks else "embed"
-        task = checks.choice("pooling_task", pooling_task or own, ("embed", "classify"))
+        tasks = "embed", "token_embed", "classify"
+        own = next((task for task in tasks if task in self.supported_tasks), "embed")
+        self.llm_engine._front.require(
+            task := checks.choice("pooling_task", pooling_task or own, tasks)
+        )
+        if task == "token_embed":
+            return self.embed(prompts, pooling_params=pooling_params, **options)
         outputs = getattr(self, task)(prompts, pooling_params=pooling_params, **options)
         for one in outputs:
             values = one.outputs.embedding if task == "embed" else one.outputs.probs

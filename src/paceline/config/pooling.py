@@ -1,5 +1,6 @@
 """`Pooling`: whether a model gives a vector or a score in place of text, and how."""
 
+import re
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -39,16 +40,20 @@ class Pooling:
     truncation_side: Literal["left", "right"] = "right"  # the end that loses tokens
 
     @property
+    def is_per_token(self) -> bool:
+        return self.method == "ALL"
+
+    @property
     def tasks(self) -> tuple[str, ...]:
-        """What requests can ask of the model."""
+        """What requests can ask of the model. The first is its own."""
         if self.task == "embed":
-            return "embed", "score"
+            return "token_embed" if self.is_per_token else "embed", "score"
         return ("classify", "score") if len(self.labels) == 1 else ("classify",)
 
     @property
     def needs_whole_prompts(self) -> bool:
         """Whether all of a prompt must be computed in one step, with nothing from a cache."""
-        return self.is_encoder or self.method != "LAST"
+        return self.is_encoder or self.method not in ("LAST", "ALL")
 
 
 def first_position(config: ModelConfig) -> int:
@@ -75,7 +80,9 @@ def read_pooling(args: EngineArgs, config: ModelConfig) -> Pooling | None:
         size=size,
         shorter_sizes=listed or range(1, size if config.get("is_matryoshka") else 1),
     )
-    if _has_head(config) and args.convert != "embed":
+    classifies = _has_head(config) and args.convert != "embed"
+    _check_task(overrides.get("task"), classifies, config)
+    if classifies:
         pooling = _with_head(pooling, config)
         if overrides.get("pooling_type", pooling.method) != pooling.method:
             raise ConfigError(f"This classifier's pooling_type is {pooling.method}. Leave it out.")
@@ -90,6 +97,15 @@ def read_pooling(args: EngineArgs, config: ModelConfig) -> Pooling | None:
         method=overrides.get("pooling_type", pooling.method),
         use_activation=overrides.get("use_activation", pooling.use_activation),
     )
+
+
+def _check_task(task: str | None, classifies: bool, config: ModelConfig) -> None:
+    if task is not None and (task == "classify") != classifies:
+        cure = "Set convert to 'embed'" if classifies else "Load a model with a trained head"
+        raise ConfigError(f"pooler_config's task {task!r} does not suit this model. {cure}.")
+    for name in config.architectures if task == "token_embed" else ():
+        if re.search("ColBERT|BgeM3", name):
+            raise config.unsupported(f"{name} projects each token's state. Choose a plain encoder.")
 
 
 def _pools(args: EngineArgs, config: ModelConfig) -> bool:

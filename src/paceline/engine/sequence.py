@@ -64,6 +64,12 @@ class Sequence:
     def needs_prompt_scores(self) -> bool:
         return self.request.sampling.prompt_logprobs is not None and not self.has_output
 
+    @property
+    def needs_every_state(self) -> bool:
+        """Whether its result reads the state of each prompt token, which no prefix hit gives."""
+        pooling = self.request.pooling
+        return self.needs_prompt_scores or bool(pooling and pooling.tokens_per_vector)
+
     def num_named_blocks(self, num_tokens: int, block_size: int) -> int:
         """How many of the full blocks in the first `num_tokens` can be hashed."""
         return min(num_tokens, len(self.token_ids) - self._lookahead) // block_size

@@ -32,6 +32,7 @@ logger = logging.getLogger(__name__)
 _WRONG_TASK = {
     "generate": "does not generate text: it gives embeddings or scores. Load one that generates",
     "embed": "gives no embeddings. Load an embedding model, or set convert to 'embed'",
+    "token_embed": "gives no vector for each token. Set pooler_config's task to 'token_embed'",
     "score": "gives no scores. Load a cross-encoder or an embedding model",
     "classify": "does not classify. Load one that was trained for sequence classification",
     "pool": "gives no embeddings or classes. Load a pooling model",
@@ -143,10 +144,13 @@ class FrontEnd:
             raise wrong_task(task, self.tasks)
 
     def pooling_for(self, task: str) -> PoolingAdmission:
-        self.require(task)
+        """A model that embeds each token does that when it is asked to embed."""
+        self.require("token_embed" if task == "embed" and "token_embed" in self.tasks else task)
         return self._pooling
 
 
 def wrong_task(task: str, able_to: Container[str] = ()) -> ValidationError:
     problem = _ONLY_SPEECH if "transcription" in able_to else _WRONG_TASK[task]
+    if task == "embed" and "token_embed" in able_to:
+        problem = "gives a vector for each token. For one vector, leave out pooler_config's task"
     return ValidationError(f"This model {problem}.", parameter="model")

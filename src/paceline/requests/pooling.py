@@ -19,11 +19,15 @@ from paceline.outputs import (
     ClassificationRequestOutput,
     EmbeddingOutput,
     EmbeddingRequestOutput,
+    LateChunkingMetadata,
+    PoolingOutput,
+    PoolingRequestOutput,
     ScoringOutput,
     ScoringRequestOutput,
 )
 from paceline.pooling_params import PoolingParams
 from paceline.requests.admission import check_priority
+from paceline.requests.late_chunks import locate_chunks, unchunkable
 from paceline.requests.pooling_text import PoolingText
 from paceline.requests.prompts import Prompt, PromptReader, check_salt, empty_prompt, for_each
 from paceline.requests.request import POISON_REQUEST, Request, random_uuid
@@ -35,6 +39,7 @@ T = TypeVar("T")
 
 # To the scheduler and the tracker, a pooled prompt is one whose only token is dropped.
 _ONE_DRAW = SamplingSpec(seed=0, max_tokens=1)
+_QUERY_ROWS = 256  # compared with a document at once, which bounds the products' memory
 _NO_TEXT = SamplingParams(detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY)
 
 
@@ -43,23 +48,42 @@ class PoolingRequest(Request):
         super().__init__(sequence.request_id, None, _NO_TEXT, 0, [sequence], None)
         self._size = size  # of the leading values that are kept
         self._pooled: bytes | None = None
+        self.late_chunking: LateChunkingMetadata | None = None
+        run = sequence.pooling.tokens_per_vector if sequence.pooling else 0
+        self.num_vectors = -(-len(self.prompt_token_ids) // run) if run else 1
 
     def add(self, sample: Sample, update: RequestUpdate, now: float) -> None:
         self._pooled = update.pooled
         super().add(sample, update, now)
 
     def values(self) -> list[float]:
+        return array("f", self._result())[: self._size].tolist()
+
+    def matrix(self) -> Any:
+        """float32 [num_vectors, size]."""
+        import numpy as np  # which is slow to import
+
+        vectors = np.frombuffer(self._result(), np.float32).reshape(self.num_vectors, -1)
+        return vectors[:, : self._size]
+
+    def _result(self) -> bytes:
         if self._pooled is None:
             reason = str(self.samples[0].stop_reason or "The request was aborted.")
             # A request that kills the engine is the caller's fault, and must not be retried.
             kind = ValidationError if reason.startswith(POISON_REQUEST) else PacelineError
             raise kind(f"Pooling failed. {reason}")
-        return array("f", self._pooled)[: self._size].tolist()
+        return self._pooled
 
     def embedding(self) -> EmbeddingRequestOutput:
         cached = self._num_cached_tokens
         output = EmbeddingOutput(self.values())
         return EmbeddingRequestOutput(self.request_id, output, self.prompt_token_ids, cached)
+
+    def token_embeddings(self) -> PoolingRequestOutput[PoolingOutput]:
+        output = PoolingOutput(self.matrix().copy())  # so that the caller may change it
+        return PoolingRequestOutput(
+            self.request_id, output, self.prompt_token_ids, late_chunking=self.late_chunking
+        )
 
     def classification(self) -> ClassificationRequestOutput:
         output, cached = ClassificationOutput(self.values()), self._num_cached_tokens
@@ -69,12 +93,23 @@ class PoolingRequest(Request):
         self, other: "PoolingRequest | None" = None, similarity: str = "cosine"
     ) -> ScoringRequestOutput:
         """The head's score, or else the similarity of the two embeddings."""
-        values, ids, cached = self.values(), self.prompt_token_ids, self._num_cached_tokens
+        ids, cached = self.prompt_token_ids, self._num_cached_tokens
         if other is None:
-            return ScoringRequestOutput(self.request_id, ScoringOutput(values[0]), ids, cached)
-        score = ScoringOutput(_similarity(similarity, values, other.values()))
+            return ScoringRequestOutput(
+                self.request_id, ScoringOutput(self.values()[0]), ids, cached
+            )
+        if similarity == "maxsim":
+            score = ScoringOutput(_max_sim(self.matrix(), other.matrix()))
+        else:
+            score = ScoringOutput(_similarity(similarity, self.values(), other.values()))
         name, cached = f"{self.request_id}_{other.request_id}", cached + other._num_cached_tokens
         return ScoringRequestOutput(name, score, ids + other.prompt_token_ids, cached)
+
+
+def _max_sim(query: Any, document: Any) -> float:
+    """Late interaction: the sum, over the query's vectors, of each one's best product."""
+    starts = range(0, len(query), _QUERY_ROWS)
+    return float(sum((query[at : at + _QUERY_ROWS] @ document.T).max(1).sum() for at in starts))
 
 
 def _similarity(name: str, a: list[float], b: list[float]) -> float:
@@ -115,8 +150,10 @@ class PoolingAdmission:
 
     def embed(
         self, prompts: Sequence[Any], params: Sequence[Any], options: PoolingOptions
-    ) -> PoolingJob[EmbeddingRequestOutput]:
+    ) -> PoolingJob[PoolingRequestOutput[Any]]:
         requests = self._embed(prompts, params, options)
+        if self._pooling.is_per_token:
+            return PoolingJob(requests, lambda: [one.token_embeddings() for one in requests])
         return PoolingJob(requests, lambda: [request.embedding() for request in requests])
 
     def classify(
@@ -134,6 +171,8 @@ class PoolingAdmission:
         chat_template: Any = None,
     ) -> PoolingJob[ScoringRequestOutput]:
         pairs = self._pairs(queries, documents)
+        if (chunking := getattr(params, "late_chunking_params", None)) is not None:
+            raise checks.wrong("late_chunking_params", "left out for scores", chunking)
         if chat_template is not None or (self._args.chat_template and self._pooling.labels):
             written = self._write_pairs(pairs, chat_template)
             whole = self._embed(written, [params] * len(pairs), options)
@@ -141,7 +180,8 @@ class PoolingAdmission:
         if self._pooling.task == "embed":
             texts = list(dict.fromkeys(itertools.chain(*pairs)))
             made = self._embed(texts, [params] * len(texts), options)
-            by_text, kind = dict(zip(texts, made, strict=True)), self._pooling.similarity
+            by_text = dict(zip(texts, made, strict=True))
+            kind = "maxsim" if self._pooling.is_per_token else self._pooling.similarity
             return PoolingJob(made, lambda: [by_text[a].score(by_text[b], kind) for a, b in pairs])
         if options.add_special_tokens is not True:
             raise checks.wrong("add_special_tokens", "true for a pair", options.add_special_tokens)
@@ -170,6 +210,7 @@ class PoolingAdmission:
             checks.unsupported("multi_modal_data for embeddings", prompt.multi_modal_data)
         # Token ids are used as they are. Texts get the model's prompt, and perhaps its template.
         is_text = [prompt.token_ids is None for prompt in read]
+        given_texts = [prompt.text or "" for prompt in read]
         names = {checked[id(one)].prompt_name for one in itertools.compress(params, is_text)}
         texts = {name: self._text_for(name, "prompt") for name in names}
         for prompt, one in itertools.compress(zip(read, params, strict=True), is_text):
@@ -192,7 +233,18 @@ class PoolingAdmission:
                     ending = texts[own.prompt_name].template_ending()[-limit:]
                     prompt.token_ids[limit - len(ending) :] = ending
             num_unpooled = unpooled[own.prompt_name] if is_text[index] else 0
-            return self._request(prompt, own, options, num_unpooled=num_unpooled)
+            request = self._request(prompt, own, options, num_unpooled=num_unpooled)
+            if chunking := own.late_chunking_params:
+                if not is_text[index] or uses_template:
+                    raise unchunkable("plain text, and not token ids or a chat template")
+                request.late_chunking = locate_chunks(
+                    self._prompts,
+                    prompt,
+                    given_texts[index],
+                    int(chunking.chunk_size),
+                    adds_special,
+                )
+            return request
 
         return for_each(len(prompts), admit)
 
@@ -236,6 +288,11 @@ class PoolingAdmission:
         params = dataclasses.replace(given, **options.overrides)
         if (keep := params.truncate_prompt_tokens or 0) > self._max_model_len:
             raise checks.wrong("truncate_prompt_tokens", f"at most {self._max_model_len}", keep)
+        if params.late_chunking_params is not None:
+            if not self._pooling.is_per_token:
+                raise unchunkable("an engine whose pooler_config has the task 'token_embed'")
+            if params.truncate_prompt_tokens is not None or params.padding == "max_length":
+                raise unchunkable("the whole text, with no truncation or padding")
         size, shorter = self._pooling.size, self._pooling.shorter_sizes
         if (wanted := params.dimensions) is not None:
             if self._pooling.task == "score":
@@ -290,6 +347,8 @@ class PoolingAdmission:
         size = self._pooling.size if self._pooling.task == "embed" else None
         dimensions = params.dimensions or (size if asked else None)
         num_unpooled = min(num_unpooled, len(prompt.token_ids) - 1)
+        chunking = params.late_chunking_params
+        run = int(chunking.chunk_size if chunking else self._pooling.is_per_token)
         return PoolingRequest(
             EngineRequest(
                 request_id=f"{self._prefix}-{next(self._numbers)}",
@@ -297,7 +356,7 @@ class PoolingAdmission:
                 sampling=_ONE_DRAW,
                 priority=check_priority(options.priority, self._args),
                 cache_salt=prompt.cache_salt or check_salt(options.cache_salt),
-                pooling=PoolingSpec(dimensions, use_activation, token_types, num_unpooled),
+                pooling=PoolingSpec(dimensions, use_activation, token_types, num_unpooled, run),
             ),
             size,
         )

@@ -71,6 +71,11 @@ def pooling_bytes(num_inputs: int, num_chars: int, size: int) -> int:
     return num_inputs * (_SEQUENCE_BYTES + size * _FLOAT_BYTES) + num_chars * _TOKEN_BYTES // 2
 
 
+def token_vector_bytes(num_vectors: int, size: int) -> int:
+    """They are float32 in the engine's message, in its copies and in the reply, or base64 there."""
+    return num_vectors * (24 * size + 4 * _TOKEN_BYTES)
+
+
 def check_prompt_scores(requests: Sequence[Request]) -> None:
     """Prompt logprobs cost the engine little time, and every sample's choice may repeat them."""
     sequences = requests[0].sequences

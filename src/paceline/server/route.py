@@ -17,6 +17,9 @@ from paceline.server.service import Call
 from paceline.server.sse import Events
 from paceline.server.unsupported import Preferences, Refusals, note_preferences
 
+# The tasks of a model that will do for a route, where they are not only the route's own.
+_ANY_OF = {"embed": ("embed", "token_embed"), "pool": ("embed", "token_embed", "classify")}
+
 
 class _NameConvertor(PathConvertor):
     """For `{model:name}`. A name may have slashes, and is never empty."""
@@ -64,7 +67,7 @@ class Route:
         service = model.service
         if self.task is None or service is None:
             return True
-        wanted = ("embed", "classify") if self.task == "pool" else (self.task,)
+        wanted = _ANY_OF.get(self.task, (self.task,))
         return any(task in service.engine.supported_tasks for task in wanted)
 
     async def read(self, call: Call, data: bytearray) -> dict[str, Any]:

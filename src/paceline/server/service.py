@@ -42,6 +42,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _ID_PREFIX = re.compile(r"^(cmpl-|chatcmpl-|msg_)")
+_FEWER_INPUTS = "Send fewer inputs at a time."
 _PRIORITY_HEADER = "X-Vllm-Priority"
 _RANK_HEADER = "X-data-parallel-rank"
 _BACKENDS_WITHOUT_TAGS = ("outlines", "lm-format-enforcer")
@@ -323,7 +324,14 @@ class Call:
         self.id = request_id or self.id
         self.take_places(field, inputs)
         needed = footprint.pooling_bytes(len(inputs), num_chars, self.service.engine.pooled_size)
-        await self.reserve_reply(needed, field, "Send fewer inputs at a time.")
+        self.check_reply_size(needed, field, _FEWER_INPUTS)
+        if "token_embed" not in self.service.engine.supported_tasks:  # see `reserve_vectors`
+            await self.reserve_reply(needed, field, _FEWER_INPUTS)
+
+    async def reserve_vectors(self, field: str, count: int) -> None:
+        """With a vector for each token, a reply's size is known only after tokenizing."""
+        needed = footprint.token_vector_bytes(count, self.service.engine.pooled_size)
+        await self.reserve_reply(needed, field, "Send fewer or shorter inputs.")
 
     def take_places(self, field: str, inputs: Sequence[object]) -> None:
         """Take the inputs' places in the queue. They count as sequences until the call closes."""

@@ -29,7 +29,7 @@ from paceline.worker.cross_attention import AudioFeed
 from paceline.worker.graphs import GraphDispatcher
 from paceline.worker.media import TowerFeed
 from paceline.worker.memory import CachePlanner, CacheSize, Limits
-from paceline.worker.outputs import PooledOutput, SampledOutput, Send, SentOutput
+from paceline.worker.outputs import PooledOutput, SampledOutput, Send, SentOutput, TokenOutput
 from paceline.worker.placement import choose_shard
 from paceline.worker.rows import RowWriter
 from paceline.worker.runner import MediaFeed, Output, Runner
@@ -165,6 +165,8 @@ class RunnerFactory:
         output: Output
         if recipe.samples:
             output = SampledOutput(ops, sampler, self._speculator(caches, num_layers, sizes))
+        elif recipe.pooling is not None and recipe.pooling.is_per_token:
+            output = TokenOutput(ops, self._loaded.model)
         elif recipe.pooling is not None:
             output = PooledOutput(ops, self._loaded.model, recipe.pooling, rows.num_rows)
         else:

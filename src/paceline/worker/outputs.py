@@ -1,6 +1,7 @@
-"""The three ways in which a step ends. See `runner.Output`."""
+"""The ways in which a step ends. See `runner.Output`."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeAlias
 
@@ -116,6 +117,64 @@ class PooledOutput:
             if spec.use_activation:
                 values = _to_unit_length(values) if head is None else self._activate(values)
             result.pooled[index] = values.astype(np.float32).tobytes()
+        return result
+
+
+@dataclass(slots=True)
+class _TokenStates:
+    """A prompt's final states, which arrive a chunk at a time."""
+
+    spec: PoolingSpec
+    num_missing: int
+    chunks: list[np.ndarray] = field(default_factory=list)
+
+    def take_vectors(self) -> np.ndarray:
+        states, self.chunks = np.concatenate(self.chunks), []
+        states = states[:, : self.spec.dimensions]
+        if (size := self.spec.tokens_per_vector) > 1:
+            runs = np.split(states, range(size, len(states), size))
+            states = np.stack([run.mean(axis=0) for run in runs])
+        if self.spec.use_activation:
+            lengths = np.sqrt(np.einsum("ij,ij->i", states, states, dtype=np.float64))
+            states /= np.maximum(lengths, 1e-12)[:, None]
+        return states
+
+
+class TokenOutput:
+    """Gives a vector for each token of a prompt, or for each run of its tokens."""
+
+    def __init__(self, ops: Ops, model: PoolingModel) -> None:
+        self._ops, self._model = ops, model
+        self._prompts: dict[int, _TokenStates] = {}  # by row
+        self._pending: PendingResult | None = None
+
+    def forward(self, plan: StepPlan, passes: Passes) -> None:
+        for new in plan.new_rows:  # after a preemption too, it starts from the first token
+            self._prompts[new.row] = _TokenStates(new.pooling or _PLAIN, new.prompt_len)
+        prompts = [self._prompts[row] for row in plan.rows]
+        batch, token_types = passes.gather(shape_of(plan.counts)), np.zeros(sum(plan.counts), "i4")
+        states = self._model.states(batch, passes.caches, None, token_types)
+        self._pending = partial(self._collect, self._ops.fetch(states), prompts, plan.counts)
+
+    def finish(self, masks: dict[int, TokenMask] | None) -> PendingResult:
+        pending, self._pending = self._pending, None
+        assert pending is not None
+        return pending
+
+    def clear(self) -> None:
+        self._pending = None
+        self._prompts.clear()
+
+    def _collect(self, fetch: Fetch, prompts: list[_TokenStates], counts: list[int]) -> StepResult:
+        result, chunks = StepResult([0] * len(prompts)), np.split(fetch()[0], np.cumsum(counts))
+        for index, (prompt, chunk) in enumerate(zip(prompts, chunks, strict=False)):
+            if not np.isfinite(chunk).all():
+                result.errors[index] = _NOT_FINITE
+                continue
+            prompt.chunks.append(chunk.copy())  # a view would keep all of the step's states
+            prompt.num_missing -= len(chunk)
+            if not prompt.num_missing:
+                result.pooled[index] = prompt.take_vectors().tobytes()
         return result
 
 

@@ -82,7 +82,7 @@ class CacheManager:
 
     def find_prefix(self, sequence: Sequence) -> Prefix:
         """The last block boundary at which every group has what it needs to go on."""
-        if not self.prefix_caching or sequence.needs_prompt_scores:
+        if not self.prefix_caching or sequence.needs_every_state:
             return Prefix(0, [[] for _ in self._groups])
         size = self._block_size
         stop = (len(sequence.token_ids) - 1) // size  # the last token's logits are not cached

@@ -3,16 +3,19 @@
 import base64
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from paceline.exceptions import ValidationError
-from paceline.outputs import PoolingRequestOutput, ScoringRequestOutput
-from paceline.pooling_params import Padding, PoolingParams
+from paceline.outputs import LateChunkingMetadata, PoolingRequestOutput, ScoringRequestOutput
+from paceline.pooling_params import LateChunkingParams, Padding, PoolingParams
+from paceline.requests.front_end import wrong_task
 from paceline.sampling_params import Side
 from paceline.server import limits, unsupported
+from paceline.server.encoding import LazyList
 from paceline.server.errors import ApiError
 from paceline.server.fields import Count, RequestId, TokenId, num_chars, read_prompts
 from paceline.server.generation import paced
@@ -22,6 +25,7 @@ from paceline.server.turn import Messages, Turn, render_turn
 from paceline.server.usage import Usage
 
 Texts = str | list[str]
+Vectors = Sequence[float | list[float]] | str  # one, a row for each token, or either in base64
 
 _BYTE_ORDERS: dict[str, Any] = {"native": "=", "little": "<", "big": ">"}
 
@@ -36,16 +40,18 @@ class _PoolingRequest(Struct, kw_only=True):
     cache_salt: str | None = None
     request_id: RequestId | None = None
 
-    def options(self, call: Call, **params: Any) -> dict[str, Any]:
+    def options(self, call: Call, field: str, **params: Any) -> dict[str, Any]:
         """For `AsyncLLM.embed`, `classify` and `score`."""
         for name in ("truncate_prompt_tokens", "truncation_side", "padding", "use_activation"):
             params[name] = getattr(self, name)
-        pooling = PoolingParams(**params)
-        return {
-            "pooling_params": pooling,
+        options = {
+            "pooling_params": PoolingParams(**params),
             "priority": call.priority(self.priority),
             "cache_salt": self.cache_salt,
         }
+        if "token_embed" in call.service.engine.supported_tasks:
+            options["reserve"] = partial(call.reserve_vectors, field)
+        return options
 
     async def begin(self, call: Call, field: str, inputs: Sequence[object], length: int) -> None:
         """`length` is that of all the inputs, in characters. A pad token counts as one."""
@@ -65,9 +71,10 @@ class ClassifyRequest(_PoolingRequest, kw_only=True):
     continue_final_message: bool = False
     add_special_tokens: bool | None = None  # by default for `input`, and not for `messages`
 
-    async def pool(self, call: Call, task: str, **params: Any) -> tuple[list[list[float]], Usage]:
-        """Each input's embedding, or the probabilities of its labels."""
-        options = self.options(call, **params)
+    async def pool(self, call: Call, task: str, **params: Any) -> list[PoolingRequestOutput[Any]]:
+        if task not in (tasks := call.service.engine.supported_tasks):
+            raise wrong_task(task, tasks)
+        options = self.options(call, "input", **params)
         if (self.input is None) == (self.messages is None):
             raise ApiError(400, "Give either `input` or `messages`.", "input")
         if self.input is None:
@@ -76,36 +83,48 @@ class ClassifyRequest(_PoolingRequest, kw_only=True):
         else:
             prompts = read_prompts("input", self.input)
         await self.begin(call, "input", prompts, sum(map(num_chars, prompts)))
-        run = getattr(call.service.engine, task)
-        outputs = await run(
+        run = getattr(call.service.engine, task.removeprefix("token_"))
+        outputs: list[PoolingRequestOutput[Any]] = await run(
             prompts, add_special_tokens=self.add_special_tokens is not False, **options
         )
-        values = [o.outputs.embedding if task == "embed" else o.outputs.probs for o in outputs]
-        return values, _usage(outputs)
+        return outputs
 
 
-class EmbeddingRequest(ClassifyRequest, kw_only=True):
+class _VectorRequest(ClassifyRequest, kw_only=True):
     encoding_format: Literal["float", "base64"] = "float"
     embed_dtype: Literal["float32", "float16"] = "float32"  # these two are for base64
     endianness: Literal["native", "little", "big"] = "native"
     dimensions: Count | None = None
     prompt_name: str | None = None
 
-    async def encoded(self, call: Call, task: str) -> tuple[list[list[float] | str], Usage]:
-        vectors, usage = await self.pool(
-            call, task, dimensions=self.dimensions, prompt_name=self.prompt_name
+    async def encoded(
+        self, call: Call, task: str, **params: Any
+    ) -> tuple[list[Vectors], list[PoolingRequestOutput[Any]]]:
+        outputs = await self.pool(
+            call, task, dimensions=self.dimensions, prompt_name=self.prompt_name, **params
         )
-        return await paced(map(self._encode, vectors)), usage
+        values = (o.outputs.probs if task == "classify" else o.outputs.data for o in outputs)
+        return await paced(map(self._encode, values)), outputs
 
-    def _encode(self, values: list[float]) -> list[float] | str:
+    def _encode(self, values: list[float] | np.ndarray) -> Vectors:
         if self.encoding_format == "float":
-            return values
+            if isinstance(values, list):
+                return values
+            return LazyList(range(len(values)), lambda row: values[row].tolist())
         dtype = np.dtype(self.embed_dtype).newbyteorder(_BYTE_ORDERS[self.endianness])
         return base64.b64encode(np.array(values, dtype).tobytes()).decode()
 
 
-class PoolRequest(EmbeddingRequest, kw_only=True):
-    task: Literal["embed", "classify"] | None = None  # None is the model's own
+class LateChunking(Struct):
+    chunk_size: Count
+
+
+class EmbeddingRequest(_VectorRequest, kw_only=True):
+    late_chunking_params: LateChunking | None = None
+
+
+class PoolRequest(_VectorRequest, kw_only=True):
+    task: Literal["embed", "token_embed", "classify"] | None = None  # None is the model's own
 
 
 class ScoreRequest(_PoolingRequest, kw_only=True):
@@ -146,7 +165,8 @@ class RerankUsage(Struct):
 
 class Embedding(Struct, tag_field="object", tag="embedding"):
     index: int
-    embedding: list[float] | str
+    embedding: Vectors
+    late_chunking: LateChunkingMetadata | UnsetType = UNSET
 
 
 class EmbeddingList(Struct, tag_field="object", tag="list"):
@@ -159,7 +179,7 @@ class EmbeddingList(Struct, tag_field="object", tag="list"):
 
 class Pooled(Struct, tag_field="object", tag="pooling"):
     index: int
-    data: list[float] | str
+    data: Vectors
 
 
 class PooledList(Struct, tag_field="object", tag="list"):
@@ -212,13 +232,22 @@ class Reranking(Struct):
 
 
 async def create_embeddings(call: Call, request: EmbeddingRequest) -> EmbeddingList:
-    vectors, usage = await request.encoded(call, "embed")
-    data = [Embedding(*item) for item in enumerate(vectors)]
+    task, asked = call.service.engine.supported_tasks[0], request.late_chunking_params
+    if task == "token_embed" and request.encoding_format != "float":
+        message = "This model gives a matrix, which base64 would flatten. Ask for 'float'."
+        raise ApiError(400, message, "encoding_format")
+    if asked and request.messages is not None:
+        raise ApiError(400, "Late chunking needs plain text in `input`.", "messages")
+    chunking = LateChunkingParams(asked.chunk_size) if asked else None
+    vectors, outputs = await request.encoded(call, task, late_chunking_params=chunking)
+    data = [Embedding(i, vectors[i], one.late_chunking or UNSET) for i, one in enumerate(outputs)]
+    usage = _usage(outputs)
     return EmbeddingList(f"embd-{call.id}", int(time.time()), call.model_name, data, usage)
 
 
 async def classify(call: Call, request: ClassifyRequest) -> ClassificationList:
-    rows, usage = await request.pool(call, "classify")
+    outputs = await request.pool(call, "classify")
+    rows, usage = [output.outputs.probs for output in outputs], _usage(outputs)
     labels = call.service.engine.labels
     data = [
         Classification(index, labels[probs.index(max(probs))], probs, len(probs))
@@ -228,10 +257,9 @@ async def classify(call: Call, request: ClassifyRequest) -> ClassificationList:
 
 
 async def pool(call: Call, request: PoolRequest) -> PooledList:
-    tasks = call.service.engine.supported_tasks
-    task = request.task or ("classify" if "classify" in tasks else "embed")
-    vectors, usage = await request.encoded(call, task)
-    data = [Pooled(*item) for item in enumerate(vectors)]
+    task = request.task or call.service.engine.supported_tasks[0]
+    vectors, outputs = await request.encoded(call, task)
+    data, usage = [Pooled(*item) for item in enumerate(vectors)], _usage(outputs)
     return PooledList(f"pool-{call.id}", int(time.time()), call.model_name, data, usage)
 
 
@@ -274,7 +302,9 @@ async def _score(
     all_chars = query_chars + sum(map(len, documents))
     await request.begin(call, fields[1], documents, all_chars)
     try:
-        return await call.service.engine.score(queries, documents, **request.options(call))
+        return await call.service.engine.score(
+            queries, documents, **request.options(call, fields[1])
+        )
     except ValidationError as error:
         names = {"queries": fields[0], "documents": fields[1], "prompt": fields[1]}
         error.parameter = names.get(error.parameter or "", error.parameter)
