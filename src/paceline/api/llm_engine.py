@@ -1,11 +1,13 @@
 """`LLMEngine`: an engine in the caller's process, which the caller steps."""
 
 import itertools
+import os
 import threading
 import time
 import weakref
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
@@ -15,9 +17,11 @@ from paceline import checks
 from paceline.api.progress import Progress
 from paceline.compat.metrics import Metric, snapshot
 from paceline.compat.model_config import ModelConfig
+from paceline.compat.scripts import EngineCore, ShardedStateLoader
 from paceline.compat.trainers import ModelExecutor
 from paceline.config import EngineArgs
 from paceline.config.commits import pin_commits
+from paceline.config.option_types import Text
 from paceline.config.parallel import NOT_IN_LOCKSTEP, runs_in_lockstep
 from paceline.exceptions import EngineDeadError, PacelineError, ValidationError, WeightUpdateError
 from paceline.inputs import PromptType, TokensPrompt
@@ -208,6 +212,27 @@ class LLMEngine:
                 )
             worker.weight_keeper.lock = self._lock
             return ModelExecutor(worker, self.collective_rpc)
+
+    @property
+    def engine_core(self) -> EngineCore:
+        """Where vLLM's scripts look for `save_sharded_state`."""
+        return EngineCore(self.save_sharded_state)
+
+    def save_sharded_state(
+        self, path: str | os.PathLike[str], pattern: str | None = None, max_size: int | None = None
+    ) -> None:
+        """Write the weights for `load_format="sharded_state"`, in files of up to `max_size` bytes.
+
+        The caller copies the model's other files, such as config.json.
+        """
+        folder = Path(checks.convert("path", path, Text)).expanduser()
+        if pattern is not None:
+            checks.choice("pattern", pattern, (ShardedStateLoader.TP_ONLY_PATTERN,))
+        if max_size is not None:
+            checks.integer("max_size", max_size, 1)
+        with self._lock:
+            self._recover()
+            self._local.save_weights(folder, max_size)
 
     def is_sleeping(self) -> bool:
         return bool(self._sleep.level)

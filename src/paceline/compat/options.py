@@ -79,6 +79,7 @@ LACKING = (
         "paceline always chunks long prompts and overlaps scheduling with the device",
         {
             "enable_chunked_prefill": HARMLESS,
+            "disable_chunked_mm_input": HARMLESS,
             "async_scheduling": HARMLESS,
             "long_prefill_token_threshold": HARMLESS,
             "long_prefill_token_threshold_adaptive": HARMLESS,
@@ -93,7 +94,6 @@ LACKING = (
             "prefix_caching_hash_algo": HARMLESS,
             "disable_hybrid_kv_cache_manager": HARMLESS,
             "cpu_offload_gb": (0,),
-            "kv_transfer_config": EMPTY,
             "kv_events_config": EMPTY,
             "disable_sliding_window": OFF,
         },

@@ -3,15 +3,18 @@
 import argparse
 import gc
 import json
+import logging
 import re
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from paceline.exceptions import ValidationError
 
 if TYPE_CHECKING:
+    import torch
+
     from paceline.text.tokenizer import Tokenizer
 
 _FLAG = re.compile(r"(--?[A-Za-z][\w-]*)(?:\.([^=\s]+))?(=.*)?", re.S)
@@ -48,6 +51,17 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
         target[keys[-1]] = value
 
 
+class ShardedStateLoader:
+    """vLLM's names for the files of a sharded state. paceline writes only the first kind."""
+
+    TP_ONLY_PATTERN = "model-rank-{rank}-part-{part}.safetensors"
+    PP_AND_TP_PATTERN = "model-pp-{pp_rank}-tp-{tp_rank}-part-{part}.safetensors"
+
+
+class EngineCore(NamedTuple):
+    save_sharded_state: Callable[..., None]
+
+
 def resolve_chat_template(
     tokenizer: "Tokenizer",
     chat_template: str | None,
@@ -65,6 +79,24 @@ def resolve_chat_template(
 def print_embeddings(embeds: Sequence[float], prefix: str = "Embeddings") -> None:
     shown = [*map(str, embeds[:4]), *["..."] * (len(embeds) > 4)]
     print(f"{prefix}: [{', '.join(shown)}] (size={len(embeds)})")
+
+
+def init_logger(name: str) -> logging.Logger:
+    return logging.getLogger(name)
+
+
+def gpu_sync_allowed(first_only: bool = False) -> nullcontext[None]:
+    """In vLLM, this turns off a check for needless waits on the GPU. paceline has none."""
+    return nullcontext()
+
+
+def async_tensor_h2d(
+    data: Any, device: "str | torch.device", dtype: "torch.dtype | None" = None
+) -> "torch.Tensor":
+    """A list, an array or a tensor, on the device."""
+    import torch
+
+    return torch.as_tensor(data, dtype=dtype).to(device, non_blocking=True)
 
 
 def cleanup_dist_env_and_memory(shutdown_ray: bool = False) -> None:

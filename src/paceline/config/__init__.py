@@ -2,6 +2,7 @@
 
 from paceline.config.args import EngineArgs
 from paceline.config.graphs import CompilationConfig, CUDAGraphMode
+from paceline.config.kv_transfer import KVTransferConfig
 from paceline.config.model import ModelConfig
 from paceline.config.pooler import PoolerConfig
 from paceline.config.profiler import ProfilerConfig
@@ -12,6 +13,7 @@ __all__ = [
     "CUDAGraphMode",
     "CompilationConfig",
     "EngineArgs",
+    "KVTransferConfig",
     "ModelConfig",
     "PoolerConfig",
     "ProfilerConfig",

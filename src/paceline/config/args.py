@@ -16,6 +16,7 @@ from paceline.config import (
     flag_values,
     graphs,
     hardware,
+    kv_transfer,
     media,
     option_types,
     parallel,
@@ -59,8 +60,10 @@ class EngineArgs(metaclass=_TakesVllmOptions):
     _: KW_ONLY
     revision: Text | None = _option(None, "The branch, tag or commit of a hub model.")
     download_dir: Text | None = _option(None, "Where hub models are cached.")
-    load_format: Literal["auto", "safetensors", "pt", "dummy"] = _option(
-        "auto", "'dummy' fills the model with random values, and reads no weights."
+    load_format: Literal["auto", "safetensors", "pt", "sharded_state", "dummy"] = _option(
+        "auto",
+        "'sharded_state' reads what save_sharded_state wrote. "
+        "'dummy' fills the model with random values, and reads no weights.",
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = _option(
         "auto",
@@ -303,6 +306,12 @@ class EngineArgs(metaclass=_TakesVllmOptions):
     kv_store_size: Annotated[float, Meta(gt=0, le=2**30)] | None = _option(
         None, "The most GiB in that folder. Default: 32."
     )
+    kv_transfer_config: dict[str, Any] | None = _option(
+        None,
+        "vLLM's names for those tiers. Keys: kv_connector (ExampleConnector or "
+        "OffloadingConnector), kv_role and kv_connector_extra_config.",
+        kv_transfer.read_kv_transfer_config,
+    )
 
     max_num_batched_tokens: Size | None = _option(None, "Most tokens in one step.")
     max_num_seqs: Count | None = _option(None, "Most sequences running at once.")
@@ -360,6 +369,10 @@ class EngineArgs(metaclass=_TakesVllmOptions):
         return bool(self.kv_offloading_size or self.kv_store)
 
     @property
+    def kv_role(self) -> str:
+        return str((self.kv_transfer_config or {}).get("kv_role", "kv_both"))
+
+    @property
     def speculates(self) -> bool:
         return bool(speculation.combine(self))
 
@@ -377,6 +390,7 @@ class EngineArgs(metaclass=_TakesVllmOptions):
                 setattr(self, option.name, value)
         if os.environ.get("VLLM_BATCH_INVARIANT", "").strip().lower() in ("1", "true"):
             self.deterministic = True
+        kv_transfer.set_tiers(self)
         self._check_together()
 
     def _check_together(self) -> None:
@@ -387,7 +401,7 @@ class EngineArgs(metaclass=_TakesVllmOptions):
             raise ConfigError("chat_template needs a tokenizer. Leave out skip_tokenizer_init.")
         if self.offloads and not self.enable_prefix_caching:
             raise ConfigError(
-                "kv_offloading_size and kv_store extend the prefix cache. "
+                "kv_offloading_size, kv_store and kv_transfer_config extend the prefix cache. "
                 "Leave them out, or leave enable_prefix_caching on."
             )
         if self.kv_store_size is not None and self.kv_store is None:
@@ -416,6 +430,6 @@ RUNNING_OPTIONS = frozenset(
         *("distributed_timeout_seconds", "max_engine_restarts", "engine_stall_timeout"),
         *("gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override"),
         *("kv_offloading_size", "kv_store", "kv_store_size", "enable_sleep_mode"),
-        *("weight_transfer_config", "disable_log_stats", "profiler_config"),
+        *("kv_transfer_config", "weight_transfer_config", "disable_log_stats", "profiler_config"),
     }
 )

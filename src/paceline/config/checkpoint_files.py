@@ -7,6 +7,9 @@ from functools import lru_cache
 from pathlib import Path, PurePosixPath
 from typing import TypeAlias
 
+from safetensors import SafetensorError, safe_open
+
+from paceline.compat.scripts import ShardedStateLoader
 from paceline.config import speculation
 from paceline.config.args import EngineArgs
 from paceline.config.files import ModelFiles
@@ -15,6 +18,7 @@ from paceline.exceptions import ModelLoadError
 Fingerprint: TypeAlias = dict[str, str]  # a digest by file, named as in "the drafter's config.json"
 
 WEIGHT_FILES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
+PARTS_KEY = "paceline.parts"  # in the metadata of a sharded state's files: how many there are
 # A model's folder can also hold logs, results and other checkpoints, which may change freely.
 _TOKENIZER_FILES = (
     "tokenizer*.json",
@@ -44,10 +48,17 @@ def find_weight_files(files: ModelFiles, load_format: str) -> list[Path]:
     """The files that transformers would load, or none if the model has no weights."""
     if files.gguf is not None:
         return [] if load_format == "dummy" else files.gguf.paths
+    if load_format == "sharded_state":
+        return _find_parts(files)
     for kind, name in WEIGHT_FILES.items():
         if load_format in ("auto", kind) and (paths := _find_shards(files, name)):
             return paths
     return []
+
+
+def part_name(number: int) -> str:
+    """One file of a sharded state."""
+    return ShardedStateLoader.TP_ONLY_PATTERN.format(rank=0, part=number)
 
 
 def take_fingerprint(args: EngineArgs) -> Fingerprint:
@@ -142,6 +153,23 @@ def _find_shards(files: ModelFiles, name: str) -> list[Path]:
             "in the model's folder. Download the model again."
         )
     return [files.require(shard) for shard in sorted(set(shards.values()))]
+
+
+def _find_parts(files: ModelFiles) -> list[Path]:
+    """An index would not do: scripts copy the original checkpoint's into the same folder."""
+    if (first := files.probe(part_name(0))) is None:
+        raise files.missing(part_name(0), "Call save_sharded_state, or leave out load_format.")
+    try:
+        with safe_open(first, framework="numpy") as file:
+            count = int((file.metadata() or {}).get(PARTS_KEY, 0))
+    except (SafetensorError, OSError, ValueError) as error:
+        raise ModelLoadError(f"{first} is damaged or unreadable ({error}).") from None
+    if count < 1:
+        raise ModelLoadError(
+            f"{first} was not saved by paceline. vLLM's sharded state has vLLM's own layout of the "
+            "weights: load the original checkpoint."
+        )
+    return [files.require(part_name(number)) for number in range(count)]
 
 
 def _is_inside_folder(name: object) -> bool:

@@ -43,7 +43,9 @@ class Engine:
         finally:
             trim_heap()
         self.info: EngineInfo = self._executor.info
-        self._offload = Offload(self.info) if self.info.host_blocks else None
+        writes_store = args.kv_role != "kv_consumer"
+        self._offload = Offload(self.info, writes_store) if self.info.host_blocks else None
+        self._is_producer = args.kv_role == "kv_producer"
         self._settled_in: int | None = None  # the process, unless a step was left half done
         schedulers = [
             Scheduler(
@@ -129,6 +131,8 @@ class Engine:
             if step is None or not self._scheduler.has_requests():
                 self._transfer(offload, may_wait=step is None and not updates)
             self._settled_in = os.getpid()
+            if self._is_producer and updates:  # a consumer may be asked as soon as these are out
+                self.finish_transfers(_LAST_SAVES_S)
         return updates
 
     def finish_transfers(self, limit_s: float) -> None:

@@ -46,6 +46,8 @@ def find_model(config: ModelConfig, args: EngineArgs, shard: Shard = WHOLE) -> F
         return found_natively(decoder, decoder, weight_format)
     if config.files.gguf is not None:
         raise ConfigError(f"{args.model} is in GGUF, which cannot run through transformers.")
+    if args.load_format == "sharded_state":
+        raise ConfigError(f"{args.model} runs through transformers, which has no sharded_state.")
     _refuse_unsupported_layers(config)
     weight_format = choose_format(config, args)
     if args.model_impl == "paceline":

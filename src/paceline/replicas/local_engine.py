@@ -6,11 +6,19 @@ import traceback
 from collections.abc import AsyncIterator, Coroutine, Iterable
 from contextlib import asynccontextmanager
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from paceline.config import EngineArgs
-from paceline.config.parallel import num_engines, runs_in_lockstep
-from paceline.exceptions import ConfigError, EngineAsleepError, EngineDeadError, WeightsMissingError
+from paceline.config.checkpoint_files import changed_files, take_fingerprint
+from paceline.config.parallel import ALONE, num_engines, runs_in_lockstep
+from paceline.exceptions import (
+    ConfigError,
+    EngineAsleepError,
+    EngineDeadError,
+    ValidationError,
+    WeightsMissingError,
+)
 from paceline.messages import EngineRequest, EngineStats
 from paceline.replicas.in_flight import InFlight, RestartBudget
 from paceline.replicas.model_version import ModelVersion, args_for_restart, start_engine
@@ -140,6 +148,27 @@ class LocalEngine:
 
     def has_new_files(self) -> bool:
         return not self.weights.have_changed and self.version.has_new_files(self._args)
+
+    def save_weights(self, folder: Path, max_size: int | None) -> None:
+        """From the model's files, since the device holds them in its kernels' own layouts."""
+        from paceline.models.loading.sharded_state import save_parts
+        from paceline.models.loading.weight_files import list_tensors
+        from paceline.worker.factory import find_for
+
+        args = self._args
+        self.notice_loading()
+        if self.weights.have_changed or self.version.is_changed:
+            problem = "an update or collective_rpc has changed them"
+        elif changed := changed_files(self.version.files, take_fingerprint(args)):
+            problem = f"{changed[0]} has changed since they were loaded"
+        else:
+            config, _, found = find_for(args, ALONE)
+            if args.load_format != "dummy" and config.files.gguf is None and found.network:
+                return save_parts(list_tensors(config.files, args.load_format), folder, max_size)
+            problem = "these are dummy weights, are in GGUF, or run through transformers"
+        raise ValidationError(
+            f"save_sharded_state copies the weights from the model's checkpoint, but {problem}."
+        )
 
     def release(self) -> None:
         """Give the device back. Open requests go on after `restore`."""

@@ -47,6 +47,11 @@ class ModelVersion:
             self._changed_by, self._lost_call = getattr(method, "__name__", str(method)), None
             self._cache_salt = secrets.token_hex(8)
 
+    @property
+    def is_changed(self) -> bool:
+        """Whether `collective_rpc` may have made the model differ from its files."""
+        return (self._changed_by or self._lost_call) is not None
+
     def why_not_restart(self) -> str | None:
         if self._changed_by is None:
             return None

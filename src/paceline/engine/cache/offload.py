@@ -76,8 +76,9 @@ class _Restore:
 class Offload:
     """The engine calls `begin_step` before it schedules, and `take_transfers` after."""
 
-    def __init__(self, info: EngineInfo) -> None:
+    def __init__(self, info: EngineInfo, writes_store: bool = True) -> None:
         self._info, self._has_store = info, info.has_store
+        self._writes_store = info.has_store and writes_store
         self._job_ids = itertools.count()
         self.num_restored_tokens = 0
         self.counts = dict.fromkeys(TRANSFER_KINDS, 0)
@@ -90,7 +91,7 @@ class Offload:
         sizes = zip(
             (info.num_blocks * tables, info.num_state_blocks), info.host_blocks, strict=False
         )
-        self.pools = [TieredPool(at, *pair, self._has_store) for at, pair in enumerate(sizes)]
+        self.pools = [TieredPool(at, *pair, self._writes_store) for at, pair in enumerate(sizes)]
         self.restores: dict[Sequence, _Restore] = {}
         self._next = Transfers(number=0)
         self._endings: dict[int, Callable[[list[bool]], None]] = {}  # by job
@@ -106,7 +107,7 @@ class Offload:
         """Neither read nor write it again, for the weights are no longer those of its keys."""
         if self._has_store:
             logger.info("The weights may have changed, so this engine stops using kv_store.")
-        self._has_store = False
+        self._has_store = self._writes_store = False
         for pool in self.pools:
             pool.has_store = False
 
@@ -216,7 +217,7 @@ class Offload:
         for key, stripe in pool.to_save.items():
             if key in pool.uncomputed:
                 continue
-            writes = self._has_store and key not in pool.writing
+            writes = self._writes_store and key not in pool.writing
             if writes and pool.num_writing + len(stripe) > host.num_blocks // 2:
                 if not pool.is_ample:  # the stripe can wait on the device until the disk catches up
                     break
@@ -268,7 +269,7 @@ class Offload:
             missing = [key for key, is_there in zip(keys, results, strict=True) if not is_there]
             pool.offer(reversed(missing))
 
-        if keys and self._has_store:
+        if keys and self._writes_store:
             self._ask_store("touch", [Entry(pool.number, key) for key in keys], offer_missing)
 
     def _end_find(self, sequence: Sequence, entries: list[Entry], results: list[bool]) -> None:
