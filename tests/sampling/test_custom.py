@@ -1,13 +1,16 @@
 import math
 
 import pytest
+import torch
 
 from paceline import SamplingParams
+from paceline.utils.torch_utils import async_tensor_h2d
 from paceline.v1.sample.logits_processor import (
     AdapterLogitsProcessor,
     LogitsProcessor,
     MoveDirectionality,
 )
+from paceline.v1.worker.gpu.sample import logits_processor as by_slot
 
 
 class CountsUp(LogitsProcessor):
@@ -36,6 +39,32 @@ class CountsUp(LogitsProcessor):
         return forced
 
 
+class SumsUp(by_slot.LogitsProcessor):
+    """Follows the slot protocol: each token is a sum over all that its tables and context say."""
+
+    def __init__(self, vllm_config, req_states):
+        assert vllm_config.model_config.max_model_len == 64
+        self.states, self.staged = req_states, [0] * req_states.max_num_reqs
+
+    def add_request(self, req_idx, sampling_params):
+        self.staged[req_idx] = sampling_params.extra_args["stride"]
+        self.staged[req_idx] += int(self.states.prompt_len.np[req_idx])
+        return True
+
+    def apply_staged_writes(self):
+        self.offsets = async_tensor_h2d(self.staged, self.states.device)
+
+    def apply(self, logits, ctx):
+        slots, states = ctx.expanded_idx_mapping, self.states
+        lengths = states.total_len.gpu[slots]
+        assert lengths.tolist() == ctx.seq_lens_upper_bound_np.tolist() == (ctx.pos + 1).tolist()
+        assert slots.tolist() == ctx.idx_mapping_np.tolist()
+        tokens = states.all_token_ids.gpu[slots]
+        known = torch.arange(tokens.shape[1], device=states.device) < lengths[:, None]
+        wanted = ((tokens * known).sum(1) + ctx.input_ids + self.offsets[slots]) % states.vocab_size
+        return torch.full_like(logits, -math.inf).scatter(1, wanted[:, None], 0)
+
+
 class Fails(AdapterLogitsProcessor):
     def new_req_logits_processor(self, params):
         def edit(prompt, output, logits):
@@ -62,6 +91,26 @@ def test_a_batch_processor_follows_requests_through_chunks_and_preemption(start)
     ):
         expected = [prompt[-1] + stride * step for step in range(1, length + 1)]
         assert list(result.outputs[0].token_ids) == expected
+
+
+def test_a_slot_processor_follows_requests_through_preemption_and_a_failure(start):
+    prompts = [list(range(10, 11 + 5 * index)) for index in range(7)]
+    lengths = [30, 3, 25, 9, 28, 17, 5]
+    extras = [{"stride": index} for index in range(6)] + [{}]
+    params = [
+        SamplingParams(max_tokens=length, ignore_eos=True, extra_args=extra)
+        for length, extra in zip(lengths, extras, strict=True)
+    ]
+    options = {"block_size": 16, "max_model_len": 64, "num_gpu_blocks_override": 6}
+    with start(logits_processors=[SumsUp], max_num_batched_tokens=9, **options) as llm:
+        *results, failed = llm.generate(prompts, params, use_tqdm=False)
+        assert llm.llm_engine.stats.num_preemptions > 0
+    assert failed.outputs[0].finish_reason == "error"
+    for stride, result in enumerate(results):
+        tokens, prompt_len = prompts[stride], len(prompts[stride])
+        for _ in range(lengths[stride]):
+            tokens.append((sum(tokens) + tokens[-1] + stride + prompt_len) % 1003)
+        assert list(result.outputs[0].token_ids) == tokens[prompt_len:]
 
 
 def test_a_processor_that_raises_fails_its_request_alone(start):

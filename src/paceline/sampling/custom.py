@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from paceline.compat import slot_processors
 from paceline.exceptions import ConfigError
 from paceline.sampling_params import SamplingParams
 
@@ -92,11 +93,14 @@ class AdapterLogitsProcessor(LogitsProcessor):
         return logits
 
 
-def load_processor_classes(entries: Sequence[str | type]) -> list[type[LogitsProcessor]]:
+ProcessorClass: TypeAlias = type[LogitsProcessor] | type[slot_processors.LogitsProcessor]
+
+
+def load_processor_classes(entries: Sequence[str | type]) -> list[ProcessorClass]:
     return [_load_class(entry) for entry in entries]
 
 
-def _load_class(entry: str | type) -> type[LogitsProcessor]:
+def _load_class(entry: str | type) -> ProcessorClass:
     found: Any = entry
     if isinstance(entry, str):
         module, _, path = entry.partition(":")
@@ -109,9 +113,10 @@ def _load_class(entry: str | type) -> type[LogitsProcessor]:
                 f"Cannot load the logits processor {entry!r} ({error}). "
                 "Give it as 'module:Class', with the module on the Python path."
             ) from None
-    if not (isinstance(found, type) and issubclass(found, LogitsProcessor)):
+    bases = LogitsProcessor, slot_processors.LogitsProcessor
+    if not (isinstance(found, type) and issubclass(found, bases)):
         raise ConfigError(
-            f"The logits processor {entry!r} must be a subclass of "
-            "paceline.v1.sample.logits_processor.LogitsProcessor."
+            f"The logits processor {entry!r} must be a subclass of LogitsProcessor, from "
+            "paceline.v1.sample.logits_processor or paceline.v1.worker.gpu.sample.logits_processor."
         )
     return found

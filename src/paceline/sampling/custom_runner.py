@@ -4,9 +4,16 @@ import logging
 
 import torch
 
+from paceline.compat import slot_processors
 from paceline.config import EngineArgs
 from paceline.messages import SamplingSpec
-from paceline.sampling.custom import BatchUpdate, LogitsProcessor, MoveDirectionality
+from paceline.sampling.custom import (
+    BatchUpdate,
+    LogitsProcessor,
+    MoveDirectionality,
+    ProcessorClass,
+)
+from paceline.sampling.custom_slots import Slots
 from paceline.sampling.row import SamplingRow
 from paceline.sampling_params import SamplingParams
 
@@ -20,11 +27,18 @@ _SHARED_FIELDS = (
 
 class ProcessorRunner:
     def __init__(
-        self, classes: list[type[LogitsProcessor]], args: EngineArgs, device: torch.device
+        self,
+        classes: list[ProcessorClass],
+        args: EngineArgs,
+        device: torch.device,
+        tokens_shape: tuple[int, ...],
+        vocab_size: int,
     ) -> None:
         self._classes = classes
         self._args = args
         self._device = device
+        uses_slots = any(issubclass(kind, slot_processors.LogitsProcessor) for kind in classes)
+        self._slots = Slots(args, device, tokens_shape, vocab_size) if uses_slots else None
         self._restart()
 
     def apply(self, batch: list[SamplingRow], logits: torch.Tensor) -> torch.Tensor:
@@ -47,8 +61,16 @@ class ProcessorRunner:
         return logits
 
     def _restart(self) -> None:
-        self._processors = [kind(self._args, self._device, False) for kind in self._classes]
+        if self._slots is not None:
+            self._slots.clear()
+        self._processors = [*map(self._make, self._classes)]
         self._known: dict[SamplingRow, int] = {}  # the index that the processors have for each
+
+    def _make(self, kind: ProcessorClass) -> LogitsProcessor | slot_processors.LogitsProcessor:
+        if issubclass(kind, LogitsProcessor):
+            return kind(self._args, self._device, False)
+        assert self._slots is not None
+        return kind(self._slots.config, self._slots.states)
 
     def _validate(self, row: SamplingRow) -> None:
         try:
@@ -60,12 +82,22 @@ class ProcessorRunner:
     def _edit(self, batch: list[SamplingRow], seqs: list[int], logits: torch.Tensor) -> None:
         if not seqs:
             return
-        update = self._rearrange([batch[seq] for seq in seqs])
+        rows = [batch[seq] for seq in seqs]
+        update = self._rearrange(rows)
+        added, context = self._slots.advance(rows) if self._slots else ({}, None)
         indices = torch.tensor(seqs, device=logits.device)
         edited = logits[indices]  # a copy, so a failure leaves the logits as they were
         for processor in self._processors:
-            processor.update_state(update)
-            edited = processor.apply(edited)
+            if isinstance(processor, LogitsProcessor):
+                processor.update_state(update)
+                edited = processor.apply(edited)
+                continue
+            for row, slot in added.items():
+                processor.add_request(slot, _params(row.spec))
+            if added:
+                processor.apply_staged_writes()
+            assert context is not None
+            edited = processor.apply(edited, context)
         logits.index_copy_(0, indices, edited.to(logits.dtype))
 
     def _rearrange(self, rows: list[SamplingRow]) -> BatchUpdate | None:

@@ -10,7 +10,7 @@ from paceline.messages import SamplingSpec, TokenMask, TokenScores
 from paceline.ops.timestamps import prefer_timestamps
 from paceline.platforms.ops import Fetch, Ops
 from paceline.platforms.tensors import RowTables, Tensor
-from paceline.sampling.custom import LogitsProcessor
+from paceline.sampling.custom import ProcessorClass
 from paceline.sampling.custom_runner import ProcessorRunner
 from paceline.sampling.logprobs import PendingScores, Wanted, score_prompts
 from paceline.sampling.row import SamplingRow, is_plain
@@ -56,14 +56,17 @@ class Sampler:
         tables: RowTables,
         vocab_size: int,
         args: EngineArgs,
-        processors: list[type[LogitsProcessor]],
+        processors: list[ProcessorClass],
     ) -> None:
         self._ops = ops
         self._tables = tables
         self._vocab_size = vocab_size
         self._scores_are_raw = args.logprobs_mode.startswith("raw")
         self._normalize = args.logprobs_mode.endswith("logprobs")
-        self._custom = ProcessorRunner(processors, args, ops.load_device) if processors else None
+        self._custom: ProcessorRunner | None = None
+        if processors:
+            shape = tuple(tables.tokens.shape)
+            self._custom = ProcessorRunner(processors, args, ops.load_device, shape, vocab_size)
         self.clear()
 
     def clear(self) -> None:

@@ -1,6 +1,7 @@
 """Picks the kind of `Tokenizer` that a model's files call for, and imports only its library."""
 
 import os
+from functools import lru_cache
 from typing import Any
 
 from paceline.config import EngineArgs
@@ -23,6 +24,20 @@ def load_tokenizer(args: EngineArgs, model_files: ModelFiles | None = None) -> T
     from paceline.text.hugging_face import HuggingFaceTokenizer
 
     return HuggingFaceTokenizer(model_files, args.chat_template)
+
+
+def cached_tokenizer_from_config(model_config: Any) -> Tokenizer | None:
+    """For the `model_config` of an engine or a logits processor. None if it has no tokenizer."""
+    if model_config.skip_tokenizer_init:
+        return None
+    names = "revision", "download_dir", "tokenizer", "tokenizer_mode", "tokenizer_revision"
+    options = {name: getattr(model_config, name, None) for name in names}
+    return _cached_tokenizer(model_config.model, **options)
+
+
+@lru_cache(4)
+def _cached_tokenizer(model: str, **options: Any) -> Tokenizer:
+    return load_tokenizer(EngineArgs.from_options(model, **options))
 
 
 def get_tokenizer(

@@ -68,6 +68,7 @@ class Workload:
             raise ConfigError("--dataset-name sharegpt or custom, and --dataset-path, go together.")
 
     def draw(self, tokenizer: Tokenizer | None, vocab_size: int, seed: int) -> list[Work]:
+        """It uses only those of the tokenizer's methods that transformers' has too."""
         rng = random.Random(seed)
         if not self.dataset_path:
             make = self._random if self.dataset_name == "random" else self._repeating
@@ -104,7 +105,8 @@ class Workload:
                 text = tokenizer.apply_chat_template(
                     chat, add_generation_prompt=True, tokenize=False
                 )
-            work.append(Work(tokenizer.encode(text, self.skip_chat_template), length, text))
+            token_ids = tokenizer.encode(text, add_special_tokens=self.skip_chat_template)
+            work.append(Work(token_ids, length, text))
         return work
 
     def _random(self, tokens: list[int], rng: random.Random) -> list[Work]:
@@ -125,7 +127,7 @@ class Workload:
         exchanges = self._shuffled(_first_exchanges(path), rng)
         usable: list[Work] = []
         for exchange in exchanges:
-            prompt, reply = tokenizer.encode_batch(exchange, add_special_tokens=False)
+            prompt, reply = tokenizer(exchange, add_special_tokens=False)["input_ids"]
             output_len = self.output_len or len(reply)
             if (
                 min(len(prompt), len(reply)) >= _MIN_TURN_TOKENS
