@@ -18,6 +18,8 @@ import tempfile
 from fnmatch import fnmatch
 from pathlib import Path
 
+import torch
+from safetensors.torch import save_file
 from transformers import (
     AutoConfig,
     AutoModel,
@@ -54,10 +56,16 @@ KINDS = {
 ARGUMENTS = {
     "*/llm_engine_example.py": "--model {model}",
     "*/reset_kv_*": "--model {model}",
-    "*/load_sharded_*": "--model {model} --load-format sharded_state",
+    "*/load_sharded_*": "--model saved",
     "*/save_sharded_*": "--model {model} --output saved",
+    "*/spec_decode_*": "--eagle-dir {model}-eagle",
     "*/tensorize_*": "--model {model} serialize --serialized-directory saved",
     "*/using_template_*": "--model Qwen/Qwen3-Reranker-0.6B",  # it goes by the name: see `run`
+}
+# For the second half of an example: the script beside it that must run first.
+FIRST_HALVES = {
+    "*/decode_example.py": "prefill_example.py",
+    "*/load_sharded_*": "save_sharded_state_offline.py",
 }
 _MAKES_ENGINE = re.compile(r"\b(LLM|LLMEngine|AsyncLLM|AsyncLLMEngine)(\(|\.from_)|\bLLM\)")
 _HUB_NAME = re.compile(r'"\w[\w-]+/[\w.-]+"')
@@ -77,6 +85,11 @@ def write_models(folder: Path) -> None:
     ):
         kind.from_config(AutoConfig.for_model(family, **fields)).save_pretrained(folder / name)
         tokenizer.save_pretrained(folder / name)
+    # An EAGLE head for the causal model: a Llama's layer, after a matrix that joins its two inputs.
+    head = AutoModel.from_config(AutoConfig.for_model("llama", **decoder))
+    head.config.save_pretrained(folder / "causal-eagle")
+    tensors = head.layers.state_dict(prefix="layers.") | {"fc.weight": torch.randn(64, 128) / 50}
+    save_file(tensors, folder / "causal-eagle" / "model.safetensors")
 
 
 def lookup(table: dict[str, str], name: str, default: str) -> str:
@@ -114,6 +127,7 @@ def main() -> None:
     args = parser.parse_args()
     needs = {glob: need for need, globs in LEFT_OUT.items() for glob in globs.split()}
     passed = []
+    problems: dict[str, str | None] = {}  # of the scripts that have run, each of them once
     with tempfile.TemporaryDirectory() as scratch:
         examples = shutil.copytree(args.source / "examples", Path(scratch, "examples"))
         write_models(Path(scratch))
@@ -123,7 +137,11 @@ def main() -> None:
                 if need := lookup(needs, name, ""):
                     print(f"left out  {name}: it needs {need}")
                     continue
-                problem = run(script, name, Path(scratch))
+                first = str(Path(name).with_name(lookup(FIRST_HALVES, name, script.name)))
+                for half in (first, name):
+                    if half not in problems:
+                        problems[half] = run(examples / half, half, Path(scratch))
+                problem = problems[first] or problems[name]
                 print(
                     f"FAILS     {name}: {problem}" if problem else f"runs      {name}", flush=True
                 )
