@@ -1,6 +1,11 @@
-"""The metadata of one GGUF file, and where its tensors lie."""
+"""The metadata of one GGUF file, and where its tensors lie.
+
+The gguf library's reader makes arrays of every token, which takes many seconds for a large
+vocabulary. So the header is parsed here, and a list is decoded only when it is asked for.
+"""
 
 import math
+import mmap
 import os
 import struct
 from functools import lru_cache
@@ -12,9 +17,7 @@ import numpy as np
 from paceline.config.gguf.library import (
     GGML_QUANT_SIZES,
     GGMLQuantizationType,
-    GGUFReader,
     GGUFValueType,
-    ReaderField,
     dequantize,
 )
 from paceline.config.gguf.names import MAGIC
@@ -25,7 +28,15 @@ QUANTIZED_TYPES = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K
 QUANTIZED_TYPES += ("IQ4_NL", "IQ4_XS", "MXFP4")  # type: ignore[assignment]
 
 _LENGTH = struct.Struct("<Q")
-_FAULTS = ValueError, LookupError, OverflowError, struct.error
+_VERSIONS = 2, 3
+_LONGEST_NAME = 2**16 - 1  # in bytes, by the format's specification
+_LARGEST_HEADER = 2**28  # real ones have up to about 16 MB; a damaged length could ask for any size
+_USUAL_ALIGNMENT = 32  # of the tensors' data
+_TYPE_NAMES = {kind.value: kind.name for kind in GGMLQuantizationType}
+# By the name of a value's type. All are little-endian.
+_NUMBERS = {"UINT8": "<u1", "UINT16": "<u2", "UINT32": "<u4", "UINT64": "<u8"}
+_NUMBERS |= {"INT8": "<i1", "INT16": "<i2", "INT32": "<i4", "INT64": "<i8"}
+_NUMBERS |= {"FLOAT32": "<f4", "FLOAT64": "<f8", "BOOL": "?"}
 
 
 class StoredTensor(NamedTuple):
@@ -43,12 +54,20 @@ class StoredTensor(NamedTuple):
         weights, size = GGML_QUANT_SIZES[GGMLQuantizationType[self.type]]
         return *self.shape[:-1], self.shape[-1] // weights * size
 
+    @property
+    def num_bytes(self) -> int:
+        return math.prod(self.stored_shape) * np.dtype(self._element).itemsize
+
+    @property
+    def _element(self) -> Any:
+        return FLOAT_TYPES.get(self.type, np.uint8)
+
     def map(self) -> np.ndarray:
         """Its own mapping, whose pages count as our memory only while it lives."""
-        kind: Any = FLOAT_TYPES.get(self.type, np.uint8)
         try:
             with self.path.open("rb") as file:
-                return np.asarray(np.memmap(file, kind, "c", self.offset, self.stored_shape))
+                mapped = np.memmap(file, self._element, "c", self.offset, self.stored_shape)
+                return np.asarray(mapped)
         except (OSError, ValueError) as error:
             raise ModelLoadError(f"Cannot read {self.name} from {self.path} ({error}).") from None
 
@@ -58,46 +77,46 @@ class StoredTensor(NamedTuple):
         return np.array(dequantize(stored, GGMLQuantizationType[self.type]))
 
 
+class _Value(NamedTuple):
+    """One value of the metadata, yet to be decoded."""
+
+    type: str  # of the value, or of a list's items
+    is_list: bool
+    data: bytes  # a copy, since the file may be replaced while this is kept
+
+    def decode(self) -> Any:
+        if self.type == "STRING":
+            items = _strings(self.data)
+        else:
+            numbers = np.frombuffer(self.data, _NUMBERS[self.type])
+            if self.type == "FLOAT32" and not self.is_list:
+                return float(str(numbers[0]))  # 1e-05, and not 9.999999747378752e-06
+            items = numbers.tolist()
+        return items if self.is_list else items[0]
+
+
 class Header:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.tensors: list[StoredTensor] = []
+        self._values: dict[str, _Value] = {}
         try:
             with path.open("rb") as file:
                 if file.read(len(MAGIC)) != MAGIC:
                     raise ModelLoadError(f"{path} is not a GGUF file. Download it again.")
-            reader = _Reader(path)
+                with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                    self._parse(_Cursor(data, len(MAGIC)))
         except ModelLoadError:
             raise
         except OSError as error:
             raise ModelLoadError(f"Cannot read {path}: {error.strerror}.") from None
         except EOFError:
             raise ModelLoadError(f"{path} is cut short or damaged. Download it again.") from None
-        except _FAULTS as error:
+        except ValueError as error:
             raise self.malformed(error) from None
-        self._fields = reader.fields
-        self.tensors = [
-            StoredTensor(
-                one.name,
-                one.tensor_type.name,
-                tuple(one.shape.tolist()[::-1]),
-                path,
-                one.data_offset,
-            )
-            for one in reader.tensors
-        ]
 
     def get(self, key: str, default: Any = None) -> Any:
-        if (field := self._fields.get(key)) is None:
-            return default
-        if field.types[0] == GGUFValueType.STRING:
-            return field.parts[-1].tobytes().decode(errors="replace")
-        if field.types[0] == GGUFValueType.FLOAT32:
-            return float(str(field.parts[-1][0]))  # 1e-05, and not 9.999999747378752e-06
-        if field.types[0] != GGUFValueType.ARRAY:
-            return field.contents()
-        if field.types[1] == GGUFValueType.STRING:
-            return _strings(field.parts[-1].tobytes())
-        return field.parts[-1].tolist()
+        return self._values[key].decode() if key in self._values else default
 
     def __getitem__(self, key: str) -> Any:
         if (value := self.get(key)) is None:
@@ -106,6 +125,49 @@ class Header:
 
     def malformed(self, cause: object) -> ModelLoadError:
         return ModelLoadError(f"{self.path} is malformed ({str(cause)[:120]}). Download it again.")
+
+    def _parse(self, cursor: "_Cursor") -> None:
+        if (version := cursor.integer(4)) not in _VERSIONS:
+            raise ValueError(f"it has version {version}" if version % 2**16 else "it is big-endian")
+        num_tensors, num_values = cursor.integer(8), cursor.integer(8)
+        for _ in range(num_values):
+            if (key := cursor.name()) in self._values:
+                raise ValueError(f"it has {key!r} twice")
+            self._values[key] = cursor.value()
+        listed: dict[str, StoredTensor] = {}
+        for _ in range(num_tensors):
+            if (tensor := self._next_tensor(cursor)).name in listed:
+                raise ValueError(f"it has {tensor.name!r} twice")
+            listed[tensor.name] = tensor
+        self._require_supported({tensor.type for tensor in listed.values()})
+        alignment = self.get("general.alignment", _USUAL_ALIGNMENT)
+        if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
+            raise ValueError("its alignment is not a power of two")
+        start = cursor.position + -cursor.position % alignment
+        for tensor in listed.values():
+            if tensor.shape[-1] % GGML_QUANT_SIZES[GGMLQuantizationType[tensor.type]][0]:
+                raise ValueError(f"the rows of {tensor.name!r} are not whole groups")
+            if start + tensor.offset + tensor.num_bytes > cursor.size:
+                raise EOFError
+            self.tensors.append(tensor._replace(offset=start + tensor.offset))
+
+    def _next_tensor(self, cursor: "_Cursor") -> StoredTensor:
+        """Its offset counts from the start of the tensors' data."""
+        name, num_axes = cursor.name(), cursor.integer(4)
+        sizes = [cursor.integer(8) for _ in range(num_axes)] if num_axes <= 4 else []
+        if not sizes or not all(sizes):
+            raise ValueError(f"{name!r} has an impossible shape")
+        number, offset = cursor.integer(4), cursor.integer(8)
+        kind = _TYPE_NAMES.get(number, f"number {number}")
+        return StoredTensor(name, kind, tuple(reversed(sizes)), self.path, offset)
+
+    def _require_supported(self, types: set[str]) -> None:
+        supported = (*FLOAT_TYPES, *QUANTIZED_TYPES)
+        if others := sorted(types.difference(supported)):
+            raise ModelLoadError(
+                f"{self.path} has tensors of type {', '.join(others[:8])}, which is not "
+                f"supported. Choose a file with only these: {', '.join(supported)}."
+            )
 
 
 def read_header(path: Path) -> Header:
@@ -119,65 +181,47 @@ def _read_header(path: Path, stamp: tuple[int, ...]) -> Header:
     return Header(path)
 
 
-class _Reader(GGUFReader):
-    """The library makes arrays of each token, which for a large vocabulary takes many seconds.
+class _Cursor:
+    """Reads a header's fields in order. It raises EOFError for one that passes the file's end."""
 
-    Here a list is one part, and is decoded when it is asked for.
-    """
+    def __init__(self, data: mmap.mmap, position: int) -> None:
+        self._data, self.position, self.size = data, position, len(data)
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        super().__init__(path)
+    def integer(self, num_bytes: int) -> int:
+        return int.from_bytes(self._take(num_bytes), "little")
 
-    def _get(
-        self, offset: int, dtype: Any, count: int = 1, override_order: Any = None
-    ) -> np.ndarray:
-        if self.byte_order != "I":
-            raise ValueError("it is big-endian")
-        if int(offset) + np.dtype(dtype).itemsize * int(count) > len(self.data):
+    def name(self) -> str:
+        if (length := self.integer(8)) > _LONGEST_NAME:
             raise EOFError
-        return np.frombuffer(self.data, dtype, int(count), int(offset))
+        return self._take(length).decode()
 
-    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
-        if raw_type != GGUFValueType.ARRAY:
-            return super()._get_field_parts(orig_offs, raw_type)
-        kind = GGUFValueType(int(self._get(orig_offs, np.uint32)[0]))
-        count, start = int(self._get(orig_offs + 4, np.uint64)[0]), orig_offs + 12
-        if kind == GGUFValueType.STRING:
-            items = self._get(start, np.uint8, self._end_of_strings(start, count) - start)
-        elif kind == GGUFValueType.ARRAY:
+    def value(self) -> _Value:
+        kind, count = GGUFValueType(self.integer(4)).name, 1
+        if is_list := kind == "ARRAY":
+            kind, count = GGUFValueType(self.integer(4)).name, self.integer(8)
+        if kind == "ARRAY":
             raise ValueError("it has a list of lists")
-        else:
-            items = self._get(start, self.gguf_scalar_to_np[kind], count)
-        return 12 + items.nbytes, [items], [0], [GGUFValueType.ARRAY, kind]
+        if kind == "STRING":
+            return _Value(kind, is_list, self._take(self._size_of_strings(count)))
+        return _Value(kind, is_list, self._take(count * np.dtype(_NUMBERS[kind]).itemsize))
 
-    def _end_of_strings(self, at: int, count: int) -> int:
-        self._get(at, np.uint64, count)  # each has a length at least
-        data, unpack = self.data.data, _LENGTH.unpack_from
+    def _take(self, num_bytes: int) -> bytes:
+        start, self.position = self.position, self.position + num_bytes
+        if self.position > min(self.size, _LARGEST_HEADER):
+            raise EOFError
+        return self._data[start : self.position]
+
+    def _size_of_strings(self, count: int) -> int:
+        """Each is its length, and then so many bytes."""
+        data, end, unpack = self._data, self.position, _LENGTH.unpack_from
+        if count * _LENGTH.size > _LARGEST_HEADER:
+            raise EOFError
         try:
             for _ in range(count):
-                at += 8 + unpack(data, at)[0]
+                end += 8 + unpack(data, end)[0]
         except (struct.error, OverflowError):
             raise EOFError from None
-        return at
-
-    def _build_tensors(self, start_offs: int, fields: list[ReaderField]) -> None:
-        names = {kind.value: kind.name for kind in GGMLQuantizationType}
-        supported, others = (*FLOAT_TYPES, *QUANTIZED_TYPES), set()
-        for field in fields:
-            *_, sizes, number, offset = field.parts
-            if not 0 < len(sizes) <= 4 or not sizes.all():
-                raise ValueError(f"{field.name} has an impossible shape")
-            if max(math.prod(sizes.tolist()) // 8, int(offset[0])) > len(self.data):
-                raise EOFError
-            if (name := names.get(int(number[0]), f"number {number[0]}")) not in supported:
-                others.add(name)
-        if others:
-            raise ModelLoadError(
-                f"{self._path} has tensors of type {', '.join(sorted(others)[:8])}, which is not "
-                f"supported. Choose a file with only these: {', '.join(supported)}."
-            )
-        super()._build_tensors(int(start_offs), fields)
+        return end - self.position
 
 
 def _strings(data: bytes) -> list[str]:

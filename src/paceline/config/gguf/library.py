@@ -1,4 +1,4 @@
-"""The modules of the gguf library that read files, without the rest of it.
+"""The modules of the gguf library that describe and decode tensors, without the rest of it.
 
 The package's own start-up also imports what its converters use. With mistral-common installed,
 that takes longer than loading a small model. So these are imported under a bare package, which is
@@ -13,17 +13,9 @@ if _is_bare and (_spec := find_spec("gguf")):
     sys.modules["gguf"] = module_from_spec(_spec)
 try:
     from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
-    from gguf.gguf_reader import GGUFReader, ReaderField
     from gguf.quants import dequantize
 finally:
     for _name in [name for name in [*sys.modules] if _is_bare and name.split(".")[0] == "gguf"]:
         del sys.modules[_name]
 
-__all__ = [
-    "GGML_QUANT_SIZES",
-    "GGMLQuantizationType",
-    "GGUFReader",
-    "GGUFValueType",
-    "ReaderField",
-    "dequantize",
-]
+__all__ = ["GGML_QUANT_SIZES", "GGMLQuantizationType", "GGUFValueType", "dequantize"]
