@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from paceline.config.model import ModelConfig
+from paceline.config.rope import FULL, SLIDING
 from paceline.exceptions import ModelLoadError
 
 BLOCK_METHODS = ("dflash", "dspark")
@@ -97,11 +98,8 @@ def _listed(config: ModelConfig, name: str) -> list[int]:
 
 
 def _listed_as_sliding(config: ModelConfig) -> list[bool]:
-    count, known = config.size("num_hidden_layers"), ("full_attention", "sliding_attention")
-    kinds = config.get("layer_types", [known[0]] * count)
-    if not isinstance(kinds, list) or len(kinds) < count or any(k not in known for k in kinds):
-        raise config.bad_field("layer_types", kinds, f"a list of {count} from {known}")
-    return [kind == known[1] for kind in kinds[:count]]
+    kinds = config.layer_types((FULL, SLIDING)) or [FULL] * config.size("num_hidden_layers")
+    return [kind == SLIDING for kind in kinds]
 
 
 def _windows(config: ModelConfig) -> list[int | None]:

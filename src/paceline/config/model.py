@@ -1,7 +1,7 @@
 """`ModelConfig`: a model's config.json, checked."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -12,6 +12,8 @@ from paceline.exceptions import ConfigError, ModelLoadError
 
 # Published configs leave out what equals transformers' defaults, even these two.
 _UNSTATED = {"gemma3": {"vocab_size": 262208, "max_position_embeddings": 131072}}
+
+_OLDER_LAYER_TYPES = {"mamba": "linear_attention", "attention": "full_attention"}
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,24 @@ class ModelConfig:
         if not isinstance(values, list) or any(type(value) is not int for value in values):
             raise self.bad_field(name, values, "a list of integers")
         return values
+
+    def per_layer(self, name: str) -> list[Any] | None:
+        """A list that has an entry for each layer, or None if the field is left out."""
+        if (entries := self.get(name)) is None:
+            return None
+        count = self.size("num_hidden_layers")
+        if not isinstance(entries, list) or len(entries) < count:
+            raise self.bad_field(name, entries, f"a list of {count}, one for each layer")
+        return entries[:count]
+
+    def layer_types(self, known: Sequence[str], name: str = "layer_types") -> list[str] | None:
+        """As `per_layer`, for entries that are among `known`. Older names become present ones."""
+        if (entries := self.per_layer(name)) is None:
+            return None
+        kinds = [_OLDER_LAYER_TYPES.get(str(entry), entry) for entry in entries]
+        if any(kind not in known for kind in kinds):
+            raise self.bad_field(name, entries, f"a list of {len(kinds)} from {known}")
+        return kinds
 
     def number(self, name: str, default: float | None = None) -> float:
         value = self.get(name, default)

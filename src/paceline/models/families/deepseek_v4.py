@@ -118,7 +118,7 @@ def _block(at: Scope, kind: str, is_hashed: bool) -> Block:
 def _attention_kind(at: Scope) -> str:
     if kind := at.layer_type(_SLIDING, _SPARSE, _HEAVY):
         return kind
-    ratio = at.own("compress_ratios", 4 if at.index > 1 and at.index % 2 else 128)
+    ratio = at.layer_setting("compress_ratios", 4 if at.index > 1 and at.index % 2 else 128)
     if type(ratio) is not int or ratio not in _BY_RATIO:
         stated = at.config.get("compress_ratios")
         raise at.config.bad_field("compress_ratios", stated, "a list of 0, 4 and 128")

@@ -146,7 +146,7 @@ def glm5_next(model: Scope) -> Decoder:
         if (at.layer_type(_LINEAR, _FULL, "indexed_attention") or usual) == _LINEAR:
             norm = Norm(at / "input_layernorm")
             mixer = _delta(at / "self_attn", norm, is_low_rank=True, bound=bound)
-        elif at.own("indexer_types", "full") == "full":
+        elif at.layer_setting("indexer_types", "full") == "full":
             mixer = attention(at)
         else:
             raise config.bad_field("indexer_types", config.get("indexer_types"), "all 'full'")

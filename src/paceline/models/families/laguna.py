@@ -38,7 +38,7 @@ def laguna(model: Scope) -> Decoder:
 
     def block(at: Scope) -> Block:
         field = "num_attention_heads_per_layer"
-        heads = config.with_fields(**{field: at.own(field)}).size(
+        heads = config.with_fields(**{field: at.layer_setting(field)}).size(
             field, config.size("num_attention_heads")
         )
         if (window := read_window(at)) is not None:

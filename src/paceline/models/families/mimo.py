@@ -43,11 +43,11 @@ def mimo_v2_flash(model: Scope) -> Decoder:
 
     def block(at: Scope) -> Block:
         usually_slides = at.index > 0 and (at.index + 1) % 6 != 0
-        window = read_window(at, bool(at.own("hybrid_layer_pattern", usually_slides)))
+        window = read_window(at, bool(at.layer_setting("hybrid_layer_pattern", usually_slides)))
         at = at if window is None else _for_sliding(at, 2 * kv_heads)
         if at.config.rope.get("rope_type") == "default":  # transformers scales whole heads
             at = at.with_defaults(partial_rotary_factor=0.334)
-        is_sparse = has_experts(at, bool(at.own("moe_layer_freq", at.index > 0)))
+        is_sparse = has_experts(at, bool(at.layer_setting("moe_layer_freq", at.index > 0)))
         return llama_block(
             at,
             _experts if is_sparse else Mlp,

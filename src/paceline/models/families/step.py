@@ -96,8 +96,8 @@ def _with_rotation(at: Scope, kind: str) -> Scope:
         return at.with_rope_of(kind)
     theta = stated.get("rope_theta")
     if isinstance(theta, list):
-        theta = at.with_fields(rope_theta=theta).own("rope_theta")
-    own = {"rope_theta": theta, "partial_rotary_factor": at.own("partial_rotary_factors")}
+        theta = at.with_fields(rope_theta=theta).layer_setting("rope_theta")
+    own = {"rope_theta": theta, "partial_rotary_factor": at.layer_setting("partial_rotary_factors")}
     scaled = at.config.get("yarn_only_types", [FULL])
     if not isinstance(scaled, list):
         raise at.config.bad_field("yarn_only_types", scaled, "a list of layer types")
@@ -107,7 +107,7 @@ def _with_rotation(at: Scope, kind: str) -> Scope:
 
 def _is_listed_as_sparse(at: Scope) -> bool:
     if (listed := at.config.get("moe_layers_enum")) is None:
-        return bool(at.own("moe_layer_freq", at.index >= 3))
+        return bool(at.layer_setting("moe_layer_freq", at.index >= 3))
     numbers = re.findall(r"[^\s,\[\]]+", str(listed))
     if not all(map(str.isdecimal, numbers)):
         raise at.config.bad_field("moe_layers_enum", listed, "block numbers between commas")

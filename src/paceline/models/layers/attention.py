@@ -5,12 +5,19 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from paceline.config.rope import FULL, SLIDING
 from paceline.models.layers.base import Forward, KvCache, Layer, Scope, Weight
 from paceline.models.layers.cache_scales import CacheScales
 from paceline.models.layers.rotary import QueryScales, RotaryTable, read_rotary
-from paceline.models.layers.weights import BareNorm, Linear, Norm, NormKind, from_stream, to_stream
-from paceline.models.loading.loader import Loader
-from paceline.models.loading.shard import as_slice
+from paceline.models.layers.weights import (
+    BareNorm,
+    Floats,
+    Linear,
+    Norm,
+    NormKind,
+    from_stream,
+    to_stream,
+)
 from paceline.ops.gates import GateFunction, apply_gates
 from paceline.platforms.tensors import AttentionLayer, AttentionSpec, Tensor
 
@@ -85,7 +92,7 @@ class Attention(Layer):
         self.value_norm = BareNorm(at / "v_norm", value_dim) if norms_values else None
         self.rotary = RotaryTable(rotation) if rotation else None
         self.query_scales = query_scales
-        self.sinks = _Sinks(at, sinks, num_heads, heads.queries) if sinks else None
+        self.sinks = Floats(at / sinks, num_heads, own=heads.queries) if sinks else None
         if source is None:
             sizes, scale = (len(heads.queries), len(heads.keys), dim), scale or dim**-0.5
             spec = AttentionSpec(
@@ -185,16 +192,6 @@ class Attention(Layer):
         return linear if wanted.equal(stored) else replace(linear, order=wanted)
 
 
-class _Sinks(Weight):
-    def __init__(self, at: Scope, name: str, num_heads: int, own: range) -> None:
-        self.sources, self.size = (at.name,), len(own)
-        self._name, self._num_heads, self._own = (at / name).name, num_heads, own
-
-    def load(self, loader: Loader) -> None:
-        scores = loader.tensor(self._name, self._num_heads, window=(as_slice(self._own),))
-        self._keep(loader.ops, loader.ops.upload(scores.float().cpu().numpy()))
-
-
 def _packed(weight: Weight | None) -> Any:
     return None if weight is None else weight.packed
 
@@ -221,12 +218,8 @@ def read_window(at: Scope, slides: bool | None = None) -> int | None:
 
     `slides` says whether the block has one where the config has no such list.
     """
-    config, known = at.config, ("full_attention", "sliding_attention")
-    if (kinds := config.get("layer_types")) is not None:
-        count = config.size("num_hidden_layers")
-        if not isinstance(kinds, list) or len(kinds) < count or any(k not in known for k in kinds):
-            raise config.bad_field("layer_types", kinds, f"a list of {count} from {known}")
-        slides = kinds[at.index] == "sliding_attention"
+    if kind := at.layer_type(FULL, SLIDING):
+        slides = kind == SLIDING
     return window_size(at) if slides else None
 
 

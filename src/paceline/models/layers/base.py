@@ -22,7 +22,6 @@ from paceline.platforms.tensors import (
 )
 
 _Part = TypeVar("_Part")
-_LAYER_TYPES = {"mamba": "linear_attention", "attention": "full_attention"}  # older names
 
 
 @dataclass(frozen=True)
@@ -47,14 +46,14 @@ class Scope:
         return [replace(self / f"{child}.{index}", index=index) for index in range(count)]
 
     def layer_type(self, *known: str, field: str = "layer_types") -> str | None:
-        """This block's entry in the config's list, by its present name. None without a list."""
-        if (kinds := self.config.get(field)) is None:
-            return None
-        count = self.config.size("num_hidden_layers")
-        listed = [_LAYER_TYPES.get(str(x), x) for x in kinds] if isinstance(kinds, list) else []
-        if len(listed) < count or any(kind not in known for kind in listed):
-            raise self.config.bad_field(field, kinds, f"a list of {count} from {known}")
-        return str(listed[self.index])
+        """This block's entry in `ModelConfig.layer_types`, or None if there is no such list."""
+        kinds = self.config.layer_types(known, field)
+        return None if kinds is None else kinds[self.index]
+
+    def layer_setting(self, field: str, default: Any = None) -> Any:
+        """This block's entry in `ModelConfig.per_layer`, or `default` if there is no such list."""
+        entries = self.config.per_layer(field)
+        return default if entries is None else entries[self.index]
 
     def blocks_after(self, count: int) -> tuple[str, ...]:
         """Name prefixes of so many blocks past the last, where checkpoints keep MTP heads.
@@ -63,15 +62,6 @@ class Scope:
         """
         first = self.config.size("num_hidden_layers")
         return tuple(f"layers.{index}." for index in range(first, first + min(count, 64)))
-
-    def own(self, field: str, default: Any = None) -> Any:
-        """This block's entry in a config's list that has one for each block."""
-        if (entries := self.config.get(field)) is None:
-            return default
-        count = self.config.size("num_hidden_layers")
-        if not isinstance(entries, list) or len(entries) < count:
-            raise self.config.bad_field(field, entries, f"a list of {count}, one for each layer")
-        return entries[self.index]
 
     def named(self, name: str) -> Self:
         return replace(self, name=name)

@@ -32,7 +32,7 @@ def read_silu_limit(at: Scope, field: str) -> Activation:
 
     That is the same as limiting its input where it gives as much.
     """
-    if not (stated := at.own(field)):
+    if not (stated := at.layer_setting(field)):
         return "silu_gate"
     limit = at.config.with_fields(**{field: stated}).number(field)
     low, high = limit, limit + 1  # SiLU is below the identity, by less than 1
