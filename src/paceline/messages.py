@@ -283,3 +283,12 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     plain_ops: list[str] = []  # those that have no kernel on this platform
     media: MediaLimits | None = None
     why_no_media: str = ""  # a sentence, if the model has an encoder that this engine does not run
+
+    @property
+    def cache_options(self) -> dict[str, Any]:
+        """The options that give a later engine a cache of this size, with no profile run."""
+        audio_blocks = self.media.num_pages if self.media and self.media.context_rows else 0
+        options = {"num_gpu_blocks_override": self.num_blocks + audio_blocks}
+        if self.num_state_blocks:  # they take what the KV blocks leave of these bytes
+            options["kv_cache_memory_bytes"] = self.kv_cache_bytes
+        return options

@@ -233,6 +233,15 @@ def test_bad_audio_is_refused(llm, data, message):
         llm.generate({"prompt": "<|startoftranscript|>", "multi_modal_data": data})
 
 
+def test_a_new_engine_has_the_same_room_for_audio_and_text(folder):
+    with LLM(folder, platform="cpu", **SMALL | SCENARIOS["preemption"]) as llm:
+        [first] = llm.collective_rpc(lambda worker: worker.info, read_only=True)
+        llm.sleep(level=2)
+        llm.wake_up()
+        [second] = llm.collective_rpc(lambda worker: worker.info, read_only=True)
+    assert (second.num_blocks, second.media) == (first.num_blocks, first.media)
+
+
 def test_open_requests_survive_a_new_engine(llm):
     params = SamplingParams(seed=3, max_tokens=20, ignore_eos=True)
     [expected] = llm.generate(prompt(HEADER, sound(4)), params, use_tqdm=False)

@@ -6,6 +6,10 @@ import torch
 
 from paceline import LLM, SamplingParams
 from paceline.exceptions import ConfigError
+from paceline.platforms.cpu.memory_ops import CpuMemoryOps
+from paceline.process.host import MemoryUsage
+from tests.models.test_families import write
+from tests.support.models import tiny_config
 
 PLATFORMS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -54,6 +58,26 @@ def test_the_cache_takes_what_the_memory_share_leaves(tiny_llama, platform):
 def test_impossible_sizes_name_the_option(tiny_llama, platform, options, message):
     with pytest.raises(ConfigError, match=message):
         start(tiny_llama, platform, **options)
+
+
+def test_buffers_that_loading_has_freed_do_not_count_as_weights(tmp_path):
+    sizes = {"hidden_size": 768, "intermediate_size": 1024, "num_local_experts": 24}
+    tiny_config("mixtral", **sizes, num_hidden_layers=1, dtype="bfloat16").save_pretrained(tmp_path)
+    experts = 24 * 3 * 768 * 1024 * 2
+    with start(tmp_path, "cpu", load_format="dummy", kv_cache_memory_bytes=2**22) as llm:
+        assert experts < llm.llm_engine.info.weight_bytes < 1.25 * experts
+
+
+def test_a_new_engine_leaves_the_scratch_memory_to_steps_again(tmp_path, monkeypatch):
+    """It does no profile run, so it must not size its recurrent state by the free memory."""
+    monkeypatch.setattr(CpuMemoryOps, "memory_usage", lambda _: MemoryUsage(2**23, 2**23, 0))
+    monkeypatch.setattr(CpuMemoryOps, "peak_bytes", lambda *_: 2**21)
+    with start(write(tmp_path, "qwen3_5_text"), "cpu", gpu_memory_utilization=0.9) as llm:
+        [first] = llm.collective_rpc(lambda worker: worker.info, read_only=True)
+        llm.sleep(level=2)
+        llm.wake_up()
+        [second] = llm.collective_rpc(lambda worker: worker.info, read_only=True)
+    assert first.num_state_blocks and second == first
 
 
 @pytest.mark.gpu

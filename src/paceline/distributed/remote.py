@@ -124,8 +124,7 @@ class RemoteExecutor:
     def clear(self) -> None:
         if self._needs_new_ranks:
             self._supervisor.close(gently=False)
-            blocks = self.info.num_blocks
-            self._start(dataclasses.replace(self._args, num_gpu_blocks_override=blocks))
+            self._start(dataclasses.replace(self._args, **self.info.cache_options))
             return
         self._read([*self._unread][-1:])
         self.sample()  # every rank must finish the step that was begun, or they would diverge

@@ -141,7 +141,7 @@ def args_for_restart(args: EngineArgs, info: EngineInfo) -> EngineArgs:
     if (drafter := args.speculative_config) and "model" in drafter:
         options["speculative_config"] = drafter | {"model": _absolute(drafter["model"])}
     return dataclasses.replace(
-        args, **options, max_model_len=info.max_model_len, num_gpu_blocks_override=info.num_blocks
+        args, **options, **info.cache_options, max_model_len=info.max_model_len
     )
 
 

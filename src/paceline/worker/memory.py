@@ -149,6 +149,7 @@ class CachePlanner:
         """State blocks get half of the memory, and more if the KV cache has no use for it.
 
         A `max_num_seqs` that the user gave may take more too. The context comes before all that.
+        If both options for the size are set, the states get the bytes that the blocks leave.
         """
         args, limits, each = self._args, self._limits, self.states.block_bytes
         least, needed, wanted = 1, limits.max_num_seqs, limits.max_num_seqs
@@ -162,6 +163,8 @@ class CachePlanner:
             room = max(room, needed * each)
         context = limits.max_model_len if args.max_model_len != -1 else limits.block_size
         room = min(room, total - self._bytes_to_run(context) - self.bytes_of(CacheSize(1)))
+        if args.num_gpu_blocks_override and args.kv_cache_memory_bytes:
+            room = total - self.bytes_of(CacheSize(most_blocks))
         [count] = self._least(min(wanted, max(room // each, least)) if each else wanted)
         return count
 

@@ -24,6 +24,7 @@ from paceline.platforms.collectives import Ranks
 from paceline.platforms.fixed_shapes import FixedShapeOps
 from paceline.platforms.ops import Ops
 from paceline.platforms.tensors import Tensor
+from paceline.process.heap import trim_heap
 from paceline.worker import placement, rpc
 from paceline.worker.adapters import Adapters
 from paceline.worker.cross_attention import audio_limits
@@ -95,6 +96,7 @@ class Worker(trainers.WorkerShapes):
         dtype = setup.resolve_dtype(args, config, checkpoint.dtype, pooling)
         tower = attach_tower(args, config, None if pooling else found.network, setup, checkpoint)
 
+        trim_heap()  # the host's memory is measured from here on, and freed buffers must not count
         self._ops = ops = platform.create_ops(getattr(torch, dtype), args)
         check_transfer(args, ops)
         self.uses_host = platform.device_count() is None
@@ -116,6 +118,7 @@ class Worker(trainers.WorkerShapes):
         with ops.reading_files() as checkpoint.file_reader:
             with loading_bar("Loading the weights", checkpoint.share_read, shown=place.rank == 0):
                 loaded = recipe.load(ops, checkpoint, dtype, setup.limits, setup.graph_sizes)
+            trim_heap()
             self._weight_bytes = ops.memory_usage().used - before
             setup.backend.require_fit([*loaded.model.attention_specs, *loaded.drafter_specs])
             self._adapters = loaded.adapters
