@@ -7,12 +7,14 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
 from paceline import LLM, SamplingParams
 from paceline.config import EngineArgs, ModelConfig
-from paceline.config.checkpoint_files import take_fingerprint
+from paceline.config.checkpoint_files import take_fingerprint, vocabulary_fingerprint
 from paceline.config.files import ModelFiles
-from paceline.exceptions import ConfigError, ModelLoadError
+from paceline.config.gguf.names import HAS_OTHER_HEAD_ORDER
+from paceline.exceptions import ConfigError, ModelLoadError, ValidationError
 from paceline.text.auto import get_tokenizer
 from tests.support.gguf_files import write_gguf
 from tests.support.models import SMOLLM, write_tiny_model
@@ -131,6 +133,47 @@ def test_a_file_needs_no_suffix_and_is_known_by_its_own_bytes(source, tmp_path):
     assert load(file).vocab_size == 64 and take_fingerprint(EngineArgs(str(file))) == before
     write_gguf(source, file, ["F16"])
     assert load(file).dtype == "float16" and take_fingerprint(EngineArgs(str(file))) != before
+
+
+@pytest.mark.parametrize("spelling", ["{}/m-F32.gguf", "{}:F32"])
+def test_a_tokenizer_in_gguf_is_known_by_its_file(source, tmp_path, spelling):
+    file = write_gguf(source, tmp_path / "m-F32.gguf")
+    args = EngineArgs(str(source), tokenizer=spelling.format(tmp_path))
+    before = vocabulary_fingerprint(args)
+    write_gguf(source, file, edit=lambda writer: writer.add_token_list(["a", "b"]))
+    assert vocabulary_fingerprint(args) != before
+
+
+def test_metadata_is_that_of_the_library_and_outlives_the_files_contents(source, tmp_path):
+    """If it were read from a mapping, a file that is being replaced would kill the process."""
+    numbers = [f"{kind}{bits}" for kind in ("uint", "int") for bits in (8, 16, 32, 64)]
+    numbers += ["float32", "float64", "bool"]
+
+    def edit(writer):
+        writer.add_custom_alignment(256)
+        for kind in numbers:
+            getattr(writer, f"add_{kind}")(kind, 1)
+        for key, items in {"texts": ["", "雨"], "floats": [0.5, -2.0], "flags": [True]}.items():
+            writer.add_array(key, items)
+
+    file = write_gguf(source, tmp_path / "m.gguf", ["Q8_0", "F16"], edit=edit)
+    header, theirs = ModelFiles(str(file)).gguf.header, gguf.GGUFReader(file)
+    assert [(one.name, one.type, one.shape[::-1], one.offset) for one in header.tensors] == [
+        (one.name, one.tensor_type.name, tuple(one.shape), one.data_offset)
+        for one in theirs.tensors
+    ]
+    keys = [*numbers, "texts", "floats", "flags", "general.architecture"]
+    expected = [theirs.fields[key].contents() for key in keys]
+    file.write_bytes(bytes(file.stat().st_size))
+    assert [header[key] for key in keys] == expected
+
+
+def test_a_model_with_reordered_heads_takes_no_weight_update(source, tmp_path):
+    file, reordered = write_gguf(source, tmp_path / "m.gguf"), {HAS_OTHER_HEAD_ORDER: True}
+    with LLM(file, platform="cpu", skip_tokenizer_init=True, hf_overrides=reordered) as llm:
+        model = llm.llm_engine.model_executor.driver_worker.get_model()
+        with pytest.raises(ValidationError, match="heads in another order"):
+            model.load_weights([("model.norm.weight", torch.ones(32))])
 
 
 def adding(name, kind="F32", shape=(1, 4)):

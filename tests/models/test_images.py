@@ -148,6 +148,30 @@ def test_an_adapter_of_the_text_model_applies_to_images(model_of, tmp_path):
     check(merged, prompts, results)
 
 
+@pytest.mark.parametrize("options", [{}, {"language_model_only": True}])
+def test_an_adapter_that_trained_the_tower_gets_a_warning(model_of, tmp_path, caplog, options):
+    model = model_of("mistral3")
+    adapter, _ = write_adapter(tmp_path, model, 0, target_modules=["q_proj"])
+    spec = AdapterFinder(EngineArgs(str(model), enable_lora=True)).find(
+        LoRARequest("tuned", 1, str(adapter))
+    )
+    with running(model, enable_lora=True, **options) as engine:
+        assert engine.check_adapter(spec) is None
+    assert ("also adapts the image encoder" in caplog.text) == (not options)
+
+
+def test_the_store_misses_once_pixels_are_normalized_in_another_way(model_of, tmp_path):
+    model, prompts = shutil.copytree(model_of("gemma3"), tmp_path / "m"), prompts_for("gemma3")[:1]
+
+    def num_cached():
+        with running(model, kv_store=tmp_path / "store", kv_offloading_size=1 / 16) as engine:
+            return generate(engine, prompts)[0][2]
+
+    assert [num_cached(), num_cached()] == [0, 64]
+    (model / "preprocessor_config.json").write_text(json.dumps({"image_mean": [0.1, 0.1, 0.1]}))
+    assert num_cached() == 0
+
+
 def test_quantizing_on_loading_leaves_the_tower_in_floats(model_of):
     def bits(worker):
         decoder = worker._runner._passes[0].model

@@ -13,6 +13,7 @@ from paceline.compat.scripts import ShardedStateLoader
 from paceline.config import speculation
 from paceline.config.args import EngineArgs
 from paceline.config.files import ModelFiles
+from paceline.config.gguf.names import parse_name
 from paceline.exceptions import ModelLoadError
 
 Fingerprint: TypeAlias = dict[str, str]  # a digest by file, named as in "the drafter's config.json"
@@ -35,6 +36,7 @@ _CONFIG_FILES = (
     "config.json",
     "generation_config.json",
     "hf_quant_config.json",
+    "*processor_config.json",  # an image encoder reads from these how to normalize pixels
     "modules.json",
     "config_sentence_transformers.json",
     "sentence_*_config.json",
@@ -79,7 +81,7 @@ def take_fingerprint(args: EngineArgs) -> Fingerprint:
 
 
 def vocabulary_fingerprint(args: EngineArgs) -> Fingerprint:
-    """Only the files in a folder that say what each token is."""
+    """Covers only the local files that say what each token is."""
     return {name: digest for name, digest in _tokenizer_digests(args) if "template" not in name}
 
 
@@ -116,8 +118,10 @@ def _sampled_digest(path: Path) -> str:
 
 
 def _tokenizer_digests(args: EngineArgs) -> Iterator[tuple[str, str]]:
-    name = args.tokenizer or args.model
-    if not args.skip_tokenizer_init and os.path.isdir(os.path.expanduser(name)):
+    if args.skip_tokenizer_init:
+        return
+    gguf = parse_name(name := args.tokenizer or args.model)
+    if os.path.isdir(os.path.expanduser(name if gguf is None else gguf.location)):
         yield from _digests(ModelFiles(name), _TOKENIZER_FILES, "dummy")
 
 

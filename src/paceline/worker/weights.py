@@ -13,6 +13,7 @@ import torch
 from paceline import checks
 from paceline.config import EngineArgs, ModelConfig
 from paceline.config.checkpoint_files import file_stamp, find_weight_files
+from paceline.config.gguf.names import HAS_OTHER_HEAD_ORDER
 from paceline.config.parallel import Place
 from paceline.config.weight_transfer import WeightTransferConfig
 from paceline.exceptions import (
@@ -72,6 +73,7 @@ class WeightKeeper:
         self._args, self._place, self._manifests = args, place, manifests
         self._ops: Ops | None = ops
         self._dtype = dtype
+        self._has_other_head_order = bool(config.get(HAS_OTHER_HEAD_ORDER))
         self._open_checkpoint = _SameCheckpoint(config, args)
         self._committed = Committed()
         self._is_asleep = False  # whether the weights are
@@ -83,7 +85,7 @@ class WeightKeeper:
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> set[str]:
         """Returns their names. A list is checked as a whole before any of it is loaded."""
         with self.lock:
-            self._require_writable()
+            self._require_updatable()
             names, checked = set(), weights if isinstance(weights, list | tuple) else ()
             name = None
             try:
@@ -152,6 +154,14 @@ class WeightKeeper:
             )
         return Updater(self._manifests, self._open_checkpoint, self._place)
 
+    def _require_updatable(self) -> None:
+        self._require_writable()
+        if self._has_other_head_order:  # most tensors would fit, and give wrong results
+            raise ValidationError(
+                f"{self._args.model} has its heads in another order than a trainer does, so its "
+                "weights cannot be updated. Use the model's safetensors checkpoint."
+            )
+
     def _require_writable(self) -> None:
         if self._live_ops and self._is_asleep:
             raise EngineAsleepError("The weights are asleep. Call wake_up with their tag first.")
@@ -179,7 +189,7 @@ class WeightKeeper:
         return self._writer
 
     def _begin(self, begin: commands.Begin, replica: int) -> None:
-        self._require_writable()
+        self._require_updatable()
         self._updater.abandon()
         self._end_update()
         self._use_link(begin.link, replica)

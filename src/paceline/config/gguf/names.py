@@ -12,7 +12,7 @@ from paceline.exceptions import ModelLoadError
 MAGIC = b"GGUF"
 # The files of a Hugging Face model whose contents follow from a GGUF file.
 IMPLIED_FILES = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
-HAS_OTHER_HEAD_ORDER = "gguf_has_other_head_order"  # a config's field: adapters would not fit
+HAS_OTHER_HEAD_ORDER = "gguf_has_other_head_order"  # if set, trained tensors would not fit
 _USUAL_TYPE = "Q4_K_M"
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _COMPANION = re.compile(r"mmproj|imatrix|^mtp-", re.IGNORECASE)  # files that hold no whole model

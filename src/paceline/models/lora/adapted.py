@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from paceline.models.decoder import Decoder
+from paceline.models.layers.base import Weight
 from paceline.models.layers.weights import Linear, LoraStack
 from paceline.models.loading.shard import as_slice
 from paceline.models.lora.peft import Adapter, PeftReader
@@ -39,7 +40,9 @@ class AdaptedDecoder:
         self.attention_specs = base.attention_specs
         everywhere = (one for block in base.all_blocks() for one in block.find(Linear))
         shapes = {name: (n, one.inputs) for one in everywhere for name, n in one.outputs.items()}
-        self.reader = PeftReader(shapes, base.naming, max_rank, dtype)
+        tower_weights = base.tower.find(Weight) if base.tower else []
+        tower_modules = {name for weight in tower_weights for name in weight.sources}
+        self.reader = PeftReader(shapes, base.naming, max_rank, dtype, tower_modules)
         self._projections = [one for block in base.blocks for one in block.find(Linear)]
         for projection in self._projections:
             a, b = map(ops.pack_linear, self._stacked(projection))

@@ -1,8 +1,9 @@
 """Reads a PEFT adapter's files into the pairs of matrices that it adds to a model's modules."""
 
+import logging
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -15,6 +16,8 @@ from paceline.lora.files import CONFIG_FILE, check_unchanged
 from paceline.messages import AdapterSpec
 from paceline.models.loading.checkpoint import FLOATS, Naming
 from paceline.models.loading.weight_files import TensorEntry, list_file
+
+logger = logging.getLogger(__name__)
 
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 _MERGE = "Merge the adapter into the model with PEFT's merge_and_unload, and serve that."
@@ -53,15 +56,21 @@ class PeftReader:
         naming: Naming,
         max_rank: int,
         dtype: torch.dtype,
+        tower_modules: Collection[str] = (),
     ) -> None:
-        """`shapes` has the outputs and inputs of each module that can be adapted."""
+        """`shapes` has the outputs and inputs of each module that can be adapted.
+
+        `tower_modules` are those of an image encoder that runs. It takes no adapter.
+        """
+        self._tower_modules = tower_modules
         self._shapes, self._naming, self._max_rank, self._dtype = shapes, naming, max_rank, dtype
 
     def read(self, spec: AdapterSpec) -> Adapter:
         check_unchanged(spec)
         settings, path = _Settings(Path(spec.config_path)), Path(spec.weights_path)
         halves: dict[str, dict[str, TensorEntry]] = {}
-        for name, entry in list_file(path).items():
+        tensors = list_file(path)
+        for name, entry in tensors.items():
             if any(part in name for part in self._naming.foreign):
                 continue
             match = _TENSOR.fullmatch(name)
@@ -78,8 +87,22 @@ class PeftReader:
             self._naming.declared(module): self._pair(module, entries, settings, path)
             for module, entries in halves.items()
         }
+        if any(map(self._changes_tower, tensors, tensors.values())):
+            logger.warning(
+                "The adapter %r also adapts the image encoder. That part is not applied, so "
+                "replies about images differ from PEFT's. %s",
+                spec.name,
+                _MERGE,
+            )
         check_unchanged(spec)
         return adapter
+
+    def _changes_tower(self, name: str, entry: TensorEntry) -> bool:
+        """Training on text alone leaves the encoder's B matrices at zero."""
+        match = _TENSOR.fullmatch(name)
+        if match is None or match[2] != "B" or entry.dtype not in FLOATS:
+            return False
+        return self._naming.declared(match[1]) in self._tower_modules and bool(entry.read().any())
 
     def _pair(
         self, module: str, entries: dict[str, TensorEntry], settings: "_Settings", path: Path
