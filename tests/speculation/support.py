@@ -1,4 +1,7 @@
+import json
 import random
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -46,3 +49,11 @@ def samples(results):
 
 def num_accepted(llm):
     return llm.llm_engine.stats.num_accepted_tokens
+
+
+def start_with_edited_drafter(target, speculation, fields, folder):
+    """Neither model has weights there, so only a refusal that needs none can come first."""
+    config = json.loads(Path(speculation["model"], "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | fields))
+    weightless = shutil.copytree(target, folder / "t", ignore=lambda *_: ["model.safetensors"])
+    return start(weightless, speculation | {"model": str(folder)})

@@ -11,7 +11,12 @@ from paceline.models.drafters.assistant import Assistant
 from tests.models.test_families import GEMMA_4, KEYS_AS_VALUES
 from tests.speculation.support import PLATFORMS, generate, num_accepted, start
 from tests.speculation.test_drafters import Spy
-from tests.speculation.test_same_output import SETTINGS, assert_close, assert_same, run_all
+from tests.speculation.test_same_output import (
+    SETTINGS,
+    assert_close,
+    check_in_a_tight_cache,
+    run_all,
+)
 from tests.support.models import tiny_config, with_random_weights
 from tests.support.tokenizers import write_tiny_tokenizer
 
@@ -75,16 +80,7 @@ def test_an_assistant_matches_transformers(pair, platform, monkeypatch, caplog):
 
 @pytest.mark.parametrize("platform", PLATFORMS)
 def test_the_output_is_that_of_a_plain_run(pair, platform):
-    with start(pair.target, platform=platform) as llm:
-        expected = run_all(llm)
-    tight = {"num_gpu_blocks_override": 8, "max_num_batched_tokens": 40}
-    with start(pair.target, pair.drafts, platform=platform, **tight) as llm:
-        results, stats = run_all(llm), llm.llm_engine.stats
-    assert stats.num_accepted_tokens > 50 and stats.num_preemptions and stats.prefix_cache_hits
-    if platform == "cpu":
-        assert_same(results, expected)
-    else:
-        assert_close(results, expected, tolerance=0.005, least_whole=0.9)
+    check_in_a_tight_cache(pair.target, pair.drafts, platform, num_blocks=8)
 
 
 def test_ranks_split_an_assistant_as_they_do_its_target(pair):

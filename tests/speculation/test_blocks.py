@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import json
 import shutil
 from signal import SIGKILL
 
@@ -23,7 +22,14 @@ from tests.operations import support as operations
 from tests.operations.test_faults import DECODE, disturbed, was_midway
 from tests.speculation import heads
 from tests.speculation.block_heads import BLOCK_SIZE, FULL, MASK, SLIDING, WINDOW, RandomBlockHead
-from tests.speculation.support import PLATFORMS, generate, num_accepted, prompts, start
+from tests.speculation.support import (
+    PLATFORMS,
+    generate,
+    num_accepted,
+    prompts,
+    start,
+    start_with_edited_drafter,
+)
 from tests.speculation.test_drafters import TIGHT, Spy
 from tests.speculation.test_same_output import SETTINGS, assert_close, assert_same, run_all
 from tests.support.models import write_tiny_model
@@ -245,11 +251,8 @@ def test_the_method_and_the_length_come_from_the_head(tmp_path):
 def test_other_variants_are_refused_before_any_weights_are_read(
     target, speculations, tmp_path, method, fields, complaint
 ):
-    with open(f"{speculations[method]['model']}/config.json") as file:
-        (tmp_path / "config.json").write_text(json.dumps(json.load(file) | fields))
-    weightless = shutil.copytree(target, tmp_path / "t", ignore=lambda *_: ["model.safetensors"])
     with pytest.raises(ModelLoadError, match=complaint):
-        start(weightless, speculations[method] | {"model": str(tmp_path)})
+        start_with_edited_drafter(target, speculations[method], fields, tmp_path)
 
 
 def test_a_pipeline_is_refused(target, speculations):

@@ -22,7 +22,13 @@ from tests.operations import support as operations
 from tests.operations.test_faults import DECODE, disturbed, was_midway
 from tests.speculation.support import PLATFORMS, generate, num_accepted, prompts, start
 from tests.speculation.test_drafters import Spy
-from tests.speculation.test_same_output import SETTINGS, assert_close, assert_same, run_all
+from tests.speculation.test_same_output import (
+    SETTINGS,
+    assert_close,
+    assert_same,
+    check_in_a_tight_cache,
+    run_all,
+)
 from tests.support.models import tiny_config, with_random_weights
 from tests.support.tokenizers import write_tiny_tokenizer
 
@@ -135,17 +141,7 @@ def test_a_head_matches_its_family_in_transformers(
 @pytest.mark.parametrize("platform", PLATFORMS)
 def test_the_output_is_that_of_a_plain_run(checkpoint, platform):
     folder = checkpoint("qwen3_5_moe_text").folder
-    with start(folder, {"method": "none"}, platform=platform) as llm:
-        expected = run_all(llm)
-        assert llm.llm_engine.stats.num_drafts == 0
-    tight = {"num_gpu_blocks_override": 9, "max_num_batched_tokens": 40}
-    with start(folder, MTP | {"method": "qwen3_5_mtp"}, platform=platform, **tight) as llm:
-        results, stats = run_all(llm), llm.llm_engine.stats
-    assert stats.num_accepted_tokens > 50 and stats.num_preemptions and stats.prefix_cache_hits
-    if platform == "cpu":
-        assert_same(results, expected)
-    else:
-        assert_close(results, expected, tolerance=0.005, least_whole=0.9)
+    check_in_a_tight_cache(folder, MTP | {"method": "qwen3_5_mtp"}, platform, num_blocks=9)
 
 
 @pytest.mark.parametrize("platform", PLATFORMS[::2])

@@ -1,5 +1,4 @@
 import json
-import shutil
 
 import pytest
 import torch
@@ -9,7 +8,7 @@ from paceline.config.drafter import read_speculation
 from paceline.exceptions import ConfigError, ModelLoadError
 from tests.server.launch import serving
 from tests.speculation.heads import DRAFT_VOCAB, RandomHead
-from tests.speculation.support import METHODS, generate, start
+from tests.speculation.support import METHODS, generate, start, start_with_edited_drafter
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 2}
 
@@ -96,11 +95,8 @@ def test_the_method_is_found_from_the_drafter(sibling, tmp_path):
 def test_a_misfit_is_refused_before_any_weights_are_read(
     target, speculations, tmp_path, method, fields, complaint
 ):
-    with open(f"{speculations[method]['model']}/config.json") as file:
-        (tmp_path / "config.json").write_text(json.dumps(json.load(file) | fields))
-    weightless = shutil.copytree(target, tmp_path / "t", ignore=lambda *_: ["model.safetensors"])
     with pytest.raises(ConfigError, match=complaint):
-        start(weightless, speculations[method] | {"model": str(tmp_path)})
+        start_with_edited_drafter(target, speculations[method], fields, tmp_path)
 
 
 def test_a_token_map_must_stay_in_the_vocabulary(target, tmp_path):

@@ -76,6 +76,21 @@ def assert_close(results, expected, tolerance, least_whole):
     assert whole >= least_whole * len(pairs)
 
 
+def check_in_a_tight_cache(model, speculation, platform, num_blocks):
+    """Drafts hold, sequences are preempted and prefixes hit, and the output is a plain run's."""
+    with start(model, {"method": "none"}, platform=platform) as llm:
+        expected = run_all(llm)
+        assert llm.llm_engine.stats.num_drafts == 0
+    tight = {"num_gpu_blocks_override": num_blocks, "max_num_batched_tokens": 40}
+    with start(model, speculation, platform=platform, **tight) as llm:
+        results, stats = run_all(llm), llm.llm_engine.stats
+    assert stats.num_accepted_tokens > 50 and stats.num_preemptions and stats.prefix_cache_hits
+    if platform == "cpu":
+        assert_same(results, expected)
+    else:
+        assert_close(results, expected, tolerance=0.005, least_whole=0.9)
+
+
 @pytest.mark.parametrize("scenario", SCENARIOS)
 @pytest.mark.parametrize("method", METHODS)
 def test_the_cpu_gives_the_same_bits(target, speculations, method, scenario):
