@@ -6,9 +6,8 @@ from dataclasses import replace
 from functools import cached_property
 
 from paceline.models.layers.base import Forward, KvCache, Module, Scope, StateCache, Weight
-from paceline.models.layers.vocabulary import HEAD
 from paceline.models.layers.weights import Linear
-from paceline.models.loading.checkpoint import Naming
+from paceline.models.loading.checkpoint import HEAD, Naming
 from paceline.models.loading.formats import WeightFormat
 from paceline.models.loading.loader import Loader
 from paceline.models.loading.manifest import Manifest

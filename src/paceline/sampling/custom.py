@@ -1,7 +1,7 @@
 """The interface for custom logits processors, which is vLLM's."""
 
-import importlib
 import inspect
+import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -103,11 +103,8 @@ def load_processor_classes(entries: Sequence[str | type]) -> list[ProcessorClass
 def _load_class(entry: str | type) -> ProcessorClass:
     found: Any = entry
     if isinstance(entry, str):
-        module, _, path = entry.partition(":")
         try:
-            found = importlib.import_module(module)
-            for name in path.split("."):
-                found = getattr(found, name)
+            found = pkgutil.resolve_name(entry)
         except (ImportError, AttributeError, ValueError, TypeError) as error:
             raise ConfigError(
                 f"Cannot load the logits processor {entry!r} ({error}). "

@@ -6,8 +6,13 @@ from functools import partial
 import numpy as np
 
 from paceline.config.gguf import hybrids
-from paceline.config.gguf.conversion import Conversion
-from paceline.config.gguf.hybrids import route_as_deepseek, shared_expert
+from paceline.config.gguf.conversion import (
+    Conversion,
+    dense_blocks,
+    qwen_experts,
+    route_as_deepseek,
+    shared_expert,
+)
 from paceline.config.rope import FULL, SLIDING
 
 _GEMMA_NORMS = {
@@ -42,8 +47,8 @@ def _qwen(model: Conversion, model_type: str) -> None:
     model.become(model_type)
     model.fields["norm_topk_prob"] = model_type == "qwen3_moe"
     if model.get("expert_count"):
-        model.fields["mlp_only_layers"] = hybrids.dense_blocks(model)
-        hybrids.qwen_experts(model)
+        model.fields["mlp_only_layers"] = dense_blocks(model)
+        qwen_experts(model)
 
 
 def _olmoe(model: Conversion) -> None:

@@ -168,3 +168,35 @@ class Conversion:
         if kind == "none" or (kind in (None, "linear") and not factor):
             return rope
         return rope | {"rope_type": kind or "linear", "factor": factor}
+
+
+def shared_expert(at: str) -> dict[str, str]:
+    return {f"ffn_{name}_shexp": f"{at}.{name}_proj" for name in ("gate", "up", "down")}
+
+
+def dense_blocks(model: Conversion) -> list[int]:
+    return [index for index, block in enumerate(model.blocks) if "ffn_down.weight" in block]
+
+
+def qwen_experts(model: Conversion) -> None:
+    model.experts()
+    model.fields["moe_intermediate_size"] = model.shape("ffn_down_exps.weight")[2]
+    if model.has("ffn_up_shexp.weight"):
+        model.fields["shared_expert_intermediate_size"] = model.shape("ffn_up_shexp.weight")[0]
+    gate = "mlp.shared_expert_gate.weight", (1, model.fields["hidden_size"])
+    for block in model.blocks:
+        block.modules(0.0, **shared_expert("mlp.shared_expert"))
+        block.computed(*gate, np.asarray, "ffn_gate_inp_shexp.weight")
+
+
+def route_as_deepseek(model: Conversion, router: str) -> None:
+    for block in model.blocks:
+        block.vector(f"{router}.e_score_correction_bias", "exp_probs_b.bias")
+    model.fields |= {
+        "first_k_dense_replace": len(dense_blocks(model)),
+        "n_shared_experts": model.get("expert_shared_count", 0),
+        "n_group": model.get("expert_group_count") or 1,
+        "topk_group": model.get("expert_group_used_count") or model.get("expert_group_count") or 1,
+        "norm_topk_prob": model.get("expert_weights_norm", False),
+        "routed_scaling_factor": model.get("expert_weights_scale") or 1.0,
+    }

@@ -17,9 +17,9 @@ from paceline.models.families import gemma4
 from paceline.models.layers import Attention, KvCache, Norm, Scope
 from paceline.models.layers.attention import head_sizes
 from paceline.models.layers.rotary import RotaryTable
-from paceline.models.layers.vocabulary import HEAD, Vocabulary
+from paceline.models.layers.vocabulary import Vocabulary
 from paceline.models.layers.weights import unsplit
-from paceline.models.loading.checkpoint import Naming
+from paceline.models.loading.checkpoint import HEAD, Naming
 from paceline.platforms.tensors import Batch, LayerCache, Tensor
 
 # A published assistant may list clusters of tokens, to score only the likely ones. All are scored

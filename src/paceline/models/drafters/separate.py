@@ -14,9 +14,9 @@ from paceline.exceptions import ConfigError, ModelLoadError
 from paceline.models.decoder import Decoder
 from paceline.models.drafters.base import Head
 from paceline.models.layers import Linear, Norm, Scope, Weight
-from paceline.models.layers.vocabulary import HEAD, Vocabulary
+from paceline.models.layers.vocabulary import Vocabulary
 from paceline.models.layers.weights import unsplit
-from paceline.models.loading.checkpoint import Checkpoint, Naming
+from paceline.models.loading.checkpoint import HEAD, Checkpoint, Naming
 from paceline.models.loading.loader import Loader
 from paceline.platforms.tensors import Tensor
 

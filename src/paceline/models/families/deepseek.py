@@ -18,7 +18,7 @@ from paceline.models.layers import (
     grouped_router,
 )
 from paceline.models.layers.experts import has_experts
-from paceline.models.layers.rotary import QueryScales
+from paceline.models.layers.rotary import read_query_scales
 from paceline.models.layers.sparse import LightningIndexer
 from paceline.models.loading.checkpoint import Naming
 
@@ -109,10 +109,9 @@ def glm4_moe_lite(model: Scope) -> Decoder:
 def mistral4(model: Scope) -> Decoder:
     """A softmax router, and queries that grow with the position as Ministral 3's do."""
     model = model.with_defaults(**_MISTRAL).with_default_rope(_MISTRAL_ROPE)
-    config, rope, scales = model.config, model.config.rope, None
+    config, rope = model.config, model.config.rope
     config.require(topk_group=config.size("n_group", 1))
-    if rope.get("llama_4_scaling_beta") != 0:
-        scales = QueryScales(rope.number("llama_4_scaling_beta"), rope.original_context_length)
+    scales = read_query_scales(config)
     # Its partial_rotary_factor is the rotating part's share of a whole head.
     turning = config.size("qk_rope_head_dim")
     rope.require(partial_rotary_factor=turning / (turning + config.size("qk_nope_head_dim")))

@@ -8,7 +8,7 @@ from paceline.models.families.llama import llama_block
 from paceline.models.families.multimodal import TEXT_TOWER
 from paceline.models.layers import Experts, Norm, Router, Scope
 from paceline.models.layers.attention import read_window, window_size
-from paceline.models.layers.rotary import QueryScales
+from paceline.models.layers.rotary import read_query_scales
 from paceline.models.loading.checkpoint import Naming
 
 
@@ -21,9 +21,7 @@ def mistral(model: Scope) -> Decoder:
 def ministral3(model: Scope) -> Decoder:
     """Queries grow with each multiple of the original context that their position has passed."""
     model = model.with_defaults(num_key_value_heads=8, head_dim=128, rms_norm_eps=1e-5)
-    rope, scales = model.config.rope, None
-    if rope.get("llama_4_scaling_beta") != 0:
-        scales = QueryScales(rope.number("llama_4_scaling_beta"), rope.original_context_length)
+    scales = read_query_scales(model.config)
     block = partial(llama_block, bias=False, window=window_size(model), query_scales=scales)
     return Decoder(model, map(block, model.blocks()), naming=TEXT_TOWER)
 

@@ -10,10 +10,10 @@ from paceline.models.layers import Attention, Block, Gate, GatedDeltaNet, Layer,
 
 _Norm = partial(Norm, offset=1.0)
 _LINEAR, _FULL = "linear_attention", "full_attention"
-_DEFAULTS = {
+# The default sizes of attention and of the delta nets, which Qwen4 shares.
+MIXER_SIZES = {
     "num_attention_heads": 16,
     "head_dim": 256,
-    "partial_rotary_factor": 0.25,
     "linear_conv_kernel_dim": 4,
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
@@ -42,7 +42,7 @@ def qwen3_next(model: Scope) -> Decoder:
 def _hybrid(
     model: Scope, feed_forward: Callable[[Scope, Norm], Layer], interleaved: bool = False
 ) -> Decoder:
-    model = model.with_defaults(**_DEFAULTS)
+    model = model.with_defaults(**MIXER_SIZES, partial_rotary_factor=0.25)
     config = model.config
     if not config.get("attn_output_gate", True):
         raise config.bad_field("attn_output_gate", False, "true")

@@ -6,6 +6,7 @@ from functools import partial
 from paceline.models.decoder import Decoder, StreamsMtpParts
 from paceline.models.families.multimodal import text_tower
 from paceline.models.families.qwen import experts_with_shared
+from paceline.models.families.qwen3_5 import MIXER_SIZES
 from paceline.models.layers import (
     Attention,
     Block,
@@ -35,18 +36,7 @@ from paceline.platforms.tensors import Tensor
 
 _Norm = partial(Norm, offset=1.0)
 _LINEAR, _INDEXED = "linear_attention", "indexed_attention"
-_DEFAULTS = {
-    "num_attention_heads": 16,
-    "num_key_value_heads": 2,
-    "head_dim": 256,
-    "linear_conv_kernel_dim": 4,
-    "linear_key_head_dim": 128,
-    "linear_value_head_dim": 128,
-    "linear_num_key_heads": 16,
-    "linear_num_value_heads": 32,
-    "hc_count": 4,
-    "hc_lowrank": 320,
-}
+_DEFAULTS = MIXER_SIZES | {"num_key_value_heads": 2, "hc_count": 4, "hc_lowrank": 320}
 _INDEXER = {"indexer_head_dim": 256, "indexer_budget": 2048, "indexer_compress_ratio": 4}
 _NGRAMS = {"ple_conv_kernel_size": 4, "ngram_size": 3, "heads_per_ngram": 8, "seed": 1234}
 _NGRAMS |= {"ngram_vocab_size_base": 20_000_000, "make_ngram_vocab_size_divisible_by": 128}

@@ -64,6 +64,13 @@ class QueryScales(Weight):
             self.packed = loader.constants[key]
 
 
+def read_query_scales(config: ModelConfig) -> QueryScales | None:
+    rope, field = config.rope, "llama_4_scaling_beta"
+    if rope.get(field) == 0:
+        return None
+    return QueryScales(rope.number(field), rope.original_context_length)
+
+
 def read_rotary(config: ModelConfig, head_dim: int, may_be_partial: bool) -> Rotary:
     """Text has the same position on each axis of `mrope_section`, so only a tower reads that."""
     rope = config.rope

@@ -9,6 +9,7 @@ import torch
 from paceline.exceptions import ModelLoadError
 from paceline.models.layers.base import Forward, Scope
 from paceline.models.layers.weights import MatrixWeight, Norm
+from paceline.models.loading.checkpoint import HEAD
 from paceline.models.loading.formats import WeightFormat
 from paceline.models.loading.loader import Loader
 from paceline.models.loading.quantize import RoundedKind, quantize
@@ -16,7 +17,6 @@ from paceline.models.loading.shard import as_slice, even_runs
 from paceline.platforms.tensors import Tensor
 from paceline.platforms.weights import Quantized, as_floats
 
-HEAD = "lm_head"  # the output head's name, which is outside a model's root
 _ROW_ALIGNMENT = 16
 _LEAST_WORTH_ROUNDING = 2**25  # weights; reading fewer takes little longer than a launch
 

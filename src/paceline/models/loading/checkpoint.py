@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 _FLOAT_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float32"}
 FLOATS = tuple(_FLOAT_TYPES)
+HEAD = "lm_head"  # the output head's name, which is outside a model's root
 _NEVER_NEEDED = (".inv_freq", ".k_scale", ".v_scale", ".kv_scale", ".q_scale", ".output_scale")
 
 Window: TypeAlias = tuple[slice, ...]  # a part of a tensor: a slice of each leading axis

@@ -15,7 +15,7 @@ from typing import Generic, TypeVar
 from paceline.config import EngineArgs, ModelConfig
 from paceline.config.gguf.names import HAS_OTHER_HEAD_ORDER
 from paceline.exceptions import ConfigError, ModelLoadError
-from paceline.models.loading.checkpoint import Naming
+from paceline.models.loading.checkpoint import HEAD, Naming
 from paceline.models.loading.quant_config import REGEX, QuantConfig, read_quant_config
 from paceline.models.loading.quantize import ROUNDED_BITS, BitBudget, RoundedKind, rounded_kind
 from paceline.models.loading.readers import Scheme, StoredMatrix
@@ -23,7 +23,6 @@ from paceline.platforms.weights import Kind, Weights
 
 _Value = TypeVar("_Value")
 
-_HEAD = "lm_head"
 _STACK = re.compile(r"(.*\bexperts)\.[a-z_]+(\.weight)?")
 # vLLM's names for a method's kernels or algorithms, which `quantization` also takes.
 _VARIANTS = re.compile(r"^gpt_oss_|_marlin$|(?<=^modelopt)_.*")
@@ -68,7 +67,7 @@ class WeightFormat:
         """What the config says of a module or a stack. An embedding must be named to count."""
         if self.stored is None or self._skipped.find(name):
             return None
-        is_embedding = is_vocabulary and name != _HEAD
+        is_embedding = is_vocabulary and name != HEAD
         return self._targets.find(name) or (None if is_embedding else self.stored.default)
 
     def least_bits(self, name: str, float_bits: int, is_vocabulary: bool = False) -> float:

@@ -9,6 +9,7 @@ import torch
 
 from paceline.config import ModelConfig
 from paceline.models.loading import readers
+from paceline.models.loading.checkpoint import HEAD
 from paceline.models.loading.gguf_readers import GGUF_SCHEMES
 from paceline.models.loading.readers import Scheme
 from paceline.platforms.weights import FP4_GROUPS, Kind
@@ -17,7 +18,6 @@ MODELOPT_FILE = "hf_quant_config.json"  # older exports have only this
 REGEX = "re:"  # begins a pattern that is a regular expression
 
 _INTEGERS: dict[Any, Kind] = {4: "int4", 8: "int8"}
-_HEAD = "lm_head"
 _BYTE_SCHEMES = "dynamic", "static"  # of activations
 
 
@@ -241,7 +241,7 @@ def _not_converted(settings: ModelConfig) -> list[str]:
         rf"{REGEX}(?:{one})\b" if re.search(r"[\\(|^$+]", one) else one.replace(".*", "*")
         for one in listed
     ]
-    return [_HEAD, *(_checked(settings, "modules_to_not_convert", one) for one in patterns)]
+    return [HEAD, *(_checked(settings, "modules_to_not_convert", one) for one in patterns)]
 
 
 def _patterns(settings: ModelConfig, name: str) -> list[str]:
