@@ -47,6 +47,7 @@ class SamplingSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     prompt_logprobs: int | None = None
     extra_args: dict[str, Any] | None = None  # for custom logits processors
     transcript: TranscriptRules | None = None
+    replay: tuple[int, ...] = ()  # the output, given in advance; it has max_tokens or more
 
 
 class GrammarSpec(Struct, frozen=True, omit_defaults=True):

@@ -19,6 +19,7 @@ MAX_BAD_WORD_CHARS = 256
 MAX_LOGPROB_TOKEN_IDS = 256
 MAX_BIASED_TOKENS = 1024
 MAX_ALLOWED_TOKEN_IDS = 1024
+MAX_REPLAYED_TOKENS = 2**20
 
 Side = Literal["left", "right"]  # the end of a prompt that truncation cuts off
 
@@ -51,6 +52,7 @@ class SamplingParams:
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
+    trace_decode_token_ids: list[int] | None = None
 
     max_tokens: int | None = 16
     min_tokens: int = 0
@@ -86,6 +88,7 @@ class SamplingParams:
         self._check_reports()
         self._check_ending()
         self._check_structure()
+        self._check_replay()
         checks.unsupported("repetition_detection", self.repetition_detection)
 
     @classmethod
@@ -139,6 +142,23 @@ class SamplingParams:
             self.structured_outputs = StructuredOutputsParams.read(self.structured_outputs)
         if (budget := self.thinking_token_budget) is not None:
             self.thinking_token_budget = checks.integer("thinking_token_budget", budget, -1)
+
+    def _check_replay(self) -> None:
+        if self.trace_decode_token_ids is None:
+            return
+        name = "trace_decode_token_ids"
+        self.trace_decode_token_ids = _ids(name, self.trace_decode_token_ids, MAX_REPLAYED_TOKENS)
+        if not self.trace_decode_token_ids:
+            raise checks.wrong(name, "left out, or hold at least one id", [])
+        for other, is_set in (
+            ("n", self.n > 1),
+            ("bad_words", self.bad_words),
+            ("structured_outputs", self.structured_outputs is not None),
+            ("thinking_token_budget", self.thinking_token_budget not in (None, -1)),
+        ):
+            if is_set:
+                message = f"{name} fixes the output, so it cannot go with {other}. Leave one out."
+                raise ValidationError(message, parameter=name)
 
     def _check_reports(self) -> None:
         checks.flag("flat_logprobs", self.flat_logprobs)

@@ -148,9 +148,9 @@ FIELDS = [
         GENERATE,
         Fields(
             {"token_ids": [5], "sampling_params": {}},
-            DRAW + SAMPLES + "detokenize extra_args",
+            DRAW + SAMPLES + "detokenize extra_args trace_decode_token_ids",
             "watermarking prompt_logprob_token_ids prompt_logprob_start skip_reading_prefix_cache "
-            "repetition_detection routed_experts_prompt_start trace_decode_token_ids",
+            "repetition_detection routed_experts_prompt_start",
             "flat_logprobs output_kind skip_clone output_text_buffer_length",
             ("sampling_params",),
         ),

@@ -126,8 +126,9 @@ LACKING = (
     ),
     Lacking(
         "paceline returns only what the model draws, with its logprobs",
-        {"enable_trace_replay": OFF, "enable_return_routed_experts": OFF},
+        {"enable_return_routed_experts": OFF},
     ),
+    Lacking("any request may set trace_decode_token_ids", {"enable_trace_replay": HARMLESS}),
     Lacking("the KV cache's size is settled at start-up", {"enable_extensible_kv_cache": OFF}),
     Lacking(
         "adapters take the model's dtype, and are split as the model is",

@@ -69,6 +69,8 @@ class Admission:
         if not isinstance(given, SamplingParams):
             raise checks.wrong("sampling_params", "a SamplingParams", given)
         params = dataclasses.replace(given, **overrides)  # checks it again: it may have changed
+        if params.trace_decode_token_ids:
+            params = self._for_replay(params, params.trace_decode_token_ids)
         if params.stop:
             self._prompts.tokenizer_for("stop")
         eos_ids = () if params.ignore_eos else self._eos_token_ids
@@ -95,6 +97,7 @@ class Admission:
             logprob_token_ids=scored_ids,
             prompt_logprobs=self._logprob_count("prompt_logprobs", params.prompt_logprobs),
             extra_args=_extra_args(params.extra_args),
+            replay=tuple(params.trace_decode_token_ids or ()),
         )
         _check_a_token_remains(spec)
         return CheckedParams(params, spec, self._constraints.grammar(params, num_prompts))
@@ -137,6 +140,32 @@ class Admission:
             for index in range(params.n)
         ]
         return Request(request_id, prompt.text, params, max_tokens, sequences, self._tokenizer)
+
+    def _for_replay(self, params: SamplingParams, token_ids: list[int]) -> SamplingParams:
+        """Without the settings that could end a replay early, or ban one of its tokens."""
+        name = "trace_decode_token_ids"
+        token_ids = self._prompts.check_ids(name, token_ids)[: params.max_tokens]
+        truncates = params.top_k > 0 or params.top_p < 1 or params.min_p > 0
+        bans = params.allowed_token_ids or (truncates and params.temperature >= _GREEDY_BELOW)
+        if bans and not self._args.logprobs_mode.startswith("raw"):  # they would change the scores
+            raise ValidationError(
+                f"With logprobs_mode {self._args.logprobs_mode}, {name} cannot go with top_k, "
+                "top_p, min_p or allowed_token_ids, which could ban its tokens. Turn those off.",
+                parameter=name,
+            )
+        return dataclasses.replace(
+            params,
+            trace_decode_token_ids=token_ids or None,  # a max_tokens of 0 only scores the prompt
+            max_tokens=len(token_ids),
+            min_tokens=0,
+            ignore_eos=True,
+            stop=None,
+            stop_token_ids=None,
+            top_k=0,
+            top_p=1.0,
+            min_p=0.0,
+            allowed_token_ids=None,
+        )
 
     def _truncated(self, prompt: Prompt, params: SamplingParams) -> list[int]:
         if not prompt.token_ids:

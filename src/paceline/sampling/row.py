@@ -61,6 +61,12 @@ class SamplingRow:
         assert self.transcript is not None
         return allowed_next(self.transcript, self.output, self._vocab_size)
 
+    def replay_mask(self, num_drafts: int) -> bytes:
+        """It allows only the given token after the output so far and that many drafts."""
+        given = self.spec.replay
+        token_id = given[min(len(self.output) + num_drafts, len(given) - 1)]
+        return (1 << token_id).to_bytes(-(-self._vocab_size // 32) * 4, "little")
+
     def biases(self, mask: TokenMask | None, drafts: list[int]) -> dict[int, float]:
         """What to add to the logits of the token after the output so far and `drafts`."""
         if mask is not None and mask.is_forced:

@@ -115,15 +115,20 @@ class Sampler:
         scored_seqs = ops.upload(_seqs(scoring)) if scoring else None
         if masks:  # even raw scores are among the tokens that a grammar allows
             logits = self._mask(logits, {s: m.bitmask for s, m in masks.items() if not m.is_forced})
-        raw = ops.take(logits, scored_seqs) if scoring and self._scores_are_raw else None
+        scored = ops.take(logits, scored_seqs) if scoring and self._scores_are_raw else None
         if drawing or masks:
             logits = self._process(logits, drawing, masks or {}, tables, assumed)
+            if replaying := [(seq, row) for seq, row in drawing if row.spec.replay]:
+                if scoring and scored is None:  # no score shows that the token was given
+                    scored = ops.take(logits, scored_seqs)
+                given = {seq: row.replay_mask(len(assumed.get(seq, ()))) for seq, row in replaying}
+                logits = self._mask(logits, given)
         tokens = ops.draw(logits, tables)
         verdict = (verification.first_lines, verification.accept(tokens)) if verification else None
 
         scores = None
         if scoring:
-            scored = ops.take(logits, scored_seqs) if raw is None else raw
+            scored = ops.take(logits, scored_seqs) if scored is None else scored
             wanted = [self._wanted(seq, row.spec) for seq, row in scoring]
             chosen = ops.take(tokens, scored_seqs)
             scores = PendingScores(ops, scored, chosen, wanted, self._normalize)

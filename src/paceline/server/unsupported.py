@@ -151,7 +151,6 @@ GENERATE: Refusals = {
     **{f"sampling_params.{name}": reason for name, reason in {**_SAMPLING, **_BEAMS}.items()},
     "sampling_params.prompt_logprob_token_ids": _SOME_PROMPT_SCORES,
     "sampling_params.prompt_logprob_start": _SOME_PROMPT_SCORES._replace(harmless=(0,)),
-    "sampling_params.trace_decode_token_ids": Unsupported("replaying given tokens"),
     "sampling_params.skip_reading_prefix_cache": Unsupported(
         "passing the prefix cache by", (False,), "cache_salt"
     ),

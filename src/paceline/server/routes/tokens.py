@@ -35,10 +35,11 @@ class GenerateSampling(Sampling, kw_only=True):
     logprobs: int | None = None
     detokenize: bool | None = None
     extra_args: dict[str, Any] | None = None
+    trace_decode_token_ids: list[TokenId] | None = None
 
     def sampling(self) -> dict[str, Any]:
         own = given(logprobs=self.logprobs, detokenize=self.detokenize, extra_args=self.extra_args)
-        return super().sampling() | own
+        return super().sampling() | own | given(trace_decode_token_ids=self.trace_decode_token_ids)
 
 
 class GenerateRequest(Struct, kw_only=True):
