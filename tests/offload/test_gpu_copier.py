@@ -1,7 +1,9 @@
 """The GPU's copier: on a card, or with its kernel interpreted and stand-ins for the driver."""
 
 import contextlib
+import ctypes
 import random
+import threading
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -63,3 +65,30 @@ def test_blocks_come_back_whole_and_in_order_with_the_steps(make, caplog):
         assert torch.equal(layer.cpu(), expected)
     copier.close()
     assert "could not be pinned" not in caplog.text
+
+
+def test_pinning_erases_no_block_that_was_read_from_disk(make, monkeypatch):
+    (ops, new_copier), may_pin, memset = make, threading.Event(), ctypes.memset
+    cache, host = torch.zeros(2, 2**13, dtype=torch.int32), host_blocks(6, 2**15)
+    cache = cache.to(ops.load_device)
+
+    def slow_after_the_first_slab(address, *rest):
+        if address != host.ctypes.data:
+            may_pin.wait()
+        memset(address, *rest)
+
+    def read_from_disk():
+        copier.wait_until_writable(0, [4])
+        host[4] = 1
+
+    monkeypatch.setattr(ctypes, "memset", slow_after_the_first_slab)
+    copier = new_copier([2**15])
+    copier.attach([ops.block_spans(cache, 2)], [host])
+    reader = threading.Thread(target=read_from_disk)
+    reader.start()
+    reader.join(0.2)  # long enough for a reader that does not wait
+    may_pin.set()
+    reader.join()
+    copier.copy([Copy(0, [1], [4])], to_host=False).result()
+    copier.close()
+    assert cache[1].eq(0x01010101).all()

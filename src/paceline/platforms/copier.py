@@ -42,6 +42,9 @@ class Copier(Protocol):
     def attach(self, spans: Sequence[Sequence[Span]], hosts: Sequence[np.ndarray]) -> None:
         """For each pool, its memory on the device and from `host_blocks`. Call it first."""
 
+    def wait_until_writable(self, pool: int, on_host: Sequence[int]) -> None:
+        """Call it, from any thread, before writing to these host blocks other than by `copy`."""
+
     def copy(self, copies: Sequence[Copy], *, to_host: bool) -> Copying: ...
 
     def hold_device(self, copying: Copying) -> None:
@@ -81,11 +84,14 @@ class HostCopier:
     """For a device whose memory is the host's: one thread makes the copies."""
 
     def __init__(self, mark: Callable[[], Callable[[], object]]) -> None:
-        """`mark` returns what waits for the device's work so far."""
+        """`mark` returns a function that waits for the work that the device has so far."""
         self._mark, self._lane = mark, Lanes("paceline-copier")
 
     def attach(self, spans: Sequence[Sequence[Span]], hosts: Sequence[np.ndarray]) -> None:
         self._spans, self._hosts = spans, hosts
+
+    def wait_until_writable(self, pool: int, on_host: Sequence[int]) -> None:
+        """Plain memory needs no preparation."""
 
     def copy(self, copies: Sequence[Copy], *, to_host: bool) -> Copying:
         return self._lane.submit(self._copy, self._mark(), copies, to_host)
@@ -100,8 +106,10 @@ class HostCopier:
         self.synchronize()
         self._lane.close()
 
-    def _copy(self, reach: Callable[[], object], copies: Sequence[Copy], to_host: bool) -> None:
-        reach()
+    def _copy(
+        self, wait_for_device: Callable[[], object], copies: Sequence[Copy], to_host: bool
+    ) -> None:
+        wait_for_device()
         for pool, on_device, on_host in copies:
             host, start = self._hosts[pool], 0
             for address, stride in self._spans[pool]:

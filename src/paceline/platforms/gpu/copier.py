@@ -71,6 +71,11 @@ class GpuCopier:
         for to_host in (True, False):  # compiles both kernels, and changes no block
             self.copy([Copy(number, [0], [0]) for number in self._pools], to_host=to_host)
 
+    def wait_until_writable(self, pool: int, on_host: Sequence[int]) -> None:
+        """A slab is filled with zeros as it is pinned, which would erase an earlier write."""
+        if (own := self._pools.get(pool)) is not None:
+            wait({own.pins[block // own.slab_blocks] for block in on_host})
+
     def copy(self, copies: Sequence[Copy], *, to_host: bool) -> Copying:
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
@@ -125,7 +130,8 @@ class GpuCopier:
 
     def _pin(self, slab: torch.Tensor) -> bool:
         """Memory that cannot be pinned still serves, but the step loop waits for its copies."""
-        ctypes.memset(slab.data_ptr(), 0, slab.nbytes)  # the driver would do it under its lock
+        # Touch each page first. The driver would fault them in while it holds its lock.
+        ctypes.memset(slab.data_ptr(), 0, slab.nbytes)
         with torch.cuda.device(self._device):
             status = int(_runtime().cudaHostRegister(slab.data_ptr(), slab.nbytes, 0))
         if status and not self._has_warned:

@@ -139,6 +139,9 @@ class Tiers:
             return store.touch(keys, [entry.is_vital for entry in entries])
         if last_save is not None:  # it fills these host blocks, or did for their last owner
             last_save.result()
+        if job.verb == "read":
+            for entry in entries:
+                self.copier.wait_until_writable(entry.pool, entry.on_host)
         use = store.read if job.verb == "read" else store.write
         return [use(key, self._parts(entry)) for key, entry in zip(keys, entries, strict=True)]
 
