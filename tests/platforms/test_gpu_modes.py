@@ -1,6 +1,7 @@
 """Other modes of the GPU kernels: activations in bytes, an FP8 cache, and determinism."""
 
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -11,7 +12,9 @@ from paceline.conformance.experts import mixture, routed_tokens
 from paceline.conformance.model import FORMATS, check_linear, make_norm
 from paceline.platforms.gpu import tiles
 from paceline.platforms.mixture import Mixture, Routed, RouterWeights, Routing
-from paceline.platforms.tensors import AttentionSpec, Norm
+from paceline.platforms.reference import ReferenceOps
+from paceline.platforms.tensors import AttentionSpec, BatchShape, Norm
+from paceline.worker.rows import RowWriter
 
 FP8 = torch.float8_e4m3fn
 
@@ -144,6 +147,25 @@ def test_an_fp8_cache_adds_up_accurately_over_128k_tokens(rig):
     expected = (scores.softmax(-1) @ values).flatten(1)
     error = (torch.cat(outputs) - expected).norm(dim=1) / expected.norm(dim=1)
     assert error.max() < 2**-8  # one step of bfloat16
+
+
+@pytest.mark.parametrize("heads", [2, 8, 32])
+def test_the_warm_up_meets_the_tile_of_long_prompts(heads):
+    """Its prompts have the sizes of mixed graphs. Any other tile would compile during a request."""
+    pytest.importorskip("triton")
+    from paceline.platforms.gpu import attention
+    from paceline.platforms.gpu.base import GpuPlatform
+    from tests.support.chips import CHIPS
+
+    tables = RowWriter(ReferenceOps(torch.float32), 2, 64, 64).tables
+
+    def tile(num_tokens, is_compiling):
+        launcher = Mock(chip=CHIPS["sm_90"], is_compiling=is_compiling)
+        batch = Mock(shape=BatchShape(num_tokens, 1, 1), tables=tables)
+        return attention.plan(launcher, batch, AttentionSpec(heads, 2, 128, 0.1), 2).prefill_tile
+
+    compiled = {tile(size, True) for size in GpuPlatform.graph_sizes.mixed}
+    assert {tile(2**power, False) for power in range(1, 14)} == compiled
 
 
 def test_reading_a_shared_prefix_once_changes_nothing(gpu):

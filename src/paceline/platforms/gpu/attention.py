@@ -20,6 +20,8 @@ from paceline.platforms.gpu.kernels.shared_attention import (
 from paceline.platforms.gpu.launcher import Launcher
 from paceline.platforms.tensors import AttentionLayer, AttentionSpec, Batch, BatchShape, RowTables
 
+_LONG_DUMMY_PROMPT = 128  # tokens
+
 
 @dataclass(frozen=True)
 class SharedPlan:
@@ -78,7 +80,9 @@ def plan(launcher: Launcher, batch: Batch, spec: AttentionSpec, itemsize: int) -
     decode_tile = tiles.for_decode(chip, shape.num_seqs, spec.num_kv_heads, group, dim * itemsize)
     num_prefills = shape.num_seqs if chip.deterministic else shape.num_prefills
     mean_tokens = shape.num_tokens // max(num_prefills, 1)
-    if shape.num_tokens * spec.num_heads < 64 * chip.num_processors:
+    is_small = shape.num_tokens * spec.num_heads < 64 * chip.num_processors
+    # With few heads, even the longest dummy prompt is small. It must still compile the large tile.
+    if is_small and not (launcher.is_compiling and mean_tokens >= _LONG_DUMMY_PROMPT):
         mean_tokens = 1  # large tiles would leave over half of the processors idle
     prefill_tile = tiles.for_prefill(chip, mean_tokens, group, dim * itemsize)
     tile_tokens = prefill_tile.queries // group
