@@ -73,7 +73,7 @@ def route(npu: Npu, x: torch.Tensor, experts: Experts) -> Routed:
     if routing.gates_shared:
         logits, gates = logits[:, :-1].contiguous(), logits[:, -1:].sigmoid()
     logits = capped(logits, routing.softcap)
-    if npu.soc.has_fused_ops and not routing.sigmoid:
+    if npu.soc.has_fused_ops and not routing.sigmoid and routing.top_groups == routing.groups:
         shares, chosen, _ = kernels.npu_moe_gating_top_k_softmax(logits, None, routing.top_k)
     else:
         scores = logits.sigmoid() if routing.sigmoid else logits.softmax(1)
@@ -96,7 +96,7 @@ def _drop_other_groups(keys: torch.Tensor, routing: Routing) -> torch.Tensor:
     if routing.top_groups == routing.groups:
         return keys
     grouped = torch.unflatten(keys, 1, (routing.groups, -1))
-    places = _ranked(grouped.topk(2).values.sum(2)).float().sort().indices
+    places = _ranked(grouped.topk(1 + routing.sigmoid).values.sum(2)).float().sort().indices
     return grouped.masked_fill(places[:, :, None] >= routing.top_groups, -math.inf).flatten(1)
 
 

@@ -39,7 +39,8 @@ def route(x: Array, experts: Experts, norm: Norm) -> tuple[Array, ...]:
     keys = scores if experts.selection_bias is None else scores + experts.selection_bias
     if routing.top_groups < routing.groups:
         grouped = keys.reshape(len(x), routing.groups, -1)
-        best = lax.top_k(lax.top_k(grouped, 2)[0].sum(2), routing.top_groups)[1]
+        group_scores = lax.top_k(grouped, 1 + routing.sigmoid)[0].sum(2)
+        best = lax.top_k(group_scores, routing.top_groups)[1]
         is_kept = (best[:, None, :] == jnp.arange(routing.groups)[:, None]).any(2, keepdims=True)
         keys = jnp.where(is_kept, grouped, -jnp.inf).reshape(keys.shape)
     chosen = lax.top_k(keys, routing.top_k)[1]

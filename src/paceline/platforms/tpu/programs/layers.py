@@ -17,8 +17,12 @@ jax.tree_util.register_dataclass(Norm, data_fields=["weight", "bias"], meta_fiel
 _FUNCTIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
     "gelu": partial(jax.nn.gelu, approximate=False),
-    "gelu_tanh": partial(jax.nn.gelu, approximate=True),
+    # As a sigmoid, since 1 + tanh loses the digits of a small result.
+    "gelu_tanh": lambda x: x * jax.nn.sigmoid(1.5957691216 * (x + 0.044715 * x**3)),
     "relu2": lambda x: jnp.square(jax.nn.relu(x)),
+    "sigmoid": jax.nn.sigmoid,
+    "softplus": jax.nn.softplus,
+    "identity": lambda x: x,
 }
 
 
@@ -137,7 +141,7 @@ def add_branches(
 @program()
 def apply_gates(x: Array, gates: Array, *, start: int, run: int, function: str) -> tuple[Array]:
     own = gates[:, start : start + x.shape[1] // run].astype(jnp.float32)
-    own = getattr(jax.nn, function)(own)
+    own = _FUNCTIONS[function](own)
     return ((x * jnp.repeat(own, run, axis=1)).astype(x.dtype),)
 
 
