@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from paceline.conformance.model import CLAMPED, FORMATS
+from paceline.conformance.model import ALL_FORMATS, CLAMPED
 from paceline.conformance.rig import Case, Rig, WeightForm
 from paceline.platforms.base import Feature, Platform
 from paceline.platforms.mixture import Mixture, RouterWeights, Routing
@@ -49,7 +49,7 @@ def mixture(
     weight_format: str | None = None,
 ) -> Tensor:
     """The router reads one column for each expert, so `x` can keep clear of near-ties."""
-    hidden, inner, form = x.shape[1], 128 if weight_format else 56, FORMATS.get(weight_format)
+    hidden, inner, form = x.shape[1], 128 if weight_format else 56, ALL_FORMATS.get(weight_format)
     held = range(num_experts)
     experts = ops.pack_experts(
         plain_mixture(rig, ops, routing, num_experts, held, hidden, inner, form)
@@ -162,7 +162,7 @@ def designed_mixture(
 
 
 def check_design(rig: Rig, rows: int, design: str, weight_format: str | None = None) -> None:
-    x, form = rig.random(rows, 256 if weight_format else 72, seed=0), FORMATS.get(weight_format)
+    x, form = rig.random(rows, 256 if weight_format else 72, seed=0), ALL_FORMATS.get(weight_format)
     rig.assert_close(
         lambda ops: [designed_mixture(rig, ops, x, DESIGNS[design], form)], quantized=bool(form)
     )
@@ -190,6 +190,7 @@ def cases(platform: Platform) -> Iterator[Case]:
         yield partial(check_routing, rows=9, design=design)
         yield from (partial(check_design, rows=rows, design=design) for rows in (1, 9))
     yield from (partial(check_nan_among_experts, rows=40, design=one) for one in (None, "groups"))
-    for name in [name for name in ("int4", "mxfp4", "nvfp4") if name in platform.weight_kinds]:
-        yield partial(check_quantized_experts, rows=40, weight_format=name)
-        yield partial(check_design, rows=1, design="biases", weight_format=name)
+    for name in ("int4", "mxfp4", "nvfp4", "Q5_0"):
+        if name in platform.weight_kinds:
+            yield partial(check_quantized_experts, rows=40, weight_format=name)
+            yield partial(check_design, rows=1, design="biases", weight_format=name)

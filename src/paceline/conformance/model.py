@@ -11,6 +11,7 @@ from paceline.conformance.rig import Case, Rig, WeightForm
 from paceline.ops import ALL, Op
 from paceline.ops.op import Case as OpCase
 from paceline.platforms.base import Feature, Platform
+from paceline.platforms.ggml import GGML_GROUPS
 from paceline.platforms.ops import Ops
 from paceline.platforms.split_ops import SplitNorm
 from paceline.platforms.tensors import (
@@ -31,7 +32,7 @@ RARE_FUSIONS = ["layer_norm gelu_tanh bias", "gelu bias", "norm gelu_tanh_gate"]
 
 
 RARE_FUSIONS += ["norm silu_gate residual", "gelu residual", "logits layer_norm softcap"]
-RARE_FUSIONS += ["norm relu2 bias", "norm clamped_swiglu residual"]
+RARE_FUSIONS += ["norm relu2 bias", "norm clamped_swiglu residual", "gelu_gate"]
 
 # Its limits bite on a good share of the values.
 CLAMPED = ClampedGate(0.75, 1.25, slope=1.702, offset=1.0)
@@ -49,6 +50,10 @@ FORMATS: dict[str | None, WeightForm] = {
     "mxfp4": ("mxfp4", 32, torch.uint8, False),
     "nvfp4": ("nvfp4", 16, torch.float8_e4m3fn, False),
 }
+# GGUF's block formats too, whose rows have a multiple of 256 inputs here.
+ALL_FORMATS: dict[str | None, WeightForm] = FORMATS | {
+    kind: (kind, size.weights, torch.float16, False) for kind, size in GGML_GROUPS.items()
+}
 
 
 def make_norm(rig: Rig, ops: Ops, width: int, centred: bool = False) -> Norm:
@@ -64,7 +69,7 @@ def check_linear(
     activation = CLAMPED if activation == "clamped_swiglu" else activation
 
     def procedure(ops: Ops) -> Sequence[Tensor]:
-        matrix = rig.weights(ops, outputs, inputs, FORMATS.get(weight_format), seed=1)
+        matrix = rig.weights(ops, outputs, inputs, ALL_FORMATS.get(weight_format), seed=1)
         bias = rig.random(outputs, seed=2).to(ops.load_device) if "bias" in stages else None
         weight = ops.pack_linear(matrix, bias, activation)
         x = ops.pack_activations(rig.random(rows, inputs, seed=3, scale=3, mean=0.5))
@@ -84,7 +89,7 @@ def check_linear_side_by_side(rig: Rig, rows: int, weight_formats: Sequence[str 
         for seed, name in enumerate(weight_formats):
             outputs = 10 + 27 * seed
             bias = rig.random(outputs, seed=seed).to(ops.load_device)
-            matrix = rig.weights(ops, outputs, 256, FORMATS.get(name), seed)
+            matrix = rig.weights(ops, outputs, 256, ALL_FORMATS.get(name), seed)
             weights.append(ops.pack_linear(matrix, bias))
         x = ops.pack_activations(rig.random(rows, 256, seed=3, scale=3))
         return [ops.linear_side_by_side(x, weights, norm=make_norm(rig, ops, 256))]
@@ -95,7 +100,7 @@ def check_linear_side_by_side(rig: Rig, rows: int, weight_formats: Sequence[str 
 
 def check_scaled_embeddings_add_up(rig: Rig, weight_format: str | None) -> None:
     def procedure(ops: Ops) -> Sequence[Tensor]:
-        weight = ops.pack_linear(rig.weights(ops, 37, 384, FORMATS.get(weight_format), seed=1))
+        weight = ops.pack_linear(rig.weights(ops, 37, 768, ALL_FORMATS.get(weight_format), seed=1))
         ids = np.array([36, 0, 17, 17, 16], np.int32)
         x = ops.embed(weight, ops.upload(ids), scale=3.5)
         return [ops.embed(weight, ops.upload(ids[::-1].copy()), residual=x)]
@@ -202,11 +207,13 @@ def cases(platform: Platform) -> Iterator[Case]:
         for rows in (1, 5, 300) if fusion in FUSIONS else (5,):
             yield partial(check_linear, rows=rows, fusion=fusion, outputs=74, inputs=200)
     formats = [name for name, form in FORMATS.items() if form[0] in platform.weight_kinds]
-    for name in formats:
+    from_gguf = [kind for kind in GGML_GROUPS if kind in platform.weight_kinds]
+    for name in [*formats, *from_gguf]:
         for rows in (1, 5):
-            sizes: dict[str, Any] = {"rows": rows, "outputs": 74, "inputs": 640}
+            inputs = 768 if name in from_gguf else 640
+            sizes: dict[str, Any] = {"rows": rows, "outputs": 74, "inputs": inputs}
             yield partial(check_linear, **sizes, fusion="norm silu_gate bias", weight_format=name)
-    for name in [None, *formats]:
+    for name in [None, *formats, *from_gguf]:
         yield partial(check_scaled_embeddings_add_up, weight_format=name)
     for rows in (1, 5):
         yield partial(check_linear_side_by_side, rows=rows, weight_formats=[*formats[-2:], None])

@@ -10,6 +10,7 @@ import torch
 
 from paceline.messages import SamplingSpec
 from paceline.platforms.cpu import CpuOps
+from paceline.platforms.ggml import GGML_GROUPS, GgmlMatrix
 from paceline.platforms.ops import Ops
 from paceline.platforms.reference import ReferenceOps
 from paceline.platforms.tensors import RowTables, Tensor
@@ -82,11 +83,14 @@ class Rig:
     def weights(
         self, ops: Ops, outputs: int, inputs: int, form: WeightForm | None, seed: int
     ) -> Weights:
-        """A matrix of unit gain. `form` is None, or (kind, group, scales' type, has zeros)."""
+        """A matrix of near unit gain. `form` is None, or (kind, group, scales' type, has zeros)."""
         if form is None:
             return self.random(outputs, inputs, seed=seed, scale=inputs**-0.5).to(ops.load_device)
         kind, group, scale_type, has_zeros = form
         generator, groups = torch.Generator().manual_seed(seed), inputs // (group or inputs)
+        if size := GGML_GROUPS.get(kind):
+            noise = torch.randint(256, (outputs, groups * size.bytes), generator=generator)
+            return GgmlMatrix.of_noise(kind, noise.byte()).to(ops.load_device)
         if kind in FP4_GROUPS:
             return _random_fp4(kind, outputs, inputs, generator).to(ops.load_device)
         limit = {"int4": 8, "int8": 128, "fp8": 128}[kind]
