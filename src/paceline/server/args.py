@@ -124,8 +124,8 @@ class ServerArgs(ServiceArgs):
     ssl_cert_reqs: Literal[0, 1, 2] = option(0, "Client certificates: none, optional or required.")
     allowed_origins: Sequence[str] = option(
         (),
-        "Origins that browsers may call from, or *. Default: on a loopback address with no key, "
-        "only this machine's origins and hosts, to which these are added; elsewhere, any origin.",
+        "Origins that browsers may call from, or *. Default: with no key, only this machine's "
+        "and the server's own page; with a key, any origin.",
     )
     allowed_methods: Sequence[str] = option(("*",), "Methods that browsers may use (CORS).")
     allowed_headers: Sequence[str] = option(("*",), "Headers that browsers may send (CORS).")

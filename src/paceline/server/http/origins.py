@@ -2,7 +2,8 @@
 
 A browser lets any page send a POST to any address: CORS only hides the reply. A page can also
 point its own DNS name at 127.0.0.1, and so become the server's own origin. Where there is no API
-key to stop them, requests are therefore refused by their Origin and Host headers.
+key to stop them, requests are therefore refused by their Origin and Host headers. Only a server
+on loopback can check Host, since any other may be reached under names that it does not know.
 """
 
 import ipaddress
@@ -26,11 +27,13 @@ class OriginPolicy(CORSMiddleware):
         self._is_keyless = not args.api_key
         self._is_private = self._is_keyless and address is not None and _is_loopback(address)
         origins = [origin.lower().rstrip("/") for origin in args.allowed_origins]
+        # Elsewhere than on loopback, a list replaces this machine's origins.
+        self._allows_local_pages = self._is_private or not origins
         self._own_hosts = {args.host.lower(), _ALL_INTERFACES}
         self._listed_hosts = set(map(_host_name, origins)) - {""}
         super().__init__(
             app,
-            allow_origins=origins if origins or self._is_private else ["*"],
+            allow_origins=origins if origins or self._is_keyless else ["*"],
             allow_methods=args.allowed_methods,
             allow_headers=args.allowed_headers,
             allow_credentials=args.allow_credentials,
@@ -44,7 +47,7 @@ class OriginPolicy(CORSMiddleware):
             await super().__call__(scope, receive, send)
 
     def is_allowed_origin(self, origin: str) -> bool:
-        is_local = self._is_private and self._is_this_machine(_host_name(origin))
+        is_local = self._allows_local_pages and self._is_this_machine(_host_name(origin))
         return is_local or super().is_allowed_origin(origin)
 
     def _problem(self, headers: Headers) -> str | None:
