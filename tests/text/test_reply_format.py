@@ -4,7 +4,7 @@ import pytest
 import tokenizers
 
 from paceline.exceptions import ConfigError, ValidationError
-from paceline.text.reply import ReasoningMarkers, ReasoningState, ReplyFormat, ReplyPlan
+from paceline.text.reply import ReasoningMarkers, ReasoningState, ReplyFormat, ReplyPlan, schemas
 from paceline.tokenizers import get_tokenizer
 from tests.text.replies import TOOLS, named, plan_for, tool, write_calls
 from tests.text.test_reply_grammars import allowed
@@ -180,3 +180,21 @@ def test_definitions_copied_for_each_parameter_are_bounded(name):
     schema = {"properties": properties, "$defs": {"Big": {"enum": list(range(1000))}}}
     with pytest.raises(ValidationError, match="expand to over"):
         plan_for(name, [tool("f", schema, strict=True)], "required").constraint()
+
+
+@pytest.mark.parametrize(
+    "big", [{"enum": [f"v{i}" for i in range(1000)]}, {"type": "string", "pattern": "a" * 20_000}]
+)
+def test_strings_that_are_spelled_out_for_each_parameter_are_bounded(big):
+    properties = {f"p{i}": {"$ref": "#/$defs/Big"} for i in range(300)}
+    schema = {"properties": properties, "$defs": {"Big": big}}
+    with pytest.raises(ValidationError, match="expand to over"):
+        plan_for("qwen3_coder", [tool("f", schema, strict=True)], "auto").constraint()
+    assert len(str(plan_for("qwen3_coder", [tool("f", schema)], "auto").constraint())) < 10_000
+
+
+def test_a_schema_that_takes_too_long_to_expand_is_refused(monkeypatch):
+    monkeypatch.setattr(schemas, "MAX_COPY_SECONDS", -1, raising=False)
+    strict = tool("f", {"properties": {"a": {"type": "string"}}}, strict=True)
+    with pytest.raises(ValidationError, match="seconds to expand"):
+        plan_for("qwen3_coder", [strict], "auto").constraint()

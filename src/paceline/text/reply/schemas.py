@@ -4,6 +4,7 @@ A schema is the caller's and may be anything, so nothing here trusts its shape.
 """
 
 import json
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ Schema = dict[str, Any]
 
 MAX_DEPTH = 64
 MAX_COPIED_CHARS = 2**22
+MAX_COPY_SECONDS = 10  # of processor time
 TYPES = frozenset(("string", "number", "integer", "boolean", "null", "array", "object"))
 
 _MAX_BRANCHES = 256
@@ -225,10 +227,15 @@ def signatures(schema: Any, root: Schema, strict: bool) -> Iterator[Signature]:
 
 
 class Copier:
-    """Copies parts of schemas with the definitions that they refer to, up to a limit in all."""
+    """Copies parts of schemas with the definitions that they refer to.
+
+    Through `$ref`, a short schema can repeat a large one many times. So all that is written out
+    for a request's tools goes through `count`, which limits its size and the time that it takes.
+    """
 
     def __init__(self) -> None:
         self._chars = 0
+        self._deadline = time.thread_time() + MAX_COPY_SECONDS
 
     def standalone(self, schema: Any, root: Schema) -> Schema:
         definitions: Schema = {}
@@ -279,3 +286,5 @@ class Copier:
         self._chars += _CHARS_PER_NODE + (len(node) if isinstance(node, str) else 0)
         if self._chars > MAX_COPIED_CHARS:
             raise Unenforceable(f"schemas that expand to over {MAX_COPIED_CHARS} characters")
+        if time.thread_time() > self._deadline:
+            raise Unenforceable(f"schemas that take over {MAX_COPY_SECONDS} seconds to expand")

@@ -69,12 +69,13 @@ class Speller:
             return self._parameter(form, key, inner, seen, level)
 
         characters = key_characters(form)
-        forms = list(schemas.signatures(schema, self._root, self._strict))
-        for parameter in (parameter for each in forms for parameter in each.parameters):
-            name = parameter.name
-            if not name or name != name.lstrip() or not characters.fullmatch(name):
-                raise Unenforceable(f"the parameter name {name[:100]!r}")
-        return tags.either(*(self._members(each, member, form.separator) for each in forms))
+        ways = []
+        for signature in schemas.signatures(schema, self._root, self._strict):
+            for name in (parameter.name for parameter in signature.parameters):
+                if not name or name != name.lstrip() or not characters.fullmatch(name):
+                    raise Unenforceable(f"the parameter name {name[:100]!r}")
+            ways.append(self._members(signature, member, form.separator))
+        return tags.either(*ways)
 
     def _members(self, signature: Signature, member: Member, separator: str) -> Format:
         parts = [member(parameter.name, parameter.schema) for parameter in signature.parameters]
@@ -164,6 +165,8 @@ class Speller:
     def _text(self, branch: Schema, closer: str, padding: tuple[str, str]) -> Format | None:
         """A bare string and its closer. None if the branch has no string that can be written."""
         if (listed := schemas.listed(branch)) is not None:
+            for value in listed:
+                self._copier.count(value)
             texts = [text for text in listed if isinstance(text, str) and closer not in text]
             if not texts:
                 return None
@@ -172,6 +175,7 @@ class Speller:
             return _padded(tags.either(*texts), closer, padding)
         if branch.keys() & tags.TEXT_RULES:
             text = tags.bare_text(branch, closer, self._strict)
+            self._copier.count(json.dumps(text))
             return tags.sequence(padding[0], text, padding[1] + closer)
         return tags.tag("", tags.ANY_TEXT, closer)
 
