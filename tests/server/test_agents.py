@@ -12,6 +12,8 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from paceline.server import notes
+from paceline.server.routes.responses_input import InputItem, as_messages
+from paceline.server.routes.responses_tools import ChosenTools, Toolbox
 from tests.server.launch import HELLO, together
 from tests.server.test_tools import last_prompt, markup
 
@@ -161,6 +163,34 @@ def test_a_call_names_its_namespace(agent, agent_openai):
     result = {"type": "function_call_output", "call_id": call.call_id, "output": "5", "name": None}
     text = prompt(agent, RESPONSES, tools=tools, input=[*HELLO, call.to_dict(), result])
     assert has_in_order(text, '"a__now"', "About a: D", '"b__now"', markup("b__now", {}), "tool\n5")
+
+
+def test_namespaces_do_not_multiply_a_request(toy):
+    tools = [{"type": "function", "name": f"f{i}"} for i in range(50)]
+    long = [{"type": "namespace", "name": "n" * 129, "tools": tools}]
+    error = toy.refusal(f"{RESPONSES}/input_tokens", input="Hi", tools=long)
+    assert error["param"] == "tools" and "128" in error["message"]
+
+    box = Toolbox([{"type": "namespace", "name": "n", "tools": tools}], [])
+    again = [ChosenTools("namespace", "n"), ChosenTools("function", "f7")] * 100
+    choice = box.chat_choice(ChosenTools("allowed_tools", mode="auto", tools=again))
+    names = [one["function"]["name"] for one in choice["allowed_tools"]["tools"]]
+    assert names == [*(f"n__f{i}" for i in range(50)), "n__f7"]
+
+
+def test_an_assistants_items_join_until_its_text_has_ended_a_reply():
+    def thought(text):
+        return InputItem("reasoning", content=text)
+
+    def said(text):
+        return InputItem(role="assistant", content=text)
+
+    call = InputItem("function_call", call_id="c", name="f", arguments="{}")
+    items = [thought("a"), thought(""), thought("b"), said("c"), thought("d"), call, said("e")]
+    first, second = as_messages([*items, said("f"), thought("g")])
+    assert first == {"role": "assistant", "content": "c", "reasoning": "a\nb"}
+    assert (second["content"], second["reasoning"], len(second["tool_calls"])) == ("ef", "d\ng", 1)
+    assert [message["content"] for message in as_messages([said("a"), said("b")])] == ["a", "b"]
 
 
 def test_a_client_searches_for_tools_and_they_can_be_called(agent_openai):

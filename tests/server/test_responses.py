@@ -103,6 +103,13 @@ def test_items_are_referred_to_counted_listed_and_deleted(stored, tight):
             use(first.id)
 
 
+def test_any_item_that_was_taken_can_be_listed(toy):
+    items = [{"type": "reasoning", "role": "assistant", "content": "Hm"}, *HELLO]
+    name = toy.post("/v1/responses", input=items)["id"]
+    listed = toy.http.get(f"/v1/responses/{name}/input_items").json()["data"]
+    assert [item["type"] for item in listed] == ["message", "reasoning"]
+
+
 def test_a_deleted_background_response_ends_and_stays_gone(stored, tight):
     response = stored.create(input="Hi", background=True, extra_body={"ignore_eos": True})
     stored.delete(response.id)

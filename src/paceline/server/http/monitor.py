@@ -99,13 +99,18 @@ class HttpMonitor(Collector):
 
 
 def filter_access_log(args: ServerArgs) -> None:
-    """A listed path matches with the root path or without it, and with any query."""
+    """Leave out the listed paths, and the page's requests, of which there is one a second.
+
+    A path matches with the root path or without it, and with any query.
+    """
     listed = {path.strip() for path in args.disable_access_log_for_endpoints.split(",")} - {""}
     quiet = listed | {args.root_path + path for path in listed}
+    page_prefixes = "/page/", f"{args.root_path}/page/"
 
     def is_kept(record: logging.LogRecord) -> bool:
-        assert isinstance(record.args, tuple)  # uvicorn's: client, method, target, version, status
-        return str(record.args[2]).partition("?")[0] not in quiet
+        assert isinstance(record.args, tuple)
+        _client, _method, target, _version, status = record.args
+        path = str(target).partition("?")[0]
+        return path not in quiet and not (status == 200 and path.startswith(page_prefixes))
 
-    if quiet:
-        logging.getLogger("uvicorn.access").addFilter(is_kept)
+    logging.getLogger("uvicorn.access").addFilter(is_kept)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Literal
 
 from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec.json import encode
 from msgspec.structs import asdict
 
 from paceline.outputs import WeightVersionSpan
@@ -183,6 +184,14 @@ async def create_chat_completion(call: Call, request: ChatRequest) -> ChatComple
 
 async def create_chat_batch(call: Call, batch: ChatBatchRequest) -> ChatCompletion:
     """Choice i answers conversation i."""
+    shared = encode([batch.documents, batch.chat_template_kwargs])
+    if len(shared) * len(batch.messages) > limits.MAX_BODY_BYTES:  # each prompt may repeat them
+        raise ApiError(
+            400,
+            "`documents` and `chat_template_kwargs`, once for each conversation, are over "
+            f"{limits.MAX_BODY_BYTES:,} bytes. Shorten them, or send fewer conversations.",
+            "messages",
+        )
     usage, fields = UsageReport(call.service.args, False, batch.stream_options), asdict(batch)
     requests = [ChatRequest(**dict[str, Any](fields, messages=one)) for one in batch.messages]
     first, echoes = requests[0], [request.echoed_text() for request in requests]

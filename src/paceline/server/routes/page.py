@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import logging
 import re
 import time
 from collections.abc import Sequence
@@ -78,7 +77,6 @@ def routes(
     models: ServedModels, bodies: BodyReader, api_keys: Sequence[str]
 ) -> list[routing.Route]:
     """The files need no key, since a browser cannot send one for them."""
-    logging.getLogger("uvicorn.access").addFilter(_is_worth_logging)
     keyed = [
         Route("GET", "/page/model", "What the model can do.", _describe_model, needs="text"),
         Route(
@@ -112,11 +110,6 @@ class _File:
 
 def _hash_source(script: bytes) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(script).digest()).decode()}'"
-
-
-def _is_worth_logging(record: logging.LogRecord) -> bool:
-    """An open page would put a line in the log for each of its files, and then one a second."""
-    return not re.search(r'"GET \S*/page/[\w.]+(\?\S*)? HTTP/[\d.]+" 200$', record.getMessage())
 
 
 async def _describe_model(call: Call) -> Abilities:

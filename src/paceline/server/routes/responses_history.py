@@ -133,12 +133,14 @@ async def list_items(call: Call, stored: Stored) -> ItemList:
 
 def _listed(item: InputItem) -> dict[str, Any]:
     fields: dict[str, Any] = {"type": item.kind, "status": "completed"} | to_builtins(item)
-    if item.kind == "message" and isinstance(item.content, str):
+    if item.kind != "message":
+        return fields
+    if isinstance(item.content, str):
         kind = "output_text" if item.role == "assistant" else "input_text"
         fields["content"] = [{"type": kind, "text": item.content}]
-    for part in fields.get("content", ()) if item.role == "assistant" else ():
-        part["annotations"] = []
-    for part in fields.get("content", ()) if item.kind == "message" else ():
+    for part in fields.get("content", ()):
+        if item.role == "assistant":
+            part["annotations"] = []
         if part["type"] == "input_image":
             part.setdefault("detail", "auto")
     return fields

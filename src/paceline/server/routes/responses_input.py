@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -106,21 +107,49 @@ class InputItem(Struct, omit_defaults=True):
         return self.tools if brings_tools and isinstance(self.tools, list) else []
 
 
+@dataclass
+class _Reply:
+    """An assistant's reasoning, text and calls are separate items, and one chat message.
+
+    The texts are joined once, at the end: a reply may be made of thousands of items.
+    """
+
+    thoughts: list[str] = field(default_factory=list)
+    texts: list[str] = field(default_factory=list)
+    calls: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def has_answered(self) -> bool:
+        """If so, further text or reasoning starts another reply."""
+        return bool(self.texts) and not self.calls
+
+    def message(self) -> Message:
+        message = Message(role="assistant", content="".join(self.texts))
+        if self.thoughts:
+            message["reasoning"] = "\n".join(self.thoughts)
+        if self.calls:
+            message["tool_calls"] = self.calls
+        return message
+
+
+_Turns = list[Message | _Reply]
+
+
 def as_messages(items: Sequence[InputItem]) -> list[Message]:
     """References must have been replaced by their items."""
-    messages: list[Message] = []
+    turns: _Turns = []
     for item in items:
         if item.kind == "reasoning":
-            _add_reasoning(item, messages)
+            _add_reasoning(item, turns)
         elif _is_call(item):
-            _add_call(item, messages)
+            _add_call(item, turns)
         elif _is_output(item):
-            _add_output(item, messages)
+            _add_output(item, turns)
         elif item.kind == "message" and item.role == "assistant":
-            _add_reply(_text(item.content), messages)
+            _open_reply(turns).texts.extend(filter(None, [_text(item.content)]))
         elif item.kind not in _SILENT:
-            messages.append(_said(item))
-    return messages
+            turns.append(_said(item))
+    return [turn.message() if isinstance(turn, _Reply) else turn for turn in turns]
 
 
 def cuts(items: Sequence[InputItem], step_chars: int) -> list[int]:
@@ -175,51 +204,38 @@ def _is_assistants(item: InputItem) -> bool:
     return item.role == "assistant" or item.kind == "reasoning" or _is_call(item)
 
 
-def _open_reply(messages: list[Message]) -> Message | None:
-    """An assistant's reasoning, text and calls are separate items, and one chat message."""
-    return messages[-1] if messages and messages[-1]["role"] == "assistant" else None
+def _open_reply(turns: _Turns, *, for_call: bool = False) -> _Reply:
+    """The reply that the assistant's next item belongs to, which may be a new one."""
+    last = turns[-1] if turns else None
+    if not isinstance(last, _Reply) or (last.has_answered and not for_call):
+        turns.append(last := _Reply())
+    return last
 
 
-def _add_reasoning(item: InputItem, messages: list[Message]) -> None:
-    reasoning = _text(item.content or item.summary)
-    if not reasoning and item.encrypted_content:
+def _add_reasoning(item: InputItem, turns: _Turns) -> None:
+    if reasoning := _text(item.content or item.summary):
+        _open_reply(turns).thoughts.append(reasoning)
+    elif item.encrypted_content:
         note_once("Reasoning that has only `encrypted_content` is left out of the prompt.")
-    last = _open_reply(messages)
-    if last is None or (last["content"] and "tool_calls" not in last):
-        if reasoning:
-            messages.append(Message(role="assistant", content="", reasoning=reasoning))
-    elif reasoning:
-        last["reasoning"] = "\n".join(filter(None, (last.get("reasoning"), reasoning)))
 
 
-def _add_reply(text: str, messages: list[Message]) -> None:
-    last = _open_reply(messages)
-    if last and (not last["content"] or "tool_calls" in last):
-        last["content"] = f"{last['content']}{text}"
-    else:
-        messages.append(Message(role="assistant", content=text))
-
-
-def _add_call(item: InputItem, messages: list[Message]) -> None:
+def _add_call(item: InputItem, turns: _Turns) -> None:
     is_own = item.kind in ("function_call", "custom_tool_call")
     if (call_id := item.call_id or (None if is_own else item.id or item.kind)) is None:
         raise _lacks(item, "call_id")
-    if (last := _open_reply(messages)) is None:
-        messages.append(last := Message(role="assistant", content=""))
     name = flat_name(item.namespace, item.name or item.kind.removesuffix("_call"))
-    calls = last["tool_calls"] = last.get("tool_calls") or []
-    calls.append(tool_call(call_id, name, _arguments(item)))
+    _open_reply(turns, for_call=True).calls.append(tool_call(call_id, name, _arguments(item)))
     if item.call_id is None and item.kind != f"{SEARCH}_call":  # the vendor ran it
-        messages.append(Message(role="tool", tool_call_id=call_id, content=_result(item)))
+        turns.append(Message(role="tool", tool_call_id=call_id, content=_result(item)))
 
 
-def _add_output(item: InputItem, messages: list[Message]) -> None:
+def _add_output(item: InputItem, turns: _Turns) -> None:
     """One with no `call_id` answers the call just before it. If there is none, it is a notice."""
     call_id = item.call_id or (item.id if item.kind == "local_shell_call_output" else None)
-    if call_id is None and (last := _open_reply(messages)) and (calls := last.get("tool_calls")):
-        call_id = calls[-1]["id"]
+    if call_id is None and turns and isinstance(last := turns[-1], _Reply) and last.calls:
+        call_id = last.calls[-1]["id"]
     role = "user" if call_id is None else "tool"
-    messages.append(Message(role=role, tool_call_id=call_id, content=_result(item)))
+    turns.append(Message(role=role, tool_call_id=call_id, content=_result(item)))
 
 
 def _arguments(item: InputItem) -> object:
@@ -289,5 +305,5 @@ def _text(content: str | list[InputPart] | None) -> str:
     return content if isinstance(content, str) else "\n".join(map(InputPart.words, content or ()))
 
 
-def _lacks(item: InputItem, field: str) -> ApiError:
-    return ApiError(400, f"A `{item.kind}` item of `input` needs `{field}`.", "input")
+def _lacks(item: InputItem, name: str) -> ApiError:
+    return ApiError(400, f"A `{item.kind}` item of `input` needs `{name}`.", "input")

@@ -1,5 +1,6 @@
 """The tools of a response, as those of a chat: namespaces are flattened, and found again."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -7,6 +8,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from paceline.server.constraints import Schema
+from paceline.server.errors import ApiError
 from paceline.server.tools import (
     PROGRAMMATIC,
     TOOL_FIELDS,
@@ -18,6 +20,7 @@ from paceline.server.tools import (
     read_as,
     refuse_forced,
 )
+from paceline.text.reply.tools import MAX_NAME_CHARS
 
 SEARCH = "tool_search"  # the type and the name of the tool with which a client finds more tools
 _DEFAULT_NAMESPACE = "functions"
@@ -86,6 +89,11 @@ class Toolbox:
         own = list(self._read(listed, may_defer=not is_unsearched))
         later = dict(self._read(loaded, may_defer=False))
         self.tools = [later.pop(name, tool) for name, tool in own] + list(later.values())
+        self._in_namespace = defaultdict[str | None, list[str]](list)
+        self._with_name = defaultdict[str, list[str]](list)
+        for name, origin in self._origins.items():
+            self._in_namespace[origin.namespace].append(name)
+            self._with_name[origin.name].append(name)
 
     def origin(self, name: str) -> Origin:
         return self._origins.get(name) or Origin("function", name)
@@ -94,7 +102,12 @@ class Toolbox:
         if isinstance(choice, str):
             return choice
         if choice.type == "allowed_tools":
-            listed = [one for tool in choice.tools or () for one in self._chosen(tool)]
+            # An entry can stand for many tools, so one that is repeated is expanded only once.
+            distinct = {
+                (tool.type, flat_name(tool.namespace, tool.name or ""), not tool.namespace): tool
+                for tool in choice.tools or ()
+            }
+            listed = [one for tool in distinct.values() for one in self._chosen(tool)]
             return {"type": choice.type, "allowed_tools": {"mode": choice.mode, "tools": listed}}
         first, *others = self._chosen(choice)
         if others:
@@ -111,8 +124,7 @@ class Toolbox:
         exact = flat_name(choice.namespace, choice.name or "")
         if choice.type != "namespace" and (choice.namespace or exact in self._origins):
             return [named_choice(exact)]
-        key = "namespace" if choice.type == "namespace" else "name"
-        names = [name for name, tool in self._origins.items() if getattr(tool, key) == exact]
+        names = (self._in_namespace if choice.type == "namespace" else self._with_name).get(exact)
         return list(map(named_choice, names or [exact]))
 
     def _read(self, tools: Iterable[ResponsesTool], may_defer: bool) -> Iterator[tuple[str, Tool]]:
@@ -139,6 +151,9 @@ def _is_search(tool: ResponsesTool) -> bool:
 def _members(tool: _Tool) -> Iterator[tuple[str | None, _Tool]]:
     """A namespace's description goes before that of its first tool."""
     namespace = tool.name if tool.type == "namespace" else None
+    if namespace and len(namespace) > MAX_NAME_CHARS:  # each member's name repeats it
+        problem = f"A namespace's name is over the limit of {MAX_NAME_CHARS} characters"
+        raise ApiError(400, f"{problem}. Shorten it.", "tools")
     about = namespace and tool.description and f"About {namespace}: {tool.description}"
     for member in (tool.tools or ()) if tool.type == "namespace" else [tool]:
         if member.allowed_callers and "direct" not in member.allowed_callers:
