@@ -165,3 +165,11 @@ def test_bench_throughput(smollm, tmp_path):
 def test_vllms_module_runs_the_server():
     done = run("run", "-m", "vllm.entrypoints.openai.api_server", "--model", "./none", "--port=0")
     assert done.returncode == 1 and "paceline serve: error" in done.stderr
+
+
+def test_run_shows_where_a_script_failed(tmp_path):
+    (script := tmp_path / "script.py").write_text("\nopen('/no/such/file')")
+    with start("run", script, stderr=subprocess.PIPE) as process:
+        assert 'script.py", line 2' in process.communicate()[1] and process.returncode == 1
+    missing = run("run", tmp_path / "none.py")
+    assert missing.returncode == 1 and "No such file" in missing.stderr

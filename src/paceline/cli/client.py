@@ -101,7 +101,7 @@ def _choice(event: dict[str, Any]) -> Any:
 def _decode(data: bytes) -> Any:
     try:
         return msgspec.json.decode(data)
-    except ValueError:
+    except (ValueError, msgspec.DecodeError):
         return None
 
 

@@ -20,7 +20,13 @@ def run(invocation: Invocation) -> None:
     redirect_vllm()
     sys.argv = [args.script, *args.arguments]
     sys.path.insert(0, os.getcwd() if args.m else os.path.dirname(os.path.abspath(args.script)))
-    if args.m:
-        runpy.run_module(our_name(args.script), run_name="__main__", alter_sys=True)
-    else:
-        runpy.run_path(args.script, run_name="__main__")
+    if not args.m:
+        os.stat(args.script)  # a missing file is the command's error, and needs no traceback
+    try:
+        if args.m:
+            runpy.run_module(our_name(args.script), run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(args.script, run_name="__main__")
+    except Exception:  # `main` would cut some down to one line, which hides where they came from
+        sys.excepthook(*sys.exc_info())
+        raise SystemExit(1) from None
