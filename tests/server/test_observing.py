@@ -158,10 +158,12 @@ def test_a_bad_log_config_stops_the_start(tmp_path, text):
 
 
 def test_listed_paths_stay_out_of_the_access_log(watched):
-    for path in ("/health", "/llm/health?x=1", "/metrics", "/version"):
+    quiet = "/health", "/llm/health?x=1", "/metrics", "/page/load", "/llm/page/main.js?x"
+    for path in (*quiet, "/load?x=/page/load", "/version"):
         assert watched.http.get(path).status_code == 200
     wait_for(lambda: "GET /version" in watched.log())
-    assert not re.search("/health|/metrics", watched.log())
+    assert not re.search(r"/health|/metrics|GET [\w/]*/page/", watched.log())
+    assert "/load?x=/page/load" in watched.log()
 
 
 def test_requests_are_counted_under_labels_that_no_client_picks(watched):
@@ -226,6 +228,24 @@ def test_a_beam_search_and_a_background_response_have_spans(watched, collector):
     [later] = wait_for(lambda: collector.spans("later"))
     assert later.trace_id.hex() == TRACE and values(later)["gen_ai.usage.completion_tokens"]
     assert len(collector.spans("beams")) == 1
+
+
+@pytest.mark.parametrize("manner", ["stream", "background"])
+def test_a_response_that_fails_after_its_200_is_seen_to_fail(watched, collector, manner):
+    def num_refused():
+        labels = {"handler": "/v1/responses", "code": "400"}
+        return sum(s.value for s in watched.samples() if labels.items() <= s.labels.items())
+
+    before = num_refused()
+    body = {"input": "Hi", manner: True, "request_id": manner, "structured_outputs": {"regex": "a"}}
+    body["allowed_token_ids"] = watched.tokens("b")
+    reply = watched.http.post("/v1/responses", json=body)
+    [span] = wait_for(lambda: collector.spans(manner))
+    assert reply.status_code == 200 and values(span).get("error.type") == "400"
+    if manner == "stream":
+        last = json.loads(reply.text.rpartition("data: ")[2])
+        assert last["response"]["error"]["code"] == "invalid_prompt"
+        wait_for(lambda: num_refused() > before)
 
 
 @contextmanager

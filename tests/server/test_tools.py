@@ -288,6 +288,15 @@ def test_messages_with_a_cut_call_or_none(agent_anthropic):
     assert block.type == "text"
 
 
+@pytest.mark.parametrize(
+    ("stop", "ending"), [("</tool_call>", ("tool_use", None)), ("ris", ("stop_sequence", "ris"))]
+)
+def test_a_stop_sequence_keeps_only_a_cut_call_from_being_run(agent_anthropic, stop, ending):
+    request = MESSAGES | {"messages": conversation(), "stop_sequences": [stop]}
+    message = agent_anthropic.messages.create(**request)
+    assert (message.stop_reason, message.stop_sequence) == ending
+
+
 def test_messages_take_a_result(agent, agent_anthropic):
     create = agent_anthropic.messages.create
     blocks = create(

@@ -55,6 +55,20 @@ def test_a_batch_of_chats_and_an_invocation(server):
     assert "`prompt`" in server.refusal("/invocations", input="Hi")["message"]
 
 
+def test_what_a_batch_repeats_for_each_chat_is_bounded(toy):
+    shared = {"chat_template_kwargs": {"notes": "x" * 2**20}, "max_tokens": 1}
+    error = toy.refusal(f"{CHAT}/batch", messages=[HELLO] * 17, **shared)
+    assert "once for each conversation" in error["message"]
+
+
+def test_a_streamed_response_repeats_its_format(toy):
+    """Clients parse the text of a stream by the format that its last event states."""
+    text = {"format": {"type": "json_schema", "name": "n", "schema": {"const": 1}, "strict": True}}
+    body = {"input": "Hi", "text": text, "stream": True}
+    last = toy.http.post("/v1/responses", json=body).text.rpartition("data: ")[2]
+    assert json.loads(last)["response"]["text"] == text
+
+
 def test_a_rendered_request_generates_the_same(tight):
     fields = {"max_tokens": 6, "seed": 3, "return_token_ids": True, "cache_salt": "mine"}
     fields["structured_outputs"] = {"regex": "[0-9]+"}

@@ -113,6 +113,7 @@ def test_a_long_recording_loses_and_doubles_nothing_and_survives_a_restart(serve
     assert {event.type for event in deltas} == {"transcript.text.delta"} and len(deltas) > 3
     assert done.type == "transcript.text.done" and done.usage.output_tokens > 150
     assert done.text == "".join(event.delta for event in deltas)
+    assert deltas[-1].choices[0]["finish_reason"] == "stop" and done.choices == []
     assert done.text == "".join(event.choices[0]["delta"]["content"] for event in deltas)
     assert words(done.text) == words(" ".join(LONG))
 

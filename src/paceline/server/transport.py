@@ -96,6 +96,8 @@ class Endpoint:
                 while (await receive())["type"] != "http.disconnect":
                     pass  # until the reply is complete or the client has gone
                 answering.cancel()
+            if call.failure is not None:
+                scope[FAILURE] = call.failure
         return None
 
     async def _answer(self, call: Call, data: bytearray, request: Request, send: Send) -> None:
@@ -103,7 +105,7 @@ class Endpoint:
         id_header = (b"x-request-id", call.id.strip().encode("latin-1"))
 
         def fail(error: Exception) -> ApiError:
-            failure = call.failure = request.scope[FAILURE] = as_api_error(error).bare()
+            failure = call.failure = as_api_error(error).bare()
             return failure
 
         try:

@@ -83,7 +83,7 @@ class _Event(Struct, omit_defaults=True):
     object: str = ""
     created: int = 0
     model: str = ""
-    choices: list[dict[str, Any]] = []
+    choices: list[dict[str, Any]] | None = None
     usage: dict[str, Any] | None = None
 
 
@@ -111,9 +111,10 @@ async def _answer(task: _Task, call: Call, request: AudioRequest) -> Reply:
     needed = footprint.transcription_bytes(job.windows_at_once, job.duration)
     await call.reserve_reply(needed, "file", "Send a shorter recording.")
     if request.stream:
-        common = _Event("", id=call.id, object=_CHUNK_NAMES[task], model=call.model_name)
-        common.created = int(time.time())
-        return _stream(job, common, request.stream_include_usage)
+        common = _Event("", id=f"{task}-{call.id}", object=_CHUNK_NAMES[task])
+        common.model, common.created = call.model_name, int(time.time())
+        has_usage = request.stream_include_usage or call.service.args.enable_force_include_usage
+        return _stream(job, common, has_usage)
     return _reply(await job.whole(), form, task)
 
 
@@ -142,8 +143,10 @@ async def _stream(job: Transcription, common: _Event, has_usage: bool) -> Events
                 replace(common, type="transcript.text.delta", delta=delta, choices=choices)
             )
     last = replace(common, type="transcript.text.done", text="".join(deltas))
-    last.choices = [{"delta": {"content": ""}, "finish_reason": "stop"}]
-    if has_usage:
+    last.choices = [{"delta": {"content": ""}, "finish_reason": "stop", "stop_reason": None}]
+    if has_usage:  # vLLM's clients know the event with the usage by its empty `choices`
+        yield data_event(replace(last, type="transcript.text.delta", delta="", text=None))
+        last.choices = []
         read, written = job.num_prompt_tokens, job.num_output_tokens
         last.usage = {"type": "tokens", "total_tokens": read + written}
         last.usage |= dict.fromkeys(("input_tokens", "prompt_tokens"), read)

@@ -108,11 +108,16 @@ def _usage(call: Call, generation: Generation) -> MessageUsage:
 
 
 def _ending(output: CompletionOutput, transcript: Transcript) -> dict[str, str | None]:
-    if isinstance(output.stop_reason, str):
+    """Whole calls are there to be run, even if a stop sequence then ended the reply."""
+    if output.finish_reason in ("length", "abort"):
+        reason = "max_tokens"
+    elif transcript.asks_for_calls():
+        reason = "tool_use"
+    elif isinstance(output.stop_reason, str):
         return {"stop_reason": "stop_sequence", "stop_sequence": output.stop_reason}
-    reason = "tool_use" if transcript.asks_for_calls() else "end_turn"
-    is_cut = output.finish_reason in ("length", "abort")
-    return {"stop_reason": "max_tokens" if is_cut else reason, "stop_sequence": None}
+    else:
+        reason = "end_turn"
+    return {"stop_reason": reason, "stop_sequence": None}
 
 
 class MessagesErrorInfo(Struct):

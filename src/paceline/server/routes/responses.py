@@ -186,6 +186,7 @@ class _Run:
             **{name: stated.get(name, defaults[name]) for name in _PLAIN_SAMPLING},
             top_logprobs=request.top_logprobs,
             reasoning=request.reasoning,
+            text=request.text,
             tools=request.tools,
             tool_choice=request.tool_choice,
             parallel_tool_calls=request.parallel_tool_calls,
@@ -195,6 +196,7 @@ class _Run:
             previous_response_id=request.previous_response_id,
             metadata=request.metadata,
         )
+        self._call = call
         self._generation = turn.generation
         self._output = Output(call.service, request, turn, history.toolbox)
         self._items = history.items
@@ -208,13 +210,14 @@ class _Run:
     def continue_in_background(self, call: Call) -> None:
         store, self._store = self._store, None  # it is saved when its task ends, however that is
         assert store is not None
+        self._call = call
 
         def end(task: asyncio.Task[None]) -> None:
-            call.close()
             if task.cancelled():
                 self.response.status = "cancelled"
             elif isinstance(error := task.exception(), Exception):
                 self._fail(error)
+            call.close()
             if store.is_filled_by(self.response.id, task):  # not deleted or replaced meanwhile
                 store.put(self.response, self._items, task)
 
@@ -261,5 +264,9 @@ class _Run:
             self._store.put(response, self._items)
 
     def _fail(self, error: Exception) -> None:
+        """The reply has had its 200, so metrics and traces learn of this only from the call."""
+        failure = self._call.failure = as_api_error(error).bare()
         self.response.status = "failed"
-        self.response.error = ResponseError(as_api_error(error).message)
+        self.response.error = ResponseError(
+            failure.message, "invalid_prompt" if failure.status == 400 else "server_error"
+        )

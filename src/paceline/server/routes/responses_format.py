@@ -19,11 +19,15 @@ Truncation = Literal["auto", "disabled"]
 _LOGPROBS = "message.output_text.logprobs"
 
 
-class TextFormat(Struct):
+class TextFormat(Struct, omit_defaults=True):
     """The schema is always enforced, whatever `strict` says."""
 
     type: Literal["text", "json_object", "json_schema"]
     schema: Schema | None = None
+    # These are only repeated in the response.
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
 
 
 class TextSettings(Struct):
@@ -176,7 +180,7 @@ class IncompleteDetails(Struct):
 
 class ResponseError(Struct):
     message: str
-    code: Literal["server_error"] = "server_error"
+    code: Literal["invalid_prompt", "server_error"]  # the first is the request's own fault
 
 
 class Response(Struct, tag_field="object", tag="response", kw_only=True):
@@ -202,6 +206,7 @@ class Response(Struct, tag_field="object", tag="response", kw_only=True):
     frequency_penalty: float
     top_logprobs: int
     reasoning: ReasoningSettings | None
+    text: TextSettings | None
     tools: list[ResponsesTool]
     tool_choice: ToolChoice
     parallel_tool_calls: bool
