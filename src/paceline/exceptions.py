@@ -54,3 +54,8 @@ class WeightUpdateError(PacelineError, RuntimeError):
 
 
 VLLMValidationError = ValidationError
+
+
+def install_command(extra: str) -> str:
+    """For a message. It never names the package, since PyPI's `paceline` would not be this one."""
+    return f"`pip install '.[{extra}]'` in a clone of paceline"

@@ -214,9 +214,7 @@ def test_a_broken_library_fails_its_requests_with_the_cure(smollm, tmp_path, mon
         with pytest.raises(ValidationError, match="llguidance"):
             complete(llm, shaped({"regex": "ab", "disable_fallback": True}))
     with LLM(smollm, **SMALL, structured_outputs_config={"backend": "xgrammar"}) as llm:
-        with pytest.raises(
-            ValidationError, match=r"not installed.*pip install 'paceline\[xgrammar"
-        ):
+        with pytest.raises(ValidationError, match=r"not installed.*pip install '\.\[xgrammar"):
             complete(llm, shaped({"regex": "ab"}))
         assert len(complete(llm, FREE).token_ids) == 40
 

@@ -283,4 +283,4 @@ def test_only_traces_need_the_extra():
     code += "from paceline.cli import main; sys.exit(main())"
     command = [sys.executable, "-c", code, "serve", "m", "--otlp-traces-endpoint=127.0.0.1:1"]
     result = subprocess.run(command, env=child_environment(), capture_output=True, text=True)
-    assert "the extra `otel`" in result.stderr and "Traceback" not in result.stderr
+    assert "pip install '.[otel]'" in result.stderr and "Traceback" not in result.stderr

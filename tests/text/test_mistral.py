@@ -213,7 +213,7 @@ def test_a_missing_library_gives_the_install_command(small_folder, monkeypatch):
     write_sentencepiece(small_folder)
     (small_folder / "consolidated.safetensors").touch()
     monkeypatch.setitem(sys.modules, "mistral_common", None)
-    with pytest.raises(ConfigError, match=r"pip install 'paceline\[mistral\]'"):
+    with pytest.raises(ConfigError, match=r"pip install '\.\[mistral\]'"):
         get_tokenizer(small_folder, tokenizer_mode="mistral")
     assert not reads_mistral(small_folder)
 

@@ -15,7 +15,7 @@ from paceline.config.parallel import ALONE, Place, joined_replicas, num_ranks
 from paceline.distributed import wire
 from paceline.distributed.rank_main import Rank
 from paceline.distributed.supervisor import RankHandle
-from paceline.exceptions import ConfigError, EngineDeadError
+from paceline.exceptions import ConfigError, EngineDeadError, install_command
 from paceline.process import Channel
 
 try:
@@ -24,7 +24,7 @@ try:
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 except ImportError as error:
     raise ConfigError(
-        f"distributed_executor_backend 'ray' needs Ray ({error}). Install paceline[ray]."
+        f"distributed_executor_backend 'ray' needs Ray ({error}). Run {install_command('ray')}."
     ) from None
 
 # Ray's names for the platforms' devices, and the variables through which it hands them out.

@@ -44,8 +44,7 @@ def _load_backend(name: str, vocabulary: Vocabulary) -> Backend | str:
     except BaseException as error:  # a Rust panic is not an Exception
         is_missing = isinstance(error, ModuleNotFoundError) and error.name == kind.module
         state = "is not installed" if is_missing else f"failed to load ({error!r})"
-        command = "pip install" if is_missing else "pip install --upgrade"
-        return f"The {name} backend's library {state}. Run: {command} {kind.requirement}"
+        return f"The {name} backend's library {state}. Run {kind.install}."
 
 
 def _launch_hosts(engine: socket.socket, setup: Setup) -> None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from paceline import plugins
-from paceline.exceptions import ConfigError
+from paceline.exceptions import ConfigError, install_command
 from paceline.platforms.base import Platform
 
 logger = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ _GET_TRITON = "Install the Triton that goes with this PyTorch."
 _BUILT_IN = {
     "cuda": _BuiltIn("gpu.cuda:CudaPlatform", _has_cuda, _GET_TRITON),
     "rocm": _BuiltIn("gpu.rocm:RocmPlatform", _has_rocm, _GET_TRITON),
-    "tpu": _BuiltIn("tpu:TpuPlatform", _has_tpu, "Install paceline[tpu]."),
+    "tpu": _BuiltIn("tpu:TpuPlatform", _has_tpu, f"Run {install_command('tpu')}."),
     "ascend": _BuiltIn("ascend:AscendPlatform", _has_ascend, "Install CANN and torch_npu."),
     "cpu": _BuiltIn("cpu:CpuPlatform", lambda: True),
     "reference": _BuiltIn("reference:ReferencePlatform", lambda: True),

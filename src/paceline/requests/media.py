@@ -19,7 +19,13 @@ from typing import Any, TypeVar
 from paceline import checks
 from paceline.config import EngineArgs, ModelConfig
 from paceline.config.media import processor_settings
-from paceline.exceptions import ConfigError, ModelLoadError, PromptTooLongError, ValidationError
+from paceline.exceptions import (
+    ConfigError,
+    ModelLoadError,
+    PromptTooLongError,
+    ValidationError,
+    install_command,
+)
 from paceline.media.errors import MediaError
 from paceline.media.layout import Layout, Timing
 from paceline.media.placing import place
@@ -168,7 +174,7 @@ class MediaReader:
             return "this engine has no encoder for it" + (f" ({why})" if why else "")
         extra, modules = _EXTRAS[kind]
         if not all(map(find_spec, modules)):
-            return f"decoding it needs `pip install 'paceline[{extra}]'`"
+            return f"decoding it needs {install_command(extra)}"
         try:
             processor = family[kind](config, self._prompts.tokenizer_for(f"Each {kind}"), limits)
             self._stored[kind] = processor_settings(config.files, kind)

@@ -13,7 +13,7 @@ import numpy as np
 from paceline import checks
 from paceline.config import EngineArgs, ModelConfig
 from paceline.config.speech import LOUDEST, MAX_CHANNELS, MAX_RATE, MIN_RATE, RATE, SpeechConfig
-from paceline.exceptions import PromptTooLongError, ValidationError
+from paceline.exceptions import PromptTooLongError, ValidationError, install_command
 from paceline.media.spectrogram import log_mel
 from paceline.messages import EngineInfo, Media
 from paceline.requests.media import MediaReader
@@ -100,7 +100,7 @@ class SpeechReader(MediaReader):
 def import_decoder() -> ModuleType:
     """`paceline.media.audio`, which a process that sees only text never imports."""
     if find_spec("av") is None:
-        raise ValidationError("Decoding and resampling audio need `pip install 'paceline[audio]'`.")
+        raise ValidationError(f"Decoding and resampling audio need {install_command('audio')}.")
     return import_module("paceline.media.audio")
 
 

@@ -1,9 +1,9 @@
 """From a multipart/form-data body to the fields that a JSON body would have."""
 
-from importlib.util import find_spec
 from typing import Any
 
 from paceline.checks import shown
+from paceline.exceptions import install_command
 from paceline.server import limits
 from paceline.server.errors import ApiError, SchemaError
 
@@ -19,23 +19,30 @@ class Upload:
 
 def decode_form(data: bytes | bytearray, content_type: str) -> dict[str, Any]:
     """Values are text or an `Upload`. A name that ends in [] has a list, without that ending."""
-    if find_spec("multipart") is None:
-        raise ApiError(400, "Reading uploads needs `pip install 'paceline[audio]'` on the server.")
-    import multipart
+    try:  # FastAPI's python-multipart has a module of the same name, without this parser
+        from multipart import (
+            MultipartError,
+            MultipartSegment,
+            PushMultipartParser,
+            parse_options_header,
+        )
+    except ImportError:
+        message = f"To read uploads, the server needs {install_command('audio')}."
+        raise ApiError(400, message) from None
 
-    kind, options = multipart.parse_options_header(content_type)
+    kind, options = parse_options_header(content_type)
     if kind != MEDIA_TYPE:
         raise SchemaError(f"The request must be {MEDIA_TYPE}, but is {shown(kind)}.")
-    parts: list[tuple[multipart.MultipartSegment, list[bytes]]] = []
+    parts: list[tuple[MultipartSegment, list[bytes]]] = []
     try:
         boundary, most = options.get("boundary", ""), limits.MAX_FORM_FIELDS
-        with multipart.PushMultipartParser(boundary, max_segment_count=most) as parser:
+        with PushMultipartParser(boundary, max_segment_count=most) as parser:
             for event in parser.parse(bytes(data)):
-                if isinstance(event, multipart.MultipartSegment):
+                if isinstance(event, MultipartSegment):
                     parts.append((event, []))
                 elif event:
                     parts[-1][1].append(event)
-    except multipart.MultipartError as error:
+    except MultipartError as error:
         raise SchemaError(f"The request is not a valid form: {error}.") from None
     fields: dict[str, Any] = {}
     for part, chunks in parts:

@@ -15,7 +15,7 @@ import uvloop
 from paceline.api.async_llm import AsyncLLM
 from paceline.config import EngineArgs
 from paceline.console.log import use_config_file
-from paceline.exceptions import ConfigError
+from paceline.exceptions import ConfigError, install_command
 from paceline.server.app import build_app
 from paceline.server.args import ServerArgs
 from paceline.server.http.acceptor import Acceptor, raise_file_limit
@@ -81,7 +81,7 @@ def _start_tracer(endpoint: str | None, cleanup: ExitStack) -> "Tracer | None":
 
         return cleanup.enter_context(closing(Tracer(endpoint)))
     except ModuleNotFoundError as error:
-        cure = "Install paceline with the extra `otel`."
+        cure = f"Run {install_command('otel')}."
         raise ConfigError(f"--otlp-traces-endpoint needs {error.name}. {cure}") from None
 
 

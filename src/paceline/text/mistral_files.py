@@ -5,13 +5,13 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from paceline.config.files import ModelFiles
-from paceline.exceptions import ConfigError
+from paceline.exceptions import ConfigError, install_command
 
 logger = logging.getLogger(__name__)
 
 TEKKEN_FILE = "tekken.json"
 
-_INSTALL = "pip install 'paceline[mistral]'"
+_INSTALL = install_command("mistral")
 # The newest first. A SentencePiece file's name is all that gives its version.
 _FILES = (TEKKEN_FILE, *(f"tokenizer.model.{v}" for v in ("v7m1", "v7", "v3", "v2", "v1")))
 
@@ -36,8 +36,8 @@ def choose(files: ModelFiles, mode: str) -> Path | None:
     if all(map(find_spec, needed)):
         return path
     if not has_other:
-        raise ConfigError(f"Reading {path.name} needs mistral-common. Run: {_INSTALL}")
-    logger.warning("Reading tokenizer.json. For Mistral's own %s, run: %s", path.name, _INSTALL)
+        raise ConfigError(f"Reading {path.name} needs mistral-common. Run {_INSTALL}.")
+    logger.warning("Reading tokenizer.json. For Mistral's own %s, run %s.", path.name, _INSTALL)
     return None
 
 

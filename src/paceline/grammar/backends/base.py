@@ -36,7 +36,7 @@ MatcherFactory: TypeAlias = Callable[[], Matcher]
 
 class Backend(ABC):
     module: ClassVar[str]  # the library's import name
-    requirement: ClassVar[str]  # what pip installs
+    install: ClassVar[str]  # the command that installs the library, for an error's message
 
     @abstractmethod
     def __init__(self, vocabulary: Vocabulary) -> None: ...

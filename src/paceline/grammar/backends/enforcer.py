@@ -6,6 +6,7 @@ from contextlib import suppress
 from itertools import product
 from typing import Any
 
+from paceline.exceptions import install_command
 from paceline.grammar.backends.base import MAX_WHITESPACE, Backend, Matcher, MatcherFactory
 from paceline.grammar.backends.enforcer_json import RegexParser, library_schema
 from paceline.grammar.backends.json_grammar import JsonWriter, Notation
@@ -25,7 +26,7 @@ class _SpacedRegex(Regex):
 
 class Enforcer(Backend):
     module = "lmformatenforcer"
-    requirement = f"'paceline[{_NAME}]'"
+    install = install_command(_NAME)
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         import lmformatenforcer

@@ -28,7 +28,7 @@ _SETS_TEMPERATURE = re.compile(r"(?m)^[ \t]*+[?!\w-]++[ \t]*+\[[^\]\n]*\btempera
 
 class Guidance(Backend):
     module = "llguidance"
-    requirement = "llguidance"
+    install = "`pip install --upgrade llguidance`"
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         import llguidance

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from paceline.exceptions import install_command
 from paceline.grammar.backends.base import Backend, Matcher, MatcherFactory
 from paceline.grammar.backends.notations import Regex
 from paceline.grammar.backends.regexes import escaped, plain_regex
@@ -13,7 +14,7 @@ from paceline.messages import GrammarSpec
 
 class Outlines(Backend):
     module = "outlines_core"
-    requirement = "'paceline[outlines]'"
+    install = install_command("outlines")
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         import outlines_core

@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any
 
+from paceline.exceptions import install_command
 from paceline.grammar import tags
 from paceline.grammar.backends import bare_text
 from paceline.grammar.backends.base import MAX_WHITESPACE, Backend, Matcher, MatcherFactory
@@ -16,7 +17,7 @@ from paceline.messages import GrammarSpec, grammar_form
 
 class XGrammar(Backend):
     module = "xgrammar"
-    requirement = "'paceline[xgrammar]'"
+    install = install_command("xgrammar")
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         import xgrammar

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from paceline.config import EngineArgs
-from paceline.exceptions import ConfigError
+from paceline.exceptions import ConfigError, install_command
 from paceline.platforms.base import AttentionBackend, Feature, GraphSizes, GraphSupport, Platform
 from paceline.platforms.ops import Ops
 from paceline.platforms.registry import is_detected
@@ -95,8 +95,8 @@ class TpuPlatform(Platform):
             if self._backend != "tpu":
                 raise ConfigError(f"JAX cannot open its {self._backend} device. {error}") from error
             raise ConfigError(
-                "JAX cannot open the TPU. Install paceline[tpu], and stop any other process that "
-                f"uses the chip. {error}"
+                f"JAX cannot open the TPU. Run {install_command('tpu')}, and stop any other "
+                f"process that uses the chip. {error}"
             ) from error
 
 
