@@ -36,19 +36,22 @@ if TYPE_CHECKING:
 
 MAX_PROMPT_CHARS = 2**14
 _WINDOWS_AT_ONCE = 16
-_TIMESTAMP = FRAMES_PER_ROW * HOP  # samples from one to the next
+_TIMESTAMP = FRAMES_PER_ROW * HOP  # samples from one timestamp to the next
 
 # The thresholds with which Whisper was published. Text past one of the first two is drawn again.
 _MOST_COMPRESSION, _LEAST_LOGPROB, _MOST_NO_SPEECH = 2.4, -1.0, 0.6
-# Lists and some scripts compress well too, so a loop must also have six tokens or more three times.
+# Lists and some scripts compress well too. So text counts as a loop only if a run of at least six
+# tokens also comes three times in a row.
 _LOOP = re.compile(r"(.{6,}?)\1\1", re.DOTALL)
 _UNSPACED_LANGUAGES = "bo", "ja", "km", "lo", "my", "th", "yue", "zh"
 _FALLBACK_TEMPERATURES = 0.0, 0.2, 0.4, 0.6, 0.8, 1.0
 _SILENT = 1e-4  # the model invents words for a window whose samples stay in so narrow a range
 _SLACK = RATE // 4  # how far a timestamp may be from the pause that it means
-_LEAST_PROGRESS = RATE  # before the rest of a window is transcribed by itself
-_LEAST_REST = RATE // 4  # for that, if the model says that speech goes on
-_LEAST_UNANNOUNCED_REST = 2 * RATE  # and if it does not
+# If the model stops early, the rest of the window is transcribed by itself. That takes at least
+# these many samples: before the stop, and after it with and without an opening timestamp there.
+_LEAST_PROGRESS = RATE
+_LEAST_REST = RATE // 4
+_LEAST_UNANNOUNCED_REST = 2 * RATE
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -46,7 +46,7 @@ class Engine:
         writes_store = args.kv_role != "kv_consumer"
         self._offload = Offload(self.info, writes_store) if self.info.host_blocks else None
         self._is_producer = args.kv_role == "kv_producer"
-        self._settled_in: int | None = None  # the process, unless a step was left half done
+        self._settled_in: int | None = None  # our process id; None while a step is half done
         schedulers = [
             Scheduler(
                 self.info,
@@ -186,7 +186,7 @@ class Engine:
             # After sleep at level 2, that has read the files again.
             if self.info.has_store and not all(self._call_workers("has_hashed_files")):
                 self.note_weights_changed()
-        if isinstance(command, commands.Adopt | commands.Doze):
+        if isinstance(command, commands.Adopt | commands.Sleep):
             self.is_updating = any(status.is_updating for status in self._probe())
         return answers
 

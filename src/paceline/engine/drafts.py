@@ -52,7 +52,7 @@ class Drafts:
         """As many as could be checked, even if all that are on their way hold."""
         end = min(sequence.final_len - 1, self._speculation.max_context)
         count = max(min(self._length, end - sequence.num_computed - 1), 0)
-        # Blocks have logits for all drafts at once, and the length allows for no newcomers.
+        # A block drafter makes all logits at once, and `_length` did not count new sequences.
         if self._speculation.blocks is not None:
             count = min(count, self._room)
             self._room -= count

@@ -44,12 +44,15 @@ class Encoders:
                 del self._held[sequence]
 
     def lets_start(self, sequence: Sequence, start: int, budget: int) -> bool:
-        """Nobody starts behind a chunk that was cut short: they may share what it has left."""
+        """No sequence starts after a chunk was cut short, as it may share that prompt's rest."""
         owed = len(sequence.token_ids) - start
         return not self._has_cut and self.longest_chunk(sequence, start, owed, budget) > 0
 
     def longest_chunk(self, sequence: Sequence, start: int, count: int, budget: int) -> int:
-        """How many of `count` tokens from `start` may run. If more than `budget`, any part may."""
+        """How many of `count` tokens from `start` may run.
+
+        A result above `budget` says that the chunk may end anywhere within the budget.
+        """
         stop = start + min(count, budget)
         num_free, num_encoded, keys = self._pool.num_free, self._num_encoded, set()
         for _, item in self._reached(sequence, start, stop):
@@ -125,5 +128,5 @@ class Encoders:
 
 
 def _key(sequence: Sequence, item: Media) -> bytes:
-    """As with blocks, a quick answer must not tell one salt what another has sent."""
+    """It includes the salt, so that a quick cache hit cannot reveal another client's media."""
     return sequence.owner + item.digest

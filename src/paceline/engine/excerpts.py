@@ -37,7 +37,7 @@ class Excerpts:
                 plan.excerpts[plan.rows[seq]] = excerpt
 
     def _next_excerpt(self, sequence: Sequence) -> list[int] | None:
-        """None if the row has the right one. A weak find does not replace a better match."""
+        """None if the row already has the right excerpt, or has a better match than this one."""
         shortest = min(sequence.match // 2, KEY_SIZES[0])  # a token of a run scores 2
         if not (found := self._replies.find(sequence.owner, sequence.token_ids, shortest)):
             return None

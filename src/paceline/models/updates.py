@@ -16,7 +16,7 @@ from paceline.checks import did_you_mean
 from paceline.config.parallel import Place
 from paceline.exceptions import ModelLoadError, ValidationError, WeightsMissingError
 from paceline.models.loading.checkpoint import Checkpoint
-from paceline.models.loading.manifest import Expected, Loadable, Manifest, TensorsAtHand
+from paceline.models.loading.manifest import Expected, Loadable, Manifest, MemoryCheckpoint
 from paceline.models.loading.weight_files import type_name
 
 # Gives a tensor's committed value. None stands for one that was changed, and has no copy.
@@ -91,7 +91,7 @@ class Updater:
     def check(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> None:
         """Raises ValidationError for a tensor that does not belong to the model."""
         keys = self._keys_of(name)
-        if not keys and not self._is_of_no_use(name):
+        if not keys and not self._may_skip(name):
             hint = did_you_mean(name, [key.name for key in self._expected])
             raise ValidationError(f"The model has no tensor {name[:200]!r}.{hint}")
         for wanted, types in map(self._expected.__getitem__, keys):
@@ -189,8 +189,11 @@ class Updater:
             self._keys[name] = known
         return known
 
-    def _is_of_no_use(self, name: str) -> bool:
-        """To this rank. Each stage's first rank reads a part of nearly all, so it alone judges."""
+    def _may_skip(self, name: str) -> bool:
+        """Whether a tensor that this rank does not read still belongs to the model.
+
+        A stage's first rank reads a part of nearly every tensor, so only it refuses any.
+        """
         model, place = self._manifests[0], self._place
         name = model.naming.declared(name)
         if place.shard > 0 or name in model.ignored or model.naming.is_unused(name):
@@ -228,14 +231,14 @@ class Updater:
         if (form := target.form_with(arrived)) is None:  # some experts came stacked, and some not
             return [name for key, (name, _) in target.committed.items() if key not in arrived]
 
-        def is_at_hand(key: _Key) -> bool:
+        def can_be_read(key: _Key) -> bool:
             if key in self._sent or key not in target.committed:
                 return False
             if key in self._committed:
                 return self._committed[key] is not None
             return key in target.forms[0]
 
-        return [name for key, (name, _) in form.items() if not (key in arrived or is_at_hand(key))]
+        return [name for key, (name, _) in form.items() if not (key in arrived or can_be_read(key))]
 
     def _write(self, target: _Target) -> None:
         arrived = self._waiting.pop(target, {})
@@ -248,7 +251,7 @@ class Updater:
         if form and not any(key in arrived or key in self._committed for key in form):
             checkpoint = self._checkpoint(target.network)
         else:
-            checkpoint = TensorsAtHand(
+            checkpoint = MemoryCheckpoint(
                 {
                     name: arrived[key] if key in arrived else self._read(key, name, expected)
                     for key, (name, expected) in form.items()

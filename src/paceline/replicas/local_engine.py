@@ -141,7 +141,7 @@ class LocalEngine:
         if stays:
             async with self.holding():
                 self.empty()
-                await self.control(commands.Doze(level))
+                await self.control(commands.Sleep(level))
         else:
             self.release()
         self.weights.note_sleep(level, stays)

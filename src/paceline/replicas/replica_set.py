@@ -167,7 +167,7 @@ class ReplicaSet:
             if stays:
                 await training.hold("sleep")
                 training.empty()
-                await training.control(commands.Doze(level))
+                await training.control(commands.Sleep(level))
             else:
                 await self._release_devices()
             training.weights.note_sleep(level, stays)

@@ -25,8 +25,8 @@ class Opened(Protocol):
     """An image or a video whose size is known."""
 
     size: Size
-    num_pixels: int  # that decoding goes through
-    max_prompt_pixels: int  # the most of those in all items of its class
+    num_pixels: int  # that must be decoded to read it
+    max_prompt_pixels: int  # the limit on their sum over a prompt's items of this class
 
     def fingerprint(self) -> bytes: ...
 
@@ -78,7 +78,7 @@ class PixelDecoder:
                     "Scale it down."
                 )
             with self._scratch.holding(needed):
-                # With the salt, the time that this takes shows nothing of others' images.
+                # The salt keeps a quick cache hit from revealing another client's image.
                 key = cache_salt, item.kind, item.opened.fingerprint(), layout
                 parts = self._recall(key) or self._keep(key, _parts(item))
         shape = (1, *layout.shape[1:]) if layout.are_separate else layout.shape

@@ -21,8 +21,8 @@ class Tracker:
         self.requests: dict[str, Request] = {}
         self.weight_version = "default"
         self._samples: dict[str, tuple[Request, Sample]] = {}  # by the engine's ids
-        # Sequences past their first token whose updates, but for the last, only add tokens:
-        # their token lists, and their requests if each token makes an output.
+        # The fast path, for sequences with no logprobs or stop strings. Between the first update
+        # and the last, it only extends their token lists. A request is kept if it streams each one.
         self._simple: dict[str, tuple[list[int], Request | None]] = {}
 
     def check_id_is_free(self, request_id: str) -> None:

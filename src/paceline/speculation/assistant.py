@@ -24,7 +24,8 @@ class AssistantProposer(ChainProposer):
         self._head, self._inbox = head, inbox
         ops, specs, tables, num_rows = self._ops, self._specs, self._tables, context.num_rows
         self._states = states = head.new_states(num_rows)
-        # `tables` moves on with the drafts and gives their tokens. This stays, and gives the keys.
+        # `tables` advances with each draft and gives its token. `anchored` stays at the last
+        # cached position, from which every draft attends.
         behind = ops.upload(np.full(num_rows, -1, np.int32))
         anchored = replace(tables, computed=ops.zeros((num_rows,), np.int32))
         self._anchor, caches = replace(anchored, offsets=behind), context.target_caches

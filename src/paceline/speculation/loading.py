@@ -61,7 +61,7 @@ def find_drafter(
         return _find_mtp(speculation, target, found)
     if speculation.suffix is not None:
         settings = speculation.suffix.depth, speculation.max_length
-        return lambda _: Drafter(lambda lent: SuffixProposer(lent, *settings))
+        return lambda _: Drafter(lambda context: SuffixProposer(context, *settings))
     if args is None or config is None:
         return lambda _: Drafter(partial(NgramProposer, speculation=speculation))
     if (size := config.size("vocab_size", target.vocab_size)) != target.vocab_size:
@@ -112,7 +112,9 @@ def _find_draft_model(speculation: Speculation) -> DrafterLoader:
         max_len = min(target.max_len, speculation.max_context)
         model = found.load(target.ops, open_checkpoint(config, args), target.dtype, max_len)
         settings = model, speculation.shares_noise, target.max_step_tokens
-        return Drafter(lambda lent: DraftModelProposer(lent, *settings), model.attention_specs)
+        return Drafter(
+            lambda context: DraftModelProposer(context, *settings), model.attention_specs
+        )
 
     return load
 
@@ -146,7 +148,7 @@ def _load_assistant(
     checkpoint = open_checkpoint(speculation.config, speculation.args)
     head.load(Loader(target.ops, checkpoint, weight_format, target.max_len))
     settings = head, speculation.shares_noise, head.new_inbox(target.max_padded_tokens)
-    return Drafter(lambda lent: AssistantProposer(lent, *settings))
+    return Drafter(lambda context: AssistantProposer(context, *settings))
 
 
 def _load_mtp(
@@ -184,11 +186,11 @@ def _load_block_head(
     head = dflash.BlockHead(config, blocks, target_config, model, checkpoint)
     head.load(Loader(target.ops, checkpoint, weight_format, target.max_len))
     settings = head, speculation.shares_noise, _tap(head, model, target)
-    return Drafter(lambda lent: BlockProposer(lent, *settings), head.attention_specs)
+    return Drafter(lambda context: BlockProposer(context, *settings), head.attention_specs)
 
 
 def _tap(head: Head, model: Decoder, target: Target) -> Tensor:
-    """Makes the head's inbox, and has the target post to it."""
+    """Makes the head's input buffer, and has the target copy its tapped states into it."""
     ops, inbox = target.ops, head.new_inbox(target.max_padded_tokens)
     for number in set(head.tapped_layers):
         places = [index for index, other in enumerate(head.tapped_layers) if other == number]
@@ -198,7 +200,7 @@ def _tap(head: Head, model: Decoder, target: Target) -> Tensor:
 
 def _chain(speculation: Speculation, head: ChainHead, inbox: Tensor) -> Drafter:
     settings = head, speculation.shares_noise, inbox
-    return Drafter(lambda lent: EagleProposer(lent, *settings), head.attention_specs)
+    return Drafter(lambda context: EagleProposer(context, *settings), head.attention_specs)
 
 
 def _post(ops: Ops, inbox: Tensor, starts: list[int], stream: Tensor) -> None:

@@ -22,12 +22,8 @@ _FIRST_PERIOD, _LAST_PERIOD = 128, 1024  # steps between fresh measurements
 _CLASS_STARTS = (0, 1, 4, 8, 16, 32)  # match scores; those of a class are taken to be as good
 _FIRST_GUESSES = (0.1, 0.2, 0.35, 0.5, 0.7, 0.85)  # by class, the share of drafts that hold
 _GUESS_WEIGHT = 4  # in drafts
-_STAGES = (
-    0,
-    1,
-    1,
-    *[2] * MAX_DRAFT_LENGTH,
-)  # by position; once a few have held, the rest are safer
+# Positions in a draft that share an acceptance rate. After a few have held, the rest are safer.
+_STAGES = (0, 1, 1, *[2] * MAX_DRAFT_LENGTH)
 _MATCH_MEMORY = 0.96  # what each outcome leaves of the earlier ones of its class and stage
 _LEAST_CHANCE = 0.08  # below which a draft is not checked, however cheap it seems
 
@@ -77,7 +73,7 @@ class Pacer:
         load.costs = load.measure_costs()
 
     def _forget(self, load: _Load) -> None:
-        """Doubt all that the current length does not keep measuring."""
+        """Drop the timings of all lengths but the current one, so that they are measured again."""
         load.period = load.steps_left = min(2 * load.period, _LAST_PERIOD)
         current = self._best_length(load.costs)
         for length in [length for length in load.samples if length != current]:
@@ -185,7 +181,7 @@ def _load_key(num_seqs: int) -> int:
 
 
 def _interpolate(costs: dict[int, float], length: int) -> float:
-    """Past the longest that was measured, it is hopeful: that is what gets a length tried."""
+    """Past the longest measured length the cost stays flat, so that longer ones get tried."""
     below = max(known for known in costs if known <= length)
     above = min((known for known in costs if known > length), default=None)
     if above is None:

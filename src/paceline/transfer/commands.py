@@ -1,4 +1,4 @@
-"""What the front end tells every worker about its weights. `WeightKeeper` obeys."""
+"""What the front end tells every worker about its weights. `WeightKeeper` carries it out."""
 
 from typing import Self, TypeAlias
 
@@ -100,7 +100,7 @@ class Adopt(_Command, frozen=True):
     committed: Committed
 
 
-class Doze(_Command, frozen=True):
+class Sleep(_Command, frozen=True):
     level: int
 
 
@@ -108,4 +108,4 @@ class Wake(_Command, frozen=True):
     tags: list[str]
 
 
-Command = Probe | Connect | Begin | Check | Refuse | Receive | Prepare | Adopt | Doze | Wake
+Command = Probe | Connect | Begin | Check | Refuse | Receive | Prepare | Adopt | Sleep | Wake

@@ -38,17 +38,17 @@ class CacheLayout:
         layer_bytes = [ops.cache_bytes_per_token(shape) for shape in shapes]
         # Layers without a window come first. Those with one may fill up the last of their tables.
         layers = sorted(range(len(specs)), key=lambda layer: windows[layer] is not None)
-        decks: dict[AttentionSpec | None, list[list[int]]] = defaultdict(list)  # dealt separately
+        by_shape: dict[AttentionSpec | None, list[list[int]]] = defaultdict(list)
         if is_overlaid:
             for _, alike in groupby(layers, key=lambda layer: windows[layer] is None):
-                decks[None] += _bundled(alike, layer_bytes)
+                by_shape[None] += _bundled(alike, layer_bytes)
         else:
             for layer in layers:
-                decks[shapes[layer]].append([layer])
+                by_shape[shapes[layer]].append([layer])
         self._allocations: list[list[list[int]]] = []  # for each, by table, the bundle of layers
         sizes: list[int] = []
         padded = 0
-        for bundles in decks.values():
+        for bundles in by_shape.values():
             per_table = -(-len(bundles) // num_tables)
             self._allocations += [bundles[index::per_table] for index in range(per_table)]
             largest = max(sum(layer_bytes[layer] for layer in bundle) for bundle in bundles)

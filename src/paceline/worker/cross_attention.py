@@ -42,7 +42,7 @@ class AudioFeed:
         specs = [replace(model.attention_specs[0], causal=False)]
 
         def gather(shape: BatchShape) -> Batch:
-            """From a copy of `computed`, which gathering moves on."""
+            """Gathering advances `computed`, so it is given a copy."""
             moving = replace(cross, computed=ops.take(cross.computed, every_row))
             return ops.gather_inputs(moving, shape, specs)
 
@@ -66,7 +66,7 @@ class AudioFeed:
         return False
 
     def run_largest(self) -> None:
-        """And each smaller pass, whose kernels may differ. All their rows go to the first page."""
+        """It also runs each smaller pass, whose kernels may differ. All write the first page."""
         speech, num_pages = self._model.speech, self._tables.blocks.shape[1]
         for count in range(self._most_clips, 0, -1):
             levels = np.zeros((count, speech.num_frames, speech.num_bands), np.float32)

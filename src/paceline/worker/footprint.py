@@ -1,4 +1,4 @@
-"""Says that a model does not fit, with the figures, and if it can before any weight is read."""
+"""Explains that a model does not fit in memory, if possible before any weight is read."""
 
 from typing import Any
 

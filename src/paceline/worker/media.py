@@ -26,8 +26,9 @@ from paceline.worker.protocol import Encode, NewRow, StepPlan
 from paceline.worker.setup import Setup
 
 _PAGE_SIZE = 16
-# The store's rows and one frame's are two steps' tokens, or at least these. A frame is encoded
-# whole, at a cost that grows with its square. This many take a screenshot of 1920 by 1080.
+# The store, and also one frame, may have twice as many rows as a step has tokens, or at least
+# these. A frame is encoded whole, at a cost that grows with the square of its rows. 2,048 rows hold
+# a screenshot of 1920 by 1080.
 _LEAST_STORE_ROWS, _LEAST_FRAME_ROWS = 16384, 2048
 _PATCHES_PER_TOKEN = 4  # of a step's budget, that a pass of several frames may have
 _PROFILE_UNITS = 8  # on each side of a dummy frame: scratch memory grows only with the patches
@@ -198,7 +199,7 @@ class TowerFeed:
         self._prompts.clear()
         self._waiting.clear()
         self.inputs = self._plain_inputs
-        self._written = [], []  # which no step is, in case a write was interrupted
+        self._written = [], []  # equals no step, in case a write was interrupted
 
     def _num_rows(self, frame: np.ndarray) -> int:
         lines, columns = self._tower.units(frame.shape)
@@ -220,7 +221,7 @@ class TowerFeed:
         return prompt
 
     def _note(self, encode: Encode) -> None:
-        """Items that had any of its pages have been evicted."""
+        """Queue an item's frames, and forget the evicted items that had any of its pages."""
         pages = set(encode.pages)
         self._waiting = {k: one for k, one in self._waiting.items() if pages.isdisjoint(one.pages)}
         frames = self._tower.frames(encode.item)

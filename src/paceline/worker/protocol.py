@@ -73,10 +73,10 @@ class Entry(NamedTuple):
     pool: int
     key: bytes
     on_host: tuple[int, ...] = ()  # the blocks that it is read into, or written from
-    is_vital: bool = False  # if the store lacks it, the entries after it are of no use
+    is_required: bool = False  # if the store lacks it, the entries after it are of no use
 
 
-# To find is to touch, for a request that waits. Both tell which entries exist.
+# "find" and "touch" both renew entries and tell which exist. A request waits only for "find".
 StoreVerb: TypeAlias = Literal["find", "touch", "read", "write"]
 
 

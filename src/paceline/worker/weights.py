@@ -45,7 +45,7 @@ _REGIONS = {"weights": (Region.WEIGHTS, Region.HELPERS), "kv_cache": (Region.CAC
 
 def obey(worker: "Worker", command: Any, replica: int) -> Any:
     """For `collective_rpc`, which turns a command into plain data on its way to a rank."""
-    if isinstance(command := msgspec.convert(command, commands.Command), commands.Doze):
+    if isinstance(command := msgspec.convert(command, commands.Command), commands.Sleep):
         worker.finish_offloading()
     return worker.weight_keeper.obey(command, replica)
 
@@ -126,8 +126,8 @@ class WeightKeeper:
                 return self._prepare(serial)
             case commands.Adopt(committed):
                 return self._adopt(committed)
-            case commands.Doze(level):
-                self._doze(level)
+            case commands.Sleep(level):
+                self._sleep(level)
             case commands.Wake(tags):
                 self._wake(tags)
         return None
@@ -260,7 +260,7 @@ class WeightKeeper:
         self._committed = committed
         self._end_update()
 
-    def _doze(self, level: int) -> None:
+    def _sleep(self, level: int) -> None:
         """What can fail, for lack of host memory, comes first."""
         release, self._is_asleep = self._live_ops.release_region, True
         release(Region.HELPERS, keeps_contents=True)

@@ -23,7 +23,7 @@ _GEMMA_NORMS = {
 
 def _llama(model: Conversion, model_type: str = "llama") -> None:
     """Mistral and Mixtral too. Their files do not state a window."""
-    model.become("mixtral" if model.get("expert_count") else model_type)
+    model.convert_to("mixtral" if model.get("expert_count") else model_type)
     model.fields["mlp_bias"] = model.has("ffn_up.bias")
     model.experts()
     model.pair_halves()
@@ -44,7 +44,7 @@ def _mistral3(model: Conversion) -> None:
 
 
 def _qwen(model: Conversion, model_type: str) -> None:
-    model.become(model_type)
+    model.convert_to(model_type)
     model.fields["norm_topk_prob"] = model_type == "qwen3_moe"
     if model.get("expert_count"):
         model.fields["mlp_only_layers"] = dense_blocks(model)
@@ -52,19 +52,19 @@ def _qwen(model: Conversion, model_type: str) -> None:
 
 
 def _olmoe(model: Conversion) -> None:
-    model.become("olmoe")
+    model.convert_to("olmoe")
     model.experts()
 
 
 def _phi3(model: Conversion) -> None:
-    model.become("phi3", attn_qkv="self_attn.qkv_proj", ffn_up="mlp.gate_up_proj")
+    model.convert_to("phi3", attn_qkv="self_attn.qkv_proj", ffn_up="mlp.gate_up_proj")
     model.fields["sliding_window"] = model.get("attention.sliding_window") or None
     model.rotate_part()
 
 
 def _gemma(model: Conversion, model_type: str, blocks_of_27b: int) -> None:
     """The files do not state the scale of queries, which differs only in the largest model."""
-    model.become(model_type, 1.0, **_GEMMA_NORMS)
+    model.convert_to(model_type, 1.0, **_GEMMA_NORMS)
     fields = model.fields
     width = fields["hidden_size"] // fields["num_attention_heads"]
     is_largest = len(model.blocks) == blocks_of_27b
@@ -84,7 +84,7 @@ def _gemma3(model: Conversion) -> None:
 
 
 def _gemma4(model: Conversion) -> None:
-    model.become(
+    model.convert_to(
         "gemma4_text",
         **_GEMMA_NORMS,
         post_ffw_norm_1="post_feedforward_layernorm_1",
@@ -139,7 +139,7 @@ def _gemma4(model: Conversion) -> None:
 
 
 def _gpt_oss(model: Conversion) -> None:
-    model.become("gpt_oss", ffn_gate_inp="mlp.router")
+    model.convert_to("gpt_oss", ffn_gate_inp="mlp.router")
     model.copy(sliding_window="attention.sliding_window")
     model.rope.setdefault("truncate", False)
     count, inner, width = model.shape("ffn_up_exps.weight")
@@ -156,7 +156,7 @@ def _gpt_oss(model: Conversion) -> None:
 
 
 def _glm4_moe(model: Conversion) -> None:
-    model.become("glm4_moe", **shared_expert("mlp.shared_experts"))
+    model.convert_to("glm4_moe", **shared_expert("mlp.shared_experts"))
     model.fields["use_qk_norm"] = model.has("attn_q_norm.weight")
     model.rotate_part()
     model.experts()
@@ -164,7 +164,7 @@ def _glm4_moe(model: Conversion) -> None:
 
 
 def _minimax_m2(model: Conversion) -> None:
-    model.become("minimax_m2")
+    model.convert_to("minimax_m2")
     model.rotate_part()
     model.experts()
     for block in model.blocks:
@@ -173,7 +173,7 @@ def _minimax_m2(model: Conversion) -> None:
 
 def _deepseek2(model: Conversion) -> None:
     """DeepSeek V2 and V3, and GLM-4.7-Flash. Only the first has a router without a bias."""
-    model.become(
+    model.convert_to(
         "deepseek_v3" if model.has("exp_probs_b.bias") else "deepseek_v2",
         **shared_expert("mlp.shared_experts"),
         attn_q_a="self_attn.q_a_proj",

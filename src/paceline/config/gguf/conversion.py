@@ -88,7 +88,7 @@ class Conversion:
         return next((b for b in self.blocks if tensor in b), self.blocks[0]).shape(tensor)
 
     def read(self, tensor: str) -> list[float]:
-        """For one that holds settings, and not weights."""
+        """The values of a tensor that holds settings, and not weights."""
         self._used.add(tensor)
         return list(self._stored[tensor].floats().ravel().tolist())
 
@@ -97,13 +97,13 @@ class Conversion:
         return sorted(self._stored.keys() - used)
 
     def copy(self, **keys: str) -> None:
-        """Of a list that has a size for each block, and 0 where there is none, the largest."""
+        """Set fields from the file's keys. Of a list with a size for each block, the largest."""
         for field, key in keys.items():
             if (value := self.get(key)) is not None:
                 self.fields[field] = max(value) if isinstance(value, list) else value
 
-    def become(self, model_type: str, offset: float = 0.0, /, **modules: str) -> None:
-        """Names every module as Llama does, but for `modules`. See `Renamer.modules`."""
+    def convert_to(self, model_type: str, offset: float = 0.0, /, **modules: str) -> None:
+        """Set the model's type, and name each module as Llama does, but for `modules`."""
         self.fields["model_type"] = model_type
         ends = {
             "token_embd": "model.embed_tokens",
@@ -123,7 +123,7 @@ class Conversion:
             block.rows(down, "ffn_down_exps.weight")
 
     def pair_halves(self, at: str = "self_attn") -> None:
-        """The converter puts the two dimensions that rotate together side by side."""
+        """Undo the converter's reordering, which interleaves the two halves of each head."""
         heads = {"q": self.fields["num_attention_heads"], "k": self.fields["num_key_value_heads"]}
         for name, count in heads.items():
             if not self.has(f"attn_{name}.weight"):

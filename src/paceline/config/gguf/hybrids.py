@@ -19,10 +19,10 @@ def granite(model: Conversion) -> None:
     is_older = rotates and not has_shared and not model.has("ssm_in.weight")
     router = {"ffn_gate_inp": "block_sparse_moe.router.layer"}
     if is_older:
-        model.become("granitemoe" if has_experts else "granite", **router)
+        model.convert_to("granitemoe" if has_experts else "granite", **router)
         model.fields["mlp_bias"] = model.has("ffn_up.bias")
     else:
-        model.become("granitemoehybrid", **router, ffn_gate="", ffn_up="", ffn_down="")
+        model.convert_to("granitemoehybrid", **router, ffn_gate="", ffn_up="", ffn_down="")
         _granite_4(model, "_shexp" if has_experts else "")
         model.fields["position_embedding_type"] = "rope" if rotates else "nope"
     model.experts("block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight")
@@ -61,7 +61,7 @@ def _granite_4(model: Conversion, suffix: str) -> None:
 
 
 def nemotron_h(model: Conversion) -> None:
-    model.become(
+    model.convert_to(
         "nemotron_h",
         token_embd="model.embeddings",
         output_norm="model.norm_f",
@@ -106,7 +106,7 @@ def nemotron_h(model: Conversion) -> None:
 
 
 def lfm2(model: Conversion) -> None:
-    model.become(
+    model.convert_to(
         "lfm2_moe" if model.get("expert_count") else "lfm2",
         attn_norm="operator_norm",
         attn_output="self_attn.out_proj",
@@ -138,7 +138,7 @@ def lfm2(model: Conversion) -> None:
 
 def qwen3_5(model: Conversion, is_next: bool = False) -> None:
     """Qwen3-Next too, whose projections the converter has mostly sorted into Qwen3.5's order."""
-    model.become("qwen3_5_moe_text" if model.get("expert_count") else "qwen3_5_text", 1.0)
+    model.convert_to("qwen3_5_moe_text" if model.get("expert_count") else "qwen3_5_text", 1.0)
     model.rotate_part()
     model.layer_types("ssm_out.weight", "linear_attention")
     if model.get("expert_count"):
@@ -193,7 +193,7 @@ def _mamba(block: Renamer, at: str) -> None:
 
 
 def _rates(block: Renamer, at: str) -> None:
-    """A file has the rates themselves, of which one may have rounded to 0."""
+    """A file has -exp(A_log) in place of A_log, and that may have rounded to 0."""
     least = np.finfo(np.float32).tiny
     block.vector(f"{at}.A_log", "ssm_a", edit=lambda rates: np.log(np.maximum(-rates, least)))
     block.vector(f"{at}.dt_bias", "ssm_dt.bias")

@@ -22,7 +22,7 @@ from paceline.worker.protocol import KV_POOL, STATE_POOL, Entry, NewBlocks, Step
 _Cached = TypeVar("_Cached")  # a stripe on the device, or else only its key
 
 
-class _Far(NamedTuple):
+class _Offloaded(NamedTuple):
     needs: list[Need]
     num_gained: int  # tokens, over the hit on the device alone
 
@@ -34,7 +34,7 @@ class Prefix(NamedTuple):
     stripes: list[list[Stripe]]  # for each group, those that it needs to go on from there
     num_shared: int = 0  # tokens that attention has cached. Recurrent state may be further back.
     is_growing: bool = False  # more of it is about to be computed, or is sought in another tier
-    far: _Far | None = None  # if parts of it are offloaded. `stripes` then lacks those.
+    offloaded: _Offloaded | None = None  # parts to restore first, which `stripes` then lacks
 
 
 @dataclass(slots=True)
@@ -97,29 +97,29 @@ class CacheManager:
         prefix = Prefix(end * size, stripes, shared * size, is_growing)
         if offload is None or is_growing or end == stop:
             return prefix
-        return self._look_further(offload, sequence, hashes[:stop], prefix)
+        return self._find_offloaded(offload, sequence, hashes[:stop], prefix)
 
-    def _look_further(
-        self, offload: Offload, sequence: Sequence, hashes: list[bytes], near: Prefix
+    def _find_offloaded(
+        self, offload: Offload, sequence: Sequence, hashes: list[bytes], on_device: Prefix
     ) -> Prefix:
         """A longer hit, if host memory and the store have what the device lacks for it."""
         if (has := offload.reach(sequence, partial(self._entries, offload, hashes))) is None:
-            return near._replace(is_growing=True)
+            return on_device._replace(is_growing=True)
         end, _, keys = self._find(
             hashes,
             len(hashes),
             lambda keys: list(takewhile(partial(has, KV_POOL), keys)),
             partial(has, STATE_POOL) if self._states else None,
         )
-        if (num_tokens := end * self._block_size) <= near.num_tokens:
-            return near
+        if (num_tokens := end * self._block_size) <= on_device.num_tokens:
+            return on_device
         by_group = zip(self._groups, keys, strict=True)
         needs = [Need(KV_POOL, key, group.num_tables) for group, own in by_group for key in own]
         if self._states is not None:
             needs.append(Need(STATE_POOL, hashes[end - 1], 1))
         cached = [[one for key in own for one in self._pool.cached_run([key])] for own in keys]
-        far = _Far(needs, num_tokens - near.num_tokens)
-        return Prefix(num_tokens, cached, is_growing=offload.is_loading(needs), far=far)
+        offloaded = _Offloaded(needs, num_tokens - on_device.num_tokens)
+        return Prefix(num_tokens, cached, is_growing=offload.is_loading(needs), offloaded=offloaded)
 
     def _entries(self, offload: Offload, hashes: list[bytes]) -> list[Entry]:
         """All that the store might have of a prefix, block by block."""
@@ -143,10 +143,14 @@ class CacheManager:
         cached_run: Callable[[Iterable[bytes]], list[_Cached]],
         has_snapshot: Callable[[bytes], bool] | None,
     ) -> tuple[int, int, list[list[_Cached]]]:
-        """A hit's number of blocks, up to `stop`; that for attention alone; each group's run."""
+        """The longest hit of up to `stop` blocks.
+
+        Returns its number of blocks, that number without regard to recurrent state, and each
+        group's cached blocks.
+        """
         end, runs = self._find_blocks(hashes, stop, cached_run)
         shared = end
-        # A window may lack what an earlier boundary needs.
+        # Go back to the last snapshot. A sliding window may lack its blocks there, so repeat.
         while has_snapshot and end and not has_snapshot(hashes[end - 1]):
             end = next((at for at in range(end, 0, -1) if has_snapshot(hashes[at - 1])), 0)
             end, runs = self._find_blocks(hashes, end, cached_run)
@@ -181,7 +185,7 @@ class CacheManager:
         needed = self._pool.num_idle(chain.from_iterable(prefix.stripes))
         needed += self._num_opening(sequence, prefix) - sum(map(len, chain(*prefix.stripes)))
         if self._offload is not None and (restores := self._offload.restores):
-            # Each has a claim on a row, and so on a state block, and on room to start.
+            # Each restore reserves a row, a state block and the blocks for its sequence to start.
             if len(self._holdings) - len(without) + len(restores) >= self._num_rows:
                 return False
             needed += self._offload.num_reserved
@@ -191,10 +195,10 @@ class CacheManager:
         )
 
     def fetch(self, sequence: Sequence, prefix: Prefix) -> bool:
-        """Given room, send for what is offloaded of a prefix. Returns whether it must wait."""
-        if self._offload is None or prefix.far is None:
+        """Start restoring a prefix's offloaded parts, given `has_room`. Returns whether any are."""
+        if self._offload is None or prefix.offloaded is None:
             return False
-        needs, num_gained = prefix.far
+        needs, num_gained = prefix.offloaded
         held = sum(need.width for need in needs if need.pool == KV_POOL)
         self._offload.restore(
             sequence, needs, num_gained, self._num_opening(sequence, prefix) - held

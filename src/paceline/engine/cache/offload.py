@@ -52,7 +52,7 @@ class Need(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class _Part:
-    """One that is on its way."""
+    """A stripe or snapshot that is being restored."""
 
     pool: TieredPool
     key: bytes
@@ -126,7 +126,7 @@ class Offload:
     def reach(
         self, sequence: Sequence, entries: Callable[[], list[Entry]]
     ) -> Callable[[int, bytes], bool] | None:
-        """What tells whether any tier has a pool's key, or None while the store is being asked."""
+        """A test of whether any tier has a pool's key. None until the store has answered."""
         if not self._can_read:
             return self.is_in_memory
         if sequence not in self._found:
@@ -143,7 +143,7 @@ class Offload:
         return any(need.key in self.pools[need.pool].loading for need in needs)
 
     def note_start(self, sequence: Sequence) -> None:
-        """If it is preempted, the store may have more for it."""
+        """Forget the store's answer, so that the sequence asks again if it is preempted."""
         self._found.pop(sequence, None)
 
     def restore(
@@ -261,7 +261,7 @@ class Offload:
             self._written.popitem(last=False)
 
     def _plan_touch(self, pool: TieredPool) -> None:
-        """Keep the store's entries young, and write again those that it has lost."""
+        """Mark the store's entries as recently used, and write again those that it has lost."""
         keys = [key for key in pool.used if key not in pool.writing and key not in pool.to_save]
         pool.used = []
 
@@ -278,7 +278,7 @@ class Offload:
             self._found[sequence] = found
 
     def _plan_reads(self, restore: _Restore) -> None:
-        """As many as host memory has room for, so a prefix may be longer than that holds."""
+        """Read as many parts as host memory has room for now. A longer prefix takes turns."""
         parts, unread = [], restore.unread
         while (
             unread and self._has_store and unread[0].pool.host.num_free >= len(unread[0].on_device)

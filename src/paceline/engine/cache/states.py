@@ -157,7 +157,7 @@ class StateBlocks:
         sequence.next_stop = NEVER
 
     def _publish(self, left: _Left) -> bytes | None:
-        """Free the block. If it has a confirmed boundary, it is a snapshot under the result."""
+        """Free the block. At a confirmed boundary it becomes a snapshot, whose key is returned."""
         end, key = left.confirmed - left.confirmed % self._block_size, None
         if end in left.positions:
             key = self._key(left.sequence, end)

@@ -25,7 +25,7 @@ class TieredPool(BlockPool):
         self.number, self.has_store = number, has_store
         self.host = BlockPool(num_host_blocks)
         self.is_ample = num_host_blocks >= _AMPLE * num_blocks
-        self.to_save: dict[bytes, Stripe] = {}  # in order. It may be evicted since the last step.
+        self.to_save: dict[bytes, Stripe] = {}  # in order; some were evicted in this step
         self.uncomputed: set[bytes] = set()  # published for the step that is being planned
         self.used: list[bytes] = []  # keys that the store should keep, the most wanted last
         self.loading: set[bytes] = set()
@@ -33,7 +33,7 @@ class TieredPool(BlockPool):
         self.num_writing = 0  # their blocks
         self._evicted: list[tuple[bytes, Stripe]] = []
         self._given: list[Stripe] = []  # to the step that is being planned
-        self._last_saves: dict[int, int] = {}  # by block: the number of the last that read it
+        self._last_saves: dict[int, int] = {}  # by block: the number of its last save
 
     @property
     def _saves_early(self) -> bool:
@@ -45,7 +45,7 @@ class TieredPool(BlockPool):
         return stripes
 
     def allocate_for_loading(self, count: int, width: int) -> list[Stripe]:
-        """A load comes after every earlier save anyway."""
+        """No step must wait for these blocks' saves, since a load comes after earlier saves."""
         earlier = len(self._evicted)
         stripes = super().allocate(count, width)
         if not self._saves_early:
@@ -60,7 +60,7 @@ class TieredPool(BlockPool):
                 self.to_save[key] = stripe
 
     def note_use(self, keys: Sequence[bytes]) -> None:
-        """Or a prefix that always hits on the device would grow old in the other tiers."""
+        """Renew keys in the other tiers, which would evict a prefix that always hits here."""
         if self.has_store:
             self.used += keys
         for key in keys:
@@ -81,7 +81,7 @@ class TieredPool(BlockPool):
                     self.to_save[key] = stripe
 
     def note_saves(self, blocks: list[int], number: int) -> int:
-        """Takes all that is saved before a step. Returns the last save that it must wait for."""
+        """Record the blocks that save `number` reads. Returns the save that the step waits for."""
         self._last_saves.update(dict.fromkeys(blocks, number))
         for key, _ in self._evicted:  # any that found no room in host memory is now lost
             if self.to_save.get(key) != self._stripe_by_key.get(key):

@@ -247,7 +247,7 @@ class _PerLayerEmbeddings(Layer):
         self.embedding, self._scale = Vocabulary(table, num_tokens), size**0.5
         self._pad_id = config.get("pad_token_id", 0)
         self.projection = unsplit(model / "per_layer_model_projection", width, model.width)
-        # The projection is divided by the root of its inputs before the norm: only eps can tell.
+        # The model divides the projection by sqrt(width) before the norm. Scaling eps is the same.
         norm = Norm(model / "per_layer_projection_norm", size)
         self.join = _Join([norm], 0.5**0.5, _eps(model) * model.width)
 

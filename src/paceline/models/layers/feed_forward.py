@@ -28,9 +28,9 @@ def read_activation(at: Scope, *allowed: Activation, field: str = "hidden_act") 
 
 
 def read_silu_limit(at: Scope, field: str) -> Activation:
-    """For a list of each block's limit on SiLU's result, where 0 is none.
+    """`field` lists each block's limit on SiLU's result, where 0 is none.
 
-    That is the same as limiting its input where it gives as much.
+    The kernels limit SiLU's input, so this finds the input that gives that result.
     """
     if not (stated := at.layer_setting(field)):
         return "silu_gate"

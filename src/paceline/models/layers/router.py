@@ -80,9 +80,8 @@ def count_experts(config: ModelConfig) -> int:
     """An error names the field as this config spells it. `load` has made the spellings agree."""
     names = ("n_routed_experts", "moe_num_experts", "num_experts")
     name = next((name for name in names if name in config.fields), "num_local_experts")
-    return config.with_fields(**{name: config.get("num_local_experts", config.get(name))}).size(
-        name
-    )
+    count = config.get("num_local_experts", config.get(name))
+    return config.with_fields(**{name: count}).size(name)
 
 
 def _read_groups(config: ModelConfig, count: int, top_k: int) -> tuple[int, int]:

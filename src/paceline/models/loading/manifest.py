@@ -37,7 +37,7 @@ class Manifest:
         self.ignored: set[str] = set()  # names that a checkpoint may have, and nothing reads
         self.elsewhere = list(elsewhere)  # prefixes of the names that other ranks read
         self._blanks: list[Loadable] = []
-        self._loader = replace(loader, checkpoint=TensorsAtHand({}))
+        self._loader = replace(loader, checkpoint=MemoryCheckpoint({}))
 
     def load(self, weight: Loadable, checkpoint: Checkpoint, is_blank: bool = False) -> None:
         """Load a weight, and note what it reads.
@@ -45,9 +45,9 @@ class Manifest:
         A blank one is checked and laid out, so that kernels can be compiled for it, but holds NaN
         until `fill_blanks`.
         """
-        noting = _Noting(checkpoint, self, is_blank)
-        self.reload(weight, noting)
-        self.forms[weight] = noting.form
+        recording = _RecordingCheckpoint(checkpoint, self, is_blank)
+        self.reload(weight, recording)
+        self.forms[weight] = recording.form
         if is_blank:
             self._blanks.append(weight)
 
@@ -62,7 +62,7 @@ class Manifest:
         weight.load(replace(self._loader, checkpoint=checkpoint))
 
 
-class TensorsAtHand(Checkpoint):
+class MemoryCheckpoint(Checkpoint):
     """Whole tensors in memory, whose shapes and types the caller has checked."""
 
     dtype = "float32"
@@ -87,7 +87,9 @@ class TensorsAtHand(Checkpoint):
         return self._tensors[name][window].to(device)
 
 
-class _Noting(Checkpoint):
+class _RecordingCheckpoint(Checkpoint):
+    """Passes reads on to another checkpoint, and records them in `form`."""
+
     def __init__(self, checkpoint: Checkpoint, manifest: Manifest, is_blank: bool) -> None:
         self.dtype, self.is_random = checkpoint.dtype, checkpoint.is_random
         self.form: Form = {}

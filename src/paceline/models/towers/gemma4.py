@@ -71,7 +71,7 @@ class Gemma4Tower(_Gemma4):
         self.standardize = None
         if config.get("standardize"):
             self.standardize = ColumnMap(at.width, standardize, at.name)
-        else:  # the pooled rows are multiplied by the root of their width: only eps can tell
+        else:  # the model multiplies by sqrt(width) before the norm, and scaling eps is the same
             self.norm = BareNorm(at / "norm", eps=config.number("rms_norm_eps", 1e-6) / at.width)
 
     def encode(self, patches: Patches, step: Forward) -> list[Tensor]:

@@ -130,7 +130,7 @@ class Qwen3Tower(_Qwen):
             raise rope.bad_field("mrope_section", sections, "three numbers")
 
         def axes(pairs: int) -> np.ndarray:
-            """They take turns, and time has all that are left."""
+            """Pairs go to time, line and column in turn. Time gets those past a section's end."""
             turns, wanted = np.divmod(np.arange(pairs), 3)
             return np.where(turns < np.array(sections)[wanted], wanted, 0)
 

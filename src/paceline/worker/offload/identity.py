@@ -32,7 +32,7 @@ _PIECE_BYTES = 64 * 2**20  # hashed by one thread
 _READ_BYTES = 2**20
 _SOURCES = (".py", ".c", ".h")
 
-# What these options settle is counted in their place.
+# The digest has the values that these options resolve to, and not the options themselves.
 _SETTLED = """
     model revision download_dir hf_overrides dtype platform attention_backend max_model_len
     block_size seed speculative_config spec_method spec_model spec_tokens
@@ -110,7 +110,8 @@ class Identity:
         yield {name: getattr(args, name) for name in names if name not in _UNCOUNTED_OPTIONS}
         yield (args.seed or 0) if args.load_format == "dummy" else None
         yield {key: value for key, value in speculation.combine(args).items() if key != "model"}
-        # The other files that the loader reads. Weights are there by their times, so are left out.
+        # The other files that the loader reads. A fingerprint knows weight files by their times,
+        # so it is not used for those.
         weights = tuple(path.name for path in self._paths)
         yield {
             name: digest

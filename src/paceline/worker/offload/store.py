@@ -64,13 +64,13 @@ class Store:
         self._has_counted = False  # a power cut may have left the ledger too low
         self._next_warning = 0.0
 
-    def touch(self, keys: Sequence[bytes], are_vital: Sequence[bool]) -> list[bool]:
-        """Which entries exist. They count as used, in this order, until a vital one is missing."""
+    def touch(self, keys: Sequence[bytes], are_required: Sequence[bool]) -> list[bool]:
+        """Which entries exist. It renews them in order, until a required one is missing."""
         found = [False] * len(keys)
         with suppress(OSError), _open_folder(self._path) as folder:
-            for index, (key, is_vital) in enumerate(zip(keys, are_vital, strict=True)):
+            for index, (key, is_required) in enumerate(zip(keys, are_required, strict=True)):
                 found[index] = _touch(folder, self._name(key))
-                if is_vital and not found[index]:
+                if is_required and not found[index]:
                     break
         return found
 

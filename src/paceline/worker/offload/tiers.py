@@ -136,7 +136,7 @@ class Tiers:
         assert store is not None
         keys = [bytes([entry.pool]) + entry.key for entry in entries]
         if job.verb in ("find", "touch"):
-            return store.touch(keys, [entry.is_vital for entry in entries])
+            return store.touch(keys, [entry.is_required for entry in entries])
         if last_save is not None:  # it fills these host blocks, or did for their last owner
             last_save.result()
         if job.verb == "read":
