@@ -112,23 +112,23 @@ class MediaReader:
             with naming(names[url]):
                 await fetcher.fetch(url)
 
-        await _side_by_side(fetch, list(names))
+        await _map_concurrently(fetch, list(names))
         return await self._in_thread(
             self._place, prompt, gaps, items, add_special_tokens, must_fit, fetcher
         )
 
     async def decode(self, placed: PlacedMedia, cache_salt: str | None) -> None:
-        """It does nothing the second time."""
+        """Turn `placed.items` into `placed.media`. A second call does nothing."""
         self._check_length(len(placed.token_ids), self._info.max_model_len)
         if not placed.items:
             return
-        decoded = await _side_by_side(
+        decoded = await _map_concurrently(
             lambda item: self._in_thread(self._decoder.decode, item, cache_salt), placed.items
         )
         placed.media, placed.items = tuple(one for some in decoded for one in some), []
 
     async def load(self, prompt: Prompt, add_special_tokens: bool) -> None:
-        """Both steps, or what is left of them."""
+        """Place the prompt's media, unless `render_chat` has done so, and decode them."""
         placed = prompt.multi_modal_data
         if not isinstance(placed, PlacedMedia):
             placed = await self.place(prompt, add_special_tokens, True, self.fetcher())
@@ -186,7 +186,7 @@ class MediaReader:
         return None
 
     def _settings(self, given: Any) -> dict[str, Any]:
-        """By kind: the checkpoint's, under the engine's, under those given."""
+        """Each kind's settings: those given override the engine's, and those the checkpoint's."""
         layers = [self._args.mm_processor_kwargs or {}, {} if given is None else given]
         keys = {k: one.Settings.__struct_fields__ for k, one in self._family.items()}
         for layer in layers:
@@ -321,7 +321,7 @@ class MediaReader:
         return asyncio.get_running_loop().run_in_executor(self._threads, function, *args)
 
 
-async def _side_by_side(work: Callable[[Any], Awaitable[T]], inputs: Sequence[Any]) -> list[T]:
+async def _map_concurrently(work: Callable[[Any], Awaitable[T]], inputs: Sequence[Any]) -> list[T]:
     """A few at a time, so that other requests get turns. The first failure ends the rest."""
     turns = asyncio.Semaphore(_MAX_THREADS)
 

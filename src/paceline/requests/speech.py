@@ -64,7 +64,7 @@ class SpeechReader(MediaReader):
         raise _needs_audio()
 
     async def load(self, prompt: Prompt, add_special_tokens: bool) -> None:
-        """No special tokens are added: the tokenizer would end the transcript."""
+        """It adds no special tokens, since the tokenizer would append an end of text."""
         checks.unsupported("mm_processor_kwargs", prompt.mm_processor_kwargs or None)
         clip = _only_audio(prompt.multi_modal_data)
         if not isinstance(clip, Clip):

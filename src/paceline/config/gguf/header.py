@@ -56,7 +56,7 @@ class StoredTensor(NamedTuple):
 
     @property
     def num_bytes(self) -> int:
-        return math.prod(self.stored_shape) * np.dtype(self._element).itemsize
+        return math.prod(self.stored_shape) * int(np.dtype(self._element).itemsize)
 
     @property
     def _element(self) -> Any:
