@@ -136,3 +136,15 @@ def test_samples_share_a_prompt_whose_images_take_several_steps():
         add(simulation, sample, [1, "a" * 6, "b" * 6, 2])
     simulation.drain()
     assert [simulation.first_info[name].num_cached_tokens for name in "abc"] == [0, 12, 12]
+
+
+@pytest.mark.parametrize("before", [[], [1, 2, 3, 4]], ids=["first", "after a prefix hit"])
+def test_steady_text_requests_do_not_starve_an_image_that_needs_a_whole_step(before):
+    simulation = simulate(80, 8, 8, is_two_way=True)
+    for tick in range(40):
+        add(simulation, str(tick), [1, 2, 3, 4, 5], max_tokens=4)
+        if tick == 3:
+            add(simulation, "image", [*before, "a" * 8, 1])
+        simulation.step()
+    assert "image" in simulation.first_info
+    simulation.drain()

@@ -73,9 +73,8 @@ class Encoders:
                 return max(item.start - start, 0)
         return stop - start if keys and self._limits.is_two_way else count
 
-    def first_end(self, sequence: Sequence) -> int:
-        """The earliest position at which a running sequence's next chunk may end."""
-        start = sequence.num_computed
+    def first_end(self, sequence: Sequence, start: int) -> int:
+        """The earliest position at which a chunk from `start` may end."""
         whole = self._reached(sequence, start, start + 1) if self._limits.is_two_way else ()
         return max((item.end for _, item in whole), default=start + 1)
 

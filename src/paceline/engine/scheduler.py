@@ -287,7 +287,7 @@ class Scheduler:
         if encoders and not (chunk := encoders.longest_chunk(sequence, start, chunk, now.budget)):
             return 0
         end = start + min(chunk, now.budget)
-        least = encoders.first_end(sequence) if encoders else start + 1
+        least = encoders.first_end(sequence, start) if encoders else start + 1
         if end > sequence.capacity and not self._grow(now, sequence, end, least):
             return 0
         stop = min(end, sequence.capacity)
@@ -360,6 +360,11 @@ class Scheduler:
         prefix = self._cache.find_prefix(sequence)
         owed = len(sequence.token_ids) - prefix.num_tokens
         encoders = self._encoders if sequence.num_unreached else None
+        # An image that cannot be cut may need most of a step, which later arrivals would use up.
+        if encoders and not now.long_prompts:
+            least = encoders.first_end(sequence, prefix.num_tokens) - prefix.num_tokens
+            if least > now.budget:
+                return "blocked"
         if (
             prefix.is_growing
             or not now.lets_in(sequence, owed)
