@@ -12,6 +12,7 @@ from starlette.responses import Response
 
 from paceline.server import openapi
 from paceline.server.args import ServerArgs
+from paceline.server.call import Call
 from paceline.server.errors import OPENAI_ERRORS, ApiError
 from paceline.server.metrics import Metrics
 from paceline.server.models import ServedModels
@@ -31,7 +32,6 @@ from paceline.server.routes import (
     tokens,
     training,
 )
-from paceline.server.service import Call
 from paceline.server.transport import BodyReader, Endpoint, error_response
 
 _JSON = "application/json"

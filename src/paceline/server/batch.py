@@ -11,6 +11,7 @@ from msgspec import Raw, Struct
 
 from paceline.server.app import model_routes
 from paceline.server.body import parse
+from paceline.server.call import Call
 from paceline.server.encoding import json_parts
 from paceline.server.errors import (
     OPENAI_ERRORS,
@@ -22,7 +23,7 @@ from paceline.server.errors import (
 )
 from paceline.server.models import ServedModels
 from paceline.server.route import Route
-from paceline.server.service import Call, Service
+from paceline.server.service import Service
 from paceline.server.unsupported import Unsupported, refuse_unsupported
 
 _NOT_IN_BATCHES = {

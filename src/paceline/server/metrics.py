@@ -14,9 +14,10 @@ from prometheus_client.registry import Collector
 from paceline.api.async_llm import AsyncLLM
 from paceline.requests.metrics import ReplicaMetrics, Series
 from paceline.requests.observer import SequenceReport, StepReport
+from paceline.server.call import Call
 from paceline.server.models import ServedModels, State
 from paceline.server.route import Document, Route
-from paceline.server.service import Call, Service
+from paceline.server.service import Service
 from paceline.server.swapping import SwappedModels
 
 _MEDIA_TYPE = "text/plain; version=0.0.4"

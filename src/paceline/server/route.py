@@ -10,10 +10,10 @@ from starlette.convertors import PathConvertor, register_url_convertor
 from paceline.exceptions import ValidationError
 from paceline.requests.front_end import wrong_task
 from paceline.server.body import parse
+from paceline.server.call import Call
 from paceline.server.errors import OPENAI_ERRORS, ErrorStyle
 from paceline.server.keys import tenant_salt
 from paceline.server.models import Needs, ServedModel
-from paceline.server.service import Call
 from paceline.server.sse import Events
 from paceline.server.unsupported import Preferences, Refusals, note_preferences
 
@@ -104,7 +104,7 @@ class Route:
         if hasattr(request, "model"):
             name = request.model  # type: ignore[union-attr]
         else:
-            name = ["", *call.query_values("model")][-1] if call.models.swaps else None
+            name = call.query("model", "") if call.models.swaps else None
         model = call.models.find(name)
         self._require_any(model)  # so that no other model makes way in vain
         await call.use(name, needs)

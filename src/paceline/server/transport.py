@@ -13,12 +13,12 @@ from starlette.types import Receive, Scope, Send
 
 from paceline.server import limits
 from paceline.server.body import check_size
+from paceline.server.call import Call
 from paceline.server.encoding import PART_BYTES, json_parts
 from paceline.server.errors import ApiError, ErrorStyle, as_api_error
 from paceline.server.keys import find_tenant
 from paceline.server.models import ServedModels
 from paceline.server.route import Document, Route
-from paceline.server.service import Call
 from paceline.server.sse import Events
 
 FAILURE = "paceline.failure"  # the key of a request's scope that has its ApiError, if it failed

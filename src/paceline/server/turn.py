@@ -16,12 +16,13 @@ from paceline.exceptions import ValidationError
 from paceline.inputs import TokensPrompt
 from paceline.requests.request import Request
 from paceline.server import limits
+from paceline.server.call import Call
 from paceline.server.constraints import Constraint
 from paceline.server.errors import ApiError
 from paceline.server.fields import Effort, GenerationRequest
 from paceline.server.generation import Generation
 from paceline.server.notes import note_once
-from paceline.server.service import Call, Service
+from paceline.server.service import Service
 from paceline.server.tools import (
     function_choice,
     held_tools,

@@ -1,1 +1,1 @@
-"""One module per API family. Each turns its wire format into calls on `service.Call`."""
+"""One module per API family. Each turns its wire format into calls on a `Call`."""

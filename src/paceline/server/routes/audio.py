@@ -12,11 +12,11 @@ from msgspec.structs import replace
 
 from paceline.api.transcription import Transcription, TranscriptionOptions
 from paceline.server import footprint, limits, unsupported
+from paceline.server.call import Call
 from paceline.server.errors import ApiError
 from paceline.server.fields import given
 from paceline.server.forms import Upload
 from paceline.server.route import Document, Reply, Route
-from paceline.server.service import Call
 from paceline.server.sse import DONE, Events, data_event
 from paceline.transcripts import Transcript
 

@@ -10,6 +10,7 @@ from msgspec.structs import asdict
 
 from paceline.outputs import WeightVersionSpan
 from paceline.server import limits, unsupported
+from paceline.server.call import Call
 from paceline.server.errors import ApiError
 from paceline.server.fields import Count, Effort, OpenAIRequest, given
 from paceline.server.generation import Piece, paced
@@ -21,7 +22,6 @@ from paceline.server.logprobs import (
     prompt_logprobs,
 )
 from paceline.server.route import Route
-from paceline.server.service import Call
 from paceline.server.shapes import NoTransfers
 from paceline.server.sse import DONE, Events, data_event, event_parts
 from paceline.server.tools import ChatTool, InputReader, custom_input, custom_names

@@ -10,13 +10,13 @@ from msgspec import UNSET, Struct, UnsetType
 from paceline.logprobs import FlatLogprobs
 from paceline.outputs import WeightVersionSpan
 from paceline.server import unsupported
+from paceline.server.call import Call
 from paceline.server.encoding import LazyList
 from paceline.server.errors import ApiError
 from paceline.server.fields import OpenAIRequest, TokenId, given, num_chars, read_prompts
 from paceline.server.generation import Generation, Piece, paced
 from paceline.server.logprobs import PromptLogprobs, TokenNames, flat, floored, prompt_logprobs
 from paceline.server.route import Route
-from paceline.server.service import Call
 from paceline.server.shapes import NoTransfers
 from paceline.server.sse import DONE, Events, data_event, event_parts
 from paceline.server.usage import Usage, UsageReport

@@ -5,9 +5,9 @@ from typing import Any
 
 from msgspec import Struct
 
+from paceline.server.call import Call
 from paceline.server.errors import ApiError
 from paceline.server.route import Reply, Route
-from paceline.server.service import Call
 
 # The first route that suits the model, and for which the body has one of these fields.
 _MARKS = {

@@ -3,9 +3,9 @@
 from msgspec import Struct
 
 from paceline.server import unsupported
+from paceline.server.call import Call
 from paceline.server.errors import ApiError
 from paceline.server.route import Document, Route
-from paceline.server.service import Call
 
 _TEXT = "text/plain"
 

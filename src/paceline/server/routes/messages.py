@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from paceline.outputs import CompletionOutput
 from paceline.server import unsupported
+from paceline.server.call import Call
 from paceline.server.errors import ApiError, ErrorStyle
 from paceline.server.generation import Generation
 from paceline.server.route import Route
@@ -19,7 +20,6 @@ from paceline.server.routes.messages_format import (
     TokenCount,
     ToolUseBlock,
 )
-from paceline.server.service import Call
 from paceline.server.sse import Events, named_event
 from paceline.server.transcript import Part, Step, Transcript
 from paceline.server.turn import render_turn, start_turn

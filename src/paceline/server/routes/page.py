@@ -17,9 +17,9 @@ from paceline.api.async_llm import AsyncLLM
 from paceline.exceptions import WeightsMissingError
 from paceline.requests.observer import SequenceReport, StepReport
 from paceline.server import limits
+from paceline.server.call import Call
 from paceline.server.models import ServedModel, ServedModels
 from paceline.server.route import Route
-from paceline.server.service import Call
 from paceline.server.transport import BodyReader, Endpoint
 
 _FOLDER = Path(__file__).parents[1] / "page"

@@ -15,12 +15,12 @@ from paceline.pooling_params import LateChunkingParams, Padding, PoolingParams
 from paceline.requests.front_end import wrong_task
 from paceline.sampling_params import Side
 from paceline.server import limits, unsupported
+from paceline.server.call import Call
 from paceline.server.encoding import LazyList
 from paceline.server.errors import ApiError
 from paceline.server.fields import Count, RequestId, TokenId, num_chars, read_prompts
 from paceline.server.generation import paced
 from paceline.server.route import Route
-from paceline.server.service import Call
 from paceline.server.turn import Messages, Turn, render_turn
 from paceline.server.usage import Usage
 

@@ -6,13 +6,13 @@ from typing import Any
 from msgspec import Struct
 
 from paceline.server import unsupported
+from paceline.server.call import Call
 from paceline.server.encoding import LazyList, json_parts
 from paceline.server.fields import OpenAIRequest, StreamOptions, given, read_prompts
 from paceline.server.route import Document, Route
 from paceline.server.routes import chat, completions, messages
 from paceline.server.routes.completions import DEFAULT_MAX_TOKENS, CompletionRequest
 from paceline.server.routes.messages_format import MessagesRequest
-from paceline.server.service import Call
 from paceline.server.turn import Rendered, Turn, start_turn
 
 _APPLIED = ("truncate_prompt_tokens", "truncation_side")  # to the token ids, already

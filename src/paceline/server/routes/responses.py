@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Iterator
 from functools import partial
 
 from paceline.server import unsupported
+from paceline.server.call import Call
 from paceline.server.errors import ApiError, as_api_error
 from paceline.server.fields import given
 from paceline.server.notes import note_unused
@@ -29,7 +30,6 @@ from paceline.server.routes.responses_format import (
 from paceline.server.routes.responses_history import History, list_items, read_history
 from paceline.server.routes.responses_output import Event, Output
 from paceline.server.routes.responses_store import ResponseStore, Stored
-from paceline.server.service import Call
 from paceline.server.sse import Events, event_parts
 from paceline.server.turn import StartedTurn, render_turn, start_turn
 

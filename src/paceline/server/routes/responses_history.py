@@ -7,12 +7,12 @@ from msgspec import to_builtins
 
 from paceline.exceptions import PromptTooLongError
 from paceline.server import limits
+from paceline.server.call import Call, as_integer
 from paceline.server.errors import ApiError
 from paceline.server.routes.responses_format import InputTokensRequest, ItemList, ResponsesRequest
 from paceline.server.routes.responses_input import InputItem, as_messages, cuts, shortened
 from paceline.server.routes.responses_store import ResponseStore, Stored
 from paceline.server.routes.responses_tools import Toolbox
-from paceline.server.service import Call, as_integer
 from paceline.server.tools import read_as
 from paceline.server.turn import HISTORY, Message, Turn, render_turn
 
@@ -108,10 +108,7 @@ async def _recall(call: Call, stored: list[bytes]) -> list[InputItem]:
 
 
 async def list_items(call: Call, stored: Stored) -> ItemList:
-    def query(name: str, default: str) -> str:
-        return [default, *call.query_values(name)][-1]
-
-    limit, order = as_integer(query("limit", "20")), query("order", "desc")
+    limit, order = as_integer(call.query("limit", "20")), call.query("order", "desc")
     if not isinstance(limit, int) or not 1 <= limit <= _MAX_PAGE:
         raise ApiError(400, f"`limit` must be from 1 to {_MAX_PAGE}.", "limit")
     if order not in ("asc", "desc"):
@@ -122,7 +119,7 @@ async def list_items(call: Call, stored: Stored) -> ItemList:
         item.id = item.id if item.id and item.id not in ids else f"item_{index}"
         ids[item.id] = None
     items = items if order == "asc" else items[::-1]
-    if after := query("after", ""):
+    if after := call.query("after", ""):
         if after not in ids:
             raise ApiError(404, f"The response has no input item with the id `{after}`.", "after")
         items = items[[item.id for item in items].index(after) + 1 :]

@@ -7,10 +7,10 @@ from msgspec import UNSET, Struct, UnsetType
 
 from paceline.api.profiling import profile_call
 from paceline.exceptions import ConfigError, ModelLoadError
+from paceline.server.call import Call, as_integer
 from paceline.server.errors import ApiError
 from paceline.server.models import ServedModel, ServedModels, State
 from paceline.server.route import Route
-from paceline.server.service import Call, as_integer
 from paceline.version import __version__
 
 LIVENESS_PATH = "/live"
@@ -109,8 +109,8 @@ async def reset_prefix_cache(call: Call) -> Success:
 
 
 async def sleep(call: Call) -> None:
-    level = ["1", *call.query_values("level")][-1]
-    mode: Any = ["abort", *call.query_values("mode")][-1]
+    level = call.query("level", "1")
+    mode: Any = call.query("mode", "abort")
     await call.service.engine.sleep(as_integer(level), mode)
 
 

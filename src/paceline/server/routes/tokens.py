@@ -9,6 +9,7 @@ from msgspec import UNSET, Struct, UnsetType, field
 from paceline.inputs import TokensPrompt
 from paceline.outputs import WeightVersionSpan
 from paceline.server import unsupported
+from paceline.server.call import Call
 from paceline.server.encoding import LazyList
 from paceline.server.errors import ApiError
 from paceline.server.fields import Effort, RequestId, Sampling, StreamOptions, TokenId, given
@@ -23,7 +24,6 @@ from paceline.server.logprobs import (
     prompt_logprobs,
 )
 from paceline.server.route import Route
-from paceline.server.service import Call
 from paceline.server.shapes import NoTransfers
 from paceline.server.sse import DONE, Events, data_event, event_parts
 from paceline.server.tools import ChatTool

@@ -7,9 +7,9 @@ from msgspec import Struct, json
 
 from paceline import checks
 from paceline.compat.trainers import WeightTransferInitRequest, WeightTransferUpdateRequest
+from paceline.server.call import Call
 from paceline.server.errors import ApiError
 from paceline.server.route import Route
-from paceline.server.service import Call
 from paceline.server.unsupported import Unsupported
 
 _CONFIGS = {  # vLLM's sections, with those of their keys that are options here
@@ -73,7 +73,7 @@ class RenameRequest(Struct):
 
 
 async def pause(call: Call) -> Status:
-    mode: Any = ["abort", *call.query_values("mode")][-1]
+    mode: Any = call.query("mode", "abort")
     clears = call.query_flag("clear_cache", True)
     await call.service.engine.pause_generation(mode=mode, clear_cache=clears)
     return Status("paused")
@@ -97,7 +97,7 @@ async def world_size(call: Call) -> WorldSize:
 
 
 async def server_info(call: Call) -> ServerInfo:
-    style = ["text", *call.query_values("config_format")][-1]
+    style = call.query("config_format", "text")
     checks.choice("config_format", style, ("text", "json"))
     args, info = call.service.engine.args, call.service.engine.info
     config: dict[str, Any] = {
