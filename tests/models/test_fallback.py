@@ -176,5 +176,5 @@ def test_what_stands_in_the_way_is_named(tmp_path, monkeypatch):
     with pytest.raises(ConfigError, match="quantization is not supported"):
         start(tmp_path, quantization="int8")
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(ModelLoadError, match=r"pip install 'paceline\[transformers\]'"):
+    with pytest.raises(ModelLoadError, match=r"pip install '\.\[transformers\]'"):
         start(tmp_path)

@@ -277,7 +277,7 @@ class EngineArgs(metaclass=_TakesVllmOptions):
     )
     weight_transfer_config: dict[str, Any] | None = _option(
         None,
-        "Let a trainer send weights. Keys: backend (nccl, gloo or ipc) and timeout.",
+        "Let a trainer send weights. Keys: backend (nccl, gloo, ipc or inproc) and timeout.",
         weight_transfer.read_weight_transfer_config,
     )
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from paceline.config import EngineArgs, ModelConfig, overrides, rope
-from paceline.exceptions import ModelLoadError
+from paceline.exceptions import ModelLoadError, install_command
 from paceline.models.fallback.check import TOLERANCES, measure_error
 from paceline.models.loading.checkpoint import Checkpoint
 from paceline.platforms.ops import Ops
@@ -32,7 +32,7 @@ def find_in_transformers(config: ModelConfig, args: EngineArgs) -> "ModelBuilder
         import transformers
     except ImportError:
         raise config.unsupported(
-            "It may run through transformers: pip install 'paceline[transformers]'."
+            f"It may run through transformers, after {install_command('transformers')}."
         ) from None
     transformers.AttentionInterface.register(_ATTENTION, _attend)
     settings = _read_settings(transformers, config, args)
