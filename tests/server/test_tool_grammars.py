@@ -10,7 +10,7 @@ from llguidance import LLMatcher, LLTokenizer
 from paceline.grammar.backends.guidance import Guidance
 from paceline.messages import GrammarSpec
 from paceline.server.lark_regex import GrammarRefused, from_lark, from_regex
-from paceline.server.tools import InputReader, custom_input, held_tools
+from paceline.server.tools import InputReader, custom_input, tools_for_constraint
 from tests.text.replies import FORMATS, STRING_ENDS, calls_of, plan_for, tool, write_calls
 
 BYTES = LLTokenizer("byte")
@@ -81,7 +81,7 @@ def test_edits():
 def test_every_call_format_takes_what_fits_and_gives_nothing_else(name):
     form = {"type": "grammar", "grammar": {"syntax": "lark", "definition": EDITS}}
     custom = {"type": "custom", "custom": {"name": "edit", "format": form}}
-    plan = plan_for(name, held_tools([custom, tool("ping")]))
+    plan = plan_for(name, tools_for_constraint([custom, tool("ping")]))
     spec = GrammarSpec(form="structural_tag", source=plan.constraint()["structural_tag"])
     allows, fits = judge(Guidance.translate(spec)), as_argument(from_lark(EDITS))
 

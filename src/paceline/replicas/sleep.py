@@ -36,7 +36,7 @@ class Sleep:
         return sorted(self.tags & set(tags or _TAGS))
 
     def calls_for_engines(self, has_trainer: bool) -> bool:
-        """Whether enough has been named to start them. A trainer needs them for its update."""
+        """Whether to start engines now: once both tags are awake, or for a trainer, "weights"."""
         return not self.tags or (has_trainer and "weights" not in self.tags)
 
     def end(self) -> None:

@@ -35,7 +35,7 @@ class Training:
         self._set = replica_set
         self._holders: set[str] = set()  # the reasons for which the engines take no steps
         self._num_calls = 0  # a timer that finds this changed has been overtaken
-        self._chores: set[asyncio.Task[None]] = set()
+        self._cleanups: set[asyncio.Task[None]] = set()
 
     @property
     def tracker(self) -> Tracker:
@@ -153,7 +153,7 @@ class Training:
         self.weights.note_lost_link()
         if self.weights.update is not None:
             cause = "An engine failed during the update."
-            self._begin_chore(self._num_calls, partial(self._drop, cause))
+            self._begin_cleanup(self._num_calls, partial(self._drop, cause))
 
     def _note_adopted(self, adopted: asyncio.Future[list[str | None]]) -> None:
         if isinstance(error := adopted.exception(), EngineAsleepError | EngineDeadError):
@@ -175,16 +175,16 @@ class Training:
         if self.weights.update == "explicit":
             seconds = self.weights.config.timeout
             drop = partial(self._drop, f"Its trainer made no call for {seconds:g} s.")
-            later(seconds, self._begin_chore, self._num_calls, drop)
+            later(seconds, self._begin_cleanup, self._num_calls, drop)
         elif self.weights.update == "implicit" and not self._holders - {"call"}:
-            later(_QUIET_S, self._begin_chore, self._num_calls, self.weights.settle)
+            later(_QUIET_S, self._begin_cleanup, self._num_calls, self.weights.settle)
 
     async def _drop(self, cause: str) -> None:
         if self.weights.update is not None:
             await self.weights.roll_back(cause)
 
-    def _begin_chore(self, num_calls: int, step: Callable[[], Awaitable[None]]) -> None:
-        """Run `step` in its turn, unless a trainer's call has ended since there were so many."""
+    def _begin_cleanup(self, num_calls: int, step: Callable[[], Awaitable[None]]) -> None:
+        """Run `step` in its turn, unless a trainer has made a call since the count `num_calls`."""
 
         async def unless_overtaken() -> None:
             if num_calls == self._num_calls:
@@ -197,5 +197,5 @@ class Training:
                 logger.debug("An open update was left as it is. %s", error)
 
         if num_calls == self._num_calls:
-            self._chores.add(task := asyncio.create_task(run()))
-            task.add_done_callback(self._chores.discard)
+            self._cleanups.add(task := asyncio.create_task(run()))
+            task.add_done_callback(self._cleanups.discard)

@@ -13,18 +13,18 @@ from paceline.requests.request import Request
 from paceline.sampling_params import BeamSearchParams, SamplingParams
 
 # Nothing is drawn, and the text is decoded whole, so these change nothing.
-_IDLE = ("top_p", "top_k", "min_p", "seed", "spaces_between_special_tokens")
+_WITHOUT_EFFECT = ("top_p", "top_k", "min_p", "seed", "spaces_between_special_tokens")
 _HONOURED = (
     *("n", "max_tokens", "temperature", "length_penalty", "ignore_eos", "skip_special_tokens"),
     *("include_stop_str_in_output", "truncate_prompt_tokens", "truncation_side"),
 )
 
 
-def refuse_beside_beams(sampling: dict[str, Any]) -> None:
-    """The settings that a request states, and that a search would pass over."""
+def check_beam_settings(sampling: dict[str, Any]) -> None:
+    """Refuse any setting that beam search would ignore, unless it has its default value."""
     plain = SamplingParams()
     for name, value in sampling.items():
-        if name not in (*_HONOURED, *_IDLE) and value != getattr(plain, name):
+        if name not in (*_HONOURED, *_WITHOUT_EFFECT) and value != getattr(plain, name):
             message = f"Beam search cannot be combined with {name}. Leave one of them out."
             raise ValidationError(message, parameter=name)
 
@@ -38,7 +38,7 @@ def beam_params(request: Request, settings: dict[str, Any]) -> BeamSearchParams:
 
 
 class BeamStream:
-    """Has the face of an `OutputStream`. `request` has been admitted, and is never submitted."""
+    """Used in place of an `OutputStream`. `request` has been admitted, and is never submitted."""
 
     def __init__(
         self, engine: AsyncLLM, request: Request, params: BeamSearchParams, rank: int | None

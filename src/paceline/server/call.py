@@ -22,7 +22,7 @@ from paceline.requests.memory import MemoryBudget
 from paceline.requests.request import Request
 from paceline.sampling_params import RequestOutputKind, SamplingParams
 from paceline.server import footprint, limits
-from paceline.server.beams import BeamStream, beam_params, refuse_beside_beams
+from paceline.server.beams import BeamStream, beam_params, check_beam_settings
 from paceline.server.body import decode_object
 from paceline.server.constraints import Constraint
 from paceline.server.errors import ApiError
@@ -174,7 +174,7 @@ class Call:
         try:
             if is_beam_search:
                 self.service.tokenizer("use_beam_search")
-                refuse_beside_beams(sampling)
+                check_beam_settings(sampling)
             same = {name: value for name, value in settings.items() if name != "length_penalty"}
             same |= {"temperature": 1.0} if is_beam_search else {}  # at 0, `n` would have to be 1
             generation, requests = await self._admit(

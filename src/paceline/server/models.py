@@ -58,7 +58,7 @@ class ServedModel:
 
 
 class ServedModels:
-    """As it stands here, it has one model, which is loaded for as long as it is served."""
+    """This base class serves one model, which is always loaded. `SwappedModels` serves several."""
 
     swaps = False  # whether models come and go
 

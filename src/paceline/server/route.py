@@ -63,7 +63,7 @@ class Route:
     needs: Needs | None = None  # None: "engine" if the request has a `model`, and else "control"
 
     def suits(self, model: ServedModel) -> bool:
-        """One that has never been loaded is taken to."""
+        """Whether the model can do the route's task. Until it is first loaded, assume it can."""
         service = model.service
         if self.task is None or service is None:
             return True
@@ -97,7 +97,7 @@ class Route:
             raise
 
     async def _find_model(self, call: Call, request: Struct | None) -> None:
-        """The body names it, or else the query does."""
+        """Give the call the model that the body names, or else the query. It may have to load."""
         needs = self.needs or ("engine" if hasattr(request, "model") else "control")
         if needs == "nothing":
             return

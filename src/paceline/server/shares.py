@@ -11,6 +11,8 @@ _PARTS = 10_000  # of a device. Shares are whole numbers of these, so that their
 
 
 class Wish(NamedTuple):
+    """What a model asks for: its estimated need, and its options."""
+
     need: MemoryNeed
     given: float | None = None  # the share that the model's own options state
     is_pinned: bool = False

@@ -1,7 +1,7 @@
 """The kinds of tool that a request may list, as the functions that templates and parsers know.
 
-A custom tool takes free text, and is a function of one string. A tool that only its vendor
-defines, such as a web search, is an offer that the model is never shown.
+A custom tool takes free text, and is a function of one string. A vendor tool is one that only
+OpenAI or Anthropic defines, such as a web search. It is accepted, but never shown to the model.
 """
 
 import json
@@ -94,19 +94,19 @@ def read_as(shape: type[T], value: object, field: str) -> T:
         raise SchemaError(f"A part of `{field}` is malformed: {error}", field) from None
 
 
-def is_vendors(tool: Mapping[str, Any]) -> bool:
-    """Vendors add types all the time. One that comes with a schema is a misspelled function."""
+def is_vendor_tool(tool: Mapping[str, Any]) -> bool:
+    """Any unknown type counts, unless it has a schema: that is a function with a mistyped type."""
     kind = tool.get("type")
     is_other = isinstance(kind, str) and kind not in ("function", "custom")
     return is_other and all(tool.get(key) is None for key in _DEFINING_KEYS)
 
 
-def note_offer(kind: str) -> None:
+def note_hidden_tool(kind: str) -> None:
     note_once("A request offers a tool of type {}, which the model is not shown.", kind)
 
 
-def unseen_result(kind: str) -> str:
-    """Stands for an image or the like that a tool gave. A refusal would end the conversation."""
+def placeholder_for(kind: str) -> str:
+    """For a part of a tool's result that is not text. A refusal would end the conversation."""
     note_once("A tool's result has a part of type {}, which the model is not shown.", kind)
     return "[This part of the result is not text, and cannot be shown.]"
 
@@ -116,8 +116,8 @@ def refuse_forced(kind: str) -> NoReturn:
     raise ApiError(400, f"{problem}. Let the model choose, or name a function.", "tool_choice")
 
 
-def shown_tools(tools: list[Tool] | None) -> list[Tool]:
-    """For the chat template. A model can read a grammar more easily than the regex for it."""
+def tools_for_template(tools: list[Tool] | None) -> list[Tool]:
+    """A custom tool's grammar goes in its description, where it reads better than as a regex."""
     shown = []
     for tool in _callable(tools):
         if isinstance(tool, _Custom):
@@ -130,8 +130,8 @@ def shown_tools(tools: list[Tool] | None) -> list[Tool]:
     return shown
 
 
-def held_tools(tools: list[Tool] | None) -> list[Tool]:
-    """For the reply's constraint. A grammar makes its tool strict: it is enforced or refused."""
+def tools_for_constraint(tools: list[Tool] | None) -> list[Tool]:
+    """A custom tool's grammar becomes a strict `pattern`, so it is either enforced or refused."""
     if len(tools_with_grammars(tools)) > limits.MAX_TOOL_GRAMMARS:
         raise ApiError(400, f"At most {limits.MAX_TOOL_GRAMMARS} tools may have grammars.", "tools")
     held = []
@@ -158,12 +158,12 @@ def function_choice(choice: Any) -> Any:
         case {"custom": {"name": name}}:
             return named_choice(name)
         case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": [_, *_] as listed}}:
-            own = [tool for tool in listed if not (isinstance(tool, dict) and is_vendors(tool))]
+            own = [tool for tool in listed if not (isinstance(tool, dict) and is_vendor_tool(tool))]
             if not own:
                 return "none" if mode == "auto" else refuse_forced(listed[0]["type"])
             allowed = {"mode": mode, "tools": list(map(function_choice, own))}
             return {"type": "allowed_tools", "allowed_tools": allowed}
-        case {"type": str(kind)} if kind != "allowed_tools" and is_vendors(choice):
+        case {"type": str(kind)} if kind != "allowed_tools" and is_vendor_tool(choice):
             refuse_forced(kind)
     return choice
 
@@ -173,8 +173,8 @@ def _callable(tools: list[Tool] | None) -> list[Tool | _Custom]:
     for tool in tools or ():
         if tool.get("type") == "custom":
             kept.append(read_as(_Custom, tool.get("custom"), "tools"))
-        elif is_vendors(tool):
-            note_offer(tool["type"])
+        elif is_vendor_tool(tool):
+            note_hidden_tool(tool["type"])
         else:
             kept.append(tool)
     return kept

@@ -25,10 +25,10 @@ from paceline.server.notes import note_once
 from paceline.server.service import Service
 from paceline.server.tools import (
     function_choice,
-    held_tools,
-    shown_tools,
+    placeholder_for,
+    tools_for_constraint,
+    tools_for_template,
     tools_with_grammars,
-    unseen_result,
 )
 from paceline.server.transcript import Transcript
 from paceline.text.reply import ReasoningState, ReplyFormat, ReplyPlan
@@ -124,7 +124,7 @@ class StartedTurn:
 
 @dataclass
 class Rendered:
-    """What a request comes to, short of running it."""
+    """The settings and the admitted requests that a /render route reports, and does not run."""
 
     sampling: dict[str, Any]
     requests: list[Request]
@@ -159,7 +159,7 @@ async def render_turn(
         if opens_reply is None
         else opens_reply,
         continue_final_message=turn.continue_final_message,
-        tools=None if hides_tools else shown_tools(turn.tools) or None,
+        tools=None if hides_tools else tools_for_template(turn.tools) or None,
         documents=turn.documents,
         chat_template_kwargs=dict(args.default_chat_template_kwargs or {})
         | thinking
@@ -175,7 +175,7 @@ def _without_result_images(message: Message) -> Message:
     if not isinstance(parts := message.get("content"), list):
         return message
     shown = message.copy()
-    shown["content"] = [unseen_result("image") if type(p) is _ResultImage else p for p in parts]
+    shown["content"] = [placeholder_for("image") if type(p) is _ResultImage else p for p in parts]
     return shown
 
 
@@ -189,7 +189,7 @@ async def start_turn(
 ) -> StartedTurn:
     """`others` are further conversations, with the same settings.
 
-    With `rendered`, nothing is generated, and that is told what would have been.
+    With `rendered`, nothing is generated: it is filled in with what would have been run.
     """
     service = call.service
     reply_format, asked = await _reply_format(service, turn), sampling.get("structured_outputs")
@@ -260,7 +260,7 @@ def _plan(
     """With the reply's constraint, and perhaps a looser one in case no backend can enforce it."""
     plan = ReplyPlan(
         reply_format,
-        held_tools(turn.tools),
+        tools_for_constraint(turn.tools),
         function_choice(turn.tool_choice),
         turn.parallel_tool_calls,
         service.has_structural_tags,

@@ -67,7 +67,7 @@ class Acceptor:
                 connection.shutdown()
 
     async def close(self) -> None:
-        """Give open requests a second to send their last words, and drop every connection."""
+        """Give open requests a second to send their errors, and drop every connection."""
         self.stop()
         if self._shared.tasks:
             await asyncio.wait(self._shared.tasks, timeout=1)

@@ -9,8 +9,8 @@ from paceline.server.call import Call
 from paceline.server.errors import ApiError
 from paceline.server.route import Reply, Route
 
-# The first route that suits the model, and for which the body has one of these fields.
-_MARKS = {
+# The first route is taken that suits the model, if the body has one of the fields listed for it.
+_TELLING_FIELDS = {
     "/v1/chat/completions": ("messages",),
     "/v1/completions": ("prompt",),
     "/v1/embeddings": ("input", "messages"),
@@ -31,7 +31,9 @@ def route(others: Sequence[Route]) -> Route:
 
     async def invoke(call: Call, request: Invocation) -> Reply:
         model = call.models.find(request.model)
-        usable = {path: names for path, names in _MARKS.items() if by_path[path].suits(model)}
+        usable = {
+            path: names for path, names in _TELLING_FIELDS.items() if by_path[path].suits(model)
+        }
         for path, names in usable.items():
             if any(call.body.get(name) is not None for name in names):
                 return await by_path[path].answer(call, call.body)

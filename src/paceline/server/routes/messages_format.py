@@ -34,7 +34,7 @@ class ToolChoice(Struct):
 
     def for_chat(self, tools: list[InputTool]) -> str | dict[str, Any]:
         forced = [tool for tool in tools if self.type == "any" or tool.name == self.name]
-        if self.type in ("any", "tool") and forced and all(tool.is_vendors for tool in forced):
+        if self.type in ("any", "tool") and forced and all(tool.is_vendor_tool for tool in forced):
             refuse_forced(forced[0].type or "")
         if self.type == "tool":
             return named_choice(self.name)
@@ -101,7 +101,7 @@ class MessagesRequest(CountTokensRequest, kw_only=True):
     request_id: RequestId | None = None
 
     def sampling(self, can_reason: bool) -> dict[str, Any]:
-        """Any budget for thinking is kept by a model that does not reason."""
+        """A model that does not reason meets any thinking budget, so it is given none."""
         formats = {"output_config": self.output_config.format, "output_format": self.output_format}
         constraints = (answer_format(name, f.type, f.schema) for name, f in formats.items() if f)
         return given(

@@ -14,10 +14,10 @@ from paceline.server.tools import (
     Tool,
     ToolName,
     function_tool,
-    note_offer,
+    note_hidden_tool,
+    placeholder_for,
     read_as,
     tool_call,
-    unseen_result,
 )
 from paceline.server.turn import Message, Parts, content_of, image_part
 
@@ -42,7 +42,7 @@ class InputTool(Struct):
     allowed_callers: list[str] | None = None
 
     @property
-    def is_vendors(self) -> bool:
+    def is_vendor_tool(self) -> bool:
         return self.type not in (None, "custom") and self.input_schema is None
 
     def for_chat(self, may_defer: bool) -> Tool:
@@ -127,10 +127,10 @@ class Conversation:
         kept = []
         listed = (tool for tool in self._listed if tool.name not in self._added)
         for tool in (*listed, *self._added.values()):
-            if tool.is_vendors:
-                note_offer(tool.type or "")
+            if tool.is_vendor_tool:
+                note_hidden_tool(tool.type or "")
             elif tool.allowed_callers and "direct" not in tool.allowed_callers:
-                note_offer(PROGRAMMATIC)
+                note_hidden_tool(PROGRAMMATIC)
             elif tool.name is None or tool.name not in self._removed:
                 kept.append(tool.for_chat(not is_unsearched and tool.name not in self._loaded))
         return kept
@@ -209,7 +209,7 @@ class Conversation:
             elif part.type == "image" and (url := _image_url(part)):
                 parts.append(image_part(url, is_result=True))
             elif part.type in ("image", "document") and _document_text(part) is None:
-                parts.append(unseen_result(part.type))
+                parts.append(placeholder_for(part.type))
             else:
                 parts.append(self._words(part))
         return parts
@@ -258,5 +258,5 @@ def _readable(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     if value.get("type") == "base64":
-        return unseen_result("base64")
+        return placeholder_for("base64")
     return {key: _readable(item) for key, item in value.items() if not key.startswith("encrypted")}

@@ -12,7 +12,7 @@ from paceline.server.errors import ApiError
 from paceline.server.fields import Effort, given
 from paceline.server.notes import note_once
 from paceline.server.routes.responses_tools import SEARCH, ResponsesTool, flat_name
-from paceline.server.tools import read_as, tool_call, unseen_result
+from paceline.server.tools import placeholder_for, read_as, tool_call
 from paceline.server.turn import ContentPart, MediaUrl, Message, Parts, content_of, image_part
 from paceline.text.conversation import CUSTOM_INPUT
 
@@ -50,7 +50,7 @@ class InputPart(Struct, omit_defaults=True):
 
     def words(self) -> str:
         if self.type == "encrypted_content":
-            return _decrypted(self.encrypted_content or "")
+            return _unless_encrypted(self.encrypted_content or "")
         if self.type not in _TEXT_PARTS:
             problem = f"`input` has a part of type {self.type!r}, where paceline reads only text"
             raise ApiError(400, f"{problem}. Leave it out.", "input")
@@ -252,7 +252,7 @@ def _result(item: InputItem) -> str | Parts:
         names = ", ".join(str(tool.get("name") or tool.get("type")) for tool in item.new_tools())
         return f"These tools can now be called: {names}" if names else "No tool was found."
     if item.kind == "image_generation_call":
-        return unseen_result("image")
+        return placeholder_for("image")
     found = (item.output, item.results, item.outputs, item.result, item.error, item.status)
     value = next((value for value in found if value is not None), "")
     if isinstance(value, str):
@@ -269,7 +269,7 @@ def _result_part(part: dict[str, Any]) -> ContentPart | str:
     ):
         return image_part(url, is_result=True)
     if re.search(r"image|file$|audio|video|screenshot", kind):
-        return unseen_result(kind)
+        return placeholder_for(kind)
     return encode(part).decode()
 
 
@@ -286,16 +286,18 @@ def _said(item: InputItem) -> Message:
             sender = f"Message from the agent {item.author}:\n" if item.author else ""
             return Message(role="user", content=sender + _text(item.content))
         case "compaction":
-            return Message(role="user", content=_decrypted(item.encrypted_content or "", True))
+            return Message(
+                role="user", content=_unless_encrypted(item.encrypted_content or "", True)
+            )
         case "current_time_reminder":
             return Message(role="developer", content=f"The time is {item.current_time}.")
     problem = f"`input` has an item of type {item.kind!r}, which is not supported"
     raise ApiError(400, f"{problem}. Leave it out.", "input")
 
 
-def _decrypted(text: str, is_vendors: bool = False) -> str:
-    """Codex labels its model's words to another agent as encrypted, whichever model that is."""
-    if not (is_vendors or _CIPHERTEXT.fullmatch(text)):
+def _unless_encrypted(text: str, is_encrypted: bool = False) -> str:
+    """The text, or a placeholder. Codex labels even plain messages between agents as encrypted."""
+    if not (is_encrypted or _CIPHERTEXT.fullmatch(text)):
         return text
     note_once("A request's history has encrypted content, which the model is told it cannot read.")
     return _UNREADABLE

@@ -14,9 +14,9 @@ from paceline.server.tools import (
     TOOL_FIELDS,
     Tool,
     function_tool,
-    is_vendors,
+    is_vendor_tool,
     named_choice,
-    note_offer,
+    note_hidden_tool,
     read_as,
     refuse_forced,
 )
@@ -113,10 +113,10 @@ class Toolbox:
         if others:
             allowed = {"mode": "required", "tools": [first, *others]}
             return {"type": "allowed_tools", "allowed_tools": allowed}
-        return refuse_forced(choice.type) if is_vendors(first) else first
+        return refuse_forced(choice.type) if is_vendor_tool(first) else first
 
     def _chosen(self, choice: ChosenTools) -> list[dict[str, Any]]:
-        """A name without its namespace stands for the tools that have it, if no other does."""
+        """A name with no namespace means the top-level tool, or else that in each namespace."""
         if choice.type == SEARCH and SEARCH in self._origins:
             return [named_choice(SEARCH)]
         if choice.type not in ("function", "custom", "namespace"):
@@ -129,10 +129,10 @@ class Toolbox:
 
     def _read(self, tools: Iterable[ResponsesTool], may_defer: bool) -> Iterator[tuple[str, Tool]]:
         for sent in tools:
-            if is_vendors(sent) and sent["type"] not in ("namespace", SEARCH):
-                note_offer(sent["type"])
+            if is_vendor_tool(sent) and sent["type"] not in ("namespace", SEARCH):
+                note_hidden_tool(sent["type"])
             elif sent.get("type") == SEARCH and not _is_search(sent):
-                note_offer(SEARCH)
+                note_hidden_tool(SEARCH)
             else:
                 tool = read_as(
                     _Tool, {"name": SEARCH} | sent if _is_search(sent) else sent, "tools"
@@ -157,7 +157,7 @@ def _members(tool: _Tool) -> Iterator[tuple[str | None, _Tool]]:
     about = namespace and tool.description and f"About {namespace}: {tool.description}"
     for member in (tool.tools or ()) if tool.type == "namespace" else [tool]:
         if member.allowed_callers and "direct" not in member.allowed_callers:
-            note_offer(PROGRAMMATIC)
+            note_hidden_tool(PROGRAMMATIC)
             continue
         description = "\n\n".join(filter(None, (about, member.description)))
         yield namespace, replace(member, description=description)

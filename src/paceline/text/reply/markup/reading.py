@@ -119,7 +119,10 @@ class MarkupSyntax(Syntax):
 
 
 def _without_unheld_tools(reader: CallReader, layout: Layout) -> Reading[CallReader]:
-    """The constraint holds a list of calls only if it begins with a tool's head, to the letter."""
+    """Drop the tools that have grammars, unless the text begins exactly as their constraint does.
+
+    Otherwise the constraint was never triggered, and such a call would not have followed it.
+    """
     cursor, _, use = reader
     if not any(map(use.needs_head, use.tools)):
         return reader

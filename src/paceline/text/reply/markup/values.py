@@ -42,7 +42,11 @@ def loose(text: str) -> Format:
 
 
 class Speller:
-    """With `narrows`, JSON is held as a strict tool's is, to spellings that cannot run on."""
+    """Builds the structural tag for one tool's arguments.
+
+    With `narrows`, its JSON is constrained as a strict tool's is: whitespace is bounded, and an
+    object takes no undeclared keys. A model that is forced to call could otherwise go on for ever.
+    """
 
     def __init__(
         self, layout: Layout, tool: Tool, copier: Copier, is_forced: bool, narrows: bool = False

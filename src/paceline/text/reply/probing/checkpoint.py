@@ -60,8 +60,8 @@ def probe(render: Render, source: str, response_template: Any, added: tuple[str,
         style = find_style(author, other if other.markers else signs.style_for(source))
         style = style if style.framing.markers else style._replace(framing=other.framing)
     samples = Samples(author, style)
-    judge = samples if author.writes_calls else None
-    calls = find_markup(samples) or find_markup(Samples(described, style), judge)
+    from_chat_template = samples if author.writes_calls else None
+    calls = find_markup(samples) or find_markup(Samples(described, style), from_chat_template)
     if calls or author.refuses_tools:
         return Shown(style, calls)
     name = signs.tool_parser_for(source, added)

@@ -20,12 +20,12 @@ _USE = read_tool_use(TOOLS, "auto", parallel=True)
 _AWKWARD = "a <b> & \u00e9\n\nc"
 
 
-def find_markup(samples: Samples, judge: Samples | None = None) -> tuple[str, Markup] | None:
-    """With its name. It must also read back the calls of `judge`."""
+def find_markup(samples: Samples, other: Samples | None = None) -> tuple[str, Markup] | None:
+    """The format of `samples`, with its name. It must also parse those of `other`, if given."""
     layout = derive_layout(samples) if samples.author.writes_calls else None
     if layout is None:
         return None
-    probes = _probes(samples, layout) + (_probes(judge, layout) if judge else [])
+    probes = _probes(samples, layout) + (_probes(other, layout) if other else [])
     layouts = [layout]
     if not layout.lead and layout.between:  # after content, its calls begin as later ones do
         layouts.append(replace(layout, opener=layout.between, is_stray=True))
@@ -77,7 +77,7 @@ def _read(markup: Markup, samples: Samples, text: str) -> list[Call] | None:
 
 
 def _known(derived: Layout, is_exact: bool) -> list[tuple[str, Markup]]:
-    """Formats that have this layout. They also know the ways in which its models stray."""
+    """The catalog's formats that have this layout. They also parse its common misspellings."""
     found = []
     for name, markup in (*FORMATS.items(), ("mistral", MISTRAL_ARRAY)):
         own = [layout for layout in markup.layouts if not layout.is_stray]
