@@ -113,7 +113,6 @@ def test_a_long_recording_loses_and_doubles_nothing_and_survives_a_restart(serve
     assert {event.type for event in deltas} == {"transcript.text.delta"} and len(deltas) > 3
     assert done.type == "transcript.text.done" and done.usage.output_tokens > 150
     assert done.text == "".join(event.delta for event in deltas)
-    assert deltas[-1].choices[0]["finish_reason"] == "stop" and done.choices == []
     assert done.text == "".join(event.choices[0]["delta"]["content"] for event in deltas)
     assert words(done.text) == words(" ".join(LONG))
 
@@ -123,6 +122,15 @@ def test_a_long_recording_loses_and_doubles_nothing_and_survives_a_restart(serve
     for segment in verbose.segments:
         if segment.text.endswith("."):
             assert np.abs(said - segment.end).min() < 1
+
+
+def test_a_streams_usage_comes_with_no_choices(client):
+    file, more = ("quiet.wav", encode(np.zeros(8000), 8000)), {"stream_include_usage": True}
+    create = client.audio.transcriptions.create
+    *_, last, done = create(model=MODEL, file=file, stream=True, extra_body=more)
+    assert last.choices[0]["finish_reason"] == "stop"
+    assert (done.type, done.choices) == ("transcript.text.done", [])
+    assert done.usage.total_tokens == 0  # silence never reaches the model
 
 
 def test_silence_gives_no_text(client):
