@@ -137,7 +137,7 @@ class Replica:
     def status(self) -> ReplicaStatus:
         is_stalled = self.state == "serving" and not self.is_healthy
         state: State | Literal["stalled"] = "stalled" if is_stalled else self.state
-        if state == "serving" and self._owner.training.is_dozing:
+        if state == "serving" and self._owner.training.is_asleep:
             state = "asleep"
         info, count = self.info, self.info.num_replicas
         if count > 1:  # the stats add up their loads, so this adds up their sizes
@@ -345,7 +345,7 @@ class Replica:
             self.wake_error = self.wake_error or EngineDeadError(failure)
         if self.state != "restarting":
             return
-        if self._owner.training.is_dozing:  # a new engine would take the memory that was freed
+        if self._owner.training.is_asleep:  # a new engine would take the memory that was freed
             self._log(logging.ERROR, f"{failure} Waking will start another.")
             self.state = "asleep"
             self._fail_queries(EngineAsleepError(ASLEEP))

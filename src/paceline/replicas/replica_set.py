@@ -315,7 +315,7 @@ class ReplicaSet:
 
     async def _notice_dead_sleepers(self) -> None:
         """If one engine has died in its sleep, all are started anew."""
-        if self.training.is_dozing and any(r.state != "serving" for r in self.remaining()):
+        if self.training.is_asleep and any(r.state != "serving" for r in self.remaining()):
             await self._release_devices()
             self.training.weights.note_sleep(1, has_engines=False)
 

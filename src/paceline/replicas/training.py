@@ -47,8 +47,8 @@ class Training:
         return not (self._holders or self.weights.update or self.weights.lacking)
 
     @property
-    def is_dozing(self) -> bool:
-        """Whether the engines are held for a sleep."""
+    def is_asleep(self) -> bool:
+        """Whether the engines are held for a sleep, from its start to the end of waking."""
         return "sleep" in self._holders
 
     def require_serving(self) -> None:
