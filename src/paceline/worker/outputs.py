@@ -129,7 +129,8 @@ class _TokenStates:
     chunks: list[np.ndarray] = field(default_factory=list)
 
     def take_vectors(self) -> np.ndarray:
-        states, self.chunks = np.concatenate(self.chunks), []
+        states: np.ndarray = np.concatenate(self.chunks)
+        self.chunks = []
         states = states[:, : self.spec.dimensions]
         if (size := self.spec.tokens_per_vector) > 1:
             runs = np.split(states, range(size, len(states), size))
