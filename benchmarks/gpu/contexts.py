@@ -124,7 +124,7 @@ def main():
     parser.add_argument("--options", type=json.loads, default={}, help="for the engine, as JSON")
     args, bandwidth = parser.parse_args(), None
     if torch.cuda.is_available():
-        from benchmarks.gpu.scans import ceilings
+        from benchmarks.gpu.timing import ceilings
 
         bandwidth, _ = ceilings()
     with tempfile.TemporaryDirectory() as scratch:

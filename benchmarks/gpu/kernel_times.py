@@ -7,31 +7,15 @@ the kernels before it. Tracing slows the run a little; both times are printed.
 
 import argparse
 import tempfile
-from collections import Counter
 from pathlib import Path
 
-from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.compare.models import find_model
 from benchmarks.compare.runner import time_batch
 from benchmarks.compare.workloads import WORKLOADS
+from benchmarks.gpu.timing import seconds_by_kernel
 from paceline import LLM, SamplingParams
-
-
-def seconds_by_kernel(events):
-    """Each kernel's own seconds, and its number of launches."""
-    spans = sorted(
-        (event.end_ns(), event.start_ns(), event.name())
-        for event in events
-        if event.device_type() == DeviceType.CUDA
-    )
-    seconds, launches, busy_until = Counter(), Counter(), 0
-    for end, start, name in spans:
-        seconds[name] += (end - max(start, busy_until)) / 1e9
-        launches[name] += 1
-        busy_until = end
-    return seconds, launches
 
 
 def report(llm, workload, vocab_size):

@@ -9,14 +9,12 @@ import argparse
 from itertools import product
 from unittest import mock
 
-import torch
 from triton import OutOfResources
 
-from benchmarks.gpu.scans import by_kernel, ceilings, microseconds
-from paceline.config import EngineArgs
+from benchmarks.gpu.timing import by_kernel, ceilings, microseconds
+from benchmarks.gpu.tuning import device_ops
 from paceline.conformance.latent import GLM_FLASH, Sizes, make_layer
 from paceline.conformance.rig import Rig, spec
-from paceline.platforms import select_platform
 from paceline.platforms.gpu import latent_tiles
 from paceline.platforms.gpu.tiles import AttentionTile
 from paceline.platforms.schedule import shape_of
@@ -77,7 +75,7 @@ def main():
     parser.add_argument("shapes", nargs="*", metavar="SHAPE", help=", ".join(SHAPES))
     parser.add_argument("--tune", action="store_true")
     args = parser.parse_args()
-    ops = select_platform("cuda").create_ops(torch.bfloat16, EngineArgs("unused"))
+    ops = device_ops()
     bandwidth, speed = ceilings()
     print(f"{bandwidth / 1e9:,.0f} GB/s and {speed / 1e12:,.0f} TFLOP/s. Times are for a layer.")
     for shape, (seqs, past, count) in product(args.shapes or SHAPES, STEPS):

@@ -12,11 +12,9 @@ from itertools import product
 from unittest import mock
 
 import torch
-from torch.profiler import ProfilerActivity, profile
 from triton import OutOfResources
-from triton.testing import do_bench
 
-from benchmarks.gpu.kernel_times import seconds_by_kernel
+from benchmarks.gpu.timing import by_kernel, ceilings, microseconds
 from benchmarks.gpu.tuning import device_ops
 from paceline.ops import delta_rule, mamba2, short_conv
 from paceline.ops import recurrent_cases as cases
@@ -46,15 +44,6 @@ FOR_PREFILL = {
     "for_chunks": [ScanTile(*size) for size in product((16, 32, 64), (4, 8), (2, 3))],
 }
 LAYERS = 8
-MILLISECONDS = 20  # for each figure
-
-
-def ceilings():
-    """Bytes and floating-point operations a second."""
-    a = torch.randn(16384, 16384, dtype=torch.bfloat16, device="cuda")
-    b = torch.empty_like(a)
-    copy, multiply = do_bench(lambda: b.copy_(a)), do_bench(lambda: a[:4096] @ b)
-    return 2e3 * a.nbytes / copy, 2e3 * 4096 * a.numel() / multiply
 
 
 def make_step(ops, shape, tail, counts):
@@ -78,19 +67,6 @@ def make_step(ops, shape, tail, counts):
     state = 0 if op is short_conv else tables[-1].numel()
     num_bytes = out.nbytes + x.nbytes + 8 * state * len(counts)
     return launch, len(layers), num_bytes, (6 if op is delta_rule else 4) * state * tokens
-
-
-def microseconds(ops, launch):
-    launch()  # so that nothing loads inside the capture
-    return 1e3 * do_bench(ops.capture(launch), warmup=5, rep=MILLISECONDS, return_mode="median")
-
-
-def by_kernel(ops, launch):
-    replay = ops.capture(launch)
-    with profile(activities=[ProfilerActivity.CUDA]) as trace:
-        replay()
-        ops.synchronize()
-    return seconds_by_kernel(trace.profiler.kineto_results.events())[0]
 
 
 def tune(ops, launch, layers, rule, tiles):

@@ -15,6 +15,7 @@ import psutil
 import torch
 
 from benchmarks.compare.models import find_model
+from benchmarks.gpu.llama_shapes import llama_shapes
 from paceline import AsyncLLM, EngineArgs, SamplingParams
 from paceline.transfer import trainer
 
@@ -23,23 +24,10 @@ PARAMS = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=1
 
 
 def random_llama(config):
-    width, inner, tokens = (config[f"{x}_size"] for x in ("hidden", "intermediate", "vocab"))
-    keys = width // config["num_attention_heads"] * config["num_key_value_heads"]
-    block = {
-        **{f"self_attn.{x}_proj": (keys if x in "kv" else width, width) for x in "qkvo"},
-        **{f"mlp.{x}_proj": (inner, width) for x in ("gate", "up")},
-        "mlp.down_proj": (width, inner),
-        **dict.fromkeys(("input_layernorm", "post_attention_layernorm"), (width,)),
-    }
-    shapes = {"model.embed_tokens": (tokens, width), "model.norm": (width,)}
-    for index in range(config["num_hidden_layers"]):
-        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in block.items()}
-    if not config.get("tie_word_embeddings"):
-        shapes["lm_head"] = tokens, width
     made = {"dtype": torch.bfloat16, "device": "cuda" if ON_GPU else "cpu"}
     return {
-        f"{name}.weight": torch.empty(shape, **made).normal_(float(len(shape) == 1), 0.02)
-        for name, shape in shapes.items()
+        name: torch.empty(shape, **made).normal_(float(len(shape) == 1), 0.02)
+        for name, shape in llama_shapes(config).items()
     }
 
 

@@ -1,14 +1,13 @@
-import json
 import shutil
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from tests.speculation import heads
 from tests.speculation.block_heads import FULL, SLIDING, RandomBlockHead
 from tests.support.models import write_tiny_model
+from tests.support.tokenizers import write_tiny_tokenizer
 
 
 @pytest.fixture(scope="session")
@@ -23,19 +22,7 @@ def target(tmp_path_factory):
         num_hidden_layers=heads.LAYERS,
         num_attention_heads=heads.HEADS,
     )
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    trainer = trainers.BpeTrainer(
-        special_tokens=["<pad>", "<s>", "</s>"],
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
-    tokenizer.train_from_iterator(['{"ok": true, "n": 12} the false answer is done'], trainer)
-    tokenizer.add_tokens(["<think>", "</think>"])
-    tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "</s>"}))
-    return folder
+    return write_tiny_tokenizer(folder)
 
 
 @pytest.fixture(scope="session")

@@ -7,17 +7,11 @@ It compiles the kernels of the model's steps and of sampling, and with --all eve
 """
 
 import argparse
-import json
-import re
-import subprocess
-import tempfile
-import time
 from dataclasses import replace
 from itertools import product, starmap
 
 import numpy as np
 import torch
-import triton
 
 from paceline.config import EngineArgs, ModelConfig
 from paceline.conformance import latent
@@ -29,51 +23,15 @@ from paceline.models.loading.checkpoint import DummyCheckpoint
 from paceline.ops import add_branches, apply_gates, keep_columns, match_suffix, media, plan_states
 from paceline.ops.timestamps import prefer_timestamps
 from paceline.platforms.ggml import GGML_GROUPS, GgmlMatrix
-from paceline.platforms.gpu.launcher import Launcher
-from paceline.platforms.gpu.rocm import AmdLauncher, fp8_type
+from paceline.platforms.gpu.rocm import fp8_type
 from paceline.platforms.mixture import Routing
 from paceline.platforms.split_ops import SplitNorm
 from paceline.platforms.tensors import AttentionLayer, AttentionSpec, BatchShape
 from paceline.worker.rows import RowWriter
 from tests.support import op_sweep, scan_sweep
 from tests.support.blocks import gather_and_scatter
-from tests.support.chips import CHIPS, WITHOUT_FP8, AbsentDriver
-from tests.support.interpreter import InterpretedFnuzOps, InterpretedOps
-
-
-class Compiler(Launcher):
-    def __init__(self, chip, device="cpu"):
-        super().__init__(chip, device)
-        self.seen = set()
-
-    def _launch(self, kernel, grid, args, settings):
-        started = time.monotonic()
-        compiled = kernel.warmup(*args, grid=grid, **settings)
-        if compiled.hash not in self.seen:
-            self.seen.add(compiled.hash)
-            seconds = round(time.monotonic() - started, 1)
-            facts = {"shared": compiled.metadata.shared, **resources(compiled), "s": seconds}
-            print(json.dumps({"kernel": compiled.name, **facts}), flush=True)
-
-
-class AmdCompiler(AmdLauncher, Compiler):
-    pass
-
-
-def resources(compiled):
-    if "amdgcn" in compiled.asm:
-        fields = "vgpr_count", "private_segment_fixed_size"
-        registers, spilled = (
-            re.search(rf"\.{f}: +(\d+)", compiled.asm["amdgcn"])[1] for f in fields
-        )
-        return {"registers": int(registers), "spilled": int(spilled)}
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(compiled.asm["cubin"])
-        file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    registers, spilled = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
-    return {"registers": int(registers), "spilled": int(spilled)}
+from tests.support.chips import CHIPS, WITHOUT_FP8
+from tests.support.compiler import compiling_ops
 
 
 def run_steps(ops, model, tables):
@@ -164,11 +122,7 @@ def run_latent_steps(ops, tables, sizes=latent.GLM_FLASH, shapes=((130, 2, 2),))
 
 
 def main(folder, quantization=None, target="sm_90", all=False):
-    triton.runtime.driver.set_active(AbsentDriver(target))
-    if target.startswith("sm_"):
-        ops = InterpretedOps(torch.bfloat16, Compiler(CHIPS[target]))
-    else:
-        ops = InterpretedFnuzOps(torch.bfloat16, AmdCompiler(CHIPS[target], target))
+    ops = compiling_ops(target, torch.bfloat16)
     if quantization == "fp8":
         ops._cache_dtype = fp8_type(target)
     args = EngineArgs(folder, hf_overrides={"num_hidden_layers": 1}, quantization=quantization)

@@ -8,11 +8,10 @@ import argparse
 from functools import partial
 
 import torch
-import triton
 
 from paceline.ops import ngrams, routing, sparse, sparse_cases, streams
-from tests.support.chips import CHIPS, AbsentDriver
-from tests.support.interpreter import InterpretedOps
+from tests.support.chips import CHIPS
+from tests.support.compiler import compiling_ops
 
 _STEPS = [(0, 1)], [(0, 70)]
 
@@ -81,13 +80,9 @@ def run_shape(ops, shape):
 
 
 def main(target, shapes, dtype):
-    from tests.support.cross_compile import AmdCompiler, Compiler  # which imports this module
-
-    triton.runtime.driver.set_active(AbsentDriver(target))
-    chip = CHIPS[target]
-    launcher = Compiler(chip) if target.startswith("sm_") else AmdCompiler(chip, target)
+    ops = compiling_ops(target, getattr(torch, dtype))
     for shape in shapes or SHAPES:
-        run_shape(InterpretedOps(getattr(torch, dtype), launcher), shape)
+        run_shape(ops, shape)
 
 
 if __name__ == "__main__":

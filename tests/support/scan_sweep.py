@@ -7,12 +7,11 @@ It prints what each variant takes, as `cross_compile` does.
 import argparse
 
 import torch
-import triton
 
 from paceline.ops import delta_rule, kimi_delta, mamba2, short_conv
 from paceline.ops import recurrent_cases as cases
-from tests.support.chips import CHIPS, AbsentDriver
-from tests.support.interpreter import InterpretedOps
+from tests.support.chips import CHIPS
+from tests.support.compiler import compiling_ops
 
 # An op, the maker of its cases, and the groups, heads, key_dim and value_dim, or the channels.
 _DELTA, _MAMBA = (delta_rule, cases.delta_rule_case), (mamba2, cases.mamba2_case)
@@ -39,13 +38,9 @@ def run_steps(ops, shape, steps=STEPS):
 
 
 def main(target, shapes, dtype):
-    from tests.support.cross_compile import AmdCompiler, Compiler  # which imports this module
-
-    triton.runtime.driver.set_active(AbsentDriver(target))
-    chip = CHIPS[target]
-    launcher = Compiler(chip) if target.startswith("sm_") else AmdCompiler(chip, target)
+    ops = compiling_ops(target, getattr(torch, dtype))
     for shape in shapes or SHAPES:
-        run_steps(InterpretedOps(getattr(torch, dtype), launcher), shape)
+        run_steps(ops, shape)
 
 
 if __name__ == "__main__":
