@@ -4,7 +4,7 @@ Each process of a server is held to 2 GB of data and 1,024 file descriptors. The
 
 - The flood has ten clients for each place in the batch. Among ordinary requests they send bad ones
   and grammars, hang up early and read slowly. A request that gets 503 is sent again.
-- The ordeals (see ordeals.py) are the requests and faults most likely to end or stall a server.
+- stress_cases.py has the requests and faults that are most likely to end or stall a server.
   They come one after another, beside a few of the flood's clients and a liveness probe.
 
 The exit status is 1 on any other 5xx, a wrong answer, a hang, a restart, a traceback, growing
@@ -29,7 +29,7 @@ from dataclasses import dataclass, field
 import httpx
 import psutil
 from http_server import MODEL, serving
-from ordeals import ORDEALS, SERVER_FLAGS, Target
+from stress_cases import SERVER_FLAGS, STRESS_CASES, Target
 
 MAX_GROWTH_MB = 32
 CAPS = {resource.RLIMIT_DATA: 2 * 10**9, resource.RLIMIT_NOFILE: 1024}
@@ -247,17 +247,17 @@ def flood(args: argparse.Namespace) -> list[str]:
     return tally.faults + faults
 
 
-async def send_ordeals(target: Target, args: argparse.Namespace) -> Tally:
+async def send_stress_cases(target: Target, args: argparse.Namespace) -> Tally:
     rng, tally, is_over = random.Random(args.seed), Tally(), False
-    # The ordeals count and freeze grammar processes, so the bystanders start none.
+    # The stress cases count and freeze grammar processes, so the bystanders start none.
     jobs = (make_job(rng) for _ in itertools.takewhile(lambda _: not is_over, itertools.count()))
     jobs = (job for job in jobs if b"structured_outputs" not in job.content)
     bystanders = asyncio.gather(
         *(client(target.url, jobs, tally, args.patience, is_bystander=True) for _ in range(3))
     )
-    for ordeal in args.rounds * [o for o in ORDEALS if re.search(args.only, o.__name__)]:
+    for case in args.rounds * [c for c in STRESS_CASES if re.search(args.only, c.__name__)]:
         started, peak_mb, slowest_s = time.monotonic(), 0.0, 0.0
-        running = asyncio.create_task(asyncio.to_thread(ordeal, target))
+        running = asyncio.create_task(asyncio.to_thread(case, target))
         try:
             while True:
                 peak_mb = max(peak_mb, memory_mb())
@@ -268,9 +268,9 @@ async def send_ordeals(target: Target, args: argparse.Namespace) -> Tally:
         except Exception as error:
             await asyncio.wait([running])
             outcome = "FAULT"
-            tally.faults.append(f"{ordeal.__name__}: {running.exception() or error!r}")
+            tally.faults.append(f"{case.__name__}: {running.exception() or error!r}")
         figures = f"{time.monotonic() - started:5.1f} s, {peak_mb:4.0f} MB, /live {slowest_s:.2f} s"
-        print(f"{ordeal.__name__:28}{figures}: {outcome}", flush=True)
+        print(f"{case.__name__:28}{figures}: {outcome}", flush=True)
         if not memory_mb():  # the server has gone
             break
     is_over = True
@@ -278,11 +278,11 @@ async def send_ordeals(target: Target, args: argparse.Namespace) -> Tally:
     return tally
 
 
-def ordeals(args: argparse.Namespace) -> list[str]:
+def stress(args: argparse.Namespace) -> list[str]:
     faults: list[str] = []
     with checked_server(args, faults, *SERVER_FLAGS) as target:
-        tally = asyncio.run(send_ordeals(target, args))
-    print(f"{tally.num_done} requests beside the ordeals")
+        tally = asyncio.run(send_stress_cases(target, args))
+    print(f"{tally.num_done} requests beside the stress cases")
     return tally.faults + faults
 
 
@@ -291,8 +291,8 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL, help="it needs a context of 4,096 tokens")
     parser.add_argument("--requests", type=int, default=10_000, help="in the flood")
     parser.add_argument("--max-num-seqs", type=int, default=64, help="in the flood")
-    parser.add_argument("--rounds", type=int, default=1, help="of the ordeals")
-    parser.add_argument("--only", default="", help="a pattern for the names of ordeals")
+    parser.add_argument("--rounds", type=int, default=1, help="of the stress cases")
+    parser.add_argument("--only", default="", help="a pattern for the names of stress cases")
     parser.add_argument("--patience", type=float, default=600, help="seconds that make a hang")
     parser.add_argument("--seed", type=int, default=0)
     args, flags = parser.parse_known_args()
@@ -300,7 +300,7 @@ def main() -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # the clients need more than 1,024
     faults = flood(args) if args.requests else []
-    faults += ordeals(args) if args.rounds else []
+    faults += stress(args) if args.rounds else []
     shown = faults if len(faults) < 20 else faults[:10] + faults[-5:]  # the log's come last
     print(f"{len(faults)} faults", *shown, sep="\n")
     sys.exit(bool(faults))

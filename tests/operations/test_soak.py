@@ -34,7 +34,7 @@ def test_a_server_comes_through_a_flood_of_mixed_requests(model):
 
 
 @pytest.mark.slow
-def test_a_server_comes_through_the_ordeals(model):
+def test_a_server_comes_through_the_stress_cases(model):
     report = soak(model, "--requests=0", "--only=^(?!many_large_bodies)")  # it sends a gigabyte
     assert report.count("/live") == 13
-    assert int(re.search(r"(\d+) requests beside the ordeals", report)[1]) > 10
+    assert int(re.search(r"(\d+) requests beside the stress cases", report)[1]) > 10

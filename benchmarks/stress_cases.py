@@ -1,4 +1,4 @@
-"""The soak's ordeals: requests and faults that could end a server, or stall its other clients.
+"""For the soak: requests and faults that could end a server, or stall its other clients.
 
 Each takes the server, raises if it misbehaves, and returns a few words on what happened. They judge
 by replies and by the order of events, and never by speed.
@@ -282,7 +282,7 @@ def sleep_and_wake(target: Target) -> str:
     return "it was live throughout, and not ready while asleep"
 
 
-ORDEALS = [
+STRESS_CASES = [
     idle_connections,
     reader_that_stops,
     large_settings_many_samples,
