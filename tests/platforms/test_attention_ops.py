@@ -72,7 +72,7 @@ def test_gather_inputs(rig):
     [
         (AttentionSpec(2, 1, 16, 0.25), 64),
         (AttentionSpec(8, 2, 128, 0.09, has_sinks=True), 16),
-        (AttentionSpec(20, 1, 48, 0.15, softcap=2.5, value_padding=18), 32),  # teams of three
+        (AttentionSpec(20, 1, 48, 0.15, softcap=2.5, value_padding=18), 32),  # groups of three
         (AttentionSpec(4, 2, 256, 1 / 16), 64),
     ],
 )

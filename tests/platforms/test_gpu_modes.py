@@ -169,7 +169,7 @@ def test_the_warm_up_meets_the_tile_of_long_prompts(heads):
 
 
 def test_reading_a_shared_prefix_once_changes_nothing(gpu):
-    """Rows 0, 2 and 3 make a team, which is full, and rows 4 and 5 another. Row 1 is alone."""
+    """Rows 0, 2 and 3 are a full prefix group, and rows 4 and 5 another. Row 1 is alone."""
     ops, spec = gpu.ops, AttentionSpec(20, 1, 16, 0.25)
     paged, results = Paged(gpu, ops, spec, 64, [1400] * 6), []
     paged.cache.copy_(gpu.random(*paged.cache.shape, seed=9))
@@ -182,7 +182,8 @@ def test_reading_a_shared_prefix_once_changes_nothing(gpu):
         paged.restart()
         paged.seed = 0
         results.append(paged.step(dict.fromkeys(range(6), 1), padding=1, shares=shares))
-    assert paged.batch.plan[spec].shared.teams[:6, 0].tolist() == [1152, 0, 1152, 1152, 1024, 1024]
+    shared_lengths = paged.batch.plan[spec].shared.prefix_groups[:6, 0]
+    assert shared_lengths.tolist() == [1152, 0, 1152, 1152, 1024, 1024]
     apart, together = ops.fetch(*results)()
     error = np.linalg.norm(together - apart, axis=1) / np.linalg.norm(apart, axis=1)
     assert error.max() < gpu.tolerance

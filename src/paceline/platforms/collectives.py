@@ -17,8 +17,8 @@ from paceline.platforms.split_ops import SplitNorm
 from paceline.platforms.tensors import Tensor
 from paceline.platforms.wires import Activity, DeviceWire, HostWire, Wire
 
-# The executor notices a stuck rank, and can name it. One rank may download for long.
-_PATIENCE = timedelta(days=1)
+# Long, since one rank may be downloading. The executor notices a stuck rank, and can name it.
+_TIMEOUT = timedelta(days=1)
 
 
 class Group:
@@ -77,7 +77,7 @@ class Group:
         ranks = dist.get_process_group_ranks(self.process_group)
         backend = dist.get_backend(self.process_group)
         made: dist.ProcessGroup = dist.new_group(
-            ranks, _PATIENCE, backend, use_local_synchronization=True
+            ranks, _TIMEOUT, backend, use_local_synchronization=True
         )
         return made
 
@@ -105,10 +105,10 @@ class Ranks:
             self._join_launched()
             return
         _choose_interface(place.address, backend)
-        with self.activity.exchanging(), _starting_patient_threads(backend):
+        with self.activity.exchanging(), _starting_batch_threads(backend):
             store, size = _open_store(place), place.num_ranks
             dist.init_process_group(
-                "gloo", store=store, rank=place.rank, world_size=size, timeout=_PATIENCE
+                "gloo", store=store, rank=place.rank, world_size=size, timeout=_TIMEOUT
             )
             shards, stages = place.num_shards, range(0, size, place.num_shards)
             self._shards = self._join([range(first, first + shards) for first in stages])
@@ -166,7 +166,7 @@ class Ranks:
         """The launcher's processes may hold several engines. All of them make every group."""
         if not dist.is_initialized():
             dist.init_process_group("gloo")
-        own_group = partial(dist.new_subgroups, self.place.num_ranks, timeout=_PATIENCE)
+        own_group = partial(dist.new_subgroups, self.place.num_ranks, timeout=_TIMEOUT)
         self._everyone, shards = own_group(backend="gloo")[0], own_group(backend=self._backend)[0]
         self._shards, self._stages = self._wire(shards), None
 
@@ -174,7 +174,7 @@ class Ranks:
         """Every rank must make every group."""
         if len(groups[0]) == 1:
             return None
-        made = [dist.new_group(list(ranks), _PATIENCE, self._backend) for ranks in groups]
+        made = [dist.new_group(list(ranks), _TIMEOUT, self._backend) for ranks in groups]
         [own] = [one for one, ranks in zip(made, groups, strict=True) if self.place.rank in ranks]
         return self._wire(own)
 
@@ -185,8 +185,11 @@ class Ranks:
 
 
 @contextmanager
-def _starting_patient_threads(backend: str) -> Iterator[None]:
-    """gloo's thread spins on a lock that a sender holds, so it must not preempt the sender."""
+def _starting_batch_threads(backend: str) -> Iterator[None]:
+    """Threads that start within this get SCHED_BATCH, so that waking them preempts nothing.
+
+    gloo's thread spins on a lock that a sender holds, so it must not preempt the sender.
+    """
     is_usual = hasattr(os, "SCHED_BATCH") and os.sched_getscheduler(0) == os.SCHED_OTHER
     with ExitStack() as stack:
         if backend == "gloo" and is_usual:
@@ -199,14 +202,14 @@ def _starting_patient_threads(backend: str) -> Iterator[None]:
 def _open_store(place: Place) -> Any:
     if not place.store.startswith("tcp://"):
         store = dist.FileStore(place.store, place.num_ranks)  # type: ignore[attr-defined]
-        store.set_timeout(_PATIENCE)
+        store.set_timeout(_TIMEOUT)
         return store
     host, _, port = place.store.removeprefix("tcp://").rpartition(":")
     return dist.TCPStore(  # type: ignore[attr-defined]
         host,
         int(port),
         is_master=place.rank == 0,
-        timeout=_PATIENCE,
+        timeout=_TIMEOUT,
         master_listen_fd=place.store_descriptor,  # on its own, it listens on every interface
     )
 

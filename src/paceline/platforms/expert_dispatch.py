@@ -56,7 +56,7 @@ def by_all_to_all(
     shared: Tensor | None,
 ) -> Tensor:
     """Each rank takes its share of the tokens, and sends each just to the ranks that it needs."""
-    mixed = _send_to_experts(group, _own_tokens(group, routed), experts, spread)
+    mixed = _mix_by_all_to_all(group, _own_tokens(group, routed), experts, spread)
     return gather_mixture(group, mixed, routed, residual, shared)
 
 
@@ -80,7 +80,7 @@ def across_replicas(
         chosen.masked_fill_(slots[: len(chosen), None] < 0, -1)
 
     everyone.in_torch(drop_padding, routed.chosen, slots)
-    exchange = _send_to_experts if method == ALL_TO_ALL else _show_to_experts
+    exchange = _mix_by_all_to_all if method == ALL_TO_ALL else _mix_by_all_gather
     if group is not None:
         mixed = exchange(everyone, _own_tokens(group, routed), experts, spread)
         return gather_mixture(group, mixed, routed, residual, shared)
@@ -89,35 +89,37 @@ def across_replicas(
 
 
 def _own_tokens(group: Group, routed: Routed) -> Routed:
-    x, chosen, shares = map(group.own_rows, _travelling(routed))
+    x, chosen, shares = map(group.own_rows, _payload(routed))
     return Routed(x, routed.norm, chosen, shares)
 
 
-def _travelling(routed: Routed) -> tuple[Tensor, Tensor, Tensor]:
+def _payload(routed: Routed) -> tuple[Tensor, Tensor, Tensor]:
+    """The tensors that are sent to other ranks."""
     return routed.x, routed.chosen, routed.shares
 
 
 def _room_for_all(group: Group, own: Routed) -> Routed:
     x, chosen, shares = (
         group.ops.empty_like(part, group.size * part.shape[0], part.shape[1])
-        for part in _travelling(own)
+        for part in _payload(own)
     )
     return Routed(x, own.norm, chosen, shares)
 
 
-def _send_to_experts(
+def _mix_by_all_to_all(
     group: Group, own: Routed, experts: ExpertWeights, spread: ExpertSpread
 ) -> Tensor:
-    """The mixed answers for this rank's tokens, which go only where they are needed."""
-    ops, arrived, trip = group.ops, _room_for_all(group, own), _RoundTrip(group.wire, spread.held)
-    ops.run_in_torch(trip.out, *_travelling(own), *_travelling(arrived))
-    answers = ops.apply_experts(arrived, experts, spread.held[group.rank], residual=None)
+    """The experts' weighted outputs for this rank's tokens, which go only where needed."""
+    ops, arrived = group.ops, _room_for_all(group, own)
+    exchange = _AllToAll(group.wire, spread.held)
+    ops.run_in_torch(exchange.dispatch, *_payload(own), *_payload(arrived))
+    outputs = ops.apply_experts(arrived, experts, spread.held[group.rank], residual=None)
     mixed = ops.empty_like(own.x, *own.x.shape)
-    ops.run_in_torch(trip.back, answers, mixed)
+    ops.run_in_torch(exchange.combine, outputs, mixed)
     return mixed
 
 
-def _show_to_experts(
+def _mix_by_all_gather(
     group: Group, own: Routed, experts: ExpertWeights, spread: ExpertSpread
 ) -> Tensor:
     """The same by an all-gather and a reduce-scatter, whose fixed sizes a graph can hold."""
@@ -129,10 +131,10 @@ def _show_to_experts(
         _from_bytes(everyones.flatten(0, 1), tensors[3:])
 
     ops, arrived = group.ops, _room_for_all(group, own)
-    group.in_torch(gather, *_travelling(own), *_travelling(arrived))
-    answers = ops.apply_experts(arrived, experts, spread.held[group.rank], residual=None)
+    group.in_torch(gather, *_payload(own), *_payload(arrived))
+    outputs = ops.apply_experts(arrived, experts, spread.held[group.rank], residual=None)
     mixed = ops.empty_like(own.x, *own.x.shape)
-    group.in_torch(group.wire.sum_scattered, mixed, answers)
+    group.in_torch(group.wire.sum_scattered, mixed, outputs)
     return mixed
 
 
@@ -152,7 +154,7 @@ def _from_bytes(rows: torch.Tensor, parts: Sequence[torch.Tensor]) -> None:
 def gather_mixture(
     group: Group, mixed: Tensor, routed: Routed, residual: Tensor | None, shared: Tensor | None
 ) -> Tensor:
-    """Ends a method that has `mixed` the experts' answers for this rank's rows of `routed`."""
+    """Ends a method. `mixed` has the experts' weighted outputs for this rank's rows of `routed`."""
     total = group.gather_rows(mixed, routed.x.shape[0])
     shared = None if shared is None else group.sum(shared)
     return _add_the_rest(group, total, routed, residual, shared)
@@ -170,13 +172,13 @@ def _add_the_rest(
     return total
 
 
-class _RoundTrip:
+class _AllToAll:
     """How many rows travel depends on the routing, so the host has to read it."""
 
     def __init__(self, wire: Wire, held: tuple[range, ...]) -> None:
         self._wire, self._held = wire, held
 
-    def out(self, *tensors: torch.Tensor) -> None:
+    def dispatch(self, *tensors: torch.Tensor) -> None:
         """Takes the tokens, choices and shares that leave, then room for those that arrive."""
         leaving, room = tensors[:3], tensors[3:]
         chosen, ones = leaving[1], [1] * len(self._held)
@@ -192,11 +194,11 @@ class _RoundTrip:
         _from_bytes(arrived, room)
         room[1][len(arrived) :].fill_(-1)
 
-    def back(self, answers: torch.Tensor, mixed: torch.Tensor) -> None:
-        """Add up each token's answers, in the order of the ranks."""
+    def combine(self, outputs: torch.Tensor, mixed: torch.Tensor) -> None:
+        """Add up each token's outputs, in the order of the ranks."""
         mixed.zero_()
-        returned = answers.new_empty((len(self._tokens), answers.shape[1]))
-        self._wire.swap(returned, answers[: sum(self._incoming)], self._outgoing, self._incoming)
+        returned = outputs.new_empty((len(self._tokens), outputs.shape[1]))
+        self._wire.swap(returned, outputs[: sum(self._incoming)], self._outgoing, self._incoming)
         by_rank = (torch.split(one, self._outgoing) for one in (self._tokens, returned))
         for tokens, rows in zip(*by_rank, strict=True):
             mixed.index_add_(0, tokens, rows)

@@ -58,9 +58,8 @@ class AttentionSpec:
     # ones, which takes a platform with `Feature.SPECULATION`.
     causal: bool = True
     has_sinks: bool = False  # see `AttentionLayer.sinks`
-    value_padding: int = (
-        0  # values lack so many of a head's dimensions; zeros fill them in the cache
-    )
+    # Values lack so many of a head's dimensions, which zeros fill in the cache.
+    value_padding: int = 0
     is_plain: bool = False  # see `plain_spec`
     is_latent: bool = False  # only if plain: the rows are for `LatentOps`, in the platform's format
     num_chosen: int | None = None  # only if latent: a token reads so many positions at most

@@ -9,12 +9,13 @@ import triton
 
 from paceline.platforms.gpu import tiles
 from paceline.platforms.gpu.kernels import inputs
+from paceline.platforms.gpu.kernels.common import padded
 from paceline.platforms.gpu.kernels.decode_attention import decode_attention
 from paceline.platforms.gpu.kernels.prefill_attention import prefill_attention
 from paceline.platforms.gpu.kernels.rotary import rotate_and_store
 from paceline.platforms.gpu.kernels.shared_attention import (
     MOST_MEMBERS,
-    find_teams,
+    find_prefix_groups,
     shared_attention,
 )
 from paceline.platforms.gpu.launcher import Launcher
@@ -28,7 +29,7 @@ class SharedPlan:
     """For the prefixes that a step's sequences share. See kernels/shared_attention.py."""
 
     tile: tiles.AttentionTile
-    teams: torch.Tensor
+    prefix_groups: torch.Tensor
     items: torch.Tensor
     target: int  # about how many spans they are cut into
     num_partials: int  # at most
@@ -49,7 +50,7 @@ class AttentionPlan:
 
 
 def padded_dim(spec: AttentionSpec) -> int:
-    return max(int(triton.next_power_of_2(spec.head_dim)), 16)
+    return int(padded(spec.head_dim))
 
 
 def gather(launcher: Launcher, tables: RowTables, shape: BatchShape) -> Batch:
@@ -91,12 +92,14 @@ def plan(launcher: Launcher, batch: Batch, spec: AttentionSpec, itemsize: int) -
     num_prefill = num_prefills and num_prefills + (shape.num_tokens - num_prefills) // tile_tokens
     decodes, prefills = _new_items(tables, num_decode), _new_items(tables, num_prefill)
     arrivals = decodes.new_empty((num_decode, spec.num_kv_heads))
-    shared = _find_teams(launcher, batch, spec, dim * itemsize)
+    shared = _plan_shared_prefixes(launcher, batch, spec, dim * itemsize)
+    # Without shared prefixes, the kernel reads neither list, so any tensor can stand in.
+    shared_lists = (shared.prefix_groups, shared.items) if shared else (decodes, decodes)
     launcher.run(
         inputs.plan_attention,
         (shape.num_seqs + 1,),
         *(tables.schedule, tables.computed, decodes, prefills, arrivals),
-        *((shared.teams, shared.items) if shared else (decodes, decodes)),  # then never read
+        *shared_lists,
         *(num_decode, num_prefill, len(shared.items) if shared else 0),
         *(target, min_span, shared.target if shared else 1),
         KV_HEADS=spec.num_kv_heads,
@@ -119,7 +122,7 @@ def plan(launcher: Launcher, batch: Batch, spec: AttentionSpec, itemsize: int) -
     )
 
 
-def _find_teams(
+def _plan_shared_prefixes(
     launcher: Launcher, batch: Batch, spec: AttentionSpec, key_bytes: int
 ) -> SharedPlan | None:
     """Dummy steps share nothing, so while kernels compile, every step counts as sharing."""
@@ -131,12 +134,14 @@ def _find_teams(
     size = min(tile.queries // group, MOST_MEMBERS)
     if spec.window is not None or min(size, shape.num_seqs) < 2:
         return None
-    teams = tables.computed.new_empty((shape.num_seqs, inputs.TEAM_WIDTH.value))
-    args = tables.schedule, tables.computed, tables.blocks, teams, tables.blocks.shape[1]
-    launcher.run(find_teams, (shape.num_seqs,), *args, tables.block_size, size, max_seqs(tables))
+    prefix_groups = tables.computed.new_empty((shape.num_seqs, inputs.PREFIX_GROUP_WIDTH.value))
+    args = tables.schedule, tables.computed, tables.blocks, prefix_groups, tables.blocks.shape[1]
+    launcher.run(
+        find_prefix_groups, (shape.num_seqs,), *args, tables.block_size, size, max_seqs(tables)
+    )
     target = tiles.shared_spans(chip, spec.num_kv_heads)
     items = _new_items(tables, target + shape.num_seqs // 2)
-    return SharedPlan(tile, teams, items, target, size * target + shape.num_seqs)
+    return SharedPlan(tile, prefix_groups, items, target, size * target + shape.num_seqs)
 
 
 def _new_items(tables: RowTables, count: int) -> torch.Tensor:
@@ -192,7 +197,7 @@ def attention(
         launcher.chain(
             shared_attention,
             (len(shared.items) * spec.num_kv_heads,),
-            *(queries, cache, blocks, batch.tables.schedule, shared.teams, shared.items),
+            *(queries, cache, blocks, batch.tables.schedule, shared.prefix_groups, shared.items),
             *(work.partials, work.log_masses, layer.cache_scales, blocks.shape[1], scale),
             *(*sizes, view[1], shared.tile.queries, shared.tile.positions),
             num_warps=shared.tile.warps,
@@ -205,17 +210,8 @@ def attention(
             (len(work.decode_items) * spec.num_kv_heads,),
             *(qkv, out, cache, blocks, work.decode_items),
             *(work.partials, work.log_masses, work.arrivals, *_factors(layer), layer.sinks),
-            *(
-                blocks.shape[1],
-                eps,
-                scale,
-                *sizes,
-                rotated,
-                qkv.shape[1],
-                layer.stores,
-                *values,
-                *view,
-            ),
+            *(blocks.shape[1], eps, scale, *sizes, rotated, qkv.shape[1], layer.stores),
+            *(*values, *view),
             *(tile.queries, tile.positions, tile.prefetch, layer.rotates_by_token),
             num_warps=tile.warps,
             num_stages=tile.stages,

@@ -50,19 +50,19 @@ class GpuExpertOps(ModelOps):
         launcher, x, norm, chosen = self._launcher, routed.x, routed.norm, routed.chosen.view(-1)
         (num_tokens, width), holds_all = x.shape, len(held) == experts.count
         inner = x.new_empty((len(chosen), experts.down.inputs))
-        answers = x.new_empty((len(chosen), width))
+        outputs = x.new_empty((len(chosen), width))
         if holds_all and linear.uses_matvec(launcher, x):
             x, norm = linear.normalize_unless_fused(launcher, x, norm)
             linear.matvec(launcher, x, experts.up, inner, norm, experts=chosen)
-            linear.matvec(launcher, inner, experts.down, answers, experts=chosen)
+            linear.matvec(launcher, inner, experts.down, outputs, experts=chosen)
         else:
             x = x if norm is None else linear.normalize(launcher, x, norm, torch.empty_like(x))
-            _multiply_in_groups(launcher, x, experts, held, chosen, inner, answers)
+            _multiply_in_groups(launcher, x, experts, held, chosen, inner, outputs)
         out = torch.empty_like(x) if residual is None else residual
         launcher.chain(
-            kernels.add_answers,
+            kernels.combine_outputs,
             (num_tokens, -(-width // 1024)),
-            *(answers, routed.shares, None if holds_all else chosen),
+            *(outputs, routed.shares, None if holds_all else chosen),
             *(residual, shared, routed.gates, out),
             *(held.start, len(held), width, experts.routing.top_k, 1024),
         )
@@ -76,11 +76,11 @@ def _multiply_in_groups(
     held: range,
     chosen: torch.Tensor,
     inner: torch.Tensor,
-    answers: torch.Tensor,
+    outputs: torch.Tensor,
 ) -> None:
     num_pairs, count = len(chosen), len(held)
     order, tile_rows = torch.empty_like(chosen), 0
-    for source, weight, out in ((x, experts.up, inner), (inner, experts.down, answers)):
+    for source, weight, out in ((x, experts.up, inner), (inner, experts.down, outputs)):
         scales = None
         if linear.takes_bytes(launcher, source, weight):
             source, scales = linear.round_to_bytes(launcher, source, weight, None)

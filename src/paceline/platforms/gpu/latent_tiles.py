@@ -1,6 +1,6 @@
 """Tile sizes for latent attention. `benchmarks/gpu/latent.py` times the choices around them."""
 
-from paceline.platforms.gpu.kernels.latent_absorbed import padded
+from paceline.platforms.gpu.kernels.common import padded
 from paceline.platforms.gpu.launcher import Chip
 from paceline.platforms.gpu.tiles import AttentionTile, LinearTile
 from paceline.platforms.tensors import AttentionSpec
@@ -48,21 +48,21 @@ def for_heads(chip: Chip, rows: int, n: int, k: int, itemsize: int) -> LinearTil
         return LinearTile(32, 32, 32, 4, 2)
     if rows <= 16:
         return LinearTile(16, _dividing(n, 32 if k > 256 else 64), _dividing(k, 128), 4, 4)
-    if rows <= 512 or chip.shared_memory < 160 * 1024:
+    if rows <= 512 or not chip.has_a100_shared_memory:
         return LinearTile(64, _dividing(n, 64), _dividing(k, 64), 4, 3)
     return LinearTile(128, _dividing(n, 128), _dividing(k, 64), 8, 3)
 
 
 def for_expansion(chip: Chip, n: int, k: int, itemsize: int) -> LinearTile:
     """Its rows are a run of positions."""
-    if itemsize > 2 or chip.shared_memory < 160 * 1024:
+    if itemsize > 2 or not chip.has_a100_shared_memory:
         return LinearTile(128, 32, 32, 8, 2)
     width = _dividing(n, 128)
     return LinearTile(128, width, _dividing(k, 64), 8 if width == 128 else 4, 3)
 
 
 def _is_hopper(chip: Chip, itemsize: int) -> bool:
-    return itemsize == 2 and chip.shared_memory >= 200 * 1024
+    return itemsize == 2 and chip.has_hopper_shared_memory
 
 
 def _dividing(size: int, most: int) -> int:

@@ -27,6 +27,16 @@ class Chip:
     rounds_activations: bool = False  # to FP8 for all FP8 weights, whatever they were made for
     deterministic: bool = False  # a row's results must not depend on the rest of its batch
 
+    @property
+    def has_a100_shared_memory(self) -> bool:
+        """Or more. Consumer cards and AMD's have 100 KiB or less."""
+        return self.shared_memory >= 160 * 1024
+
+    @property
+    def has_hopper_shared_memory(self) -> bool:
+        """Or more. The largest tiles need it."""
+        return self.shared_memory >= 200 * 1024
+
 
 class Launcher:
     def __init__(self, chip: Chip, device: str = "cpu") -> None:

@@ -8,8 +8,6 @@ from paceline.platforms.gpu.kernels.scan_chunks import CHUNK
 from paceline.platforms.gpu.kernels.scan_tokens import Heads
 from paceline.platforms.gpu.launcher import Chip
 
-_HOPPER_SHARED_MEMORY = 200 * 1024
-
 
 class ScanTile(NamedTuple):
     size: int  # a strip's columns; for a convolution, the rows
@@ -23,10 +21,6 @@ class ScanTile(NamedTuple):
         return {"num_warps": self.warps, "num_stages": 1, "maxnreg": self.registers}
 
 
-def _is_large(chip: Chip) -> bool:
-    return chip.shared_memory >= _HOPPER_SHARED_MEMORY
-
-
 def for_tokens(chip: Chip, num_seqs: int, shape: Heads) -> ScanTile:
     """Wider strips if there are enough of them, since each convolves the keys again."""
     is_few = chip.deterministic or num_seqs * shape.heads < 0.9 * chip.num_processors
@@ -34,7 +28,8 @@ def for_tokens(chip: Chip, num_seqs: int, shape: Heads) -> ScanTile:
     # No two threads may hold one element, or one could read what the other has written back.
     strip = max(min(triton.next_power_of_2(shape.value_dim), most, 128), 16)
     # With memory as fast as Hopper's, one program must load its state while another computes.
-    registers = 128 if _is_large(chip) and not (is_few or shape.decays_by_key) else None
+    limits_registers = chip.has_hopper_shared_memory and not (is_few or shape.decays_by_key)
+    registers = 128 if limits_registers else None
     return ScanTile(strip, 8 if strip * shape.key_tile > 8192 else 4, registers=registers)
 
 
@@ -48,7 +43,7 @@ def for_solving(chip: Chip, shape: Heads) -> ScanTile:
 
 def for_chunks(chip: Chip, shape: Heads) -> ScanTile:
     """The narrowest strip with which one sequence fits in one wave, and the stages that fit."""
-    strip, most = 16, (8192 if _is_large(chip) else 4096) // shape.key_tile
+    strip, most = 16, (8192 if chip.has_hopper_shared_memory else 4096) // shape.key_tile
     while strip < min(shape.value_dim, most, 64):
         if shape.heads * -(-shape.value_dim // strip) <= chip.num_processors:
             break
@@ -56,6 +51,7 @@ def for_chunks(chip: Chip, shape: Heads) -> ScanTile:
     stage_bytes = 2 * CHUNK.value * ((2 + shape.is_delta) * shape.key_tile + CHUNK.value + strip)
     stages = (chip.shared_memory - 32 * 1024) // stage_bytes
     warps = 4 if strip * shape.key_tile <= 4096 else 8
-    if not _is_large(chip):  # its products read their operands from registers, which holds a stage
+    if not chip.has_hopper_shared_memory:
+        # Its products read their operands from registers, so those hold one more stage.
         stages, warps = stages + 1, 8
     return ScanTile(strip, warps, max(min(stages, 3), 1))

@@ -13,7 +13,8 @@ import triton
 from paceline.ops import sparse
 from paceline.platforms.gpu.kernels import entries, sparse_attention
 from paceline.platforms.gpu.kernels.choose_entries import score_entries, select_entries
-from paceline.platforms.gpu.kernels.entries import Pages, Turn
+from paceline.platforms.gpu.kernels.common import padded
+from paceline.platforms.gpu.kernels.entries import Pages, Rotation
 from paceline.platforms.gpu.launcher import Chip
 from paceline.platforms.gpu.model import GpuModelOps
 
@@ -43,10 +44,12 @@ def _(
     backwards: bool,
 ) -> torch.Tensor:
     x, *_, rotary = tensors
-    turn = _turn(rotary, dim, eps, first_rotated, interleaved, backwards)
-    block = min(max(2048 // turn.tile, 1), _padded(heads, 1))
+    rotation = _rotation(rotary, dim, eps, first_rotated, interleaved, backwards)
+    block = min(max(2048 // rotation.tile, 1), triton.next_power_of_2(heads))
     grid = len(x), -(-heads // block)
-    ops._launcher.chain(entries.rotate_heads, grid, *tensors, x.shape[1], start, heads, turn, block)
+    ops._launcher.chain(
+        entries.rotate_heads, grid, *tensors, x.shape[1], start, heads, rotation, block
+    )
     return x
 
 
@@ -71,12 +74,12 @@ def _(
     interleaved: bool,
 ) -> torch.Tensor:
     cache, _, inputs, input_blocks, positions, *_, rotary = tensors
-    turn = _turn(rotary, dim, eps, first_rotated, interleaved, False)
+    rotation = _rotation(rotary, dim, eps, first_rotated, interleaved, False)
     ops._launcher.chain(
         entries.pool_entries,
         (len(positions),),
         *(*tensors, input_blocks.shape[1], _pages(cache, ratio), _pages(inputs)),
-        *(ratio, overlaps, turn, math.gcd(ratio, max(4096 // turn.tile, 1))),
+        *(ratio, overlaps, rotation, math.gcd(ratio, max(4096 // rotation.tile, 1))),
         num_stages=1,
     )
     return cache
@@ -96,17 +99,17 @@ def _(
     queries, weights, index, blocks, positions, rows = tensors
     launcher, (num_tokens, budget), pages = ops._launcher, chosen.shape, _pages(index, ratio)
     most_entries, chip = blocks.shape[1] * index.shape[1] // ratio, launcher.chip
-    block = max(min(32 * _padded(budget, 1), 8192), 2 * _padded(budget, 1))
+    block = max(min(32 * triton.next_power_of_2(budget), 8192), 2 * triton.next_power_of_2(budget))
     line_blocks = -(-most_entries // block) + 2
     at_once = min(max(_SCORES_BYTES // (4 * line_blocks * block), 1), num_tokens)
     scratch = chosen.new_empty((at_once, line_blocks * block))
 
     # Neighbouring tokens share the entries that they load, if they may be of one sequence.
-    head_tile, dim_tile, tokens = _padded(heads), _padded(dim), 1
+    head_tile, dim_tile, tokens = padded(heads), padded(dim), 1
     row_bytes = dim_tile * queries.itemsize
     if num_tokens > 16 and not chip.deterministic:
-        tokens = max(min(16384 // row_bytes, 64) // _padded(heads, 1), 1)
-        head_tile = max(_padded(heads, 1), 16 // tokens)
+        tokens = max(min(16384 // row_bytes, 64) // triton.next_power_of_2(heads), 1)
+        head_tile = max(triton.next_power_of_2(heads), 16 // tokens)
     tile = max(min(chip.shared_memory // 8 // row_bytes, 64), 16)
     tile = 1 << tile.bit_length() - 1
     for first in range(0, num_tokens, at_once):
@@ -206,12 +209,12 @@ def _attention_tiles(
     itemsize: int,
 ) -> tuple[sparse_attention.Shape, dict[str, int]]:
     """The most heads whose sums fit in registers, and the most entries that fit twice beside."""
-    value_tile = _padded(value_dim)
-    rest_tile = _padded(key_dim - value_dim) if key_dim > value_dim else 0
+    value_tile = padded(value_dim)
+    rest_tile = padded(key_dim - value_dim) if key_dim > value_dim else 0
     key_bytes = (value_tile + rest_tile) * itemsize
     entry_bytes = key_bytes + value_tile * itemsize * (first_value > 0)
-    is_large = chip.shared_memory >= 200 * 1024 and itemsize == 2
-    member_tile = min(_padded(members), 32 if is_large else 16)
+    is_large = chip.has_hopper_shared_memory and itemsize == 2
+    member_tile = min(padded(members), 32 if is_large else 16)
     room = (chip.shared_memory - member_tile * key_bytes) // entry_bytes
     stages = 2 if room >= 48 else 1
     tile = max(min(1 << max(room // 3, 1).bit_length() - 1, 64 if value_tile <= 128 else 32), 16)
@@ -223,23 +226,19 @@ def _attention_tiles(
     }
 
 
-def _padded(size: int, least: int = 16) -> int:
-    return max(int(triton.next_power_of_2(size)), least)
-
-
 def _pages(cache: torch.Tensor | None, ratio: int = 1) -> Pages | None:
     if cache is None:
         return None
     return Pages(cache.shape[1] // ratio, cache.shape[2] * ratio, cache.stride(0))
 
 
-def _turn(
+def _rotation(
     rotary: torch.Tensor | None,
     dim: int,
     eps: float | None,
     first: int,
     interleaved: bool,
     backwards: bool,
-) -> Turn:
+) -> Rotation:
     count = 0 if rotary is None else rotary.shape[1]
-    return Turn(dim, _padded(dim), eps, first, count, interleaved, backwards)
+    return Rotation(dim, padded(dim), eps, first, count, interleaved, backwards)

@@ -1,11 +1,11 @@
 """The ops of residual streams on a GPU, and those that only the families with streams have."""
 
 import torch
-import triton
 
 from paceline.ops import ngrams, routing, streams
 from paceline.platforms.gpu.kernels import ngrams as ngram_kernels
 from paceline.platforms.gpu.kernels import streams as kernels
+from paceline.platforms.gpu.kernels.common import padded
 from paceline.platforms.gpu.kernels.routing import route_by_softplus
 from paceline.platforms.gpu.launcher import Chip
 from paceline.platforms.gpu.model import GpuModelOps
@@ -15,7 +15,7 @@ _FEW_TOKENS = 128
 
 def _has_large_tiles(chip: Chip, x: torch.Tensor) -> bool:
     """Small tiles spread the weights of a decode step over all processors."""
-    is_roomy = chip.shared_memory >= 160 * 1024 and x.itemsize == 2
+    is_roomy = chip.has_a100_shared_memory and x.itemsize == 2
     return len(x) > _FEW_TOKENS and is_roomy and not chip.deterministic
 
 
@@ -38,7 +38,7 @@ def _(ops: GpuModelOps, parts: torch.Tensor, x: torch.Tensor, matrix: torch.Tens
 def _(ops: GpuModelOps, *tensors: torch.Tensor, eps: float) -> torch.Tensor:
     out, _, x, parts, _, up = tensors
     chip, width, rank = ops._launcher.chip, out.shape[1], up.shape[1]
-    rank_tile, tokens, block = max(int(triton.next_power_of_2(rank)), 16), 16, 16
+    rank_tile, tokens, block = padded(rank), 16, 16
     if _has_large_tiles(chip, x):
         tokens, block = min(max(16384 // rank_tile, 16), 64), 32
     tiles = -(-len(x) // tokens)

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import triton
 
+from paceline.platforms.gpu.kernels.common import padded
 from paceline.platforms.gpu.launcher import Chip
 
-_HOPPER_SHARED_MEMORY = 200 * 1024
 BYTE_GROUP = 128  # the only size of a group for which activations are rounded to bytes
 _PREFETCH = 2**15
 _SCRATCH_BYTES = 512  # shared memory that a kernel needs beside its tiles, for barriers and sums
@@ -133,7 +133,7 @@ def _for_bytes(chip: Chip, product: Product) -> LinearTile | None:
         if rows > 64 or chip.deterministic:
             return LinearTile(64, 128, BYTE_GROUP, 4, 3)
         splits = _splits(chip, product, waves=2)
-        return LinearTile(_height(rows), 64, BYTE_GROUP, 4, 4, splits, _PREFETCH, True)
+        return LinearTile(padded(rows), 64, BYTE_GROUP, 4, 4, splits, _PREFETCH, True)
     if thin := _for_thin(chip, product):
         return thin
     if rows > 256 and n % 16 == 0 and product.is_floating and not chip.deterministic:
@@ -148,19 +148,19 @@ def _for_bytes(chip: Chip, product: Product) -> LinearTile | None:
 
 def _for_thin(chip: Chip, product: Product) -> LinearTile | None:
     """Up to 32 rows as the right operand, which can be narrow. Splits fill one wave."""
-    if product.rows > 32 or chip.deterministic or chip.shared_memory < _HOPPER_SHARED_MEMORY:
+    if product.rows > 32 or chip.deterministic or not chip.has_hopper_shared_memory:
         return None
     splits = _splits(chip, product, waves=1)
     if splits > 1 and product.k <= 1024:  # too short to pay for adding the parts
         return None
     is_wide, depth = product.n > 128 * chip.num_processors, 256 // product.itemsize
     stages, prefetch = (4, 0) if is_wide else (6, _PREFETCH)
-    return LinearTile(_height(product.rows), 64, depth, 4, stages, splits, prefetch, True)
+    return LinearTile(padded(product.rows), 64, depth, 4, stages, splits, prefetch, True)
 
 
 def _for_quantized(chip: Chip, product: Product) -> LinearTile | None:
     """Weights are widened in registers."""
-    rows, height = product.rows, min(_height(product.rows), 128)
+    rows, height = product.rows, min(padded(product.rows), 128)
     splits = _splits(chip, product, waves=3)
     if product.bits == 8 or chip.deterministic:
         if rows > 512 and not chip.deterministic:
@@ -178,10 +178,6 @@ def _for_quantized(chip: Chip, product: Product) -> LinearTile | None:
     return LinearTile(height, 64, 512 if height == 16 else 256, 4, 3, splits, _PREFETCH)
 
 
-def _height(rows: int) -> int:
-    return max(int(triton.next_power_of_2(rows)), 16)
-
-
 def _splits(chip: Chip, product: Product, waves: int) -> int:
     """The most programs for each tile of 64 outputs that fit in so many waves."""
     most = min(waves * chip.num_processors // -(-product.n // 64), product.k // 256, 8)
@@ -195,7 +191,7 @@ def for_router(chip: Chip, rows: int, n: int, itemsize: int) -> LinearTile:
 def for_experts(chip: Chip, product: Product) -> LinearTile:
     """Few rows are the right operand, which can be narrow."""
     rows, is_widened = product.rows, product.bits < 8 * product.itemsize
-    if chip.shared_memory < _HOPPER_SHARED_MEMORY or product.itemsize == 4:
+    if not chip.has_hopper_shared_memory or product.itemsize == 4:
         return LinearTile(64, 64, BYTE_GROUP, 4, 3) if product.itemsize == 1 else _SMALL
     height = 16 if rows <= 8 else 32
     if rows <= (32 if is_widened else 20) and (is_widened or not chip.deterministic):
@@ -211,20 +207,20 @@ def for_experts(chip: Chip, product: Product) -> LinearTile:
 
 
 def _takes_large_tiles(chip: Chip, itemsize: int) -> bool:
-    return itemsize == 2 and chip.shared_memory >= _HOPPER_SHARED_MEMORY
+    return itemsize == 2 and chip.has_hopper_shared_memory
 
 
 def for_decode(
     chip: Chip, num_seqs: int, num_kv_heads: int, group: int, key_bytes: int
 ) -> AttentionTile:
-    queries = max(triton.next_power_of_2(group), 16)
+    queries = padded(group)
     positions, warps = 64 if key_bytes <= 256 else 32, min(queries // 8, 4)
     if key_bytes > 512:  # with fewer, the sums for a head of 512 do not fit in registers
         warps = 4
     waves = num_seqs * num_kv_heads / chip.num_processors
     if num_seqs == 1 or key_bytes > 512:
         tile = AttentionTile(queries, positions, warps, 2, 512 if num_seqs == 1 else 0)
-    elif waves <= 1 or chip.shared_memory < _HOPPER_SHARED_MEMORY:
+    elif waves <= 1 or not chip.has_hopper_shared_memory:
         tile = AttentionTile(queries, positions, warps, 3, 128)
     elif waves <= 7:
         tile = AttentionTile(queries, positions, 4, 4, 64)
@@ -236,10 +232,10 @@ def for_decode(
 def for_prefill(chip: Chip, mean_tokens: int, group: int, key_bytes: int) -> AttentionTile:
     """Its queries are those of a KV head's whole group, for as many tokens as fit."""
     tile = AttentionTile(64 if key_bytes <= 256 else 32, 32, 4 if key_bytes <= 1024 else 8, 2)
-    if key_bytes <= 256 and chip.shared_memory >= 160 * 1024:
+    if key_bytes <= 256 and chip.has_a100_shared_memory:
         is_short = chip.deterministic or mean_tokens * group <= 64
         tile = AttentionTile(64, 64, 4, 3) if is_short else AttentionTile(128, 64, 8, 3)
-    elif key_bytes == 512 and chip.shared_memory >= _HOPPER_SHARED_MEMORY:
+    elif key_bytes == 512 and chip.has_hopper_shared_memory:
         is_short = chip.deterministic or mean_tokens * group <= 64
         tile = AttentionTile(64, 32, 4, 3) if is_short else AttentionTile(128, 32, 8, 3)
     tile = tile._replace(queries=max(tile.queries, triton.next_power_of_2(group)))
@@ -259,7 +255,7 @@ def prefill_parts(chip: Chip, programs: int) -> int:
 
 
 def for_shared(chip: Chip, group: int, key_bytes: int) -> AttentionTile:
-    """Its queries are those of a team of sequences."""
+    """Its queries are those of a group of sequences with a shared prefix."""
     return for_prefill(chip, 1, group, key_bytes)
 
 

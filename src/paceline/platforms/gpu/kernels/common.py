@@ -1,4 +1,4 @@
-"""Table columns as Triton constants, and the pieces that overlap one kernel with the last."""
+"""What many kernels use: table columns as constants, dependent launch, and scalar functions."""
 
 import triton
 import triton.language as tl
@@ -28,6 +28,12 @@ REPETITION_PENALTY = tl.constexpr(FloatColumn.REPETITION_PENALTY.value)
 MINUS_INF = tl.constexpr(float("-inf"))
 
 
+@triton.constexpr_function
+def padded(size: int) -> int:
+    """A power of two, and at least 16: the sizes that the operands of `tl.dot` may have."""
+    return max(1 << (size - 1).bit_length(), 16)
+
+
 @triton.jit
 def await_inputs(PDL: tl.constexpr) -> None:
     """Let the next kernel start, then wait for the previous one to finish.
@@ -42,8 +48,12 @@ def await_inputs(PDL: tl.constexpr) -> None:
 
 
 @triton.jit
-def stand_down(PDL: tl.constexpr) -> None:
-    """For a program with no work: all but the first leave at once, to make room for the next."""
+def exit_early(PDL: tl.constexpr) -> None:
+    """Call it before a program with no work returns.
+
+    The first program still waits for the previous kernel, so that this one cannot end before it.
+    The others leave at once, and free their processors for the next kernel.
+    """
     if tl.program_id(0) == 0:
         await_inputs(PDL)
 
@@ -94,6 +104,15 @@ def position_of(
 def soft_cap(x: tl.tensor, cap: tl.tensor) -> tl.tensor:
     """cap * tanh(x / cap)"""
     return cap * (2 * tl.sigmoid(x * (2 / cap)) - 1)
+
+
+@triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    """The quotient undoes the rounding of 1 + small, which would spoil a small result."""
+    small = tl.exp(-tl.abs(x))
+    rounded = (1 + small) - 1
+    ratio = tl.log(1 + small) / tl.maximum(rounded, 1e-30)
+    return tl.maximum(x, 0.0) + tl.where(rounded == 0, small, small * ratio)
 
 
 @triton.jit

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from paceline.platforms.gpu.kernels.common import MINUS_INF, await_inputs, prefetch, stand_down
+from paceline.platforms.gpu.kernels.common import MINUS_INF, await_inputs, exit_early, prefetch
 from paceline.platforms.gpu.kernels.inputs import ITEM_WIDTH
 from paceline.platforms.gpu.kernels.rotary import (
     cache_offset,
@@ -67,7 +67,7 @@ def decode_attention(
     first, parts = tl.load(item + 6), tl.load(item + 7)
     first_partial, num_partials = tl.load(item + 8), tl.load(item + 9)
     if count == 0:
-        stand_down(PDL)
+        exit_early(PDL)
         return
 
     blocks += row * block_width

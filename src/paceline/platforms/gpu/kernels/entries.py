@@ -17,7 +17,7 @@ class Pages(NamedTuple):
     stride: int  # from one block to the next
 
 
-class Turn(NamedTuple):
+class Rotation(NamedTuple):
     """A head's norm and rotation, which kernels take as the constant R."""
 
     dim: int
@@ -72,8 +72,8 @@ def _norm_and_rotate(
             x *= tl.load(gain + dims, dims < R.dim, 0.0).to(tl.float32)
     if rotary is not None:
         HALF: tl.constexpr = R.rotated // 2
-        turns = (dims >= R.first) & (dims < R.first + R.rotated)
-        places = tl.where(turns, dims - R.first, 0)
+        rotates = (dims >= R.first) & (dims < R.first + R.rotated)
+        places = tl.where(rotates, dims - R.first, 0)
         if R.interleaved:
             pairs, leads = places // 2, places % 2 == 0
             partners = dims + tl.where(leads, 1, -1)
@@ -81,11 +81,11 @@ def _norm_and_rotate(
             pairs, leads = places % HALF, places < HALF
             partners = dims + tl.where(leads, HALF, -HALF)
         cosines = rotary + position * R.rotated + pairs
-        cos, sin = tl.load(cosines, turns, 1.0), tl.load(cosines + HALF, turns, 0.0)
+        cos, sin = tl.load(cosines, rotates, 1.0), tl.load(cosines + HALF, rotates, 0.0)
         sin *= tl.where(leads, -1.0, 1.0) * (-1.0 if R.backwards else 1.0)
         x = (
             x * cos
-            + tl.gather(x, tl.broadcast_to(tl.where(turns, partners, dims), x.shape), 1) * sin
+            + tl.gather(x, tl.broadcast_to(tl.where(rotates, partners, dims), x.shape), 1) * sin
         )
     return x
 

@@ -1,4 +1,4 @@
-"""Sends tokens to experts, and adds up the answers. Pair p belongs to token p // TOP_K."""
+"""Sends tokens to experts, and adds up their outputs. Pair p belongs to token p // TOP_K."""
 
 import triton
 import triton.language as tl
@@ -150,8 +150,8 @@ def sort_pairs(
 
 
 @triton.jit
-def add_answers(
-    answers: tl.tensor,
+def combine_outputs(
+    outputs: tl.tensor,
     shares: tl.tensor,
     experts: tl.tensor,
     residual: tl.tensor,
@@ -165,7 +165,7 @@ def add_answers(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """With `experts`, only pairs that `sort_pairs` kept have an answer.
+    """With `experts`, only pairs that `sort_pairs` kept have an output.
 
     `residual`, `shared` and the `gates` that multiply it are optional.
     """
@@ -180,9 +180,9 @@ def add_answers(
         total += gate * tl.load(shared + token * WIDTH + k, k < WIDTH).to(tl.float32)
     for place in tl.static_range(TOP_K):
         pair = token * TOP_K + place
-        answer = tl.load(shares + pair) * tl.load(answers + pair * WIDTH + k, k < WIDTH)
+        output = tl.load(shares + pair) * tl.load(outputs + pair * WIDTH + k, k < WIDTH)
         if experts is not None:
             local = tl.load(experts + pair) - FIRST
-            answer = tl.where((local >= 0) & (local < EXPERTS), answer, 0.0)
-        total += answer
+            output = tl.where((local >= 0) & (local < EXPERTS), output, 0.0)
+        total += output
     tl.store(out + token * WIDTH + k, total, k < WIDTH)

@@ -9,11 +9,12 @@ from paceline.platforms.gpu.kernels.softmax_tile import first_tile
 # A line of either work list is: row, first token in the step, tokens (0 if the line is spare),
 # first position. A decode line adds: span's begin and end, the sequence's first line, its lines,
 # its first partial result, and its partial results. A prefill line adds the sequence's length.
-# A line of the list for shared prefixes is: the team's first seq, span's begin and end, its number.
+# A line of the list for shared prefixes is: a group's first seq, span's begin and end, its number.
 ITEM_WIDTH = tl.constexpr(12)
-# A sequence's line of `teams` has the positions that its team shares, its place in the team, the
-# partial result for their first span, and in its second half the members' seqs, then -1.
-TEAM_WIDTH = tl.constexpr(64)
+# A sequence's line of `prefix_groups` has: the length of its group's shared prefix, its place in
+# the group, and the index of its partial result for the prefix's first span. The line's second half
+# lists the members' seqs, and then -1. See shared_attention.py.
+PREFIX_GROUP_WIDTH = tl.constexpr(64)
 SHARED, PLACE, FIRST_PARTIAL, MEMBERS = map(tl.constexpr, (0, 1, 2, 32))
 SHARED_UNIT = tl.constexpr(128)  # shared spans are multiples of this, and so of every tile
 _SIZES = "token_width", "block_width", "num_seqs", "num_tokens", "table_stride", "slot_stride"
@@ -98,7 +99,7 @@ def plan_attention(
     decodes: tl.tensor,
     prefills: tl.tensor,
     arrivals: tl.tensor,
-    teams: tl.tensor,
+    prefix_groups: tl.tensor,
     shared_items: tl.tensor,
     num_decodes: tl.tensor,
     num_prefills: tl.tensor,
@@ -119,8 +120,8 @@ def plan_attention(
     at most `target_spans + num_seqs` lines. Long work goes first, so that short work fills the end.
     Without SPLITS, a sequence with one token is a prefill like any other.
 
-    If `num_shared` is not 0, the prefixes in `teams` are left out of those contexts, and are cut
-    into about `shared_target` spans.
+    If `num_shared` is not 0, the prefixes of `prefix_groups` are left out of those contexts, and
+    are cut into about `shared_target` spans.
     """
     seq, num_seqs = tl.program_id(0), tl.num_programs(0) - 1
     seqs = tl.arange(0, MAX_SEQS)
@@ -129,20 +130,20 @@ def plan_attention(
     lengths = tl.load(computed + rows, counts > 0, 0)
     DECODE_COUNT: tl.constexpr = 1 if SPLITS else -1
     visible = lengths if WINDOW is None else tl.minimum(lengths, WINDOW)
-    has_team = (counts == DECODE_COUNT) & (num_shared > 0)
-    shared = tl.load(teams + seqs * TEAM_WIDTH + SHARED, has_team, 0)
-    leads = tl.load(teams + seqs * TEAM_WIDTH + PLACE, has_team, 1) == 0
+    is_grouped = (counts == DECODE_COUNT) & (num_shared > 0)
+    shared = tl.load(prefix_groups + seqs * PREFIX_GROUP_WIDTH + SHARED, is_grouped, 0)
+    leads = tl.load(prefix_groups + seqs * PREFIX_GROUP_WIDTH + PLACE, is_grouped, 1) == 0
     units = tl.cdiv(tl.sum(tl.where(leads, shared, 0)), shared_target * SHARED_UNIT)
     shared_span = tl.maximum(units, 2) * SHARED_UNIT
     shared_spans = tl.cdiv(shared, shared_span)
-    team_spans = tl.where(leads, shared_spans, 0)
+    leader_spans = tl.where(leads, shared_spans, 0)
     decoding = tl.where(counts == DECODE_COUNT, visible - shared, 0)
     spans = tl.cdiv(decoding, tl.maximum(tl.cdiv(tl.sum(decoding), target_spans), min_span))
     tiles = tl.where(counts == DECODE_COUNT, 0, tl.cdiv(counts, PREFILL_TILE))
     if seq == num_seqs:
         _mark_spare(decodes, tl.sum(spans), num_decodes)
         _mark_spare(prefills, tl.sum(tiles), num_prefills)
-        _mark_spare(shared_items, tl.sum(team_spans), num_shared)
+        _mark_spare(shared_items, tl.sum(leader_spans), num_shared)
         return
 
     line = schedule + seq * SCHEDULE_WIDTH
@@ -154,9 +155,11 @@ def plan_attention(
         first_partial, num_partials, begin = first, parts, first_tile(position, WINDOW, DECODE_TILE)
         if num_shared > 0:
             first_partial, num_partials = lines_before(seq, costs, spans + shared_spans)
-            tl.store(teams + seq * TEAM_WIDTH + FIRST_PARTIAL, first_partial + parts)
-            begin = tl.load(teams + seq * TEAM_WIDTH + SHARED)
-            first_item, num_items = lines_before(seq, team_spans, team_spans)
+            tl.store(
+                prefix_groups + seq * PREFIX_GROUP_WIDTH + FIRST_PARTIAL, first_partial + parts
+            )
+            begin = tl.load(prefix_groups + seq * PREFIX_GROUP_WIDTH + SHARED)
+            first_item, num_items = lines_before(seq, leader_spans, leader_spans)
             _list_spans(shared_items + first_item * ITEM_WIDTH, num_items, seq, shared_span, begin)
         span = tl.cdiv(tl.cdiv(position - begin, parts), DECODE_TILE) * DECODE_TILE
         for at in range(0, parts, 128):

@@ -6,15 +6,15 @@ A layer's cache is [blocks, PAGE, RANK + ROPE], and its blocks start STRIDE elem
 import triton
 import triton.language as tl
 
-from paceline.platforms.gpu.kernels.common import MINUS_INF, await_inputs, prefetch, stand_down
+from paceline.platforms.gpu.kernels.common import (
+    MINUS_INF,
+    await_inputs,
+    exit_early,
+    padded,
+    prefetch,
+)
 from paceline.platforms.gpu.kernels.latent_plan import MERGE_WIDTH, SPAN_WIDTH
 from paceline.platforms.gpu.kernels.rotary import load_values
-
-
-@triton.constexpr_function
-def padded(size: int) -> int:
-    """The smallest side of a product's operand that holds so many."""
-    return max(1 << (size - 1).bit_length(), 16)
 
 
 @triton.jit
@@ -28,7 +28,7 @@ def row_offset(
 
 
 @triton.jit
-def load_turned(
+def load_rope_part(
     source: tl.tensor, wanted: tl.tensor, rotary: tl.tensor, position: tl.tensor, ROPE: tl.constexpr
 ) -> tl.tensor:
     """float32 [n, padded(ROPE)] from the addresses `source` [n, 1], rotated for `position`."""
@@ -88,11 +88,11 @@ def store_latents(
     latent = load_values(source + START, True, gain, eps, RANK, 1.0, padded(RANK))
     tl.store(target + dims, latent, (dims < RANK) & (slot >= 0))
     if ROPE > 0:
-        turned = tl.arange(0, padded(ROPE))[None, :]
-        key = load_turned(source + START + RANK, slot >= 0, rotary, position, ROPE)
+        rope_dims = tl.arange(0, padded(ROPE))[None, :]
+        key = load_rope_part(source + START + RANK, slot >= 0, rotary, position, ROPE)
         if LIMIT is not None:
             key = tl.where(key > LIMIT, LIMIT, tl.where(key < -LIMIT, -LIMIT, key))
-        tl.store(target + RANK + turned, key, (turned < ROPE) & (slot >= 0))
+        tl.store(target + RANK + rope_dims, key, (rope_dims < ROPE) & (slot >= 0))
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -123,7 +123,7 @@ def multiply_heads(
     if are_wanted is not None:
         real &= tl.load(are_wanted + tokens, real, 0) != 0
     if tl.max(real.to(tl.int32)) == 0:
-        stand_down(PDL)
+        exit_early(PDL)
         return
     matrices += (head * N + first) * K
     if PDL and K % 8 == 0:
@@ -205,7 +205,7 @@ def attend_latents(
     position, begin, end = tl.load(item + 3), tl.load(item + 4), tl.load(item + 5)
     partial = tl.load(item + 6)
     if parts == 0:
-        stand_down(PDL)
+        exit_early(PDL)
         return
     blocks += row * block_width
     if query_scales is not None:
@@ -221,7 +221,7 @@ def attend_latents(
     q = tl.load(own, real, 0.0)
     if ROPE > 0:
         source = queries + token * WIDTH + heads * (NOPE + ROPE) + NOPE
-        q_turned = load_turned(source, heads < HEADS, rotary, position, ROPE).to(q.dtype)
+        q_rope = load_rope_part(source, heads < HEADS, rotary, position, ROPE).to(q.dtype)
 
     peak = tl.full((HEAD_TILE,), -1e30, tl.float32)
     mass = tl.zeros((HEAD_TILE,), tl.float32)
@@ -237,9 +237,9 @@ def attend_latents(
         latents = tl.load(rows + dims, is_seen[:, None] & (dims < RANK), 0.0).to(q.dtype)
         scores = tl.dot(q, tl.trans(latents), input_precision="ieee")
         if ROPE > 0:
-            turned = tl.arange(0, padded(ROPE))[None, :]
-            keys = tl.load(rows + RANK + turned, is_seen[:, None] & (turned < ROPE), 0.0)
-            scores = tl.dot(q_turned, tl.trans(keys.to(q.dtype)), scores, input_precision="ieee")
+            rope_dims = tl.arange(0, padded(ROPE))[None, :]
+            keys = tl.load(rows + RANK + rope_dims, is_seen[:, None] & (rope_dims < ROPE), 0.0)
+            scores = tl.dot(q_rope, tl.trans(keys.to(q.dtype)), scores, input_precision="ieee")
         scores = tl.where(is_seen[None, :], scores * scale, MINUS_INF)
         weights, decay, peak, mass = fold_scores(scores, peak, mass)
         mixed = tl.dot(weights.to(q.dtype), latents, mixed * decay, input_precision="ieee")
@@ -270,7 +270,7 @@ def merge_latents(
     parts, token = tl.load(item), tl.load(item + 1).to(tl.int64)
     first, step = tl.load(item + 2), tl.load(item + 3)
     if parts == 0:
-        stand_down(PDL)
+        exit_early(PDL)
         return
     await_inputs(PDL)
 

@@ -8,11 +8,10 @@ positions for each, which sequences get in whole runs, with zeros after their en
 import triton
 import triton.language as tl
 
-from paceline.platforms.gpu.kernels.common import MINUS_INF, await_inputs, stand_down
+from paceline.platforms.gpu.kernels.common import MINUS_INF, await_inputs, exit_early, padded
 from paceline.platforms.gpu.kernels.latent_absorbed import (
     fold_scores,
-    load_turned,
-    padded,
+    load_rope_part,
     row_offset,
 )
 from paceline.platforms.gpu.kernels.latent_plan import RUN, RUN_WIDTH, TILE_WIDTH
@@ -48,7 +47,7 @@ def expand_latents(
     TILES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     head, count = tl.program_id(0) // TILES, tl.load(num_runs)
     if tl.program_id(1) >= count:
-        stand_down(PDL)
+        exit_early(PDL)
         return
     await_inputs(PDL)
 
@@ -72,10 +71,10 @@ def expand_latents(
         tl.store(out + places * N + outputs, total, outputs < N)
         if shared_keys is not None:  # noqa: SIM102  (only the first test is made while compiling)
             if tl.program_id(0) == 0:
-                turned = tl.arange(0, padded(ROPE))[None, :]
-                keys = tl.load(rows + RANK + turned, real & (turned < ROPE), 0.0)
+                rope_dims = tl.arange(0, padded(ROPE))[None, :]
+                keys = tl.load(rows + RANK + rope_dims, real & (rope_dims < ROPE), 0.0)
                 keys = keys.to(shared_keys.dtype.element_ty)
-                tl.store(shared_keys + places * ROPE + turned, keys, turned < ROPE)
+                tl.store(shared_keys + places * ROPE + rope_dims, keys, rope_dims < ROPE)
 
 
 @triton.jit
@@ -126,7 +125,7 @@ def attend_expanded(
     count, start = tl.load(item), tl.load(item + 1).to(tl.int64)
     position, first = tl.load(item + 2), tl.load(item + 3).to(tl.int64) * RUN
     if count == 0:
-        stand_down(PDL)
+        exit_early(PDL)
         return
     await_inputs(PDL)
 
@@ -137,7 +136,7 @@ def attend_expanded(
     if NOPE > LEADING:
         q_rest = _load_columns(source + LEADING, real, NOPE - LEADING)
     if ROPE > 0:
-        q_turned = load_turned(source + NOPE, real, rotary, own, ROPE).to(q.dtype)
+        q_rope = load_rope_part(source + NOPE, real, rotary, own, ROPE).to(q.dtype)
         shared_keys += first * ROPE
     if query_scales is not None:
         scale = scale * tl.load(query_scales + own, real, 1.0)
@@ -155,8 +154,8 @@ def attend_expanded(
             k_rest = _load_columns(keys + places * NOPE + LEADING, None, NOPE - LEADING)
             scores = tl.dot(q_rest, tl.trans(k_rest), scores, input_precision="ieee")
         if ROPE > 0:
-            k_turned = _load_columns(shared_keys + places * ROPE, None, ROPE)
-            scores = tl.dot(q_turned, tl.trans(k_turned), scores, input_precision="ieee")
+            k_rope = _load_columns(shared_keys + places * ROPE, None, ROPE)
+            scores = tl.dot(q_rope, tl.trans(k_rope), scores, input_precision="ieee")
         scores = tl.where((at + lanes)[None, :] <= own, scores * scale, MINUS_INF)
         weights, decay, peak, mass = fold_scores(scores, peak, mass)
         v = _load_columns(values + places * VALUE_DIM, None, VALUE_DIM, VALUES)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from paceline.platforms.gpu.kernels.common import await_inputs, stand_down
+from paceline.platforms.gpu.kernels.common import await_inputs, exit_early
 from paceline.platforms.gpu.kernels.inputs import ITEM_WIDTH
 from paceline.platforms.gpu.kernels.softmax_tile import attend, first_tile, load_sinks
 
@@ -67,7 +67,7 @@ def prefill_attention(
     row, start = tl.load(item), tl.load(item + 1)
     count, position = tl.load(item + 2), tl.load(item + 3)
     if count == 0:
-        stand_down(PDL)
+        exit_early(PDL)
         return
     await_inputs(PDL)
 

@@ -3,8 +3,7 @@
 import triton
 import triton.language as tl
 
-from paceline.platforms.gpu.kernels.common import MINUS_INF, await_inputs
-from paceline.platforms.gpu.kernels.scan_tokens import _softplus
+from paceline.platforms.gpu.kernels.common import MINUS_INF, await_inputs, softplus
 
 
 @triton.jit
@@ -28,7 +27,7 @@ def route_by_softplus(
         experts = tl.load(table + tl.load(token_ids + token) * TOP_K + places, places < TOP_K, 0)
     else:
         ids = tl.arange(0, triton.next_power_of_2(EXPERTS))
-        keys = tl.sqrt(_softplus(tl.load(logits + ids, ids < EXPERTS, 0.0)))
+        keys = tl.sqrt(softplus(tl.load(logits + ids, ids < EXPERTS, 0.0)))
         keys += tl.load(selection_bias + ids, ids < EXPERTS, 0.0)
         keys = tl.where(ids < EXPERTS, tl.where(keys > -1e30, keys, -1e30), MINUS_INF)
         experts = tl.zeros(places.shape, tl.int32)
@@ -36,7 +35,7 @@ def route_by_softplus(
             best = tl.argmax(keys, 0)
             keys = tl.where(ids == best, MINUS_INF, keys)
             experts = tl.where(places == place, best, experts)
-    scores = tl.where(places < TOP_K, tl.sqrt(_softplus(tl.load(logits + experts))), 0.0)
+    scores = tl.where(places < TOP_K, tl.sqrt(softplus(tl.load(logits + experts))), 0.0)
     tl.store(chosen + token * TOP_K + places, experts, places < TOP_K)
     scores *= scale / (tl.sum(scores) + 1e-20)
     tl.store(shares + token * TOP_K + places, scores, places < TOP_K)

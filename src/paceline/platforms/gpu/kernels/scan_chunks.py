@@ -17,7 +17,7 @@ Scratch tensors have a row for each position. Loops over the lists let a grid ha
 import triton
 import triton.language as tl
 
-from paceline.platforms.gpu.kernels.common import MINUS_INF, await_inputs, stand_down
+from paceline.platforms.gpu.kernels.common import MINUS_INF, await_inputs, exit_early
 from paceline.platforms.gpu.kernels.scan_tokens import (
     inverse_length,
     load_gates,
@@ -69,7 +69,7 @@ def list_chunks(
     seq, num_seqs = tl.program_id(0), tl.num_programs(0) - 1
     line = load_line(plan, tl.minimum(seq, num_seqs - 1))
     if (seq < num_seqs) & (line[COUNT] <= limit):
-        stand_down(PDL)
+        exit_early(PDL)
         return
 
     lanes, rank, first = tl.arange(0, 256), 0, 0

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from paceline.platforms.gpu.kernels.common import await_inputs, stand_down
+from paceline.platforms.gpu.kernels.common import await_inputs, exit_early, softplus
 from paceline.platforms.gpu.kernels.states import (
     COMMIT,
     COMMITTED,
@@ -52,15 +52,6 @@ def inverse_length(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _softplus(x: tl.tensor) -> tl.tensor:
-    """The quotient undoes the rounding of 1 + small, which would spoil a small result."""
-    small = tl.exp(-tl.abs(x))
-    rounded = (1 + small) - 1
-    ratio = tl.log(1 + small) / tl.maximum(rounded, 1e-30)
-    return tl.maximum(x, 0.0) + tl.where(rounded == 0, small, small * ratio)
-
-
-@triton.jit
 def load_gates(
     x: tl.tensor,
     recent: tl.tensor,
@@ -76,7 +67,7 @@ def load_gates(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The time by which a token decays the state, and the strength with which it writes."""
     raw = load_inputs(x, recent, line, positions, IN.columns - H.heads + head, real, IN)
-    step = _softplus(raw + bias)
+    step = softplus(raw + bias)
     if H.is_delta:
         strength = tl.sigmoid(load_inputs(x, recent, line, positions, IN.channels + head, real, IN))
     else:
@@ -103,7 +94,7 @@ def load_log_decays(
     rate = tl.load(rates + own, is_key, 0.0)
     raw = load_inputs(x, recent, line, positions, IN.channels + H.heads + own, real & is_key, IN)
     raw += tl.load(rates + H.heads * H.key_dim + own, is_key, 0.0)
-    return rate * _softplus(raw) if H.bound is None else H.bound * tl.sigmoid(-rate * raw)
+    return rate * softplus(raw) if H.bound is None else H.bound * tl.sigmoid(-rate * raw)
 
 
 @triton.jit
@@ -165,7 +156,7 @@ def scan_tokens(
     program = tl.program_id(0)
     line, head = load_line(plan, program // (STRIPS * H.heads)), program // STRIPS % H.heads
     if (line[COUNT] == 0) | (line[COUNT] > limit):
-        stand_down(PDL)
+        exit_early(PDL)
         return
 
     keys, values = tl.arange(0, H.key_tile), program % STRIPS * STRIP + tl.arange(0, STRIP)

@@ -1,10 +1,11 @@
-"""Reads a prefix once for several decoding sequences whose block tables start alike.
+"""Cascade attention: reads a shared prefix once for the decoding sequences that have it.
 
-Such sequences form teams, as large as one tile of queries. `shared_attention` gives each member a
-partial result for every span of the prefix, and `decode_attention` merges them with its own.
+Sequences whose block tables start alike form prefix groups, each at most one tile of queries.
+`shared_attention` gives each member a partial result for every span of the prefix, and
+`decode_attention` merges those with the results for the rest of the member's context.
 
-The search for teams takes two more kernels a layer and a separate graph, so the host first guesses
-whether it is worthwhile.
+This takes two more kernels a layer and a separate graph, so the host first guesses whether it is
+worthwhile.
 """
 
 import triton
@@ -16,40 +17,41 @@ from paceline.platforms.gpu.kernels.common import (
     SCHEDULE_WIDTH,
     START,
     await_inputs,
-    stand_down,
+    exit_early,
 )
 from paceline.platforms.gpu.kernels.inputs import (
     FIRST_PARTIAL,
     ITEM_WIDTH,
     MEMBERS,
     PLACE,
+    PREFIX_GROUP_WIDTH,
     SHARED,
     SHARED_UNIT,
-    TEAM_WIDTH,
 )
 from paceline.platforms.gpu.kernels.softmax_tile import attend
 from paceline.platforms.tensors import SHORTEST_SHARED_PREFIX
 
-MOST_MEMBERS = TEAM_WIDTH.value - MEMBERS.value
+MOST_MEMBERS = PREFIX_GROUP_WIDTH.value - MEMBERS.value
 _SHORTEST = tl.constexpr(SHORTEST_SHARED_PREFIX)
 
 
 @triton.jit(do_not_specialize=["block_width"])
-def find_teams(
+def find_prefix_groups(
     schedule: tl.tensor,
     computed: tl.tensor,
     blocks: tl.tensor,
-    teams: tl.tensor,
+    prefix_groups: tl.tensor,
     block_width: tl.tensor,
     PAGE: tl.constexpr,
     SIZE: tl.constexpr,
     MAX_SEQS: tl.constexpr,
 ) -> None:
-    """A program per sequence writes its line of `teams`. A team has at most SIZE members.
+    """A program per sequence writes its line of `prefix_groups`. SIZE is the most members.
 
-    Sequences are sorted into teams by the last block of the shortest prefix that counts.
+    Sequences are grouped by the last block of the shortest prefix that counts.
     """
-    seq, seqs, places = tl.program_id(0), tl.arange(0, MAX_SEQS), tl.arange(0, TEAM_WIDTH // 2)
+    seq, seqs = tl.program_id(0), tl.arange(0, MAX_SEQS)
+    places = tl.arange(0, PREFIX_GROUP_WIDTH // 2)
     is_listed = seqs < tl.num_programs(0)
     rows = tl.load(schedule + seqs * SCHEDULE_WIDTH + ROW, is_listed, 0)
     decodes = tl.load(schedule + seqs * SCHEDULE_WIDTH + COUNT, is_listed, 0) == 1
@@ -59,14 +61,14 @@ def find_teams(
     ranks = tl.cumsum(is_alike.to(tl.int32)) - 1
     rank = tl.sum((is_alike & (seqs < seq)).to(tl.int32))
     size = tl.minimum(tl.sum(is_alike.to(tl.int32)) - rank // SIZE * SIZE, SIZE)
-    team, place = teams + seq * TEAM_WIDTH, ranks - rank // SIZE * SIZE
-    tl.store(team + MEMBERS + place, seqs, is_alike & (place >= 0) & (place < SIZE))
-    tl.store(team + MEMBERS + places, -1, places >= size)
+    line, place = prefix_groups + seq * PREFIX_GROUP_WIDTH, ranks - rank // SIZE * SIZE
+    tl.store(line + MEMBERS + place, seqs, is_alike & (place >= 0) & (place < SIZE))
+    tl.store(line + MEMBERS + places, -1, places >= size)
     tl.debug_barrier()
 
     shared = 0
     if size > 1:
-        members = tl.load(team + MEMBERS + tl.minimum(places, size - 1))
+        members = tl.load(line + MEMBERS + tl.minimum(places, size - 1))
         own_rows = tl.load(schedule + members * SCHEDULE_WIDTH + ROW)
         limit = (tl.min(tl.load(computed + own_rows)) - 1) // PAGE
         shared = limit
@@ -75,8 +77,8 @@ def find_teams(
             ids = tl.load(blocks + own_rows[:, None] * block_width + entries, entries < limit, 0)
             differs = tl.min(ids, 0) != tl.max(ids, 0)
             shared = tl.minimum(shared, tl.min(tl.where(differs, entries, limit)))
-    tl.store(team + SHARED, shared * PAGE // SHARED_UNIT * SHARED_UNIT)
-    tl.store(team + PLACE, rank % SIZE)
+    tl.store(line + SHARED, shared * PAGE // SHARED_UNIT * SHARED_UNIT)
+    tl.store(line + PLACE, rank % SIZE)
 
 
 @triton.jit(do_not_specialize=["block_width"])
@@ -85,7 +87,7 @@ def shared_attention(
     cache: tl.tensor,
     blocks: tl.tensor,
     schedule: tl.tensor,
-    teams: tl.tensor,
+    prefix_groups: tl.tensor,
     items: tl.tensor,
     partials: tl.tensor,
     log_masses: tl.tensor,
@@ -103,21 +105,23 @@ def shared_attention(
     TILE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A program per KV head, team and span. `queries` are normed and rotated already."""
+    """A program per KV head, prefix group and span. `queries` are normed and rotated already."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     kv_head, item = tl.program_id(0) % KV_HEADS, items + tl.program_id(0) // KV_HEADS * ITEM_WIDTH
     leader, begin = tl.load(item), tl.load(item + 1)
     end, part = tl.load(item + 2), tl.load(item + 3)
     if end == 0:
-        stand_down(PDL)
+        exit_early(PDL)
         return
 
     lanes, dims = tl.arange(0, QUERY_TILE)[:, None], tl.arange(0, DIM)[None, :]
     places, heads = lanes // GROUP, kv_head * GROUP + lanes % GROUP
-    seqs = tl.load(teams + leader * TEAM_WIDTH + MEMBERS + places, places < TEAM_WIDTH // 2, -1)
+    members = prefix_groups + leader * PREFIX_GROUP_WIDTH + MEMBERS
+    seqs = tl.load(members + places, places < PREFIX_GROUP_WIDTH // 2, -1)
     real = seqs >= 0
     tokens = tl.load(schedule + seqs * SCHEDULE_WIDTH + START, real, 0).to(tl.int64)
-    lines = (tl.load(teams + seqs * TEAM_WIDTH + FIRST_PARTIAL, real, 0) + part) * HEADS + heads
+    first_partials = tl.load(prefix_groups + seqs * PREFIX_GROUP_WIDTH + FIRST_PARTIAL, real, 0)
+    lines = (first_partials + part) * HEADS + heads
     blocks += tl.load(schedule + leader * SCHEDULE_WIDTH + ROW) * block_width
     await_inputs(PDL)
 

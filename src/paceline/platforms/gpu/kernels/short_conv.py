@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from paceline.platforms.gpu.kernels.common import await_inputs, stand_down
+from paceline.platforms.gpu.kernels.common import await_inputs, exit_early
 from paceline.platforms.gpu.kernels.states import (
     COUNT,
     POSITION,
@@ -70,7 +70,7 @@ def convolve_starts(
     """A program per sequence and BLOCK columns, for up to `limit` tokens. It writes `recent`."""
     line = load_line(plan, tl.program_id(0))
     if line[COUNT] == 0:
-        stand_down(PDL)
+        exit_early(PDL)
         return
 
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]

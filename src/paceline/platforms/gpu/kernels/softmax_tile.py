@@ -1,4 +1,9 @@
-"""The inner loop that both attention kernels share: a running softmax over cached positions."""
+"""The inner loop that the attention kernels share: an online softmax over cached positions.
+
+All attention kernels give its state the same names. For each query, `peak` is the top score so far,
+`mass` is the sum of exp2(score - peak), and `mixed` is the sum of the values with those weights. So
+the result is mixed / mass. A partial result's `log_masses` are peak + log2(mass).
+"""
 
 import triton
 import triton.language as tl

@@ -46,9 +46,7 @@ class Item(NamedTuple):
 
     def span(self) -> tuple[Array, Array]:
         """The first position that any of its queries sees, and the end of those."""
-        origin = (
-            self.length - self.num_tokens - self.first_token
-        )  # the position of the tile's start
+        origin = self.length - self.num_tokens - self.first_token  # the tile's first position
         end = jnp.minimum(origin + self.tile, self.length) if self.spec.causal else self.length
         if self.spec.window is None:
             return jnp.zeros_like(end), end
