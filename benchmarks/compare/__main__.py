@@ -182,7 +182,8 @@ class Comparison(ExitStack):
         is_vllm = contender.package == "vllm"
         if self.cache_gib or not args.apart:
             needs = [workload.cache_tokens() for workload in self.workloads.values()]
-            tokens = max([*needs, model.context + 256])
+            # The margin is for the scales in the CPU's cache, and for a partly filled block.
+            tokens = max([*needs, model.context * 17 // 16 + 256])
             size = int(self.cache_gib * 2**30) or tokens * model.cache_bytes_per_token
             options["kv_cache_memory_bytes"] = size
             if is_vllm:  # it refuses to start unless this share of the device is free

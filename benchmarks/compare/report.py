@@ -25,7 +25,7 @@ class Report:
         medians = {name: statistics.median(values) for name, values in samples.items()}
         line, ratios = f"  {figure:<17}", {}
         for name, values in samples.items():
-            line += f"{name:>10} {medians[name]:>9,.1f} {unit:<5}"
+            line += f" {name:>10} {medians[name]:>9,.1f} {unit:<5}"
             if name == OURS or OURS not in samples:
                 continue
             pairs = zip(samples[OURS], values, strict=False)  # engines run apart may differ in runs
