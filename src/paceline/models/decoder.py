@@ -118,7 +118,7 @@ class Decoder(Network):
         self.tower = tower if self.embedding is not None else None
         self.text_rotary = tower.text_rotary()
         for linear in tower.find(Linear):  # it is small, and every image would pay for its errors
-            linear.is_rounded = False
+            linear.is_rounded, linear.is_in_encoder = False, True
 
     def all_blocks(self) -> list[Block]:
         """Those of other pipeline stages too, which are never loaded."""

@@ -80,6 +80,15 @@ class MemoryOps(ABC):
     ) -> LinearWeight:
         """Copy a matrix into the platform's layout. Floats take the engine's type."""
 
+    def pack_encoder_linear(
+        self,
+        weight: Weights,
+        bias: torch.Tensor | None = None,
+        activation: Activation | None = None,
+    ) -> LinearWeight:
+        """For a matrix that only ever multiplies many rows, so that arithmetic sets its pace."""
+        return self.pack_linear(weight, bias, activation)
+
     def repack_linear(
         self,
         packed: LinearWeight,

@@ -64,6 +64,8 @@ class Whisper(Decoder):
             naming=_NAMING,
         )
         self.speech, self.encoder, self.vocab_size = speech, encoder, at.config.vocab_size
+        for linear in encoder.find(Linear) + [one.kv for one in self.find(_CrossAttention)]:
+            linear.is_in_encoder = True
         if self.vocab_size <= speech.num_rows + 1:
             raise at.config.bad_field("vocab_size", self.vocab_size, "more than its timestamps")
         self.prefer_timestamps = prefer_timestamps  # the sampler calls it

@@ -89,6 +89,7 @@ class Floats(Weight):
 class MatrixWeight(Weight):
     """A weight that may be quantized. Its format decides its layout, so a reload must keep it."""
 
+    is_in_encoder = False  # of images or audio
     _formats: list[object] | None = None
 
     def _keep_format(self, *matrices: Weights | Mixed) -> None:
@@ -109,7 +110,8 @@ class MatrixWeight(Weight):
     ) -> None:
         self._keep_format(matrix)
         if self.packed is None:
-            self.packed = ops.pack_linear(matrix, bias, activation)
+            pack = ops.pack_encoder_linear if self.is_in_encoder else ops.pack_linear
+            self.packed = pack(matrix, bias, activation)
         else:
             ops.repack_linear(self.packed, matrix, bias, activation)
 

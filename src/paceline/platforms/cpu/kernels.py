@@ -47,6 +47,7 @@ class Kernels:
         self.chunk_keys = self._constant(f"{self.instruction_set}_chunk_keys")
         self.block_inputs = self._constant(f"{self.instruction_set}_block_inputs")
         self.block_words = self._constant(f"{self.instruction_set}_block_words")
+        self.short_group = self._constant(f"{self.instruction_set}_short_group")
         self.strip_columns = self._constant(f"{self.instruction_set}_strip_columns")
         self.span_tokens = self._constant("span_tokens")
 

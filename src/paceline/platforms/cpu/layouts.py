@@ -29,14 +29,15 @@ class Format(IntEnum):
     INT4 = 7
     FLOAT4 = 8
     BFLOAT16_TWINS = 9  # multiplied by activations in bfloat16
-    Q4_1 = 10  # from here on, see csrc/kernels/ggml.h
-    Q5_0 = 11
-    Q5_1 = 12
-    IQ4_NL = 13
-    Q4_K = 14
-    Q5_K = 15
-    Q6_K = 16
-    IQ4_XS = 17
+    INT16_TWINS = 10  # see csrc/kernels/shorts.h
+    Q4_1 = 11  # from here on, see csrc/kernels/ggml.h
+    Q5_0 = 12
+    Q5_1 = 13
+    IQ4_NL = 14
+    Q4_K = 15
+    Q5_K = 16
+    Q6_K = 17
+    IQ4_XS = 18
 
     @property
     def is_ggml(self) -> bool:
@@ -44,7 +45,7 @@ class Format(IntEnum):
 
     @property
     def bits(self) -> int:
-        return (32, 16, 16, 16, 8, 8, 8, 4, 4, 16)[self]
+        return (32, 16, 16, 16, 8, 8, 8, 4, 4, 16, 16)[self]
 
     @property
     def takes_blocks(self) -> bool:
@@ -78,6 +79,8 @@ class Matrix(NamedTuple):
         if self.format.is_ggml:  # in a panel, IQ4_XS has whole bytes for its sub-scales
             stored = GGML_GROUPS[cast(Kind, self.format.name)].bytes
             return self.inputs // self.group_size * (stored + 2 * (self.format is Format.IQ4_XS))
+        if self.format is Format.INT16_TWINS:  # the last group is padded
+            return -(-self.inputs // self.group_size) * (4 + 2 * self.group_size)
         header_bits = self.scale_format.bits + 16 * self.has_zeros if self.format.bits < 16 else 0
         bits = self.inputs * self.format.bits + self.inputs // self.group_size * header_bits
         return bits // 8 + 4 * (self.format is Format.FLOAT4)  # which has a global scale

@@ -49,6 +49,14 @@ class CpuMemoryOps(MemoryOps):
     ) -> PackedWeight:
         return self._packer.pack([weight], bias, activation)
 
+    def pack_encoder_linear(
+        self,
+        weight: Weights,
+        bias: torch.Tensor | None = None,
+        activation: Activation | None = None,
+    ) -> PackedWeight:
+        return self._packer.pack([weight], bias, activation, as_shorts=True)
+
     def repack_linear(
         self,
         packed: PackedWeight,
@@ -57,7 +65,8 @@ class CpuMemoryOps(MemoryOps):
         activation: Activation | None = None,
     ) -> None:
         """Not through a new copy, since the arena never takes memory back."""
-        self._packer.pack([weight], bias, activation, into=packed)
+        as_shorts = packed.matrix.format is Format.INT16_TWINS
+        self._packer.pack([weight], bias, activation, packed, as_shorts)
 
     def pack_experts(self, mixture: Mixture, into: PackedExperts | None = None) -> PackedExperts:
         router, pack = mixture.router, self._packer.pack

@@ -41,10 +41,12 @@ class Packer:
         bias: torch.Tensor | None = None,
         activation: Activation | None = None,
         into: PackedWeight | None = None,
+        as_shorts: bool = False,
     ) -> PackedWeight:
         """Place matrices of one shape and format end to end. The result describes the first.
 
-        `bias` has a row for each. They go to new memory, or to that of `into`.
+        `bias` has a row for each. They go to new memory, or to that of `into`. With
+        `as_shorts`, 16-bit floats become INT16_TWINS.
         """
         start, bias_start = (into.matrix.address, into.bias_address) if into else (NULL, NULL)
         gated = is_gated(activation)
@@ -56,19 +58,23 @@ class Packer:
         panels = math.ceil(stack[0].shape[0] / self._device.kernels.panel_width)
         first = stack[0]
         dtype = self._dtype or (torch.float32 if isinstance(first, Quantized) else first.dtype)
-        matrix = self._pack_stack(stack, dtype, panels, gated, start)
+        matrix = _describe(first, dtype, gated)
+        if as_shorts and matrix.format in (Format.FLOAT16, Format.BFLOAT16):
+            group_size = self._device.kernels.short_group
+            matrix = matrix._replace(format=Format.INT16_TWINS, group_size=group_size)
+        elif self._in_twins and matrix.format is Format.BFLOAT16 and matrix.inputs % 2 == 0:
+            matrix = matrix._replace(format=Format.BFLOAT16_TWINS)
+        matrix = self._pack_stack(stack, matrix, dtype, panels, start)
         if bias is None:
             return PackedWeight(matrix, panels, NULL, function, clamps)
         columns = bias.to(self._dtype or torch.float32).reshape(len(stack), -1, 1).unbind()
-        packed_bias = self._pack_stack(columns, torch.float32, panels, gated, bias_start)
+        vector = _describe(columns[0], torch.float32, gated)
+        packed_bias = self._pack_stack(columns, vector, torch.float32, panels, bias_start)
         return PackedWeight(matrix, panels, packed_bias.address, function, clamps)
 
     def _pack_stack(
-        self, stack: Sequence[Weights], dtype: torch.dtype, panels: int, gated: bool, start: int
+        self, stack: Sequence[Weights], matrix: Matrix, dtype: torch.dtype, panels: int, start: int
     ) -> Matrix:
-        matrix = _describe(stack[0], dtype, gated)
-        if self._in_twins and matrix.format is Format.BFLOAT16 and matrix.inputs % 2 == 0:
-            matrix = matrix._replace(format=Format.BFLOAT16_TWINS)
         size = panels * self._device.kernels.panel_width * matrix.row_bytes
         if not start:
             start = self._device.arena.dense(len(stack) * size)
@@ -79,14 +85,19 @@ class Packer:
 
     def _fill(self, matrix: Matrix, panels: int, weights: Weights, dtype: torch.dtype) -> None:
         if isinstance(weights, UnroundedMatrix):
-            values = weights.values
-            values = values.float() if values.dtype == torch.float16 else values
-            source = self._hold(values), _FLOAT_FORMATS[values.dtype]
-            self._device.launch("quantize", panels, *matrix, *source)
+            self._device.launch("quantize", panels, *matrix, *self._floats(weights.values))
+        elif matrix.format is Format.INT16_TWINS:
+            assert isinstance(weights, torch.Tensor)
+            self._device.launch("pack_shorts", panels, *matrix, *self._floats(weights.to(dtype)))
         else:
             self._device.launch("pack", panels, *matrix, *self._addresses(weights, dtype))
         self._device.synchronize()
         self._sources.clear()
+
+    def _floats(self, values: torch.Tensor) -> tuple[int, Format]:
+        """The source of a kernel that rounds as it packs."""
+        values = values.float() if values.dtype == torch.float16 else values
+        return self._hold(values), _FLOAT_FORMATS[values.dtype]
 
     def _addresses(self, weights: Weights, dtype: torch.dtype) -> list[int]:
         parts: list[torch.Tensor | None]

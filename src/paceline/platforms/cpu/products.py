@@ -29,12 +29,13 @@ class Products:
 
     def prepare(self, x: Array, matrix: Matrix, norm: Norm | None = None) -> Array:
         """norm(x), in the form that `matrix` multiplies."""
-        if not matrix.format.takes_blocks and matrix.format is not Format.BFLOAT16_TWINS:
-            return x if norm is None else normalize(self._device, x, norm)
-        device, (rows, width) = self._device, x.shape
-        terms = self._terms_for(matrix)
-        blocks = width // device.kernels.block_inputs * terms
-        words = blocks * device.kernels.block_words if matrix.format.takes_blocks else width // 2
+        device, (rows, width), terms = self._device, x.shape, self._terms_for(matrix)
+        if matrix.format.takes_blocks:
+            words = width // device.kernels.block_inputs * terms * device.kernels.block_words
+        elif matrix.format in (Format.BFLOAT16_TWINS, Format.INT16_TWINS):
+            words = matrix.row_bytes // 4  # activations are stored as the weights are
+        else:
+            return x if norm is None else normalize(device, x, norm)
         out = device.empty(rows, words, dtype=np.int32)
         workspace = device.workspace(4 * width)
         device.launch(

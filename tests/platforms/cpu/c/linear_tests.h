@@ -189,6 +189,32 @@ static void test_float4_sums_do_not_overflow(void) {
     free_all();
 }
 
+/* Row 0 of the activations is row 0 of the weights, which gives the largest sums there can be. */
+static void test_shorts(int rows, int inputs, int outputs, Format source) {
+    Matrix m = {NULL, INT16_TWINS, inputs, outputs, false, SHORT_GROUP, FLOAT32, false};
+    m.panels = garbage(panel_count(&m) * panel_size(&m));
+    float *weights = random_floats(outputs * inputs), *x = random_floats(rows * inputs);
+    memcpy(x, weights, 4 * inputs);
+    Quantize pack = {m, encode(weights, source, outputs * inputs), source};
+    RUN(pack_shorts, panel_count(&m), pack);
+    void *groups = garbage(rows * group_count(&m) * sizeof(ShortGroup));
+    RoundRows round = {groups, x, inputs, INT16_TWINS, 1, {0}, new_workspace(8)};
+    RUN(round_rows, rows, round);
+    Linear args = {garbage(4 * rows * outputs), groups, 1, rows, 1, .matrix = m};
+    SYMBOL(linear)(&args, 0, panel_count(&m), 0); /* one range, so that panels are streamed */
+    for (int at = 0; at < rows * outputs; at++) {
+        const float *a = x + at / outputs * inputs, *b = weights + at % outputs * inputs;
+        double lengths = sqrt(dot(a, a, inputs) * dot(b, b, inputs));
+        CHECK(fabs(args.out[at] - dot(a, b, inputs)) <= 1e-4 * lengths);
+    }
+    Linear alone = args;
+    alone.out = garbage(4 * outputs);
+    alone.rows = 1;
+    RUN(linear, panel_count(&m), alone);
+    CHECK(memcmp(alone.out, args.out, 4 * outputs) == 0);
+    free_all();
+}
+
 static void test_embed(Format format, int vocab) {
     Weight weight = random_weight(odd_matrix(format, vocab, false));
     int32_t ids[] = {vocab - 1, 0, vocab / 2}, width = weight.matrix.inputs;

@@ -39,6 +39,9 @@ int main(void) {
         test_normalize(40, 7, 19, centred);
     }
     test_float4_sums_do_not_overflow();
+    for (int rows = 1; rows <= TILE_ROWS + 1; rows++)
+        test_shorts(rows, 1 + rand() % 300, 1 + rand() % 200, rows % 2 ? BFLOAT16 : FLOAT32);
+    test_shorts(2, 2 * SHORT_GROUP, 1, BFLOAT16);
     test_keep_columns();
     test_experts(2, 1, 1, 1);
     test_experts(2, 40, 3, 37);

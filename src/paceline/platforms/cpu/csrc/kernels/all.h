@@ -24,4 +24,5 @@ EXPORT const int64_t SYMBOL(latent_parts) = LATENT_PARTS;
 EXPORT const int64_t SYMBOL(chunk_keys) = CHUNK_KEYS;
 EXPORT const int64_t SYMBOL(block_inputs) = BLOCK_INPUTS;
 EXPORT const int64_t SYMBOL(block_words) = sizeof(Block) / 4;
+EXPORT const int64_t SYMBOL(short_group) = SHORT_GROUP;
 EXPORT const int64_t SYMBOL(strip_columns) = STRIP;

@@ -12,6 +12,7 @@
  * a key's few large channels too coarsely. */
 #pragma once
 
+#include "rounding.h"
 #include "tile.h"
 
 typedef struct {
@@ -47,30 +48,6 @@ INLINE Place place_of(const Cache *cache, int64_t block, int64_t kv_head, int64_
     int64_t elements = (offset - half) * cache->head_dim + half;
     char *value = page + values_offset(cache) + elements * element_size(cache->format);
     return (Place){page + offset * WORD, value, scale, scale + cache->block_size};
-}
-
-/* For queries and keys: no integer passes 16 bits, nor their length the square root of 2^31. So
- * no sum of their products overflows. */
-INLINE float scale_for_products(const float *x, int64_t count) {
-    float largest = largest_magnitude(x, count);
-    vec squares = splat(0);
-    for (int64_t i = 0; i < count; i += LANES) {
-        vec value = load_up_to(x + i, count - i, 0) * (1 / largest);
-        squares = multiply_add(value, value, squares);
-    }
-    float for_length = sqrtf(sum_lanes(squares)) * (1.0f / 46000);
-    return largest * (for_length > 1.0f / INT16_MAX ? for_length : 1.0f / INT16_MAX);
-}
-
-/* Rounds x / scale to 16-bit integers. `target` may be `x`. */
-INLINE void store_shorts(void *target, const float *x, int64_t count, float scale) {
-    typedef uint16_t Shorts __attribute__((vector_size(2 * LANES)));
-    for (int64_t i = 0; i < count; i += LANES) {
-        vec sum = multiply_add(load_up_to(x + i, count - i, 0), splat(1 / scale), splat(ROUNDER));
-        Shorts rounded = __builtin_convertvector((uvec)sum, Shorts);
-        if (count - i >= LANES) memcpy((char *)target + 2 * i, &rounded, sizeof rounded);
-        else memcpy((char *)target + 2 * i, &rounded, 2 * (count - i));
-    }
 }
 
 INLINE void scatter(char *target, int64_t stride, const void *source, int64_t count, int size) {

@@ -4,13 +4,7 @@
  * the weights, and then fits the scale to those codes by least squares. */
 #pragma once
 
-#include "matrix.h"
-
-typedef struct {
-    Matrix matrix;
-    const char *values; /* row-major */
-    int64_t format;     /* of those: FLOAT32 or BFLOAT16 */
-} Quantize;
+#include "pack.h"
 
 /* Weights that share a scale, and how much the error of each counts. */
 typedef struct {
@@ -191,12 +185,9 @@ INLINE void quantize_side(Format format, char *group, int side, const vec *x) {
 }
 
 INLINE void load_lane(vec *x, int lane, const Quantize *a, int64_t row, int64_t start) {
-    int64_t count = a->matrix.group_size, at = row * a->matrix.inputs + start;
-    for (int64_t i = 0; i < count; i++) {
-        uint32_t bits = 0;
-        if (row >= 0 && a->format == FLOAT32) memcpy(&bits, a->values + 4 * (at + i), 4);
-        else if (row >= 0) bits = (uint32_t)((const uint16_t *)a->values)[at + i] << 16;
-        memcpy((char *)(x + i) + 4 * lane, &bits, 4);
+    for (int64_t i = 0; i < a->matrix.group_size; i++) {
+        float value = source_value(a, row, start + i);
+        memcpy((char *)(x + i) + 4 * lane, &value, sizeof value);
     }
 }
 

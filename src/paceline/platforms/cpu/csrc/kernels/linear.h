@@ -4,6 +4,7 @@
 #include "../tables.h"
 #include "functions.h"
 #include "ggml_products.h"
+#include "shorts.h"
 
 typedef struct {
     float *out;
@@ -63,12 +64,15 @@ NOINLINE void finish_tile(const Linear *a, int64_t row, int rows, int64_t panel,
 }
 
 INLINE int64_t row_size(const Linear *a) {
+    if (a->matrix.format == INT16_TWINS) return group_count(&a->matrix) * sizeof(ShortGroup);
     if (!takes_blocks(a->matrix.format)) return 4 * step_count(&a->matrix, 1);
     return a->matrix.inputs / BLOCK_INPUTS * a->terms * sizeof(Block);
 }
 
 INLINE void multiply_panels(float *out, const Tile *tile, int rows, bool is_streamed) {
     if (is_ggml(tile->matrix->format)) multiply_ggml_panels(out, tile, rows, is_streamed);
+    else if (tile->matrix->format == INT16_TWINS)
+        multiply_short_panels(out, *tile, rows, is_streamed);
     else if (is_streamed) multiply_several_panels(out, tile, rows);
     else multiply_one_panel(out, tile, rows);
 }

@@ -10,6 +10,7 @@
  *   INT4  eight inputs, each plus NIBBLE_OFFSET: four in the low nibbles, then four in the high
  *   FLOAT4  eight inputs, in order from the lowest nibble
  *   BFLOAT16_TWINS  two inputs, for activations that are rounded to bfloat16 too
+ *   INT16_TWINS  two inputs, for activations that are rounded to shorts too
  *
  * In a quantized panel, each group of inputs begins with a header: a pair of scales and then,
  * if there are zero points, a bfloat16 pair of those. A FLOAT4 panel ends with a float32 pair,
@@ -18,7 +19,7 @@
 
 #include "ggml.h"
 
-enum { NIBBLE_OFFSET = 8 };
+enum { NIBBLE_OFFSET = 8, SHORT_GROUP = 128 /* the inputs in a group of INT16_TWINS */ };
 
 typedef struct {
     char *panels;
@@ -33,14 +34,16 @@ INLINE bool is_integer(Format format) { return format == INT8 || format == INT4;
 INLINE bool takes_blocks(Format format) {
     return is_integer(format) || format == FLOAT4 || is_ggml(format);
 }
-INLINE bool is_quantized(Format format) { return takes_blocks(format) || format == FLOAT8; }
+INLINE bool is_quantized(Format format) {
+    return takes_blocks(format) || format == FLOAT8 || format == INT16_TWINS;
+}
 INLINE int64_t integer_offset(Format format) {
     return format == INT4 ? NIBBLE_OFFSET : BYTE_OFFSET;
 }
 
 INLINE int64_t pair_inputs(Format format) {
     if (format == INT4 || format == FLOAT4) return 8;
-    return format == INT8 ? 4 : format == BFLOAT16_TWINS ? 2 : 1;
+    return format == INT8 ? 4 : format == BFLOAT16_TWINS || format == INT16_TWINS ? 2 : 1;
 }
 
 INLINE int64_t pair_size(Format format) { return PANEL * element_size(format); }
@@ -55,7 +58,8 @@ INLINE int64_t group_stride(const Matrix *m) {
     return header_size(m) + m->group_size / pair_inputs(m->format) * pair_size(m->format);
 }
 
-INLINE int64_t groups_size(const Matrix *m) { return m->inputs / m->group_size * group_stride(m); }
+INLINE int64_t group_count(const Matrix *m) { return ceil_div(m->inputs, m->group_size); }
+INLINE int64_t groups_size(const Matrix *m) { return group_count(m) * group_stride(m); }
 
 INLINE int64_t panel_size(const Matrix *m) {
     return groups_size(m) + (m->format == FLOAT4 ? pair_size(FLOAT32) : 0);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ggml_pack.h"
+#include "shorts.h"
 
 typedef struct {
     Matrix matrix; /* all zeros, or an earlier matrix of the same shape */
@@ -76,6 +77,40 @@ KERNEL(pack, Pack) { /* a task per panel */
     }
 #undef PACK
 #undef PACK_GGML
+}
+
+/* For kernels that round floats as they pack them. */
+typedef struct {
+    Matrix matrix;
+    const char *values; /* row-major */
+    int64_t format;     /* of those: FLOAT32 or BFLOAT16 */
+} Quantize;
+
+/* A row past the end, which is -1, has zeros. */
+INLINE float source_value(const Quantize *a, int64_t row, int64_t input) {
+    int64_t at = row * a->matrix.inputs + input;
+    uint32_t bits = 0;
+    if (row >= 0 && a->format == FLOAT32) memcpy(&bits, a->values + 4 * at, 4);
+    else if (row >= 0) bits = (uint32_t)((const uint16_t *)a->values)[at] << 16;
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+KERNEL(pack_shorts, Quantize) { /* a task per panel */
+    const Matrix *m = &a->matrix;
+    for (int64_t panel = begin; panel < end; panel++) {
+        char *group = m->panels + panel * panel_size(m);
+        for (int64_t at = 0; at < m->inputs; at += SHORT_GROUP, group += group_stride(m)) {
+            for (int64_t column = 0; column < PANEL; column++) {
+                int64_t row = row_in_panel(m, panel, column);
+                int64_t count = min(m->inputs - at, SHORT_GROUP);
+                float weights[SHORT_GROUP];
+                for (int64_t i = 0; i < count; i++) weights[i] = source_value(a, row, at + i);
+                pack_short_column(group, column, weights, count);
+            }
+        }
+    }
 }
 
 typedef struct {

@@ -20,7 +20,7 @@ typedef struct {
 /* How many steps a product takes through a panel. */
 INLINE int64_t step_count(const Matrix *m, int64_t terms) {
     if (takes_blocks(m->format)) return terms * m->inputs / BLOCK_INPUTS;
-    return m->inputs / pair_inputs(m->format);
+    return ceil_div(m->inputs, pair_inputs(m->format));
 }
 
 INLINE void prefetch_step(const Tile *tile, int64_t ahead, int streams) {

@@ -1,8 +1,8 @@
-/* Activations as bytes for integer weights, as shorts for FLOAT4 weights, or as bfloat16.
+/* Activations as bytes for integer weights, as shorts, or as bfloat16.
  *
  * A row of bytes is a run of blocks. With two terms, each is followed by another that holds what
- * the first lost, so that together they have 16 bits. A block of shorts holds half as many
- * inputs, so a row of those is as long as one of two terms. */
+ * the first lost, so that together they have 16 bits. For FLOAT4 weights, a block holds half
+ * as many inputs as shorts, so a row of those is as long as one of two terms. */
 #pragma once
 
 #include "vector.h"
@@ -61,6 +61,30 @@ static void round_to_shorts(Block *blocks, const float *x, int64_t width) {
             store((float *)(fours + i / 4), multiply_add(load(x + i), inverse, splat(ROUNDER)));
         Four words[] = {(fours[0] & 0xFFFF) | fours[1] << 16, (fours[2] & 0xFFFF) | fours[3] << 16};
         memcpy(block->words, words, sizeof words);
+    }
+}
+
+/* With this scale no integer passes 16 bits, nor the vector's length the square root of 2^31. So
+ * the dot product of two such vectors cannot overflow. */
+INLINE float scale_for_products(const float *x, int64_t count) {
+    float largest = largest_magnitude(x, count);
+    vec squares = splat(0);
+    for (int64_t i = 0; i < count; i += LANES) {
+        vec value = load_up_to(x + i, count - i, 0) * (1 / largest);
+        squares = multiply_add(value, value, squares);
+    }
+    float for_length = sqrtf(sum_lanes(squares)) * (1.0f / 46000);
+    return largest * (for_length > 1.0f / INT16_MAX ? for_length : 1.0f / INT16_MAX);
+}
+
+/* Rounds x / scale to 16-bit integers. `target` may be `x`. */
+INLINE void store_shorts(void *target, const float *x, int64_t count, float scale) {
+    typedef uint16_t Shorts __attribute__((vector_size(2 * LANES)));
+    for (int64_t i = 0; i < count; i += LANES) {
+        vec sum = multiply_add(load_up_to(x + i, count - i, 0), splat(1 / scale), splat(ROUNDER));
+        Shorts rounded = __builtin_convertvector((uvec)sum, Shorts);
+        if (count - i >= LANES) memcpy((char *)target + 2 * i, &rounded, sizeof rounded);
+        else memcpy((char *)target + 2 * i, &rounded, 2 * (count - i));
     }
 }
 

@@ -2,9 +2,10 @@
 #pragma once
 
 #include "../tables.h"
+#include "ggml_products.h"
 #include "matrix.h"
 #include "norm.h"
-#include "ggml_products.h"
+#include "shorts.h"
 
 /* out += share * x */
 static void add_scaled(float *out, const float *x, int64_t width, float share) {
@@ -77,6 +78,11 @@ KERNEL(round_rows, RoundRows) { /* a task per row */
         }
         if (a->format == BFLOAT16_TWINS) {
             round_to_bfloat16((uint16_t *)a->out + row * a->width, x, a->width);
+            continue;
+        }
+        if (a->format == INT16_TWINS) {
+            int64_t groups = ceil_div(a->width, SHORT_GROUP);
+            round_to_short_groups((ShortGroup *)a->out + row * groups, x, a->width);
             continue;
         }
         Block *blocks = (Block *)a->out + row * (a->width / BLOCK_INPUTS) * a->terms;

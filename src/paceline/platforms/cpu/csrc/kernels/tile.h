@@ -29,6 +29,7 @@ typedef enum {
     INT4,
     FLOAT4, /* e2m1 */
     BFLOAT16_TWINS,
+    INT16_TWINS, /* see shorts.h */
     Q4_1, /* from here on, see ggml.h */
     Q5_0,
     Q5_1,
