@@ -40,7 +40,7 @@ from paceline.sampling_params import SamplingParams
 from paceline.text.reply.reasoning import ReasoningMarkers
 from paceline.text.tokenizer import LONG_TEXT_CHARS, Tokenizer
 from paceline.transcripts import Transcript
-from paceline.worker.rpc import portable_name
+from paceline.worker.rpc import portable_call, portable_name
 
 T = TypeVar("T")
 # Awaited with the number of vectors that a call will make, before any of it is queued.
@@ -383,7 +383,7 @@ class AsyncLLM(AsyncTrainerCalls):
         """As `LLM.collective_rpc`, replica by replica. Arguments and results are plain data."""
         name = portable_name(method)
         call = wire.CallWorkers(name, timeout, list(args), dict(kwargs or {}), bool(read_only))
-        return await self._replica_set.call_workers(wire.checked(call))
+        return await self._replica_set.call_workers(portable_call(call))
 
     async def add_lora(self, lora_request: LoRARequest) -> bool:
         """Read and check an adapter now. Until it is removed, its files are not looked at again."""

@@ -16,7 +16,7 @@ from paceline.config.parallel import Place
 from paceline.distributed import wire
 from paceline.distributed.micro_batches import MicroBatch, MicroBatcher, merge
 from paceline.distributed.supervisor import RankGroup, RankHandle, Supervisor
-from paceline.exceptions import EngineDeadError, ValidationError
+from paceline.exceptions import EngineDeadError
 from paceline.messages import AdapterSpec, EngineInfo, TokenMask
 from paceline.process.payloads import encode_options
 from paceline.worker import rpc
@@ -110,11 +110,8 @@ class RemoteExecutor:
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> list[Any]:
-        call = wire.Call(0, rpc.portable_name(method), list(args), dict(kwargs or {}))
-        try:  # a message that a rank cannot decode would end it
-            msgspec.msgpack.decode(msgspec.msgpack.encode(call), type=wire.Call)
-        except (TypeError, OverflowError, msgspec.MsgspecError) as error:
-            raise ValidationError(f"collective_rpc takes plain data only: {error}") from None
+        name = rpc.portable_name(method)
+        call = rpc.portable_call(wire.Call(0, name, list(args), dict(kwargs or {})))
         return self._ask(lambda query_id: msgspec.structs.replace(call, query_id=query_id), timeout)
 
     def check_health(self) -> None:

@@ -22,8 +22,8 @@ from paceline.models.layers import (
 )
 from paceline.models.layers.base import StateCache
 from paceline.models.layers.streams import StreamMix
-from paceline.models.layers.vocabulary import HEAD, Vocabulary
-from paceline.models.loading.checkpoint import Naming
+from paceline.models.layers.vocabulary import Vocabulary
+from paceline.models.loading.checkpoint import HEAD, Naming
 from paceline.models.loading.loader import Loader
 from paceline.models.network import Network
 from paceline.ops.media import mix_rows

@@ -40,10 +40,8 @@ class _Session:
         # With no work a step does nothing, and the parent still learns that the load has gone.
         if has_news:
             parent.send(wire.Stepped(engine.step(), engine.stats()))
-        if checks:
-            for query_id in [
-                query_id for query_id, grammar in checks.items() if not grammar.is_pending
-            ]:
+        for query_id, grammar in list(checks.items()):
+            if not grammar.is_pending:
                 parent.send(wire.Answer(query_id, checks.pop(query_id).error))
         return True
 

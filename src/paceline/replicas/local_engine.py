@@ -53,9 +53,8 @@ class LocalEngine:
         self._most_running = self.info.max_num_seqs * self.info.num_replicas
         self._in_flight = InFlight(partial(_add, self.core), self._most_running, probes=False)
         self.weights = Weights(args, self, keeps_copies=False)
-        self.drained: dict[
-            Request, None
-        ] = {}  # with an output from `holding`; the caller takes them
+        # Requests that got an output in `holding`. The caller takes them.
+        self.drained: dict[Request, None] = {}
 
     def stats(self) -> EngineStats:
         return self._past_stats if self.core is None else self._past_stats + self.core.stats()

@@ -2,11 +2,9 @@
 
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 
 from paceline.config.checkpoint_files import Fingerprint
-from paceline.exceptions import ValidationError
 from paceline.messages import (
     AdapterSpec,
     EngineInfo,
@@ -98,14 +96,6 @@ class CallWorkers(_Message):
     args: list[Any]
     kwargs: dict[str, Any]
     read_only: bool = False
-
-
-def checked(call: CallWorkers) -> CallWorkers:
-    """A message that the engine could not decode would end it."""
-    try:
-        return msgspec.msgpack.decode(msgspec.msgpack.encode(call), type=CallWorkers)
-    except (TypeError, OverflowError, msgspec.MsgspecError) as error:
-        raise ValidationError(f"collective_rpc takes plain data only: {error}") from None
 
 
 Query = ResetPrefixCache | CheckGrammar | CheckAdapter | CallWorkers | Drain | Control

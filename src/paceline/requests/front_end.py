@@ -123,10 +123,8 @@ class FrontEnd:
             model.vocab_size,
             info.max_model_len,
         )
-        shared, settings = (
-            (args, model.config, info, self.prompts),
-            model.generation.whisper_settings,
-        )
+        shared = args, model.config, info, self.prompts
+        settings = model.generation.whisper_settings
         self.media = SpeechReader(*shared, speech, settings) if speech else MediaReader(*shared)
         self.adapters = AdapterFinder(args)
         self.tasks: tuple[str, ...] = ("transcription" if speech else "generate",)

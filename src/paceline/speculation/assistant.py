@@ -33,10 +33,8 @@ class AssistantProposer(ChainProposer):
         # This closes over locals, not `self`: with no cycle, dropping it frees the cache.
         def extend(shape: BatchShape) -> Tensor:
             token_ids = ops.gather_inputs(tables, shape, []).token_ids
-            batch, last = (
-                ops.gather_inputs(anchored, shape, specs),
-                ops.first_rows(states, shape[0]),
-            )
+            batch = ops.gather_inputs(anchored, shape, specs)
+            last = ops.first_rows(states, shape.num_tokens)
             hidden, following = head.forward(token_ids, last, batch, caches)
             ops.copy_columns(states, following)
             return hidden

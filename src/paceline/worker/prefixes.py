@@ -28,10 +28,8 @@ class SharedPrefixes:
             if run.table == 0 and 0 <= self._index - run.index < len(run.blocks):
                 self._blocks[run.row], self._asked = run.blocks[self._index - run.index], None
         if (plan.rows, plan.counts) != self._asked:
-            self._asked, self._answer = (
-                (plan.rows, plan.counts),
-                self._spared(plan) >= _LEAST_SPARED,
-            )
+            self._answer = self._spared(plan) >= _LEAST_SPARED
+            self._asked = plan.rows, plan.counts
         return self._answer
 
     def _spared(self, plan: StepPlan) -> int:

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
+import msgspec
+
 from paceline.checks import shown
 from paceline.exceptions import ConfigError, ValidationError
 
@@ -12,6 +14,7 @@ from paceline.exceptions import ConfigError, ValidationError
 Method: TypeAlias = str | Callable[..., Any]
 
 _Worker = TypeVar("_Worker")
+_Call = TypeVar("_Call", bound=msgspec.Struct)
 _NOT_FOUND = ImportError, AttributeError, ValueError
 
 
@@ -51,6 +54,14 @@ def portable_name(method: Method) -> str:
             parameter="method",
         )
     return name
+
+
+def portable_call(call: _Call) -> _Call:
+    """A copy of a call's message. One that a process could not decode would end that process."""
+    try:
+        return msgspec.msgpack.decode(msgspec.msgpack.encode(call), type=type(call))
+    except (TypeError, OverflowError, msgspec.MsgspecError) as error:
+        raise ValidationError(f"collective_rpc takes plain data only: {error}") from None
 
 
 def extended(worker: type[_Worker], extension: str | None) -> type[_Worker]:
