@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from paceline.conformance.block_tables import check_shared_memory_and_freed_blocks
-from paceline.conformance.rig import Case, Rig, RoundingOracle, spec
+from paceline.conformance.rig import Case, Rig, padded_shape, spec
 from paceline.models.layers.rotary import Rotary
 from paceline.platforms.base import AttentionBackend, Feature, Platform
 from paceline.platforms.ops import Ops
@@ -18,7 +18,6 @@ from paceline.platforms.tensors import (
     SHORTEST_SHARED_PREFIX,
     AttentionLayer,
     AttentionSpec,
-    BatchShape,
     Norm,
     Tensor,
 )
@@ -88,9 +87,8 @@ class Paged:
         """`counts` maps rows to their number of tokens."""
         attention, ops, total = self.layer.spec, self.ops, sum(counts.values())
         self.writer.apply(StepPlan(list(counts), list(counts.values())))
-        prefills = sum(count > 1 for count in counts.values())
-        sizes = total + padding, len(counts) + padding, prefills and prefills + padding
-        shape = BatchShape(*sizes, shares and ops.reads_prefixes_once)
+        shape = padded_shape(list(counts.values()), padding)
+        shape = shape._replace(shares_prefixes=shares and ops.reads_prefixes_once)
         self.batch = ops.gather_inputs(self.writer.tables, shape, [attention])
         self.seed += 1
         self._sizes = total, padding
@@ -132,7 +130,7 @@ def check_steps(
                 results.append(paged.attend(replace(paged.layer, k_norm=None, stores=False)))
         return results
 
-    rig.assert_close(procedure, oracle=RoundingOracle if rig.rounds_activations() else None)
+    rig.assert_close(procedure, oracle=rig.attention_oracle())
 
 
 def check_reading_what_the_same_step_writes(rig: Rig) -> None:
@@ -166,7 +164,7 @@ def check_shared_prefixes(rig: Rig, attention: AttentionSpec, block_size: int) -
         return [paged.step(counts, padding=2, shares=True) for counts in steps]
 
     if rig.ops.reads_prefixes_once:
-        rig.assert_close(procedure, oracle=RoundingOracle if rig.rounds_activations() else None)
+        rig.assert_close(procedure, oracle=rig.attention_oracle())
 
 
 def check_gather_inputs(rig: Rig) -> None:

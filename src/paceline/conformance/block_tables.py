@@ -4,16 +4,9 @@ import math
 import random
 from collections.abc import Sequence
 
-from paceline.conformance.rig import Rig, RoundingOracle, spec
+from paceline.conformance.rig import Rig, padded_shape, spec
 from paceline.platforms.ops import Ops
-from paceline.platforms.schedule import shape_of
-from paceline.platforms.tensors import (
-    AttentionLayer,
-    AttentionSpec,
-    BatchShape,
-    SharedCache,
-    Tensor,
-)
+from paceline.platforms.tensors import AttentionLayer, AttentionSpec, SharedCache, Tensor
 from paceline.worker.protocol import NewBlocks, NewRow, StepPlan
 from paceline.worker.rows import RowWriter
 
@@ -57,8 +50,7 @@ def check_shared_memory_and_freed_blocks(
 
         def step(counts: dict[int, int], padding: int = 0, scale: float = 1.5) -> list[Tensor]:
             writer.apply(StepPlan(list(counts), list(counts.values())))
-            tokens, seqs, prefills, _ = shape_of(list(counts.values()))
-            shape = BatchShape(tokens + padding, seqs + padding, prefills and prefills + padding)
+            tokens, shape = sum(counts.values()), padded_shape(list(counts.values()), padding)
             batch = ops.gather_inputs(writer.tables, shape, specs)
             results = []
             for seed, (layer, cache) in enumerate(layers, tokens):
@@ -73,4 +65,4 @@ def check_shared_memory_and_freed_blocks(
         writer.apply(StepPlan(new_blocks=[NewBlocks(0, table, 0, poisoned) for table in (1, 2)]))
         return [*results, *step({0: 1, 1: 1}, padding=1), *step({1: 1, 0: 11}, padding=2)]
 
-    rig.assert_close(procedure, oracle=RoundingOracle if rig.rounds_activations() else None)
+    rig.assert_close(procedure, oracle=rig.attention_oracle())

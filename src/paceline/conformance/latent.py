@@ -9,13 +9,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from paceline.conformance.rig import Case, Rig, spec
+from paceline.conformance.rig import Case, Rig, padded_shape, spec
 from paceline.models.layers.rotary import Rotary
 from paceline.platforms.base import AttentionBackend, Feature, Platform
 from paceline.platforms.latent_ops import LatentLayer, latent_spec
 from paceline.platforms.ops import Ops
-from paceline.platforms.schedule import shape_of
-from paceline.platforms.tensors import BatchShape, Norm, Tensor, plain_spec
+from paceline.platforms.tensors import Norm, Tensor, plain_spec
 from paceline.worker.protocol import NewBlocks, NewRow, StepPlan
 from paceline.worker.rows import RowWriter
 
@@ -93,8 +92,7 @@ def check_latent_steps(rig: Rig, sizes: Sizes, block_size: int, is_overlaid: boo
         writer.apply(start)
         for seed, (counts, padding) in enumerate(steps):
             writer.apply(StepPlan(list(counts), list(counts.values())))
-            tokens, seqs, prefills, _ = shape_of(list(counts.values()))
-            shape = BatchShape(tokens + padding, seqs + padding, prefills and prefills + padding)
+            tokens, shape = sum(counts.values()), padded_shape(list(counts.values()), padding)
             batch = ops.gather_inputs(writer.tables, shape, [layer.spec])
             positions = [done[row] + at for row, count in counts.items() for at in range(count)]
             done = [before + counts.get(row, 0) for row, before in enumerate(done)]
@@ -106,7 +104,9 @@ def check_latent_steps(rig: Rig, sizes: Sizes, block_size: int, is_overlaid: boo
             queries = ops.store_latents(x, first, layer, cache, batch)
             if sizes.query_rank:
                 results.append(ops.first_rows(queries, tokens))
-                queries = ops.pack_activations(rig.random(shape[0], head_columns, seed=seed))
+                queries = ops.pack_activations(
+                    rig.random(shape.num_tokens, head_columns, seed=seed)
+                )
             chosen = None
             if sizes.num_chosen:
                 chosen = ops.upload(_choose([*positions, *[0] * padding], sizes.num_chosen))

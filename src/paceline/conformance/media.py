@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from paceline.conformance.attention import Paged
-from paceline.conformance.rig import Case, Rig, RoundingOracle
+from paceline.conformance.rig import Case, Rig
 from paceline.platforms.base import AttentionBackend, Feature, Platform
 from paceline.platforms.ops import Ops
 from paceline.platforms.tensors import AttentionLayer, AttentionSpec, Norm, Tensor
@@ -34,7 +34,7 @@ def check_segments(
         qkv = ops.pack_activations(rig.random(lengths.sum(), layer.num_columns, seed=4, scale=1.5))
         return [ops.attend_segments(qkv, layer, ops.plan_segments(lengths, spec))]
 
-    rig.assert_close(procedure, oracle=RoundingOracle if rig.rounds_activations() else None)
+    rig.assert_close(procedure, oracle=rig.attention_oracle())
 
 
 def check_image_steps(rig: Rig, block_size: int, is_two_way: bool, window: int | None) -> None:
@@ -56,7 +56,7 @@ def check_image_steps(rig: Rig, block_size: int, is_two_way: bool, window: int |
             paged.layer = replace(layer, sees_ahead=None)
         return results
 
-    rig.assert_close(procedure, oracle=RoundingOracle if rig.rounds_activations() else None)
+    rig.assert_close(procedure, oracle=rig.attention_oracle())
 
 
 def cases(platform: Platform, backend: AttentionBackend) -> Iterator[Case]:

@@ -14,29 +14,19 @@ from paceline.platforms.base import Feature, Platform
 from paceline.platforms.ggml import GGML_GROUPS
 from paceline.platforms.ops import Ops
 from paceline.platforms.split_ops import SplitNorm
-from paceline.platforms.tensors import (
-    ClampedGate,
-    Norm,
-    Tensor,
-)
+from paceline.platforms.tensors import ClampedGate, Norm, Tensor
 
 _OPS = {op.name: op for op in ALL}
 
+# The stages around a product. Common ones are checked at several numbers of rows.
 FUSIONS = ["", "norm", "residual", "norm silu_gate", "norm silu_gate bias", "bias residual"]
-
-
 FUSIONS += ["logits norm"]
-
-
 RARE_FUSIONS = ["layer_norm gelu_tanh bias", "gelu bias", "norm gelu_tanh_gate"]
-
-
 RARE_FUSIONS += ["norm silu_gate residual", "gelu residual", "logits layer_norm softcap"]
 RARE_FUSIONS += ["norm relu2 bias", "norm clamped_swiglu residual", "gelu_gate"]
 
 # Its limits bite on a good share of the values.
 CLAMPED = ClampedGate(0.75, 1.25, slope=1.702, offset=1.0)
-
 
 # The kind, the group (None: a whole row), the scales' type, and whether there are zero points.
 FORMATS: dict[str | None, WeightForm] = {

@@ -13,14 +13,14 @@ from paceline.platforms.cpu import CpuOps
 from paceline.platforms.ggml import GGML_GROUPS, GgmlMatrix
 from paceline.platforms.ops import Ops
 from paceline.platforms.reference import ReferenceOps
-from paceline.platforms.tensors import RowTables, Tensor
+from paceline.platforms.schedule import shape_of
+from paceline.platforms.tensors import BatchShape, RowTables, Tensor
 from paceline.platforms.weights import FP4_GROUPS, Kind, Quantized, Weights
 from paceline.worker.protocol import NewRow, StepPlan
 from paceline.worker.rows import RowWriter
 
 # Relative error allowed for a result that passes through values of each type.
 _TOLERANCE = {torch.bfloat16: 1.2e-2, torch.float16: 2e-3, torch.float32: 2e-5}
-
 
 Case: TypeAlias = partial[None]  # a check that lacks only its rig
 Procedure: TypeAlias = Callable[[Ops], Sequence[Tensor]]
@@ -45,21 +45,21 @@ class Rig:
         return _TOLERANCE[self.dtype]
 
     def both(
-        self, procedure: Procedure, oracle: type[ReferenceOps] | None = None
+        self, procedure: Procedure, oracle: type[ReferenceOps] = ReferenceOps
     ) -> list[list[np.ndarray]]:
         """`procedure(ops)` returns tensors; this returns the platform's, then the reference's."""
-        reference = (oracle or ReferenceOps)(self.dtype)
-        return [ops.fetch(*procedure(ops))() for ops in (self.ops, reference)]
+        return [ops.fetch(*procedure(ops))() for ops in (self.ops, oracle(self.dtype))]
 
-    def rounds_activations(self) -> bool:
-        fine = torch.full((1, 16), 1 + 2**-20)
-        return bool(self.ops.fetch(self.ops.pack_activations(fine))()[0][0, 0] == 1)
+    def attention_oracle(self) -> type[ReferenceOps]:
+        """The reference, which rounds queries and keys if the platform rounds its activations."""
+        fine = self.ops.pack_activations(torch.full((1, 16), 1 + 2**-20))
+        return RoundingOracle if self.ops.fetch(fine)()[0][0, 0] == 1 else ReferenceOps
 
     def assert_close(
         self,
         procedure: Procedure,
         quantized: bool = False,
-        oracle: type[ReferenceOps] | None = None,
+        oracle: type[ReferenceOps] = ReferenceOps,
     ) -> None:
         """Row by row, so that one wrong token cannot hide among many right ones."""
         narrowest = self.dtype
@@ -128,6 +128,12 @@ def _normal(
 ) -> torch.Tensor:
     values = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
     return values.mul_(scale).add_(mean).to(dtype)
+
+
+def padded_shape(counts: list[int], padding: int) -> BatchShape:
+    """As in a graph, with room for `padding` more tokens and sequences than the step has."""
+    tokens, seqs, prefills, _ = shape_of(counts)
+    return BatchShape(tokens + padding, seqs + padding, prefills and prefills + padding)
 
 
 def tables_at_draw(

@@ -9,9 +9,7 @@ import numpy as np
 from paceline.conformance.rig import Case, Rig, spec, tables_at_draw
 from paceline.platforms.base import Feature, Platform
 from paceline.platforms.ops import Ops
-from paceline.platforms.tensors import (
-    Tensor,
-)
+from paceline.platforms.tensors import Tensor
 
 
 def random_logits(rows: int, vocab: int, scale: float = 3.0) -> np.ndarray:

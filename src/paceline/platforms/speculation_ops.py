@@ -1,4 +1,4 @@
-"""The part of `Ops` that only platforms with the feature "speculation" implement.
+"""The part of `Ops` that only platforms with `Feature.SPECULATION` implement.
 
 Those also honour `RowTables.offsets`. Where a number of sequences is given, they are the
 leading lines of `tables.schedule`, and none of them is padding.

@@ -3,7 +3,7 @@
 The kernel is tied to Triton 3.6, because Gluon changes with each release.
 """
 
-from functools import cache as remembered
+import functools
 
 import torch
 from triton.experimental.gluon.language import constexpr
@@ -46,7 +46,7 @@ def attend(
     )
 
 
-@remembered
+@functools.cache
 def _sizes(spec: AttentionSpec, dim: int, page: int, tile: PipelineTile) -> kernel.Sizes:
     heads = spec.num_heads, spec.num_kv_heads, spec.head_dim, dim, page, spec.value_dim
     view = spec.window, spec.softcap and spec.softcap / spec.scale

@@ -42,10 +42,10 @@ class ReferenceLatentOps(ReferenceMemoryOps, LatentOps):
         q = queries[:, :width].reshape(count, spec.num_heads, -1) * spec.scale
         if layer.query_scales is not None:
             q = q * layer.query_scales[batch.positions, None, None]
-        still, turning = q.tensor_split([layer.nope_dim], dim=2)
+        q_nope, q_rope = q.tensor_split([layer.nope_dim], dim=2)
         angles = None if layer.rotary is None else layer.rotary[batch.positions, None]
-        absorbed = self.multiply_heads(still, layer.key_up).view(count, spec.num_heads, -1)
-        q = torch.cat([absorbed, rotated(turning, angles)], dim=2)
+        absorbed = self.multiply_heads(q_nope, layer.key_up).view(count, spec.num_heads, -1)
+        q = torch.cat([absorbed, rotated(q_rope, angles)], dim=2)
 
         mixed = torch.zeros_like(absorbed)
         for row, span in batch.plan:
