@@ -115,6 +115,17 @@ def test_shared_experts(tmp_path, platform, case):
     check_batch(model, {LoRARequest("a", 1, path): merged}, platform)
 
 
+def test_modules_under_the_names_that_published_code_gives_them(tmp_path):
+    """Ling's own code has `attention.dense` where transformers has `self_attn.o_proj`."""
+    model = write(tmp_path / "base", "bailing_hybrid")
+    path, merged = write_adapter(tmp_path, model, 1, target_modules=["o_proj"])
+    tensors = load_file(path / WEIGHTS)
+    published = {n.replace("self_attn.o_proj", "attention.dense"): t for n, t in tensors.items()}
+    assert not published.keys() & tensors.keys()
+    save_file(published, path / WEIGHTS)
+    check_batch(model, {LoRARequest("a", 1, path): merged}, "cpu")
+
+
 @pytest.mark.parametrize("platform", PLATFORMS)
 def test_a_quantized_base(tmp_path, platform):
     """Its weights are ones that fp8 holds exactly, so the reference is the same model."""

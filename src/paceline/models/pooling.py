@@ -54,7 +54,7 @@ def _classifier(
     decoder: Decoder, config: ModelConfig, args: EngineArgs, pooling: Pooling
 ) -> _Classifier | None:
     if not pooling.label_tokens:
-        name = decoder.naming.declared("score.weight").removesuffix(".weight")
+        name = decoder.naming.declared_module("score")
         shape = len(pooling.labels), config.size("hidden_size")
         return _Classifier(name, *shape) if pooling.labels else None
     vocabulary, tokens = load_tokenizer(args, config.files).get_vocab(), list(pooling.label_tokens)

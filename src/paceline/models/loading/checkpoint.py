@@ -46,6 +46,10 @@ class Naming:
             stored = re.sub(pattern, replacement, stored)
         return stored
 
+    def declared_module(self, stored: str) -> str:
+        """`renames` are written for the names of tensors, so a module's goes by its weight's."""
+        return self.declared(f"{stored}.weight").removesuffix(".weight")
+
     def is_unused(self, declared: str) -> bool:
         return declared.endswith(_NEVER_NEEDED) or any(part in declared for part in self.foreign)
 

@@ -155,7 +155,7 @@ def _spellings(pattern: str, naming: Naming) -> Iterator[str]:
     yield pattern
     prefix = REGEX if pattern.startswith(REGEX) else ""
     text = pattern.removeprefix(prefix).replace(r"\.", ".").removeprefix("^")
-    declared = naming.declared(f"{text}.weight").removesuffix(".weight")
+    declared = naming.declared_module(text)
     if not declared.endswith(text):  # more than the root was added
         yield prefix + declared
 

@@ -74,7 +74,7 @@ class PeftReader:
             if any(part in name for part in self._naming.foreign):
                 continue
             match = _TENSOR.fullmatch(name)
-            if match is None or self._naming.declared(match[1]) not in self._shapes:
+            if match is None or self._naming.declared_module(match[1]) not in self._shapes:
                 kinds = dict.fromkeys(module.rpartition(".")[2] for module in self._shapes)
                 raise ModelLoadError(
                     f"The tensor {name} in {path} cannot be applied: only this model's "
@@ -84,7 +84,7 @@ class PeftReader:
         if not halves:
             raise ModelLoadError(f"{path} holds no LoRA tensors for this model. Save it again.")
         adapter = {
-            self._naming.declared(module): self._pair(module, entries, settings, path)
+            self._naming.declared_module(module): self._pair(module, entries, settings, path)
             for module, entries in halves.items()
         }
         if any(map(self._changes_tower, tensors, tensors.values())):
@@ -102,12 +102,13 @@ class PeftReader:
         match = _TENSOR.fullmatch(name)
         if match is None or match[2] != "B" or entry.dtype not in FLOATS:
             return False
-        return self._naming.declared(match[1]) in self._tower_modules and bool(entry.read().any())
+        module = self._naming.declared_module(match[1])
+        return module in self._tower_modules and bool(entry.read().any())
 
     def _pair(
         self, module: str, entries: dict[str, TensorEntry], settings: "_Settings", path: Path
     ) -> LowRank:
-        outputs, inputs = self._shapes[self._naming.declared(module)]
+        outputs, inputs = self._shapes[self._naming.declared_module(module)]
         rank, scale = settings.rank_and_scale(module)
         if rank > self._max_rank:
             raise ModelLoadError(
