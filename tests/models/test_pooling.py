@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from paceline import LLM, PoolingParams
 from paceline.config import PoolerConfig
 from paceline.exceptions import ConfigError, ModelLoadError, ValidationError
+from tests.models.test_families import write
 from tests.support.models import write_tiny_model
 from tests.support.parity import random_prompts
 
@@ -169,6 +170,15 @@ def test_a_generating_model_pools_only_when_asked(tiny_llama):
     assert_matches(ours, lambda: unit(pooled(network(tiny_llama), prompts, "mean_tokens")[:, :24]))
 
 
+def test_a_decoder_pools_under_its_published_architecture(tmp_path):
+    model, prompts = write(tmp_path, "bailing_hybrid"), random_prompts()
+    options = SMALL | {"skip_tokenizer_init": True, "platform": "cpu", "dtype": "float32"}
+    published = {"architectures": ["BailingMoeV3ForCausalLM"]}
+    with LLM(model, convert="embed", hf_overrides=published, **options) as llm:
+        ours = embeddings(llm, prompts)
+    assert_matches(ours, lambda: unit(pooled(network(model), prompts, "lasttoken")))
+
+
 def test_a_checkpoint_with_tensorflows_names():
     """Its norms have a gamma and a beta."""
     model, prompts = "google-bert/bert-base-uncased", [[101, 7592, 2088, 102]]
@@ -242,6 +252,7 @@ def test_refusals_at_start(tmp_path, mode, last, options, message):
         ("bert", {"num_labels": 2, "problem_type": "multi_label_classification"}, torch.sigmoid),
         ("qwen2", {"num_labels": 3, "num_key_value_heads": 2}, lambda x: x.softmax(-1)),
         ("qwen3", {"num_key_value_heads": 2, "head_dim": 32}, torch.sigmoid),
+        ("gemma3_text", {"num_key_value_heads": 2, "head_dim": 32}, torch.sigmoid),
     ],
 )
 def test_classifiers(tmp_path, family, fields, activation):

@@ -90,8 +90,7 @@ def _find_family(config: ModelConfig, args: EngineArgs) -> Family | None:
     if args.model_impl == "transformers":
         return None
     family = FAMILIES.get(config.model_type) or _plugin_family(config.model_type)
-    named = [name.replace("_", "") for name in config.architectures]  # Kimi's has two spellings
-    if family and named and not {family.architecture.replace("_", ""), family.alias} & set(named):
+    if family and config.architectures and family.architectures.isdisjoint(config.architectures):
         return None
     return family
 

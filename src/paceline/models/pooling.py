@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import torch
@@ -95,9 +96,9 @@ def find_pooling_model(
         raise config.unsupported(
             "For pooling, choose a BERT, RoBERTa or XLM-RoBERTa, or a built-in family's decoder."
         )
-    stem = family.architecture.partition("For")[0].removesuffix("LMHeadModel")
-    known = {family.architecture, f"{stem}Model", f"{stem}TextModel"}
-    known |= {f"{stem}ForSequenceClassification"} if pooling.labels else set()
+    stems = {name.partition("For")[0].removesuffix("LMHeadModel") for name in family.architectures}
+    kinds = ["Model", "ForSequenceClassification"] if pooling.labels else ["Model"]
+    known = family.architectures | set(map("".join, product(stems, ("", "Text"), kinds)))
     is_changed = "AutoModel" in config.section("auto_map").fields or not config.get("is_causal", 1)
     if is_changed or not known.issuperset(config.architectures):
         raise config.unsupported("Its attention may not be causal. Choose a plain decoder.")

@@ -47,6 +47,10 @@ class Family(NamedTuple):
     tower: Callable[[Scope, Decoder], Tower] | None = None  # likewise, for its images
     alias: str | None = None  # the architecture's name in published configs, if that differs
 
+    @property
+    def architectures(self) -> set[str]:
+        return {self.architecture, self.alias or self.architecture}
+
 
 FAMILIES = {
     "bailing_hybrid": Family(
@@ -66,35 +70,39 @@ FAMILIES = {
     ),
     "gemma4_unified_text": Family("Gemma4UnifiedForCausalLM", gemma4.gemma4_unified),
     "glm4_moe": Family("Glm4MoeForCausalLM", glm.glm4_moe),
-    "glm_moe_dsa": Family("GlmMoeDsaForCausalLM", deepseek.glm_moe_dsa),
     "glm4_moe_lite": Family("Glm4MoeLiteForCausalLM", deepseek.glm4_moe_lite),
     "glm5_next": Family(
         "Glm5NextForConditionalGeneration", kimi.glm5_next, alias="Glm5NextForCausalLM"
     ),
+    "glm_moe_dsa": Family("GlmMoeDsaForCausalLM", deepseek.glm_moe_dsa),
     "gpt2": Family("GPT2LMHeadModel", gpt2.gpt2),
     "gpt_oss": Family("GptOssForCausalLM", gpt_oss.gpt_oss),
     "granite": Family("GraniteForCausalLM", granite.granite),
     "granitemoe": Family("GraniteMoeForCausalLM", granite.granite_moe),
     "granitemoehybrid": Family("GraniteMoeHybridForCausalLM", granite.granite_4),
-    "lfm2": Family("Lfm2ForCausalLM", lfm2.lfm2),
-    "lfm2_moe": Family("Lfm2MoeForCausalLM", lfm2.lfm2_moe),
     "hy_v3": Family("HYV3ForCausalLM", hunyuan.hy_v3),
-    "kimi_k2": Family("DeepseekV3ForCausalLM", deepseek.deepseek_v3),
-    "kimi_k25": Family("KimiK25ForConditionalGeneration", deepseek.kimi_k25),
     "idefics3": Family("Idefics3ForConditionalGeneration", idefics.idefics3, Idefics3Tower),
+    "kimi_k2": Family("DeepseekV3ForCausalLM", deepseek.deepseek_v3),
+    "kimi_k25": Family(
+        "Kimi_K25ForConditionalGeneration",
+        deepseek.kimi_k25,
+        alias="KimiK25ForConditionalGeneration",
+    ),
     "kimi_linear": Family("KimiLinearForCausalLM", kimi.kimi_linear),
     "laguna": Family("LagunaForCausalLM", laguna.laguna),
+    "lfm2": Family("Lfm2ForCausalLM", lfm2.lfm2),
+    "lfm2_moe": Family("Lfm2MoeForCausalLM", lfm2.lfm2_moe),
     "llama": Family("LlamaForCausalLM", llama.llama),
     "mimo_v2_flash": Family("MiMoV2FlashForCausalLM", mimo.mimo_v2_flash),
     "minimax_m2": Family("MiniMaxM2ForCausalLM", minimax.minimax_m2),
     "ministral": Family("MinistralForCausalLM", mistral.mistral),
     "ministral3": Family("Ministral3ForCausalLM", mistral.ministral3),
     "mistral": Family("MistralForCausalLM", mistral.mistral),
-    "mistral4": Family("Mistral4ForCausalLM", deepseek.mistral4),
     "mistral3": Family("Mistral3ForConditionalGeneration", mistral.mistral3, PixtralTower),
+    "mistral4": Family("Mistral4ForCausalLM", deepseek.mistral4),
     "mixtral": Family("MixtralForCausalLM", mistral.mixtral),
-    "nemotron_h": Family("NemotronHForCausalLM", nemotron.nemotron_h),
     "muse_glimmer": Family("MuseGlimmerForConditionalGeneration", muse.muse_glimmer),
+    "nemotron_h": Family("NemotronHForCausalLM", nemotron.nemotron_h),
     "olmoe": Family("OlmoeForCausalLM", olmoe.olmoe),
     "phi3": Family("Phi3ForCausalLM", phi3.phi3),
     "qwen2": Family("Qwen2ForCausalLM", qwen.qwen2),
@@ -110,11 +118,11 @@ FAMILIES = {
     "qwen3_vl": Family("Qwen3VLForConditionalGeneration", qwen.qwen3_vl, Qwen3Tower),
     "qwen3_vl_moe": Family("Qwen3VLMoeForConditionalGeneration", qwen.qwen3_vl_moe, Qwen3Tower),
     "qwen4": Family("Qwen4ForConditionalGeneration", qwen4.qwen4),
-    "qwen4_text": Family("Qwen4ForCausalLM", qwen4.qwen4),
     "qwen4_exp": Family("Qwen4ExpForConditionalGeneration", qwen4.qwen4_moe),
     "qwen4_exp_text": Family("Qwen4ExpForCausalLM", qwen4.qwen4_moe),
     "qwen4_moe": Family("Qwen4MoeForConditionalGeneration", qwen4.qwen4_moe),
     "qwen4_moe_text": Family("Qwen4MoeForCausalLM", qwen4.qwen4_moe),
+    "qwen4_text": Family("Qwen4ForCausalLM", qwen4.qwen4),
     "smollm3": Family("SmolLM3ForCausalLM", smollm3.smollm3),
     "step3p5": Family("Step3p5ForCausalLM", step.step3p5),
     "step3p7": Family("Step3p7ForConditionalGeneration", step.step3p5),
