@@ -79,13 +79,9 @@ class ModelConfig:
     @property
     def rope(self) -> Self:
         """With the rotary settings at the top. If layer types differ, those of full attention."""
-        return self.rope_of(rope.FULL)
-
-    def rope_of(self, layer_type: str) -> Self:
-        """With the rotary settings of that type of layer at the top."""
         parameters = self.section("rope_parameters")
         if rope.is_layered(parameters.fields):
-            parameters = parameters.section(layer_type)
+            parameters = parameters.section(rope.FULL)
         return self.with_fields(**{"rope_type": "default"} | parameters.fields)
 
     @property
@@ -146,6 +142,13 @@ class ModelConfig:
         """A field's value, with null counted as absent."""
         value = self.fields.get(name)
         return default if value is None else value
+
+    def choice(self, name: str, *choices: Any, default: Any = None) -> Any:
+        """With no `default`, the field may be left out only if None is among `choices`."""
+        if (value := self.get(name, default)) not in choices:
+            expected = " or ".join(repr(choice) for choice in choices if choice is not None)
+            raise self.bad_field(name, value, expected)
+        return value
 
     def require(self, **values: Any) -> None:
         """Refuses any of these fields that is stated with another value."""

@@ -30,9 +30,7 @@ class Encoder(Network):
         config, heads = at.config, at.config.size("num_attention_heads")
         if at.width % (2 * heads):
             raise config.bad_field("hidden_size", at.width, f"a multiple of {2 * heads}")
-        for name, expected in (("position_embedding_type", "absolute"), ("is_decoder", False)):
-            if config.get(name, expected) != expected:
-                raise config.bad_field(name, config.get(name), repr(expected))
+        config.require(position_embedding_type="absolute", is_decoder=False)
         if "AutoModel" in config.section("auto_map").fields:
             raise config.unsupported("It is an encoder with code of its own. Choose a plain one.")
 

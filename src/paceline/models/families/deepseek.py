@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Literal
 
 from paceline.models.decoder import Decoder, MtpParts
-from paceline.models.families.multimodal import text_tower
+from paceline.models.families.multimodal import text_model_type, text_tower
 from paceline.models.layers import (
     Block,
     Experts,
@@ -38,10 +38,9 @@ _MISTRAL_ROPE |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 
 def deepseek_v2(model: Scope) -> Decoder:
     """A softmax router, whose shares are not renormalized."""
     model = model.with_defaults(**_LATENT, n_shared_experts=2, topk_method="greedy")
-    config, methods = model.config, ("greedy", "group_limited_greedy")
+    config = model.config
     config.require(scoring_func="softmax", norm_topk_prob=False, mlp_bias=False)
-    if (method := config.get("topk_method")) not in methods:
-        raise config.bad_field("topk_method", method, " or ".join(methods))
+    method = config.choice("topk_method", "greedy", "group_limited_greedy")
 
     def experts(at: Scope, norm: Norm) -> Experts:
         scale, is_grouped = config.number("routed_scaling_factor", 1), method != "greedy"
@@ -88,9 +87,7 @@ def glm_moe_dsa(model: Scope) -> Decoder:
 
 def kimi_k25(model: Scope) -> Decoder:
     """Its text tower."""
-    towers = "deepseek_v3", "kimi_k2"
-    if (kind := model.config.get("text_model_type", towers[0])) not in towers:
-        raise model.config.bad_field("text_config.model_type", kind, " or ".join(towers))
+    text_model_type(model, "deepseek_v3", "kimi_k2")
     renames = {r"\bmodel\.blocks\.": "model.layers."}  # as transformers saves it
     return deepseek_v3(model, text_tower(renames, foreign=("mm_projector.",)))
 

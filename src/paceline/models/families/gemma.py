@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
+from paceline.config.rope import FULL, SLIDING
 from paceline.models.decoder import Decoder
 from paceline.models.families.multimodal import TEXT_TOWER
 from paceline.models.layers import Attention, Block, Mlp, Norm, Scope
@@ -51,9 +52,8 @@ def gemma3_multimodal(model: Scope) -> Decoder:
 
 
 def _with_rotation(at: Scope, slides: bool) -> Scope:
-    kind, theta = ("sliding_attention", 1e4) if slides else ("full_attention", 1e6)
-    settings = at.config.section("rope_parameters").get(kind)
-    return at.with_fields(rope_parameters=settings, rope_theta=theta)
+    kind, default_theta = (SLIDING, 1e4) if slides else (FULL, 1e6)
+    return at.with_rope_of(kind).with_fields(rope_theta=default_theta)
 
 
 def _block(at: Scope, **attention: Any) -> Block:
@@ -77,8 +77,7 @@ def _block(at: Scope, **attention: Any) -> Block:
 
 
 def _decoder(model: Scope, blocks: Iterable[Block], naming: Naming | None = None) -> Decoder:
-    if model.config.get("use_bidirectional_attention"):
-        raise model.config.bad_field("use_bidirectional_attention", True, "false")
+    model.config.require(use_bidirectional_attention=False)
     return Decoder(
         model,
         blocks,

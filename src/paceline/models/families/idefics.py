@@ -2,13 +2,12 @@
 
 from paceline.models.decoder import Decoder
 from paceline.models.families.llama import llama_block, llama_mlp
-from paceline.models.families.multimodal import text_tower
+from paceline.models.families.multimodal import text_model_type, text_tower
 from paceline.models.layers import Scope
 
 _NAMING = text_tower({r"^(model\.)?text_model\.": ""}, ("vision_model.", "connector."))
 
 
 def idefics3(model: Scope) -> Decoder:
-    if (kind := model.config.get("text_model_type", "llama")) != "llama":
-        raise model.config.bad_field("text_config.model_type", kind, "llama")
+    text_model_type(model, "llama")
     return Decoder(model, [llama_block(at, llama_mlp) for at in model.blocks()], naming=_NAMING)

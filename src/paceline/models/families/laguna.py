@@ -32,8 +32,7 @@ def laguna(model: Scope) -> Decoder:
     config = model.config
     config.require(moe_apply_router_weight_on_input=False, swa_attention_sink_enabled=False)
     config.require(swa_rope_parameters=None)
-    if (gating := config.get("gating", True)) not in (True, "per-head", "per-element"):
-        raise config.bad_field("gating", gating, "true, 'per-head' or 'per-element'")
+    gating = config.choice("gating", True, "per-head", "per-element", default=True)
     gate = Gate("g_proj", per_head=gating != "per-element", function="softplus")
 
     def block(at: Scope) -> Block:

@@ -5,7 +5,7 @@ from functools import partial
 from paceline.models.decoder import Decoder
 from paceline.models.families.deepseek import mistral4
 from paceline.models.families.llama import llama_block
-from paceline.models.families.multimodal import TEXT_TOWER
+from paceline.models.families.multimodal import TEXT_TOWER, text_model_type
 from paceline.models.layers import Experts, Norm, Router, Scope
 from paceline.models.layers.attention import read_window, window_size
 from paceline.models.layers.rotary import read_query_scales
@@ -30,9 +30,7 @@ def mistral3(model: Scope) -> Decoder:
     """The text tower of Mistral Small 3.1 and 3.2, Ministral 3, Medium 3.5 and Small 4."""
     towers = {"mistral": mistral, "ministral": mistral, "ministral3": ministral3}
     towers |= {"mistral4": mistral4}
-    if (kind := str(model.config.get("text_model_type", "mistral"))) not in towers:
-        raise model.config.bad_field("text_config.model_type", kind, f"one of {', '.join(towers)}")
-    return towers[kind](model)
+    return towers[text_model_type(model, *towers)](model)
 
 
 def mixtral(model: Scope) -> Decoder:

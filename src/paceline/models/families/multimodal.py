@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from paceline.models.layers import Scope
 from paceline.models.loading.checkpoint import Naming
 
 # transformers 5 has `model.language_model.layers`. Earlier files have `language_model.model.layers`
@@ -29,3 +30,10 @@ def text_tower(renames: Mapping[str, str] | None = None, foreign: tuple[str, ...
 
 
 TEXT_TOWER = text_tower()
+
+
+def text_model_type(model: Scope, *known: str) -> str:
+    """The text tower's own type, which must be among `known`. The first is the default."""
+    if (kind := str(model.config.get("text_model_type", known[0]))) not in known:
+        raise model.config.bad_field("text_config.model_type", kind, " or ".join(known))
+    return kind

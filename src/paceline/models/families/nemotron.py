@@ -47,12 +47,8 @@ def nemotron_h(model: Scope) -> Decoder:
 def _mtp(at: Scope) -> MtpParts:
     """Its attention and its experts are stored as a block each."""
     kinds = ["full_attention", "moe"]
-    for field, known in (
-        ("mtp_hybrid_override_pattern", ["*E"]),
-        ("mtp_layers_block_type", [kinds, ["attention", "moe"]]),
-    ):
-        if (stated := at.config.get(field, known[0])) not in known:
-            raise at.config.bad_field(field, stated, repr(known[0]))
+    at.config.require(mtp_hybrid_override_pattern="*E")
+    at.config.choice("mtp_layers_block_type", kinds, ["attention", "moe"], None)
     first, last = at.with_fields(layers_block_type=kinds, num_hidden_layers=2).blocks()
     block = Block(*(_layer(one / "mixer", Norm(one / "norm")) for one in (first, last)))
     norms = Norm(first / "enorm"), Norm(first / "hnorm")

@@ -44,8 +44,7 @@ def _hybrid(
 ) -> Decoder:
     model = model.with_defaults(**MIXER_SIZES, partial_rotary_factor=0.25)
     config = model.config
-    if not config.get("attn_output_gate", True):
-        raise config.bad_field("attn_output_gate", False, "true")
+    config.require(attn_output_gate=True)
 
     def block(at: Scope) -> Block:
         usual = _LINEAR if (at.index + 1) % config.size("full_attention_interval", 4) else _FULL

@@ -62,8 +62,7 @@ def _hybrid(
     model = model.with_defaults(**_DEFAULTS)
     config = model.config
     config.require(indexer_kv_heads=1)
-    if (gate := config.get("output_gate_type", "silu")) not in ("silu", "sigmoid"):
-        raise config.bad_field("output_gate_type", gate, "silu or sigmoid")
+    gate = config.choice("output_gate_type", "silu", "sigmoid", default="silu")
 
     def block(at: Scope, has_ngrams: bool) -> Block:
         usual = _LINEAR if (at.index + 1) % config.size("full_attention_interval", 4) else _INDEXED

@@ -58,8 +58,8 @@ def read_quant_config(config: ModelConfig) -> QuantConfig | None:
 
 
 def _fp8(settings: ModelConfig) -> QuantConfig:
-    _require(settings, "fmt", "e4m3", "float8_e4m3fn", None)
-    has_fp4 = _require(settings, "expert_dtype", "fp8", "fp4", None) == "fp4"
+    settings.choice("fmt", "e4m3", "float8_e4m3fn", None)
+    has_fp4 = settings.choice("expert_dtype", "fp8", "fp4", None) == "fp4"
     rows, group = _block(settings, "weight_block_size")
     scheme = Scheme("fp8", readers.read_bytes, group, rows, scale_type=torch.float32)
     scheme = replace(scheme, rounds_inputs=settings.get("activation_scheme") in _BYTE_SCHEMES)
@@ -75,27 +75,25 @@ def _mxfp4(settings: ModelConfig) -> QuantConfig:
 def _gguf(settings: ModelConfig) -> QuantConfig:
     """Only the config that a GGUF file implies has this method. It lists each module's type."""
     modules = settings.section("modules")
-    targets = {
-        name: GGUF_SCHEMES[_require(modules, name, *GGUF_SCHEMES)] for name in modules.fields
-    }
+    targets = {name: GGUF_SCHEMES[modules.choice(name, *GGUF_SCHEMES)] for name in modules.fields}
     return QuantConfig(None, [], targets, is_exact=True)
 
 
 def _awq(settings: ModelConfig) -> QuantConfig:
-    _require(settings, "bits", 4)
+    settings.choice("bits", 4)
     for name in ("version", "format"):
-        _require(settings, name, "gemm", "GEMM", None)
+        settings.choice(name, "gemm", "GEMM", None)
     scheme = Scheme("int4", readers.read_awq, _group(settings), None, True, torch.float16)
     return QuantConfig(scheme, _not_converted(settings))
 
 
 def _gptq(settings: ModelConfig) -> QuantConfig:
     """`dynamic` changes the settings of the modules that match each key, or with -: skips them."""
-    layout = _require(settings, "checkpoint_format", "gptq", "gptq_v2", None)
+    layout = settings.choice("checkpoint_format", "gptq", "gptq_v2", None)
     reader = readers.read_gptq_v2 if layout == "gptq_v2" else readers.read_gptq
 
     def scheme(own: ModelConfig) -> Scheme:
-        kind, has_zeros = _INTEGERS[_require(own, "bits", 4, 8)], not own.get("sym", True)
+        kind, has_zeros = _INTEGERS[own.choice("bits", 4, 8)], not own.get("sym", True)
         return Scheme(kind, reader, _group(own), None, has_zeros, torch.float16)
 
     default, dynamic = scheme(settings), settings.section("dynamic")
@@ -110,9 +108,9 @@ def _gptq(settings: ModelConfig) -> QuantConfig:
 
 
 def _compressed_tensors(settings: ModelConfig) -> QuantConfig:
-    _require(settings, "format", *_COMPRESSED_FORMATS, "mixed-precision")
-    _require(settings.section("sparsity_config"), "format", "dense", None)
-    _require(settings, "transform_config", {}, None)
+    settings.choice("format", *_COMPRESSED_FORMATS, "mixed-precision")
+    settings.section("sparsity_config").choice("format", "dense", None)
+    settings.choice("transform_config", {}, None)
     groups = settings.section("config_groups")
     targets: dict[str, Scheme] = {}
     for group in map(groups.section, groups.fields):
@@ -138,25 +136,23 @@ _COMPRESSED_FORMATS = (
 
 def _compressed_scheme(group: ModelConfig, overall: str) -> Scheme:
     weights = group.section("weights")
-    layout = _require(
-        group.with_fields(format=group.get("format", overall)), "format", *_COMPRESSED_FORMATS
-    )
+    layout = group.choice("format", *_COMPRESSED_FORMATS, default=overall)
     has_zeros = not weights.get("symmetric", True)
     if layout == "pack-quantized":
-        _require(weights, "type", "int")
-        kind = _INTEGERS[_require(weights, "num_bits", 4, 8)]
+        weights.choice("type", "int")
+        kind = _INTEGERS[weights.choice("num_bits", 4, 8)]
         return Scheme(kind, readers.read_packed_integers, _group(weights), None, has_zeros)
     if (kind := layout.partition("-")[0]) in FP4_GROUPS:
-        _require(weights, "type", "float")
-        _require(weights, "num_bits", 4)
-        _require(weights, "symmetric", True, None)
-        _require(weights, "group_size", FP4_GROUPS[kind])
+        weights.choice("type", "float")
+        weights.choice("num_bits", 4)
+        weights.choice("symmetric", True, None)
+        weights.choice("group_size", FP4_GROUPS[kind])
         return Scheme(kind, readers.read_fp4)
-    _require(weights, "num_bits", 8)
+    weights.choice("num_bits", 8)
     rows, inputs = _block(weights, "block_structure")
     if inputs is None and (inputs := _group(weights)):
         rows = 1
-    number = _require(weights, "type", "int", "float")
+    number = weights.choice("type", "int", "float")
     activations = group.section("input_activations")
     rounds_inputs = (activations.get("type"), activations.get("num_bits")) == (number, 8)
     if number == "int":  # asymmetric activations would lose a bit to a symmetric scale
@@ -182,9 +178,9 @@ def _modelopt(settings: ModelConfig) -> QuantConfig:
     """Takes the layout of `quantization_config`, and that of the file of its own."""
 
     def scheme(own: ModelConfig, *others: str | None) -> Scheme | None:
-        found = _MODELOPT_SCHEMES.get(_require(own, "quant_algo", *_MODELOPT_SCHEMES, *others))
+        found = _MODELOPT_SCHEMES.get(own.choice("quant_algo", *_MODELOPT_SCHEMES, *others))
         if found is _NVFP4:
-            _require(own, "group_size", FP4_GROUPS["nvfp4"], None)
+            own.choice("group_size", FP4_GROUPS["nvfp4"], None)
         return found
 
     if "quantization" in settings.fields:
@@ -213,13 +209,6 @@ _METHODS: dict[str, Callable[[ModelConfig], QuantConfig]] = {
     "modelopt": _modelopt,
     "gguf": _gguf,
 }
-
-
-def _require(settings: ModelConfig, name: str, *choices: Any) -> Any:
-    if (value := settings.get(name)) not in choices:
-        expected = " or ".join(repr(choice) for choice in choices if choice is not None)
-        raise settings.bad_field(name, value, expected)
-    return value
 
 
 def _group(settings: ModelConfig) -> int | None:
