@@ -80,6 +80,11 @@ class Conversion:
     def __getitem__(self, key: str) -> Any:
         return self._header[f"{self._architecture}.{key}"]
 
+    @property
+    def head_dim(self) -> int:
+        fields = self.fields
+        return int(fields.get("head_dim") or fields["hidden_size"] // fields["num_attention_heads"])
+
     def has(self, tensor: str) -> bool:
         return any(tensor in block for block in self.blocks)
 
@@ -135,9 +140,8 @@ class Conversion:
                 block.vector(f"{new}.bias", f"{old}.bias", edit=lambda x, o=order: x[o])  # type: ignore[misc]
 
     def rotate_part(self) -> None:
-        width = self.fields["hidden_size"] // self.fields["num_attention_heads"]
         # The share is a little high, so that its product with the width does not round down.
-        share = self["rope.dimension_count"] / self.fields.get("head_dim", width)
+        share = self["rope.dimension_count"] / self.head_dim
         self.rope["partial_rotary_factor"] = min(share * (1 + 1e-9), 1.0)
 
     def layer_types(self, marker: str, kind: str) -> None:

@@ -28,7 +28,7 @@ def granite(model: Conversion) -> None:
     model.experts("block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight")
     model.pair_halves()
     model.fields.setdefault("num_local_experts", 0)
-    model.fields["attention_multiplier"] = _head_dim(model) ** -0.5
+    model.fields["attention_multiplier"] = model.head_dim**-0.5
     model.copy(
         attention_multiplier="attention.scale",
         embedding_multiplier="embedding_scale",
@@ -177,11 +177,6 @@ def qwen3_5(model: Conversion, is_next: bool = False) -> None:
         "mtp_num_hidden_layers": 0,
         HAS_OTHER_HEAD_ORDER: copies > 1,
     }
-
-
-def _head_dim(model: Conversion) -> int:
-    fields = model.fields
-    return int(fields.get("head_dim") or fields["hidden_size"] // fields["num_attention_heads"])
 
 
 def _mamba(block: Renamer, at: str) -> None:

@@ -79,10 +79,8 @@ class _Reader(Attention):
         is_full = settings["window"] is None
         alike = [one for one in target.find(Attention) if (not one.cache.spec.window) == is_full]
         _, count, dim = head_sizes(at)
-        if not alike or (dim, count * dim) != (
-            alike[-1].cache.spec.head_dim,
-            alike[-1].parts[1][0],
-        ):
+        cached = (alike[-1].cache.spec.head_dim, alike[-1].parts[1][0]) if alike else None
+        if cached != (dim, count * dim):
             raise ConfigError(
                 f"Layer {at.index} of {at.config.files.model} reads {count} heads of {dim}, "
                 "which the target does not cache for such a layer. "

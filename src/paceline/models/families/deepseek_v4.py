@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from paceline.config.rope import is_layered
+from paceline.config.rope import SLIDING, is_layered
 from paceline.exceptions import ModelLoadError
 from paceline.models.decoder import Decoder, StreamsMtpParts
 from paceline.models.layers import (
@@ -33,16 +33,15 @@ from paceline.models.layers.streams import WEIGHTED_MIX_NAMES, HyperConnection, 
 from paceline.models.layers.weights import BareNorm, Floats, to_stream, unsplit
 from paceline.models.loading.checkpoint import Naming
 from paceline.models.loading.loader import Loader
-from paceline.models.loading.shard import Cut
+from paceline.models.loading.shard import Cut, as_slice, scaled
 from paceline.models.streams import StreamsDecoder
 from paceline.ops.routing import route_by_softplus
 from paceline.platforms.mixture import Routed
 from paceline.platforms.tensors import Batch, ClampedGate, Tensor
 from paceline.platforms.weights import as_floats
 
-_SLIDING = "sliding_attention"
 _SPARSE, _HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"
-_BY_RATIO = {0: _SLIDING, 4: _SPARSE, 128: _HEAVY}
+_BY_RATIO = {0: SLIDING, 4: _SPARSE, 128: _HEAVY}
 _DEFAULTS = {"head_dim": 512, "q_lora_rank": 1024, "o_groups": 8, "o_lora_rank": 1024}
 _DEFAULTS |= {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 512}
 _DEFAULTS |= {"sliding_window": 128, "num_experts_per_tok": 6, "hc_mult": 4}
@@ -90,7 +89,7 @@ def deepseek_v4(model: Scope) -> Decoder:
             Norm(at / "hnorm"),
             at / "e_proj",
             at / "h_proj",
-            _block(at, _SLIDING, is_hashed=False),
+            _block(at, SLIDING, is_hashed=False),
             WeightedMix(at / "hc_head", has_shares=False),
             Norm(at / "norm"),
         )
@@ -106,7 +105,7 @@ def deepseek_v4(model: Scope) -> Decoder:
 
 
 def _block(at: Scope, kind: str, is_hashed: bool) -> Block:
-    place = _with_rope(at / "self_attn", is_compressed=kind != _SLIDING)
+    place = _with_rope(at / "self_attn", is_compressed=kind != SLIDING)
     attention = _Attention(place, Norm(at / "input_layernorm"), kind)
     experts = _Experts(at / "mlp", Norm(at / "post_attention_layernorm"), is_hashed)
     return Block(
@@ -116,7 +115,7 @@ def _block(at: Scope, kind: str, is_hashed: bool) -> Block:
 
 
 def _attention_kind(at: Scope) -> str:
-    if kind := at.layer_type(_SLIDING, _SPARSE, _HEAVY):
+    if kind := at.layer_type(SLIDING, _SPARSE, _HEAVY):
         return kind
     ratio = at.layer_setting("compress_ratios", 4 if at.index > 1 and at.index % 2 else 128)
     if type(ratio) is not int or ratio not in _BY_RATIO:
@@ -154,7 +153,7 @@ class _Attention(Module):
         if heads % (groups := config.size("o_groups")):
             raise config.bad_field("o_groups", groups, f"a divisor of {heads}")
         own_groups, members = at.shard.heads(groups, groups).queries, heads // groups
-        own = range(own_groups.start * members, own_groups.stop * members)
+        own = scaled(own_groups, members)
         self._heads, self._dim = len(own), dim
 
         def rotation(size: int, norm: Norm | None = None) -> HeadRotation:
@@ -169,13 +168,13 @@ class _Attention(Module):
         self.norm = norm
         self.query_down = unsplit(at / "q_a_proj", rank, at.width)
         self.query_norm = Norm(at / "q_a_norm", rank)
-        cut = Cut((range(own.start * dim, own.stop * dim),), range(rank))
+        cut = Cut((scaled(own, dim),), range(rank))
         self.query_up = Linear({(at / "q_b_proj").name: heads * dim}, rank, cut)
         self.query_rotation = rotation(dim, BareNorm(at / "q_b_norm", dim))
         self.key_rotation = rotation(dim, Norm(at / "kv_norm", dim))
         self.output_rotation = rotation(dim)
         self.window, parts = EntryCache(dim, window=config.size("sliding_window")), {"kv_proj": dim}
-        self.compressed = None if kind == _SLIDING else compressor("compressor", dim)
+        self.compressed = None if kind == SLIDING else compressor("compressor", dim)
         self.indexer = None
         if kind == _SPARSE:
             count, size = config.size("index_n_heads"), config.size("index_head_dim")
@@ -191,8 +190,7 @@ class _Attention(Module):
         )
         low = config.size("o_lora_rank")
         self.groups = _Groups(at / "o_a_proj", (groups, low, members * dim), own_groups)
-        columns = range(own_groups.start * low, own_groups.stop * low)
-        self.output = to_stream(at / "o_b_proj", groups * low, columns, False)
+        self.output = to_stream(at / "o_b_proj", groups * low, scaled(own_groups, low), False)
 
     def mix(self, x: Tensor, step: Forward) -> Tensor:
         """It overwrites `x`."""
@@ -227,7 +225,7 @@ class _Groups(Weight):
 
     def load(self, loader: Loader) -> None:
         (count, outputs, inputs), own = self._shape, self._own
-        window = slice(own.start * outputs, own.stop * outputs), slice(None)
+        window = as_slice(scaled(own, outputs)), slice(None)
         matrix = as_floats(loader.stored(self.sources[0], count * outputs, inputs, window))
         self.packed = loader.ops.pack_heads(matrix.reshape(-1, outputs, inputs), self.packed)
 

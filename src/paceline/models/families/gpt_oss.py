@@ -7,7 +7,7 @@ from paceline.models.families.llama import llama_block
 from paceline.models.layers import Experts, Norm, Router, Scope
 from paceline.models.layers.attention import read_window
 from paceline.models.loading.loader import Loader
-from paceline.models.loading.shard import Cut, as_slice
+from paceline.models.loading.shard import Cut, as_slice, scaled
 from paceline.platforms.mixture import Mixture
 from paceline.platforms.tensors import ClampedGate
 
@@ -49,7 +49,7 @@ class _Experts(Experts):
     def read(self, loader: Loader) -> Mixture:
         up, down = (f"{self.sources[0]}.experts.{name}" for name in ("gate_up_proj", "down_proj"))
         count, width, inner, held = self.router.count, self.width, self.inner, self.held
-        rows = range(2 * self.columns.start, 2 * self.columns.stop)
+        rows = scaled(self.columns, 2)
         gates_first = torch.arange(len(rows), device=loader.ops.load_device).view(-1, 2).T.flatten()
         up_cut, down_cut = Cut((rows,), range(width)), Cut((range(width),), self.columns)
         ups = loader.matrices(up, (count, 2 * inner, width), held, up_cut, transposed=True)

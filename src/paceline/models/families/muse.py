@@ -31,9 +31,8 @@ def muse_glimmer(model: Scope) -> Decoder:
     def block(at: Scope) -> Block:
         # Counted from the last, every fourth block has full attention and no rotation.
         is_local = (len(places) - 1 - at.index) % 4 != 0
-        rotates = at.layer_setting(
-            "layer_rope_theta", is_local
-        )  # transformers reads only whether it is 0
+        # Of a layer's own base, transformers reads only whether it is 0.
+        rotates = at.layer_setting("layer_rope_theta", is_local)
         attention = Attention(
             at / "self_attn",
             before(at / "input_layernorm"),

@@ -18,6 +18,7 @@ from paceline.models.layers.weights import (
     from_stream,
     to_stream,
 )
+from paceline.models.loading.shard import scaled
 from paceline.ops.gates import GateFunction, apply_gates
 from paceline.platforms.tensors import AttentionLayer, AttentionSpec, Tensor
 
@@ -73,11 +74,8 @@ class Attention(Layer):
         output_bias = bias if output_bias is None else output_bias
         self.heads = heads = at.shard.heads(num_heads, num_kv_heads)
         value_dim = value_dim or dim
-        q, k, v = (
-            _columns(heads.queries, dim),
-            _columns(heads.keys, dim),
-            _columns(heads.keys, value_dim),
-        )
+        q, k, v = scaled(heads.queries, dim), scaled(heads.keys, dim), scaled(heads.keys, value_dim)
+        # Of queries, keys and values: the number of columns, and those that this rank holds.
         self.parts = [(num_heads * dim, q), (num_kv_heads * dim, k), (num_kv_heads * value_dim, v)]
         self._gate, self._stores, self._value_scale = gate, source is None, value_scale
         rotation = read_rotary(at.config, dim, rotary == "partial") if rotary else None
@@ -106,7 +104,7 @@ class Attention(Layer):
         else:
             self.cache, self.cache_scales = source.cache, source.cache_scales
         self.apply_gates = apply_gates if gate else None
-        own = _columns(heads.queries, value_dim)
+        own = scaled(heads.queries, value_dim)
         self.output = to_stream(at / output, num_heads * value_dim, own, output_bias)
         self.output_norm = output_norm
         # Whether it needs `Feature.EXTENDED_ATTENTION`.
@@ -176,9 +174,9 @@ class Attention(Layer):
             if bias:
                 raise at.config.bad_field("attention_bias", True, f"false beside a {gate.module}")
             names = (*names, gate.module)
-            parts.append((num_heads * num_gates, _columns(own, num_gates)))
+            parts.append((num_heads * num_gates, scaled(own, num_gates)))
         elif gate:
-            parts[0] = num_heads * (dim + num_gates), _columns(own, dim + num_gates)
+            parts[0] = num_heads * (dim + num_gates), scaled(own, dim + num_gates)
         linear = from_stream(at, names, parts, bias)
 
         sizes = [len(rows) for _, rows in parts]
@@ -194,10 +192,6 @@ class Attention(Layer):
 
 def _packed(weight: Weight | None) -> Any:
     return None if weight is None else weight.packed
-
-
-def _columns(heads: range, dim: int) -> range:
-    return range(heads.start * dim, heads.stop * dim)
 
 
 def head_sizes(at: Scope) -> tuple[int, int, int]:

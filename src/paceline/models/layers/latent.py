@@ -11,7 +11,7 @@ from paceline.models.layers.base import Forward, KvCache, Layer, Scope, Weight
 from paceline.models.layers.rotary import QueryScales, Rotary, RotaryTable, read_rotary
 from paceline.models.layers.weights import Linear, Norm, from_stream, to_stream
 from paceline.models.loading.loader import Loader
-from paceline.models.loading.shard import Cut
+from paceline.models.loading.shard import Cut, as_slice, scaled
 from paceline.ops.gates import apply_gates
 from paceline.platforms.latent_ops import LatentLayer, latent_spec
 from paceline.platforms.tensors import Tensor
@@ -66,7 +66,7 @@ class LatentAttention(Layer):
             turned = torch.cat([turned[::2], turned[1::2]])
         head = torch.cat([torch.arange(self._nope_dim), self._nope_dim + turned])
         query_order = (torch.arange(len(own))[:, None] * head_dim + head).flatten()
-        queries = num_heads * head_dim, range(own.start * head_dim, own.stop * head_dim)
+        queries = num_heads * head_dim, scaled(own, head_dim)
 
         self.norm = norm
         self.query_norm: Norm | None = None
@@ -96,7 +96,7 @@ class LatentAttention(Layer):
         scale = head_dim**-0.5 * (_sharpening(config) if rotary else 1)
         self.cache: KvCache = KvCache(latent_spec(len(own), rank, rope_dim, scale, top_k))
         self.apply_gates = apply_gates if gate else None
-        columns = range(own.start * self._value_dim, own.stop * self._value_dim)
+        columns = scaled(own, self._value_dim)
         self.output = to_stream(at / "o_proj", num_heads * self._value_dim, columns, bias)
 
     def __call__(self, x: Tensor, step: Forward) -> Tensor:
@@ -148,7 +148,7 @@ class _UpProjections(Weight):
     ) -> None:
         self.sources, self._norm, self._key_dim = (at.name,), norm, key_dim
         self._each = each = key_dim + value_dim
-        self._outputs, self._rows = num_heads * each, slice(own.start * each, own.stop * each)
+        self._outputs, self._rows = num_heads * each, as_slice(scaled(own, each))
         self.size = len(own) * each * norm.width
 
     def load(self, loader: Loader) -> None:

@@ -16,7 +16,7 @@ from paceline.models.loading.checkpoint import FLOATS
 from paceline.models.loading.formats import WeightFormat
 from paceline.models.loading.loader import Loader
 from paceline.models.loading.manifest import Expected, Form
-from paceline.models.loading.shard import Cut
+from paceline.models.loading.shard import Cut, scaled
 from paceline.ops import apply_gates, ngrams, recurrent, sparse, streams
 from paceline.platforms.tensors import StateSpec, Tensor
 from paceline.process.host import HostMemory
@@ -45,12 +45,8 @@ class NgramEmbedding(Layer):
         self.vectors = _Vectors(at, size)
         self.cache = StateCache(StateSpec(self.vectors.conv_width, size))
         self.ops = [sparse.find_rows, ngrams.look_up_ngrams, ngrams.gate_ngrams]
-        self.ops += [
-            recurrent.plan_states,
-            recurrent.short_conv,
-            apply_gates,
-            streams.add_to_streams,
-        ]
+        self.ops += [recurrent.plan_states, recurrent.short_conv]
+        self.ops += [apply_gates, streams.add_to_streams]
 
     def __call__(self, x: Tensor, step: Forward) -> Tensor:
         ops, batch, (gains, conv) = step.ops, step.batch, self.vectors.packed
@@ -93,20 +89,16 @@ class _Table(Weight):
     def __init__(self, at: Scope, number: int, end_id: int) -> None:
         config = at.config
         self._at, self._number, self._end_id = at, number, end_id
-        self._length, self._per_length = (
-            config.size("ngram_size", least=2),
-            config.size("heads_per_ngram"),
-        )
-        heads, self.width = (
-            (self._length - 1) * self._per_length,
-            config.size("ple_embed_dim", at.width),
-        )
+        self._length = config.size("ngram_size", least=2)
+        self._per_length = config.size("heads_per_ngram")
+        self.width = config.size("ple_embed_dim", at.width)
+        heads = (self._length - 1) * self._per_length
         if self.width % heads:
             raise config.bad_field("ple_embed_dim", self.width, f"a multiple of {heads} heads")
         if (base := config.size("ngram_vocab_size_base")) > _LARGEST_SIZE:
             raise config.bad_field("ngram_vocab_size_base", base, f"at most {_LARGEST_SIZE}")
         self._dim, self._own = self.width // heads, at.shard.heads(heads, heads).queries
-        self.columns = range(self._own.start * self._dim, self._own.stop * self._dim)
+        self.columns = scaled(self._own, self._dim)
         self._sizes = list(islice(_primes_from(base), number * heads, (number + 1) * heads))
         self._starts = list(accumulate(self._sizes, initial=0))
         unit = config.size("make_ngram_vocab_size_divisible_by")
@@ -166,8 +158,8 @@ class _Table(Weight):
             return
         names = [f"{name}.weight"]
         if names[0] not in checkpoint:
-            shards = (f"{name}.shard_{index}.weight" for index in count())
-            names = list(islice(shards, self._at.config.size("split_ngram_parts")))
+            num_shards = self._at.config.size("split_ngram_parts")
+            names = [f"{name}.shard_{index}.weight" for index in range(num_shards)]
         step = -(-self._num_rows // len(names))
         for start, shard in zip(range(0, own.stop, step), names, strict=False):
             if start + step > own.start:

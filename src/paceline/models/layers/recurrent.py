@@ -20,7 +20,7 @@ from paceline.models.layers.weights import (
 )
 from paceline.models.loading.loader import Loader
 from paceline.models.loading.manifest import Expected, Form
-from paceline.models.loading.shard import Cut, as_slice
+from paceline.models.loading.shard import Cut, as_slice, scaled
 from paceline.ops import Op, recurrent
 from paceline.platforms import tensors
 from paceline.platforms.split_ops import SplitNorm
@@ -312,7 +312,7 @@ def _rates(at: Scope, heads: tuple[int, range], *others: str) -> _Vectors:
 
 def _part(count: int, own: range, size: int) -> tuple[int, range]:
     """The columns of `count` heads of `size` each, and those of this rank's heads."""
-    return count * size, range(own.start * size, own.stop * size)
+    return count * size, scaled(own, size)
 
 
 def _interleaved_rows(parts: _Parts, num_groups: int, start: int = 0) -> list[list[range]]:

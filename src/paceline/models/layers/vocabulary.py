@@ -64,10 +64,8 @@ class Vocabulary(MatrixWeight):
 
     def read_rows(self, loader: Loader, token_ids: Sequence[int]) -> torch.Tensor:
         """[tokens, width] in float32 on the host, without loading the matrix."""
-        name, windows = (
-            self._stored_name(loader),
-            [(slice(i, i + 1), slice(None)) for i in token_ids],
-        )
+        name = self._stored_name(loader)
+        windows = [(slice(i, i + 1), slice(None)) for i in token_ids]
         rows = [as_floats(loader.stored(name, *self._shape, window)) for window in windows]
         return torch.cat(rows).to("cpu", torch.float32)
 

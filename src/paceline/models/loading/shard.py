@@ -27,10 +27,15 @@ def as_slice(run: range) -> slice:
     return slice(run.start, run.stop)
 
 
+def scaled(run: range, size: int) -> range:
+    """The elements of a run of things that have `size` each, such as the columns of some heads."""
+    return range(run.start * size, run.stop * size)
+
+
 class Cut(NamedTuple):
     """The part of a matrix [outputs, inputs] that a rank holds."""
 
-    rows: tuple[range, ...]  # ascending
+    rows: tuple[range, ...]  # in the order of the modules that they lie in
     columns: range
 
     @classmethod
@@ -90,7 +95,7 @@ class Shard:
         _require("tensor_parallel_size", ranks, num_heads, "attention heads")
         if ranks <= num_kv_heads:
             keys = even_runs(num_kv_heads, ranks)[rank]
-            return Heads(range(keys.start * group, keys.stop * group), keys, 1)
+            return Heads(scaled(keys, group), keys, 1)
         key, peers = next(p for p in enumerate(even_runs(ranks, num_kv_heads)) if rank in p[1])
         own = even_runs(group, len(peers))[rank - peers.start]
         first = key * group
