@@ -22,8 +22,9 @@ def _look_up_cases() -> Iterator[Case]:
     codes = (torch.arange(12 * 24) % 256).byte().view(12, 24)
     table = codes.where(codes & 127 != 127, 0).view(torch.float8_e4m3fn)
     for stored in (table, table.half()):
-        tensors = torch.zeros(11, 48), tokens, positions, rows, hashes.view(torch.int32)
-        yield Case((*tensors, torch.tensor([0.5])), {"table": stored, "end_id": 2}, (5,), 10)
+        out, scale = torch.zeros(11, 48), torch.tensor([0.5])
+        tensors = out, tokens, positions, rows, hashes.view(torch.int32), scale
+        yield Case(tensors, {"table": stored, "end_id": 2}, in_float32=(5,), num_rows=10)
 
 
 @op(cases=_look_up_cases)
@@ -63,7 +64,7 @@ def _gate_cases() -> Iterator[Case]:
         (torch.randn(shape, generator=generator).clamp(-4, 4) * 32).round() / 32
         for shape in ((2, 210), (2, 280), (3, 210))
     )
-    yield Case((x, torch.zeros(2, 630), kv, gains), {"eps": 0.1}, (3,), None, True)
+    yield Case((x, torch.zeros(2, 630), kv, gains), {"eps": 0.1}, in_float32=(3,), has_sums=True)
 
 
 @op(cases=_gate_cases)

@@ -121,9 +121,8 @@ class _Builder:
     ) -> Case:
         tensors = (*activations, *tables, self._step.plan())
         in_float32 = range(len(activations), len(tensors) - 1)
-        return Case(
-            tensors, settings | self._step.settings, in_float32, self._step.num_tokens, True
-        )
+        settings |= self._step.settings
+        return Case(tensors, settings, in_float32, num_rows=self._step.num_tokens, has_sums=True)
 
 
 def short_conv_case(step: Step, channels: int, width: int = 3) -> Case:

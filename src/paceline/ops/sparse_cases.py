@@ -108,7 +108,8 @@ def pool_entries() -> Iterator[Case]:
         tensors = cache, make.slots(blocks), *inputs, make.positions, make.rows, bias, *vectors
         settings = {"ratio": ratio, "dim": dim, "overlaps": series == 2}
         settings |= {"first_rotated": 36 * has_gates, "interleaved": bool(has_gates)}
-        yield Case(tensors, settings | {"eps": 0.1 if is_normed else None}, (6, 7, 8), None, True)
+        eps = 0.1 if is_normed else None
+        yield Case(tensors, settings | {"eps": eps}, in_float32=(6, 7, 8), has_sums=True)
 
 
 def choose_entries_case(
@@ -164,7 +165,7 @@ def attend_entries_case(
     settings: dict[str, Any] = {"heads": heads, "kv_heads": kv_heads or 1, "key_dim": key_dim}
     settings |= {"first_value": first_value, "scale": key_dim**-0.5}
     settings |= {"ratio": ratio or 1, "run": run, "window": window}
-    return Case(tensors, settings, (9,), make.num_tokens, True)
+    return Case(tensors, settings, in_float32=(9,), num_rows=make.num_tokens, has_sums=True)
 
 
 def attend_entries() -> Iterator[Case]:

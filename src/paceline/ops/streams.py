@@ -29,7 +29,8 @@ def _random_parts(tokens: int, streams: int, count: int) -> torch.Tensor:
 
 def project_streams_case(tokens: int, streams: int, width: int, count: int) -> Case:
     x, matrix = _random(tokens, streams * width), _random(count, streams * width, scale=1 / 16)
-    return Case((torch.zeros(tokens, streams, count + 1), x, matrix), {}, (0,), None, True)
+    parts = torch.zeros(tokens, streams, count + 1)
+    return Case((parts, x, matrix), {}, in_float32=(0,), has_sums=True)
 
 
 def _project_streams_cases() -> Iterator[Case]:
@@ -58,7 +59,7 @@ def gate_streams_case(tokens: int, streams: int, width: int, rank: int, has_shar
         1 + _random(streams * width) * 0.2,
         _random(streams * width, rank, scale=1 / 4),
     )
-    return Case(tensors, {"eps": 0.1}, (1, 3, 4), None, True)
+    return Case(tensors, {"eps": 0.1}, in_float32=(1, 3, 4), has_sums=True)
 
 
 def _gate_streams_cases() -> Iterator[Case]:
@@ -98,7 +99,8 @@ def weigh_streams_case(tokens: int, streams: int, width: int, count: int) -> Cas
         _random(tokens, streams * width),
         *((_random_parts(tokens, streams, count), _random(2, count)) if count else (None, None)),
     )
-    return Case(tensors, {"eps": 0.1, "floor": 0.01, "rounds": 3}, (1, 3, 4), None, True)
+    settings = {"eps": 0.1, "floor": 0.01, "rounds": 3}
+    return Case(tensors, settings, in_float32=(1, 3, 4), has_sums=True)
 
 
 def _weigh_streams_cases() -> Iterator[Case]:
@@ -144,7 +146,8 @@ def weigh_streams(
 def _add_to_streams_cases() -> Iterator[Case]:
     for streams, count in ((1, 0), (3, 3), (3, 12), (4, 20)):
         shares = _random(2, count) if count else None
-        yield Case((_random(2, streams * 1100), _random(2, 1100) / 2, shares), {}, (2,), None, True)
+        tensors = _random(2, streams * 1100), _random(2, 1100) / 2, shares
+        yield Case(tensors, {}, in_float32=(2,), has_sums=True)
 
 
 @op(cases=_add_to_streams_cases)

@@ -50,10 +50,14 @@ _SPLITTINGS = {
         "smollm starcoder": _Splitting((r"\p{N}", _GPT2)),
         "dbrx chatglm-bpe": _Splitting((_words(_THREE_DIGITS),)),
         "smaug-bpe glm4 glm5": _Splitting((_words(_THREE_DIGITS),), keeps_words=True),
-        "llama3 llama-v3 llama-bpe lfm2": _Splitting((_words(_THREE_DIGITS),), False, True, True),
+        "llama3 llama-v3 llama-bpe lfm2": _Splitting(
+            (_words(_THREE_DIGITS),), keeps_words=True, adds_bos=True
+        ),
         "qwen2 deepseek-r1-qwen": _Splitting((_words(r"\p{N}"),), composes=True),
         "qwen35": _Splitting((_QWEN35,), composes=True),
-        "tekken pixtral": _Splitting((_cased_words("", r"\p{N}"),), False, True, True),
+        "tekken pixtral": _Splitting(
+            (_cased_words("", r"\p{N}"),), keeps_words=True, adds_bos=True
+        ),
         "gpt-4o": _Splitting((_cased_words(f"{_ENDINGS}?", _THREE_DIGITS),), keeps_words=True),
         "minimax-m2": _Splitting((_cased_words(f"{_ENDINGS}?", _THREE_DIGITS),), composes=True),
         "deepseek-v3": _Splitting((_THREE_DIGITS, "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK3)),

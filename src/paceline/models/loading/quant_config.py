@@ -83,7 +83,9 @@ def _awq(settings: ModelConfig) -> QuantConfig:
     settings.choice("bits", 4)
     for name in ("version", "format"):
         settings.choice(name, "gemm", "GEMM", None)
-    scheme = Scheme("int4", readers.read_awq, _group(settings), None, True, torch.float16)
+    scheme = Scheme(
+        "int4", readers.read_awq, _group(settings), has_zeros=True, scale_type=torch.float16
+    )
     return QuantConfig(scheme, _not_converted(settings))
 
 
@@ -94,7 +96,7 @@ def _gptq(settings: ModelConfig) -> QuantConfig:
 
     def scheme(own: ModelConfig) -> Scheme:
         kind, has_zeros = _INTEGERS[own.choice("bits", 4, 8)], not own.get("sym", True)
-        return Scheme(kind, reader, _group(own), None, has_zeros, torch.float16)
+        return Scheme(kind, reader, _group(own), has_zeros=has_zeros, scale_type=torch.float16)
 
     default, dynamic = scheme(settings), settings.section("dynamic")
     skipped, targets = [] if settings.get("lm_head") else _not_converted(settings), {}
@@ -141,7 +143,7 @@ def _compressed_scheme(group: ModelConfig, overall: str) -> Scheme:
     if layout == "pack-quantized":
         weights.choice("type", "int")
         kind = _INTEGERS[weights.choice("num_bits", 4, 8)]
-        return Scheme(kind, readers.read_packed_integers, _group(weights), None, has_zeros)
+        return Scheme(kind, readers.read_packed_integers, _group(weights), has_zeros=has_zeros)
     if (kind := layout.partition("-")[0]) in FP4_GROUPS:
         weights.choice("type", "float")
         weights.choice("num_bits", 4)
@@ -157,7 +159,9 @@ def _compressed_scheme(group: ModelConfig, overall: str) -> Scheme:
     rounds_inputs = (activations.get("type"), activations.get("num_bits")) == (number, 8)
     if number == "int":  # asymmetric activations would lose a bit to a symmetric scale
         rounds_inputs &= bool(activations.get("symmetric", True))
-        return Scheme("int8", readers.read_bytes, inputs, rows, has_zeros, None, rounds_inputs)
+        return Scheme(
+            "int8", readers.read_bytes, inputs, rows, has_zeros, rounds_inputs=rounds_inputs
+        )
     return Scheme("fp8", readers.read_bytes, inputs, rows, rounds_inputs=rounds_inputs)
 
 
