@@ -13,7 +13,8 @@ import psutil
 
 from benchmarks.compare.engines import ROOT
 from benchmarks.compare.workloads import WORKLOADS
-from benchmarks.cpu.quality import our_weight_bytes
+from benchmarks.cpu.quality import packed_sizes
+from paceline import LLM
 
 IDLE_SECONDS = 10
 COMMAND = sys.executable, "-m", "paceline"
@@ -84,6 +85,12 @@ def idle_server(bench):
     bench.report("idle server", f"{used:.2f} s of CPU in {IDLE_SECONDS} s")
 
 
+def weight_bytes(bench):
+    """Of the matrices, as the engine packs them."""
+    with packed_sizes() as sizes, LLM(bench.folder, **bench.options):
+        return sum(sizes)
+
+
 def peak_memory(bench):
     names, config = bench.args.workloads, bench.config
     job = json.dumps([{"model": str(bench.folder), **bench.options}, names, config["vocab_size"]])
@@ -92,5 +99,5 @@ def peak_memory(bench):
     tokens = max(WORKLOADS[name].requests * WORKLOADS[name].longest for name in names)
     head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     cache = tokens * config["num_hidden_layers"] * config["num_key_value_heads"] * head_dim * 4
-    rest = peak - our_weight_bytes(bench) - cache
+    rest = peak - weight_bytes(bench) - cache
     bench.report("peak memory", f"{peak / 1e6:.0f} MB: {rest / 1e6:.0f} beyond weights and cache")
