@@ -5,7 +5,9 @@ import sys
 import pytest
 
 from paceline.cli import main
+from paceline.conformance import media
 from paceline.conformance.rig import Rig
+from paceline.platforms import Feature, select_platform
 from paceline.platforms.cpu import CpuOps
 
 
@@ -45,6 +47,17 @@ def test_check_passes(capsys, platform):
     print(report)
     assert status == 0 and int(re.search(r"All (\d+) checks passed", report)[1]) > 70
     assert re.search(r"tiny models, \w+: 3 of 3 passed", report)
+
+
+def test_two_way_attention_is_checked_only_where_it_is_declared():
+    def asked_of(platform):
+        cases = media.cases(platform, platform.attention_backends[0])
+        return {case.keywords["is_two_way"] for case in cases if "window" in case.keywords}
+
+    platform = select_platform("reference")
+    assert asked_of(platform) == {True}
+    platform.features -= {Feature.TWO_WAY_SPANS}
+    assert asked_of(platform) == {False}
 
 
 def test_check_finds_a_wrong_kernel(capsys, monkeypatch):

@@ -66,6 +66,6 @@ def cases(platform: Platform, backend: AttentionBackend) -> Iterator[Case]:
     yield partial(check_segments, heads=(2, 2), dim=64, rotates=False)
     yield partial(check_segments, heads=(4, 2), dim=80, has_norms=True)
     sizes = backend.block_sizes or (platform.default_block_size,)
-    is_two_way = Feature.TWO_WAY_SPANS not in backend.lacks
+    is_two_way = Feature.TWO_WAY_SPANS in platform.features - backend.lacks
     for window in (None, 21):
         yield partial(check_image_steps, block_size=sizes[0], is_two_way=is_two_way, window=window)
