@@ -101,7 +101,8 @@ class EngineArgs(metaclass=_TakesVllmOptions):
     )
     pooler_config: dict[str, Any] | None = _option(
         None,
-        "Keys: pooling_type (CLS, LAST, MEAN or MAX) and use_activation.",
+        "Keys: task (embed, token_embed or classify), pooling_type (CLS, LAST, MEAN or MAX) and "
+        "use_activation.",
         pooler.read_pooler_config,
     )
 
