@@ -28,8 +28,9 @@ from dataclasses import dataclass, field
 
 import httpx
 import psutil
-from http_server import MODEL, serving
-from stress_cases import SERVER_FLAGS, STRESS_CASES, Target
+
+from benchmarks.http_server import MODEL, serving
+from benchmarks.stress_cases import SERVER_FLAGS, STRESS_CASES, Target
 
 MAX_GROWTH_MB = 32
 CAPS = {resource.RLIMIT_DATA: 2 * 10**9, resource.RLIMIT_NOFILE: 1024}

@@ -10,8 +10,7 @@ from safetensors.torch import load_file
 from benchmarks.cpu.bench import Bench
 from benchmarks.cpu.footprint import weight_bytes
 
-# The first two need libraries that the tests lack. The soak runs as a file, and has its own test.
-LEFT_OUT = "llama_runner", "plot", "soak"
+LEFT_OUT = "llama_runner", "plot"  # they need libraries that the tests lack
 
 
 def test_every_benchmark_and_script_imports(pytestconfig):

@@ -63,3 +63,10 @@ def test_weights_that_differ_from_the_checkpoint_are_not_saved(tiny_llama, tmp_p
         with pytest.raises(ValidationError, match=cause):
             llm.llm_engine.save_sharded_state(tmp_path / "saved")
     assert not (tmp_path / "saved").exists()
+
+
+def test_a_stray_tensor_of_an_unread_type_is_refused_by_its_type(tiny_llama, folder, tmp_path):
+    stray = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.zeros(2, dtype=torch.int16)}
+    save_file(tensors_of(tiny_llama) | stray, folder / "model.safetensors")
+    with start(folder) as llm, pytest.raises(ModelLoadError, match="type I16"):
+        llm.llm_engine.save_sharded_state(tmp_path / "parts")

@@ -9,7 +9,7 @@ import pytest
 
 from paceline.process import child_environment
 
-SCRIPT = Path(__file__).parents[2] / "benchmarks" / "soak.py"
+ROOT = Path(__file__).parents[2]
 
 
 def soak(model, *options):
@@ -19,9 +19,8 @@ def soak(model, *options):
         "--hf-overrides.max_position_embeddings=4096",
     )
     options += ("--chat-template={% for m in messages %}{{ m.content }}{% endfor %}",)
-    done = subprocess.run(
-        [sys.executable, SCRIPT, *options], capture_output=True, text=True, env=child_environment()
-    )
+    command, environment = [sys.executable, "-m", "benchmarks.soak", *options], child_environment()
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, env=environment)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 

@@ -104,6 +104,8 @@ def _map_tensor(
     path: Path, span: slice, dtype: str, shape: tuple[int, ...], *window: slice
 ) -> torch.Tensor:
     """Each tensor has its own mapping, whose pages count as our memory only while it lives."""
+    if dtype not in _TYPES:
+        raise ModelLoadError(f"{path} has a tensor of type {dtype}, which paceline does not read.")
     with _explained(path):
         storage = torch.UntypedStorage.from_file(str(path), shared=False, nbytes=span.stop)
     return torch.empty(0, dtype=_TYPES[dtype], device="cpu").set_(storage[span]).view(shape)[window]
