@@ -59,7 +59,7 @@ def test_every_option_has_help_and_a_check(option):
         ({"swap_space": 4}, "no option 'swap_space'"),
         ({"optimization_level": {"mode": 3}}, "optimization_level must be an integer from 0 to 3"),
         ({"max_loras": 300}, "^max_loras must be an integer from 1 to 256, but got 300.$"),
-        ({"pooler_config": {"normalize": True}}, "one of pooling_type.*use_activation"),
+        ({"pooler_config": {"normalize": True}}, "one of task, pooling_type.*use_activation"),
         ({"speculative_config": {"adaptive": 1}}, "speculative_config.adaptive must be true or"),
         ({"dtype": "bfloat"}, "Did you mean 'bfloat16'"),
         ({"platform": "CPU"}, "Did you mean 'cpu'"),

@@ -1,5 +1,7 @@
 """Every tensor type keeps its values and its size, alone and mixed in one model."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from benchmarks.cpu.quality import packed_sizes
 from paceline import LLM
 from paceline.exceptions import ConfigError
 from paceline.platforms.cpu import CpuPlatform
+from paceline.platforms.cpu.kernels import Kernels
 from paceline.platforms.ggml import GGML_GROUPS, GgmlMatrix, UnroundedMatrix
 from paceline.platforms.weights import KINDS
 from tests.support.gguf_files import encode, read_back, write_gguf
@@ -65,7 +68,10 @@ def test_the_cpu_loses_only_the_rounding_of_activations_and_needs_no_more_memory
     file, twin = mixed
     with packed_sizes() as sizes:
         whole = generate(file, "cpu", "plain", random_prompts())
-    used = sum(sizes)
+    # A router's few rows are padded to a panel, whose width depends on the instruction set.
+    experts = json.loads((twin / "config.json").read_text()).get("num_local_experts", 0)
+    padded_rows = SIZES["num_hidden_layers"] * (-experts % Kernels().panel_width)
+    used = sum(sizes) - 4 * SIZES["hidden_size"] * padded_rows
     assert 0.98 < used / file.stat().st_size < 1.02
     assert errors_of(whole, twin).std() < 0.03  # bytes keep about 1% of each product's inputs
     chunked = generate(file, "cpu", "tiny chunks", random_prompts())

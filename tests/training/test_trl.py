@@ -48,6 +48,6 @@ def test_run_gives_a_script_its_arguments_and_paceline_as_vllm(tmp_path):
     )
     done = run("run", tmp_path / "script.py", "-m", "--help")
     assert done.returncode == 3 and done.stdout.splitlines() == [
-        "paceline stands in for vLLM, and has no vllm.model_executor.",
+        "paceline stands in for vLLM, and has no vllm.model_executor.layers.",
         "__main__ ['-m', '--help'] 0.35.0",
     ]
