@@ -77,8 +77,8 @@ class GenerateChoice(Struct):
     stop_reason: int | str | None
     # GenerateLogprobs, or in the mode "text" ChatLogprobs. A schema cannot tell the two apart.
     logprobs: Any
-    text: str | UnsetType
     weight_versions: list[WeightVersionSpan] | None
+    text: str | UnsetType = UNSET
     routed_experts: None = None
     sampling_mask: None = None
 
@@ -161,7 +161,7 @@ def _choice(piece: Piece, request: GenerateRequest, names: TokenNames) -> Genera
     text = output.text if has_text else UNSET
     versions = output.weight_versions if request.return_weight_versions else None
     ending = output.finish_reason, output.stop_reason
-    return GenerateChoice(piece.index, output.token_ids, *ending, logprobs, text, versions)
+    return GenerateChoice(piece.index, output.token_ids, *ending, logprobs, versions, text)
 
 
 class AbortGenerations(Struct):

@@ -169,7 +169,6 @@ def scan_tokens(
     firsts = tl.where(tl.arange(0, 2) == 0, H.first_query, H.first_key)
     shared = firsts[:, None] + (head // H.members * H.key_dim + keys)[None, :]
     own = head * H.value_dim + values
-    shared_taps = load_taps(conv, shared, real_keys[None, :], IN)
     rate, bias = tl.load(rates + head), tl.load(rates + H.heads + head)
     skip = 0.0 if H.is_delta else tl.load(rates + 2 * H.heads + head)
 
@@ -180,8 +179,10 @@ def scan_tokens(
         if at == line[POSITION]:
             await_inputs(PDL)
         is_new, token = at >= line[POSITION], token_at(line, at)
+        # The taps are loaded for each token, since no registers are left to keep them.
+        shared_taps = load_taps(conv, shared, real_keys[None, :], IN)
         both = convolve(x, recent, line, shared_taps, at, shared, real_keys[None, :], IN)
-        v_taps = load_taps(conv, H.first_value + own, real_values, IN)  # no registers to keep them
+        v_taps = load_taps(conv, H.first_value + own, real_values, IN)
         v = convolve(x, recent, line, v_taps, at, H.first_value + own, real_values, IN)
         step, strength = load_gates(
             x, recent, line, at, at >= 0, head, bias, min_step, max_step, IN, H
