@@ -54,11 +54,14 @@ def fuzz(server, valid, words=("",)):
     session.trust_env = False
 
     def send(case):
+        if case.path == "/invocations" and isinstance(case.body, dict):
+            case.body.setdefault("prompt", "Hi")  # its schema cannot say which fields it needs
+        own = valid | {"messages": [HELLO]} if case.path.endswith("/batch") else valid
         reply = case.call(base_url=server.url, headers=headers, session=session, timeout=120)
         case.validate_response(reply, checks=CHECKS)
         assert b'"InternalServerError"' not in reply.content  # late in a stream
         served[case.path] += reply.status_code == 200
-        if reply.status_code in (400, 404) and mend(case.body, reply.json()["error"], valid):
+        if reply.status_code in (400, 404) and mend(case.body, reply.json()["error"], own):
             send(case)
 
     for operation in (result.ok() for result in schema.get_all_operations()):
@@ -70,7 +73,7 @@ def fuzz(server, valid, words=("",)):
         wait_for(server.is_idle)
 
     assert served.keys() == {p for p in schema.raw_schema["paths"] if any(w in p for w in words)}
-    assert all(count for path, count in served.items() if "{" not in path), served
+    assert [path for path, count in served.items() if not count and "{" not in path] == []
 
 
 def mend(body, error, valid):
