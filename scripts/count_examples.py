@@ -3,9 +3,9 @@
 python -m scripts.count_examples VLLM_SOURCE_FOLDER [PART_OF_A_NAME ...]
 
 An offline example is one that makes an LLM or an engine. It counts unless it is in LEFT_OUT, which
-is for vLLM 0.36. Each runs on a tiny model with random weights, in a network namespace that has
-only loopback, and passes if its status is 0. This needs the development dependencies, Linux's
-`unshare` and SmolLM2's tokenizer.
+is for vLLM 0.36. All but one run on tiny models with random weights. Each has a network namespace
+with only loopback, and passes if its status is 0. This needs the development dependencies, Linux's
+`unshare` and SmolLM2-135M.
 """
 
 import argparse
@@ -19,6 +19,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 import torch
+from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
 from transformers import (
     AutoConfig,
@@ -44,8 +45,9 @@ LEFT_OUT = {
     "a model that calls tools well": "tool_calling/*",
     "a client, as it is a server": "applications/*",
 }
-# For each example whose model is not a causal one.
+# For each example whose model is not the tiny causal one.
 KINDS = {
+    "*/pause_resume_*": "real",  # a tiny model would finish before the script could pause it
     "*/classify.py": "classifier",
     "*/sequence_reward_*": "classifier",
     "*/score.py": "cross-encoder",
@@ -85,6 +87,8 @@ def write_models(folder: Path) -> None:
     ):
         kind.from_config(AutoConfig.for_model(family, **fields)).save_pretrained(folder / name)
         tokenizer.save_pretrained(folder / name)
+    real = snapshot_download(SMOLLM, allow_patterns=["*.json", "*.safetensors"])
+    (folder / "real").symlink_to(real)
     # An EAGLE head for the causal model: a Llama's layer, after a matrix that joins its two inputs.
     head = AutoModel.from_config(AutoConfig.for_model("llama", **decoder))
     head.config.save_pretrained(folder / "causal-eagle")
