@@ -34,7 +34,7 @@ def main() -> int:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--quantization", help="for paceline, such as int8")
     parser.add_argument("--folder", type=Path, default=Path(tempfile.gettempdir(), "speech-bench"))
-    parser.add_argument("--faster-whisper", metavar="PYTHON", help="an interpreter that has it")
+    parser.add_argument("--faster-whisper", metavar="PYTHON", help="with it, torch, transformers")
     parser.add_argument("--engine", help=argparse.SUPPRESS)
     args = parser.parse_args()
     paths = [args.folder / f"{seconds}.wav" for seconds in args.seconds]
