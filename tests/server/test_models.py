@@ -15,6 +15,7 @@ import yaml
 
 from paceline import LLM, SamplingParams
 from paceline.lora.request import LoRARequest
+from paceline.process.host import HostMemory
 from tests.server.launch import is_gone, run, serving, wait_for
 from tests.support.adapters import write_adapter
 from tests.support.models import write_tiny_model
@@ -251,7 +252,7 @@ def test_an_idle_model_is_unloaded_and_a_server_stops_during_a_load(folders, tmp
 @pytest.mark.slow
 def test_a_share_that_was_estimated_too_low_is_raised(folders, tmp_path):
     """The estimate leaves out adapters' slots, and these take 400 MB."""
-    total = psutil.virtual_memory().total
+    total = HostMemory().usage().total
     large = {"enable-lora": True, "max-loras": 48, "max-lora-rank": 512}
     models = {"a": {"model": folders["llama"], **large}, "b": {"model": folders["qwen3"]}}
     with several(tmp_path, models, **{"gpu-memory-utilization": 1.2 * 2**30 / total}) as server:
