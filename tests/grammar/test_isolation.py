@@ -15,6 +15,8 @@ from paceline.text.reply.reasoning import ReasoningMarkers
 from tests.api.processors import SMALL
 from tests.api.test_imports import python
 from tests.grammar.support import complete, grammar_processes, shaped
+from tests.operations.support import until
+from tests.server.launch import is_gone, wait_for
 from tests.support.models import write_tiny_model
 from tests.support.tokenizers import write_tiny_tokenizer
 
@@ -27,17 +29,14 @@ def hosts_among(processes):
 
 
 def assert_ended(processes):
-    def is_alive(process):
-        try:
-            return process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
+    wait_for(lambda: all(map(is_gone, processes)), 10)
 
-    for _ in range(100):
-        if not (processes := list(filter(is_alive, processes))):
-            return
-        psutil.wait_procs(processes, 0.1)
-    pytest.fail(f"{processes} are still running")
+
+def assert_all_end_but(count, processes):
+    """A killed process may be slow to go. The rest are watched a little longer."""
+    wait_for(lambda: sum(not is_gone(process) for process in processes) <= count, 10)
+    _, alive = psutil.wait_procs(processes, 0.5)
+    assert sum(not is_gone(process) for process in alive) == count
 
 
 async def final(stream):
@@ -50,6 +49,7 @@ def test_a_slow_compile_holds_up_nobody_and_is_ended(smollm):
         before = grammar_processes()
         slow = asyncio.create_task(llm.add_request("slow", "a", shaped(NEVER_COMPILES)))
         free = await final(await llm.add_request("free", "a", FREE))
+        await until(lambda: grammar_processes() - before)
         burning = grammar_processes() - before
         other = await final(await llm.add_request("other", "a", shaped({"choice": ["b"]})))
         assert (len(free.token_ids), other.text, len(burning)) == (40, "b", 1)
@@ -174,8 +174,7 @@ def test_slow_compiles_make_room_for_a_quick_one_and_end_when_abandoned(smollm):
             task.cancel()
         await asyncio.wait(slow)
         await final(await llm.add_request("free", "a", FREE))
-        _, alive = psutil.wait_procs(grammar_processes() - before, 0.5)
-        assert len(alive) == 1  # the quick one's host
+        assert_all_end_but(1, grammar_processes() - before)  # the quick one's host
 
     config = {"backend": "outlines", "compile_timeout": 600}
     with AsyncLLM(EngineArgs(smollm, **SMALL, structured_outputs_config=config)) as llm:
@@ -196,8 +195,7 @@ def test_the_cache_is_bounded_and_hosts_share_the_load(smollm, monkeypatch):
         assert {output.text for output in result.outputs} == {"x" * 9}
         complete(llm, FREE)
         ours = grammar_processes() - others
-        _, alive = psutil.wait_procs(hosts_among(ours), 0.5)
-        assert len(alive) == 3
+        assert_all_end_but(3, hosts_among(ours))
         complete(llm, shaped({"regex": "x{9}"}))
         assert grammar_processes() - others <= ours  # it came from the cache
     assert_ended(ours)
