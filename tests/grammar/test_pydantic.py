@@ -176,7 +176,10 @@ def test_replies_validate(name):
 
 
 def test_the_openai_sdks_strict_schemas():
+    num_replies = 0
     for case, (kind, _) in TYPES.items():
         model = create_model("Model", x=(kind, Field(None, description="Beside a $ref.")))
         for text in replies("guidance", to_strict_json_schema(model), case)[1]:
             model.model_validate_json(text)
+            num_replies += 1
+    assert num_replies > 4 * len(TYPES)

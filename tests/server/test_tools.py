@@ -14,6 +14,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
 from tests.server.launch import HELLO, together
+from tests.text.replies import named
 
 CHAT = "/v1/chat/completions"
 
@@ -47,12 +48,8 @@ def conversation():
     return [*messages, question(ASKED)]
 
 
-def named(name):
-    return {"type": "function", "function": {"name": name}}
-
-
-def chat(client, **fields):
-    """The choice and its calls, which must be the same whole, streamed and accumulated."""
+def choices(client, **fields):
+    """Their text and calls must be the same whole, streamed and accumulated."""
     request = {"model": "agent", "messages": conversation(), "tools": TOOLS, "max_tokens": 120}
     request |= fields
 
@@ -71,7 +68,12 @@ def chat(client, **fields):
         return choice.message.content or "", calls, choice.finish_reason
 
     assert list(map(summary, whole.choices)) == list(map(summary, streamed.choices))
-    return whole.choices[0]
+    return whole.choices
+
+
+def chat(client, **fields):
+    (choice,) = choices(client, **fields)
+    return choice
 
 
 def calls_of(choice):
@@ -137,8 +139,11 @@ def test_streamed_arguments_join_to_the_whole(agent_openai, arguments):
 
 
 def test_each_sample_has_its_own_calls(agent_openai):
-    choice = chat(agent_openai, n=2, temperature=1.5, seed=1, tool_choice=named("weather"))
-    assert Weather(**calls_of(choice)[0][1])
+    samples = choices(agent_openai, n=2, temperature=1.5, seed=1, tool_choice=named("weather"))
+    (first,), (second,) = (sample.message.tool_calls for sample in samples)
+    assert first.id != second.id
+    for call in first, second:
+        Weather.model_validate_json(call.function.arguments)
 
 
 @pytest.mark.parametrize(

@@ -194,7 +194,7 @@ def test_strings_that_are_spelled_out_for_each_parameter_are_bounded(big):
 
 
 def test_a_schema_that_takes_too_long_to_expand_is_refused(monkeypatch):
-    monkeypatch.setattr(schemas, "MAX_COPY_SECONDS", -1, raising=False)
+    monkeypatch.setattr(schemas, "MAX_COPY_SECONDS", -1)
     strict = tool("f", {"properties": {"a": {"type": "string"}}}, strict=True)
     with pytest.raises(ValidationError, match="seconds to expand"):
         plan_for("qwen3_coder", [strict], "auto").constraint()
