@@ -14,14 +14,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from paceline import LLM, SamplingParams
-from paceline.engine import masks
 from paceline.exceptions import ConfigError, ModelLoadError
 from paceline.lora.request import LoRARequest
 from tests.models.test_families import CASES, write
 from tests.models.test_hybrids import NGRAM, PLATFORMS
 from tests.models.test_lora import check_batch
 from tests.speculation.support import generate as run
-from tests.speculation.support import samples, start
+from tests.speculation.support import make_masks_late, samples, start
 from tests.support.adapters import write_adapter
 from tests.support.models import write_tiny_model
 from tests.support.parity import check, check_engine, generate, random_prompts
@@ -70,15 +69,13 @@ def test_late_masks_and_rejected_drafts_change_no_token(models, case, monkeypatc
         for seed, regex in enumerate(patterns)
     ]
     prompts = [[rng.randrange(3, 200) for _ in range(length)] for length in (30, 13, 2)]
-    monkeypatch.setattr(masks, "_BASE_WAIT_S", 30)
     with start(models(case), platform="cpu") as llm:
         expected = [one.token_ids for one in samples(run(llm, params, prompts))]
-    wait = masks.Masks._wait_for
-    monkeypatch.setattr(masks.Masks, "_wait_for", lambda *args: rng.random() < 0.7 and wait(*args))
+    withdrawn = make_masks_late(monkeypatch, lambda: rng.random() >= 0.7)
     with start(models(case), NGRAM, platform="cpu") as llm:
         assert [one.token_ids for one in samples(run(llm, params, prompts))] == expected
         stats = llm.llm_engine.stats
-    assert 0 < stats.num_accepted_tokens < stats.num_draft_tokens
+    assert any(withdrawn) and 0 < stats.num_accepted_tokens < stats.num_draft_tokens
 
 
 @pytest.mark.parametrize("case", ["qwen4_moe_text", "qwen4_exp_text"])

@@ -6,14 +6,12 @@ import random
 import pytest
 
 from paceline import LLM, SamplingParams
-from paceline.engine import masks
-from paceline.engine.scheduler import Scheduler
 from paceline.exceptions import ConfigError, ModelLoadError
 from paceline.lora.request import LoRARequest
 from tests.models.test_families import write
 from tests.models.test_lora import check_batch
 from tests.speculation.support import generate as run
-from tests.speculation.support import samples, start
+from tests.speculation.support import make_masks_late, samples, start
 from tests.support.adapters import write_adapter
 from tests.support.models import write_tiny_model
 from tests.support.parity import check, check_engine, generate, random_prompts
@@ -74,18 +72,10 @@ def test_late_masks_drafts_and_preemption_together(models, case, monkeypatch):
     ]
     stem = [rng.randrange(3, 200) for _ in range(50)]
     prompts = [stem[: rng.randint(1, 50)] for _ in params]
-    monkeypatch.setattr(masks, "_BASE_WAIT_S", 30)
     with start(models[case], platform="cpu", enable_prefix_caching=False) as llm:
         expected = samples(run(llm, params, prompts))
 
-    withdrawn, withdraw, wait = [], Scheduler.withdraw, masks.Masks._wait_for
-
-    def count_drafts(scheduler, step, index):
-        withdrawn.append(step.plan.drafts[index])
-        withdraw(scheduler, step, index)
-
-    monkeypatch.setattr(Scheduler, "withdraw", count_drafts)
-    monkeypatch.setattr(masks.Masks, "_wait_for", lambda *args: rng.random() < 0.7 and wait(*args))
+    withdrawn = make_masks_late(monkeypatch, lambda: rng.random() >= 0.7)
     with start(models[case], NGRAM, platform="cpu", num_gpu_blocks_override=14) as llm:
         assert samples(run(llm, params, prompts)) == expected
         stats = llm.llm_engine.stats

@@ -20,7 +20,7 @@ from tests.models.test_hybrids import NGRAM
 from tests.models.test_lora import OPTIONS, PROMPT, check_batch
 from tests.models.test_quantized_families import check_parity
 from tests.speculation.support import generate as run
-from tests.speculation.support import num_accepted, samples, start
+from tests.speculation.support import num_accepted, samples, start, wait_for_masks
 from tests.support import packers
 from tests.support.adapters import write_adapter
 from tests.support.models import write_tiny_model
@@ -145,7 +145,8 @@ def test_kimi_k2_under_its_published_names(models, tmp_path):
 
 
 @pytest.mark.parametrize("platform", PLATFORMS)
-def test_drafts_and_a_grammar_leave_the_output_as_it_is(models, platform):
+def test_drafts_and_a_grammar_leave_the_output_as_it_is(models, platform, monkeypatch):
+    wait_for_masks(monkeypatch)
     pattern = StructuredOutputsParams(regex="(ab|cd)+")
     params = SamplingParams(temperature=0, max_tokens=30, min_tokens=30, structured_outputs=pattern)
     outputs = []

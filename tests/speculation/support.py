@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 from paceline import LLM
+from paceline.engine import masks
+from paceline.engine.scheduler import Scheduler
 
 METHODS = ["ngram", "suffix", "draft_model", "eagle", "eagle3", "dflash", "dspark"]
 # For the longer tests, in which the everyday suite leaves out the block drafters.
@@ -49,6 +51,25 @@ def samples(results):
 
 def num_accepted(llm):
     return llm.llm_engine.stats.num_accepted_tokens
+
+
+def wait_for_masks(monkeypatch):
+    """So that a busy machine drops no draft."""
+    monkeypatch.setattr(masks, "_BASE_WAIT_S", 30)
+
+
+def make_masks_late(monkeypatch, is_late):
+    """In the steps that `is_late()` picks. Returns a list that gets each withdrawal's drafts."""
+    withdrawn, withdraw, wait = [], Scheduler.withdraw, masks.Masks._wait_for
+
+    def count_drafts(scheduler, step, index):
+        withdrawn.append(step.plan.drafts[index])
+        withdraw(scheduler, step, index)
+
+    wait_for_masks(monkeypatch)
+    monkeypatch.setattr(Scheduler, "withdraw", count_drafts)
+    monkeypatch.setattr(masks.Masks, "_wait_for", lambda *args: is_late() or wait(*args))
+    return withdrawn
 
 
 def start_with_edited_drafter(target, speculation, fields, folder):

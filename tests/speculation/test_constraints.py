@@ -1,15 +1,21 @@
 """Grammars and the thinking budget, with a mask for each position of a draft."""
 
+import itertools
 import json
 
 import pytest
 
 from paceline import SamplingParams
 from paceline.config.structured import BACKENDS
-from paceline.engine import masks
 from paceline.engine.drafts import Drafts
 from paceline.engine.scheduler import Scheduler
-from tests.speculation.support import PLATFORMS, num_accepted, start
+from tests.speculation.support import (
+    PLATFORMS,
+    make_masks_late,
+    num_accepted,
+    start,
+    wait_for_masks,
+)
 
 RECORD = {
     "type": "object",
@@ -48,8 +54,8 @@ def run(llm, prompt, **settings):
 
 @pytest.fixture
 def updates(monkeypatch):
-    """The tokens of each update. Masks are waited for, so that a busy machine drops no draft."""
-    monkeypatch.setattr(masks, "_BASE_WAIT_S", 30)
+    """The tokens of each update."""
+    wait_for_masks(monkeypatch)
     seen, record = [], Scheduler.record
 
     def record_and_keep(*args):
@@ -102,16 +108,7 @@ def test_masks_reach_their_own_lines(target, speculations, platform, method, upd
 def test_late_masks_take_drafts_back(target, speculations, method, monkeypatch):
     with start(target, **options(platform="cpu")) as llm:
         expected = run_both_ways(llm)
-    withdrawn, withdraw, wait = [], Scheduler.withdraw, masks.Masks._wait_for
-    turns = iter(range(10**9))
-
-    def count_drafts(scheduler, step, index):
-        withdrawn.append(step.plan.drafts[index])
-        withdraw(scheduler, step, index)
-
-    monkeypatch.setattr(Scheduler, "withdraw", count_drafts)
-    monkeypatch.setattr(masks, "_BASE_WAIT_S", 30)
-    monkeypatch.setattr(masks.Masks, "_wait_for", lambda *args: next(turns) % 3 and wait(*args))
+    withdrawn = make_masks_late(monkeypatch, itertools.cycle([True, False, False]).__next__)
     with start(target, speculations[method], **options(platform="cpu")) as llm:
         assert run_both_ways(llm) == expected
     assert any(withdrawn)

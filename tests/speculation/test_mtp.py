@@ -12,7 +12,6 @@ from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
 from paceline import SamplingParams
-from paceline.engine import masks
 from paceline.exceptions import ConfigError, ModelLoadError
 from paceline.models.drafters.mtp import MtpHead
 from paceline.models.layers import vocabulary
@@ -20,7 +19,14 @@ from paceline.platforms.cpu import CpuOps
 from tests.models.test_families import CASES
 from tests.operations import support as operations
 from tests.operations.test_faults import DECODE, disturbed, was_midway
-from tests.speculation.support import PLATFORMS, generate, num_accepted, prompts, start
+from tests.speculation.support import (
+    PLATFORMS,
+    generate,
+    make_masks_late,
+    num_accepted,
+    prompts,
+    start,
+)
 from tests.speculation.test_drafters import Spy
 from tests.speculation.test_same_output import (
     SETTINGS,
@@ -179,14 +185,12 @@ def test_late_masks_take_a_heads_drafts_back(checkpoint, monkeypatch):
         SamplingParams(structured_outputs={"regex": "[!-~]{40}"}, seed=seed, max_tokens=40)
         for seed in range(4)
     ]
-    monkeypatch.setattr(masks, "_BASE_WAIT_S", 30)
     with start(folder, platform="cpu") as llm:
         expected = generate(llm, params)
-    wait = masks.Masks._wait_for
-    monkeypatch.setattr(masks.Masks, "_wait_for", lambda *args: rng.random() < 0.7 and wait(*args))
+    withdrawn = make_masks_late(monkeypatch, lambda: rng.random() >= 0.7)
     with start(folder, MTP, platform="cpu") as llm:
         assert_same(generate(llm, params), expected)
-        assert num_accepted(llm) > 0
+        assert any(withdrawn) and num_accepted(llm) > 0
 
 
 def test_ranks_split_the_head_as_they_do_its_target(checkpoint):
