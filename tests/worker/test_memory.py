@@ -1,13 +1,12 @@
 import re
 
-import psutil
 import pytest
 import torch
 
 from paceline import LLM, SamplingParams
 from paceline.exceptions import ConfigError
 from paceline.platforms.cpu.memory_ops import CpuMemoryOps
-from paceline.process.host import MemoryUsage
+from paceline.process.host import HostMemory, MemoryUsage
 from tests.models.test_families import write
 from tests.support.models import tiny_config
 
@@ -35,7 +34,7 @@ def test_a_context_that_cannot_fit_is_told_what_would(tiny_llama, platform):
 
 @pytest.mark.parametrize("platform", PLATFORMS)
 def test_the_cache_takes_what_the_memory_share_leaves(tiny_llama, platform):
-    total = torch.cuda.mem_get_info()[1] if platform == "cuda" else psutil.virtual_memory().total
+    total = torch.cuda.mem_get_info()[1] if platform == "cuda" else HostMemory().usage().total
     options = {"hf_overrides": {"max_position_embeddings": 2**16}, "max_num_seqs": 128}
     sizes = []
     for share in (2**30, 2**31):
