@@ -13,9 +13,8 @@ from tests.speculation.support import PLATFORMS, generate, num_accepted, start
 from tests.speculation.test_drafters import Spy
 from tests.speculation.test_same_output import (
     SETTINGS,
-    assert_close,
     check_in_a_tight_cache,
-    run_all,
+    check_over_two_ranks,
 )
 from tests.support.models import tiny_config, with_random_weights
 from tests.support.tokenizers import write_tiny_tokenizer
@@ -84,13 +83,7 @@ def test_the_output_is_that_of_a_plain_run(pair, platform):
 
 
 def test_ranks_split_an_assistant_as_they_do_its_target(pair):
-    found = []
-    for ranks in (1, 2):
-        with start(pair.target, pair.drafts, platform="cpu", tensor_parallel_size=ranks) as llm:
-            found.append((run_all(llm, SETTINGS[2:3]), num_accepted(llm)))
-    (alone, accepted_alone), (split, accepted) = found
-    assert_close(split, alone, tolerance=1e-3, least_whole=1)
-    assert accepted == accepted_alone > 20
+    assert check_over_two_ranks(pair.target, pair.drafts, SETTINGS[2:3]) > 20
 
 
 @pytest.mark.parametrize(

@@ -31,8 +31,14 @@ from tests.speculation.support import (
     start_with_edited_drafter,
 )
 from tests.speculation.test_drafters import TIGHT, Spy
-from tests.speculation.test_same_output import SETTINGS, assert_close, assert_same, run_all
-from tests.support.models import write_tiny_model
+from tests.speculation.test_same_output import (
+    SETTINGS,
+    assert_close,
+    assert_same,
+    check_over_two_ranks,
+    run_all,
+)
+from tests.support.models import load_in_transformers, write_tiny_model
 
 MIXED = {"kinds": [SLIDING, FULL, SLIDING], "causal": [SLIDING]}
 REDUCED = {"draft_vocab_size": heads.DRAFT_VOCAB}
@@ -72,13 +78,8 @@ TARGETS = {
 }
 
 
-def in_transformers(folder):
-    from transformers import AutoModelForCausalLM
-
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-
-
-def check_logits(head, network, proposals):
+def check_logits(head, target, proposals):
+    network = load_in_transformers(target, dtype=torch.float32)
     for token_ids, drafts, logits in proposals:
         expected = head.logits(network, token_ids, drafts)
         torch.testing.assert_close(logits, expected, atol=2e-3, rtol=0)
@@ -106,7 +107,7 @@ def test_a_head_matches_transformers(target, platform, name, tmp_path, monkeypat
         proposals = Spy(monkeypatch, BlockHead, "spread").watch(llm)
     assert "does not call for" not in caplog.text
     assert {len(drafts) for _, drafts, _ in proposals} == {1, 2, 3}
-    check_logits(head, in_transformers(target), proposals[::2])
+    check_logits(head, target, proposals[::2])
 
 
 @pytest.mark.parametrize("platform", PLATFORMS)
@@ -134,7 +135,7 @@ def test_on_a_target_that_forgets(kind, platform, tmp_path, monkeypatch):
         results, groups = two_turns(llm), llm.llm_engine.info.cache_groups
         assert num_accepted(llm) > 5
     assert groups[-1].window == fields.get("sliding_window")
-    check_logits(head, in_transformers(model), spy.proposals[::3])
+    check_logits(head, model, spy.proposals[::3])
     if platform == "cpu":
         assert_same(results, expected)
     else:
@@ -176,13 +177,8 @@ def test_where_noise_decides_every_draft_holds(target, speculations, method, tmp
 
 
 def test_split_and_quantized_targets(target, speculations):
-    config, found = speculations["dflash"], []
-    for options in ({}, {"tensor_parallel_size": 2}):
-        with start(target, config, platform="cpu", **options) as llm:
-            found.append((run_all(llm, SETTINGS[2:3]), num_accepted(llm)))
-    (alone, accepted_alone), (split, accepted) = found
-    assert_close(split, alone, tolerance=1e-3, least_whole=1)
-    assert accepted == accepted_alone > 10
+    config = speculations["dflash"]
+    assert check_over_two_ranks(target, config, SETTINGS[2:3]) > 10
     results = []
     for drafter in (None, config):
         with start(target, drafter, platform="cpu", quantization="int8") as llm:

@@ -12,8 +12,8 @@ from paceline import SamplingParams
 from paceline.models.drafters.mtp import MtpHead
 from tests.models.test_families import CASES
 from tests.speculation.support import PLATFORMS, generate, num_accepted, prompts, start
-from tests.speculation.test_drafters import Spy
-from tests.speculation.test_mtp import MTP, TIGHT
+from tests.speculation.test_drafters import TIGHT, Spy
+from tests.speculation.test_mtp import MTP
 from tests.support.models import tiny_config, with_random_weights
 from tests.support.tokenizers import write_tiny_tokenizer
 

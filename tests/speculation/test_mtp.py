@@ -27,19 +27,18 @@ from tests.speculation.support import (
     prompts,
     start,
 )
-from tests.speculation.test_drafters import Spy
+from tests.speculation.test_drafters import TIGHT, Spy
 from tests.speculation.test_same_output import (
     SETTINGS,
-    assert_close,
     assert_same,
     check_in_a_tight_cache,
+    check_over_two_ranks,
     run_all,
 )
 from tests.support.models import tiny_config, with_random_weights
 from tests.support.tokenizers import write_tiny_tokenizer
 
 MTP = {"method": "mtp", "adaptive": False}
-TIGHT = {"max_num_batched_tokens": 24, "num_gpu_blocks_override": 7, "max_model_len": 112}
 
 
 @dataclass
@@ -194,13 +193,8 @@ def test_late_masks_take_a_heads_drafts_back(checkpoint, monkeypatch):
 
 
 def test_ranks_split_the_head_as_they_do_its_target(checkpoint):
-    folder, found = checkpoint("nemotron_h").folder, []
-    for options in ({}, {"tensor_parallel_size": 2, "enable_expert_parallel": True}):
-        with start(folder, MTP, platform="cpu", **options) as llm:
-            found.append((run_all(llm, SETTINGS[2:4]), num_accepted(llm)))
-    (alone, accepted_alone), (split, accepted) = found
-    assert_close(split, alone, tolerance=1e-3, least_whole=1)
-    assert accepted == accepted_alone > 50
+    folder = checkpoint("nemotron_h").folder
+    assert check_over_two_ranks(folder, MTP, SETTINGS[2:4], enable_expert_parallel=True) > 50
 
 
 def test_a_head_is_quantized_with_its_target(checkpoint):

@@ -82,7 +82,7 @@ def run_matches(acceptances, cost, steps=1500):
 @pytest.mark.parametrize("acceptance", [0.02, 0.6, 0.95])
 def test_lengths_by_match_come_near_the_best(hardware, acceptance):
     cost = COSTS[hardware]
-    best = max(sum(acceptance**i for i in range(1 + k)) / cost(k) for k in range(1 + MAX_LENGTH))
+    best = best_speed_up(acceptance, cost)
     assert run_matches({10: acceptance}, cost)[0] > (0.98 if best == 1 else 0.9) * best
 
 

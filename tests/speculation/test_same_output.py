@@ -91,6 +91,16 @@ def check_in_a_tight_cache(model, speculation, platform, num_blocks):
         assert_close(results, expected, tolerance=0.005, least_whole=0.9)
 
 
+def check_over_two_ranks(model, speculation, settings, **options):
+    """The output and the number of accepted drafts, which it returns, are those of one rank."""
+    with start(model, speculation, platform="cpu") as llm:
+        expected, accepted = run_all(llm, settings), num_accepted(llm)
+    with start(model, speculation, platform="cpu", tensor_parallel_size=2, **options) as llm:
+        assert_close(run_all(llm, settings), expected, tolerance=1e-3, least_whole=1)
+        assert num_accepted(llm) == accepted
+    return accepted
+
+
 @pytest.mark.parametrize("scenario", SCENARIOS)
 @pytest.mark.parametrize("method", METHODS)
 def test_the_cpu_gives_the_same_bits(target, speculations, method, scenario):
