@@ -16,9 +16,8 @@ from tests.models.test_families import write
 from tests.models.test_lora import check_batch
 from tests.speculation import support
 from tests.support.adapters import write_adapter
-from tests.support.parity import check, check_engine, generate, random_prompts
+from tests.support.parity import FAST_PLATFORMS, check, check_engine, generate, random_prompts
 
-PLATFORMS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 SHARED = "gemma4_text with shared windows"
 KINDS = ["gemma4", SHARED, "ministral3", "muse_glimmer", "mimo_v2_flash"]
 
@@ -34,7 +33,7 @@ def logprobs(results):
 
 
 @pytest.mark.parametrize("case", KINDS)
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 def test_tiny_chunks_prefix_hits_and_preemption(models, platform, case):
     """On the CPU, all give the same bits."""
     scenarios = "tiny chunks", "warm prefix cache", "preemption"
@@ -60,7 +59,7 @@ def test_ngram_drafts_change_no_token(models, case):
 @pytest.mark.parametrize(
     "case", ["gemma4", SHARED, "muse_glimmer", "mimo_v2_flash", "qwen3_5_text"]
 )
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 def test_adapters_follow_the_order_of_a_projections_rows(tmp_path, platform, case):
     model = write(tmp_path / "base", case)
     modules = r"(self_attn\.._proj|self_attn\.gate_proj|per_layer_\w*(gate|projection))"

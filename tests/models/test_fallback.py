@@ -10,7 +10,14 @@ from safetensors.torch import load_file, save_file
 from paceline import LLM
 from paceline.exceptions import ConfigError, ModelLoadError
 from tests.support.models import write_tiny_model
-from tests.support.parity import PLATFORMS, check, check_engine, generate, random_prompts
+from tests.support.parity import (
+    FAST_PLATFORMS,
+    PLATFORMS,
+    check,
+    check_engine,
+    generate,
+    random_prompts,
+)
 
 CASES = {
     "cohere": {"logit_scale": 0.5},  # parallel blocks, interleaved rotation, scaled logits
@@ -76,7 +83,7 @@ def test_parity(tmp_path, platform, family):
     check_engine(tmp_path, platform, "long chunks", model_impl=impl, dtype="float32")
 
 
-@pytest.mark.parametrize("platform", PLATFORMS[::2])
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 def test_gemma_4(tmp_path, platform):
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -113,7 +120,7 @@ def test_a_network_that_differs_from_its_plain_pass_is_refused(tmp_path, family,
         start(write_tiny_model(tmp_path, family, **fields), dtype=dtype, generation_config="vllm")
 
 
-@pytest.mark.parametrize("platform", PLATFORMS[::2])
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 def test_bfloat16_with_preemption(tmp_path, platform):
     write_tiny_model(tmp_path, "gpt_neox")
     results = generate(tmp_path, platform, "preemption with a prefix cache", random_prompts())

@@ -17,13 +17,13 @@ from paceline import LLM, SamplingParams
 from paceline.exceptions import ConfigError, ModelLoadError
 from paceline.lora.request import LoRARequest
 from tests.models.test_families import CASES, write
-from tests.models.test_hybrids import NGRAM, PLATFORMS
+from tests.models.test_hybrids import NGRAM
 from tests.models.test_lora import check_batch
 from tests.speculation.support import generate as run
 from tests.speculation.support import make_masks_late, samples, start
 from tests.support.adapters import write_adapter
 from tests.support.models import write_tiny_model
-from tests.support.parity import check, check_engine, generate, random_prompts
+from tests.support.parity import FAST_PLATFORMS, check, check_engine, generate, random_prompts
 from tests.support.tokenizers import write_tiny_tokenizer
 
 # Between them, these have every layer.
@@ -39,7 +39,7 @@ def models(tmp_path_factory):
 
 
 @pytest.mark.parametrize("scenario", ["tiny chunks", "warm prefix cache", "preemption"])
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 @pytest.mark.parametrize("case", KINDS)
 def test_against_transformers(models, case, platform, scenario):
     """Windows free so much that only a smaller cache preempts."""
@@ -148,7 +148,7 @@ def in_blocks(matrix, rows, columns, largest):
 FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [32, 32]}}
 
 
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 def test_qwen4_in_fp8_with_its_table(tmp_path, platform, caplog):
     def pack(name, tensor):
         if ".shard_" in name:
@@ -169,7 +169,7 @@ def test_qwen4_in_fp8_with_its_table(tmp_path, platform, caplog):
     assert "does not call for" not in caplog.text and "widened" not in caplog.text
 
 
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 def test_deepseek_v4_as_published_in_fp8_with_fp4_experts(tmp_path, platform, caplog):
     levels = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 

@@ -14,13 +14,12 @@ from tests.speculation.support import generate as run
 from tests.speculation.support import make_masks_late, samples, start
 from tests.support.adapters import write_adapter
 from tests.support.models import write_tiny_model
-from tests.support.parity import check, check_engine, generate, random_prompts
+from tests.support.parity import FAST_PLATFORMS, check, check_engine, generate, random_prompts
 from tests.support.tokenizers import write_tiny_tokenizer
 
 # One for each kind of recurrent layer, and then the other types.
 KINDS = ["qwen3_5_text", "nemotron_h", "lfm2"]
 HYBRIDS = [*KINDS, "qwen3_5_moe", "qwen3_next", "granitemoehybrid", "lfm2_moe"]
-PLATFORMS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 NGRAM = {
     "method": "ngram",
     "num_speculative_tokens": 5,
@@ -41,7 +40,7 @@ def models(tmp_path_factory):
 
 
 @pytest.mark.parametrize("scenario", ["tiny chunks", "warm prefix cache", "preemption"])
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 @pytest.mark.parametrize("case", HYBRIDS)
 def test_against_transformers(models, case, platform, scenario):
     check_engine(models[case], platform, scenario)
@@ -84,7 +83,7 @@ def test_late_masks_drafts_and_preemption_together(models, case, monkeypatch):
 
 
 @pytest.mark.parametrize("speculation", [None, NGRAM])
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 def test_a_conversation_recomputes_at_most_one_block_a_turn(models, platform, speculation):
     rng, history, turns = random.Random(0), [], []
     sizes = {"platform": platform, "max_model_len": 400}

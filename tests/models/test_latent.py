@@ -24,10 +24,16 @@ from tests.speculation.support import num_accepted, samples, start, wait_for_mas
 from tests.support import packers
 from tests.support.adapters import write_adapter
 from tests.support.models import write_tiny_model
-from tests.support.parity import CPU_TOLERANCE, check, check_engine, generate, random_prompts
+from tests.support.parity import (
+    CPU_TOLERANCE,
+    FAST_PLATFORMS,
+    check,
+    check_engine,
+    generate,
+    random_prompts,
+)
 from tests.support.tokenizers import write_tiny_tokenizer
 
-PLATFORMS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 # With the cache's real sizes, which a GPU's kernels are tuned for.
 WIDE = CASES["deepseek_v3"] | {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "q_lora_rank": 128}
 WIDE |= {"qk_nope_head_dim": 128, "v_head_dim": 128, "attention_bias": False, "hidden_size": 256}
@@ -49,14 +55,14 @@ def models(tmp_path_factory):
 
 
 @pytest.mark.parametrize("scenario", ["plain", "warm prefix cache", "preemption"])
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 @pytest.mark.parametrize("case", ["deepseek_v3", "deepseek_v32"])
 def test_against_transformers(models, case, platform, scenario):
     options = {"dtype": "float32"} if "index_topk" in CASES[case] else {}
     check_engine(models[case], platform, scenario, **options)
 
 
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 def test_sparse_attention_over_a_16_bit_cache(models, platform):
     """Rounding tips an indexer's near-ties: on the CPU, at 2 of 367 positions."""
     results = generate(models["deepseek_v32"], platform, "plain", random_prompts())
@@ -71,7 +77,7 @@ def test_sparse_results_on_the_cpu_do_not_depend_on_the_steps(models):
     assert outputs("tiny chunks", cpu_threads=2) == outputs("plain", cpu_threads=1)
 
 
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 def test_the_cache_takes_what_its_arithmetic_says(models, platform):
     options = {"skip_tokenizer_init": True, "num_gpu_blocks_override": 40, "max_num_seqs": 2}
     with LLM(models["wide"], platform=platform, **options) as llm:
@@ -80,7 +86,7 @@ def test_the_cache_takes_what_its_arithmetic_says(models, platform):
     assert 1 <= info.kv_cache_bytes / (40 * info.block_size * two_layers_in_16_bits) < 1.01
 
 
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 def test_block_fp8(models, tmp_path, platform, caplog):
     """The 576 rows of kv_a_proj_with_mqa end in half a block, as DeepSeek's do."""
     packed, plain = packers.write_quantized(models["wide"], tmp_path, packers.fp8([128, 128]))
@@ -144,7 +150,7 @@ def test_kimi_k2_under_its_published_names(models, tmp_path):
         check(source, generate(folder, "cpu", "plain", random_prompts()[1:]))
 
 
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 def test_drafts_and_a_grammar_leave_the_output_as_it_is(models, platform, monkeypatch):
     wait_for_masks(monkeypatch)
     pattern = StructuredOutputsParams(regex="(ab|cd)+")
@@ -157,7 +163,7 @@ def test_drafts_and_a_grammar_leave_the_output_as_it_is(models, platform, monkey
     assert outputs[0] == outputs[1] and set("".join(outputs[0])) <= set("abcd")
 
 
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 def test_lora(tmp_path, platform):
     fields = CASES["deepseek_v3"] | {"first_k_dense_replace": 2}
     model = write_tiny_model(tmp_path / "base", "deepseek_v3", **fields)

@@ -15,6 +15,7 @@ from tests.models.test_families import write
 from tests.support.adapters import write_adapter
 from tests.support.models import write_tiny_model
 from tests.support.parity import (
+    FAST_PLATFORMS,
     NUM_OUTPUTS,
     SCENARIOS,
     check,
@@ -23,7 +24,6 @@ from tests.support.parity import (
     rounds_to_bytes,
 )
 
-PLATFORMS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 OPTIONS = {"block_size": 16, "max_model_len": 176, "num_gpu_blocks_override": 64}
 OPTIONS |= {"skip_tokenizer_init": True, "enable_lora": True, "max_loras": 2}
 GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=0)
@@ -84,7 +84,7 @@ def check_batch(
 
 
 @pytest.mark.parametrize("scenario", ["plain", "long chunks", "preemption with a prefix cache"])
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 def test_more_adapters_than_slots(tiny_llama, adapters, platform, scenario):
     check_batch(tiny_llama, adapters, platform, scenario)
 
@@ -98,7 +98,7 @@ def test_more_adapters_than_slots(tiny_llama, adapters, platform, scenario):
         ("olmoe", ["q_proj", "o_proj"]),
     ],
 )
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 def test_other_families(tmp_path, platform, family, targets):
     fields = {"olmoe": {"num_experts": 4, "num_experts_per_tok": 4}, "gemma2": {"head_dim": 64}}
     model = write_tiny_model(tmp_path / "base", family, **fields.get(family, {}))
@@ -107,7 +107,7 @@ def test_other_families(tmp_path, platform, family, targets):
 
 
 @pytest.mark.parametrize("case", ["hy_v3", "laguna"])
-@pytest.mark.parametrize("platform", PLATFORMS[::2])
+@pytest.mark.parametrize("platform", FAST_PLATFORMS[::2])
 def test_shared_experts(tmp_path, platform, case):
     model, targets = write(tmp_path / "base", case), r".*\.(shared_experts?|self_attn)\.\w+_proj"
     path, merged = write_adapter(tmp_path, model, 1, target_modules=targets)
@@ -126,7 +126,7 @@ def test_modules_under_the_names_that_published_code_gives_them(tmp_path):
     check_batch(model, {LoRARequest("a", 1, path): merged}, "cpu")
 
 
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 def test_a_quantized_base(tmp_path, platform):
     """Its weights are ones that fp8 holds exactly, so the reference is the same model."""
     model = write_tiny_model(tmp_path / "base", "llama", intermediate_size=320)

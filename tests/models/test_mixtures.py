@@ -12,7 +12,14 @@ from paceline.exceptions import ModelLoadError
 from tests.models.test_families import CASES, write
 from tests.support import packers
 from tests.support.models import tiny_config, write_tiny_model
-from tests.support.parity import PLATFORMS, check, check_engine, generate, random_prompts
+from tests.support.parity import (
+    FAST_PLATFORMS,
+    PLATFORMS,
+    check,
+    check_engine,
+    generate,
+    random_prompts,
+)
 
 MIXTURES = ["qwen2_moe", "gpt_oss", "glm4_moe", "minimax_m2", "hy_v3", "laguna", "step3p7"]
 
@@ -25,7 +32,7 @@ def write_untied(folder, case, **fields):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", MIXTURES)
-@pytest.mark.parametrize("platform", PLATFORMS[::2])
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 def test_hard_schedules(tmp_path, platform, case):
     model = write(tmp_path, case)
     for scenario in ("tiny chunks", "warm prefix cache", "preemption"):

@@ -12,11 +12,10 @@ from paceline.config import PoolerConfig
 from paceline.exceptions import ConfigError, ModelLoadError, ValidationError
 from tests.models.test_families import write
 from tests.support.models import write_tiny_model
-from tests.support.parity import random_prompts
+from tests.support.parity import FAST_PLATFORMS, random_prompts
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
-PLATFORMS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 SMALL = {"block_size": 16, "max_model_len": 144, "num_gpu_blocks_override": 32}
 QUERY = "How many people live in Berlin?"
 TEXTS = [
@@ -109,7 +108,7 @@ def unit(vectors):
     ("family", "mode"),
     [("bert", "mean_tokens"), ("roberta", "cls_token"), ("xlm-roberta", "max_tokens")],
 )
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 def test_encoders(tmp_path, platform, family, mode):
     model = write_modules(write_encoder(tmp_path, family), mode, last=None)
     prompts = [[max(token, 5) for token in ids] for ids in random_prompts() * 2]  # no padding
@@ -121,7 +120,7 @@ def test_encoders(tmp_path, platform, family, mode):
 
 
 @pytest.mark.parametrize("family", ["bert", "xlm-roberta"])
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 def test_cross_encoders(tmp_path, platform, family):
     kind, rng = "AutoModelForSequenceClassification", random.Random(0)
     model = write_encoder(tmp_path, family, kind)
@@ -141,7 +140,7 @@ def test_cross_encoders(tmp_path, platform, family):
 
 
 @pytest.mark.parametrize("mode", ["lasttoken", "mean_tokens"])
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 def test_decoders(tmp_path, platform, mode):
     """Saved as Qwen3-Embedding is: no head, and no prefix on the names."""
     whole = write_tiny_model(tmp_path / "whole", "qwen3", tie_word_embeddings=False)

@@ -13,7 +13,14 @@ from paceline.platforms.weights import as_floats
 from tests.support import packers
 from tests.support.gguf_files import read_back
 from tests.support.models import logits_of, write_tiny_model
-from tests.support.parity import PLATFORMS, check, generate, random_prompts, rounded_inputs
+from tests.support.parity import (
+    FAST_PLATFORMS,
+    PLATFORMS,
+    check,
+    generate,
+    random_prompts,
+    rounded_inputs,
+)
 
 PACKERS = {
     "awq": packers.awq(128),
@@ -94,7 +101,7 @@ def write_rounded(source, folder, kind, platform):
 
 @pytest.mark.parametrize("kind", ["int8", "fp8", "int4"])
 @pytest.mark.parametrize("family", ["llama", "granitemoe", "gpt2"])
-@pytest.mark.parametrize("platform", PLATFORMS[::2])
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 def test_quantizing_at_load_time_costs_only_the_rounding(tmp_path, platform, family, kind):
     experts = {"num_local_experts": 2, "num_experts_per_tok": 2, "attention_multiplier": 0.125}
     plain = write_tiny_model(

@@ -27,7 +27,7 @@ from tests.models.test_quantized import PACKERS, SIZES, start
 from tests.support import packers
 from tests.support.adapters import write_adapter
 from tests.support.models import write_tiny_model
-from tests.support.parity import PLATFORMS, check, generate, random_prompts
+from tests.support.parity import FAST_PLATFORMS, check, generate, random_prompts
 
 # Experts of five times 32 columns fill no block, and no number of ranks shares them evenly.
 INNER = {"moe_intermediate_size": 160, "intermediate_size": 160}
@@ -75,7 +75,7 @@ def check_parity(packed, plain, platform, caplog):
     assert "does not call for" not in caplog.text and "widened" not in caplog.text
 
 
-@pytest.mark.parametrize("platform", PLATFORMS[::2])
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 def test_checkpoints_match_their_dequantized_twins(twins, caplog, platform):
     check_parity(*twins, platform, caplog)
 

@@ -15,6 +15,7 @@ from tests.support.models import SMOLLM, logits_of
 CPU_TOLERANCE = 0.02
 NUM_OUTPUTS = 24
 PLATFORMS = ["cpu", "reference", pytest.param("cuda", marks=pytest.mark.gpu)]
+FAST_PLATFORMS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 _EXPERT_COUNTS = "num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"
 _CHOSEN_COUNTS = "num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_top_k"

@@ -16,6 +16,7 @@ from tests.operations import faults
 from tests.operations.support import until
 from tests.support.adapters import write_adapter
 from tests.support.models import write_tiny_model
+from tests.support.parity import FAST_PLATFORMS
 from tests.training.support import (
     OPTIONS,
     PARAMS,
@@ -26,8 +27,6 @@ from tests.training.support import (
     scores,
     start,
 )
-
-PLATFORMS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def test_level_1_keeps_updated_weights_and_graphs_without_any_option(old, new, monkeypatch):
@@ -66,7 +65,7 @@ def test_level_2_as_a_colocated_trainer_uses_it(old, new):
         assert scores(llm) == new.scores
 
 
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 @pytest.mark.parametrize("level", [1, 2])
 def test_recurrent_state_adapters_and_a_drafter_come_back(tmp_path, tiny_llama, platform, level):
     folder = write(tmp_path / "model", "lfm2")

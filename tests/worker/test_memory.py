@@ -9,15 +9,14 @@ from paceline.platforms.cpu.memory_ops import CpuMemoryOps
 from paceline.process.host import HostMemory, MemoryUsage
 from tests.models.test_families import write
 from tests.support.models import tiny_config
-
-PLATFORMS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+from tests.support.parity import FAST_PLATFORMS
 
 
 def start(model, platform, **options):
     return LLM(str(model), platform=platform, skip_tokenizer_init=True, **options)
 
 
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 def test_a_context_that_cannot_fit_is_told_what_would(tiny_llama, platform):
     with pytest.raises(ConfigError, match=r"512 tokens.*raise kv_cache_memory_bytes") as refusal:
         start(tiny_llama, platform, kv_cache_memory_bytes=100_000)
@@ -32,7 +31,7 @@ def test_a_context_that_cannot_fit_is_told_what_would(tiny_llama, platform):
             assert len(result.outputs[0].token_ids) == fits - 9
 
 
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 def test_the_cache_takes_what_the_memory_share_leaves(tiny_llama, platform):
     total = torch.cuda.mem_get_info()[1] if platform == "cuda" else HostMemory().usage().total
     options = {"hf_overrides": {"max_position_embeddings": 2**16}, "max_num_seqs": 128}
@@ -53,7 +52,7 @@ def test_the_cache_takes_what_the_memory_share_leaves(tiny_llama, platform):
         ({"block_size": 24}, "block_size 24 is not supported.*Choose from"),
     ],
 )
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 def test_impossible_sizes_name_the_option(tiny_llama, platform, options, message):
     with pytest.raises(ConfigError, match=message):
         start(tiny_llama, platform, **options)
