@@ -107,7 +107,7 @@ def test_other_families(tmp_path, platform, family, targets):
 
 
 @pytest.mark.parametrize("case", ["hy_v3", "laguna"])
-@pytest.mark.parametrize("platform", FAST_PLATFORMS[::2])
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 def test_shared_experts(tmp_path, platform, case):
     model, targets = write(tmp_path / "base", case), r".*\.(shared_experts?|self_attn)\.\w+_proj"
     path, merged = write_adapter(tmp_path, model, 1, target_modules=targets)

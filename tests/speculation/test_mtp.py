@@ -149,7 +149,7 @@ def test_the_output_is_that_of_a_plain_run(checkpoint, platform):
     check_in_a_tight_cache(folder, MTP | {"method": "qwen3_5_mtp"}, platform, num_blocks=9)
 
 
-@pytest.mark.parametrize("platform", PLATFORMS[::2])
+@pytest.mark.parametrize("platform", PLATFORMS)
 def test_drafts_may_come_from_a_rounded_copy_of_the_output_head(tmp_path, platform, monkeypatch):
     monkeypatch.setattr(vocabulary, "_LEAST_WORTH_ROUNDING", 0)
     monkeypatch.setattr(CpuOps, "drafting_kind", "int8")
