@@ -1,5 +1,4 @@
 import json
-import logging
 import math
 import pickle
 import shutil
@@ -104,11 +103,10 @@ def test_a_faulty_checkpoint_is_explained(folder, message):
         top_logprobs(folder)
 
 
-def test_spare_tensors_are_noted_and_stray_files_ignored(folder, caplog, monkeypatch):
+def test_spare_tensors_are_noted_and_stray_files_ignored(folder, caplog):
     expected = top_logprobs(folder)
     with_tensors({"model.layers.2.mlp.up_proj.weight": torch.ones(2)})(folder)
     (folder / "consolidated.safetensors").write_bytes(b"not read")
-    monkeypatch.setattr(logging.getLogger("paceline"), "propagate", True)
     assert top_logprobs(folder) == expected
     assert "model.layers.2.mlp.up_proj.weight" in caplog.text
 

@@ -11,8 +11,7 @@ from tests.models.test_families import write
 
 
 @pytest.mark.parametrize(("case", "plain"), [("olmoe", []), ("olmoe with clipping", ["clamp"])])
-def test_the_log_names_the_ops_that_run_plainly(tmp_path, caplog, monkeypatch, case, plain):
-    monkeypatch.setattr(logging.getLogger("paceline"), "propagate", True)
+def test_the_log_names_the_ops_that_run_plainly(tmp_path, caplog, case, plain):
     caplog.set_level(logging.INFO, "paceline")
     options = {"skip_tokenizer_init": True, "enable_lora": True, "num_gpu_blocks_override": 64}
     with LLM(str(write(tmp_path, case)), platform="cpu", **options) as llm:

@@ -23,7 +23,7 @@ def check_tiers(model, store, speculation=None, *, is_invariant=True, **options)
         for seed in (1, 2):
             ask(llm, prompt(seed))
         assert ask(llm, prompt(0)) == on_device
-        assert transfers(llm)["load"] > 0 == transfers(llm)["read"]
+        assert transfers(llm)["load"] > 0 and transfers(llm)["read"] == 0
     with start(model, speculation, **options) as llm:
         assert ask(llm, prompt(0)) == on_device
         assert llm.llm_engine.stats.num_restored_tokens == HIT and transfers(llm)["read"] > 0

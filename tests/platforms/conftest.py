@@ -42,3 +42,11 @@ def rig(request):
         ops = platform.create_ops(dtype, EngineArgs("unused"))
     yield Rig(name, ops, dtype)
     ops.close()
+
+
+@pytest.fixture
+def gpu(rig):
+    """The rigs that run the Triton kernels."""
+    if rig.name not in ("cuda", "interpreter"):
+        pytest.skip("for the Triton kernels")
+    return rig

@@ -19,13 +19,6 @@ from paceline.worker.rows import RowWriter
 FP8 = torch.float8_e4m3fn
 
 
-@pytest.fixture
-def gpu(rig):
-    if rig.name not in ("cuda", "interpreter"):
-        pytest.skip("a mode of the GPU kernels")
-    return rig
-
-
 def switch_on(rig, mode):
     rig.ops._launcher.chip = replace(rig.ops._launcher.chip, **{mode: True})
 

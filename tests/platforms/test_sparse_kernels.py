@@ -9,13 +9,6 @@ from paceline.ops import sparse, streams
 from paceline.ops.sparse_cases import attend_entries_case, choose_entries_case
 
 
-@pytest.fixture
-def gpu(rig):
-    if rig.name not in ("cuda", "interpreter"):
-        pytest.skip("it has no kernels for these")
-    return rig
-
-
 def check(rig, op, case):
     check_results(rig, op, case, run_case(rig.ops, op, case))
 

@@ -1,6 +1,5 @@
 """Finding and compiling the kernel library, in a copy of the sources that has none."""
 
-import logging
 import shutil
 import subprocess
 import sys
@@ -61,7 +60,6 @@ def test_a_packaged_library_is_used_until_a_source_changes(package, built, monke
 def test_with_no_compiler_the_slow_path_is_announced(package, monkeypatch, caplog):
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.setenv("PATH", str(package))
-    monkeypatch.setattr(logging.getLogger("paceline"), "propagate", True)
     assert select_platform("cpu").name == "reference"
     assert "slow" in caplog.text and "Install GCC or Clang" in caplog.text
 
