@@ -13,7 +13,9 @@ from tests.support.parity import check, generate, random_prompts
 def test_it_matches_transformers(tmp_path, family):
     if not Kernels().has_bfloat16_dot:
         pytest.skip("needs AVX-512 BF16")
-    model = write_tiny_model(tmp_path, family)
+    # A token takes all eight experts. A tipped choice would raise the limit to several nats.
+    experts = {"num_experts_per_tok": 8} if family == "mixtral" else {}
+    model = write_tiny_model(tmp_path, family, **experts)
     rounded, exact = (
         generate(model, "cpu", "long chunks", random_prompts(), cpu_bfloat16_dot=choice)
         for choice in (True, False)
