@@ -20,6 +20,7 @@ from paceline import LLM, AsyncEngineArgs, AsyncLLM, SamplingParams
 from paceline.exceptions import ConfigError, EngineDeadError, ModelLoadError, ValidationError
 from paceline.sampling_params import RequestOutputKind as Kind
 from tests.api.processors import SMALL, FailsToStart, Scripted, forcing
+from tests.server.launch import is_gone, wait_for
 
 LONG = SamplingParams(max_tokens=4000, ignore_eos=True, output_kind=Kind.DELTA)
 
@@ -333,14 +334,7 @@ def test_a_stuck_engine_dies_with_its_killed_parent(tiny_llama, tmp_path):
             time.sleep(0.2)  # for it to reach the step that hangs
         finally:
             parent.kill()
-
-    def is_gone():
-        try:
-            return child.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    asyncio.run(until(is_gone))
+    wait_for(lambda: is_gone(child), 30)
 
 
 def test_engines_without_a_seed_differ_and_the_logged_seed_repeats_one(tiny_llama, caplog):

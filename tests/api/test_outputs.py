@@ -105,11 +105,7 @@ def test_eos_and_special_tokens(llm, encode):
 def test_flat_logprobs_read_like_the_lists(llm, kind):
     def outputs(is_flat):
         fields = {"seed": 3, "max_tokens": 4, "logprobs": 3, "prompt_logprobs": 2}
-        params = SamplingParams(**fields, output_kind=kind, flat_logprobs=is_flat)
-        llm.llm_engine.add_request("flat", [5, 6, 7], params)
-        made = []
-        while llm.llm_engine.has_unfinished_requests():
-            made += llm.llm_engine.step()
+        made = stream(llm, SamplingParams(**fields, flat_logprobs=is_flat), kind, [5, 6, 7])
         return [made[0].prompt_logprobs, *(output.outputs[0].logprobs for output in made)]
 
     for flat, plain in zip(outputs(True), outputs(False), strict=True):

@@ -17,6 +17,7 @@ from paceline.distributed.supervisor import Supervisor
 from paceline.exceptions import ConfigError, EngineDeadError
 from paceline.process import child_environment
 from paceline.worker.worker import Worker
+from tests.server.launch import is_gone, wait_for
 from tests.support import ranks
 
 SMALL = {"skip_tokenizer_init": True, "num_gpu_blocks_override": 64}
@@ -27,19 +28,6 @@ def generate(llm, max_tokens=8):
     params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)
     results = llm.generate([{"prompt_token_ids": [n, 7]} for n in (3, 4)], params, use_tqdm=False)
     return [result.outputs[0].token_ids for result in results]
-
-
-def wait_until_gone(pids):
-    def is_running(pid):
-        try:
-            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    deadline = time.monotonic() + 30
-    while any(map(is_running, pids)):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 @contextmanager
@@ -135,12 +123,12 @@ def test_sigkill_of_the_parent_leaves_no_rank_and_no_file(tiny_llama, tmp_path):
         command, stdout=subprocess.PIPE, env=env | {"TMPDIR": str(tmp_path)}
     ) as parent:
         try:
-            busy, frozen = map(int, parent.stdout.readline().split())
+            busy, frozen = (psutil.Process(int(pid)) for pid in parent.stdout.readline().split())
             assert not psutil.Process(parent.pid).net_connections()
-            os.kill(frozen, signal.SIGSTOP)
+            frozen.suspend()
         finally:
             parent.kill()
-    wait_until_gone([busy, frozen])
+    wait_for(lambda: is_gone(busy) and is_gone(frozen), 30)
     assert not list(tmp_path.iterdir())
 
 

@@ -5,13 +5,12 @@ import os
 import signal
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
 
 from paceline.process import Child, Poller, ProcessContext, child_environment
-from tests.server.launch import is_gone
+from tests.server.launch import is_gone, wait_for
 
 ECHO = """
 import os, time
@@ -108,8 +107,5 @@ def test_a_killed_parent_takes_even_frozen_descendants_along(context):
                 process.suspend()
         finally:
             parent.kill()
-    deadline = time.monotonic() + 30
-    while not all(map(is_gone, family)):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
+    wait_for(lambda: all(map(is_gone, family)), 30)
     assert len(family) == 2

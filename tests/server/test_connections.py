@@ -22,7 +22,8 @@ from tests.server.launch import HELLO, TOY_FLAGS, serving, wait_for
 
 COMPLETIONS = "/v1/completions"
 HALF_A_HEAD = b"POST /v1/completions HTTP/1.1\r\nhost: local"
-HALF_A_BODY = b"POST /v1/completions HTTP/1.1\r\nx-api-key: k\r\ncontent-length: 9999\r\n\r\n{"
+HEAD = b"POST /v1/completions HTTP/1.1\r\nx-api-key: k\r\ncontent-length: %d\r\n\r\n"
+HALF_A_BODY = HEAD % 9999 + b"{"
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +48,11 @@ def crowd(server, stack, data):
     return sockets
 
 
+def endless_request(**fields):
+    body = json.dumps({"prompt": [5], "max_tokens": 8000, "ignore_eos": True, **fields}).encode()
+    return HEAD % len(body) + body
+
+
 def fresh(server, method, path, **options):
     options |= {"headers": {"x-api-key": "k"}, "trust_env": False, "timeout": 120}
     return httpx.request(method, server.url + path, **options)
@@ -69,9 +75,8 @@ def test_idle_connections_keep_nobody_out(capped, data):
 
 
 def test_a_server_full_of_requests_answers_probes_and_can_restart_its_engine(capped):
-    body = json.dumps({"prompt": [5], "max_tokens": 8000, "ignore_eos": True}).encode()
     with ExitStack() as stack:
-        crowd(capped, stack, HALF_A_BODY[:-9] + b"%d\r\n\r\n%b" % (len(body), body))
+        crowd(capped, stack, endless_request())
         reply = fresh(capped, "POST", COMPLETIONS, json={"prompt": [5]})
         assert (reply.status_code, reply.headers["retry-after"]) == (503, "1")
         assert "too many open requests" in reply.json()["error"]["message"]
@@ -102,10 +107,9 @@ def test_a_root_path_that_routes_begin_with():
 
 
 def test_the_engine_is_told_when_a_client_that_pipelines_leaves(capped):
-    body = json.dumps({"prompt": [5], "max_tokens": 8000, "n": 64, "ignore_eos": True}).encode()
     finished = capped.metric("request_success_total", finished_reason="abort")
     with capped.connect() as sock:
-        sock.sendall(2 * (HALF_A_BODY[:-9] + b"%d\r\n\r\n%b" % (len(body), body)))
+        sock.sendall(2 * endless_request(n=64))
         wait_for(lambda: capped.metric("num_requests_running"))
     wait_for(lambda: capped.metric("request_success_total", finished_reason="abort") > finished)
 
