@@ -71,6 +71,8 @@ def find_model(name: str, scratch: Path, layers: int | None = None) -> Model:
         config["layer_types"] = list(islice(cycle(config["layer_types"]), count))
     if "hybrid_override_pattern" in config:
         config["hybrid_override_pattern"] = config["hybrid_override_pattern"][:count]
+    if kept := whole.get("quantization_config", {}).get("modules_to_not_convert"):
+        kept[:] = dict.fromkeys(x.replace("{layer}", str(n)) for x in kept for n in range(count))
     folder = scratch / label
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(whole))

@@ -99,6 +99,26 @@ class LLMRunner:
         results = self.llm.generate(requests, params, use_tqdm=False)
         return time.perf_counter() - start, len(results[0].prompt_token_ids)
 
+    def time_steps(self, prompts, steps, rounds):
+        """The seconds a step in each of several runs of steps, in which all the prompts decode."""
+        engine, names = self.llm.llm_engine, [f"{time.time()} {n}" for n in range(len(prompts))]
+        kinds = importlib.import_module(f"{self.package.__name__}.sampling_params")
+        settings = {"ignore_eos": True, "detokenize": False, "max_tokens": None}
+        for name, prompt in zip(names, prompts, strict=True):
+            params = kinds.SamplingParams(**settings, output_kind=kinds.RequestOutputKind.DELTA)
+            engine.add_request(name, {"prompt_token_ids": prompt}, params)
+        while len(engine.step()) < len(prompts):
+            if not engine.has_unfinished_requests():
+                sys.exit(f"The cache cannot hold {len(prompts)} such requests.")
+        times = []
+        for _ in range(rounds):
+            start = time.perf_counter()
+            if sum(len(engine.step()) for _ in range(steps)) != steps * len(prompts):
+                sys.exit(f"The cache or the context cannot hold {len(prompts)} such requests.")
+            times.append((time.perf_counter() - start) / steps)
+        engine.abort_request(names)
+        return times
+
 
 def main(pipe):
     package, options = pipe.recv()

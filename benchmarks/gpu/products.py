@@ -1,24 +1,27 @@
 """Times a layer's matrix products for several rows, under other tiles than the rules choose.
 
 Usage: python -m benchmarks.gpu.products SIZES:FORMAT:ROWS[,ROWS...] ...
-A tile prints as m/n/k/warps/stages/splits/prefetch/is_flipped, and cuBLAS as None.
+A tile prints as m/n/k/warps/stages/splits/prefetch/is_flipped, and cuBLAS as None. For 4-bit
+weights it is m/rest/n/k/warps/stages/splits/programs, and None is the portable kernel or cuBLAS.
 """
 
 import sys
 from dataclasses import replace
-from itertools import product
+from itertools import chain, product
 
 import torch
 
 from benchmarks.gpu.tuning import compile_all, device_ops, tune
 from paceline.platforms.gpu import linear, tiles
-from paceline.platforms.gpu.tiles import LinearTile
+from paceline.platforms.gpu.kernels.common import padded
+from paceline.platforms.gpu.tiles import LinearTile, WordTile
 from paceline.platforms.mixture import Mixture, RouterWeights, Routing
 from paceline.platforms.tensors import Norm
 from paceline.platforms.weights import Quantized
 
 # The hidden size, attention's queries and its keys and values together, and the MLP's inner size.
 DENSE = {"8b": (4096, 4096, 2048, 14336), "0.6b": (1024, 2048, 2048, 3072)}
+DENSE |= {"9b": (4096, 4096, 8256, 12288), "30b": (2048, 4096, 1024, 6144)}
 # The hidden size, an expert's inner size, the experts, and those chosen.
 MIXTURES = {"gpt-oss": (2880, 2880, 32, 4), "30b-a3b": (2048, 768, 128, 8)}
 MIXTURES |= {"35b-a3b": (2048, 512, 256, 8)}
@@ -68,8 +71,47 @@ def dense_step(ops, sizes, form, rows):
             x = ops.linear(ops.linear(x, up, norm=norm), down, residual=x)
         return y
 
-    options = {("for_linear", w.rows, w.inputs): dense_tiles(ops, w, rows) for w in weights}
-    return step, options, len(layers)
+    rule, choose = "for_linear", dense_tiles
+    if rows == 1:
+        rule, choose = "for_one_row", one_row_tiles
+    elif weights[0].bits == 4 and ops._launcher.chip.has_gluon:
+        rule, choose = "for_words", word_tiles
+    return step, {(rule, w.rows, w.inputs): choose(ops, w, rows) for w in weights}, len(layers)
+
+
+def one_row_tiles(ops, weight, rows):
+    shapes = product((2, 4, 8), (2, 4, 8), (1, 2, 4))
+    tried = [
+        LinearTile(1, n, 4096 // weight.bits * warps, warps, early) for n, warps, early in shapes
+    ]
+    return [
+        one for one in tried if one.k * one.stages <= weight.inputs and one.n * one.stages <= 16
+    ]
+
+
+def word_shapes(rows):
+    if rows <= 64:
+        shapes = [(128, 128, 8, 4, 2), (64, 128, 4, 3, 3), (128, 128, 4, 4, 2), (256, 128, 8, 4, 1)]
+        shapes += [(128, 256, 8, 3, 2), (64, 256, 4, 3, 3), (128, 128, 4, 4, 3)] * (rows <= 32)
+        shapes += [(64, 128, 4, 4, 4), (128, 128, 8, 6, 2)] * (rows <= 32)
+        return [WordTile(padded(rows), 0, *shape[:-1], 1, shape[-1]) for shape in shapes]
+    tried = [WordTile(64, 0, 256, 128, 8, 4), WordTile(128, 0, 256, 128, 8, 4)]
+    tried += [WordTile(128, 0, 128, 128, 8, 4), WordTile(128, 0, 64, 128, 4, 2, 1, 2)]
+    tried += [WordTile(64, 32, 256, 128, 8, 4), WordTile(64, 32, 128, 128, 4, 3, 1, 2)] * (
+        rows <= 192
+    )
+    if rows > 128:
+        tried.append(WordTile(128, 32 if rows <= 160 else 64, 128, 128, 8, 3))
+    return tried + [WordTile(256, 0, 128, 128, 8, 3)] * (rows > 192)
+
+
+def word_tiles(ops, weight, rows):
+    tried = [None]
+    for tile in word_shapes(rows):
+        programs = -(-rows // tile.height) * -(-weight.rows // tile.n)
+        most = tile.programs * ops._launcher.chip.num_processors // programs
+        tried.append(tile._replace(splits=min(max(most, 1), weight.inputs // 512, 8)))
+    return tried
 
 
 def dense_tiles(ops, weight, rows):
@@ -90,6 +132,7 @@ def dense_tiles(ops, weight, rows):
         shapes = [(*shape, True) for shape in shapes if shape[0] <= rows]
     else:
         shapes = [(64, 128, 128, 4, 4), (128, 128, 128, 8, 4), (128, 64, 128, 4, 4)]
+        shapes += [(64, 64, 128, 4, 4), (32, 64, 128, 4, 4)] * sizes.has_groups
         shapes += [] if sizes.has_groups else [(128, 256, 128, 8, 4), (128, 128, 128, 4, 3)]
         shapes = [(m, n, k * 8 // bits, *rest, False) for m, n, k, *rest in shapes]
         shapes += [(*shape[:-1], True) for shape in shapes if sizes.has_groups]
@@ -116,6 +159,9 @@ def mixture_step(ops, sizes, form, rows):
         return ops.apply_experts(routed, experts, range(count), residual=None)
 
     mean, wide = rows * top_k / count, 1 if form == "bf16" else 2
+    if form in ("int4", "mxfp4") and ops._launcher.chip.has_gluon:
+        heights = [m for m in (16, 32, 64) if mean <= m <= max(3 * mean, 16)] or [int(1.2 * mean)]
+        return step, {"for_expert_words": [*chain(*map(word_shapes, heights))]}, 1
     if mean <= 48:
         heights = [m for m in (16, 32, 64) if mean <= m <= max(4 * mean, 16)]
         shapes = [(64, 64 * wide, 4, 3), (64, 64 * wide, 4, 5), (128, 64 * wide, 8, 3)]

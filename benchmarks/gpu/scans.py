@@ -36,8 +36,8 @@ STEPS = {
     "mixed 128 + 2 x 400": (1, [1] * 128 + [400] * 2),
     "prefill 8192": (1, [8192]),
 }
-FOR_TOKENS = [ScanTile(*size, 1, 128) for size in ((32, 4), (64, 4), (64, 8), (128, 8), (16, 2))]
-FOR_TOKENS += [ScanTile(32, 2), ScanTile(32, 8), ScanTile(128, 16)]
+FOR_TOKENS = [ScanTile(*size, 1, 128) for size in ((32, 2), (32, 4), (64, 4), (64, 8), (128, 8))]
+FOR_TOKENS += [ScanTile(16, 1), ScanTile(32, 1), ScanTile(16, 2), ScanTile(64, 4)]
 FOR_PREFILL = {
     "for_convolving": [ScanTile(*size) for size in ((16, 4), (32, 4), (32, 8), (64, 8))],
     "for_solving": [ScanTile(64, 4), ScanTile(64, 4, registers=168), ScanTile(64, 8)],
@@ -101,7 +101,8 @@ def main():
         print("   ", ", ".join(f"{k} {1e6 * seconds / layers:.1f}" for k, seconds in kernels))
         if args.tune and SHAPES[shape][0] is not short_conv:
             fitting = [tile for tile in FOR_TOKENS if tile.size <= SHAPES[shape][-1]]
-            rules = FOR_PREFILL if name.startswith("prefill") else {"for_tokens": fitting}
+            rules = {"for_tokens": fitting, "for_prepared": [None, *fitting]}
+            rules = FOR_PREFILL if name.startswith("prefill") else rules
             for rule, tiles in rules.items():
                 tune(ops, launch, layers, rule, tiles)
 

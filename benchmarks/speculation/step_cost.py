@@ -7,15 +7,16 @@ speed-up that is calculated from it for a number of tokens a step that you state
 import argparse
 import json
 import random
+import sys
 import tempfile
-import time
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 from typing import Any
 
+from benchmarks.compare.__main__ import interpreter
+from benchmarks.compare.engines import ROOT, Contender, Engine, EngineFailed
 from benchmarks.compare.models import Model, find_model
-from paceline import LLM, SamplingParams
-from paceline.sampling_params import RequestOutputKind
 
 _LENGTHS = {"mtp": 3, "dflash": 15}  # a DFlash block has the last token and these drafts
 _DFLASH_LAYERS = 5
@@ -39,42 +40,45 @@ def write_dflash_head(target: Model, folder: Path) -> str:
     return str(folder)
 
 
-def step_seconds(llm: LLM, count: int, args: argparse.Namespace, vocab_size: int) -> float:
-    """The median of several runs of steps, in all of which `count` requests decode."""
-    engine, rng = llm.llm_engine, random.Random(count)
-    names = [str(number) for number in range(count)]
-    params = SamplingParams(max_tokens=None, ignore_eos=True, output_kind=RequestOutputKind.DELTA)
-    for name in names:
-        prompt = [rng.randrange(vocab_size) for _ in range(args.context)]
-        engine.add_request(name, {"prompt_token_ids": prompt}, params)
-    started: set[str] = set()
-    while len(started) < count:
-        started.update(output.request_id for output in engine.step())
-    times = []
-    for _ in range(1 + args.rounds):  # the first records graphs
-        start = time.perf_counter()
-        for _ in range(args.steps):
-            engine.step()
-        times.append((time.perf_counter() - start) / args.steps)
-    stats = engine.stats
-    if stats.num_running != count or stats.num_preemptions:
-        raise SystemExit(f"The cache or the context cannot hold {count} such requests.")
-    engine.abort_request(names)
-    return median(times[1:])
+def start_engines(
+    stack: ExitStack, model: Model, drafts: dict[str, Any], args: argparse.Namespace
+) -> dict[str, list[Engine]]:
+    """For each package, an engine without drafts and one with them, all starting side by side."""
+    options = model.options | {"max_num_seqs": max(args.requests), **args.options}
+    options["kv_cache_memory_bytes"] = int(args.cache_gib * 2**30)
+    ours = Contender("paceline", "paceline", sys.executable, ROOT / "src")
+    kinds = [(ours, options, {"method": "none"}, drafts | {"adaptive": False})]
+    if args.vllm:  # it refuses to start unless this share of the device is free
+        theirs = model.vllm_options | options | {"gpu_memory_utilization": 0.05}
+        kinds.append((Contender("vLLM", "vllm", args.vllm), theirs, None, drafts))
+    return {
+        contender.name: [
+            stack.enter_context(Engine(contender, own | {"speculative_config": one}))
+            for one in configs
+        ]
+        for contender, own, *configs in kinds
+    }
 
 
-def measure(model: Model, speculation: dict[str, Any], args: argparse.Namespace) -> list[float]:
-    options = model.options | {"max_num_seqs": max(args.requests)} | args.options
-    with LLM(speculative_config=speculation, **options) as llm:
-        if plain_ops := llm.llm_engine.info.plain_ops:
-            raise SystemExit(f"These ops have no kernel here: {', '.join(plain_ops)}.")
-        return [step_seconds(llm, n, args, model.config["vocab_size"]) for n in args.requests]
+def report(title: str, pair: list[Engine], vocab_size: int, args: argparse.Namespace) -> None:
+    for count in args.requests:
+        rng = random.Random(count)
+        prompts = [rng.choices(range(vocab_size), k=args.context) for _ in range(count)]
+        runs = (one.call("time_steps", prompts, args.steps, 1 + args.rounds) for one in pair)
+        plain, drafting = (median(times[1:]) for times in runs)  # the first records graphs
+        line = f"{title}, {count} requests: plain {1e3 * plain:.2f} ms, "
+        line += f"{args.method} {1e3 * drafting:.2f} ms, cost {drafting / plain:.2f}x"
+        if args.tokens_a_step:
+            line += f", calculated speed-up {args.tokens_a_step * plain / drafting:.2f}x"
+        print(line, flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", help="from benchmarks/compare/shapes.toml")
     parser.add_argument("method", choices=_LENGTHS)
+    parser.add_argument("--vllm", type=interpreter, metavar="PYTHON", help="one that has vLLM")
+    parser.add_argument("--cache-gib", type=float, default=12, help="for each engine")
     parser.add_argument("--layers", type=int, help="cut the shape to so many")
     parser.add_argument("--requests", type=int, nargs="+", default=[1, 8, 32])
     parser.add_argument("--context", type=int, default=512, help="tokens in each prompt")
@@ -83,20 +87,24 @@ def main() -> None:
     parser.add_argument("--tokens-a-step", type=float, help="such as a published figure")
     parser.add_argument("--options", type=json.loads, default={}, help="for LLM, as JSON")
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        model = find_model(args.shape, Path(scratch), args.layers)
-        drafts = {"method": args.method, "adaptive": False}
-        drafts["num_speculative_tokens"] = _LENGTHS[args.method]
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        model = find_model(args.shape, scratch, args.layers)
+        drafts = {"method": args.method, "num_speculative_tokens": _LENGTHS[args.method]}
         if args.method == "dflash":
-            drafts["model"] = write_dflash_head(model, Path(scratch))
-        plain, drafting = (measure(model, one, args) for one in ({"method": "none"}, drafts))
-    for count, without, with_drafts in zip(args.requests, plain, drafting, strict=True):
-        cost = with_drafts / without
-        gain = (
-            f", calculated speed-up {args.tokens_a_step / cost:.2f}x" if args.tokens_a_step else ""
-        )
-        times = f"plain {1e3 * without:.2f} ms, {args.method} {1e3 * with_drafts:.2f} ms"
-        print(f"{model.name}, {count} requests: {times}, cost {cost:.2f}x{gain}")
+            drafts["model"] = write_dflash_head(model, scratch)
+        pairs, failures = start_engines(stack, model, drafts, args), []
+        for name, pair in list(pairs.items()):
+            try:
+                for engine in pair:
+                    engine.wait_until_ready()
+            except EngineFailed as error:
+                failures.append(str(error))
+                del pairs[name]
+        for name, pair in pairs.items():
+            report(f"{model.name} on {name}", pair, model.config["vocab_size"], args)
+    if failures:
+        sys.exit("\n".join(failures))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from paceline.conformance.attention import Paged, check_steps
-from paceline.conformance.experts import mixture, routed_tokens
+from paceline.conformance.experts import check_quantized_experts, mixture, routed_tokens
 from paceline.conformance.model import FORMATS, check_linear, make_norm
 from paceline.platforms.gpu import tiles
 from paceline.platforms.mixture import Mixture, Routed, RouterWeights, Routing
@@ -115,6 +115,42 @@ def test_products_whose_columns_are_split_among_programs(gpu, monkeypatch, fusio
     monkeypatch.setattr(tiles, "for_linear", lambda *_: tile)
     for rows in (19, 3):
         check_linear(gpu, rows, fusion, 74, 640, weight_format)
+
+
+@pytest.fixture
+def gluon(rig):
+    if not rig.ops._launcher.chip.has_gluon:
+        pytest.skip("for the kernels in Gluon")
+    return rig
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("rig", "weight_format", "fusion", "tile"),
+    [
+        ("cuda-bfloat16", "int4", "residual", tiles.WordTile(64, 0, 64, 128, 4, 3, 4, 3)),
+        ("cuda-bfloat16", "mxfp4", "silu_gate bias", tiles.WordTile(64, 32, 128, 128, 8, 4, 2)),
+        ("cuda-bfloat16", "nvfp4", "residual", tiles.WordTile(128, 64, 128, 128, 8, 3, 4)),
+        ("cuda-float16", "mxfp4", "logits", tiles.WordTile(256, 0, 128, 128, 8, 3)),
+        ("cuda-float16", "int4 by row", "silu_gate", tiles.WordTile(128, 32, 128, 128, 8, 3)),
+    ],
+    indirect=["rig"],
+)
+def test_pipelined_products_whose_tiles_pass_every_edge(
+    gluon, monkeypatch, weight_format, fusion, tile
+):
+    """The ring of stages goes round twice, and its last turn is half empty."""
+    monkeypatch.setattr(tiles, "for_words", lambda *_: tile)
+    for rows in (tile.height - 7, 2 * tile.height + 9):
+        check_linear(gluon, rows, fusion, 330, 8 * 128 * tile.splits + 64, weight_format)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rig", ["cuda-bfloat16"], indirect=True)
+@pytest.mark.parametrize("weight_format", ["mxfp4", "nvfp4", "int4 with zeros"])
+def test_pipelined_experts_in_every_tile(gluon, weight_format):
+    for rows in (9, 40, 100, 400, 900):
+        check_quantized_experts(gluon, rows, weight_format)
 
 
 @pytest.mark.gpu

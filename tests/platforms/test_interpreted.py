@@ -69,9 +69,11 @@ def test_every_portable_kernel_agrees_with_the_reference_in_the_interpreter(monk
         model.check_op(rig, name)
     media.check_segments(rig, (1, 1), 24)
     step = recurrent_cases.Step(1, [Line(1, 3, 1, 0, 0), Line(17, 5, 1, 1, 1)])
+    batch = recurrent_cases.BATCH
     for op, case in (
         (short_conv, recurrent_cases.short_conv_case(step, 16)),
         (delta_rule, recurrent_cases.delta_rule_case(step, 1, 1, 16, 16)),
+        (delta_rule, recurrent_cases.delta_rule_case(batch, 1, 1, 16, 16)),
         (kimi_delta, recurrent_cases.kimi_delta_case(step, 2, 16)),
         (sparse.choose_entries, sparse_cases.choose_entries_case([(70, 2)], 3, 22, 4, 5, True)),
         (sparse.attend_entries, sparse_cases.attend_entries_case([(70, 1)], 3, 48, 48, window=9)),

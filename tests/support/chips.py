@@ -10,7 +10,7 @@ CHIPS = {
     "sm_80": Chip(108, 163 * 1024, dependent_launch=False),  # A100
     "sm_86": Chip(82, 99 * 1024, dependent_launch=False),  # RTX 3090
     "sm_89": Chip(128, 99 * 1024, dependent_launch=False),  # RTX 4090
-    "sm_90": Chip(132, 227 * 1024, **_NEWER, pipelines_attention=True),  # H100
+    "sm_90": Chip(132, 227 * 1024, **_NEWER, has_gluon=True),  # H100
     "sm_100": Chip(148, 227 * 1024, **_NEWER),  # B200
     "sm_120": Chip(170, 99 * 1024, **_NEWER),  # RTX 5090
     "gfx942": Chip(304, 64 * 1024, dependent_launch=False),  # MI300X

@@ -55,6 +55,11 @@ def run_other_products(ops, has_fp8):
             continue
         weight = ops.pack_linear(rig.weights(ops, 256, 1024, checks.FORMATS[name], seed=0))
         ops.linear(rig.random(rows, 1024, seed=0), weight)
+    for name, rows in product(("int4", "nvfp4"), (64, 160, 1024) if chip.has_gluon else ()):
+        words = ops.pack_linear(rig.weights(ops, 4096, 1024, checks.FORMATS[name], seed=0))
+        ops.linear(rig.random(rows, 1024, seed=0), words)
+    for rows in (8, 64, 128, 512, 2048) if chip.has_gluon else ():
+        mixture(rig, ops, rig.random(rows, 256, seed=0), 8, Routing(2, True), "nvfp4")
     for kind, rows in product(("Q4_K", "Q5_0", "Q6_K", "IQ4_XS"), (1, 16)):
         stored = torch.zeros(256, 1024 // GGML_GROUPS[kind].weights * GGML_GROUPS[kind].bytes)
         ggml = ops.pack_linear(GgmlMatrix.of(kind, stored.byte()))

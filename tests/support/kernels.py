@@ -5,7 +5,8 @@ from pathlib import Path
 
 import paceline
 
-HOPPER_ONLY = {"round_to_bytes", "pipelined_attention"}  # each behind a field of `Chip`
+# Each is behind a field of `Chip`.
+HOPPER_ONLY = {"round_to_bytes", "pipelined_attention", "pipelined_matmul", "gather_pairs"}
 
 
 def kernel_names():

@@ -56,7 +56,7 @@ class CudaPlatform(GpuPlatform):
             shared_memory=self._device.shared_memory_per_block_optin,  # type: ignore[attr-defined]
             dependent_launch=major >= 9,
             copies_tiles=major >= 9,
-            pipelines_attention=major == 9 and triton.__version__.startswith(_GLUON_RELEASE),
+            has_gluon=major == 9 and triton.__version__.startswith(_GLUON_RELEASE),
             multiplies_bytes=major >= 9,
             rounds_activations=major >= 9 and has_fp8_cache,
             deterministic=args.deterministic,

@@ -22,7 +22,7 @@ class GpuExpertOps(ModelOps):
         if linear.uses_matvec(launcher, x):
             linear.matvec(launcher, x, router, logits, fused_norm)
         else:
-            tile = tiles.for_router(launcher.chip, len(x), router.rows, x.element_size())
+            tile = tiles.for_router(launcher.chip, linear.product_of(x, router, len(x)))
             linear.matmul(launcher, x, router, logits, tile)
         shares = logits.new_empty((len(x), routing.top_k))
         chosen = torch.empty_like(shares, dtype=torch.int32)
@@ -49,15 +49,17 @@ class GpuExpertOps(ModelOps):
     ) -> torch.Tensor:
         launcher, x, norm, chosen = self._launcher, routed.x, routed.norm, routed.chosen.view(-1)
         (num_tokens, width), holds_all = x.shape, len(held) == experts.count
-        inner = x.new_empty((len(chosen), experts.down.inputs))
         outputs = x.new_empty((len(chosen), width))
         if holds_all and linear.uses_matvec(launcher, x):
             x, norm = linear.normalize_unless_fused(launcher, x, norm)
+            inner = x.new_empty((len(chosen), experts.down.inputs))
             linear.matvec(launcher, x, experts.up, inner, norm, experts=chosen)
             linear.matvec(launcher, inner, experts.down, outputs, experts=chosen)
         else:
             x = x if norm is None else linear.normalize(launcher, x, norm, torch.empty_like(x))
-            _multiply_in_groups(launcher, x, experts, held, chosen, inner, outputs)
+            pipelines = all(linear.pipelines(launcher, x, w) for w in (experts.up, experts.down))
+            multiply = _multiply_pipelined if pipelines else _multiply_in_groups
+            multiply(launcher, x, experts, held, chosen, outputs)
         out = torch.empty_like(x) if residual is None else residual
         launcher.chain(
             kernels.combine_outputs,
@@ -75,25 +77,20 @@ def _multiply_in_groups(
     experts: GpuExperts,
     held: range,
     chosen: torch.Tensor,
-    inner: torch.Tensor,
     outputs: torch.Tensor,
 ) -> None:
-    num_pairs, count = len(chosen), len(held)
-    order, tile_rows = torch.empty_like(chosen), 0
+    num_pairs, tile_rows = len(chosen), 0
+    inner = x.new_empty((num_pairs, experts.down.inputs))
     for source, weight, out in ((x, experts.up, inner), (inner, experts.down, outputs)):
         scales = None
         if linear.takes_bytes(launcher, source, weight):
             source, scales = linear.round_to_bytes(launcher, source, weight, None)
         product = linear.product_of(source, weight, num_pairs // experts.count)
         if (tile := tiles.for_experts(launcher.chip, product)).m != tile_rows:
-            tile_rows, num_groups = tile.m, min(num_pairs, count) + num_pairs // tile.m
-            groups = chosen.new_empty((num_groups, 3))
-            args = chosen, order, groups, num_pairs, num_groups, held.start, count, tile.m
-            block, warps = (1024, 4) if num_pairs <= 2048 else (8192, 16)
-            launcher.chain(kernels.sort_pairs, (count,), *args, block, num_warps=warps)
+            tile_rows, (order, groups) = tile.m, _sort_pairs(launcher, chosen, held, tile.m)
         launcher.chain(
             grouped_matmul,
-            (num_groups * -(-weight.rows // tile.n),),
+            (len(groups) * -(-weight.rows // tile.n),),
             *(source, scales, *weight.tensors, weight.bias, out, order, groups),
             num_pairs // len(source),
             **weight.layout,
@@ -102,3 +99,41 @@ def _multiply_in_groups(
             BLOCK_M=tile.m,
             FLIPPED=linear.is_flipped(source, weight, tile),
         )
+
+
+def _multiply_pipelined(
+    launcher: Launcher,
+    x: torch.Tensor,
+    experts: GpuExperts,
+    held: range,
+    chosen: torch.Tensor,
+    outputs: torch.Tensor,
+) -> None:
+    """The copy engine moves rows that lie together, so the pairs' inputs are put in order first.
+
+    Spare rows follow the last, since it is slow to copy from past a tensor's end.
+    """
+    from paceline.platforms.gpu.pipelined import multiply
+
+    tile = tiles.for_expert_words(launcher.chip, len(chosen) // experts.count)
+    order, groups = _sort_pairs(launcher, chosen, held, tile.height)
+    inputs, inner = (
+        x.new_empty((len(chosen) + tile.height, one.inputs)) for one in (experts.up, experts.down)
+    )
+    args = x, order, inputs, len(chosen) // len(x), x.shape[1], 4096
+    launcher.chain(kernels.gather_pairs, (len(chosen), -(-x.shape[1] // 4096)), *args)
+    multiply(launcher, inputs, experts.up, inner, tile, groups=groups)
+    multiply(launcher, inner, experts.down, outputs, tile, groups=groups, order=order)
+
+
+def _sort_pairs(
+    launcher: Launcher, chosen: torch.Tensor, held: range, group_size: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The `order` and `groups` of the kernel."""
+    num_pairs, count = len(chosen), len(held)
+    num_groups = min(num_pairs, count) + num_pairs // group_size
+    order, groups = torch.empty_like(chosen), chosen.new_empty((num_groups, 3))
+    args = chosen, order, groups, num_pairs, num_groups, held.start, count, group_size
+    block, warps = (1024, 4) if num_pairs <= 2048 else (8192, 16)
+    launcher.chain(kernels.sort_pairs, (count,), *args, block, num_warps=warps)
+    return order, groups

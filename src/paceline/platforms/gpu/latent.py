@@ -44,7 +44,7 @@ def plan(launcher: Launcher, batch: Batch, spec: AttentionSpec, dtype: torch.dty
     itemsize = dtype.itemsize
     chip, tables, (tokens, seqs, prefills, _) = launcher.chip, batch.tables, batch.shape
     tile, least = latent_tiles.for_absorbed(chip, spec, itemsize), latent_tiles.LEAST_EXPANDED
-    target, min_span = latent_tiles.absorbed_spans(chip, tokens, -(-spec.num_heads // tile.queries))
+    target, min_span = latent_tiles.absorbed_spans(chip, -(-spec.num_heads // tile.queries))
     query_tile = latent_tiles.expanded_queries(chip, itemsize)
     num_tiles = most_runs = 0
     if prefills and tokens >= least and not chip.deterministic:
@@ -64,8 +64,8 @@ def plan(launcher: Launcher, batch: Batch, spec: AttentionSpec, dtype: torch.dty
         tiles=new((num_tiles, latent_plan.TILE_WIDTH.value)),
         runs=new((most_runs, latent_plan.RUN_WIDTH.value)),
         num_runs=new((1,)),
-        partials=new((2 * target, spec.num_heads, spec.value_dim), dtype=dtype),
-        log_masses=tables.floats.new_empty((2 * target, spec.num_heads)),
+        partials=new((target, spec.num_heads, spec.value_dim), dtype=dtype),
+        log_masses=tables.floats.new_empty((target, spec.num_heads)),
     )
     lists = work.are_absorbed, work.spans, work.merges, work.tiles, work.runs
     launcher.run(
@@ -160,13 +160,14 @@ def _attend_absorbed(
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
-    if len(work.merges):  # few tokens have many parts each, and many tokens have few
-        at_once, block = (64, 128) if len(queries) <= 4 else (8, 512)
+    if len(work.merges):
+        at_once, block, warps = latent_tiles.for_merging(len(queries))
         launcher.chain(
             latent_absorbed.merge_latents,
             (len(work.merges), spec.num_heads, -(-layer.rank // block)),
             *(mixed, work.merges, work.partials, work.log_masses),
             *(spec.num_heads, layer.rank, at_once, block),
+            num_warps=warps,
         )
     return _multiply_heads(launcher, mixed, layer.value_up, layer.rank, work.are_absorbed)
 

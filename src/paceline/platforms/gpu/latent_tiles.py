@@ -18,12 +18,16 @@ def for_absorbed(chip: Chip, spec: AttentionSpec, itemsize: int) -> AttentionTil
     return _fit(chip, AttentionTile(heads, 32, 4, 3), row_bytes, row_bytes)
 
 
-def absorbed_spans(chip: Chip, num_tokens: int, head_tiles: int) -> tuple[int, int]:
+def absorbed_spans(chip: Chip, head_tiles: int) -> tuple[int, int]:
     """How many spans to cut a step's contexts into, and the fewest positions worth a span."""
     if chip.deterministic:
         return 1, 2**30
-    wave = max(chip.num_processors // head_tiles, 1)
-    return wave * (1 if num_tokens <= 4 else 2), 64
+    return 2 * max(chip.num_processors // head_tiles, 1), 64  # two programs fit on a processor
+
+
+def for_merging(num_tokens: int) -> tuple[int, int, int]:
+    """The spans read at once, their dimensions, and warps. Few tokens have many spans each."""
+    return (64, 64, 4) if num_tokens <= 4 else (8, 256, 1)
 
 
 def expanded_queries(chip: Chip, itemsize: int) -> int:

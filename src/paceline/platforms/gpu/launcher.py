@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ class Chip:
     shared_memory: int  # bytes that one program may use
     dependent_launch: bool  # programmatic dependent launch and bulk prefetch: Hopper and later
     copies_tiles: bool = False  # into shared memory, from a descriptor (TMA): Hopper and later
-    pipelines_attention: bool = False  # with the kernel in Gluon: Hopper alone
+    has_gluon: bool = False  # whether the pipelined kernels can run: Hopper alone
     multiplies_bytes: bool = False  # for weights that were made for FP8 or int8 activations
     rounds_activations: bool = False  # to FP8 for all FP8 weights, whatever they were made for
     deterministic: bool = False  # a row's results must not depend on the rest of its batch
@@ -52,6 +53,8 @@ class Launcher:
     @contextmanager
     def compiling(self) -> Iterator[None]:
         """Within this, kernels are compiled, side by side, instead of run."""
+        # Triton imports this at its first compilation, where two threads could deadlock.
+        import_module("triton.experimental.gluon.nvidia.hopper")
         with ThreadPoolExecutor(usable_cores()) as pool:
             self._compiler = compiler = _Compiler(pool)
             try:

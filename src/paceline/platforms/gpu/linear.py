@@ -34,7 +34,12 @@ def linear(
         x, norm = normalize_unless_fused(launcher, x, norm)
     if uses_matvec(launcher, x):
         return matvec(launcher, x, weight, out, norm, residual, softcap)
-    if (tile := tiles.for_linear(launcher.chip, product_of(x, weight, len(x)))) is not None:
+    product = product_of(x, weight, len(x))
+    if pipelines(launcher, x, weight) and (words := tiles.for_words(launcher.chip, product)):
+        from paceline.platforms.gpu.pipelined import multiply
+
+        return multiply(launcher, x, weight, out, words, residual, softcap)
+    if (tile := tiles.for_linear(launcher.chip, product)) is not None:
         return matmul(launcher, x, weight, out, tile, residual, softcap, x_scales)
     if x_scales is not None:
         return _through_fp8_blas(launcher, x, x_scales, weight, out, residual)
@@ -45,6 +50,13 @@ def product_of(x: torch.Tensor, weight: GpuWeight, rows: int) -> tiles.Product:
     has_groups = weight.layout["GROUP"] < weight.inputs
     kinds = x.element_size(), weight.bits, weight.matrix.is_floating_point(), has_groups
     return tiles.Product(rows, weight.rows, weight.inputs, *kinds, weight.activation is not None)
+
+
+def pipelines(launcher: Launcher, x: torch.Tensor, weight: GpuWeight) -> bool:
+    """Whether the kernel in Gluon can take the product."""
+    chip, is_in_words = launcher.chip, weight.matrix.dtype == torch.int32
+    fits = is_in_words and x.element_size() == 2 and weight.inputs % 64 == 0
+    return fits and chip.has_gluon and not chip.deterministic
 
 
 def side_by_side(
@@ -237,8 +249,8 @@ def _through_blas(
         y += torch.mm(x, matrix.T, out_dtype=y.dtype)
     elif residual is y:
         y.addmm_(x, matrix.T)
-        if bias is not None:
-            y += bias
+        if bias is not None:  # PyTorch would add it one element at a time
+            return _finish(launcher, y, weight, out, None, bias=bias)
     elif bias is not None:
         torch.addmm(bias, x, matrix.T, out=y)
     elif y.dtype == x.dtype:
@@ -273,9 +285,8 @@ def _finish(
     out: torch.Tensor,
     residual: torch.Tensor | None,
     softcap: float | None = None,
+    bias: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    grid, block = (len(y), -(-weight.rows // 2048)), 2048
-    launcher.chain(
-        epilogue.activate, grid, y, residual, out, **weight.epilogue(softcap), BLOCK=block
-    )
+    grid, args = (len(y), -(-weight.rows // 2048)), (y, bias, residual, out)
+    launcher.chain(epilogue.activate, grid, *args, **weight.epilogue(softcap), BLOCK=2048)
     return out

@@ -13,7 +13,13 @@ from paceline.ops.recurrent import delta_rule, kimi_delta, mamba2, plan_states, 
 from paceline.platforms.gpu import scan_tiles
 from paceline.platforms.gpu.kernels import scan_chunks as chunked
 from paceline.platforms.gpu.kernels import states as planning
-from paceline.platforms.gpu.kernels.scan_tokens import Heads, finish_scan, scan_tokens
+from paceline.platforms.gpu.kernels.scan_tokens import (
+    Heads,
+    finish_scan,
+    prepare_tokens,
+    scan_prepared,
+    scan_tokens,
+)
 from paceline.platforms.gpu.kernels.short_conv import convolve_starts, convolve_step
 from paceline.platforms.gpu.kernels.states import Inputs
 from paceline.platforms.gpu.launcher import Launcher
@@ -145,21 +151,51 @@ def _scan(
         and shape.key_tile <= _WIDEST_CHUNKED_KEY
     )
     limit = max(_SHORT, tail) if has_chunks else len(x)
-    tile = scan_tiles.for_tokens(chip, len(plan), shape)
-    strips = -(-shape.value_dim // tile.size)
     # Results before their norm need more range than float16 has.
     y = torch.empty_like(out, dtype=torch.float32) if out.dtype == torch.float16 else out
-    launcher.chain(
-        scan_tokens,
-        (len(plan) * shape.heads * strips,),
-        *(y, x, conv, rates, recent, states, plan),
-        *(limit, *step_limits, inputs, shape, tile.size),
-        **tile.settings,
-    )
+    is_decoding = not has_chunks and len(x) <= len(plan) * tail  # with drafts or without
+    if is_decoding and (tile := scan_tiles.for_prepared(chip, len(plan), shape)):
+        _scan_prepared(launcher, y, layer, inputs, shape, step_limits, tail, tile)
+    else:
+        tile = scan_tiles.for_tokens(chip, len(plan), shape)
+        launcher.chain(
+            scan_tokens,
+            (len(plan) * shape.heads * -(-shape.value_dim // tile.size),),
+            *(y, x, conv, rates, recent, states, plan),
+            *(limit, *step_limits, inputs, shape, tile.size),
+            **tile.settings,
+        )
     if has_chunks:
         _scan_in_chunks(launcher, y, layer, inputs, shape, step_limits, tail, limit)
     _finish(launcher, y, layer, inputs, shape, eps)
     return out
+
+
+def _scan_prepared(
+    launcher: Launcher,
+    y: torch.Tensor,
+    layer: _Layer,
+    inputs: Inputs,
+    shape: Heads,
+    step_limits: tuple[float, ...],
+    tail: int,
+    tile: scan_tiles.ScanTile,
+) -> None:
+    _, x, conv, rates, _, recent, states, plan = layer
+    prepared = states.new_empty((len(x) + len(plan) * tail, inputs.channels + 2 * shape.heads))
+    runs = max(512 // shape.key_tile, 1)
+    launcher.chain(
+        prepare_tokens,
+        (-(-inputs.channels // (runs * shape.key_dim)) + 1, len(plan)),
+        *(prepared, x, conv, rates, recent, plan, tail, *step_limits, inputs, shape, runs),
+        num_stages=1,
+    )
+    launcher.chain(
+        scan_prepared,
+        (len(plan) * shape.heads * -(-shape.value_dim // tile.size),),
+        *(y, prepared, rates, states, plan, tail, inputs, shape, tile.size),
+        **tile.settings,
+    )
 
 
 def _scan_in_chunks(

@@ -33,6 +33,17 @@ def for_tokens(chip: Chip, num_seqs: int, shape: Heads) -> ScanTile:
     return ScanTile(strip, 8 if strip * shape.key_tile > 8192 else 4, registers=registers)
 
 
+def for_prepared(chip: Chip, num_seqs: int, shape: Heads) -> ScanTile | None:
+    """None leaves the step to `scan_tokens`, which needs one launch less."""
+    if (
+        chip.deterministic
+        or shape.decays_by_key
+        or num_seqs * shape.heads < 3 * chip.num_processors
+    ):
+        return None
+    return for_tokens(chip, num_seqs, shape)
+
+
 def for_convolving(chip: Chip, shape: Heads) -> ScanTile:
     return ScanTile(max(min(2048 // shape.key_tile, CHUNK.value), 1), 4)
 

@@ -4,6 +4,7 @@ Where a chip has less shared memory, a tile is cut down until it fits. `tests/su
 compiles every choice for each kind of NVIDIA GPU, and checks it against that GPU's limit.
 """
 
+import functools
 from typing import NamedTuple
 
 import triton
@@ -55,6 +56,23 @@ class PipelineTile(NamedTuple):
     stages: int
 
 
+class WordTile(NamedTuple):
+    """For 4-bit weights, in kernels/pipelined_matmul.py."""
+
+    m: int
+    rest: int  # more rows, in a second part
+    n: int
+    k: int  # 128 or 256
+    warps: int
+    stages: int
+    splits: int = 1
+    programs: int = 1  # that share a processor's registers
+
+    @property
+    def height(self) -> int:
+        return self.m + self.rest
+
+
 _SMALL = LinearTile(32, 64, 32, 4, 3)
 _LARGE = LinearTile(128, 256, 64, 8, 4)
 
@@ -82,12 +100,52 @@ def for_linear(chip: Chip, product: Product) -> LinearTile | None:
     return _for_many_rows(chip, rows, n) if chip.deterministic or saves_a_pass else None
 
 
+@functools.lru_cache(maxsize=1024)
+def for_words(chip: Chip, product: Product) -> WordTile | None:
+    """What replaces a tile from `for_linear`, for 4-bit weights in words."""
+    rows, n, k = product[:3]
+    if not 32 < rows <= 1024:  # with more, widening once for cuBLAS costs little
+        return None
+    if rows <= 64:
+        if n >= 128 * chip.num_processors:
+            return WordTile(64, 0, 128, 128, 4, 4, programs=2)
+        return WordTile(64, 0, 64, 128, 4, 3, _splits(chip, product, waves=3), programs=3)
+
+    # To a size that the warm-up has met, so that no later step needs another kernel.
+    rows += -rows % (32 if rows <= 256 else 128)
+
+    def cost(tile: WordTile) -> float:
+        """Microseconds on an H200, fitted to timings: the waves, and then adding up the splits."""
+        programs = -(-rows // tile.height) * -(-n // tile.n) * tile.splits
+        each = (tile.height + 50) * k / tile.splits / 27_000
+        adding = (tile.splits > 1) * tile.height * tile.splits / 29
+        return -(-programs // chip.num_processors) * each + adding
+
+    heights = (128, 0, 4), (64, 32, 4), (128, 32, 3), (128, 64, 3), (256, 0, 3)
+    splits = [count for count in (1, 2, 4) if count == 1 or count * 256 <= k]
+    tiles = (WordTile(m, rest, 128, 128, 8, s, count) for m, rest, s in heights for count in splits)
+    return min(tiles, key=cost)
+
+
+def for_expert_words(chip: Chip, rows: int) -> WordTile:
+    """Likewise for `for_experts`, with so many rows for each on average."""
+    if rows <= 8:
+        return WordTile(16, 0, 64, 128, 4, 4, programs=4)
+    if rows <= 24:
+        return WordTile(32, 0, 128, 128, 4, 4, programs=3)
+    if rows <= 52:
+        return WordTile(64, 0, 128, 128, 8, 4, programs=2)
+    return WordTile(128, 0, 256, 128, 8, 4) if rows <= 400 else WordTile(256, 0, 128, 128, 8, 3)
+
+
 def for_one_row(chip: Chip, n: int, k: int, bits: int) -> LinearTile:
     """Programs are small, so that the next kernel has registers in which to start loading."""
     if bits < 16:
         return LinearTile(1, 4, min(triton.next_power_of_2(k), 1024), 2, 2)
     if k > n:  # few long rows, so each is spread over many threads
         outputs, warps, early = 4 if n >= 4096 else 2, 8, 2
+    elif k == 4096 < n:
+        outputs, warps, early = 2, 4, 4
     else:
         outputs, warps = 4, 2 if k <= 2048 else 4 if k % 2048 else 8
         early = 2 if k <= 4096 else 4
@@ -130,8 +188,12 @@ def _for_bytes(chip: Chip, product: Product) -> LinearTile | None:
     """Both operands are FP8 or int8, so twice the columns fit."""
     rows, n = product[:2]
     if product.has_groups:
-        if rows > 64 or chip.deterministic:
+        if rows > 256 or chip.deterministic:
             return LinearTile(64, 128, BYTE_GROUP, 4, 3)
+        if rows > 64:
+            waves = -(-rows // 64) * -(-n // 128) / chip.num_processors
+            splits = 1 if waves > 0.75 or product.k < 2048 else 2 if waves > 0.375 else 4
+            return LinearTile(64, 128, BYTE_GROUP, 4, 3 + (splits > 1), splits, 2 * _PREFETCH)
         splits = _splits(chip, product, waves=2)
         return LinearTile(padded(rows), 64, BYTE_GROUP, 4, 4, splits, _PREFETCH, True)
     if thin := _for_thin(chip, product):
@@ -154,7 +216,9 @@ def _for_thin(chip: Chip, product: Product) -> LinearTile | None:
     if splits > 1 and product.k <= 1024:  # too short to pay for adding the parts
         return None
     is_wide, depth = product.n > 128 * chip.num_processors, 256 // product.itemsize
-    stages, prefetch = (4, 0) if is_wide else (6, _PREFETCH)
+    # With more tiles than processors, two programs must fit on one, or there is a second wave.
+    stages = 4 if product.n > 64 * chip.num_processors else 6
+    prefetch = 0 if is_wide else _PREFETCH
     return LinearTile(padded(product.rows), 64, depth, 4, stages, splits, prefetch, True)
 
 
@@ -184,8 +248,10 @@ def _splits(chip: Chip, product: Product, waves: int) -> int:
     return 1 if chip.deterministic or most < 2 else 2 ** (most.bit_length() - 1)
 
 
-def for_router(chip: Chip, rows: int, n: int, itemsize: int) -> LinearTile:
-    return _for_few_rows(chip, rows, n) if _takes_large_tiles(chip, itemsize) else _SMALL
+def for_router(chip: Chip, product: Product) -> LinearTile:
+    if not _takes_large_tiles(chip, product.itemsize):
+        return _SMALL
+    return _for_thin(chip, product) or _for_few_rows(chip, product.rows, product.n)
 
 
 def for_experts(chip: Chip, product: Product) -> LinearTile:
@@ -244,7 +310,7 @@ def for_prefill(chip: Chip, mean_tokens: int, group: int, key_bytes: int) -> Att
 
 def for_pipeline(chip: Chip, portable: AttentionTile, dim: int) -> PipelineTile | None:
     """What replaces a tile from `for_prefill`, for causal attention over a 16-bit cache."""
-    if not chip.pipelines_attention or chip.deterministic or portable.queries != 128:
+    if not chip.has_gluon or chip.deterministic or portable.queries != 128:
         return None
     return {128: PipelineTile(128, 2), 256: PipelineTile(64, 2)}.get(dim)
 

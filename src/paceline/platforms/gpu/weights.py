@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ class GpuWeight:
     def outputs(self) -> int:
         return self.rows // 2 if is_gated(self.activation) else self.rows
 
-    @property
+    @cached_property
     def bits(self) -> int:
         return 8 * self.matrix.element_size() * self.matrix.shape[1] // self.inputs
 
@@ -40,7 +41,7 @@ class GpuWeight:
     def tensors(self) -> tuple[torch.Tensor | None, ...]:
         return self.matrix, self.scales, self.zeros, self.global_scales
 
-    @property
+    @cached_property
     def layout(self) -> dict[str, int]:
         groups = 1 if self.scales is None else self.scales.shape[1]
         return {"K": self.inputs, "GROUP": self.ggml_bytes or self.inputs // groups}

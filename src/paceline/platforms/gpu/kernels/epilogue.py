@@ -72,6 +72,19 @@ def _clamped_gate(gate: tl.tensor, up: tl.tensor, FIELDS: tl.constexpr) -> tl.te
 
 
 @triton.jit
+def activated(y: tl.tensor, FUNCTION: tl.constexpr, GATED: tl.constexpr) -> tl.tensor:
+    if GATED:
+        gate, up = tl.split(tl.reshape(y, (y.shape[0], y.shape[1] // 2, 2)))
+        if _is_clamped(FUNCTION):
+            y = _clamped_gate(gate, up, FUNCTION)
+        else:
+            y = _apply(gate, FUNCTION) * up
+    else:
+        y = _apply(y, FUNCTION)
+    return y
+
+
+@triton.jit
 def store_activated(
     y: tl.tensor,
     out: tl.tensor,
@@ -84,14 +97,7 @@ def store_activated(
 ) -> None:
     """`y` is float32, for the `tile`-th run of the weight's rows."""
     WIDTH: tl.constexpr = N // 2 if GATED else N
-    if GATED:
-        gate, up = tl.split(tl.reshape(y, (y.shape[0], y.shape[1] // 2, 2)))
-        if _is_clamped(FUNCTION):
-            y = _clamped_gate(gate, up, FUNCTION)
-        else:
-            y = _apply(gate, FUNCTION) * up
-    else:
-        y = _apply(y, FUNCTION)
+    y = activated(y, FUNCTION, GATED)
     columns = tile * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
     tl.store(out + rows * WIDTH + columns, y, real & (columns < WIDTH))
 
@@ -99,6 +105,7 @@ def store_activated(
 @triton.jit
 def activate(
     y: tl.tensor,
+    bias: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
     N: tl.constexpr,
@@ -112,5 +119,5 @@ def activate(
     features = tile * BLOCK + tl.arange(0, BLOCK)[None, :]
     await_inputs(PDL)
     values = tl.load(y + row * N + features, features < N, 0.0).to(tl.float32)
-    values += load_addends(None, residual, row, True, features, N, GATED)
+    values += load_addends(bias, residual, row, True, features, N, GATED)
     store_activated(values, out, row, True, tile, N, FUNCTION, GATED)

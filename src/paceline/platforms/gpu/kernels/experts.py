@@ -150,6 +150,23 @@ def sort_pairs(
 
 
 @triton.jit
+def gather_pairs(
+    x: tl.tensor,
+    order: tl.tensor,
+    out: tl.tensor,
+    FANOUT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Each pair's input, in `order`. Where pairs were left out, `order` ends with any numbers."""
+    line, k = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    await_inputs(PDL)
+    pair = tl.minimum(tl.maximum(tl.load(order + line), 0), tl.num_programs(0) - 1).to(tl.int64)
+    tl.store(out + line * WIDTH + k, tl.load(x + pair // FANOUT * WIDTH + k, k < WIDTH), k < WIDTH)
+
+
+@triton.jit
 def combine_outputs(
     outputs: tl.tensor,
     shares: tl.tensor,

@@ -275,15 +275,17 @@ def merge_latents(
     await_inputs(PDL)
 
     dims = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    peak, mass = tl.full((1,), -1e30, tl.float32), tl.zeros((1,), tl.float32)
-    total = tl.zeros((1, BLOCK), tl.float32)
+    # Each row keeps its own sums, so that threads exchange nothing until the end.
+    peak, mass = tl.full((AT_ONCE, 1), -1e30, tl.float32), tl.zeros((AT_ONCE, 1), tl.float32)
+    total = tl.zeros((AT_ONCE, BLOCK), tl.float32)
     for at in range(0, parts, AT_ONCE):
-        spans = at + tl.arange(0, AT_ONCE)
+        spans = at + tl.arange(0, AT_ONCE)[:, None]
         lines, real = (first + spans * step) * HEADS + head, spans < parts
         logs = tl.load(log_masses + lines, real, MINUS_INF)
-        values = tl.load(
-            partials + lines[:, None] * RANK + dims, real[:, None] & (dims < RANK), 0.0
-        )
-        weights, decay, peak, mass = fold_scores(logs[None, :], peak, mass)
-        total = total * decay + tl.sum(tl.trans(weights) * values, 0)[None, :]
-    tl.store(mixed + (token * HEADS + head) * RANK + dims, total / mass[:, None], dims < RANK)
+        values = tl.load(partials + lines * RANK + dims, real & (dims < RANK), 0.0)
+        new_peak = tl.maximum(peak, logs)
+        weights, decay = tl.exp2(logs - new_peak), tl.exp2(peak - new_peak)
+        peak, mass, total = new_peak, mass * decay + weights, total * decay + weights * values
+    shares = tl.exp2(peak - tl.max(peak))
+    result = tl.sum(total * shares, 0, keep_dims=True) / tl.sum(mass * shares)
+    tl.store(mixed + (token * HEADS + head) * RANK + dims, result, dims < RANK)

@@ -51,7 +51,7 @@ def plan_latents(
     A sequence with LEAST_EXPANDED tokens in the step has its whole context expanded, in `runs`, if
     `most_runs` leaves room. Its tokens attend in `tiles`. Each other token attends by itself, with
     absorbed weights. Those contexts are cut into about `target` `spans`. That takes at most
-    `num_tokens + target` lines, 2 * `target` partial results and `target` `merges`.
+    `num_tokens + target` lines, `target` partial results and `target` `merges`.
     """
     seq, num_seqs = tl.program_id(0), tl.num_programs(0) - 1
     seqs = tl.arange(0, MAX_SEQS)
@@ -66,8 +66,8 @@ def plan_latents(
     seq_tiles = tl.where(seq_runs > 0, tl.cdiv(counts, QUERY_TILE), 0)
     absorbed = tl.where(seq_runs > 0, 0, counts)
     work = tl.sum(absorbed.to(tl.int64) * visible)
-    longest = tl.minimum(tl.maximum(tl.cdiv(work, target), min_span), 2**30).to(tl.int32)
-    seq_parts = tl.cdiv(visible, longest)
+    span_length = tl.minimum(tl.maximum(tl.cdiv(work, target), min_span), 2**30).to(tl.int32)
+    seq_parts = tl.maximum(visible // span_length, 1)  # rounding up would start a second wave
     seq_merges = tl.where(seq_parts > 1, absorbed, 0)
     if seq == num_seqs:
         _clear(are_absorbed, tl.sum(counts), num_tokens, 1)
@@ -106,9 +106,9 @@ def plan_latents(
             )
     elif count > 0:
         seen = length if CHOSEN is None else tl.minimum(length, CHOSEN)
-        parts = tl.cdiv(seen, longest)
+        parts = tl.maximum(seen // span_length, 1)
         span = tl.cdiv(tl.cdiv(seen, parts), KEY_TILE) * KEY_TILE
-        first_span, _ = lines_before(seq, visible // tl.maximum(seq_parts, 1), absorbed * seq_parts)
+        first_span, _ = lines_before(seq, visible // seq_parts, absorbed * seq_parts)
         first_partial = tl.sum(tl.where(seqs < seq, seq_merges * seq_parts, 0))
         for at in range(0, count * parts, 128):  # neighbours read the same rows of the cache
             index = at + lanes

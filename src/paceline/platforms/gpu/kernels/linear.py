@@ -208,6 +208,27 @@ def _prefetch_weights(
     prefetch_lines(starts[:, None] + offsets[None, :])
 
 
+@triton.jit
+def place_tile(
+    num_rows: tl.tensor,
+    N: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    IS_COPIED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The first row that this program writes, the first that it reads, and its tile of weights.
+
+    Programs that run together share a band of row tiles and a few weight tiles, which L2 holds.
+    """
+    BAND: tl.constexpr = 8
+    NUM_TILES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
+    band, within = tl.program_id(0) // (BAND * NUM_TILES), tl.program_id(0) % (BAND * NUM_TILES)
+    height = tl.minimum((num_rows + BLOCK_M - 1) // BLOCK_M - band * BAND, BAND)
+    own = (band * BAND + within % height) * BLOCK_M
+    # Rows past the end are slow to copy, so the last tile steps back.
+    return own, tl.minimum(own, num_rows - BLOCK_M) if IS_COPIED else own, within // height
+
+
 @triton.jit(do_not_specialize=["num_rows"])
 def matmul(
     x_tiles: tl.tensor_descriptor,
@@ -242,17 +263,9 @@ def matmul(
     SPLITS programs share each tile's columns. They need float32 `partials` for their results, and
     a counter in `arrivals` for each tile, which is zero between kernels.
     """
-    # Programs that run together share a band of row tiles and a few weight tiles, which L2 holds.
-    BAND: tl.constexpr = 8
-    NUM_TILES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
-    band, within = tl.program_id(0) // (BAND * NUM_TILES), tl.program_id(0) % (BAND * NUM_TILES)
-    height = tl.minimum(tl.cdiv(num_rows, BLOCK_M) - band * BAND, BAND)
-    row_tile, tile = band * BAND + within % height, within // height
-    first_row = row_tile * BLOCK_M
-    if x_tiles is not None:  # rows past the end are slow to copy, so the last tile steps back
-        first_row = tl.minimum(first_row, num_rows - BLOCK_M)
+    own, first_row, tile = place_tile(num_rows, N, BLOCK_M, BLOCK_N, x_tiles is not None)
     tokens = (first_row + tl.arange(0, BLOCK_M)).to(tl.int64)
-    is_own = (tokens >= row_tile * BLOCK_M) & (tokens < num_rows)
+    is_own = (tokens >= own) & (tokens < num_rows)
     rows, real = tokens[:, None], is_own[:, None]
     features = tile * BLOCK_N + tl.arange(0, BLOCK_N)
     lines = tl.minimum(features, N - 1).to(tl.int64)

@@ -129,6 +129,24 @@ def _norm_and_gate(
     return y
 
 
+@triton.jit
+def _write(
+    state: tl.tensor, k: tl.tensor, v: tl.tensor, strength: tl.tensor, H: tl.constexpr
+) -> tl.tensor:
+    """A token's change to a strip that has already decayed."""
+    if H.is_delta:
+        v -= tl.sum(k[:, None] * state, 0)
+    return state + k[:, None] * (strength * v)[None, :]
+
+
+@triton.jit
+def _read(
+    state: tl.tensor, q: tl.tensor, v: tl.tensor, skip: tl.tensor, H: tl.constexpr
+) -> tl.tensor:
+    result = tl.sum(q[:, None] * state, 0)
+    return result * H.key_dim**-0.5 if H.is_delta else result + skip * v
+
+
 @triton.jit(do_not_specialize=["limit"])
 def scan_tokens(
     y: tl.tensor,
@@ -198,17 +216,135 @@ def scan_tokens(
             state *= decays[:, None]
         else:
             state *= tl.exp(rate * step)
-        news = v
-        if H.is_delta:
-            news -= tl.sum(k[:, None] * state, 0)
-        state += k[:, None] * (strength * news)[None, :]
+        state = _write(state, k, v, strength, H)
         if is_new:
-            result = tl.sum(q[:, None] * state, 0)
-            if H.is_delta:
-                result *= H.key_dim**-0.5
-            else:
-                result += skip * v
+            result = _read(state, q, v, skip, H)
             tl.store(y + token * (H.heads * H.value_dim) + own, result, real_values)
+
+
+@triton.jit
+def _prepared_row(
+    prepared: tl.tensor,
+    line: tl.tuple,
+    seq: tl.tensor,
+    at: tl.tensor,
+    tail: tl.tensor,
+    IN: tl.constexpr,
+    H: tl.constexpr,
+) -> tl.tensor:
+    """Before each sequence's rows, there is room for `tail` tokens of earlier steps."""
+    return prepared + (token_at(line, at) + (seq + 1) * tail) * (IN.channels + 2 * H.heads)
+
+
+@triton.jit(do_not_specialize=["tail"])
+def prepare_tokens(
+    prepared: tl.tensor,
+    x: tl.tensor,
+    conv: tl.tensor,
+    rates: tl.tensor,
+    recent: tl.tensor,
+    plan: tl.tensor,
+    tail: tl.tensor,
+    min_step: tl.tensor,
+    max_step: tl.tensor,
+    IN: tl.constexpr,
+    H: tl.constexpr,
+    RUNS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """A row of `prepared` has a token's channels as the state takes them, decays and strengths.
+
+    A program per sequence and RUNS runs of `key_dim` channels, and one more for the gates.
+    """
+    seq, block = tl.program_id(1), tl.program_id(0)
+    line = load_line(plan, seq)
+    end = tl.where(line[COUNT] > 0, line[POSITION] + line[COUNT], line[COMMITTED])
+    if block == tl.num_programs(0) - 1:
+        heads = tl.arange(0, triton.next_power_of_2(H.heads))
+        is_head = heads < H.heads
+        rate, bias = tl.load(rates + heads, is_head), tl.load(rates + H.heads + heads, is_head)
+        await_inputs(PDL)
+        for at in range(line[COMMITTED], end):
+            step, strength = load_gates(
+                x, recent, line, at, is_head, heads, bias, min_step, max_step, IN, H
+            )
+            gates = _prepared_row(prepared, line, seq, at, tail, IN, H) + IN.channels + heads
+            tl.store(gates, tl.exp(rate * step), is_head)
+            tl.store(gates + H.heads, strength, is_head)
+    else:
+        lanes = tl.arange(0, H.key_tile)[None, :]
+        firsts = (block * RUNS + tl.arange(0, RUNS)[:, None]) * H.key_dim
+        columns = firsts + lanes
+        real = (lanes < H.key_dim) & (columns < IN.channels)
+        taps = load_taps(conv, columns, real, IN)
+        await_inputs(PDL)
+        for at in range(line[COMMITTED], end):
+            mixed = silu(convolve(x, recent, line, taps, at, columns, real, IN))
+            if H.is_delta:
+                mixed *= tl.where(firsts < H.first_value, inverse_length(mixed), 1.0)
+            tl.store(_prepared_row(prepared, line, seq, at, tail, IN, H) + columns, mixed, real)
+
+
+@triton.jit
+def _load_prepared(
+    row: tl.tensor,
+    head: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    IN: tl.constexpr,
+    H: tl.constexpr,
+) -> tl.tuple:
+    """A token's query, key, value, decay and strength."""
+    shared, is_key = row + head // H.members * H.key_dim + keys, keys < H.key_dim
+    q, k = tl.load(shared + H.first_query, is_key, 0.0), tl.load(shared + H.first_key, is_key, 0.0)
+    v = tl.load(row + H.first_value + head * H.value_dim + values, values < H.value_dim, 0.0)
+    return q, k, v, tl.load(row + IN.channels + head), tl.load(row + IN.channels + H.heads + head)
+
+
+@triton.jit(do_not_specialize=["tail"])
+def scan_prepared(
+    y: tl.tensor,
+    prepared: tl.tensor,
+    rates: tl.tensor,
+    states: tl.tensor,
+    plan: tl.tensor,
+    tail: tl.tensor,
+    IN: tl.constexpr,
+    H: tl.constexpr,
+    STRIP: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """`scan_tokens` after `prepare_tokens`, for many sequences.
+
+    There, each strip convolves its keys again, and that takes longer than moving the states.
+    """
+    STRIPS: tl.constexpr = (H.value_dim + STRIP - 1) // STRIP
+    program = tl.program_id(0)
+    seq, head = program // (STRIPS * H.heads), program // STRIPS % H.heads
+    line = load_line(plan, seq)
+    if line[COUNT] == 0:
+        exit_early(PDL)
+        return
+
+    keys, values = tl.arange(0, H.key_tile), program % STRIPS * STRIP + tl.arange(0, STRIP)
+    real = (keys < H.key_dim)[:, None] & (values < H.value_dim)[None, :]
+    state = tl.load(strip_of(states, line[SOURCE], head, keys, values, H), real, 0.0)
+    skip = 0.0 if H.is_delta else tl.load(rates + 2 * H.heads + head)
+    await_inputs(PDL)
+    end = line[POSITION] + line[COUNT]
+    row = _prepared_row(prepared, line, seq, line[COMMITTED], tail, IN, H)
+    following = _load_prepared(row, head, keys, values, IN, H)
+    state = tl.where(line[COMMITTED] > 0, state, 0.0)
+    for at in range(line[COMMITTED], end):
+        q, k, v, decay, strength = following
+        row += tl.where(at + 1 < end, IN.channels + 2 * H.heads, 0)
+        following = _load_prepared(row, head, keys, values, IN, H)
+        if at == line[COMMIT]:
+            tl.store(strip_of(states, line[TARGET], head, keys, values, H), state, real)
+        state = _write(state * decay, k, v, strength, H)
+        if at >= line[POSITION]:
+            first = (token_at(line, at) * H.heads + head) * H.value_dim
+            tl.store(y + first + values, _read(state, q, v, skip, H), values < H.value_dim)
 
 
 @triton.jit(do_not_specialize=["num_rows"])

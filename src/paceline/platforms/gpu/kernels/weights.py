@@ -69,10 +69,12 @@ def _pair(
 
     An integer goes in the last bits of 128 in bfloat16, or of 1,024 in float16.
     """
-    if IS_FP4:
-        PLACE: tl.constexpr = 6 if TYPE.is_bf16() else 9  # of the mantissa's first bit
-        SHIFT: tl.constexpr = PLACE - 4 * NIBBLE
-        magnitudes = (words << SHIFT if SHIFT >= 0 else words >> -SHIFT) & (0x00070007 << PLACE)
+    if IS_FP4 and TYPE.is_bf16():  # one product puts a copy at the magnitude, and one at the sign
+        nibbles = (words >> NIBBLE // 2 * 8) & (0x000F000F << NIBBLE % 2 * 4)
+        both = nibbles * (0x1040 >> NIBBLE % 2 * 4) & (_SIGNS | 0x01C001C0)
+    elif IS_FP4:
+        SHIFT: tl.constexpr = 9 - 4 * NIBBLE
+        magnitudes = (words << SHIFT if SHIFT >= 0 else words >> -SHIFT) & 0x0E000E00
         both = magnitudes | (words << (12 - 4 * NIBBLE) & _SIGNS)
     else:
         both = _set_nibbles(words >> 4 * NIBBLE, 0x43004300 if TYPE.is_bf16() else 0x64006400)
@@ -86,7 +88,7 @@ def _set_nibbles(words: tl.tensor, BASE: tl.constexpr) -> tl.tensor:
         both = tl.inline_asm_elementwise(
             "lop3.b32 $0, $1, 0x000F000F, $2, 0xEA;",
             "=r,r,r",
-            [words, tl.full(words.shape, BASE, tl.int32)],
+            [words, tl.cast(BASE, tl.int32)],
             dtype=tl.int32,
             is_pure=True,
             pack=1,
@@ -110,6 +112,43 @@ def _in_pairs(a: tl.tensor, b: tl.tensor, ADDS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def spread_nibbles(words: tl.tensor, IS_FP4: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
+    """[n, 8 * words] of TYPE, as `_pair` makes them."""
+    HEIGHT: tl.constexpr = words.shape[0]
+    WIDTH: tl.constexpr = 8 * words.shape[1]
+    NARROW: tl.constexpr = tl.bfloat16 if TYPE.is_bf16() else tl.float16
+    words = tl.reshape(words, (HEIGHT, WIDTH // 32, 4))
+    even = tl.join(_pair(words, 0, IS_FP4, NARROW), _pair(words, 2, IS_FP4, NARROW))
+    odd = tl.join(_pair(words, 1, IS_FP4, NARROW), _pair(words, 3, IS_FP4, NARROW))
+    values = tl.permute(tl.join(even, odd), (0, 1, 4, 5, 2, 3))  # [n, run, i / 2, i % 2, t, h]
+    return tl.reshape(values, (HEIGHT, WIDTH)).to(TYPE)
+
+
+@triton.jit
+def scale_nibbles(
+    values: tl.tensor, factors: tl.tensor, zero_points: tl.tensor, HAS_GROUPS: tl.constexpr
+) -> tl.tensor:
+    """`values` are [n, spans, columns], and the others [n, spans] as they are stored.
+
+    An FP4 value times its scale has six significant bits at most, so 16 bits hold it exactly.
+    """
+    TYPE: tl.constexpr = values.dtype
+    IS_FP4: tl.constexpr = factors.dtype.is_int()
+    if IS_FP4:
+        factors = fp4_factors(factors)
+        if not TYPE.is_bf16():  # where a value is only 2^14 times too small
+            factors *= 2.0**-112
+    else:
+        offsets = tl.cast(-136 if TYPE.is_bf16() else -1032, tl.float32)
+        if zero_points is not None:
+            offsets = (offsets - zero_points.to(tl.float32))[:, :, None]
+        values = _in_pairs(values, offsets.to(TYPE), True)
+    if IS_FP4 or HAS_GROUPS:
+        values = _in_pairs(values, factors.to(TYPE)[:, :, None], False)
+    return values
+
+
+@triton.jit
 def _widen_words(
     words: tl.tensor,
     scales: tl.tensor,
@@ -120,31 +159,15 @@ def _widen_words(
     GROUP: tl.constexpr,
     TYPE: tl.constexpr,
 ) -> tl.tensor:
-    """An FP4 value times its scale has six significant bits at most, so 16 bits hold it exactly."""
     HEIGHT: tl.constexpr = words.shape[0]
     WIDTH: tl.constexpr = 8 * words.shape[1]
     IS_FP4: tl.constexpr = scales.dtype.element_ty.is_int()
     SPAN: tl.constexpr = min(GROUP & -GROUP, WIDTH)  # columns that surely lie in one group
-    NARROW: tl.constexpr = tl.bfloat16 if TYPE.is_bf16() else tl.float16
     groups = tl.minimum((at + tl.arange(0, WIDTH // SPAN) * SPAN) // GROUP, K // GROUP - 1)
     groups = rows[:, None] * (K // GROUP) + groups[None, :]
-    words = tl.reshape(words, (HEIGHT, WIDTH // 32, 4))
-    even = tl.join(_pair(words, 0, IS_FP4, NARROW), _pair(words, 2, IS_FP4, NARROW))
-    odd = tl.join(_pair(words, 1, IS_FP4, NARROW), _pair(words, 3, IS_FP4, NARROW))
-    values = tl.permute(tl.join(even, odd), (0, 1, 4, 5, 2, 3))  # [n, run, i / 2, i % 2, t, h]
-    values = tl.reshape(values, (HEIGHT, WIDTH // SPAN, SPAN)).to(TYPE)
-    if IS_FP4:
-        factors = fp4_factors(tl.load(scales + groups))
-        if NARROW.is_fp16():  # where a value is only 2^14 times too small
-            factors *= 2.0**-112
-    else:
-        offsets = tl.full(groups.shape, -136 if NARROW.is_bf16() else -1032, tl.float32)
-        if zeros is not None:
-            offsets -= tl.load(zeros + groups).to(tl.float32)
-        values = _in_pairs(values, offsets.to(TYPE)[:, :, None], True)
-        factors = tl.load(scales + groups)
-    if IS_FP4 or GROUP < K:
-        values = _in_pairs(values, factors.to(TYPE)[:, :, None], False)
+    values = tl.reshape(spread_nibbles(words, IS_FP4, TYPE), (HEIGHT, WIDTH // SPAN, SPAN))
+    zero_points = None if zeros is None else tl.load(zeros + groups)
+    values = scale_nibbles(values, tl.load(scales + groups), zero_points, GROUP < K)
     return tl.reshape(values, (HEIGHT, WIDTH))
 
 
