@@ -113,6 +113,7 @@ def test_products_whose_columns_are_split_among_programs(gpu, monkeypatch, fusio
     """The second run finds the counters as the first left them."""
     tile = tiles.LinearTile(16, 64, 128, 4, 3, splits=3, prefetch=2**14, is_flipped=True)
     monkeypatch.setattr(tiles, "for_linear", lambda *_: tile)
+    monkeypatch.setattr(tiles, "for_words", lambda *_: None)
     for rows in (19, 3):
         check_linear(gpu, rows, fusion, 74, 640, weight_format)
 
@@ -131,7 +132,7 @@ def gluon(rig):
         ("cuda-bfloat16", "int4", "residual", tiles.WordTile(64, 0, 64, 128, 4, 3, 4, 3)),
         ("cuda-bfloat16", "mxfp4", "silu_gate bias", tiles.WordTile(64, 32, 128, 128, 8, 4, 2)),
         ("cuda-bfloat16", "nvfp4", "residual", tiles.WordTile(128, 64, 128, 128, 8, 3, 4)),
-        ("cuda-float16", "mxfp4", "logits", tiles.WordTile(256, 0, 128, 128, 8, 3)),
+        ("cuda-float16", "mxfp4", "logits norm", tiles.WordTile(256, 0, 128, 128, 8, 3)),
         ("cuda-float16", "int4 by row", "silu_gate", tiles.WordTile(128, 32, 128, 128, 8, 3)),
     ],
     indirect=["rig"],

@@ -131,6 +131,7 @@ def _load(
             config=settings,
             generation_config=transformers.GenerationConfig(),  # the front end reads the model's
             weights_only=True,
+            use_kernels=False,  # transformers would fetch compiled code from the hub, and run it
             ignore_mismatched_sizes=True,  # so that they are reported, by name
             output_loading_info=True,
             **options,

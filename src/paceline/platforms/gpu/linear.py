@@ -272,7 +272,7 @@ def _through_fp8_blas(
 ) -> torch.Tensor:
     assert weight.scales is not None
     args = x, weight.matrix.T, x_scales, weight.scales.float().T, weight.bias
-    y = torch._scaled_mm(*args, out_dtype=out.dtype, use_fast_accum=True)
+    y = torch._scaled_mm(*args, out_dtype=out.dtype, use_fast_accum=out.dtype == torch.bfloat16)
     if weight.activation is None and residual is None:
         return y
     return _finish(launcher, y, weight, out, residual)

@@ -154,7 +154,7 @@ def _scan(
     # Results before their norm need more range than float16 has.
     y = torch.empty_like(out, dtype=torch.float32) if out.dtype == torch.float16 else out
     is_decoding = not has_chunks and len(x) <= len(plan) * tail  # with drafts or without
-    if is_decoding and (tile := scan_tiles.for_prepared(chip, len(plan), shape)):
+    if is_decoding and (tile := scan_tiles.for_prepared(chip, len(x), shape)):
         _scan_prepared(launcher, y, layer, inputs, shape, step_limits, tail, tile)
     else:
         tile = scan_tiles.for_tokens(chip, len(plan), shape)

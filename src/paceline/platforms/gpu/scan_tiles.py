@@ -33,15 +33,13 @@ def for_tokens(chip: Chip, num_seqs: int, shape: Heads) -> ScanTile:
     return ScanTile(strip, 8 if strip * shape.key_tile > 8192 else 4, registers=registers)
 
 
-def for_prepared(chip: Chip, num_seqs: int, shape: Heads) -> ScanTile | None:
+def for_prepared(chip: Chip, num_tokens: int, shape: Heads) -> ScanTile | None:
     """None leaves the step to `scan_tokens`, which needs one launch less."""
-    if (
-        chip.deterministic
-        or shape.decays_by_key
-        or num_seqs * shape.heads < 3 * chip.num_processors
-    ):
+    is_small = num_tokens * shape.heads < 7 * chip.num_processors
+    if is_small or chip.deterministic or shape.decays_by_key:
         return None
-    return for_tokens(chip, num_seqs, shape)
+    tile = for_tokens(chip, num_tokens, shape)
+    return tile._replace(size=tile.size // 2, warps=tile.warps // 2) if tile.size >= 64 else tile
 
 
 def for_convolving(chip: Chip, shape: Heads) -> ScanTile:

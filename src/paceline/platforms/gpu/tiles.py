@@ -104,12 +104,12 @@ def for_linear(chip: Chip, product: Product) -> LinearTile | None:
 def for_words(chip: Chip, product: Product) -> WordTile | None:
     """What replaces a tile from `for_linear`, for 4-bit weights in words."""
     rows, n, k = product[:3]
-    if not 32 < rows <= 1024:  # with more, widening once for cuBLAS costs little
+    if rows > 1024:  # with more, widening once for cuBLAS costs little
         return None
     if rows <= 64:
         if n >= 128 * chip.num_processors:
-            return WordTile(64, 0, 128, 128, 4, 4, programs=2)
-        return WordTile(64, 0, 64, 128, 4, 3, _splits(chip, product, waves=3), programs=3)
+            return WordTile(padded(rows), 0, 128, 128, 4, 4, programs=2)
+        return WordTile(padded(rows), 0, 64, 128, 4, 3, _splits(chip, product, waves=3), programs=3)
 
     # To a size that the warm-up has met, so that no later step needs another kernel.
     rows += -rows % (32 if rows <= 256 else 128)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -33,7 +32,7 @@ class GpuWeight:
     def outputs(self) -> int:
         return self.rows // 2 if is_gated(self.activation) else self.rows
 
-    @cached_property
+    @property
     def bits(self) -> int:
         return 8 * self.matrix.element_size() * self.matrix.shape[1] // self.inputs
 
@@ -41,7 +40,7 @@ class GpuWeight:
     def tensors(self) -> tuple[torch.Tensor | None, ...]:
         return self.matrix, self.scales, self.zeros, self.global_scales
 
-    @cached_property
+    @property
     def layout(self) -> dict[str, int]:
         groups = 1 if self.scales is None else self.scales.shape[1]
         return {"K": self.inputs, "GROUP": self.ggml_bytes or self.inputs // groups}

@@ -119,17 +119,21 @@ def _accumulate(
     K: tl.constexpr,
     GROUP: tl.constexpr,
     FLIPPED: tl.constexpr,
+    RESULT: tl.constexpr,
 ) -> tl.tensor:
     """Add the products of the columns from `at` on. `y` is [m, n], or if FLIPPED [n, m].
 
     Inputs that are rounded to bytes have `v_scales`: the addresses [m] of each row's first scale.
+    Hopper adds FP8 products with about 14 bits. A RESULT of float16 would show that, so its sums
+    move to float32 every 128 columns.
     """
     w = stored
     if v.dtype != stored.dtype:
         w = widen(stored, scales, zeros, lines, at, K, GROUP, v.dtype).to(v.dtype)
     left, right = (w, tl.trans(v)) if FLIPPED else (v, tl.trans(w))
     if v_scales is None or GROUP == K:
-        y = tl.dot(left, right, y, input_precision="ieee", out_dtype=y.dtype)
+        RUN: tl.constexpr = 128 if v.dtype.is_fp8() and RESULT.is_fp16() else None
+        y = tl.dot(left, right, y, "ieee", max_num_imprecise_acc=RUN, out_dtype=y.dtype)
         if v.dtype != stored.dtype:
             y = _completed(y)
     else:  # the columns lie in one group, on both sides
@@ -158,6 +162,7 @@ def _multiply(
     GROUP: tl.constexpr,
     BLOCK_K: tl.constexpr,
     FLIPPED: tl.constexpr,
+    RESULT: tl.constexpr,
 ) -> tl.tensor:
     """float32 [m, n]: `rows` of `x` by the weight's `lines`, over the columns `begin` to `end`.
 
@@ -178,7 +183,7 @@ def _multiply(
             stored = load_stored(weight, lines, at, K, BLOCK_K, "")
         else:  # past an edge, the copies give zeros
             v, stored = copies[0].load([copies[2], at]), copies[1].load([copies[3], at])
-        y = _accumulate(y, v, stored, v_scales, scales, zeros, lines, at, K, GROUP, FLIPPED)
+        y = _accumulate(y, v, stored, v_scales, scales, zeros, lines, at, K, GROUP, FLIPPED, RESULT)
     y = (tl.trans(y) if FLIPPED else y).to(tl.float32)
     if x_scales is not None and GROUP == K:
         y *= tl.load(v_scales)[:, None]
@@ -282,6 +287,7 @@ def matmul(
     y = _multiply(
         x, x_scales, tokens, is_own, (weight, scales, zeros, global_scales), lines, copies,
         begin, K if SPLITS == 1 else tl.minimum(begin + SPAN, K), K, GROUP, BLOCK_K, FLIPPED,
+        out.dtype.element_ty,
     )  # fmt: skip
     if SPLITS > 1:  # the last program to arrive adds the parts up, in a fixed order
         SIZE: tl.constexpr = BLOCK_M * BLOCK_N
@@ -338,7 +344,7 @@ def grouped_matmul(
         lines = tl.minimum(tile * BLOCK_N + tl.arange(0, BLOCK_N), N - 1).to(tl.int64) + expert * N
         y = _multiply(
             x, x_scales, pairs // FANOUT, real, (weight, scales, zeros, global_scales), lines, None,
-            0, K, K, GROUP, BLOCK_K, FLIPPED,
+            0, K, K, GROUP, BLOCK_K, FLIPPED, out.dtype.element_ty,
         )  # fmt: skip
         if bias is not None:
             y += tl.load(bias + lines).to(tl.float32)[None, :]
