@@ -115,38 +115,29 @@ INLINE void finish_group(Pair *sums, const Pair *totals, Format format, int rows
     }
 }
 
-/* `out` is [streams, rows, PANEL]. Blocks do not wait for each other, so a plain loop over the
- * streams will do, and takes far less time to compile than an unrolled one. */
-INLINE void multiply_ggml(float *out, Tile tile, Format format, int rows, bool is_streamed) {
+/* `out` is [rows, PANEL]. */
+INLINE void multiply_ggml(float *out, Tile tile, Format format, int rows) {
     const int blocks = group_inputs(format) / BLOCK_INPUTS;
     int64_t stride = tile.matrix->inputs / BLOCK_INPUTS, ahead = tile.ahead;
-    int streams = is_streamed ? streams_for(rows) : 1;
-    /* Streams take turns by the group, so each asks now for all of its next turn. */
-    if (streams > 1) ahead = max(ahead, ggml_group_size(format));
     const char *group = tile.panel;
     Pair sums[TILE_ROWS] = {0};
     for (const Block *x = tile.x, *end = x + stride; x < end; x += blocks) {
-        UNROLL_BY(1) for (int s = 0; s < streams; s++) {
-            const char *own = group + s * tile.gap;
-            Pair totals[TILE_ROWS], *target = has_subscales(format) ? totals : sums + s * rows;
-            IntPair subscales[16];
-            UNROLLED for (int r = 0; r < rows; r++) totals[r] = (Pair){0};
-            if (has_subscales(format)) expand_subscales(subscales, format, own);
-            UNROLL_BY(1) for (int block = 0; block < blocks; block++) {
-                prefetch_step(&tile, ahead + block * tile.step + s * tile.gap, 1);
-                add_block(target, format, rows, x + block, stride, own, block, subscales);
-            }
-            finish_group(sums + s * rows, totals, format, rows, x, stride, own);
+        Pair totals[TILE_ROWS], *target = has_subscales(format) ? totals : sums;
+        IntPair subscales[16];
+        UNROLLED for (int r = 0; r < rows; r++) totals[r] = (Pair){0};
+        if (has_subscales(format)) expand_subscales(subscales, format, group);
+        UNROLL_BY(1) for (int block = 0; block < blocks; block++, ahead += tile.step) {
+            prefetch_step(&tile, ahead, 1);
+            add_block(target, format, rows, x + block, stride, group, block, subscales);
         }
+        finish_group(sums, totals, format, rows, x, stride, group);
         group += ggml_group_size(format);
-        ahead += blocks * tile.step;
     }
-    for (int i = 0; i < rows * streams; i++) store_pair(out + i * PANEL, sums[i]);
+    UNROLLED for (int r = 0; r < rows; r++) store_pair(out + r * PANEL, sums[r]);
 }
 
-/* With `is_streamed`, it takes `streams_for(rows)` panels at once. */
-NOINLINE void multiply_ggml_panels(float *out, const Tile *tile, int rows, bool is_streamed) {
-#define IN_FORMAT(format) multiply_ggml(out, *tile, format, height, is_streamed)
+NOINLINE void multiply_ggml_panel(float *out, const Tile *tile, int rows) {
+#define IN_FORMAT(format) multiply_ggml(out, *tile, format, height)
 #define MULTIPLY(n)                                                                                \
     const int height = n;                                                                          \
     WITH_CONSTANT_GGML_FORMAT(tile->matrix->format, IN_FORMAT)

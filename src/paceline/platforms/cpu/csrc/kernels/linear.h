@@ -21,7 +21,7 @@ typedef struct {
     ClampedGate clamps; /* if that is the function */
 } Linear;
 
-enum { STREAM_AHEAD = 1024 /* bytes */ };
+enum { STREAM_AHEAD = 1024, LONE_STREAM_AHEAD = 6144 }; /* bytes */
 
 /* The residual has a gated matrix's up columns after all its gate columns. */
 INLINE Pair load_residual(const Linear *a, int64_t row, int64_t output) {
@@ -70,7 +70,7 @@ INLINE int64_t row_size(const Linear *a) {
 }
 
 INLINE void multiply_panels(float *out, const Tile *tile, int rows, bool is_streamed) {
-    if (is_ggml(tile->matrix->format)) multiply_ggml_panels(out, tile, rows, is_streamed);
+    if (is_ggml(tile->matrix->format)) multiply_ggml_panel(out, tile, rows);
     else if (tile->matrix->format == INT16_TWINS)
         multiply_short_panels(out, *tile, rows, is_streamed);
     else if (is_streamed) multiply_several_panels(out, tile, rows);
@@ -78,16 +78,18 @@ INLINE void multiply_panels(float *out, const Tile *tile, int rows, bool is_stre
 }
 
 /* Few rows: each weight is used once, so memory sets the pace. Spare registers go to reading
- * several parts of the range at once, which gets more from memory and hides latency. */
+ * several parts of the range at once, which gets more from memory and hides latency. The formats
+ * of ggml.h could change parts only every few kilobytes, so they read one, and fetch earlier. */
 static void stream_panels(const Linear *a, RowRun run, const char *panels, int64_t begin,
                           int64_t end) {
-    int64_t size = panel_size(&a->matrix), streams = streams_for(run.count);
+    bool is_lone = is_ggml(a->matrix.format);
+    int64_t size = panel_size(&a->matrix), streams = is_lone ? 1 : streams_for(run.count);
     int64_t gap = streams > 1 ? (end - begin) / streams : 0;
     Tile tile = {.matrix = &a->matrix,
                  .x = a->x + run.first * row_size(a),
                  .terms = a->terms,
                  .gap = gap * size,
-                 .ahead = STREAM_AHEAD,
+                 .ahead = is_lone ? LONE_STREAM_AHEAD : STREAM_AHEAD,
                  .step = ceil_div(size, step_count(&a->matrix, a->terms))};
     _Alignas(CACHE_LINE) float sums[TILE_ROWS * PANEL];
     for (int64_t panel = begin; panel < begin + gap; panel++) {
