@@ -47,13 +47,17 @@ class DummySteps:
         self._run_drafts(limits.max_num_seqs, costliest)
 
     def run_every_size(self, sizes: GraphSizes) -> None:
-        """The warm-up: steps that need, between them, every kernel that serving will."""
+        """The warm-up: steps that need, between them, every kernel that serving will.
+
+        Long prompts come first, since their kernels take longest to compile.
+        """
+        lengths = {min(size, self._limits.max_model_len) for size in sizes.mixed}
+        for size in sorted(lengths, reverse=True):
+            self._run_prompts(size, 1, _PLAIN)
         self.run_largest()
         for size in sorted({min(size, self._limits.max_num_seqs) for size in sizes.decode}):
             self._run_prompts(size, size, _PLAIN)
             self._run_drafts(size, _PLAIN)
-        for size in sorted({min(size, self._limits.max_model_len) for size in sizes.mixed}):
-            self._run_prompts(size, 1, _PLAIN)
 
     def run_every_bucket(self, ops: FixedShapeOps) -> None:
         """A step of every padded shape. They are only traced, so they need not fit the context."""

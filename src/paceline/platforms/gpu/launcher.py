@@ -10,9 +10,16 @@ from typing import Any
 import torch
 import triton
 
+from paceline.process.heap import collector_paused
 from paceline.process.host import usable_cores
 
 MOST_SPLIT_TILES = 4096
+# About a tenth of a compilation holds Python's lock. More threads would only queue for it, and hold
+# up the longest compilations.
+_MOST_THREADS = 10
+# Triton's default for fusing a multiplication with an addition differs between versions. It builds
+# checks for overflow even when it is not debugging, and then throws them away.
+_OPTIONS = {"enable_fp_fusion": True, "sanitize_overflow": False}
 
 
 @dataclass(frozen=True)
@@ -55,7 +62,7 @@ class Launcher:
         """Within this, kernels are compiled, side by side, instead of run."""
         # Triton imports this at its first compilation, where two threads could deadlock.
         import_module("triton.experimental.gluon.nvidia.hopper")
-        with ThreadPoolExecutor(usable_cores()) as pool:
+        with collector_paused(), ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as pool:
             self._compiler = compiler = _Compiler(pool)
             try:
                 yield
@@ -64,8 +71,7 @@ class Launcher:
             compiler.wait()
 
     def run(self, kernel: Any, grid: tuple[int, ...], *args: Any, **settings: Any) -> None:
-        # Triton's default for fusing a multiplication with an addition differs between versions.
-        self._launch(kernel, grid, args, settings | {"enable_fp_fusion": True})
+        self._launch(kernel, grid, args, settings | _OPTIONS)
 
     def chain(self, kernel: Any, grid: tuple[int, ...], *args: Any, **settings: Any) -> None:
         """Launch a kernel that calls `await_inputs`, so that it may start before the last ends."""
