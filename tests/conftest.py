@@ -13,6 +13,7 @@ _XLA_FLAGS = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_pa
 if any(jaxlib.version.startswith("0.10.") for jaxlib in metadata.distributions(name="jaxlib")):
     _XLA_FLAGS += " --xla_cpu_use_fusion_emitters=false"  # 0.11 aborts on this flag
 os.environ.setdefault("XLA_FLAGS", _XLA_FLAGS)
+os.environ.setdefault("USE_HUB_KERNELS", "NO")  # the oracle is transformers' own code
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:  # each has one core, unless a test asks for more threads

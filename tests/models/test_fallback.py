@@ -2,6 +2,7 @@
 
 import json
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -151,6 +152,15 @@ def test_a_models_own_code_runs_only_when_trusted(tmp_path, tiny_llama, monkeypa
     options = {"trust_remote_code": True, "dtype": "float32"}
     check(tiny_llama, generate(folder, "cpu", "plain", random_prompts(), **options))
     assert marker.exists()
+
+
+def test_no_kernel_is_fetched_from_the_hub(tiny_llama, monkeypatch):
+    monkeypatch.setenv("USE_HUB_KERNELS", "YES")  # as it is when unset
+    with (
+        mock.patch("transformers.modeling_utils.kernelize") as kernelize,
+        LLM(tiny_llama, model_impl="transformers", platform="cpu", skip_tokenizer_init=True),
+    ):
+        kernelize.assert_not_called()
 
 
 @pytest.mark.parametrize("replacement", [None, torch.ones(3)])
