@@ -14,7 +14,7 @@ from paceline.process.heap import collector_paused
 from paceline.process.host import usable_cores
 
 MOST_SPLIT_TILES = 4096
-# About a tenth of a compilation holds Python's lock. More threads would only queue for it, and hold
+# Over a tenth of a compilation holds Python's lock. More threads would only queue for it, and hold
 # up the longest compilations.
 _MOST_THREADS = 10
 # Triton's default for fusing a multiplication with an addition differs between versions. It builds
@@ -61,7 +61,7 @@ class Launcher:
     def compiling(self) -> Iterator[None]:
         """Within this, kernels are compiled, side by side, instead of run."""
         # Triton imports this at its first compilation, where two threads could deadlock.
-        import_module("triton.experimental.gluon.nvidia.hopper")
+        import_module("triton.experimental.gluon")
         with collector_paused(), ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as pool:
             self._compiler = compiler = _Compiler(pool)
             try:
@@ -69,6 +69,12 @@ class Launcher:
             finally:
                 self._compiler = None
             compiler.wait()
+
+    def split_scratch(self, splits: int, sums: int) -> tuple[torch.Tensor | None, ...]:
+        """`partials` and `arrivals`, for a product whose `sums` are each shared by `splits`."""
+        if splits == 1:
+            return None, None
+        return self.arrivals.new_empty(splits * sums, dtype=torch.float32), self.arrivals
 
     def run(self, kernel: Any, grid: tuple[int, ...], *args: Any, **settings: Any) -> None:
         self._launch(kernel, grid, args, settings | _OPTIONS)

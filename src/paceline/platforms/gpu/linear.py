@@ -121,10 +121,8 @@ def matmul(
 ) -> torch.Tensor:
     if weight.ggml_bytes:  # they are widened in float32, and more columns would spill registers
         tile = tile._replace(k=min(tile.k, 64))
-    num_tiles, scratch = -(-weight.rows // tile.n) * -(-len(x) // tile.m), (None, None)
-    if tile.splits > 1:
-        partials = x.new_empty(num_tiles * tile.splits * tile.m * tile.n, dtype=torch.float32)
-        scratch = partials, launcher.arrivals  # type: ignore[assignment]
+    num_tiles = -(-weight.rows // tile.n) * -(-len(x) // tile.m)
+    scratch = launcher.split_scratch(tile.splits, num_tiles * tile.m * tile.n)
     launcher.chain(
         kernels.matmul,
         (num_tiles, tile.splits),

@@ -69,10 +69,8 @@ def multiply(
     order: torch.Tensor | None = None,
 ) -> torch.Tensor:
     row_tiles = -(-len(x) // tile.height) if groups is None else len(groups)
-    num_tiles, scratch = row_tiles * -(-weight.rows // tile.n), (None, None)
-    if tile.splits > 1:
-        partials = x.new_empty(num_tiles * tile.splits * tile.height * tile.n, dtype=torch.float32)
-        scratch = partials, launcher.arrivals  # type: ignore[assignment]
+    num_tiles = row_tiles * -(-weight.rows // tile.n)
+    scratch = launcher.split_scratch(tile.splits, num_tiles * tile.height * tile.n)
     describe, chunk = TensorDescriptor.from_tensor, product.CHUNK.value
     parts = [describe(x, [m, chunk], _TOKENS_LAYOUT) if m else None for m in (tile.m, tile.rest)]
     words = describe(weight.matrix, [tile.n, tile.k // 8], _WORDS_LAYOUTS[tile.k])

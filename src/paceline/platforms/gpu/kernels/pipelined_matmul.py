@@ -119,6 +119,14 @@ def _copy_words(
 
 
 @gluon.jit
+def _lines(place: gl.tuple, LAYOUT: gl.constexpr, C: gl.constexpr) -> gl.tensor:
+    """The tile's rows of the weight [n, 1]. Those past its end repeat the last."""
+    first_line, tile = place[1], place[2]
+    lanes = gl.arange(0, C.n, gl.SliceLayout(1, LAYOUT))[:, None]
+    return first_line + gl.minimum(lanes, C.outputs - 1 - tile * C.n)
+
+
+@gluon.jit
 def _load_scales(
     scales: gl.tensor, zeros: gl.tensor, place: gl.tuple, at: gl.tensor, C: gl.constexpr
 ) -> gl.tuple:
@@ -132,8 +140,7 @@ def _load_scales(
     GROUP: gl.constexpr = CHUNK if IS_FP4 else C.group
     SPAN: gl.constexpr = min(GROUP & -GROUP, CHUNK)
     LAYOUT: gl.constexpr = _lines_layout(C.n, CHUNK // SPAN, C.warps, True)
-    lanes = gl.arange(0, C.n, gl.SliceLayout(1, LAYOUT))[:, None]
-    lines = place[1] + gl.minimum(lanes, C.outputs - 1 - place[2] * C.n)
+    lines = _lines(place, LAYOUT, C)
     spans = gl.arange(0, CHUNK // SPAN, gl.SliceLayout(0, LAYOUT))[None, :]
     chunks = ()  # type: tuple[tuple[gl.tensor, ...], ...]
     for chunk in gl.static_range(C.k // CHUNK):
@@ -293,8 +300,7 @@ def _compute(
                 y = gl.load(sources, cache_modifier=".cg")
                 for split in range(1, C.splits):
                     y += gl.load(sources + split * SIZE, cache_modifier=".cg")
-            lanes = gl.arange(0, C.n, gl.SliceLayout(1, y.type.layout))[:, None]
-            lines = place[1] + gl.minimum(lanes, C.outputs - 1 - place[2] * C.n)
+            lines = _lines(place, gl.constexpr(y.type.layout), C)
             y *= row_scales(scales, global_scales, lines, C.inputs, C.group)
             if bias is not None:
                 y += gl.load(bias + lines).to(gl.float32)
