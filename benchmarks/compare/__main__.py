@@ -186,8 +186,6 @@ class Comparison(ExitStack):
             tokens = max([*needs, model.context * 17 // 16 + 256])
             size = int(self.cache_gib * 2**30) or tokens * model.cache_bytes_per_token
             options["kv_cache_memory_bytes"] = size
-            if is_vllm:  # it refuses to start unless this share of the device is free
-                options["gpu_memory_utilization"] = 0.05
         if contender.name == OURS:  # greedy random weights repeat themselves, so drafts would hold
             options["speculative_config"] = {"method": "none"}
         own = args.own_options if contender.name == OURS else args.peer_options

@@ -93,9 +93,8 @@ def contenders(args: argparse.Namespace, model: Model) -> list[tuple[Contender, 
     tokens = max(args.images * (args.side**2 // 512 + args.outputs + 256), model.context + 256)
     options |= {"kv_cache_memory_bytes": tokens * model.cache_bytes_per_token} | args.options
     found = [(Contender(OURS, "paceline", sys.executable, ROOT / "src"), options)]
-    if args.vllm:  # it refuses to start unless this share of the device is free
-        own = options | {"gpu_memory_utilization": 0.05} | args.peer_options
-        found.append((Contender("vLLM", "vllm", args.vllm), own))
+    if args.vllm:
+        found.append((Contender("vLLM", "vllm", args.vllm), options | args.peer_options))
     for dtype in args.transformers:
         peer = Contender(f"transformers {dtype}", "transformers", sys.executable)
         found.append((peer, {"model": str(model.folder), "dtype": dtype}))

@@ -70,6 +70,9 @@ class LLMRunner:
 
     def __init__(self, package, options):
         self.package = importlib.import_module(package)
+        if package == "vllm" and "kv_cache_memory_bytes" in options:
+            # It refuses to start unless this share of the device is free.
+            options.setdefault("gpu_memory_utilization", 0.05)
         is_uneven = package == "vllm" and options.get("load_format") == "dummy"
         if is_uneven:
             options["worker_extension_cls"] = "benchmarks.compare.runner.EvenRouting"

@@ -72,21 +72,9 @@ def dense_step(ops, sizes, form, rows):
         return y
 
     rule, choose = "for_linear", dense_tiles
-    if rows == 1:
-        rule, choose = "for_one_row", one_row_tiles
-    elif weights[0].bits == 4 and ops._launcher.chip.has_gluon:
+    if weights[0].bits == 4 and ops._launcher.chip.has_gluon:
         rule, choose = "for_words", word_tiles
     return step, {(rule, w.rows, w.inputs): choose(ops, w, rows) for w in weights}, len(layers)
-
-
-def one_row_tiles(ops, weight, rows):
-    shapes = product((2, 4, 8), (2, 4, 8), (1, 2, 4))
-    tried = [
-        LinearTile(1, n, 4096 // weight.bits * warps, warps, early) for n, warps, early in shapes
-    ]
-    return [
-        one for one in tried if one.k * one.stages <= weight.inputs and one.n * one.stages <= 16
-    ]
 
 
 def word_shapes(rows):

@@ -80,7 +80,7 @@ def candidates(folder, quantization, batch):
         shapes, bits = product((4, 8, 16), (1, 2, 4, 8)), int(quantization[-1])
         linear = [LinearTile(1, n, 4096 * warps // bits, warps, 2) for n, warps in shapes]
         return {("for_one_integer_row", *weight): linear for weight in weights}
-    shapes = product((2, 4), (2, 4, 8, 16), (1, 2, 4))
+    shapes = product((2, 4, 8), (2, 4, 8, 16), (1, 2, 4))
     linear = [LinearTile(1, n, 256 * warps, warps, early) for n, warps, early in shapes]
     shapes = [(32, 2, 2), (64, 2, 2), (64, 4, 2), (64, 4, 3), (128, 4, 2), (128, 8, 2)]
     return {

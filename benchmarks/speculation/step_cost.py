@@ -48,8 +48,8 @@ def start_engines(
     options["kv_cache_memory_bytes"] = int(args.cache_gib * 2**30)
     ours = Contender("paceline", "paceline", sys.executable, ROOT / "src")
     kinds = [(ours, options, {"method": "none"}, drafts | {"adaptive": False})]
-    if args.vllm:  # it refuses to start unless this share of the device is free
-        theirs = model.vllm_options | options | {"gpu_memory_utilization": 0.05}
+    if args.vllm:
+        theirs = model.vllm_options | options
         kinds.append((Contender("vLLM", "vllm", args.vllm), theirs, None, drafts))
     return {
         contender.name: [
