@@ -4,9 +4,8 @@ import pytest
 
 from tests.models.test_quantized import SIZES, write_rounded
 from tests.support.models import write_tiny_model
-from tests.support.parity import check, generate, random_prompts
+from tests.support.parity import FAST_PLATFORMS, check, generate, random_prompts
 
-PLATFORMS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 TP = {"tensor_parallel_size": 2, "device_ids": [0, 0]}
 EP = TP | {"enable_expert_parallel": True}
 
@@ -29,7 +28,7 @@ def test_uneven_heads_and_layers_on_a_gpu(uneven_llama, option):
 
 
 @pytest.mark.parametrize("method", ["allgather_reducescatter", "all_to_all"])
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 def test_five_experts_over_two_ranks(tmp_path, platform, method):
     sizes = {"num_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 64}
     model = write_tiny_model(tmp_path, "olmoe", **sizes)

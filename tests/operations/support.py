@@ -4,12 +4,10 @@ import uuid
 from dataclasses import dataclass, field, replace
 
 import psutil
-import pytest
 
 from paceline import AsyncLLM, EngineArgs
 from paceline.sampling_params import RequestOutputKind
 
-PLATFORMS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 SMALL = {
     "kv_cache_memory_bytes": "8M",
     "max_num_batched_tokens": 32,

@@ -14,8 +14,9 @@ from paceline.requests.sample import Sample
 from paceline.server.errors import as_api_error
 from paceline.worker.worker import Worker
 from tests.operations import faults
-from tests.operations.support import PLATFORMS, SMALL, random_prompt
+from tests.operations.support import SMALL, random_prompt
 from tests.support.models import write_tiny_model
+from tests.support.parity import FAST_PLATFORMS
 
 CURSED = 950  # a token that `random_prompt` never gives
 PARAMS = SamplingParams(
@@ -32,7 +33,7 @@ def run(llm, prompts):
     return [result.outputs[0] for result in llm.generate(prompts, PARAMS, use_tqdm=False)]
 
 
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 def test_nan_stays_out_of_its_batch_and_of_the_blocks_that_it_leaves(tmp_path, family, platform):
     experts = {"num_local_experts": 4, "intermediate_size": 96} if family == "mixtral" else {}

@@ -16,16 +16,9 @@ from paceline import LLM, SamplingParams
 from paceline.exceptions import ConfigError, EngineAsleepError, ModelLoadError, ValidationError
 from paceline.process import child_environment
 from paceline.process.heap import collector_paused
-from tests.operations.support import (
-    PLATFORMS,
-    SMALL,
-    descendants,
-    hear_all,
-    random_prompt,
-    start,
-    until,
-)
+from tests.operations.support import SMALL, descendants, hear_all, random_prompt, start, until
 from tests.support.models import write_tiny_model
+from tests.support.parity import FAST_PLATFORMS
 from tests.support.tokenizers import write_tiny_tokenizer
 
 PARAMS = SamplingParams(seed=0, max_tokens=400, ignore_eos=True, logprobs=1)
@@ -40,7 +33,7 @@ def heavy(tmp_path_factory):
     return write_tiny_tokenizer(folder)
 
 
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 def test_twenty_engines_leave_nothing(heavy, tmp_path, platform):
     damaged = shutil.copytree(heavy, tmp_path / "damaged")
     tensors = load_file(heavy / "model.safetensors")
@@ -72,7 +65,7 @@ def in_use(platform):
     )
 
 
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 def test_sleep_frees_the_memory_and_waking_restores_the_engine(heavy, platform):
     params = SamplingParams(seed=0, max_tokens=10, ignore_eos=True, logprobs=1)
     with LLM(heavy, platform=platform, deterministic=True, **SMALL) as llm:
@@ -133,7 +126,7 @@ def test_an_async_engines_sleep_modes_and_its_release_on_del(model, tmp_path):
         asyncio.run(main())
 
 
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 def test_weights_that_cannot_fit_are_refused_with_the_figures(model, platform):
     huge = {"hidden_size": 6 * 2**13, "intermediate_size": 2**20, "num_hidden_layers": 100}
     message = r"need at least 288\d\d\.\d GiB, but only [\d.]+ .iB of memory is free.*quantization"

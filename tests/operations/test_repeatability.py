@@ -9,7 +9,8 @@ import pytest
 from paceline import EngineArgs, LLMEngine, SamplingParams
 from paceline.engine.scheduler import Scheduler
 from paceline.sampling_params import RequestOutputKind
-from tests.operations.support import PLATFORMS, random_prompt
+from tests.operations.support import random_prompt
+from tests.support.parity import FAST_PLATFORMS
 
 PROMPT = random_prompt(0, 250)["prompt_token_ids"]
 FINAL = {"ignore_eos": True, "output_kind": RequestOutputKind.FINAL_ONLY}
@@ -44,7 +45,7 @@ def add_wave(engine, rng, names, probe, count):
         yield from engine.step()
 
 
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 @pytest.mark.parametrize("probe", PROBES)
 @pytest.mark.slow
 def test_a_thousand_runs_give_one_output(tiny_qwen3, platform, probe, monkeypatch):

@@ -7,8 +7,9 @@ import psutil
 import pytest
 
 from tests.operations.faults import cue
-from tests.operations.support import PLATFORMS, SMALL
+from tests.operations.support import SMALL
 from tests.server.launch import is_gone, serving, strict_json, wait_for
+from tests.support.parity import FAST_PLATFORMS
 
 BODY = {"prompt": "Hi", "seed": 1, "max_tokens": 200, "ignore_eos": True, "return_token_ids": True}
 SYMPTOMS = {
@@ -17,7 +18,7 @@ SYMPTOMS = {
 }
 
 
-@pytest.fixture(scope="module", params=PLATFORMS)
+@pytest.fixture(scope="module", params=FAST_PLATFORMS)
 def server(request, model, tmp_path_factory):
     flags = [f"--{name}={value}" for name, value in SMALL.items() if value is not True]
     flags += [f"--platform={request.param}", "--deterministic", "--enable-dev-routes"]

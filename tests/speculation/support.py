@@ -15,7 +15,6 @@ MOSTLY_QUICK = [
     pytest.param(method, marks=pytest.mark.slow) if method in ("dflash", "dspark") else method
     for method in METHODS
 ]
-PLATFORMS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 _OPTIONS = {
     "block_size": 16,

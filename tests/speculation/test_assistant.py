@@ -9,7 +9,7 @@ from paceline import SamplingParams
 from paceline.exceptions import ConfigError
 from paceline.models.drafters.assistant import Assistant
 from tests.models.test_families import GEMMA_4, KEYS_AS_VALUES
-from tests.speculation.support import PLATFORMS, generate, num_accepted, start
+from tests.speculation.support import generate, num_accepted, start
 from tests.speculation.test_drafters import Spy
 from tests.speculation.test_same_output import (
     SETTINGS,
@@ -17,6 +17,7 @@ from tests.speculation.test_same_output import (
     check_over_two_ranks,
 )
 from tests.support.models import tiny_config, with_random_weights
+from tests.support.parity import FAST_PLATFORMS
 from tests.support.tokenizers import write_tiny_tokenizer
 
 TEXT = GEMMA_4 | KEYS_AS_VALUES | {"hidden_size_per_layer_input": 0}
@@ -64,7 +65,7 @@ def pair(tmp_path_factory):
     return Pair(tmp_path_factory.mktemp("gemma"))
 
 
-@pytest.mark.parametrize("platform", [*PLATFORMS, "reference"])
+@pytest.mark.parametrize("platform", [*FAST_PLATFORMS, "reference"])
 def test_an_assistant_matches_transformers(pair, platform, monkeypatch, caplog):
     spy = Spy(monkeypatch, Assistant, "logits")
     with start(pair.target, pair.drafts, platform=platform, max_num_batched_tokens=24) as llm:
@@ -77,7 +78,7 @@ def test_an_assistant_matches_transformers(pair, platform, monkeypatch, caplog):
         torch.testing.assert_close(logits, pair.logits(token_ids, drafts), atol=2e-3, rtol=0)
 
 
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 def test_the_output_is_that_of_a_plain_run(pair, platform):
     check_in_a_tight_cache(pair.target, pair.drafts, platform, num_blocks=8)
 

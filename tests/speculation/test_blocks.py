@@ -23,7 +23,6 @@ from tests.operations.test_faults import DECODE, disturbed, was_midway
 from tests.speculation import heads
 from tests.speculation.block_heads import BLOCK_SIZE, FULL, MASK, SLIDING, WINDOW, RandomBlockHead
 from tests.speculation.support import (
-    PLATFORMS,
     generate,
     num_accepted,
     prompts,
@@ -39,6 +38,7 @@ from tests.speculation.test_same_output import (
     run_all,
 )
 from tests.support.models import load_in_transformers, write_tiny_model
+from tests.support.parity import FAST_PLATFORMS
 
 MIXED = {"kinds": [SLIDING, FULL, SLIDING], "causal": [SLIDING]}
 REDUCED = {"draft_vocab_size": heads.DRAFT_VOCAB}
@@ -110,7 +110,7 @@ def test_a_head_matches_transformers(target, platform, name, tmp_path, monkeypat
     check_logits(head, target, proposals[::2])
 
 
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 @pytest.mark.parametrize("kind", TARGETS)
 def test_on_a_target_that_forgets(kind, platform, tmp_path, monkeypatch):
     """The head needs all of the context, though its target keeps only a state or a window."""
@@ -142,7 +142,7 @@ def test_on_a_target_that_forgets(kind, platform, tmp_path, monkeypatch):
         assert_close(results, expected, tolerance=0.005, least_whole=0.8)
 
 
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 @pytest.mark.parametrize("method", ["dflash", "dspark"])
 @pytest.mark.parametrize("settings", [{"temperature": 0}, {"top_k": 5}], ids=str)
 def test_drafts_are_drawn_with_their_request_s_settings(
@@ -188,7 +188,7 @@ def test_split_and_quantized_targets(target, speculations):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 @pytest.mark.parametrize("method", ["dflash", "dspark"])
 def test_a_restart_changes_no_stream(target, speculations, platform, method):
     options = {"platform": platform, "dtype": "float32", "speculative_config": speculations[method]}

@@ -9,13 +9,8 @@ from paceline import SamplingParams
 from paceline.config.structured import BACKENDS
 from paceline.engine.drafts import Drafts
 from paceline.engine.scheduler import Scheduler
-from tests.speculation.support import (
-    PLATFORMS,
-    make_masks_late,
-    num_accepted,
-    start,
-    wait_for_masks,
-)
+from tests.speculation.support import make_masks_late, num_accepted, start, wait_for_masks
+from tests.support.parity import FAST_PLATFORMS
 
 RECORD = {
     "type": "object",
@@ -90,7 +85,7 @@ def test_every_backend_gives_what_it_does_without_drafts(target, speculations, b
 
 
 @pytest.mark.parametrize("method", ["ngram", "suffix", "eagle3", "dflash", "dspark"])
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 def test_masks_reach_their_own_lines(target, speculations, platform, method, updates):
     with start(target, speculations[method], **options(platform=platform)) as llm:
         outputs = run(llm, f"{EXAMPLES}<think></think>", temperature=2.0)

@@ -7,7 +7,8 @@ import torch
 
 from paceline import SamplingParams
 from tests.sampling.test_distributions import SIGNIFICANCE, p_value
-from tests.speculation.support import MOSTLY_QUICK, PLATFORMS, generate, start
+from tests.speculation.support import MOSTLY_QUICK, generate, start
+from tests.support.parity import FAST_PLATFORMS
 from tests.support.plain_sampling import processed_logits
 
 PROMPT, LENGTH, DRAWS = [10, 11, 12, 10, 12, 11, 11, 10], 4, 2500
@@ -30,7 +31,7 @@ def shares(target):
 
 
 @pytest.mark.parametrize("method", MOSTLY_QUICK)
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 def test_whole_outputs_follow_the_target(target, speculations, shares, platform, method):
     params = SamplingParams(n=DRAWS, seed=0, max_tokens=LENGTH + 4, ignore_eos=True, **SETTINGS)
     sizes = {"max_num_seqs": 32, "max_num_batched_tokens": 256}

@@ -11,8 +11,9 @@ from paceline.models.drafters.eagle import EagleHead
 from paceline.speculation.draft_model import DraftModelProposer
 from paceline.speculation.pacing import Pacer
 from tests.speculation.heads import DRAFT_VOCAB, RandomHead
-from tests.speculation.support import PLATFORMS, generate, num_accepted, prompts, start
+from tests.speculation.support import generate, num_accepted, prompts, start
 from tests.support.models import logits_of
+from tests.support.parity import FAST_PLATFORMS
 
 HASS = ["embedding_layernorm", "pre_lm_head_layernorm", "layers.0.input_layernorm"]
 HEADS = {
@@ -128,7 +129,7 @@ def test_a_head_matches_a_pass_with_no_cache(
 
 
 @pytest.mark.parametrize("pauses", [False, True])
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 def test_a_draft_model_matches_transformers(target, speculations, platform, pauses, monkeypatch):
     """With pauses, it has to catch up with tokens and cached blocks that it never saw."""
     lengths = iter([0, 0, 0, 0, 0, 3, 3, 1, 0, 2, 3] * 100)

@@ -11,10 +11,11 @@ from torch.nn import functional
 from paceline import SamplingParams
 from paceline.models.drafters.mtp import MtpHead
 from tests.models.test_families import CASES
-from tests.speculation.support import PLATFORMS, generate, num_accepted, prompts, start
+from tests.speculation.support import generate, num_accepted, prompts, start
 from tests.speculation.test_drafters import TIGHT, Spy
 from tests.speculation.test_mtp import MTP
 from tests.support.models import tiny_config, with_random_weights
+from tests.support.parity import FAST_PLATFORMS
 from tests.support.tokenizers import write_tiny_tokenizer
 
 _ONE_BLOCK = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
@@ -114,7 +115,7 @@ class Checkpoint:
         return torch.stack(found)
 
 
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 @pytest.mark.parametrize("family", HEADS)
 def test_a_head_matches_its_family(tmp_path, family, platform, monkeypatch, caplog):
     model, spy = Checkpoint(tmp_path, family), Spy(monkeypatch, MtpHead, "logits")

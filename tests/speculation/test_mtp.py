@@ -19,14 +19,7 @@ from paceline.platforms.cpu import CpuOps
 from tests.models.test_families import CASES
 from tests.operations import support as operations
 from tests.operations.test_faults import DECODE, disturbed, was_midway
-from tests.speculation.support import (
-    PLATFORMS,
-    generate,
-    make_masks_late,
-    num_accepted,
-    prompts,
-    start,
-)
+from tests.speculation.support import generate, make_masks_late, num_accepted, prompts, start
 from tests.speculation.test_drafters import TIGHT, Spy
 from tests.speculation.test_same_output import (
     SETTINGS,
@@ -36,6 +29,7 @@ from tests.speculation.test_same_output import (
     run_all,
 )
 from tests.support.models import tiny_config, with_random_weights
+from tests.support.parity import FAST_PLATFORMS
 from tests.support.tokenizers import write_tiny_tokenizer
 
 MTP = {"method": "mtp", "adaptive": False}
@@ -125,7 +119,7 @@ def checkpoint(tmp_path_factory):
     return functools.cache(lambda family: Checkpoint(tmp_path_factory.mktemp("mtp"), family))
 
 
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 @pytest.mark.parametrize("family", LAYOUTS)
 def test_a_head_matches_its_family_in_transformers(
     checkpoint, family, platform, monkeypatch, caplog
@@ -143,13 +137,13 @@ def test_a_head_matches_its_family_in_transformers(
         torch.testing.assert_close(logits, model.logits(token_ids, drafts), atol=2e-3, rtol=0)
 
 
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 def test_the_output_is_that_of_a_plain_run(checkpoint, platform):
     folder = checkpoint("qwen3_5_moe_text").folder
     check_in_a_tight_cache(folder, MTP | {"method": "qwen3_5_mtp"}, platform, num_blocks=9)
 
 
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 def test_drafts_may_come_from_a_rounded_copy_of_the_output_head(tmp_path, platform, monkeypatch):
     monkeypatch.setattr(vocabulary, "_LEAST_WORTH_ROUNDING", 0)
     monkeypatch.setattr(CpuOps, "drafting_kind", "int8")
@@ -169,7 +163,7 @@ def test_drafts_may_come_from_a_rounded_copy_of_the_output_head(tmp_path, platfo
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 def test_a_restart_changes_no_stream_of_a_hybrid(checkpoint, platform):
     options = {"platform": platform, "dtype": "float32", "speculative_config": MTP}
     requests = DECODE if platform == "cpu" else DECODE[1:]  # a GPU's logprobs depend on the step

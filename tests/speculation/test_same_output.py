@@ -6,16 +6,9 @@ import pytest
 
 from paceline import SamplingParams
 from paceline.lora.request import LoRARequest
-from tests.speculation.support import (
-    METHODS,
-    MOSTLY_QUICK,
-    PLATFORMS,
-    generate,
-    num_accepted,
-    samples,
-    start,
-)
+from tests.speculation.support import METHODS, MOSTLY_QUICK, generate, num_accepted, samples, start
 from tests.support.adapters import write_adapter
+from tests.support.parity import FAST_PLATFORMS
 
 FEW = list(range(40, 44))  # with so few tokens to choose from, text repeats itself
 SETTINGS = [
@@ -127,7 +120,7 @@ def test_other_platforms_differ_only_at_near_ties(target, speculations, platform
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 def test_in_bfloat16_with_an_adaptive_length(target, speculations, platform, method):
     options = {"platform": platform, "dtype": "bfloat16"}
     config = speculations[method] | {"adaptive": True, "num_speculative_tokens": 6}

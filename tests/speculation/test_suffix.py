@@ -13,7 +13,8 @@ from paceline.engine.hashes import root_hash
 from paceline.ops import match_suffix
 from paceline.speculation.replies import Replies
 from tests.server.launch import serving
-from tests.speculation.support import PLATFORMS, num_accepted, start
+from tests.speculation.support import num_accepted, start
+from tests.support.parity import FAST_PLATFORMS
 
 SUFFIX = {"method": "suffix", "num_speculative_tokens": 8, "adaptive": False}
 # Such a reply hardly repeats itself, so its drafts can only hold if they are from an earlier one.
@@ -29,7 +30,7 @@ def reply(llm, salt=None, **settings):
     return result.outputs[0].token_ids, num_accepted(llm) - before
 
 
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 def test_a_reply_is_drafted_from_only_under_its_salt_and_until_a_reset(target, platform):
     """There is one row, so each request takes over the one that has just held an excerpt."""
     with start(target, SUFFIX, platform=platform, max_num_seqs=1) as llm:

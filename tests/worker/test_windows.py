@@ -18,7 +18,7 @@ from paceline.worker.memory import CachePlanner, Limits
 from paceline.worker.protocol import StepResult
 from tests.speculation import heads, support
 from tests.support.models import write_tiny_model
-from tests.support.parity import NUM_OUTPUTS, PLATFORMS, check, random_prompts
+from tests.support.parity import FAST_PLATFORMS, NUM_OUTPUTS, PLATFORMS, check, random_prompts
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 # Seven blocks are 112 tokens, so the longest prompt runs only if blocks are freed and reused.
@@ -95,7 +95,7 @@ def test_all_ranks_agree_on_the_block_tables(tmp_path, option):
 
 
 @pytest.mark.parametrize("method", [None, "ngram", "suffix", "draft_model", "eagle"])
-@pytest.mark.parametrize("platform", support.PLATFORMS)
+@pytest.mark.parametrize("platform", FAST_PLATFORMS)
 def test_a_model_whose_layers_all_have_a_window_with_each_drafter(tmp_path, platform, method):
     sizes = {"hidden_size": heads.HIDDEN, "num_attention_heads": heads.HEADS}
     model = write_tiny_model(tmp_path / "target", "mistral", sliding_window=17, **sizes)
