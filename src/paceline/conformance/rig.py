@@ -132,7 +132,9 @@ def _normal(
 
 def padded_shape(counts: list[int], padding: int) -> BatchShape:
     """As in a graph, with room for `padding` more tokens and sequences than the step has."""
-    tokens, seqs, prefills, _ = shape_of(counts)
+    tokens, seqs, prefills, *_ = shape = shape_of(counts)
+    if not padding:
+        return shape
     return BatchShape(tokens + padding, seqs + padding, prefills and prefills + padding)
 
 

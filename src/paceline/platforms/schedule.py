@@ -8,7 +8,8 @@ from paceline.platforms.tensors import BatchShape, ScheduleColumn
 
 def shape_of(counts: list[int]) -> BatchShape:
     """Of a step whose sequences have these numbers of tokens."""
-    return BatchShape(sum(counts), len(counts), len(counts) - counts.count(1))
+    decodes = counts.count(1)
+    return BatchShape(sum(counts), len(counts), len(counts) - decodes, lacks_decodes=not decodes)
 
 
 class Schedule:

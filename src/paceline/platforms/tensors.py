@@ -192,6 +192,7 @@ class BatchShape(NamedTuple):
     num_seqs: int
     num_prefills: int  # sequences with more than one token; if 0, num_tokens == num_seqs
     shares_prefixes: bool = False  # a hint: it is worth looking for block tables that start alike
+    lacks_decodes: bool = False  # a hint: every sequence has more than one token
 
 
 @dataclass

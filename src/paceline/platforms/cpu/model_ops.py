@@ -53,7 +53,7 @@ class CpuModelOps(MemoryOps, CpuExpertOps, CpuSplitOps):
         self, tables: RowTables, shape: BatchShape, specs: Sequence[AttentionSpec]
     ) -> Batch:
         device = self._device
-        tokens, seqs, prefills, _ = shape
+        tokens, seqs, prefills, *_ = shape
         num_spans = seqs + prefills + (tokens // device.kernels.span_tokens if prefills else 0)
         spans = device.empty(num_spans, SPAN_WORDS, dtype=np.int32)
         num_tables = tables.num_block_tables

@@ -42,7 +42,7 @@ class LatentPlan:
 
 def plan(launcher: Launcher, batch: Batch, spec: AttentionSpec, dtype: torch.dtype) -> LatentPlan:
     itemsize = dtype.itemsize
-    chip, tables, (tokens, seqs, prefills, _) = launcher.chip, batch.tables, batch.shape
+    chip, tables, (tokens, seqs, prefills, *_) = launcher.chip, batch.tables, batch.shape
     tile, least = latent_tiles.for_absorbed(chip, spec, itemsize), latent_tiles.LEAST_EXPANDED
     target, min_span = latent_tiles.absorbed_spans(chip, -(-spec.num_heads // tile.queries))
     query_tile = latent_tiles.expanded_queries(chip, itemsize)

@@ -1,5 +1,6 @@
 """`Ops.linear` on a GPU: fused Triton kernels for few rows, and cuBLAS for many."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -75,7 +76,7 @@ def side_by_side(
 
 def uses_matvec(launcher: Launcher, x: torch.Tensor) -> bool:
     """It adds up in another order than `matmul`, so a row's result would depend on its batch."""
-    return len(x) == 1 and not launcher.chip.deterministic
+    return x.shape[0] == 1 and not launcher.chip.deterministic
 
 
 def matvec(
@@ -188,6 +189,7 @@ def normalize(
     return out
 
 
+@functools.cache
 def _row_warps(size: int) -> int:
     return min(max(int(triton.next_power_of_2(size)) // 512, 1), 8)
 
