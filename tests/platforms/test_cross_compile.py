@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -56,3 +57,23 @@ def test_every_kernel_compiles_and_fits(compiler, tmp_path, target, shared_memor
     kernels = compiler("cross_compile", tmp_path, "--all", "--target", target)
     assert {kernel["kernel"] for kernel in kernels} == kernel_names() - left_out
     assert [k for k in kernels if k["spilled"] or k["shared"] > shared_memory] == []
+
+
+def test_children_compile_the_same_machine_code(compiler, tmp_path):
+    alone = compiler("warm_up", "16")
+    shutil.rmtree(tmp_path / "cache")
+    assert [kernel["was_cached"] for kernel in alone] == [False] * 4
+    assert compiler("warm_up", "0") == [kernel | {"was_cached": True} for kernel in alone]
+
+
+def test_a_child_compiles_without_torch():
+    """Importing it would take longer than most kernels do."""
+    pytest.importorskip("triton")
+    code = """
+import importlib, pkgutil, sys
+from paceline.platforms.gpu import compiler_main, kernels
+for module in pkgutil.iter_modules(kernels.__path__):
+    importlib.import_module(f"{kernels.__name__}.{module.name}")
+print("torch" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

@@ -13,7 +13,6 @@ from paceline.config import EngineArgs
 from paceline.conformance.model import check_results, run_case
 from paceline.ops import recurrent_cases as cases
 from paceline.ops.recurrent import (
-    StateColumn,
     delta_rule,
     mamba2,
     num_recent_slots,
@@ -23,6 +22,7 @@ from paceline.ops.recurrent import (
 from paceline.platforms.cpu import CpuPlatform
 from paceline.platforms.cpu.kernels import INSTRUCTION_SETS, Kernels
 from paceline.platforms.reference import ReferenceOps
+from paceline.platforms.tensors import StateColumn
 
 
 class Layer:

@@ -11,8 +11,8 @@ from paceline.models.loading.checkpoint import HEAD, Naming
 from paceline.models.loading.formats import WeightFormat
 from paceline.models.loading.loader import Loader
 from paceline.models.loading.manifest import Manifest
-from paceline.ops.recurrent import StateColumn, plan_states
-from paceline.platforms.tensors import AttentionSpec, Batch, LayerCache, StateSpec
+from paceline.ops.recurrent import plan_states
+from paceline.platforms.tensors import AttentionSpec, Batch, LayerCache, StateColumn, StateSpec
 
 
 class Network(Module):

@@ -17,25 +17,13 @@ Inputs before position 0, and the state at position 0, are zeros whatever a bloc
 """
 
 from collections.abc import Callable, Iterator
-from enum import IntEnum
 
 import torch
 from torch.nn import functional
 
 from paceline.ops import recurrent_cases as cases
 from paceline.ops.op import op
-
-
-class StateColumn(IntEnum):
-    """A line of a step's state plan, which has one for each line of the schedule."""
-
-    START = 0  # index of the sequence's first token within the step
-    COUNT = 1  # its number of tokens; 0 marks padding, which touches nothing
-    POSITION = 2  # of its first token
-    COMMITTED = 3  # position of the state in SOURCE: at most `tail` before POSITION
-    COMMIT = 4  # position of the state to leave in TARGET: POSITION or later
-    SOURCE = 5
-    TARGET = 6
+from paceline.platforms.tensors import StateColumn
 
 
 def num_recent_slots(conv_width: int, tail: int) -> int:

@@ -1,22 +1,15 @@
 """The one place that kernels are launched from."""
 
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Any
 
 import torch
-import triton
 
-from paceline.process.heap import collector_paused
-from paceline.process.host import usable_cores
+from paceline.platforms.gpu.compiler import Compiler
 
 MOST_SPLIT_TILES = 4096
-# Over a tenth of a compilation holds Python's lock. More threads would only queue for it, and hold
-# up the longest compilations.
-_MOST_THREADS = 10
 # Triton's default for fusing a multiplication with an addition differs between versions. It builds
 # checks for overflow even when it is not debugging, and then throws them away.
 _OPTIONS = {"enable_fp_fusion": True, "sanitize_overflow": False}
@@ -51,7 +44,7 @@ class Launcher:
         self.chip = chip
         # Counters for programs that share a result. Each kernel leaves them at zero.
         self.arrivals = torch.zeros(MOST_SPLIT_TILES, dtype=torch.int32, device=device)
-        self._compiler: _Compiler | None = None
+        self._compiler: Compiler | None = None
 
     @property
     def is_compiling(self) -> bool:
@@ -60,10 +53,8 @@ class Launcher:
     @contextmanager
     def compiling(self) -> Iterator[None]:
         """Within this, kernels are compiled, side by side, instead of run."""
-        # Triton imports this at its first compilation, where two threads could deadlock.
-        import_module("triton.experimental.gluon")
-        with collector_paused(), ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as pool:
-            self._compiler = compiler = _Compiler(pool)
+        with Compiler() as compiler:
+            self._compiler = compiler
             try:
                 yield
             finally:
@@ -93,30 +84,3 @@ class Launcher:
             kernel.run(*args, grid=grid, warmup=False, **settings)
         else:
             self._compiler.submit(kernel, args, settings)
-
-
-class _Compiler:
-    def __init__(self, pool: ThreadPoolExecutor) -> None:
-        self._pool = pool
-        self._driver = triton.runtime.driver.active
-        self._device = torch.cuda.current_device()
-        self._jobs: dict[object, Future[None]] = {}
-
-    def submit(self, kernel: Any, args: tuple[Any, ...], settings: dict[str, Any]) -> None:
-        # No kernel specialises on a run-time number, so types and constants tell variants apart.
-        variant = (
-            arg if param.is_constexpr else getattr(arg, "dtype", type(arg))
-            for param, arg in zip(kernel.params, args, strict=False)
-        )
-        key = kernel.fn, *variant, *settings.items()
-        if key not in self._jobs:
-            self._jobs[key] = self._pool.submit(self._compile, kernel, args, settings)
-
-    def wait(self) -> None:
-        for job in self._jobs.values():
-            job.result()
-
-    def _compile(self, kernel: Any, args: tuple[Any, ...], settings: dict[str, Any]) -> None:
-        with torch.cuda.device(self._device):
-            compiled = kernel.warmup(*args, grid=(1,), **settings)
-            self._driver.launcher_cls(compiled.src, compiled.metadata)  # builds its C stub

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from paceline.ops.recurrent import StateColumn
 from paceline.platforms.gpu.kernels import common
+from paceline.platforms.tensors import StateColumn
 
 LINE_WIDTH = tl.constexpr(len(StateColumn))
 START = tl.constexpr(StateColumn.START.value)

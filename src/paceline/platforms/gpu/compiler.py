@@ -1,0 +1,116 @@
+"""Compiles the kernels of a warm-up on all cores.
+
+A sixth of a compilation holds Python's lock, so threads alone cannot fill many cores. A few
+compilations run in this process. Each other one runs in a child, which leaves the kernel in
+Triton's cache on disk.
+"""
+
+import copy
+import io
+import pickle
+import pkgutil
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from importlib import import_module
+from typing import Any
+
+import torch
+import triton
+
+from paceline.process.child import Child, ProcessContext
+from paceline.process.heap import collector_paused
+from paceline.process.host import usable_cores
+
+_MOST_AT_ONCE = 16  # a child takes about 300 MB
+_MOST_IN_PROCESS = 2
+
+
+class Compiler(ExitStack):
+    """A context manager. Compilations that are left when it exits are finished first."""
+
+    def __init__(self, most_in_process: int = _MOST_IN_PROCESS) -> None:
+        super().__init__()
+        # Triton imports this at its first compilation, where two threads could deadlock.
+        import_module("triton.experimental.gluon")
+        self._driver = triton.runtime.driver.active
+        self._device = torch.cuda.current_device()
+        self._jobs: dict[object, Future[None]] = {}
+        self._places_in_process = threading.Semaphore(most_in_process)
+        self._idle: list[Child[bool]] = []
+        self.callback(self._end_children)
+        self.enter_context(collector_paused())
+        self._pool = self.enter_context(ThreadPoolExecutor(min(usable_cores(), _MOST_AT_ONCE)))
+
+    def submit(self, kernel: Any, args: tuple[Any, ...], settings: dict[str, Any]) -> None:
+        # No kernel specialises on a run-time number, so types and constants tell variants apart.
+        variant = (
+            arg if param.is_constexpr else getattr(arg, "dtype", type(arg))
+            for param, arg in zip(kernel.params, args, strict=False)
+        )
+        key = kernel.fn, *variant, *settings.items()
+        if key not in self._jobs:
+            # A copy shares the kernel's compiled variants and its hash, once the kernel has them.
+            _ = kernel.device_caches[self._device], kernel.cache_key
+            stand_in = copy.copy(kernel)
+            stand_in.compile = self._compile_source
+            self._jobs[key] = self._pool.submit(self._prepare, stand_in, args, settings)
+
+    def wait(self) -> None:
+        for job in self._jobs.values():
+            job.result()
+
+    def _prepare(self, kernel: Any, args: tuple[Any, ...], settings: dict[str, Any]) -> None:
+        with torch.cuda.device(self._device):
+            compiled = kernel.warmup(*args, grid=(1,), **settings)
+            self._driver.launcher_cls(compiled.src, compiled.metadata)  # builds its C stub
+
+    def _compile_source(self, source: Any, **options: Any) -> Any:
+        """Takes the place of `triton.compile`."""
+        if self._places_in_process.acquire(blocking=False):
+            try:
+                return triton.compile(source, **options)
+            finally:
+                self._places_in_process.release()
+        probe = copy.copy(source)
+        probe.make_ir = _refuse  # the first stage, which a cached kernel skips
+        with suppress(_NotCached):
+            return triton.compile(probe, **options)
+        with suppress(OSError):
+            self._compile_in_child(source, options)
+        return triton.compile(source, **options)  # it compiles whatever the child could not
+
+    def _compile_in_child(self, source: Any, options: dict[str, Any]) -> None:
+        job = io.BytesIO()
+        _KernelPickler(job).dump((source, source.hash(), options))
+        try:
+            child = self._idle.pop()
+        except IndexError:
+            child = Child("paceline.platforms.gpu.compiler_main", bool, ProcessContext.now())
+        try:
+            child.channel.send(job.getvalue())
+            child.channel.receive_all(wait=True)
+        finally:
+            self._idle.append(child)
+
+    def _end_children(self) -> None:
+        for child in self._idle:
+            child.hang_up()
+        for child in self._idle:
+            child.wait_until_gone()
+            child.channel.close()
+
+
+class _NotCached(Exception):
+    pass
+
+
+def _refuse(*_: object) -> None:
+    raise _NotCached
+
+
+class _KernelPickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, triton.JITFunction):
+            return pkgutil.resolve_name, (f"{value.fn.__module__}:{value.fn.__qualname__}",)
+        return NotImplemented
