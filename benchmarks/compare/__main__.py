@@ -24,6 +24,8 @@ from benchmarks.compare.models import SHAPES, Model, find_model
 from benchmarks.compare.report import OURS, Report
 from benchmarks.compare.workloads import SETS, WORKLOADS, Workload
 
+_MOST_ATTEMPTS = 8
+
 
 def interpreter(text: str) -> str:
     if path := shutil.which(text):
@@ -91,6 +93,21 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
+def settled_rate(engine: Engine, workload: Workload, vocab_size: int, run: int) -> float:
+    """A run in which the peer compiles a kernel is repeated, with other prompts."""
+    for attempt in range(_MOST_ATTEMPTS):
+        before = engine.count_compilations()
+        rate = workload.rate(engine.generate, vocab_size, run + attempt * 10**6)
+        if not (count := engine.count_compilations() - before):
+            return rate
+        print(
+            f"  ({engine.contender.name} compiled {count} kernels at {rate:,.1f} tok/s)", flush=True
+        )
+    raise RuntimeError(
+        f"{engine.contender.name} compiled kernels in {_MOST_ATTEMPTS} runs in a row."
+    )
+
+
 class Comparison(ExitStack):
     """The engines of one model. One that fails is reported and left out, and the rest go on."""
 
@@ -146,12 +163,12 @@ class Comparison(ExitStack):
             if not rates:
                 break
             for name in list(rates)[:: -1 if run % 2 else 1]:
-                generate = self.engines[name].generate
+                engine = self.engines[name]
                 try:
                     if run < 0:
-                        workload.warm_up(generate, vocab_size)
+                        workload.warm_up(engine.generate, vocab_size)
                     else:
-                        rates[name].append(workload.rate(generate, vocab_size, run))
+                        rates[name].append(settled_rate(engine, workload, vocab_size, run))
                 except NotImplementedError as reason:
                     print(f"  ({name} is {reason})", flush=True)
                     del rates[name]

@@ -82,6 +82,10 @@ class Engine(contextlib.AbstractContextManager):
     def generate(self, batch: Batch) -> tuple[float, list[list[int]]]:
         return self.call("generate", *batch)
 
+    def count_compilations(self) -> int:
+        """The kernels that vLLM has compiled while serving, as it does for sizes that are new."""
+        return self.call("count_compilations") if self.contender.package == "vllm" else 0
+
     def call(self, method: str, *arguments: Any) -> Any:
         """Raises NotImplementedError if the engine has no way to do what is asked."""
         self._send((method, arguments))

@@ -49,18 +49,33 @@ class TransformersRunner:
         return time.perf_counter() - start, inputs.input_ids.shape[1]
 
 
-class EvenRouting:
-    """Extends vLLM's worker. With its dummy weights, biases would choose every token's experts."""
+class VllmWorker:
+    """Methods that vLLM adds to its worker."""
+
+    def count_compilations(self):
+        """The Triton kernels that it has compiled since the first call."""
+        if not hasattr(self, "_compilations"):
+            from triton import knobs
+
+            self._compilations = seen = []
+            knobs.compilation.listener = lambda cache_hit, **_: seen.append(not cache_hit)
+        return sum(self._compilations)
 
     def route_evenly(self):
-        """As paceline's dummy weights do, let the token's embedding outweigh what layers add."""
-        weights = dict(self.model_runner.get_model().named_parameters())
+        """As paceline's dummy weights do, let the token's embedding outweigh what layers add.
+
+        With vLLM's own, biases would choose every token's experts, and Gemma 4's scalars would
+        shrink the hidden states to zero within a few layers.
+        """
+        weights = self.model_runner.get_model().state_dict()
         if not any(".experts." in name for name in weights):
             return
         is_tied = getattr(self.model_config.hf_text_config, "tie_word_embeddings", False)
         for name, weight in weights.items():
             if name.endswith("bias") and weight.ndim == 1:
                 weight.data.zero_()
+            elif name.endswith("layer_scalar"):
+                weight.data.fill_(1)
             elif name.endswith(("embed_tokens.weight", "embedding.weight")) and not is_tied:
                 weight.data.mul_(1024)
 
@@ -73,12 +88,14 @@ class LLMRunner:
         if package == "vllm" and "kv_cache_memory_bytes" in options:
             # It refuses to start unless this share of the device is free.
             options.setdefault("gpu_memory_utilization", 0.05)
-        is_uneven = package == "vllm" and options.get("load_format") == "dummy"
-        if is_uneven:
-            options["worker_extension_cls"] = "benchmarks.compare.runner.EvenRouting"
+        if package == "vllm":
+            options["worker_extension_cls"] = "benchmarks.compare.runner.VllmWorker"
         self.llm = self.package.LLM(**options)
-        if is_uneven:
+        if package == "vllm" and options.get("load_format") == "dummy":
             self.llm.collective_rpc("route_evenly")
+
+    def count_compilations(self):
+        return sum(self.llm.collective_rpc("count_compilations"))
 
     def describe(self):
         facts = {"version": self.package.__version__, "file": self.package.__file__}

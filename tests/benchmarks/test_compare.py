@@ -4,10 +4,12 @@ import json
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from transformers import AutoConfig
 
+from benchmarks.compare.__main__ import settled_rate
 from benchmarks.compare.models import SHAPES, find_model
 from benchmarks.compare.report import Report
 from benchmarks.compare.workloads import SETS, WORKLOADS
@@ -67,6 +69,19 @@ def test_a_ratio_is_the_median_over_pairs_of_runs_and_can_fail(capsys):
     report.add("m", "cold_start", {"paceline": [8], "old": [4]}, "s")
     assert report.failures == ["m: prefill is 0.960x of old's."]
     assert "0.500x" in capsys.readouterr().out.splitlines()[-1]
+
+
+def test_a_run_in_which_the_peer_compiles_is_repeated_with_other_prompts():
+    prompts, seconds = [], [9.0, 5.0, 2.0]
+
+    def generate(batch):
+        prompts.append(str(batch.prompts))
+        return seconds[len(prompts) - 1], [[0] * count for count in batch.output_lengths]
+
+    peer = SimpleNamespace(generate=generate, contender=SimpleNamespace(name="vLLM"))
+    peer.count_compilations = lambda: min(len(prompts), 2)
+    assert settled_rate(peer, WORKLOADS["decode"], 1000, 0) == 256 / 2.0
+    assert len(set(prompts)) == 3
 
 
 def batches_of(name, run):
