@@ -37,10 +37,8 @@ def logprobs(results):
 def test_tiny_chunks_prefix_hits_and_preemption(models, platform, case):
     """On the CPU, all give the same bits."""
     scenarios = "tiny chunks", "warm prefix cache", "preemption"
-    runs = [generate(models[case], platform, one, random_prompts()) for one in scenarios]
-    for results in runs:
-        check(models[case], results, "cuda" if platform == "cuda" else None)
-        assert platform == "cuda" or logprobs(results) == logprobs(runs[0])
+    runs = [logprobs(check_engine(models[case], platform, one)) for one in scenarios]
+    assert platform == "cuda" or runs == [runs[0]] * 3
 
 
 @pytest.mark.parametrize("case", KINDS)

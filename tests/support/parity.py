@@ -82,6 +82,7 @@ def check_engine(model, platform, scenario, prompts=None, **options):
         model = _with_every_expert(model)
     results = generate(model, platform, scenario, prompts or random_prompts(), **options)
     check(model, results, "cuda" if is_narrow else None)
+    return results
 
 
 def has_routers(model):
@@ -133,7 +134,7 @@ def check(model, results, bfloat16_on=None, share=1.0, inputs=None):
 
     With `bfloat16_on`, the limit is twice the error of transformers' own bfloat16 on that device,
     with its projections' `inputs` rounded to that type if there is one.
-    `share` of the logprobs must be within it.
+    Of both, only the smallest `share` of the errors counts.
     """
     ours, theirs = [], []
     for result in results:
@@ -155,6 +156,6 @@ def check(model, results, bfloat16_on=None, share=1.0, inputs=None):
                 if bfloat16_on:
                     theirs.append((narrow[position - 1, ids] - truth[ids]).abs())
     error = torch.cat(ours).quantile(share)
-    tolerance = 2 * torch.cat(theirs).max() if bfloat16_on else CPU_TOLERANCE
+    tolerance = 2 * torch.cat(theirs).quantile(share) if bfloat16_on else CPU_TOLERANCE
     print(f"largest error {error:.5f}, allowed {tolerance:.5f}")
     assert error <= tolerance
