@@ -1,6 +1,7 @@
 """Paths of the kernels for sparse attention and residual streams that the ops' own cases miss."""
 
 import math
+from dataclasses import replace
 
 import pytest
 
@@ -16,6 +17,14 @@ def check(rig, op, case):
 def test_a_step_with_too_many_scores_goes_in_rounds(gpu, monkeypatch):
     monkeypatch.setattr("paceline.platforms.gpu.sparse._SCORES_BYTES", 7 * 4 * 3 * 256)
     check(gpu, sparse.choose_entries, choose_entries_case([(70, 1), (30, 18)], 3, 22, 4, 5, True))
+
+
+@pytest.mark.parametrize("step", [[(1500, 1), (700, 1)], [(1025, 2)], [(1023, 1), (3, 1)]])
+def test_long_lines_of_few_tokens_go_through_shortlists(gpu, step, monkeypatch):
+    """With this budget, a block has 256 entries. The last may have fewer than the budget."""
+    launcher = gpu.ops._launcher
+    monkeypatch.setattr(launcher, "chip", replace(launcher.chip, num_processors=8))
+    check(gpu, sparse.choose_entries, choose_entries_case(step, 3, 22, 1, 5, True))
 
 
 def test_scores_of_nan_still_choose_distinct_entries(gpu):
@@ -34,7 +43,7 @@ def test_the_tiles_of_a_prefill_for_streams(gpu):
 def test_published_sizes(gpu):
     if gpu.name != "cuda":
         pytest.skip("too slow in the interpreter")
-    step = [(20_000, 1), (2040, 20)]
+    step = [(110_000, 1), (20_000, 1), (2040, 20)]
     check(gpu, sparse.choose_entries, choose_entries_case(step, 64, 128, 1, 2048, True))
     check(gpu, sparse.choose_entries, choose_entries_case(step, 4, 128, 4, 512, False))
     step = [(3000, 1), (2040, 20)]

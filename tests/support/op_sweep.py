@@ -13,7 +13,7 @@ from paceline.ops import ngrams, routing, sparse, sparse_cases, streams
 from tests.support.chips import CHIPS
 from tests.support.compiler import compiling_ops
 
-_STEPS = [(0, 1)], [(0, 70)]
+_STEPS = [(100_000, 1)], [(0, 70)]
 
 
 def _own_cases(*ops):

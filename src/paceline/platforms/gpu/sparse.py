@@ -12,7 +12,12 @@ import triton
 
 from paceline.ops import sparse
 from paceline.platforms.gpu.kernels import entries, sparse_attention
-from paceline.platforms.gpu.kernels.choose_entries import score_entries, select_entries
+from paceline.platforms.gpu.kernels.choose_entries import (
+    LONG_LINE,
+    score_entries,
+    select_entries,
+    shortlist_entries,
+)
 from paceline.platforms.gpu.kernels.common import padded
 from paceline.platforms.gpu.kernels.entries import Pages, Rotation
 from paceline.platforms.gpu.launcher import Chip
@@ -100,9 +105,14 @@ def _(
     launcher, (num_tokens, budget), pages = ops._launcher, chosen.shape, _pages(index, ratio)
     most_entries, chip = blocks.shape[1] * index.shape[1] // ratio, launcher.chip
     block = max(min(32 * triton.next_power_of_2(budget), 8192), 2 * triton.next_power_of_2(budget))
-    line_blocks = -(-most_entries // block) + 2
+    most_blocks = -(-most_entries // block)
+    line_blocks, list_blocks = most_blocks + 2, -(-most_blocks * budget // block)
     at_once = min(max(_SCORES_BYTES // (4 * line_blocks * block), 1), num_tokens)
     scratch = chosen.new_empty((at_once, line_blocks * block))
+    shortlists, sizes = None, (ratio, budget, block)
+    if 2 * num_tokens <= chip.num_processors and most_blocks > LONG_LINE.value:
+        shortlists = chosen.new_empty((at_once, 2, list_blocks * block))
+    settings = {"num_warps": min(max(block // 512, 1), 16), "num_stages": 1}
 
     # Neighbouring tokens share the entries that they load, if they may be of one sequence.
     head_tile, dim_tile, tokens = padded(heads), padded(dim), 1
@@ -125,13 +135,10 @@ def _(
             *(first_weight, heads, dim, ratio, pages, budget),
             *(tokens, head_tile, dim_tile, tile, block),
         )
-        launcher.chain(
-            select_entries,
-            (count,),
-            *(chosen, scratch, positions, rows, first, line_blocks, ratio, budget, block),
-            num_warps=min(max(block // 512, 1), 16),
-            num_stages=1,
-        )
+        lines = shortlists, scratch, positions, rows, first, line_blocks, list_blocks
+        if shortlists is not None:
+            launcher.chain(shortlist_entries, (count, most_blocks), *lines, *sizes, **settings)
+        launcher.chain(select_entries, (count,), chosen, *lines, *sizes, **settings)
     return chosen
 
 

@@ -13,6 +13,7 @@ from paceline.platforms.gpu.kernels.entries import entry_offsets
 _LOWEST = tl.constexpr(-(2**31))
 _HIGHEST = tl.constexpr(2**31 - 1)
 _FLOAT_PASSES = tl.constexpr(24)
+LONG_LINE = tl.constexpr(3)  # blocks; one program is quick enough for a line of no more
 
 
 @triton.jit(
@@ -102,10 +103,11 @@ def _keep_best(
     LEAST: tl.constexpr,
     MOST: tl.constexpr,
     BLOCK: tl.constexpr,
+    first_id: tl.tensor = 0,
 ) -> tl.tensor:
     """Copy out, in order, from LEAST to MOST of the best of `count` keys, and say how many.
 
-    Without `ids`, a key's id is its index. `keys` can be read up to a multiple of BLOCK.
+    Without `ids`, ids count up from `first_id`. `keys` can be read up to a multiple of BLOCK.
     """
     lanes = tl.arange(0, BLOCK)
     loaded = tl.load(keys + lanes)
@@ -147,23 +149,60 @@ def _keep_best(
         ranks = num_close + (sums >> 16)
         places = num_sure + (sums & 0xFFFF) + tl.minimum(ranks, room) - 1
         is_kept = is_sure | (is_close & (ranks <= room))
-        tl.store(
-            kept_ids + places, at + lanes if ids is None else tl.load(ids + at + lanes), is_kept
-        )
+        own_ids = first_id + at + lanes if ids is None else tl.load(ids + at + lanes)
+        tl.store(kept_ids + places, own_ids, is_kept)
         if kept_keys is not None:
             tl.store(kept_keys + places, own, is_kept)
         num_sure, num_close = num_sure + (total & 0xFFFF), num_close + (total >> 16)
     return tl.minimum(reach_low, MOST)
 
 
-@triton.jit(do_not_specialize=["first_token", "line_blocks"])
-def select_entries(
-    chosen: tl.tensor,
+@triton.jit
+def _count_entries(
+    positions: tl.tensor, rows: tl.tensor, token: tl.tensor, RATIO: tl.constexpr
+) -> tl.tensor:
+    return tl.where(tl.load(rows + token) >= 0, (tl.load(positions + token) + 1) // RATIO, 0)
+
+
+@triton.jit(do_not_specialize=["first_token", "line_blocks", "list_blocks"])
+def shortlist_entries(
+    shortlists: tl.tensor,
     scratch: tl.tensor,
     positions: tl.tensor,
     rows: tl.tensor,
     first_token: tl.tensor,
     line_blocks: tl.tensor,
+    list_blocks: tl.tensor,
+    RATIO: tl.constexpr,
+    BUDGET: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """A program per token and BLOCK of a long line keeps the BUDGET best of those.
+
+    `shortlists` is [tokens, 2, list_blocks * BLOCK]: the keys, and then their ids.
+    """
+    line, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
+    await_inputs(PDL)
+    count = _count_entries(positions, rows, first_token + line, RATIO)
+    if (count > LONG_LINE * BLOCK) & (first < count):
+        keys, count = scratch + line * line_blocks * BLOCK + first, tl.minimum(count - first, BLOCK)
+        kept = shortlists + 2 * line * list_blocks * BLOCK + tl.program_id(1) * BUDGET
+        _keep_best(
+            keys, None, count, kept, kept + list_blocks * BLOCK, BUDGET, BUDGET, BLOCK, first
+        )
+
+
+@triton.jit(do_not_specialize=["first_token", "line_blocks", "list_blocks"])
+def select_entries(
+    chosen: tl.tensor,
+    shortlists: tl.tensor,
+    scratch: tl.tensor,
+    positions: tl.tensor,
+    rows: tl.tensor,
+    first_token: tl.tensor,
+    line_blocks: tl.tensor,
+    list_blocks: tl.tensor,
     RATIO: tl.constexpr,
     BUDGET: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -171,13 +210,14 @@ def select_entries(
 ) -> None:
     """A program per token. A long line is first cut down to one BLOCK, in a few passes over it.
 
-    The last two blocks of the line take those keys and their ids.
+    The last two blocks of the line take those keys and their ids. If there are `shortlists`, the
+    passes go over a long line's shortlist instead.
     """
     token = first_token + tl.program_id(0)
     line = scratch + tl.program_id(0).to(tl.int64) * line_blocks * BLOCK
     chosen += token.to(tl.int64) * BUDGET
     await_inputs(PDL)
-    count = tl.where(tl.load(rows + token) >= 0, (tl.load(positions + token) + 1) // RATIO, 0)
+    count = _count_entries(positions, rows, token, RATIO)
     if count <= BUDGET:
         lanes = tl.arange(0, triton.next_power_of_2(BUDGET))
         tl.store(chosen + lanes, tl.where(lanes < count, lanes, -1), lanes < BUDGET)
@@ -185,6 +225,12 @@ def select_entries(
         _keep_best(line, None, count, None, chosen, BUDGET, BUDGET, BLOCK)
     else:
         keys = line + (line_blocks - 2) * BLOCK
-        kept = _keep_best(line, None, count, keys, keys + BLOCK, BUDGET, BLOCK, BLOCK)
+        if shortlists is not None and count > LONG_LINE * BLOCK:
+            listed = shortlists + 2 * tl.program_id(0).to(tl.int64) * list_blocks * BLOCK
+            ids = listed + list_blocks * BLOCK
+            length = count // BLOCK * BUDGET + tl.minimum(count % BLOCK, BUDGET)
+            kept = _keep_best(listed, ids, length, keys, keys + BLOCK, BUDGET, BLOCK, BLOCK)
+        else:
+            kept = _keep_best(line, None, count, keys, keys + BLOCK, BUDGET, BLOCK, BLOCK)
         tl.debug_barrier()
         _keep_best(keys, keys + BLOCK, kept, None, chosen, BUDGET, BUDGET, BLOCK)
