@@ -1,6 +1,5 @@
 """A video that is given as its frames."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
@@ -38,9 +37,8 @@ class Frames:
         self.num_pixels = len(frames) * self._pictures[0].num_pixels
         self.timing = _timing(len(frames), metadata)
 
-    def fingerprint(self) -> bytes:
-        parts = b"".join(picture.fingerprint() for picture in self._pictures)
-        return hashlib.blake2b(parts, person=b"frames").digest()
+    def fingerprint(self) -> None:
+        return None
 
     def scratch_bytes(self, layout: Layout) -> int:
         return self._pictures[0].scratch_bytes(layout)

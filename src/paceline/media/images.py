@@ -45,13 +45,8 @@ class Picture:
         self.size = Size(*(image.size[::-1] if self._orientation >= 5 else image.size))
         self.num_pixels = self.size.width * self.size.height
 
-    def fingerprint(self) -> bytes:
-        """Equal only for equal pictures."""
-        if isinstance(self._source, bytes):
-            return hashlib.blake2b(self._source).digest()
-        sized = hashlib.blake2b(repr(self.size).encode(), person=b"pixels")
-        sized.update(self.decode().tobytes())
-        return sized.digest()
+    def fingerprint(self) -> bytes | None:
+        return hashlib.blake2b(self._source).digest() if isinstance(self._source, bytes) else None
 
     def scratch_bytes(self, layout: Layout) -> int:
         """Pillow keeps 4 bytes a pixel, in up to four copies, and resizes one side at a time."""
@@ -70,9 +65,9 @@ class Picture:
         """Each of the layout's boxes."""
         image = self.decode()
         for size in layout.resizes:
-            image = image.resize(size, layout.resample)
+            image = _resized(image, size, layout.resample)
         parts = (image if box is None else image.crop(box) for box in layout.boxes)
-        return [part.resize(layout.size, layout.resample).tobytes() for part in parts]
+        return [_resized(part, layout.size, layout.resample).tobytes() for part in parts]
 
     def _open(self) -> Image.Image:
         if isinstance(self._source, bytes):
@@ -127,7 +122,12 @@ def _orientation(image: Image.Image) -> int:
     return found if isinstance(found, int) and found in _TURNS else 1
 
 
+def _resized(image: Image.Image, size: Size, resample: int) -> Image.Image:
+    return image if image.size == size else image.resize(size, resample)
+
+
 def _as_rgb(image: Image.Image) -> Image.Image:
+    """It may return `image` itself, since a copy would hold Python's lock."""
     if image.mode.startswith("I;16"):  # `convert` would clip these, and not scale them
         return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)).convert("RGB")
     if image.mode in ("I", "F"):  # these have no fixed range, so white is the least usual that fits
@@ -138,4 +138,5 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
-    return image.convert("RGB")
+    image.load()
+    return image if image.mode == "RGB" else image.convert("RGB")

@@ -28,7 +28,8 @@ class Opened(Protocol):
     num_pixels: int  # that must be decoded to read it
     max_prompt_pixels: int  # the limit on their sum over a prompt's items of this class
 
-    def fingerprint(self) -> bytes: ...
+    def fingerprint(self) -> bytes | None:
+        """Of its file. None for pixels, which take about as long to hash as to resize."""
 
     def scratch_bytes(self, layout: Layout) -> int: ...
 
@@ -78,14 +79,20 @@ class PixelDecoder:
                     "Scale it down."
                 )
             with self._scratch.holding(needed):
-                # The salt keeps a quick cache hit from revealing another client's image.
-                key = cache_salt, item.kind, item.opened.fingerprint(), layout
-                parts = self._recall(key) or self._keep(key, _parts(item))
+                parts = self._find_parts(item, cache_salt)
         shape = (1, *layout.shape[1:]) if layout.are_separate else layout.shape
         return [
             Media(item.kind, digest, start, length, shape, data, layout.frame_seconds)
             for (digest, data), (start, length) in zip(parts, item.spans, strict=True)
         ]
+
+    def _find_parts(self, item: PlacedItem, cache_salt: str | None) -> _Parts:
+        """The salt keeps a quick cache hit from revealing another client's image."""
+        if (fingerprint := item.opened.fingerprint()) is None:
+            parts = _parts(item)  # prompts with equal ones still share their memory
+            return self._keep((cache_salt, *(digest for digest, _ in parts)), parts)
+        key = cache_salt, item.kind, fingerprint, item.layout
+        return self._recall(key) or self._keep(key, _parts(item))
 
     def _recall(self, key: object) -> _Parts | None:
         with self._lock:
@@ -95,7 +102,8 @@ class PixelDecoder:
 
     def _keep(self, key: object, parts: _Parts) -> _Parts:
         with self._lock:
-            if key in self._cache:  # another thread was quicker
+            if key in self._cache:
+                self._cache.move_to_end(key)
                 return self._cache[key]
             self._cache[key] = parts
             self._room -= _size(parts)
