@@ -263,6 +263,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
 
     platform: str
     device: str  # in words, for people
+    uses_host: bool = False  # whether the device is the host's own processor
     dtype: str
     max_model_len: int
     max_num_seqs: int

@@ -55,7 +55,7 @@ class LLM(TrainerCalls):
         priority: int | Sequence[int] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """One output for each prompt, in order. If any prompt is refused, none runs.
+        """One output for each prompt, in order. If any prompt is refused, all are dropped.
 
         `sampling_params`, `lora_request` and `priority` are one for all, or a list of one each.
         """

@@ -50,6 +50,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _GRAMMAR_POLL_S = 0.001
+_MEDIA_HEAD_START = 8  # prompts; as many are decoded at once
 
 
 class LLMEngine:
@@ -273,17 +274,21 @@ class LLMEngine:
         with self._lock:
             in_use = self._front.tracker.requests
             free_ids = (name for name in self._request_ids if name not in in_use)
-            requests = self._admit(
-                list(itertools.islice(free_ids, len(prompts))),
-                prompts,
-                params,
-                priorities,
-                tokenization_kwargs,
-                output_kind=RequestOutputKind.FINAL_ONLY,
+            ids = list(itertools.islice(free_ids, len(prompts)))
+
+            def admit(part: slice) -> list[Request]:
+                batch = ids[part], prompts[part], params[part], priorities[part]
+                kind = RequestOutputKind.FINAL_ONLY
+                requests = self._admit(*batch, tokenization_kwargs, part.start, output_kind=kind)
+                self._attach_adapters(requests, lora_requests[part], part.start)
+                self._check_grammars(requests, part.start)
+                return requests
+
+            # A refusal of a later part drops every open request, so there must be no others.
+            is_whole = self.info.uses_host or in_use or self._ready
+            return self._run(
+                map(admit, [slice(0, None)] if is_whole else _parts(prompts)), progress
             )
-            self._attach_adapters(requests, lora_requests)
-            self._check_grammars(requests)
-            return self._run(requests, progress)
 
     def _search_beams(
         self,
@@ -323,22 +328,25 @@ class LLMEngine:
 
     def _pool(self, job: PoolingJob[T], use_tqdm: bool | Callable[..., Any]) -> list[T]:
         """`LLM.embed`, `classify` and `score`."""
-        self._run(job.requests, Progress(len(job.requests), use_tqdm))
+        self._run(iter([job.requests]), Progress(len(job.requests), use_tqdm))
         return job.outputs()
 
-    def _run(self, requests: Sequence[Request], progress: Progress) -> list[RequestOutput]:
-        ours, outputs = set(requests), dict[Request, RequestOutput]()
+    def _run(self, parts: Iterator[Sequence[Request]], progress: Progress) -> list[RequestOutput]:
+        """Each part after the first is taken once a step has been launched."""
+        added, ours, outputs = next(parts), dict[Request, None](), dict[Request, RequestOutput]()
         with progress, self._changing(needs_engine=True):
-            for request in requests:
-                self._submit(request)
-            while len(outputs) < len(requests):
+            while added or len(outputs) < len(ours):
+                for request in added:
+                    ours[request] = None
+                    self._submit(request)
                 for request in self._local.step():
                     if request in ours:  # taken now, while the device is busy
                         outputs[request] = request.take()
                         progress.add(request)
                     else:
                         self._ready[request] = None
-        return [outputs[request] for request in requests]
+                added = next(parts, ())
+        return [outputs[request] for request in ours]
 
     def _render_chats(self, chats: Sequence[Any], options: ChatOptions) -> list[Any]:
         """For `LLM.chat`."""
@@ -352,6 +360,7 @@ class LLMEngine:
         params: Sequence[Any],
         priorities: Sequence[Any],
         tokenization_kwargs: Mapping[str, Any] | None,
+        first: int = 0,
         **overrides: Any,
     ) -> list[Request]:
         """Admit all of a batch or none. `overrides` replace fields of each of the params."""
@@ -374,13 +383,15 @@ class LLMEngine:
             own = checked[id(params[index])]
             return admission.admit(request_ids[index], read[index], own, priority=priorities[index])
 
-        read = for_each(len(prompts), read_prompt)
+        read = for_each(len(prompts), read_prompt, first)
         with self._front.media.loading(read, add_special_tokens) as wait_for:
-            for_each(len(prompts), wait_for)
+            for_each(len(prompts), wait_for, first)
         reader.tokenize(read, add_special_tokens)
-        return for_each(len(prompts), admit)
+        return for_each(len(prompts), admit, first)
 
-    def _attach_adapters(self, requests: list[Request], lora_requests: Sequence[Any]) -> None:
+    def _attach_adapters(
+        self, requests: list[Request], lora_requests: Sequence[Any], first: int = 0
+    ) -> None:
         finder, found = self._front.adapters, dict[int, AdapterSpec]()
 
         def attach(index: int) -> None:
@@ -392,9 +403,9 @@ class LLMEngine:
                     finder.note_check(adapter, self._usable_engine().check_adapter(adapter))
             requests[index].use_adapter(wanted, found[id(wanted)])
 
-        for_each(len(requests), attach)
+        for_each(len(requests), attach, first)
 
-    def _check_grammars(self, requests: list[Request]) -> None:
+    def _check_grammars(self, requests: list[Request], first: int = 0) -> None:
         """Wait until each has compiled, leaving the lock free for a thread that is stepping."""
         specs = [request.sequences[0].grammar for request in requests]
         if runs_in_lockstep(self.args) and any(
@@ -416,7 +427,7 @@ class LLMEngine:
                 raise refusal(grammar.error)
 
         try:
-            for_each(len(requests), check)
+            for_each(len(requests), check, first)
         finally:  # after a refusal or Ctrl-C, the others need not finish
             with self._lock:
                 for grammar in grammars:
@@ -490,6 +501,18 @@ class LLMEngine:
     def _forget_requests(self) -> None:
         self._front.tracker.clear()
         self._ready = {}
+
+
+def _parts(prompts: Sequence[Any]) -> list[slice]:
+    """With many images, the device starts on the first few while the host decodes the rest."""
+    ends = [
+        end
+        for end, prompt in enumerate(prompts, 1)
+        if isinstance(prompt, Mapping) and prompt.get("multi_modal_data") is not None
+    ]
+    if len(ends) < 2 * _MEDIA_HEAD_START:
+        return [slice(0, None)]
+    return [slice(0, end := ends[_MEDIA_HEAD_START - 1]), slice(end, None)]
 
 
 def pooling_options(tokenization_kwargs: Mapping[str, Any] | None, keep: Any) -> PoolingOptions:

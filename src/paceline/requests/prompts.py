@@ -304,15 +304,15 @@ def _template_variables(given: Any) -> dict[str, Any]:
     return dict(given)
 
 
-def for_each(count: int, work: Callable[[int], Any]) -> list[Any]:
-    """`work` on each index of a batch. A refusal says which of the prompts it is about."""
+def for_each(count: int, work: Callable[[int], Any], first: int = 0) -> list[Any]:
+    """`work` on each index of a batch. A refusal numbers the prompts from `first`."""
     results = []
     try:
         for index in range(count):
             results.append(work(index))
     except ValidationError as error:
         if count > 1:
-            error.args = (f"Prompt {len(results)} (counting from 0): {error}",)
+            error.args = (f"Prompt {first + index} (counting from 0): {error}",)
         raise
     return results
 

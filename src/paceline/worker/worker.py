@@ -169,6 +169,7 @@ class Worker(trainers.WorkerShapes):
         self.info = EngineInfo(
             platform=setup.platform.name,
             device=setup.platform.describe(),
+            uses_host=self.uses_host,
             dtype=dtype,
             max_model_len=fitted.max_model_len,
             max_num_seqs=fitted.max_num_seqs,

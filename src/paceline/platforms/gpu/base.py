@@ -67,7 +67,8 @@ class GpuPlatform(Platform):
 
     @classmethod
     def preload(cls) -> None:
-        """Triton hashes its own large libraries, once in each process, to name cached kernels."""
+        import_module("triton.experimental.gluon")
+        # Triton hashes its own large libraries, once in each process, to name cached kernels.
         import_module("triton.runtime.cache").triton_key()
 
     def describe(self) -> str:
