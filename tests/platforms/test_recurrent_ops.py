@@ -22,7 +22,7 @@ from paceline.ops.recurrent import (
 from paceline.platforms.cpu import CpuPlatform
 from paceline.platforms.cpu.kernels import INSTRUCTION_SETS, Kernels
 from paceline.platforms.reference import ReferenceOps
-from paceline.platforms.tensors import StateColumn
+from paceline.state_plan import StateColumn
 
 
 class Layer:

@@ -12,7 +12,8 @@ from paceline.models.loading.formats import WeightFormat
 from paceline.models.loading.loader import Loader
 from paceline.models.loading.manifest import Manifest
 from paceline.ops.recurrent import plan_states
-from paceline.platforms.tensors import AttentionSpec, Batch, LayerCache, StateColumn, StateSpec
+from paceline.platforms.tensors import AttentionSpec, Batch, LayerCache, StateSpec
+from paceline.state_plan import StateColumn
 
 
 class Network(Module):

@@ -23,7 +23,7 @@ from torch.nn import functional
 
 from paceline.ops import recurrent_cases as cases
 from paceline.ops.op import op
-from paceline.platforms.tensors import StateColumn
+from paceline.state_plan import StateColumn
 
 
 def num_recent_slots(conv_width: int, tail: int) -> int:

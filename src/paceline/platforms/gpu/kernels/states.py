@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from paceline.platforms.gpu.kernels import common
-from paceline.platforms.tensors import StateColumn
+from paceline.state_plan import StateColumn
 
 LINE_WIDTH = tl.constexpr(len(StateColumn))
 START = tl.constexpr(StateColumn.START.value)
