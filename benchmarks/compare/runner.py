@@ -85,11 +85,11 @@ class LLMRunner:
 
     def __init__(self, package, options):
         self.package = importlib.import_module(package)
-        if package == "vllm" and "kv_cache_memory_bytes" in options:
-            # It refuses to start unless this share of the device is free.
-            options.setdefault("gpu_memory_utilization", 0.05)
         if package == "vllm":
             options["worker_extension_cls"] = "benchmarks.compare.runner.VllmWorker"
+            if "kv_cache_memory_bytes" in options:
+                # It refuses to start unless this share of the device is free.
+                options.setdefault("gpu_memory_utilization", 0.05)
         self.llm = self.package.LLM(**options)
         if package == "vllm" and options.get("load_format") == "dummy":
             self.llm.collective_rpc("route_evenly")

@@ -68,7 +68,8 @@ class Rank:
         progress = self._num_obeyed + (activity.num_exchanges if activity else 0)
         if self._is_idle or (activity and activity.is_waiting):
             return wire.Pong(progress, "idle" if self._is_idle else "waiting", False)
-        return wire.Pong(progress, "working", is_busy and worker is not None and worker.uses_host)
+        uses_host = worker is not None and worker.info.uses_host
+        return wire.Pong(progress, "working", is_busy and uses_host)
 
     def _commands(self) -> Iterator[wire.Command]:
         while True:

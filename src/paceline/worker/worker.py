@@ -50,7 +50,6 @@ class Worker(trainers.WorkerShapes):
     """Alone, it is also the executor. `collective_rpc` can call its public methods."""
 
     info: EngineInfo
-    uses_host: bool  # whether its device is the host's own processor
     weight_keeper: WeightKeeper
 
     def __init__(self, args: EngineArgs, place: Place = ALONE) -> None:
@@ -99,7 +98,6 @@ class Worker(trainers.WorkerShapes):
         trim_heap()  # the host's memory is measured from here on, and freed buffers must not count
         self._ops = ops = platform.create_ops(getattr(torch, dtype), args)
         check_transfer(args, ops)
-        self.uses_host = platform.device_count() is None
         self._footprint = Footprint(args, found, dtype, ops)
         self._footprint.require_room()
         needed = found.network.find(Op) if found.network else []
@@ -169,7 +167,7 @@ class Worker(trainers.WorkerShapes):
         self.info = EngineInfo(
             platform=setup.platform.name,
             device=setup.platform.describe(),
-            uses_host=self.uses_host,
+            uses_host=setup.platform.device_count() is None,
             dtype=dtype,
             max_model_len=fitted.max_model_len,
             max_num_seqs=fitted.max_num_seqs,

@@ -129,8 +129,6 @@ def _plan_shared_prefixes(
     chip, shape, tables = launcher.chip, batch.shape, batch.tables
     if not (shape.shares_prefixes or launcher.is_compiling) or chip.deterministic:
         return None
-    if not _may_decode(launcher, shape):
-        return None
     group = spec.num_heads // spec.num_kv_heads
     tile = tiles.for_shared(chip, group, key_bytes)
     size = min(tile.queries // group, MOST_MEMBERS)
@@ -144,11 +142,6 @@ def _plan_shared_prefixes(
     target = tiles.shared_spans(chip, spec.num_kv_heads)
     items = _new_items(tables, target + shape.num_seqs // 2)
     return SharedPlan(tile, prefix_groups, items, target, size * target + shape.num_seqs)
-
-
-def _may_decode(launcher: Launcher, shape: BatchShape) -> bool:
-    """A dummy step of prompts also stands for steps of its size that have decodes."""
-    return launcher.is_compiling or not shape.lacks_decodes
 
 
 def _new_items(tables: RowTables, count: int) -> torch.Tensor:
@@ -210,7 +203,8 @@ def attention(
             num_warps=shared.tile.warps,
             num_stages=shared.tile.stages,
         )
-    if len(work.decode_items) and _may_decode(launcher, batch.shape):
+    # A dummy step of prompts also stands for steps of its size that have decodes.
+    if len(work.decode_items) and (launcher.is_compiling or not batch.shape.lacks_decodes):
         tile = work.decode_tile
         launcher.chain(
             decode_attention,

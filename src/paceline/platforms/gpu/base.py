@@ -67,8 +67,7 @@ class GpuPlatform(Platform):
 
     @classmethod
     def preload(cls) -> None:
-        import_module("triton.experimental.gluon")
-        # Triton hashes its own large libraries, once in each process, to name cached kernels.
+        """Triton hashes its own large libraries, once in each process, to name cached kernels."""
         import_module("triton.runtime.cache").triton_key()
 
     def describe(self) -> str:

@@ -12,17 +12,19 @@ import pkgutil
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from importlib import import_module
 from typing import Any
 
 import torch
 import triton
 
+# Triton would import this at its first compilation, where two threads could deadlock.
+import triton.experimental.gluon
+
 from paceline.process.child import Child, ProcessContext
 from paceline.process.heap import collector_paused
 from paceline.process.host import usable_cores
 
-_MOST_AT_ONCE = 16  # a child takes about 300 MB
+_MOST_AT_ONCE = 16  # a child takes about 220 MiB
 _MOST_IN_PROCESS = 2
 
 
@@ -31,8 +33,6 @@ class Compiler(ExitStack):
 
     def __init__(self, most_in_process: int = _MOST_IN_PROCESS) -> None:
         super().__init__()
-        # Triton imports this at its first compilation, where two threads could deadlock.
-        import_module("triton.experimental.gluon")
         self._driver = triton.runtime.driver.active
         self._device = torch.cuda.current_device()
         self._jobs: dict[object, Future[None]] = {}
