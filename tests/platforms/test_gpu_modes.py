@@ -10,6 +10,7 @@ import torch
 from paceline.conformance.attention import Paged, check_steps
 from paceline.conformance.experts import check_quantized_experts, mixture, routed_tokens
 from paceline.conformance.model import FORMATS, check_linear, make_norm
+from paceline.ops import streams
 from paceline.platforms.gpu import tiles
 from paceline.platforms.mixture import Mixture, Routed, RouterWeights, Routing
 from paceline.platforms.reference import ReferenceOps
@@ -295,6 +296,23 @@ def test_deterministic_experts_ignore_the_batch(gpu):
         routed_tokens(gpu, 2000, 256, 8),
         lambda x: mixture(gpu, gpu.ops, x, 8, Routing(2, True)),
     )
+
+
+def test_deterministic_streams_ignore_the_batch(gpu):
+    need_a_device(gpu)
+    switch_on(gpu, "deterministic")
+    ops, width, rank = gpu.ops, 512, 64
+    down = ops.pack_activations(gpu.random(rank, 4 * width, seed=1, scale=1 / 16))
+    up = ops.pack_activations(gpu.random(4 * width, rank, seed=2, scale=1 / 4))
+    gain = ops.upload(np.ones(4 * width, "f"))
+
+    def mix(x):
+        parts = ops.upload(np.zeros((len(x), 4, rank + 1), "f"))
+        out, x = ops.pack_activations(torch.zeros(len(x), width)), ops.pack_activations(x)
+        parts = streams.project_streams(ops, parts, x, down)
+        return streams.gate_streams(ops, out, None, x, parts, gain, up, eps=1e-6)
+
+    assert_rows_ignore_their_batch(gpu, gpu.random(700, 4 * width, seed=3), mix)
 
 
 @pytest.mark.parametrize("window", [None, 100])

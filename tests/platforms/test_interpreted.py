@@ -75,8 +75,11 @@ def test_every_portable_kernel_agrees_with_the_reference_in_the_interpreter(monk
         (delta_rule, recurrent_cases.delta_rule_case(step, 1, 1, 16, 16)),
         (delta_rule, recurrent_cases.delta_rule_case(batch, 1, 1, 16, 16)),
         (kimi_delta, recurrent_cases.kimi_delta_case(step, 2, 16)),
+        (sparse.choose_entries, sparse_cases.choose_entries_case([(70, 2)], 3, 22, 4, 5, True)),
         (sparse.choose_entries, sparse_cases.choose_entries_case([(800, 1)], 3, 22, 1, 5, True)),
         (sparse.attend_entries, sparse_cases.attend_entries_case([(70, 1)], 3, 48, 48, window=9)),
+        (streams.project_streams, streams.project_streams_case(5, 2, 16, 6)),
+        (streams.gate_streams, streams.gate_streams_case(5, 2, 16, 4, True)),
         *((op, next(op.cases())) for op in BY_ONE_CASE),
     ):
         model.check_results(rig, op, case, model.run_case(rig.ops, op, case))

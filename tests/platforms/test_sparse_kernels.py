@@ -34,10 +34,17 @@ def test_scores_of_nan_still_choose_distinct_entries(gpu):
     assert chosen == sorted(set(chosen)) and 0 <= chosen[0] < chosen[-1] <= 300
 
 
-def test_the_tiles_of_a_prefill_for_streams(gpu):
-    width = 2048 if gpu.name == "cuda" else 96
-    check(gpu, streams.project_streams, streams.project_streams_case(130, 4, width, 260))
-    check(gpu, streams.gate_streams, streams.gate_streams_case(130, 4, width, 256, True))
+@pytest.mark.parametrize("tokens", [2, 9, 130])
+def test_each_tile_for_streams(gpu, tokens):
+    width, rank = (2560, 320) if gpu.name == "cuda" else (96, 24)
+    check(gpu, streams.project_streams, streams.project_streams_case(tokens, 4, width, rank + 4))
+    check(gpu, streams.gate_streams, streams.gate_streams_case(tokens, 4, width, rank, True))
+
+
+@pytest.mark.parametrize("has_shares", [False, True])
+def test_a_few_tokens_of_streams_with_odd_sizes(gpu, has_shares):
+    check(gpu, streams.project_streams, streams.project_streams_case(3, 3, 70, 3 + 8 * has_shares))
+    check(gpu, streams.gate_streams, streams.gate_streams_case(3, 3, 22, 20, has_shares))
 
 
 def test_published_sizes(gpu):

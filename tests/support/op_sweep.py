@@ -32,11 +32,9 @@ def _attention(*sizes, **settings):
 
 def _streams(mix, make, width, count, *sizes):
     """`count` is the number of rows in the projection."""
-    projections = [
-        (streams.project_streams, streams.project_streams_case(n, 4, width, count))
-        for n in (1, 130)
-    ]
-    return projections + [(mix, make(n, 4, width, *sizes)) for n in (1, 130)]
+    project, tokens = streams.project_streams, (1, 16, 130)
+    projections = [(project, streams.project_streams_case(n, 4, width, count)) for n in tokens]
+    return projections + [(mix, make(n, 4, width, *sizes)) for n in tokens]
 
 
 SHAPES = {

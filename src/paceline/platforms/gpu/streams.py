@@ -10,7 +10,13 @@ from paceline.platforms.gpu.kernels.routing import route_by_softplus
 from paceline.platforms.gpu.launcher import Chip
 from paceline.platforms.gpu.model import GpuModelOps
 
+_MOST_BY_TOKEN = 4
 _FEW_TOKENS = 128
+
+
+def _goes_by_token(chip: Chip, x: torch.Tensor) -> bool:
+    """With so few tokens, a step waits on latency and not on arithmetic."""
+    return len(x) <= _MOST_BY_TOKEN and not chip.deterministic
 
 
 def _has_large_tiles(chip: Chip, x: torch.Tensor) -> bool:
@@ -21,15 +27,24 @@ def _has_large_tiles(chip: Chip, x: torch.Tensor) -> bool:
 
 @streams.project_streams.on(GpuModelOps)
 def _(ops: GpuModelOps, parts: torch.Tensor, x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
-    count, num_streams = len(matrix), parts.shape[1]
-    tokens, rows, block = 16, 16, 512 // x.itemsize
-    if _has_large_tiles(ops._launcher.chip, x):
+    chip, count, num_streams = ops._launcher.chip, len(matrix), parts.shape[1]
+    sizes = num_streams, x.shape[1] // num_streams, count
+    if _goes_by_token(chip, x):
+        rows = 4 if count * num_streams >= 4 * chip.num_processors else 1
+        grid = -(-count // rows), num_streams, len(x)
+        ops._launcher.chain(kernels.project_by_token, grid, parts, x, matrix, *sizes, rows)
+        return parts
+    tokens, rows, block, warps, stages = 16, 16, 512 // x.itemsize, 4, 3
+    if _has_large_tiles(chip, x):
         tokens, rows, block = 64, 32 if count <= 32 else 64, 64
+    elif chip.has_a100_shared_memory:
+        warps, stages = 2, 5
     ops._launcher.chain(
         kernels.project_streams,
         (-(-count // rows) * num_streams * -(-len(x) // tokens),),
-        *(parts, x, matrix, len(x), num_streams, x.shape[1] // num_streams, count),
-        *(tokens, rows, block),
+        *(parts, x, matrix, len(x), *sizes, tokens, rows, block),
+        num_warps=warps,
+        num_stages=stages,
     )
     return parts
 
@@ -38,6 +53,11 @@ def _(ops: GpuModelOps, parts: torch.Tensor, x: torch.Tensor, matrix: torch.Tens
 def _(ops: GpuModelOps, *tensors: torch.Tensor, eps: float) -> torch.Tensor:
     out, _, x, parts, _, up = tensors
     chip, width, rank = ops._launcher.chip, out.shape[1], up.shape[1]
+    sizes = parts.shape[1], width, rank
+    if _goes_by_token(chip, x):
+        grid = len(x), -(-width // 4)
+        ops._launcher.chain(kernels.gate_by_token, grid, *tensors, eps, *sizes, 4)
+        return out
     rank_tile, tokens, block = padded(rank), 16, 16
     if _has_large_tiles(chip, x):
         tokens, block = min(max(16384 // rank_tile, 16), 64), 32
@@ -45,7 +65,7 @@ def _(ops: GpuModelOps, *tensors: torch.Tensor, eps: float) -> torch.Tensor:
     ops._launcher.chain(
         kernels.gate_streams,
         (tiles, min(-(-width // block), -(-2 * chip.num_processors // tiles))),
-        *(*tensors, len(x), eps, parts.shape[1], width, rank, rank_tile, tokens, block),
+        *(*tensors, len(x), eps, *sizes, tokens, block),
         num_warps=4 if tokens * rank_tile <= 4096 else 8,
         num_stages=3 if rank_tile * x.itemsize <= 1024 else 1,
     )

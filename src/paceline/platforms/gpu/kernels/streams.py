@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from paceline.platforms.gpu.kernels.common import MINUS_INF, await_inputs, prefetch
+from paceline.platforms.gpu.kernels.common import MINUS_INF, await_inputs, padded, prefetch
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -47,6 +47,34 @@ def project_streams(
 
 
 @triton.jit
+def project_by_token(
+    parts: tl.tensor,
+    x: tl.tensor,
+    matrix: tl.tensor,
+    STREAMS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    COUNT: tl.constexpr,
+    ROWS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """`project_streams` for a few tokens: a program per ROWS of the matrix, stream and token.
+
+    All of its weights are in registers before the previous kernel has ended.
+    """
+    first, stream = tl.program_id(0) * ROWS, tl.program_id(1)
+    rows, k = first + tl.arange(0, ROWS), tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]
+    starts = (tl.minimum(rows, COUNT - 1)[:, None] * STREAMS + stream) * WIDTH
+    w = tl.load(matrix + starts + k, k < WIDTH, 0.0)
+    await_inputs(PDL)
+    line = tl.program_id(2) * STREAMS + stream
+    values = tl.load(x + line * WIDTH + k, k < WIDTH, 0.0).to(tl.float32)
+    own = parts + line * (COUNT + 1)
+    tl.store(own + rows, tl.sum(w.to(tl.float32) * values, 1), rows < COUNT)
+    if first == 0:
+        tl.store(own + COUNT, tl.sum(values * values) / WIDTH)
+
+
+@triton.jit
 def _mean_of_normed(
     lines: tl.tensor,
     columns: tl.tensor,
@@ -63,6 +91,33 @@ def _mean_of_normed(
     return total / STREAMS
 
 
+@triton.jit
+def _read_parts(
+    shares: tl.tensor,
+    parts: tl.tensor,
+    tokens: tl.tensor,
+    real: tl.tensor,
+    eps: tl.tensor,
+    STREAMS: tl.constexpr,
+    RANK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Where each token's parts start, and its gates in their low-rank form.
+
+    The program for the first columns also stores the shares.
+    """
+    COUNT: tl.constexpr = RANK if shares is None else RANK + STREAMS
+    lines = parts + tokens * (STREAMS * (COUNT + 1))
+    if shares is not None:  # noqa: SIM102
+        if tl.program_id(1) == 0:
+            each = tl.arange(0, triton.next_power_of_2(STREAMS))[None, :]
+            is_share = real & (each < STREAMS)
+            logits = _mean_of_normed(lines, RANK + each, is_share, eps, STREAMS, COUNT)
+            tl.store(shares + tokens * STREAMS + each, 2 * tl.sigmoid(logits), is_share)
+    ranks = tl.arange(0, padded(RANK))[None, :]
+    low = _mean_of_normed(lines, ranks, real & (ranks < RANK), eps, STREAMS, COUNT)
+    return lines, low * tl.sigmoid(low)
+
+
 @triton.jit(do_not_specialize=["num_tokens"])
 def gate_streams(
     out: tl.tensor,
@@ -76,14 +131,13 @@ def gate_streams(
     STREAMS: tl.constexpr,
     WIDTH: tl.constexpr,
     RANK: tl.constexpr,
-    RANK_TILE: tl.constexpr,
     TOKENS: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """A program per TOKENS tokens and share of the columns. The gates never reach memory."""
     COUNT: tl.constexpr = RANK if shares is None else RANK + STREAMS
-    first, ranks = tl.program_id(1) * BLOCK, tl.arange(0, RANK_TILE)[None, :]
+    first, ranks = tl.program_id(1) * BLOCK, tl.arange(0, padded(RANK))[None, :]
     tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None]
     real, tokens = tokens < num_tokens, tl.minimum(tokens, num_tokens - 1).to(tl.int64)
     if PDL and RANK % 8 == 0 and WIDTH % BLOCK == 0:  # noqa: SIM102
@@ -92,18 +146,8 @@ def gate_streams(
             for stream in tl.static_range(STREAMS):
                 prefetch(up + (stream * WIDTH + first) * RANK, TILE_BYTES)
     await_inputs(PDL)
-    lines = parts + tokens * (STREAMS * (COUNT + 1))
-    if shares is not None:  # noqa: SIM102
-        if first == 0:
-            each = tl.arange(0, triton.next_power_of_2(STREAMS))[None, :]
-            logits = _mean_of_normed(
-                lines, RANK + each, real & (each < STREAMS), eps, STREAMS, COUNT
-            )
-            tl.store(
-                shares + tokens * STREAMS + each, 2 * tl.sigmoid(logits), real & (each < STREAMS)
-            )
-    low = _mean_of_normed(lines, ranks, real & (ranks < RANK), eps, STREAMS, COUNT)
-    low = (low * tl.sigmoid(low)).to(up.dtype.element_ty)
+    lines, low = _read_parts(shares, parts, tokens, real, eps, STREAMS, RANK)
+    low = low.to(up.dtype.element_ty)
     for at in range(first, WIDTH, tl.num_programs(1) * BLOCK):
         k = at + tl.arange(0, BLOCK)
         is_column, mixed = k[None, :] < WIDTH, tl.zeros((TOKENS, BLOCK), tl.float32)
@@ -117,6 +161,42 @@ def gate_streams(
             factors = tl.rsqrt(tl.load(lines + stream * (COUNT + 1) + COUNT) + eps)
             mixed += gates * values * factors * tl.load(gain + own[None, :], is_column, 0.0)
         tl.store(out + tokens * WIDTH + k[None, :], mixed / STREAMS, real & is_column)
+
+
+@triton.jit
+def gate_by_token(
+    out: tl.tensor,
+    shares: tl.tensor,
+    x: tl.tensor,
+    parts: tl.tensor,
+    gain: tl.tensor,
+    up: tl.tensor,
+    eps: tl.tensor,
+    STREAMS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    RANK: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """`gate_streams` for a few tokens: a program per token and BLOCK columns of every stream.
+
+    All of its weights are in registers before the previous kernel has ended.
+    """
+    COUNT: tl.constexpr = RANK if shares is None else RANK + STREAMS
+    token, k = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    each = tl.arange(0, triton.next_power_of_2(STREAMS))[:, None]
+    own, real = each * WIDTH + k, (each < STREAMS) & (k < WIDTH)
+    ranks = tl.arange(0, padded(RANK))[None, None, :]
+    w = tl.load(up + own[:, :, None] * RANK + ranks, real[:, :, None] & (ranks < RANK), 0.0)
+    gains = tl.load(gain + own, real, 0.0)
+    await_inputs(PDL)
+    values = tl.load(x + token * (STREAMS * WIDTH) + own, real, 0.0)
+    tokens = tl.full((1, 1), token, tl.int32)
+    lines, low = _read_parts(shares, parts, tokens, True, eps, STREAMS, RANK)
+    factors = tl.rsqrt(tl.load(lines + each * (COUNT + 1) + COUNT, each < STREAMS, 1.0) + eps)
+    gates = tl.sigmoid(tl.sum(w.to(tl.float32) * low[None], 2))
+    mixed = tl.sum(gates * values * factors * gains, 0, keep_dims=True)
+    tl.store(out + token * WIDTH + k, mixed / STREAMS, k < WIDTH)
 
 
 @triton.jit
