@@ -56,8 +56,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("models", nargs="+", metavar="MODEL", help="a shape, folder or hub name")
 
     add = parser.add_argument_group("peers").add_argument
-    add("--vllm", type=interpreter, metavar="PYTHON", help="an interpreter that has vLLM")
-    add("--llama-cpp", type=interpreter, metavar="PYTHON", help="one that has llama-cpp-python")
+    pythons = {"type": interpreter, "metavar": "PYTHON"}
+    add("--vllm", **pythons, action="append", default=[], help="one with vLLM; may be repeated")
+    add("--llama-cpp", **pythons, help="one with llama-cpp-python")
     add("--checkout", type=source_folder, metavar="FOLDER", help="another copy of paceline")
 
     add = parser.add_argument_group("engines").add_argument
@@ -117,7 +118,10 @@ class Comparison(ExitStack):
         contenders = [
             Contender(OURS, "paceline", sys.executable, ROOT / "src"),
             args.checkout and Contender("checkout", "paceline", sys.executable, args.checkout),
-            args.vllm and Contender("vLLM", "vllm", args.vllm),
+            *(
+                Contender(f"vLLM {number}" if number > 1 else "vLLM", "vllm", python)
+                for number, python in enumerate(args.vllm, 1)
+            ),
             args.llama_cpp and Contender("llama.cpp", "llama_cpp", args.llama_cpp),
         ]
         self.contenders = [contender for contender in contenders if contender]

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from benchmarks.compare.models import find_model
 from benchmarks.compare.runner import time_batch
+from benchmarks.compare.workloads import WORKLOADS
 from paceline import LLM, SamplingParams
 
 STALL_S = 120
@@ -27,7 +28,7 @@ def begin(stage):
 
 def main(shape, options="{}"):
     begin("Loading")
-    small = {"max_model_len": 8192, "num_gpu_blocks_override": 400, "enable_prefix_caching": False}
+    small = {"max_model_len": 8192, "num_gpu_blocks_override": 400}
     small["enforce_eager"] = True  # a graph needs PyTorch's pool
     with tempfile.TemporaryDirectory() as scratch:
         model = find_model(shape, Path(scratch), layers=1)
@@ -38,6 +39,11 @@ def main(shape, options="{}"):
         begin(f"A batch of {count}")
         prompts = [list(range(2 + 31 * i % 67)) for i in range(count)]
         time_batch(llm, SamplingParams, prompts, [3] * count, {"temperature": 0.6})
+    begin("Turns that share the long prompt")
+    prompts = [[*range(4000), *[i] * (3 + 17 * i)] for i in range(13)]
+    time_batch(llm, SamplingParams, prompts, [3] * 13, WORKLOADS["sampled"].settings)
+    begin("Scoring")
+    time_batch(llm, SamplingParams, [[1] * 301] * 2, [1, 1], WORKLOADS["scoring"].settings)
     begin("Every step has run.")
 
 

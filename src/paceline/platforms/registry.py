@@ -75,7 +75,7 @@ def select_platform(name: str, device_index: int | None = None) -> Platform:
 
 
 def preload_platform(name: str) -> None:
-    """Import a built-in platform's code ahead of need. This opens no device."""
+    """Import a built-in platform's code ahead of need. This takes no device memory."""
     if entry := _BUILT_IN.get(detect_platform() if name == "auto" else name):
         module, class_name = entry.path.split(":")
         getattr(import_module(f"paceline.platforms.{module}"), class_name).preload()

@@ -67,8 +67,9 @@ class GpuPlatform(Platform):
 
     @classmethod
     def preload(cls) -> None:
-        """Triton hashes its own large libraries, once in each process, to name cached kernels."""
+        # Triton hashes its own large libraries, once in each process, to name cached kernels.
         import_module("triton.runtime.cache").triton_key()
+        torch.cuda.init()  # type: ignore[no-untyped-call]  # the driver, but no context as yet
 
     def describe(self) -> str:
         return str(self._device.name)
