@@ -1,8 +1,10 @@
 """Token scores, as outputs report them."""
 
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import repeat
 from typing import Any, overload
 
 from paceline.messages import TokenScores
@@ -83,6 +85,12 @@ class FlatLogprobs(Sequence[Any]):
             return [self[one] for one in range(len(self))[index]]
         return {self.token_ids[at]: self._logprob(at) for at in self._entries(index)} or None
 
+    def __iter__(self) -> Iterator[Any]:
+        yield from repeat(None, self._num_unscored)
+        scores = map(Logprob, self.logprobs, self.ranks, map(self._text, self.token_ids))
+        entries = zip(self.token_ids, scores, strict=True)
+        yield from map(dict, zip(*[entries] * self._width, strict=True))
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, list | FlatLogprobs) and list(self) == list(other)
 
@@ -102,3 +110,24 @@ class FlatLogprobs(Sequence[Any]):
 
     def _text(self, token_id: int) -> str | None:
         return None if self._pieces is None else self._pieces[token_id].decode(errors="replace")
+
+
+class UnreadLogprobs(FlatLogprobs):
+    """An output shows these as a list, which it makes when they are first read."""
+
+    @cached_property
+    def listed(self) -> list[Any]:
+        """Made once, since each output of a cumulative stream has the same prompt's."""
+        return list(self)
+
+
+def list_when_read(output: type, field: str) -> None:
+    """Makes a field of a dataclass with slots turn `UnreadLogprobs` into a list."""
+    slot = getattr(output, field)
+
+    def read(self: object) -> object:
+        if type(value := slot.__get__(self)) is UnreadLogprobs:
+            slot.__set__(self, value := value.listed)
+        return value
+
+    setattr(output, field, property(read, slot.__set__))

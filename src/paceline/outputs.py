@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from paceline.logprobs import Logprob, PromptLogprobs, SampleLogprobs
+from paceline.logprobs import Logprob, PromptLogprobs, SampleLogprobs, list_when_read
 from paceline.lora.request import LoRARequest
 
 __all__ = [
@@ -77,6 +77,10 @@ class RequestOutput:
     metrics: RequestMetrics | None = None  # on the last output
     lora_request: LoRARequest | None = None
     num_cached_tokens: int = 0
+
+
+list_when_read(CompletionOutput, "logprobs")
+list_when_read(RequestOutput, "prompt_logprobs")
 
 
 @dataclass(slots=True)

@@ -1,6 +1,7 @@
 """From tokens to outputs, through the step-wise engine."""
 
 import dataclasses
+import gc
 import itertools
 import math
 import pickle
@@ -9,6 +10,7 @@ import pytest
 
 from paceline import LLM, SamplingParams
 from paceline.exceptions import ValidationError
+from paceline.outputs import Logprob
 from paceline.sampling_params import RequestOutputKind as Kind
 from tests.api.processors import forcing
 
@@ -113,6 +115,22 @@ def test_flat_logprobs_read_like_the_lists(llm, kind):
         assert (flat[-1], flat[1:], len(flat)) == (plain[-1], plain[1:], len(plain))
         ids = flat.token_ids[flat.start_indices[-1] : flat.end_indices[-1]]
         assert list(dict.fromkeys(ids)) == list(plain[-1])
+
+
+def test_logprobs_take_no_objects_until_they_are_read(llm):
+    def count():
+        return sum(type(one) is Logprob for one in gc.get_objects())
+
+    gc.collect()
+    before = count()
+    params = SamplingParams(max_tokens=4, logprobs=1, prompt_logprobs=1)
+    [output] = llm.generate("Hello there", params, use_tqdm=False)
+    assert count() == before
+    copied = pickle.loads(pickle.dumps(output))
+    assert copied == output and count() > before
+    assert type(dataclasses.asdict(output)["prompt_logprobs"]) is list
+    output.outputs[0].logprobs.clear()
+    assert output.outputs[0].logprobs == []
 
 
 def test_logprobs(llm):

@@ -6,7 +6,9 @@ import sys
 
 import pytest
 
+from tests.models.test_families import CASES
 from tests.support.kernels import HOPPER_ONLY, kernel_names
+from tests.support.models import tiny_config
 
 CONFIG = {
     "model_type": "qwen3",
@@ -64,6 +66,23 @@ def test_children_compile_the_same_machine_code(compiler, tmp_path):
     shutil.rmtree(tmp_path / "cache")
     assert [kernel["was_cached"] for kernel in alone] == [False] * 4
     assert compiler("warm_up", "0") == [kernel | {"was_cached": True} for kernel in alone]
+
+
+def test_a_warm_up_meets_every_kernel_without_its_repeated_blocks(compiler, tmp_path):
+    """The blocks differ in their windows, in their kind, and in what they leave for later ones."""
+    six = {"num_hidden_layers": 6}
+    kinds = ["linear_attention", "linear_attention", "full_attention"] * 2
+    families = {
+        "gemma2": six | {"sliding_window": 24},
+        "qwen3_5_text": CASES["qwen3_5_text"] | six | {"layer_types": kinds},
+        "glm_moe_dsa": CASES["glm_moe_dsa"] | six | {"index_topk_pattern": "FSFSFS"},
+    }
+    for name, fields in families.items():
+        tiny_config(name, **fields).save_pretrained(tmp_path / name)
+    lines = compiler("dummy_steps", *(tmp_path / name for name in families))
+    assert len(lines) == 2 * len(families)
+    for short, whole in zip(lines[::2], lines[1::2], strict=True):
+        assert short["variants"] == whole["variants"] and short["launches"] < whole["launches"]
 
 
 def test_a_child_compiles_without_torch():

@@ -15,6 +15,7 @@ from paceline.platforms.gpu import tiles
 from paceline.platforms.mixture import Mixture, Routed, RouterWeights, Routing
 from paceline.platforms.reference import ReferenceOps
 from paceline.platforms.tensors import AttentionSpec, BatchShape, Norm
+from paceline.worker.protocol import StepPlan
 from paceline.worker.rows import RowWriter
 
 FP8 = torch.float8_e4m3fn
@@ -218,6 +219,36 @@ def test_reading_a_shared_prefix_once_changes_nothing(gpu):
     apart, together = ops.fetch(*results)()
     error = np.linalg.norm(together - apart, axis=1) / np.linalg.norm(apart, axis=1)
     assert error.max() < gpu.tolerance
+
+
+@pytest.mark.parametrize("own", [1, 70, 3000])
+def test_kernels_that_run_side_by_side_over_a_shared_prefix_keep_their_bits(gpu, own):
+    """Each layer reads the result of the last, so a read that came too early would show."""
+    need_a_device(gpu)
+    ops, spec, shared, seqs = gpu.ops, AttentionSpec(8, 4, 64, 0.125), 4096, 12
+    paged = Paged(gpu, ops, spec, 64, [shared + own + 1] * seqs)
+    for blocks in paged.blocks[1:]:
+        blocks[: shared // 64] = paged.blocks[0][: shared // 64]
+    paged.restart()
+    paged.cache.normal_()
+    paged.writer.apply(StepPlan(list(range(seqs)), [1] * seqs))
+    start = ops.pack_activations(gpu.random(seqs, 512, seed=0))
+    weight = ops.pack_linear(gpu.random(paged.layer.num_columns, 512, seed=1, scale=0.05))
+
+    def step():
+        paged.writer.tables.computed.fill_(shared + own)
+        batch = ops.gather_inputs(paged.writer.tables, BatchShape(seqs, seqs, 0, True), [spec])
+        x = start
+        for _ in range(8):
+            x = ops.attention(ops.linear(x, weight), paged.layer, paged.cache, batch)
+        return x
+
+    step()
+    replay = ops.capture(step)
+    results = [replay().clone() for _ in range(100)]
+    ops._launcher.chip = replace(ops._launcher.chip, dependent_launch=False)
+    in_turn = step()
+    assert in_turn.isfinite().all() and all(torch.equal(one, in_turn) for one in results)
 
 
 @pytest.mark.parametrize("has_sinks", [False, True])

@@ -86,6 +86,7 @@ class Decoder(Network):
         self.stream_width = at.width  # of the hidden states, which stages pass on
         self._blocks, self.declare_mtp = list(blocks), mtp
         self._numbers = at.shard.layers(len(self._blocks), stage_starts)
+        self._is_split = place.num_ranks > 1
         self._last_block_mixes = any(map(self._blocks[-1].find, (KvCache, StateCache)))
         self._embedding_scale, self._logit_softcap = embedding_scale, logit_softcap
 
@@ -157,7 +158,11 @@ class Decoder(Network):
                 step.keep = keep
                 if not self._last_block_mixes:
                     [x] = step.trim(x)
-            x = block(x, step)
+                x = block(x, step)
+            elif self._is_split:  # all ranks must meet in the same collectives
+                x = block(x, step)
+            else:
+                x = step.ops.run_block(block, x, step)
         return x
 
     def embed(self, token_ids: Tensor) -> Tensor:

@@ -194,6 +194,10 @@ class MemoryOps(ABC):
     def warm_up(self, steps: Callable[[], object]) -> None:  # noqa: B027
         """Compile whatever `steps` would launch, if it needs compiling. Results are undefined."""
 
+    def run_block(self, block: Callable[..., Tensor], x: Tensor, step: object) -> Tensor:
+        """`block(x, step)`. A warm-up may leave out a block that would compile nothing new."""
+        return block(x, step)
+
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Record `step`'s model ops without running them; the result replays them.
 

@@ -120,6 +120,7 @@ def _import_engine(platforms: tuple[str, ...]) -> None:
 
         for name in platforms:
             preload_platform(name)
+    gc.freeze()  # a full collection would walk all of torch during the start
 
 
 def _failure(error: Exception) -> wire.Failed:

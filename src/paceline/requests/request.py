@@ -3,7 +3,7 @@
 import time
 import uuid
 
-from paceline.logprobs import FlatLogprobs, PromptLogprobs
+from paceline.logprobs import FlatLogprobs, PromptLogprobs, UnreadLogprobs
 from paceline.lora.request import LoRARequest
 from paceline.messages import AdapterSpec, EngineRequest, FirstTokenInfo, RequestUpdate
 from paceline.outputs import RequestMetrics, RequestOutput
@@ -45,7 +45,7 @@ class Request:
         self._is_delta = params.output_kind is RequestOutputKind.DELTA
         self.max_tokens = max_tokens
         self._names = tokenizer.pieces.all if tokenizer else None
-        self._has_flat_logprobs = params.flat_logprobs
+        self._logprobs_type = FlatLogprobs if params.flat_logprobs else UnreadLogprobs
         self._stream_interval = params.stream_interval or 1
         self.reports_each_token = self.is_streamed and params.n == 1 and self._stream_interval == 1
         self._num_unfinished = len(sequences)
@@ -131,10 +131,10 @@ class Request:
             metrics.first_token_latency = now - metrics.queued_ts
             self._num_cached_tokens = first.num_cached_tokens
         if first.prompt_scores is not None:
-            logprobs = FlatLogprobs(self._names, is_prompt=True)
+            logprobs = self._logprobs_type(self._names, is_prompt=True)
             for scores in first.prompt_scores:
                 logprobs.add(scores)
-            self._prompt_logprobs = logprobs if self._has_flat_logprobs else list(logprobs)
+            self._prompt_logprobs = logprobs
             self._awaits_prompt_logprobs = False
 
     def _end(self, sample: Sample) -> None:

@@ -1,6 +1,6 @@
 """One of a request's `n` sequences: its tokens, text and scores so far."""
 
-from paceline.logprobs import FlatLogprobs, Position, SampleLogprobs
+from paceline.logprobs import FlatLogprobs, Position, SampleLogprobs, UnreadLogprobs
 from paceline.messages import EngineRequest, RequestUpdate
 from paceline.outputs import CompletionOutput, WeightVersionSpan
 from paceline.sampling_params import RequestOutputKind, SamplingParams
@@ -41,7 +41,8 @@ class Sample:
 
         is_scored = sequence.sampling.logprobs is not None
         # Those of a cumulative request are kept; the others are given away by `take`.
-        self._logprobs = FlatLogprobs(self._names) if is_scored else None
+        kind = FlatLogprobs if params.flat_logprobs else UnreadLogprobs
+        self._logprobs = kind(self._names) if is_scored else None
         self._taken_logprobs: list[Position] = []
         self._cumulative_logprob = 0.0
         self.needs_only_tokens = not is_scored and self._stops is None
@@ -104,11 +105,10 @@ class Sample:
         )
 
     def _take_logprobs(self, held: FlatLogprobs) -> SampleLogprobs:
-        is_flat = self._params.flat_logprobs
         if self._params.output_kind is not RequestOutputKind.CUMULATIVE:
-            self._logprobs = FlatLogprobs(self._names)
-            return held if is_flat else list(held)
-        if is_flat:
+            self._logprobs = type(held)(self._names)
+            return held
+        if self._params.flat_logprobs:
             return held.copy()
         self._taken_logprobs += held[len(self._taken_logprobs) :]
         return self._taken_logprobs.copy()

@@ -315,6 +315,8 @@ def _keys(first_table: int, hashes: list[bytes]) -> Iterable[bytes]:
 
 def _append(sequence: Sequence, holding: _Holding, stripes: list[Stripe], plan: StepPlan) -> None:
     assert sequence.row is not None
-    for table, blocks in enumerate(zip(*stripes, strict=True), holding.first_table):
+    # `zip(*stripes)` would make an iterator for each stripe, and set off a garbage collection.
+    for index in range(len(stripes[0]) if stripes else 0):
+        table, blocks = holding.first_table + index, tuple([stripe[index] for stripe in stripes])
         plan.new_blocks.append(NewBlocks(sequence.row, table, holding.stop, blocks))
     holding.stripes += stripes

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from importlib import import_module
+from typing import Any
 
 import torch
 import triton
@@ -40,6 +41,10 @@ class GpuOps(CudaMemoryOps, GpuModelOps, GpuSamplingOps, GpuMediaOps, GpuLatentO
     def warm_up(self, steps: Callable[[], object]) -> None:
         with self._launcher.compiling():
             steps()
+
+    def run_block(self, block: Callable[..., torch.Tensor], x: torch.Tensor, step: object) -> Any:
+        compiler = self._launcher.compiler
+        return block(x, step) if compiler is None else compiler.run_block(block, x, step)
 
     def run_in_torch(self, call: Callable[..., object], *tensors: torch.Tensor) -> None:
         if not self._launcher.is_compiling:  # no kernel has run, so the tensors may hold anything

@@ -10,6 +10,7 @@ import io
 import pickle
 import pkgutil
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -36,6 +37,9 @@ class Compiler(ExitStack):
         self._driver = triton.runtime.driver.active
         self._device = torch.cuda.current_device()
         self._jobs: dict[object, Future[None]] = {}
+        self._asked: list[object] = []  # the key of each launch, in order
+        self._first_blocks: dict[tuple[object, ...], object] = {}  # by the keys of their launches
+        self._is_repeat: dict[object, bool] = {}  # by block
         self._places_in_process = threading.Semaphore(most_in_process)
         self._idle: list[Child[bool]] = []
         self.callback(self._end_children)
@@ -49,12 +53,23 @@ class Compiler(ExitStack):
             for param, arg in zip(kernel.params, args, strict=False)
         )
         key = kernel.fn, *variant, *settings.items()
+        self._asked.append(key)
         if key not in self._jobs:
             # A copy shares the kernel's compiled variants and its hash, once the kernel has them.
             _ = kernel.device_caches[self._device], kernel.cache_key
             stand_in = copy.copy(kernel)
             stand_in.compile = self._compile_source
             self._jobs[key] = self._pool.submit(self._prepare, stand_in, args, settings)
+
+    def run_block(self, block: Callable[..., torch.Tensor], x: torch.Tensor, step: object) -> Any:
+        """A block that first asked for just what another had is left out of later steps."""
+        if self._is_repeat.get(block):
+            return x
+        start, x = len(self._asked), block(x, step)
+        if block not in self._is_repeat:
+            first = self._first_blocks.setdefault(tuple(self._asked[start:]), block)
+            self._is_repeat[block] = first is not block
+        return x
 
     def wait(self) -> None:
         for job in self._jobs.values():

@@ -44,21 +44,21 @@ class Launcher:
         self.chip = chip
         # Counters for programs that share a result. Each kernel leaves them at zero.
         self.arrivals = torch.zeros(MOST_SPLIT_TILES, dtype=torch.int32, device=device)
-        self._compiler: Compiler | None = None
+        self.compiler: Compiler | None = None
 
     @property
     def is_compiling(self) -> bool:
-        return self._compiler is not None
+        return self.compiler is not None
 
     @contextmanager
     def compiling(self) -> Iterator[None]:
         """Within this, kernels are compiled, side by side, instead of run."""
         with Compiler() as compiler:
-            self._compiler = compiler
+            self.compiler = compiler
             try:
                 yield
             finally:
-                self._compiler = None
+                self.compiler = None
             compiler.wait()
 
     def split_scratch(self, splits: int, sums: int) -> tuple[torch.Tensor | None, ...]:
@@ -80,7 +80,7 @@ class Launcher:
     def _launch(
         self, kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], settings: dict[str, Any]
     ) -> None:
-        if self._compiler is None:
+        if self.compiler is None:
             kernel.run(*args, grid=grid, warmup=False, **settings)
         else:
-            self._compiler.submit(kernel, args, settings)
+            self.compiler.submit(kernel, args, settings)

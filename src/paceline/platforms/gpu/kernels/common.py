@@ -48,6 +48,33 @@ def await_inputs(PDL: tl.constexpr) -> None:
 
 
 @triton.jit
+def await_previous(PDL: tl.constexpr) -> None:
+    if PDL:
+        tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
+def await_shared_inputs(PDL: tl.constexpr) -> None:
+    """As `await_inputs`, but the next kernel starts only after the wait. See `join_previous`."""
+    if PDL:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def join_previous(PDL: tl.constexpr) -> None:
+    """In place of `await_inputs`, to run beside a kernel that calls `await_shared_inputs`.
+
+    All that came before that kernel is complete, and the fence drops older lines from L1. A program
+    must call `await_previous` before it reads that kernel's results or overwrites its inputs.
+    """
+    if PDL:
+        tl.extra.cuda.gdc_launch_dependents()
+        fence: tl.constexpr = "fence.acq_rel.gpu; mov.u32 $0, 0;"
+        tl.inline_asm_elementwise(fence, "=r", [], dtype=tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
 def exit_early(PDL: tl.constexpr) -> None:
     """Call it before a program with no work returns.
 

@@ -3,7 +3,14 @@
 import triton
 import triton.language as tl
 
-from paceline.platforms.gpu.kernels.common import MINUS_INF, await_inputs, exit_early, prefetch
+from paceline.platforms.gpu.kernels.common import (
+    MINUS_INF,
+    await_inputs,
+    await_previous,
+    exit_early,
+    join_previous,
+    prefetch,
+)
 from paceline.platforms.gpu.kernels.inputs import ITEM_WIDTH
 from paceline.platforms.gpu.kernels.rotary import (
     cache_offset,
@@ -15,7 +22,7 @@ from paceline.platforms.gpu.kernels.rotary import (
 from paceline.platforms.gpu.kernels.softmax_tile import attend, cap_scores, load_sinks
 
 
-@triton.jit(do_not_specialize=["block_width"])
+@triton.jit(do_not_specialize=["block_width", "follows_shared"])
 def decode_attention(
     qkv: tl.tensor,
     out: tl.tensor,
@@ -33,6 +40,7 @@ def decode_attention(
     query_scales: tl.tensor,
     sinks: tl.tensor,
     block_width: tl.tensor,
+    follows_shared: tl.tensor,
     eps: tl.tensor,
     scale: tl.tensor,
     HEADS: tl.constexpr,
@@ -58,6 +66,7 @@ def decode_attention(
 
     A sequence's first span also takes the sinks, and the new token, straight from registers.
     `qkv` has WIDTH columns. Without STORES, the new key and value are already in the cache.
+    `follows_shared` is 1 if the kernel before this one is `shared_attention`.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     kv_head, index = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
@@ -85,7 +94,10 @@ def decode_attention(
         factor = tl.load(query_scales + position)
         q_own, q_other = q_own * factor, q_other * factor
     newest = cache_offset(tl.load(blocks + position // PAGE), kv_head, KV_HEADS, PAGE, DIM, GAP)
-    await_inputs(PDL)
+    if follows_shared:
+        join_previous(PDL)
+    else:
+        await_inputs(PDL)
 
     members, dims = tl.arange(0, GROUP_TILE)[:, None], tl.arange(0, DIM)[None, :]
     heads, real = kv_head * GROUP + members, members < GROUP
@@ -129,6 +141,7 @@ def decode_attention(
     if cache_scales is not None:
         mixed *= tl.load(cache_scales + 1)
 
+    await_previous(PDL)  # `shared_attention` reads its queries from `out`, and writes partials
     out += token.to(tl.int64) * (HEADS * VALUE_DIM)
     if num_partials == 1:
         tl.store(out + heads * VALUE_DIM + dims, mixed, real & (dims < VALUE_DIM))

@@ -2,7 +2,8 @@
 
 Sequences whose block tables start alike form prefix groups, each at most one tile of queries.
 `shared_attention` gives each member a partial result for every span of the prefix, and
-`decode_attention` merges those with the results for the rest of the member's context.
+`decode_attention` merges those with the results for the rest of the member's context. With
+dependent launch the two run side by side, since this one has too few programs to fill the bus.
 
 This takes two more kernels a layer and a separate graph, so the host first guesses whether it is
 worthwhile.
@@ -16,8 +17,7 @@ from paceline.platforms.gpu.kernels.common import (
     ROW,
     SCHEDULE_WIDTH,
     START,
-    await_inputs,
-    exit_early,
+    await_shared_inputs,
 )
 from paceline.platforms.gpu.kernels.inputs import (
     FIRST_PARTIAL,
@@ -111,7 +111,8 @@ def shared_attention(
     leader, begin = tl.load(item), tl.load(item + 1)
     end, part = tl.load(item + 2), tl.load(item + 3)
     if end == 0:
-        exit_early(PDL)
+        if tl.program_id(0) == 0:  # so that one waits, even if nothing is shared
+            await_shared_inputs(PDL)
         return
 
     lanes, dims = tl.arange(0, QUERY_TILE)[:, None], tl.arange(0, DIM)[None, :]
@@ -123,7 +124,7 @@ def shared_attention(
     first_partials = tl.load(prefix_groups + seqs * PREFIX_GROUP_WIDTH + FIRST_PARTIAL, real, 0)
     lines = (first_partials + part) * HEADS + heads
     blocks += tl.load(schedule + leader * SCHEDULE_WIDTH + ROW) * block_width
-    await_inputs(PDL)
+    await_shared_inputs(PDL)
 
     q = tl.load(queries + (tokens * HEADS + heads) * HEAD_DIM + dims, real & (dims < HEAD_DIM), 0.0)
     peak = tl.full((QUERY_TILE,), -1e30, tl.float32)
