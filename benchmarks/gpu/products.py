@@ -42,7 +42,8 @@ def make_matrix(form, n, k):
         return Quantized(kind, values, (scales.view(torch.int32) >> 23).byte())
     values = (floats * 3).clamp(-8, 7).to(torch.float8_e4m3fn if kind == "fp8" else torch.int8)
     scales = scales.bfloat16() if kind == "int4" else scales
-    return Quantized(kind, values, scales, rounds_inputs=kind != "int4")
+    run = 128 if form == "fp8-blocks" else 1
+    return Quantized(kind, values, scales, rounds_inputs=kind != "int4", block_rows=run)
 
 
 def copies(*weights):

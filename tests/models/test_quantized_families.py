@@ -270,3 +270,18 @@ def test_what_modelopt_exports(exported, caplog, name):
     del config["quantization_config"]  # older versions wrote only hf_quant_config.json
     (packed / "config.json").write_text(json.dumps(config))
     check_dummies(packed)
+
+
+@pytest.mark.parametrize("load_format", ["auto", "dummy"])
+@pytest.mark.parametrize("name", [name for name in CASES if "FP8 blocks" in name])
+def test_rows_share_their_scales_wherever_a_matrix_says_so(tmp_path, name, load_format):
+    """A GPU then reads only the first row's. Ranks and joined halves cut through blocks."""
+    packed, runs = write(tmp_path, name)[0], set()
+    for shard in (WHOLE, Shard(Place(rank=1, num_shards=2))):
+        for matrices in matrices_of(load(packed, shard, load_format=load_format)).values():
+            for matrix in (one for one in matrices if isinstance(one, Quantized)):
+                for part in (matrix, matrix[16:], matrix[torch.arange(len(matrix.values)).flip(0)]):
+                    run = part.block_rows
+                    assert part.scales.equal(part.scales[::run].repeat_interleave(run, 0))
+                    runs.add(run)
+    assert max(runs) >= 32

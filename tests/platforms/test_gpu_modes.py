@@ -70,6 +70,37 @@ def test_activations_in_bytes(gpu, rows, fusion, weight_format):
     gpu.assert_close(procedure)
 
 
+@pytest.mark.parametrize("rows", [5, 100, 300])
+@pytest.mark.parametrize("is_mixture", [False, True])
+def test_scales_that_a_block_of_rows_shares_are_read_once(gpu, rows, is_mixture):
+    """The result has the same bits as when each row's own are read."""
+    if gpu.dtype == torch.float32 or (gpu.name == "interpreter" and rows > 5):
+        pytest.skip("float32 is never rounded, and the interpreter is slow")
+    switch_on(gpu, "multiplies_bytes")
+    ops, x = gpu.ops, gpu.ops.pack_activations(gpu.random(rows, 256, seed=0))
+
+    def result(block_rows):
+        def matrix(outputs, inputs, seed):
+            one = made_for_bytes(gpu, ops, outputs, inputs, "fp8 in blocks", seed)
+            scales = one.scales[::128].repeat_interleave(128, 0)
+            return replace(one, scales=scales, block_rows=block_rows)
+
+        ups, downs = ([matrix(*shape, n) for n in (1, 2)] for shape in ((768, 256), (256, 384)))
+        if is_mixture:
+            router = RouterWeights(Routing(2, True), gpu.random(2, 256, seed=3, scale=0.05))
+            experts = ops.pack_experts(Mixture(router, ups, downs))
+            up, routed = experts.up, ops.route(x, experts, norm=None)
+            y = ops.apply_experts(routed, experts, range(2), residual=None)
+        else:
+            up = ops.pack_linear(ups[0], None, "silu_gate")
+            y = ops.linear(ops.linear(x, up), ops.pack_linear(downs[0]))
+        assert up.in_blocks == (block_rows == 128)
+        return ops.fetch(y)()[0]
+
+    by_row = result(1)
+    assert np.isfinite(by_row).all() and np.array_equal(result(128), by_row)
+
+
 @pytest.mark.parametrize("weight_format", ["fp8", "fp8 in blocks", "int8"])
 def test_activations_are_rounded_only_for_weights_that_were_made_for_it(gpu, weight_format):
     """Beside a large input, one of 1 / 64 rounds to nothing."""

@@ -1,10 +1,11 @@
 """A matrix on its way from a checkpoint to a platform: plain floats, or quantized."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import accumulate, groupby
-from typing import Literal, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
 import torch
 
@@ -39,6 +40,7 @@ class Quantized:
     # float32 [outputs], for NVFP4. A checkpoint has one for a module, and modules get stacked.
     global_scales: torch.Tensor | None = None
     rounds_inputs: bool = False  # whether it was made for activations that are of its kind too
+    block_rows: int = 1  # by its format, each run of so many rows has the same scales
 
     @property
     def is_fp4(self) -> bool:
@@ -53,7 +55,10 @@ class Quantized:
         return self.shape[1] // self.scales.shape[1]
 
     def __getitem__(self, rows: slice | torch.Tensor) -> "Quantized":
-        return _combine([self], lambda tensors: tensors[0][rows])
+        run = 1
+        if isinstance(rows, slice) and rows.step is None:
+            run = math.gcd(self.block_rows, *rows.indices(len(self.values))[:2])
+        return _combine([self], lambda tensors: tensors[0][rows], block_rows=run)
 
     def to(self, device: torch.device) -> "Quantized":
         return _combine([self], lambda tensors: tensors[0].to(device))
@@ -121,7 +126,8 @@ def stack_rows(parts: Sequence[Weights]) -> Weights:
     quantized = [part for part in parts if isinstance(part, Quantized)]
     if quantized and len(set(map(format_of, parts))) == 1:
         rounds_inputs = all(part.rounds_inputs for part in quantized)
-        return replace(_combine(quantized, torch.cat), rounds_inputs=rounds_inputs)
+        run = math.gcd(*(part.block_rows for part in quantized))
+        return _combine(quantized, torch.cat, rounds_inputs=rounds_inputs, block_rows=run)
     return torch.cat([as_floats(part) for part in parts])
 
 
@@ -144,13 +150,14 @@ def _e2m1_pairs(device: torch.device) -> torch.Tensor:
 
 
 def _combine(
-    parts: Sequence[Quantized], function: Callable[[list[torch.Tensor]], torch.Tensor]
+    parts: Sequence[Quantized],
+    function: Callable[[list[torch.Tensor]], torch.Tensor],
+    **fields: Any,
 ) -> Quantized:
     """Applies a function of rows to each field. FP8 goes as bytes, which more ops can take."""
-    fields = {}
     for name, first in vars(parts[0]).items():
         if isinstance(first, torch.Tensor):
             as_type = torch.uint8 if first.element_size() == 1 else first.dtype
             tensors = [getattr(part, name).view(as_type) for part in parts]
             fields[name] = function(tensors).view(first.dtype)
-    return replace(parts[0], **fields)  # type: ignore[arg-type]
+    return replace(parts[0], **fields)

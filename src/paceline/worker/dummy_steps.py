@@ -14,6 +14,7 @@ from paceline.worker.outputs import SampledOutput
 from paceline.worker.protocol import NO_ADAPTER, NewBlocks, NewRow, StepPlan
 from paceline.worker.runner import Runner
 
+_UNPADDED = 24  # a step outside graphs may fill part of a tile of 32, which takes other kernels
 _PLAIN = SamplingSpec(seed=0, max_tokens=1)
 _EVERY_STAGE = replace(
     _PLAIN,
@@ -55,7 +56,8 @@ class DummySteps:
         for size in sorted(lengths, reverse=True):
             self._run_prompts(size, 1, _PLAIN)
         self.run_largest()
-        for size in sorted({min(size, self._limits.max_num_seqs) for size in sizes.decode}):
+        counts = {min(size, self._limits.max_num_seqs) for size in (*sizes.decode, _UNPADDED)}
+        for size in sorted(counts):
             self._run_prompts(size, size, _PLAIN)
             self._run_drafts(size, _PLAIN)
 

@@ -178,6 +178,7 @@ class StoredMatrix:
         scales: torch.Tensor,
         zeros: torch.Tensor | None,
         group: int,
+        block_rows: int = 1,
     ) -> Weights:
         """Groups are made equal; ones that the kernels cannot take are widened to floats."""
         wanted = self.columns
@@ -185,7 +186,8 @@ class StoredMatrix:
         step = wanted.count if is_one_group else math.gcd(group, wanted.start, wanted.stop)
         columns = wanted.owners(group, self.device)[::step]
         zeros = None if zeros is None or not zeros.any() else zeros[:, columns]
-        matrix = Quantized(kind, values.contiguous(), scales[:, columns], zeros)
+        run = math.gcd(block_rows, self.rows.start, self.rows.stop)
+        matrix = Quantized(kind, values.contiguous(), scales[:, columns], zeros, block_rows=run)
         return matrix.dequantize() if step % QUANTUM else matrix
 
     def assemble_fp4(
@@ -223,6 +225,7 @@ def read_bytes(scheme: Scheme, matrix: StoredMatrix) -> Weights | None:
         # Gate and up were quantized apart and then joined, so each begins a block.
         wanted = torch.arange(n.start, n.stop, device=matrix.device)
         down, owners = Axis.of(2 * per_half), wanted // half * per_half + wanted % half // rows
+        rows = math.gcd(rows, half)
 
     scales = matrix.read_grid(part, down, k.per(group), (*FLOATS, *_EXPONENTS))
     if scales.element_size() == 1:  # bfloat16 holds every power of two
@@ -230,7 +233,7 @@ def read_bytes(scheme: Scheme, matrix: StoredMatrix) -> Weights | None:
     zeros = None
     if scheme.kind == "int8" and matrix.has("weight_zero_point"):
         zeros = matrix.read_grid("weight_zero_point", down, k.per(group), ("I8",))[owners]
-    return matrix.assemble(scheme.kind, values, scales[owners], zeros, group)
+    return matrix.assemble(scheme.kind, values, scales[owners], zeros, group, rows)
 
 
 def read_fp4(scheme: Scheme, matrix: StoredMatrix) -> Weights | None:
@@ -328,13 +331,15 @@ def make_up(scheme: Scheme, matrix: StoredMatrix) -> Weights:
         values, deviation = values.view(torch.int8), 74.0
         if kind == "int4":
             values, deviation = values >> 4, deviation / 16
-    scales = matrix.read("weight_scale", n, k.per(group))
+    run = scheme.block_rows or 1
+    scales = matrix.read("weight_scale", n.per(run), k.per(group))
+    scales = scales if run == 1 else scales[n.owners(run, matrix.device)]
     scales = (scales.float() / deviation).to(scheme.scale_type or scales.dtype)
     zeros = None
     if scheme.has_zeros:
         zeros = matrix.read("weight_zero_point", n, k.per(group), types=("U8",))
         zeros = zeros.view(torch.int8) >> 6
-    return scheme.marked(matrix.assemble(kind, values, scales, zeros, group))
+    return scheme.marked(matrix.assemble(kind, values, scales, zeros, group, run))
 
 
 def _signed(fields: torch.Tensor, bits: int) -> torch.Tensor:

@@ -39,7 +39,7 @@ class SharedPlan:
 class AttentionPlan:
     """One step's work lists and scratch, shared by all layers of the same spec."""
 
-    decode_tile: tiles.AttentionTile
+    decode_tiles: list[tiles.AttentionTile]  # one; while kernels compile, both that could be chosen
     prefill_tile: tiles.AttentionTile
     decode_items: torch.Tensor
     prefill_items: torch.Tensor
@@ -78,7 +78,12 @@ def gather(launcher: Launcher, tables: RowTables, shape: BatchShape) -> Batch:
 def plan(launcher: Launcher, batch: Batch, spec: AttentionSpec, itemsize: int) -> AttentionPlan:
     chip, shape, tables, dim = launcher.chip, batch.shape, batch.tables, padded_dim(spec)
     group = spec.num_heads // spec.num_kv_heads
-    decode_tile = tiles.for_decode(chip, shape.num_seqs, spec.num_kv_heads, group, dim * itemsize)
+    shared = _plan_shared_prefixes(launcher, batch, spec, dim * itemsize)
+    sizes = shape.num_seqs, spec.num_kv_heads
+    decode_tiles = [
+        tiles.for_decode(chip, *sizes, group, dim * itemsize, shares)
+        for shares in [shared is not None] + [False] * launcher.is_compiling
+    ]
     num_prefills = shape.num_seqs if chip.deterministic else shape.num_prefills
     mean_tokens = shape.num_tokens // max(num_prefills, 1)
     is_small = shape.num_tokens * spec.num_heads < 64 * chip.num_processors
@@ -87,12 +92,11 @@ def plan(launcher: Launcher, batch: Batch, spec: AttentionSpec, itemsize: int) -
         mean_tokens = 1  # large tiles would leave over half of the processors idle
     prefill_tile = tiles.for_prefill(chip, mean_tokens, group, dim * itemsize)
     tile_tokens = prefill_tile.queries // group
-    target, min_span = tiles.decode_spans(chip, shape.num_seqs, spec.num_kv_heads)
+    target, min_span = tiles.decode_spans(chip, *sizes, shared is not None)
     num_decode = 0 if chip.deterministic else target + shape.num_seqs
     num_prefill = num_prefills and num_prefills + (shape.num_tokens - num_prefills) // tile_tokens
     decodes, prefills = _new_items(tables, num_decode), _new_items(tables, num_prefill)
     arrivals = decodes.new_empty((num_decode, spec.num_kv_heads))
-    shared = _plan_shared_prefixes(launcher, batch, spec, dim * itemsize)
     # Without shared prefixes, the kernel reads neither list, so any tensor can stand in.
     shared_lists = (shared.prefix_groups, shared.items) if shared else (decodes, decodes)
     launcher.run(
@@ -104,14 +108,14 @@ def plan(launcher: Launcher, batch: Batch, spec: AttentionSpec, itemsize: int) -
         *(target, min_span, shared.target if shared else 1),
         KV_HEADS=spec.num_kv_heads,
         WINDOW=spec.window,
-        DECODE_TILE=decode_tile.positions,
+        DECODE_TILE=decode_tiles[0].positions,
         PREFILL_TILE=tile_tokens,
         SPLITS=not chip.deterministic,
         MAX_SEQS=max_seqs(tables),
     )
     num_partials = num_decode + (shared.num_partials if shared else 0)
     return AttentionPlan(
-        decode_tile,
+        decode_tiles,
         prefill_tile,
         decodes,
         prefills,
@@ -204,8 +208,8 @@ def attention(
             num_stages=shared.tile.stages,
         )
     # A dummy step of prompts also stands for steps of its size that have decodes.
-    if len(work.decode_items) and (launcher.is_compiling or not batch.shape.lacks_decodes):
-        tile = work.decode_tile
+    decodes = len(work.decode_items) and (launcher.is_compiling or not batch.shape.lacks_decodes)
+    for tile in work.decode_tiles if decodes else ():
         launcher.chain(
             decode_attention,
             (len(work.decode_items) * spec.num_kv_heads,),

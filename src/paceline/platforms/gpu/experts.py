@@ -98,6 +98,7 @@ def _multiply_in_groups(
             **linear.tile_settings(tile),
             BLOCK_M=tile.m,
             FLIPPED=linear.is_flipped(source, weight, tile),
+            IN_BLOCKS=linear.is_in_blocks(source, weight, tile),
         )
 
 

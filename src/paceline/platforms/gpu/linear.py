@@ -134,6 +134,7 @@ def matmul(
         **tile_settings(tile),
         BLOCK_M=tile.m,
         FLIPPED=is_flipped(x, weight, tile),
+        IN_BLOCKS=is_in_blocks(x, weight, tile),
         SPLITS=tile.splits,
         PREFETCH=tile.prefetch,
     )
@@ -143,6 +144,12 @@ def matmul(
 def is_flipped(x: torch.Tensor, weight: GpuWeight, tile: tiles.LinearTile) -> bool:
     """Widened weights are in registers, where only a left operand can be."""
     return tile.is_flipped or x.dtype != weight.matrix.dtype
+
+
+def is_in_blocks(x: torch.Tensor, weight: GpuWeight, tile: tiles.LinearTile) -> bool:
+    """Whether a product of bytes finds each tile's weights within one block of scales."""
+    has_groups = weight.layout["GROUP"] < weight.inputs
+    return weight.in_blocks and has_groups and x.element_size() == 1 and tile.n <= 128
 
 
 def _describe_tiles(

@@ -277,8 +277,12 @@ def _takes_large_tiles(chip: Chip, itemsize: int) -> bool:
 
 
 def for_decode(
-    chip: Chip, num_seqs: int, num_kv_heads: int, group: int, key_bytes: int
+    chip: Chip, num_seqs: int, num_kv_heads: int, group: int, key_bytes: int, shares: bool
 ) -> AttentionTile:
+    """On Hopper, a processor holds two programs of four stages, or four of two stages.
+
+    `shares` is for a step whose prefixes another kernel reads at the same time.
+    """
     queries = padded(group)
     positions, warps = 64 if key_bytes <= 256 else 32, min(queries // 8, 4)
     if key_bytes > 512:  # with fewer, the sums for a head of 512 do not fit in registers
@@ -286,12 +290,14 @@ def for_decode(
     waves = num_seqs * num_kv_heads / chip.num_processors
     if num_seqs == 1 or key_bytes > 512:
         tile = AttentionTile(queries, positions, warps, 2, 512 if num_seqs == 1 else 0)
-    elif waves <= 1 or not chip.has_hopper_shared_memory:
+    elif not chip.has_hopper_shared_memory:
         tile = AttentionTile(queries, positions, warps, 3, 128)
-    elif waves <= 7:
-        tile = AttentionTile(queries, positions, 4, 4, 64)
-    else:  # programs hide each other's waits
+    elif shares or 2 < waves <= 4 or waves > 7:  # programs hide each other's waits
         tile = AttentionTile(queries, positions, warps, 2, 64)
+    elif waves <= 1:
+        tile = AttentionTile(queries, positions, warps, 4, 128)
+    else:
+        tile = AttentionTile(queries, positions, 4, 4, 64)
     return _fit_attention(chip, tile, group, key_bytes)
 
 
@@ -350,7 +356,8 @@ def _fit_attention(chip: Chip, tile: AttentionTile, group: int, key_bytes: int) 
             return tile  # the smallest that the kernels take: Triton refuses it if it is too large
 
 
-def decode_spans(chip: Chip, num_seqs: int, num_kv_heads: int) -> tuple[int, int]:
+def decode_spans(chip: Chip, num_seqs: int, num_kv_heads: int, shares: bool) -> tuple[int, int]:
     """How many spans to cut a step's contexts into, and the fewest positions worth a span."""
     one_wave = max(chip.num_processors // num_kv_heads, 1)
-    return min(max(2 * one_wave, num_seqs // 2), 8 * one_wave), 64
+    waves, least = (3, 320) if shares and chip.dependent_launch else (2, 64)
+    return min(max(waves * one_wave, num_seqs // 2), 8 * one_wave), least

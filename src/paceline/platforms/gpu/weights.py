@@ -27,6 +27,7 @@ class GpuWeight:
     global_scales: torch.Tensor | None = None  # for FP4
     rounds_inputs: bool = False  # see `Quantized`
     ggml_bytes: int = 0  # of a group in its GGUF file: see `kernels/ggml.py`
+    in_blocks: bool = False  # in each 128 rows, the even ones share their scales, and so do the odd
 
     @property
     def outputs(self) -> int:
@@ -127,7 +128,9 @@ def pack(
         matrix = _to_words(halves[:, 0::2] | halves[:, 1::2] << 4)
     zeros = None if whole.zeros is None else place(whole.zeros)
     sizes = rows, inputs, None, whole.rounds_inputs
-    return GpuWeight(matrix, place(whole.scales), zeros, bias, activation, *sizes)
+    in_blocks = whole.block_rows % 128 == 0 and rows % 128 == 0
+    scales = place(whole.scales)
+    return GpuWeight(matrix, scales, zeros, bias, activation, *sizes, in_blocks=in_blocks)
 
 
 def _to_words(matrix: torch.Tensor) -> torch.Tensor:

@@ -9,7 +9,6 @@ from paceline.platforms.gpu.kernels.common import (
     await_previous,
     exit_early,
     join_previous,
-    prefetch,
 )
 from paceline.platforms.gpu.kernels.inputs import ITEM_WIDTH
 from paceline.platforms.gpu.kernels.rotary import (
@@ -19,7 +18,12 @@ from paceline.platforms.gpu.kernels.rotary import (
     load_values,
     scale_keys,
 )
-from paceline.platforms.gpu.kernels.softmax_tile import attend, cap_scores, load_sinks
+from paceline.platforms.gpu.kernels.softmax_tile import (
+    attend,
+    cap_scores,
+    load_sinks,
+    prefetch_pages,
+)
 
 
 @triton.jit(do_not_specialize=["block_width", "follows_shared"])
@@ -81,10 +85,8 @@ def decode_attention(
 
     blocks += row * block_width
     if PDL:
-        PAGE_BYTES: tl.constexpr = 2 * PAGE * DIM * cache.dtype.element_ty.primitive_bitwidth // 8
-        for at in range(begin, tl.minimum(end, begin + PREFETCH), PAGE):
-            page = cache_offset(tl.load(blocks + at // PAGE), kv_head, KV_HEADS, PAGE, DIM, GAP)
-            prefetch(cache + page, PAGE_BYTES)
+        ahead = tl.minimum(end, begin + PREFETCH)
+        prefetch_pages(cache, blocks, kv_head, begin, ahead, KV_HEADS, PAGE, DIM, GAP)
     rotary_row = token if BY_TOKEN else position
     q_own, q_other = load_rotation(rotary, rotary_row, q_norm, HEAD_DIM, ROTATED, DIM)
     k_own, k_other = load_rotation(rotary, rotary_row, k_norm, HEAD_DIM, ROTATED, DIM)

@@ -121,7 +121,7 @@ def plan_attention(
     Without SPLITS, a sequence with one token is a prefill like any other.
 
     If `num_shared` is not 0, the prefixes of `prefix_groups` are left out of those contexts, and
-    are cut into about `shared_target` spans.
+    are cut into at most about `shared_target` spans.
     """
     seq, num_seqs = tl.program_id(0), tl.num_programs(0) - 1
     seqs = tl.arange(0, MAX_SEQS)
@@ -133,11 +133,15 @@ def plan_attention(
     is_grouped = (counts == DECODE_COUNT) & (num_shared > 0)
     shared = tl.load(prefix_groups + seqs * PREFIX_GROUP_WIDTH + SHARED, is_grouped, 0)
     leads = tl.load(prefix_groups + seqs * PREFIX_GROUP_WIDTH + PLACE, is_grouped, 1) == 0
-    units = tl.cdiv(tl.sum(tl.where(leads, shared, 0)), shared_target * SHARED_UNIT)
+    decoding = tl.where(counts == DECODE_COUNT, visible - shared, 0)
+    # The two kinds of span run side by side, so prefixes get programs for their share of the bytes.
+    prefixes = tl.sum(tl.where(leads, shared, 0))
+    wanted = (1.5 * shared_target * prefixes / (prefixes + tl.sum(decoding) + 1)).to(tl.int32)
+    wanted = tl.minimum(tl.maximum(wanted, tl.cdiv(shared_target, 4)), shared_target)
+    units = tl.cdiv(prefixes, wanted * SHARED_UNIT)
     shared_span = tl.maximum(units, 2) * SHARED_UNIT
     shared_spans = tl.cdiv(shared, shared_span)
     leader_spans = tl.where(leads, shared_spans, 0)
-    decoding = tl.where(counts == DECODE_COUNT, visible - shared, 0)
     spans = tl.cdiv(decoding, tl.maximum(tl.cdiv(tl.sum(decoding), target_spans), min_span))
     tiles = tl.where(counts == DECODE_COUNT, 0, tl.cdiv(counts, PREFILL_TILE))
     if seq == num_seqs:

@@ -115,6 +115,7 @@ def _accumulate(
     scales: tl.tensor,
     zeros: tl.tensor,
     lines: tl.tensor,
+    block: tl.tensor,
     at: tl.tensor,
     K: tl.constexpr,
     GROUP: tl.constexpr,
@@ -124,6 +125,7 @@ def _accumulate(
     """Add the products of the columns from `at` on. `y` is [m, n], or if FLIPPED [n, m].
 
     Inputs that are rounded to bytes have `v_scales`: the addresses [m] of each row's first scale.
+    `block` is None, or the first of `lines`, if they repeat its scales and the next one's by turns.
     Hopper adds FP8 products with about 14 bits. A RESULT of float16 would show that, so its sums
     move to float32 every 128 columns.
     """
@@ -138,12 +140,14 @@ def _accumulate(
             y = _completed(y)
     else:  # the columns lie in one group, on both sides
         own = tl.load(v_scales + at // GROUP)
-        other = tl.load(scales + lines * (K // GROUP) + at // GROUP).to(tl.float32)
-        products = tl.dot(left, right).to(tl.float32)
-        if FLIPPED:
-            y += products * other[:, None] * own[None, :]
+        if block is not None:  # with only two, a thread has few distinct factors to work out
+            first = scales + block * (K // GROUP) + at // GROUP
+            even, odd = tl.load(first).to(tl.float32), tl.load(first + K // GROUP).to(tl.float32)
+            other = tl.where(tl.arange(0, lines.shape[0]) % 2 == 0, even, odd)
         else:
-            y += products * own[:, None] * other[None, :]
+            other = tl.load(scales + lines * (K // GROUP) + at // GROUP).to(tl.float32)
+        factors = other[:, None] * own[None, :] if FLIPPED else own[:, None] * other[None, :]
+        y += tl.dot(left, right).to(tl.float32) * factors
     return y
 
 
@@ -162,6 +166,7 @@ def _multiply(
     GROUP: tl.constexpr,
     BLOCK_K: tl.constexpr,
     FLIPPED: tl.constexpr,
+    IN_BLOCKS: tl.constexpr,
     RESULT: tl.constexpr,
 ) -> tl.tensor:
     """float32 [m, n]: `rows` of `x` by the weight's `lines`, over the columns `begin` to `end`.
@@ -173,7 +178,7 @@ def _multiply(
     N: tl.constexpr = lines.shape[0]
     SUMS: tl.constexpr = tl.int32 if x.dtype.element_ty == tl.int8 and GROUP == K else tl.float32
     y, k = tl.zeros((N, M) if FLIPPED else (M, N), SUMS), tl.arange(0, BLOCK_K)[None, :]
-    v_scales = None
+    v_scales, block = None, tl.min(lines) if IN_BLOCKS else None
     if x_scales is not None:
         v_scales = x_scales + tl.where(real, rows, 0) * (K // GROUP)
     for at in range(begin, end, BLOCK_K):
@@ -183,7 +188,9 @@ def _multiply(
             stored = load_stored(weight, lines, at, K, BLOCK_K, "")
         else:  # past an edge, the copies give zeros
             v, stored = copies[0].load([copies[2], at]), copies[1].load([copies[3], at])
-        y = _accumulate(y, v, stored, v_scales, scales, zeros, lines, at, K, GROUP, FLIPPED, RESULT)
+        y = _accumulate(
+            y, v, stored, v_scales, scales, zeros, lines, block, at, K, GROUP, FLIPPED, RESULT
+        )
     y = (tl.trans(y) if FLIPPED else y).to(tl.float32)
     if x_scales is not None and GROUP == K:
         y *= tl.load(v_scales)[:, None]
@@ -259,6 +266,7 @@ def matmul(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     FLIPPED: tl.constexpr,
+    IN_BLOCKS: tl.constexpr,
     SPLITS: tl.constexpr,
     PREFETCH: tl.constexpr,
     PDL: tl.constexpr,
@@ -287,7 +295,7 @@ def matmul(
     y = _multiply(
         x, x_scales, tokens, is_own, (weight, scales, zeros, global_scales), lines, copies,
         begin, K if SPLITS == 1 else tl.minimum(begin + SPAN, K), K, GROUP, BLOCK_K, FLIPPED,
-        out.dtype.element_ty,
+        IN_BLOCKS, out.dtype.element_ty,
     )  # fmt: skip
     if SPLITS > 1:  # the last program to arrive adds the parts up, in a fixed order
         SIZE: tl.constexpr = BLOCK_M * BLOCK_N
@@ -330,6 +338,7 @@ def grouped_matmul(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     FLIPPED: tl.constexpr,
+    IN_BLOCKS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """A program per tile of the weight and line of `groups`: see `experts.sort_pairs`."""
@@ -344,7 +353,7 @@ def grouped_matmul(
         lines = tl.minimum(tile * BLOCK_N + tl.arange(0, BLOCK_N), N - 1).to(tl.int64) + expert * N
         y = _multiply(
             x, x_scales, pairs // FANOUT, real, (weight, scales, zeros, global_scales), lines, None,
-            0, K, K, GROUP, BLOCK_K, FLIPPED, out.dtype.element_ty,
+            0, K, K, GROUP, BLOCK_K, FLIPPED, IN_BLOCKS, out.dtype.element_ty,
         )  # fmt: skip
         if bias is not None:
             y += tl.load(bias + lines).to(tl.float32)[None, :]

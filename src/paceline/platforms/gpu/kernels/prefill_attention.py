@@ -5,7 +5,12 @@ import triton.language as tl
 
 from paceline.platforms.gpu.kernels.common import await_inputs, exit_early
 from paceline.platforms.gpu.kernels.inputs import ITEM_WIDTH
-from paceline.platforms.gpu.kernels.softmax_tile import attend, first_tile, load_sinks
+from paceline.platforms.gpu.kernels.softmax_tile import (
+    attend,
+    first_tile,
+    load_sinks,
+    prefetch_pages,
+)
 
 _LEAST_SPAN = tl.constexpr(256)
 
@@ -26,6 +31,14 @@ def _join_parts(
         mixed = mixed * decay + weight * tl.load(own + dims, real, 0.0, cache_modifier=".cg")
         peak = new_peak
     return tl.reshape(mass, (lines.shape[0],)), mixed
+
+
+@triton.jit
+def _own_span(length: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The parts that so many positions are cut into, and where this program's begins and ends."""
+    parts = tl.maximum(tl.minimum(tl.num_programs(1), length // _LEAST_SPAN), 1)
+    span = tl.cdiv(tl.cdiv(length, parts), TILE) * TILE
+    return parts, tl.program_id(1) * span, tl.minimum((tl.program_id(1) + 1) * span, length)
 
 
 @triton.jit(do_not_specialize=["block_width"])
@@ -69,6 +82,12 @@ def prefill_attention(
     if count == 0:
         exit_early(PDL)
         return
+    blocks += row * block_width
+    if PDL and partials is not None:  # noqa: SIM102 (a constant, then a value on the device)
+        if tl.num_programs(1) > 1:  # with so few programs, each tile would wait for memory
+            _, begin, stop = _own_span(position // TILE * TILE, TILE)
+            ahead = tl.minimum(stop, begin + 2 * _LEAST_SPAN)
+            prefetch_pages(cache, blocks, kv_head, begin, ahead, KV_HEADS, PAGE, DIM, GAP)
     await_inputs(PDL)
 
     lanes, dims = tl.arange(0, QUERY_TILE)[:, None], tl.arange(0, DIM)[None, :]
@@ -84,7 +103,6 @@ def prefill_attention(
     if sinks is not None:
         peak = load_sinks(sinks, kv_head * GROUP + tl.arange(0, QUERY_TILE) % GROUP)
         mass += 1
-    blocks += row * block_width
     if CAUSAL:
         own, masked_from, end = position + tokens, position // TILE * TILE, position + count
     else:
@@ -97,11 +115,10 @@ def prefill_attention(
     if WINDOW is None:
         begin, stop = 0, masked_from
         if partials is not None:  # the first part also takes the sinks and the masked tiles
-            parts = tl.maximum(tl.minimum(tl.num_programs(1), masked_from // _LEAST_SPAN), 1)
-            part, span = tl.program_id(1), tl.cdiv(tl.cdiv(masked_from, parts), TILE) * TILE
+            part = tl.program_id(1)
+            parts, begin, stop = _own_span(masked_from, TILE)
             if part >= parts:
                 return
-            begin, stop = part * span, tl.minimum((part + 1) * span, masked_from)
             peak, mass = tl.where(part == 0, peak, -1e30), tl.where(part == 0, mass, 0.0)
             end = tl.where(part == 0, end, masked_from)
         peak, mass, mixed = attend(

@@ -8,7 +8,7 @@ the result is mixed / mass. A partial result's `log_masses` are peak + log2(mass
 import triton
 import triton.language as tl
 
-from paceline.platforms.gpu.kernels.common import MINUS_INF, soft_cap
+from paceline.platforms.gpu.kernels.common import MINUS_INF, prefetch, soft_cap
 from paceline.platforms.gpu.kernels.rotary import cache_offset
 
 
@@ -28,6 +28,25 @@ def load_sinks(sinks: tl.tensor, heads: tl.tensor) -> tl.tensor:
 def first_tile(position: tl.tensor, WINDOW: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
     """Where the earliest tile that `position` can see starts."""
     return 0 if WINDOW is None else tl.maximum(position - WINDOW + 1, 0) // TILE * TILE
+
+
+@triton.jit
+def prefetch_pages(
+    cache: tl.tensor,
+    blocks: tl.tensor,
+    kv_head: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    PAGE: tl.constexpr,
+    DIM: tl.constexpr,
+    GAP: tl.constexpr,
+) -> None:
+    """Start bringing the keys and values of positions [begin, end) into L2."""
+    PAGE_BYTES: tl.constexpr = 2 * PAGE * DIM * cache.dtype.element_ty.primitive_bitwidth // 8
+    for at in range(begin, end, PAGE):
+        page = cache_offset(tl.load(blocks + at // PAGE), kv_head, KV_HEADS, PAGE, DIM, GAP)
+        prefetch(cache + page, PAGE_BYTES)
 
 
 @triton.jit
