@@ -512,7 +512,10 @@ def _parts(prompts: Sequence[Any]) -> list[slice]:
     ]
     if len(ends) < 2 * _MEDIA_HEAD_START:
         return [slice(0, None)]
-    return [slice(0, end := ends[_MEDIA_HEAD_START - 1]), slice(end, None)]
+    # Each part is twice the last, so that it is decoded while the device works on those before.
+    counts = (_MEDIA_HEAD_START * (2**power - 1) for power in itertools.count(1))
+    cuts = [ends[count - 1] for count in itertools.takewhile(len(ends).__gt__, counts)]
+    return [slice(*pair) for pair in itertools.pairwise([0, *cuts, None])]
 
 
 def pooling_options(tokenization_kwargs: Mapping[str, Any] | None, keep: Any) -> PoolingOptions:

@@ -108,9 +108,10 @@ class Tower(Module, ABC):
         for frame, (lines, columns) in zip(frames, units, strict=True):
             whole = frame[:, : lines * merge * patch, : columns * merge * patch]
             split = whole.reshape(self.depth, lines, merge, patch, columns, merge, patch * 3)
-            ordered = split.transpose(1, 4, 2, 5, 0, 3, 6).reshape(lines * columns * merge**2, -1)
-            data[start : start + len(ordered), : ordered.shape[1]] = ordered
-            start += len(ordered)
+            ordered, count = split.transpose(1, 4, 2, 5, 0, 3, 6), lines * columns * merge**2
+            # Splitting an axis gives a view, so the pixels are copied once.
+            data[start : start + count, : ordered.size // count].reshape(ordered.shape)[:] = ordered
+            start += count
             line, column, down, across = np.indices((lines, columns, merge, merge), np.int32)
             places.append(np.stack([line * merge + down, column * merge + across], -1))
         return Patches(data, np.concatenate([one.reshape(-1, 2) for one in places]), grids)

@@ -279,7 +279,7 @@ def _takes_large_tiles(chip: Chip, itemsize: int) -> bool:
 def for_decode(
     chip: Chip, num_seqs: int, num_kv_heads: int, group: int, key_bytes: int, shares: bool
 ) -> AttentionTile:
-    """On Hopper, a processor holds two programs of four stages, or four of two stages.
+    """On Hopper, a processor holds two programs of four stages, three of three, or four of two.
 
     `shares` is for a step whose prefixes another kernel reads at the same time.
     """
@@ -292,10 +292,12 @@ def for_decode(
         tile = AttentionTile(queries, positions, warps, 2, 512 if num_seqs == 1 else 0)
     elif not chip.has_hopper_shared_memory:
         tile = AttentionTile(queries, positions, warps, 3, 128)
-    elif shares or 2 < waves <= 4 or waves > 7:  # programs hide each other's waits
+    elif shares or 3 < waves <= 4 or waves > 7:  # programs hide each other's waits
         tile = AttentionTile(queries, positions, warps, 2, 64)
     elif waves <= 1:
-        tile = AttentionTile(queries, positions, warps, 4, 128)
+        tile = AttentionTile(queries, positions, warps, 4 if key_bytes == 256 else 3, 128)
+    elif waves <= 3 and (waves > 2 or key_bytes == 512):
+        tile = AttentionTile(queries, positions, warps, 3, 128)
     else:
         tile = AttentionTile(queries, positions, 4, 4, 64)
     return _fit_attention(chip, tile, group, key_bytes)
@@ -359,5 +361,5 @@ def _fit_attention(chip: Chip, tile: AttentionTile, group: int, key_bytes: int) 
 def decode_spans(chip: Chip, num_seqs: int, num_kv_heads: int, shares: bool) -> tuple[int, int]:
     """How many spans to cut a step's contexts into, and the fewest positions worth a span."""
     one_wave = max(chip.num_processors // num_kv_heads, 1)
-    waves, least = (3, 320) if shares and chip.dependent_launch else (2, 64)
+    waves, least = (3, 320) if shares and chip.has_hopper_shared_memory else (2, 64)
     return min(max(waves * one_wave, num_seqs // 2), 8 * one_wave), least
