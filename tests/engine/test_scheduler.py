@@ -314,6 +314,20 @@ def test_a_prompt_that_is_mostly_cached_counts_as_short():
     assert simulation.steps_until(lambda: simulation.outputs["next turn"]) == 2
 
 
+def test_an_idle_device_starts_before_all_long_cached_prompts_are_admitted():
+    simulation, system = Simulation(3000, 12, 9000), prompt_of(8200, 0)
+    simulation.add("first", system, 1)
+    simulation.drain()
+    for number in range(12):
+        simulation.add(str(number), system + prompt_of(5, number), 3)
+    running = []
+    for _ in range(2):
+        simulation.step()
+        running.append(simulation.scheduler.stats().num_running)
+    assert running == [4, 12]
+    simulation.drain()
+
+
 def test_a_flood_of_short_prompts_starves_no_long_one():
     simulation = Simulation(130, 8, 32)
     for name in "abc":  # the cache holds one at a time

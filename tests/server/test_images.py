@@ -182,7 +182,7 @@ def test_an_accelerator_starts_on_the_first_images_while_the_rest_are_decoded():
     overrides = TINY | {"num_key_value_heads": 1, "vision_config": TINY}
     options = {"load_format": "dummy", "hf_overrides": overrides, "max_model_len": 512}
     params = SamplingParams(temperature=0, max_tokens=2, logprobs=0)
-    images = [disc((12 * number, 0, 0)) for number in range(18)]
+    images = [disc((10 * number, 0, 0)) for number in range(25)]
     prompts = ["Text", *({"prompt": "<image>", "multi_modal_data": {"image": x}} for x in images)]
     broken = {"prompt": "<image>", "multi_modal_data": {"image": b"?"}}
 
@@ -193,10 +193,10 @@ def test_an_accelerator_starts_on_the_first_images_while_the_rest_are_decoded():
     with LLM(SMOLVLM, mm_processor_kwargs=ONE_TILE, platform="cpu", **options) as llm:
         engine, whole = llm.llm_engine, logprobs()
         engine.info = msgspec.structs.replace(engine.info, uses_host=False)
-        with pytest.raises(ValidationError, match=r"Prompt 19 .*is not an image"):
+        with pytest.raises(ValidationError, match=r"Prompt 26 .*is not an image"):
             llm.generate([*prompts, broken], params)
         assert not engine.has_unfinished_requests()
-        assert logprobs() == whole and len(set(whole)) == 19
+        assert logprobs() == whole and len(set(whole)) == 26
 
 
 def test_python_takes_objects_and_batch_files_take_urls(tmp_path):

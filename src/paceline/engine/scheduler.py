@@ -53,6 +53,9 @@ _order = attrgetter("order")
 
 _SHORTER_BY = 4  # a prompt may share steps with one that has this many times its tokens left
 _MAX_PASSED = 64  # long prompts in the queue that a step looks past, in search of short ones
+# Cached tokens take the host's time and none of the device's. So an idle device gets a step once
+# so many are admitted, and the host admits the rest while that runs.
+_HEAD_START = 32_768
 
 
 @dataclass
@@ -75,6 +78,7 @@ class _Round:
 
     step: Step
     budget: int  # tokens that are neither given out nor set aside
+    cached_budget: float  # prefix hits, in tokens, after which no more sequences start
     # Prompts that do not fit, each with the tokens set aside for it. They join the step last.
     long_prompts: list[tuple[Sequence, int]] = field(default_factory=list)
     preempted: list[Sequence] = field(default_factory=list)
@@ -177,7 +181,8 @@ class Scheduler:
                 self._cache.settle(sequence)
         self._prefilling.clear()
         step, total = Step(), self._info.max_num_batched_tokens
-        now, waiting = _Round(step, total), self._waiting
+        now = _Round(step, total, math.inf if self._running else _HEAD_START)
+        waiting = self._waiting
         if self._drafts:
             self._drafts.begin_step(step, self._running)
         # Victims of preemption come later in this order, so none is in the step already.
@@ -343,7 +348,7 @@ class Scheduler:
                 break
             outcome = self._try_to_start(now, sequence)
             now.queue_index += outcome == "passed"
-            now.is_admitting = outcome != "blocked"
+            now.is_admitting = outcome != "blocked" and now.cached_budget > 0
 
     def _try_to_start(
         self, now: _Round, sequence: Sequence
@@ -385,6 +390,7 @@ class Scheduler:
             self._slots.hold(sequence.adapter_slot)
         self._admit(now.step.plan, sequence, prefix)
         self._advance(now, sequence)
+        now.cached_budget -= prefix.num_tokens
         return "left"
 
     def _may_take_slot(self, now: _Round, sequence: Sequence) -> bool:

@@ -251,7 +251,8 @@ def _splits(chip: Chip, product: Product, waves: int) -> int:
 def for_router(chip: Chip, product: Product) -> LinearTile:
     if not _takes_large_tiles(chip, product.itemsize):
         return _SMALL
-    return _for_thin(chip, product) or _for_few_rows(chip, product.rows, product.n)
+    rows = product.rows if product.rows <= 1024 else 8192  # the warm-up meets no size between
+    return _for_thin(chip, product) or _for_few_rows(chip, rows, product.n)
 
 
 def for_experts(chip: Chip, product: Product) -> LinearTile:
