@@ -10,6 +10,7 @@ import pytest
 from transformers import AutoConfig
 
 from benchmarks.compare.__main__ import settled_rate
+from benchmarks.compare.ceiling import ceiling
 from benchmarks.compare.models import SHAPES, find_model
 from benchmarks.compare.report import Report
 from benchmarks.compare.workloads import SETS, WORKLOADS
@@ -119,3 +120,13 @@ def test_transformers_reads_each_shape_cut_to_six_layers(shape, tmp_path):
 def test_a_latent_cache_is_sized_by_its_rows(tmp_path):
     assert find_model("glm-4.7-flash", tmp_path).cache_bytes_per_token == 47 * 576 * 2
     assert find_model("deepseek-v3.2", tmp_path, 4).cache_bytes_per_token == 4 * (576 + 128) * 2
+
+
+def test_a_ceiling_is_set_by_the_bytes_in_decode_and_by_the_products_in_prefill(tmp_path):
+    """Llama-3.1-8B has 6.98 billion weights in its layers, and 0.53 in its head."""
+    model = find_model("llama-3.1-8b", tmp_path)
+    decode, prefill = (
+        ceiling(model, WORKLOADS[x], 4e12, 8e14) for x in ("decode", "short_prefill")
+    )
+    assert decode == pytest.approx(4e12 / (2 * 7.51e9), rel=0.01)
+    assert prefill == pytest.approx(8e14 / (2 * 6.98e9), rel=0.02)
