@@ -36,7 +36,9 @@ class RehearsingOps(InterpretedOps):
     def warm_up(self, steps):
         with self._launcher.compiling():
             steps()
-            asked = self._launcher.compiler._asked
+            compiler = self._launcher.compiler
+            asked, blocks = compiler._asked.copy(), compiler._is_repeat
+        assert not blocks, "a compiler outlives its engine, so it must let go of the weights"
         print(json.dumps({"launches": len(asked), "variants": sorted(map(str, set(asked)))}))
         raise Finished
 

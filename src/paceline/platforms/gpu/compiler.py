@@ -43,8 +43,9 @@ class Compiler(ExitStack):
         self._places_in_process = threading.Semaphore(most_in_process)
         self._idle: list[Child[bool]] = []
         self.callback(self._end_children)
-        self.callback(self._first_blocks.clear)  # blocks hold weights, and this is in a cycle
-        self.callback(self._is_repeat.clear)
+        # Triton's cache of kernels keeps this object for good, and blocks hold weights.
+        for held in (self._asked, self._first_blocks, self._is_repeat):
+            self.callback(held.clear)
         self.enter_context(collector_paused())
         self._pool = self.enter_context(ThreadPoolExecutor(min(usable_cores(), _MOST_AT_ONCE)))
 
