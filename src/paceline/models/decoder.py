@@ -86,7 +86,6 @@ class Decoder(Network):
         self.stream_width = at.width  # of the hidden states, which stages pass on
         self._blocks, self.declare_mtp = list(blocks), mtp
         self._numbers = at.shard.layers(len(self._blocks), stage_starts)
-        self._is_split = place.num_ranks > 1
         self._last_block_mixes = any(map(self._blocks[-1].find, (KvCache, StateCache)))
         self._embedding_scale, self._logit_softcap = embedding_scale, logit_softcap
 
@@ -147,22 +146,19 @@ class Decoder(Network):
         step = self.begin(batch, caches)
         step.adapter_slots = adapter_slots
         planes = () if batch.media is None else self._read_media(batch, batch.media, step)
-        x = self._inputs(batch, step)
+        x, is_split = self._inputs(batch, step), self.shard.place.num_ranks > 1
         for number, block in zip(self._numbers, self.blocks, strict=True):
             if number < len(planes):
                 rows = planes[number], step.placeholders, batch.media.sources, None
                 x = mix_rows(step.ops, x, *rows, adds=number > 0)
             if number in self.taps:
                 self.taps[number](x)
-            if block is self._blocks[-1]:
+            if is_last := block is self._blocks[-1]:
                 step.keep = keep
                 if not self._last_block_mixes:
                     [x] = step.trim(x)
-                x = block(x, step)
-            elif self._is_split:  # all ranks must meet in the same collectives
-                x = block(x, step)
-            else:
-                x = step.ops.run_block(block, x, step)
+            # The last block drops rows, and ranks must all meet in the same collectives.
+            x = block(x, step) if is_last or is_split else step.ops.run_block(block, x, step)
         return x
 
     def embed(self, token_ids: Tensor) -> Tensor:

@@ -80,10 +80,10 @@ def plan(launcher: Launcher, batch: Batch, spec: AttentionSpec, itemsize: int) -
     group = spec.num_heads // spec.num_kv_heads
     shared = _plan_shared_prefixes(launcher, batch, spec, dim * itemsize)
     sizes = shape.num_seqs, spec.num_kv_heads
-    decode_tiles = [
-        tiles.for_decode(chip, *sizes, group, dim * itemsize, shares)
-        for shares in [shared is not None] + [False] * launcher.is_compiling
-    ]
+    decode_tile = partial(tiles.for_decode, chip, *sizes, group, dim * itemsize)
+    decode_tiles = [decode_tile(shared is not None)]
+    if launcher.is_compiling and (unshared := decode_tile(False)) not in decode_tiles:
+        decode_tiles.append(unshared)
     num_prefills = shape.num_seqs if chip.deterministic else shape.num_prefills
     mean_tokens = shape.num_tokens // max(num_prefills, 1)
     is_small = shape.num_tokens * spec.num_heads < 64 * chip.num_processors

@@ -38,13 +38,13 @@ class Compiler(ExitStack):
         self._device = torch.cuda.current_device()
         self._jobs: dict[object, Future[None]] = {}
         self._asked: list[object] = []  # the key of each launch, in order
-        self._first_blocks: dict[tuple[object, ...], object] = {}  # by the keys of their launches
+        self._patterns: set[tuple[object, ...]] = set()  # the keys that each block first asked for
         self._is_repeat: dict[object, bool] = {}  # by block
         self._places_in_process = threading.Semaphore(most_in_process)
         self._idle: list[Child[bool]] = []
         self.callback(self._end_children)
         # Triton's cache of kernels keeps this object for good, and blocks hold weights.
-        for held in (self._asked, self._first_blocks, self._is_repeat):
+        for held in (self._asked, self._patterns, self._is_repeat):
             self.callback(held.clear)
         self.enter_context(collector_paused())
         self._pool = self.enter_context(ThreadPoolExecutor(min(usable_cores(), _MOST_AT_ONCE)))
@@ -70,8 +70,9 @@ class Compiler(ExitStack):
             return x
         start, x = len(self._asked), block(x, step)
         if block not in self._is_repeat:
-            first = self._first_blocks.setdefault(tuple(self._asked[start:]), block)
-            self._is_repeat[block] = first is not block
+            pattern = tuple(self._asked[start:])
+            self._is_repeat[block] = pattern in self._patterns
+            self._patterns.add(pattern)
         return x
 
     def wait(self) -> None:

@@ -48,8 +48,7 @@ def linear(
 
 
 def product_of(x: torch.Tensor, weight: GpuWeight, rows: int) -> tiles.Product:
-    has_groups = weight.layout["GROUP"] < weight.inputs
-    kinds = x.element_size(), weight.bits, weight.matrix.is_floating_point(), has_groups
+    kinds = x.element_size(), weight.bits, weight.matrix.is_floating_point(), weight.has_groups
     return tiles.Product(rows, weight.rows, weight.inputs, *kinds, weight.activation is not None)
 
 
@@ -148,8 +147,7 @@ def is_flipped(x: torch.Tensor, weight: GpuWeight, tile: tiles.LinearTile) -> bo
 
 def is_in_blocks(x: torch.Tensor, weight: GpuWeight, tile: tiles.LinearTile) -> bool:
     """Whether a product of bytes finds each tile's weights within one block of scales."""
-    has_groups = weight.layout["GROUP"] < weight.inputs
-    return weight.in_blocks and has_groups and x.element_size() == 1 and tile.n <= 128
+    return weight.in_blocks and weight.has_groups and x.element_size() == 1 and tile.n <= 128
 
 
 def _describe_tiles(

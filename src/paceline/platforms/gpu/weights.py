@@ -42,6 +42,11 @@ class GpuWeight:
         return self.matrix, self.scales, self.zeros, self.global_scales
 
     @property
+    def has_groups(self) -> bool:
+        """Whether a row has several scales."""
+        return self.layout["GROUP"] < self.inputs
+
+    @property
     def layout(self) -> dict[str, int]:
         groups = 1 if self.scales is None else self.scales.shape[1]
         return {"K": self.inputs, "GROUP": self.ggml_bytes or self.inputs // groups}
