@@ -1,6 +1,7 @@
 """Weights that reach the device through staging buffers, and while kernels compile."""
 
 import os
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -105,6 +106,28 @@ def test_projections_that_are_read_late_give_the_same_scores(tmp_path, platform,
     assert plain == late
 
 
+@pytest.mark.parametrize("platform", DEVICES)
+def test_a_late_read_follows_the_callers_mode_and_stream(tmp_path, platform, monkeypatch):
+    stream = torch.cuda.stream(torch.cuda.Stream()) if platform == "cuda" else nullcontext()
+    folder = str(write(tmp_path, "qwen2"))
+    with torch.inference_mode(), stream:
+        plain, late = scores_both_ways(folder, platform, monkeypatch)
+    assert plain == late
+
+
+def test_a_file_that_is_cut_before_a_late_read_fails_the_start(tmp_path, monkeypatch):
+    folder = write(tmp_path, "qwen2")
+
+    def cut_and_read(*args, reading_late=Checkpoint.reading_late):
+        os.truncate(folder / "model.safetensors", 1000)
+        return reading_late(*args)
+
+    monkeypatch.setattr(Ops, "compiles_in_background", True)
+    monkeypatch.setattr(Checkpoint, "reading_late", cut_and_read)
+    with pytest.raises(ModelLoadError, match=r"model\.safetensors is truncated"):
+        LLM(str(folder), platform="cpu", **OPTIONS)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_every_family_can_be_read_late(tmp_path, case, monkeypatch):
@@ -114,7 +137,7 @@ def test_every_family_can_be_read_late(tmp_path, case, monkeypatch):
 
 def test_a_projection_that_stayed_blank_would_fail_its_requests(tiny_llama, monkeypatch):
     monkeypatch.setattr(Ops, "compiles_in_background", True)
-    monkeypatch.setattr(Checkpoint, "read_late", lambda self: None)
+    monkeypatch.setattr(Checkpoint, "reading_late", lambda *_: nullcontext())
     with LLM(str(tiny_llama), platform="cpu", **OPTIONS) as llm:
         [result] = llm.generate({"prompt_token_ids": [5, 6, 7]}, use_tqdm=False)
     assert result.outputs[0].finish_reason == "error"

@@ -191,6 +191,10 @@ class MemoryOps(ABC):
     def peak_bytes(self, step: Callable[[], object]) -> int:
         """The scratch memory to set aside for `step`. A platform may trace it and not run it."""
 
+    def thread_initializer(self) -> Callable[[], None] | None:
+        """What a new thread must call, so that its work is in order with this thread's."""
+        return None
+
     def warm_up(self, steps: Callable[[], object]) -> None:  # noqa: B027
         """Compile whatever `steps` would launch, if it needs compiling. Results are undefined."""
 

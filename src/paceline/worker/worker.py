@@ -154,10 +154,10 @@ class Worker(trainers.WorkerShapes):
         if args.offloads and not limits.whole_prompts:  # or else there are no prefixes to keep
             self._tiers = Tiers(args, ops, cache, self.ranks)
         factory = RunnerFactory(ops, loaded, limits, cache, media)
-        for runner in factory.for_dummy_steps():  # the last takes the most memory
-            steps = DummySteps(runner, limits, args, vocab_size)
-            ops.warm_up(partial(_warm_up, steps, setup, checkpoint))
-        checkpoint.read_late()  # a platform's `warm_up` need not call what it is given
+        with checkpoint.reading_late(ops.thread_initializer()):
+            for runner in factory.for_dummy_steps():  # the last takes the most memory
+                steps = DummySteps(runner, limits, args, vocab_size)
+                ops.warm_up(partial(steps.run_every_size, setup.warm_up_sizes))
         size, fitted = cache.fit(steps.run_largest)
         self._runner = factory.for_serving(size, setup.graph_sizes)
         if isinstance(ops, FixedShapeOps):
@@ -292,11 +292,6 @@ class Worker(trainers.WorkerShapes):
         if self._runner is None:
             raise EngineDeadError("The engine has been shut down. Start a new one.")
         return self._runner
-
-
-def _warm_up(steps: DummySteps, setup: Setup, checkpoint: Checkpoint) -> None:
-    steps.run_every_size(setup.warm_up_sizes)
-    checkpoint.read_late()  # while the kernels that those steps need are compiling
 
 
 def _log_start(model: str, info: EngineInfo, place: Place, seconds: float) -> None:

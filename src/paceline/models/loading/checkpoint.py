@@ -6,9 +6,11 @@ import re
 import zlib
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, TypeAlias
 
 import torch
@@ -60,17 +62,29 @@ class Checkpoint(ABC):
     dtype: str  # of most of the weights that are not quantized
     is_random = False
     file_reader: FileReader | None = None  # the device's quicker way to read a file, if it has one
-    reads_late = False  # whether projections are left blank until `read_late`
+    reads_late = False  # whether projections are left blank until `reading_late`
 
     @cached_property
     def manifests(self) -> "list[Manifest]":
         """One for each network that has loaded from it, in that order."""
         return []
 
-    def read_late(self) -> None:
-        """Read the weights that were left blank, if any are."""
-        for manifest in self.manifests:
-            manifest.fill_blanks(self)
+    @contextmanager
+    def reading_late(self, initializer: Callable[[], None] | None) -> Iterator[None]:
+        """Another thread reads the blank weights, which are whole once this ends.
+
+        Each is a job of its own, so that a failure or an interrupt waits for only one.
+        """
+        thread = ThreadPoolExecutor(1, "paceline-load", initializer)
+        mode = partial(torch.inference_mode, torch.is_inference_mode_enabled())  # per thread
+        try:
+            reads = [read for manifest in self.manifests for read in manifest.take_blanks(self)]
+            jobs = [thread.submit(mode()(read)) for read in reads]
+            yield
+            for job in jobs:
+                job.result()
+        finally:
+            thread.shutdown(cancel_futures=True)
 
     def use_names(self, naming: Naming) -> None:  # noqa: B027
         """From now on, know each tensor by its declared name."""

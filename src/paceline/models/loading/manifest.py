@@ -1,7 +1,8 @@
 """`Manifest`: which tensors each weight of a network read, so that updates can find it by name."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, Protocol, TypeAlias
 
 import torch
@@ -43,7 +44,7 @@ class Manifest:
         """Load a weight, and note what it reads.
 
         A blank one is checked and laid out, so that kernels can be compiled for it, but holds NaN
-        until `fill_blanks`.
+        until it is read again.
         """
         recording = _RecordingCheckpoint(checkpoint, self, is_blank)
         self.reload(weight, recording)
@@ -51,12 +52,13 @@ class Manifest:
         if is_blank:
             self._blanks.append(weight)
 
-    def fill_blanks(self, checkpoint: Checkpoint) -> None:
+    def take_blanks(self, checkpoint: Checkpoint) -> Iterator[Callable[[], None]]:
+        """The calls that fill the blank weights, if they are made in order."""
         blanks, self._blanks = self._blanks, []
-        if blanks:
-            checkpoint.use_names(self.naming)  # a drafter may have read it under others since
+        if blanks:  # a drafter may have read it under other names since
+            yield partial(checkpoint.use_names, self.naming)
         for weight in blanks:
-            self.reload(weight, checkpoint)
+            yield partial(self.reload, weight, checkpoint)
 
     def reload(self, weight: Loadable, checkpoint: Checkpoint) -> None:
         weight.load(replace(self._loader, checkpoint=checkpoint))

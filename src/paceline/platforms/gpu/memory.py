@@ -119,6 +119,9 @@ class CudaMemoryOps(GpuLayoutOps):
         )
         return closing(FileReader(self.load_device, new_buffer, torch.cuda.Event))
 
+    def thread_initializer(self) -> Callable[[], None]:
+        return functools.partial(torch.cuda.set_stream, torch.cuda.current_stream())  # and device
+
     def upload(self, values: np.ndarray) -> torch.Tensor:
         staged = torch.empty(values.shape, dtype=_TORCH_TYPES[values.dtype.type], pin_memory=True)
         staged.numpy()[...] = values
