@@ -16,15 +16,15 @@ from paceline.platforms.gpu import linear, tiles
 from paceline.platforms.gpu.kernels.common import padded
 from paceline.platforms.gpu.tiles import LinearTile, WordTile
 from paceline.platforms.mixture import Mixture, RouterWeights, Routing
-from paceline.platforms.tensors import Norm
+from paceline.platforms.tensors import Norm, is_gated
 from paceline.platforms.weights import Quantized
 
 # The hidden size, attention's queries and its keys and values together, and the MLP's inner size.
 DENSE = {"8b": (4096, 4096, 2048, 14336), "0.6b": (1024, 2048, 2048, 3072)}
 DENSE |= {"9b": (4096, 4096, 8256, 12288), "30b": (2048, 4096, 1024, 6144)}
-# The hidden size, an expert's inner size, the experts, and those chosen.
+# The hidden size, an expert's inner size, the experts, those chosen, and any other activation.
 MIXTURES = {"gpt-oss": (2880, 2880, 32, 4), "30b-a3b": (2048, 768, 128, 8)}
-MIXTURES |= {"35b-a3b": (2048, 512, 256, 8)}
+MIXTURES |= {"35b-a3b": (2048, 512, 256, 8), "nemotron": (2688, 1856, 128, 6, "relu2")}
 # The kind of values, and the inputs that share a scale.
 FORMATS = {"bf16": None, "fp8": ("fp8", None), "fp8-blocks": ("fp8", 128), "int8": ("int8", None)}
 FORMATS |= {"int4": ("int4", 128), "mxfp4": ("mxfp4", 32)}
@@ -137,10 +137,11 @@ def dense_tiles(ops, weight, rows):
 
 
 def mixture_step(ops, sizes, form, rows):
-    hidden, inner, count, top_k = sizes
+    hidden, inner, count, top_k, activation = (*sizes, "silu_gate")[:5]
     router = RouterWeights(Routing(top_k, True), make_matrix("bf16", count, hidden))
-    ups, downs = [make_matrix(form, 2 * inner, hidden)], [make_matrix(form, hidden, inner)]
-    experts = ops.pack_experts(Mixture(router, ups * count, downs * count))
+    ups = [make_matrix(form, inner * (1 + is_gated(activation)), hidden)]
+    downs = [make_matrix(form, hidden, inner)]
+    experts = ops.pack_experts(Mixture(router, ups * count, downs * count, activation))
     x, norm = ops.pack_activations(torch.randn(rows, hidden)), torch.ones(hidden, device="cuda")
 
     def step():
