@@ -42,6 +42,7 @@ from paceline.platforms.weights import Weights
 from paceline.process.host import MemoryUsage
 
 Fetch: TypeAlias = Callable[[], list[np.ndarray]]
+Write: TypeAlias = tuple[Tensor, np.ndarray, np.ndarray]  # the arguments of `Ops.write`
 
 
 class Region(Enum):
@@ -179,6 +180,11 @@ class MemoryOps(ABC):
     @abstractmethod
     def write(self, table: Tensor, indices: np.ndarray, values: np.ndarray) -> None:
         """Set the table's elements at distinct flat int64 `indices`, from its own type."""
+
+    def write_all(self, writes: Sequence[Write]) -> None:
+        """One or more, in turn. A platform may send them to its device together."""
+        for write in writes:
+            self.write(*write)
 
     @abstractmethod
     def fetch(self, *tensors: Tensor) -> Fetch:

@@ -1,6 +1,7 @@
 """The host's side of one sequence's sampling."""
 
 import math
+from functools import lru_cache
 
 import numpy as np
 
@@ -81,6 +82,7 @@ class SamplingRow:
         return (self.spec.logit_bias or {}) | dict.fromkeys(banned, -math.inf)
 
 
+@lru_cache(1)  # a batch's rows, and a warm-up's, tend to allow the same tokens
 def _bitmask(token_ids: tuple[int, ...], vocab_size: int) -> bytes | None:
     if not token_ids:
         return None

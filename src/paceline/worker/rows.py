@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from paceline.platforms.ops import Ops
+from paceline.platforms.ops import Ops, Write
 from paceline.platforms.schedule import Schedule
 from paceline.platforms.tensors import FloatColumn, IntColumn, RowTables, Tensor
 from paceline.worker.prefixes import SharedPrefixes
@@ -45,10 +45,11 @@ class RowWriter:
 
     def apply(self, plan: StepPlan) -> None:
         """A steady step, with the same rows as the last and no new block, writes nothing."""
-        if plan.new_rows:
-            self._write_new_rows(plan.new_rows)
+        writes = self._for_new_rows(plan.new_rows) if plan.new_rows else []
         if plan.new_blocks:
-            self._write_blocks(plan.new_blocks)
+            writes.append(self._for_blocks(plan.new_blocks))
+        if writes:
+            self._ops.write_all(writes)
         self._schedule.set(plan.rows, plan.counts)
         if self._prefixes is not None:
             self.shares_prefixes = self._prefixes.are_worth_finding(plan)
@@ -56,47 +57,47 @@ class RowWriter:
     def write_moves(self, table: Tensor, moves: list[StateMove]) -> None:
         """`table` is `StateMemory.blocks`."""
         lines = [(move.source, move.target) for move in moves]
-        self._write(table, 2, [move.row for move in moves], lines)
+        self._ops.write(*_leading(table, 2, [move.row for move in moves], lines))
 
     def clear(self) -> None:
         """Make every line of the schedule padding."""
         self._schedule.clear()
         self._floats.clear()  # a write may have been interrupted, or only traced
 
-    def _write_blocks(self, runs: list[NewBlocks]) -> None:
+    def _for_blocks(self, runs: list[NewBlocks]) -> Write:
         indices: list[int] = []
         blocks: list[int] = []
         for run in runs:
             first = (run.table * self.num_rows + run.row) * self._block_width + run.index
             indices += range(first, first + len(run.blocks))
             blocks += run.blocks
-        self._ops.write(self.tables.blocks, np.array(indices, np.int64), np.array(blocks, np.int32))
+        return self.tables.blocks, np.array(indices, np.int64), np.array(blocks, np.int32)
 
-    def _write_new_rows(self, new_rows: list[NewRow]) -> None:
+    def _for_new_rows(self, new_rows: list[NewRow]) -> list[Write]:
         tables, rows = self.tables, [new.row for new in new_rows]
-        self._write(tables.tokens, self._token_width, rows, [new.token_ids for new in new_rows])
-        self._write(tables.computed, 1, rows, [[new.num_computed] for new in new_rows])
-        self._write(tables.ints, len(IntColumn), rows, [_ints(new) for new in new_rows])
+        writes = [
+            _leading(tables.tokens, self._token_width, rows, [new.token_ids for new in new_rows]),
+            _leading(tables.computed, 1, rows, [[new.num_computed] for new in new_rows]),
+            _leading(tables.ints, len(IntColumn), rows, [_ints(new) for new in new_rows]),
+        ]
         # Most requests have the settings of their row's last one, and each write delays the step.
         lines = ((new.row, _floats(new)) for new in new_rows)
         if floats := {row: line for row, line in lines if line != self._floats.get(row)}:
-            self._write(tables.floats, len(FloatColumn), [*floats], [*floats.values()], "f")
+            changed = [*floats], [*floats.values()]
+            writes.append(_leading(tables.floats, len(FloatColumn), *changed, "f"))
             self._floats |= floats
+        return writes
 
-    def _write(
-        self,
-        table: Tensor,
-        width: int,
-        rows: list[int],
-        lines: Sequence[Sequence[float]],
-        kind: str = "i",
-    ) -> None:
-        """Set the leading elements of each row. `kind` is "i" for int32, or "f" for float32."""
-        starts = [row * width for row in rows]
-        indices = [np.arange(at, at + len(line)) for at, line in zip(starts, lines, strict=True)]
-        # For a long prompt, struct is about three times as fast as NumPy.
-        data = bytearray().join(struct.pack(f"{len(line)}{kind}", *line) for line in lines)
-        self._ops.write(table, np.concatenate(indices), np.frombuffer(data, kind))
+
+def _leading(
+    table: Tensor, width: int, rows: list[int], lines: Sequence[Sequence[float]], kind: str = "i"
+) -> Write:
+    """What sets the leading elements of each row. `kind` is "i" for int32, or "f" for float32."""
+    starts = [row * width for row in rows]
+    indices = [np.arange(at, at + len(line)) for at, line in zip(starts, lines, strict=True)]
+    # For a long prompt, struct is about three times as fast as NumPy.
+    data = bytearray().join(struct.pack(f"{len(line)}{kind}", *line) for line in lines)
+    return table, np.concatenate(indices), np.frombuffer(data, kind)
 
 
 def _ints(new: NewRow) -> list[int]:

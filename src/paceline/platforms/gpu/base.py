@@ -74,6 +74,7 @@ class GpuPlatform(Platform):
     def preload(cls) -> None:
         # Triton hashes its own large libraries, once in each process, to name cached kernels.
         import_module("triton.runtime.cache").triton_key()
+        _ = triton.runtime.driver.active  # which looks for the driver's library in a subprocess
         torch.cuda.init()  # type: ignore[no-untyped-call]  # the driver, but no context as yet
 
     def describe(self) -> str:
