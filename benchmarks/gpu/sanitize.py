@@ -1,10 +1,11 @@
 """Launches the kernels that the benchmarks time, on one layer of a shape, for compute-sanitizer.
 
 Usage: PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --launch-timeout 120
-python -m benchmarks.gpu.sanitize SHAPE [OPTIONS_AS_JSON]. Without that variable, an access past a
-tensor lands in PyTorch's pool unseen. Without the flag, a slow import of PyTorch outlasts the
-tool's wait, and the first CUDA call never returns. A stage that stalls ends the run, with the stack
-of every thread.
+--target-processes application-only python -m benchmarks.gpu.sanitize SHAPE [OPTIONS_AS_JSON].
+Without that variable, an access past a tensor lands in PyTorch's pool unseen. Without the timeout,
+a slow import of PyTorch outlasts the tool's wait, and the first CUDA call never returns. Run it
+once without the tool first, since compiling under it can stall. A stage that stalls ends the run,
+with the stack of every thread.
 """
 
 import faulthandler
