@@ -22,9 +22,13 @@ from paceline.platforms.weights import Quantized
 # The hidden size, attention's queries and its keys and values together, and the MLP's inner size.
 DENSE = {"8b": (4096, 4096, 2048, 14336), "0.6b": (1024, 2048, 2048, 3072)}
 DENSE |= {"9b": (4096, 4096, 8256, 12288), "30b": (2048, 4096, 1024, 6144)}
-# The hidden size, an expert's inner size, the experts, those chosen, and any other activation.
-MIXTURES = {"gpt-oss": (2880, 2880, 32, 4), "30b-a3b": (2048, 768, 128, 8)}
-MIXTURES |= {"35b-a3b": (2048, 512, 256, 8), "nemotron": (2688, 1856, 128, 6, "relu2")}
+# The hidden size, an expert's inner size, the experts, those chosen, and the activation.
+MIXTURES = {
+    "gpt-oss": (2880, 2880, 32, 4, "silu_gate"),
+    "30b-a3b": (2048, 768, 128, 8, "silu_gate"),
+    "35b-a3b": (2048, 512, 256, 8, "silu_gate"),
+    "nemotron": (2688, 1856, 128, 6, "relu2"),
+}
 # The kind of values, and the inputs that share a scale.
 FORMATS = {"bf16": None, "fp8": ("fp8", None), "fp8-blocks": ("fp8", 128), "int8": ("int8", None)}
 FORMATS |= {"int4": ("int4", 128), "mxfp4": ("mxfp4", 32)}
@@ -137,7 +141,7 @@ def dense_tiles(ops, weight, rows):
 
 
 def mixture_step(ops, sizes, form, rows):
-    hidden, inner, count, top_k, activation = (*sizes, "silu_gate")[:5]
+    hidden, inner, count, top_k, activation = sizes
     router = RouterWeights(Routing(top_k, True), make_matrix("bf16", count, hidden))
     ups = [make_matrix(form, inner * (1 + is_gated(activation)), hidden)]
     downs = [make_matrix(form, hidden, inner)]

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, TypeAlias
 
 import torch
@@ -76,10 +76,10 @@ class Checkpoint(ABC):
         Each is a job of its own, so that a failure or an interrupt waits for only one.
         """
         thread = ThreadPoolExecutor(1, "paceline-load", initializer)
-        mode = partial(torch.inference_mode, torch.is_inference_mode_enabled())  # per thread
+        in_our_mode = torch.inference_mode(torch.is_inference_mode_enabled())  # it is per thread
         try:
             reads = [read for manifest in self.manifests for read in manifest.take_blanks(self)]
-            jobs = [thread.submit(mode()(read)) for read in reads]
+            jobs = [thread.submit(in_our_mode(read)) for read in reads]
             yield
             for job in jobs:
                 job.result()
