@@ -59,6 +59,7 @@ def test_every_portable_kernel_agrees_with_the_reference_in_the_interpreter(monk
     model.check_normalize(rig, centred=False)
     model.check_split_norms(rig, (70, 22))
     model.check_embed_take_and_first_rows(rig)
+    model.check_runs_are_written_and_nothing_else(rig)
     model.check_op(rig, "keep_columns")
     model.check_op(rig, "apply_gates")
     model.check_op(rig, "add_branches")

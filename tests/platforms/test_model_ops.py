@@ -58,6 +58,10 @@ def test_embed_take_and_first_rows(rig):
     model.check_embed_take_and_first_rows(rig)
 
 
+def test_runs_are_written_and_nothing_else(rig):
+    model.check_runs_are_written_and_nothing_else(rig)
+
+
 @pytest.mark.parametrize("centred", [False, True])
 def test_normalize(rig, centred):
     model.check_normalize(rig, centred)

@@ -25,6 +25,7 @@ from paceline.ops.timestamps import prefer_timestamps
 from paceline.platforms.ggml import GGML_GROUPS, GgmlMatrix
 from paceline.platforms.gpu.rocm import fp8_type
 from paceline.platforms.mixture import Routing
+from paceline.platforms.ops import Runs
 from paceline.platforms.split_ops import SplitNorm
 from paceline.platforms.tensors import AttentionLayer, AttentionSpec, BatchShape
 from paceline.worker.rows import RowWriter
@@ -35,6 +36,7 @@ from tests.support.compiler import compiling_ops
 
 
 def run_steps(ops, model, tables):
+    ops.write_runs([Runs(tables.computed, [0], [1], np.zeros(1, np.int32))])
     specs = model.attention_specs
     caches = [ops.new_cache(specs[0], 1, 64)]
     for shape in (BatchShape(1, 1, 0), BatchShape(16, 16, 0), BatchShape(130, 2, 2)):

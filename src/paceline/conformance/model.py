@@ -12,7 +12,7 @@ from paceline.ops import ALL, Op
 from paceline.ops.op import Case as OpCase
 from paceline.platforms.base import Feature, Platform
 from paceline.platforms.ggml import GGML_GROUPS
-from paceline.platforms.ops import Ops
+from paceline.platforms.ops import Ops, Runs
 from paceline.platforms.split_ops import SplitNorm
 from paceline.platforms.tensors import ClampedGate, Norm, Tensor
 
@@ -105,6 +105,20 @@ def check_embed_take_and_first_rows(rig: Rig) -> None:
         x = ops.embed(weight, ids)
         picks = ops.upload(np.array([4, 0], np.int32))
         return x, ops.take(x, picks), ops.take(ids, picks), ops.first_rows(x, 3)
+
+    rig.assert_equal(procedure)
+
+
+def check_runs_are_written_and_nothing_else(rig: Rig) -> None:
+    def procedure(ops: Ops) -> Sequence[Tensor]:
+        ints, floats = ops.zeros((3, 2_000), np.int32), ops.zeros((2, 3), np.float32)
+        ops.write_runs(
+            [
+                Runs(ints, [5_999, 9, 1, 3], [1, 4_101, 0, 5], np.arange(-4_107, 0, dtype="i4")),
+                Runs(floats, [2], [3], np.array([0.1, -2.5, 1e30], np.float32)),
+            ]
+        )
+        return ints, floats
 
     rig.assert_equal(procedure)
 
@@ -208,6 +222,7 @@ def cases(platform: Platform) -> Iterator[Case]:
     for rows in (1, 5):
         yield partial(check_linear_side_by_side, rows=rows, weight_formats=[*formats[-2:], None])
     yield partial(check_embed_take_and_first_rows)
+    yield partial(check_runs_are_written_and_nothing_else)
     yield from (partial(check_normalize, centred=centred) for centred in (False, True))
     yield from (partial(check_op, name=name) for name in _OPS)
     if Feature.TENSOR_PARALLEL in platform.features:

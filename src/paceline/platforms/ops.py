@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import is_dataclass
 from enum import Enum, auto
 from functools import partial
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -42,7 +42,15 @@ from paceline.platforms.weights import Weights
 from paceline.process.host import MemoryUsage
 
 Fetch: TypeAlias = Callable[[], list[np.ndarray]]
-Write: TypeAlias = tuple[Tensor, np.ndarray, np.ndarray]  # the arguments of `Ops.write`
+
+
+class Runs(NamedTuple):
+    """New values for runs of a table's consecutive elements. No two runs overlap."""
+
+    table: Tensor
+    starts: list[int]  # flat indices
+    lengths: list[int]
+    values: np.ndarray  # of the table's own type, one run after another
 
 
 class Region(Enum):
@@ -181,10 +189,11 @@ class MemoryOps(ABC):
     def write(self, table: Tensor, indices: np.ndarray, values: np.ndarray) -> None:
         """Set the table's elements at distinct flat int64 `indices`, from its own type."""
 
-    def write_all(self, writes: Sequence[Write]) -> None:
-        """One or more, in turn. A platform may send them to its device together."""
-        for write in writes:
-            self.write(*write)
+    def write_runs(self, writes: Sequence[Runs]) -> None:
+        """To one or more tables. A platform may send them to its device together."""
+        for table, starts, lengths, values in writes:
+            indices = [np.arange(at, at + count) for at, count in zip(starts, lengths, strict=True)]
+            self.write(table, np.concatenate(indices), values)
 
     @abstractmethod
     def fetch(self, *tensors: Tensor) -> Fetch:

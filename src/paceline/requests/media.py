@@ -150,13 +150,13 @@ class MediaReader:
         def load(prompt: Prompt) -> None:
             asyncio.run(self.load(prompt, add_special_tokens))
 
+        indices = [index for index, one in enumerate(prompts) if one.multi_modal_data is not None]
+        if not indices:
+            yield lambda _: None
+            return
         threads = ThreadPoolExecutor(_MAX_THREADS)  # the caller's own may be running a loop
         try:
-            started = {
-                index: threads.submit(load, prompt)
-                for index, prompt in enumerate(prompts)
-                if prompt.multi_modal_data is not None
-            }
+            started = {index: threads.submit(load, prompts[index]) for index in indices}
             yield lambda index: started[index].result() if index in started else None
         finally:
             threads.shutdown(wait=False, cancel_futures=True)

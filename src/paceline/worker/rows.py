@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from paceline.platforms.ops import Ops, Write
+from paceline.platforms.ops import Ops, Runs
 from paceline.platforms.schedule import Schedule
 from paceline.platforms.tensors import FloatColumn, IntColumn, RowTables, Tensor
 from paceline.worker.prefixes import SharedPrefixes
@@ -49,7 +49,7 @@ class RowWriter:
         if plan.new_blocks:
             writes.append(self._for_blocks(plan.new_blocks))
         if writes:
-            self._ops.write_all(writes)
+            self._ops.write_runs(writes)
         self._schedule.set(plan.rows, plan.counts)
         if self._prefixes is not None:
             self.shares_prefixes = self._prefixes.are_worth_finding(plan)
@@ -57,23 +57,19 @@ class RowWriter:
     def write_moves(self, table: Tensor, moves: list[StateMove]) -> None:
         """`table` is `StateMemory.blocks`."""
         lines = [(move.source, move.target) for move in moves]
-        self._ops.write(*_leading(table, 2, [move.row for move in moves], lines))
+        self._ops.write_runs([_leading(table, 2, [move.row for move in moves], lines)])
 
     def clear(self) -> None:
         """Make every line of the schedule padding."""
         self._schedule.clear()
         self._floats.clear()  # a write may have been interrupted, or only traced
 
-    def _for_blocks(self, runs: list[NewBlocks]) -> Write:
-        indices: list[int] = []
-        blocks: list[int] = []
-        for run in runs:
-            first = (run.table * self.num_rows + run.row) * self._block_width + run.index
-            indices += range(first, first + len(run.blocks))
-            blocks += run.blocks
-        return self.tables.blocks, np.array(indices, np.int64), np.array(blocks, np.int32)
+    def _for_blocks(self, runs: list[NewBlocks]) -> Runs:
+        width = self._block_width
+        starts = [(run.table * self.num_rows + run.row) * width + run.index for run in runs]
+        return _runs(self.tables.blocks, starts, [run.blocks for run in runs], "i")
 
-    def _for_new_rows(self, new_rows: list[NewRow]) -> list[Write]:
+    def _for_new_rows(self, new_rows: list[NewRow]) -> list[Runs]:
         tables, rows = self.tables, [new.row for new in new_rows]
         writes = [
             _leading(tables.tokens, self._token_width, rows, [new.token_ids for new in new_rows]),
@@ -91,13 +87,16 @@ class RowWriter:
 
 def _leading(
     table: Tensor, width: int, rows: list[int], lines: Sequence[Sequence[float]], kind: str = "i"
-) -> Write:
-    """What sets the leading elements of each row. `kind` is "i" for int32, or "f" for float32."""
-    starts = [row * width for row in rows]
-    indices = [np.arange(at, at + len(line)) for at, line in zip(starts, lines, strict=True)]
+) -> Runs:
+    """What sets the leading elements of each row."""
+    return _runs(table, [row * width for row in rows], lines, kind)
+
+
+def _runs(table: Tensor, starts: list[int], lines: Sequence[Sequence[float]], kind: str) -> Runs:
+    """`kind` is "i" for int32, or "f" for float32."""
     # For a long prompt, struct is about three times as fast as NumPy.
-    data = bytearray().join(struct.pack(f"{len(line)}{kind}", *line) for line in lines)
-    return table, np.concatenate(indices), np.frombuffer(data, kind)
+    data = bytearray().join([struct.pack(f"{len(line)}{kind}", *line) for line in lines])
+    return Runs(table, starts, [*map(len, lines)], np.frombuffer(data, kind))
 
 
 def _ints(new: NewRow) -> list[int]:

@@ -16,7 +16,7 @@ from paceline.platforms.gpu import weights
 from paceline.platforms.gpu.attention import padded_dim
 from paceline.platforms.gpu.recorder import Recorder
 from paceline.platforms.mixture import Mixture
-from paceline.platforms.ops import Fetch, MemoryOps, Write
+from paceline.platforms.ops import Fetch, MemoryOps
 from paceline.platforms.overlay import overlaid
 from paceline.platforms.pieces import Graph
 from paceline.platforms.staging import FileReader
@@ -80,15 +80,10 @@ class GpuLayoutOps(MemoryOps):
         return torch.zeros(shape, dtype=_TORCH_TYPES[dtype], device=self.load_device)
 
     def write(self, table: torch.Tensor, indices: np.ndarray, values: np.ndarray) -> None:
-        self.write_all([(table, indices, values)])
-
-    def write_all(self, writes: Sequence[Write]) -> None:
-        """All travel as the words of one array, since an upload costs far more than its bytes."""
-        tables, indices, values = zip(*writes, strict=True)
-        words = [one.view(np.int32) for one in (*indices, *values)]  # int64 first, so it is aligned
-        parts = self.upload(np.concatenate(words)).split_with_sizes([*map(len, words)])
-        for table, places, contents in zip(tables, parts, parts[len(tables) :], strict=False):
-            table.view(-1).index_copy_(0, places.view(torch.int64), contents.view(table.dtype))
+        """Both travel as the words of one array, since an upload costs far more than its bytes."""
+        words = self.upload(np.concatenate([indices.view(np.int32), values.view(np.int32)]))
+        places, contents = words.split_with_sizes([2 * len(indices), len(values)])
+        table.view(-1).index_copy_(0, places.view(torch.int64), contents.view(table.dtype))
 
 
 def _block_shape(spec: AttentionSpec, block_size: int) -> tuple[int, ...]:

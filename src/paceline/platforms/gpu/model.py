@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
+import numpy as np
 import torch
 
 from paceline.ops import keep_columns
@@ -11,11 +12,11 @@ from paceline.ops.gates import GateFunction, apply_gates
 from paceline.platforms.gpu import attention, latent, library_attention, linear
 from paceline.platforms.gpu.experts import GpuExpertOps
 from paceline.platforms.gpu.kernels import rowwise
-from paceline.platforms.gpu.kernels.inputs import take_rows
+from paceline.platforms.gpu.kernels.inputs import copy_runs, take_rows
 from paceline.platforms.gpu.launcher import Launcher
 from paceline.platforms.gpu.split_ops import GpuSplitOps
 from paceline.platforms.gpu.weights import GpuWeight
-from paceline.platforms.ops import MemoryOps
+from paceline.platforms.ops import MemoryOps, Runs
 from paceline.platforms.tensors import (
     AttentionLayer,
     AttentionSpec,
@@ -37,6 +38,21 @@ class GpuModelOps(MemoryOps, GpuExpertOps, GpuSplitOps):
     @property
     def reads_prefixes_once(self) -> bool:  # type: ignore[override]
         return self._library is None and not self._launcher.chip.deterministic
+
+    def write_runs(self, writes: Sequence[Runs]) -> None:
+        """One upload and one launch, since an idle device waits for them."""
+        num_runs = sum(len(runs.starts) for runs in writes)
+        lines: list[int] = []
+        source = 6 * num_runs  # the words of three int64s each
+        for table, starts, lengths, _ in writes:
+            address, size = table.data_ptr(), table.numel()
+            for start, length in zip(starts, lengths, strict=True):
+                assert 0 <= start <= size - length  # the kernel cannot check
+                lines += address + 4 * start, source, length
+                source += length
+        parts = np.array(lines, np.int64), *(runs.values for runs in writes)
+        words = self.upload(np.concatenate([part.view(np.int32) for part in parts]))
+        self._launcher.run(copy_runs, (num_runs,), words, 2048)
 
     def gather_inputs(
         self, tables: RowTables, shape: BatchShape, specs: Sequence[AttentionSpec]

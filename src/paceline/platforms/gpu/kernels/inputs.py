@@ -1,4 +1,4 @@
-"""From the row tables to a step's inputs, and to the work lists of its attention kernels."""
+"""Fills the row tables, and makes a step's inputs and attention's work lists from them."""
 
 import triton
 import triton.language as tl
@@ -19,6 +19,20 @@ SHARED, PLACE, FIRST_PARTIAL, MEMBERS = map(tl.constexpr, (0, 1, 2, 32))
 SHARED_UNIT = tl.constexpr(128)  # shared spans are multiples of this, and so of every tile
 _SIZES = "token_width", "block_width", "num_seqs", "num_tokens", "table_stride", "slot_stride"
 _COUNTS = "num_decodes", "num_prefills", "num_shared", "target_spans", "min_span", "shared_target"
+
+
+@triton.jit
+def copy_runs(words: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """The int32 `words` start with three int64s for each program.
+
+    They are the address to write to, the index in `words` to copy from, and how many to copy.
+    """
+    line = words.to(tl.pointer_type(tl.int64)) + 3 * tl.program_id(0)
+    target, source = tl.load(line).to(tl.pointer_type(tl.int32)), words + tl.load(line + 1)
+    length = tl.load(line + 2).to(tl.int32)
+    for first in range(0, length, BLOCK):
+        places = first + tl.arange(0, BLOCK)
+        tl.store(target + places, tl.load(source + places, places < length), places < length)
 
 
 @triton.jit(do_not_specialize=_SIZES)
