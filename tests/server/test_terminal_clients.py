@@ -3,7 +3,9 @@
 import asyncio
 import json
 import socket
+from itertools import product
 
+import numpy as np
 import pytest
 
 from paceline.cli.client import Client, ServerError
@@ -83,13 +85,17 @@ def bench(server, tmp_path, *flags):
 def test_bench_serve_on_random_prompts(toy, tmp_path):
     flags = "--num-prompts 12 --random-input-len 30 --random-output-len 20 --max-concurrency 4"
     flags += " --request-rate 200 --metric-percentiles 50,99.9 --goodput ttft:0 --num-warmups 1"
-    figures = bench(toy, tmp_path, *flags.split())
+    figures = bench(toy, tmp_path, *flags.split(), "--save-detailed")
     assert (figures["completed"], figures["failed"], figures["request_goodput"]) == (12, 0, 0)
     assert (figures["total_input_tokens"], figures["total_output_tokens"]) == (360, 240)
-    for name in ("ttft", "tpot", "itl"):
-        assert (
-            0 < figures[f"p50_{name}_ms"] <= figures[f"p99.9_{name}_ms"] < figures["p99.9_e2el_ms"]
-        )
+    # A stream merges the tokens that wait to be sent, so a reply may be one chunk, with no gap.
+    firsts, gaps = figures["ttfts"], [gap for own in figures["itls"] for gap in own]
+    assert len(firsts) == 12 and min(firsts + gaps) > 0
+    rests = np.array([sum(own) for own in figures["itls"]])
+    seconds = {"ttft": firsts, "tpot": rests / 19, "itl": gaps, "e2el": firsts + rests}
+    for (name, values), rank in product(seconds.items(), (50, 99.9)):
+        expected = pytest.approx(1000 * np.percentile(values, rank)) if len(values) else None
+        assert figures.get(f"p{rank}_{name}_ms") == expected
 
 
 def test_bench_serve_on_sharegpt_counts_failures_apart(toy, tmp_path):
