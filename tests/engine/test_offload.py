@@ -319,6 +319,21 @@ def test_others_run_during_a_restore_and_cannot_take_its_place():
     assert run.first_info["restored"].num_cached_tokens == 24 and run.offload.counts["load"] == 6
 
 
+def test_those_who_pass_a_restore_of_recurrent_state_do_not_crowd_it_out():
+    run, prompt = Offloaded(200, seqs=11, spare_states=1), prompt_of(25, 0)
+    for seed in range(20):
+        run.hit(prompt_of(25, seed))
+    run.tiers.speed = 0
+    run.add("restored", prompt, 1)
+    for number in range(11):
+        run.add(f"other {number}", [number + 3] * 3, 40)
+    run.steps_until(lambda: len(run.outputs["other 0"]) == 5)
+    assert run.offload.restores
+    run.tiers.speed = 1
+    run.steps_until(lambda: len(run.finished) > 20)
+    assert run.finished[20] == "restored" and run.first_info["restored"].num_cached_tokens == 24
+
+
 @pytest.mark.parametrize("verb", ["find", "read"])
 def test_requests_go_on_without_a_disk_that_hangs(verb, monkeypatch):
     run, prompt = Offloaded(store=True, speed=1), prompt_of(25, 0)

@@ -179,3 +179,38 @@ def test_a_long_reply_crowds_out_no_other_conversation():
     cached_tokens(run, "other", other)
     cached_tokens(run, "long", prompt_of(30, 1), 400)
     assert cached_tokens(run, "other again", [*other, 1]) == 28
+
+
+def num_running(run):
+    return run.scheduler.stats().num_running
+
+
+@pytest.mark.parametrize(("shared", "expected"), [(0, 11), (16, 8)])
+def test_only_requests_that_share_a_prefix_leave_a_third_to_snapshots(shared, expected):
+    run, counts = Hybrid(seqs=11, spare=1).start(), []
+    for number in range(30):
+        run.add(str(number), prompt_of(shared, 0) + [number + 3] * 5, 20 + number)
+    run.steps_until(lambda: not run.open, lambda: counts.append(num_running(run)))
+    assert max(counts) == expected
+
+
+def urgent_among(priorities):
+    """A request that shares a prefix arrives when every row is taken."""
+    run = Hybrid(seqs=11, spare=1).start()
+    for number, priority in enumerate(priorities):
+        run.add(str(number), [number + 3] * 5, 60, priority=priority)
+    run.steps_until(lambda: all(run.outputs.values()))
+    run.add("urgent", [3] * 9, 1, priority=0)
+    run.steps_until(lambda: run.finished)
+    return run
+
+
+def test_an_urgent_request_displaces_only_one_and_that_one_soon_goes_on():
+    run = urgent_among([1] * 11)
+    assert run.finished == ["urgent"] and run.scheduler.stats().num_preemptions == 1
+    assert run.steps_until(lambda: num_running(run) == 11) <= 2
+
+
+def test_a_request_that_must_wait_for_its_equals_displaces_nobody():
+    run = urgent_among([0] * 10 + [1])
+    assert "urgent" not in run.finished and run.scheduler.stats().num_preemptions == 0

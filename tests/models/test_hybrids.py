@@ -139,7 +139,7 @@ def test_states_share_the_memory_with_the_kv_cache_and_bound_the_running_sequenc
 
     usual = info()
     assert 0.95 * 2**21 < usual.kv_cache_bytes <= 2**21
-    assert usual.max_num_seqs == usual.num_state_blocks * 2 // 3 > 1
+    assert usual.max_num_seqs == usual.num_state_blocks * 15 // 16 > 1
     assert info(enable_prefix_caching=False).max_num_seqs == usual.num_state_blocks
     assert info(max_num_seqs=usual.max_num_seqs + 3).max_num_seqs == usual.max_num_seqs + 3
     assert info(max_num_seqs=200).num_blocks * usual.block_size >= 256

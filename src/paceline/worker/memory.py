@@ -24,8 +24,9 @@ _SHARE = "gpu_memory_utilization"  # sets the size when neither of those does
 _NEAR_TIE = 1.25
 _MOST_PADDING = 1 / 8  # of the cache, that bundles may leave unused so that windows can free blocks
 # With prefix caching, state blocks beyond the running sequences' own hold snapshots.
-_STATES_PER_SEQ = 4  # if memory allows; but a third of them are for snapshots in any case
+_STATES_PER_SEQ = 4  # if memory allows; sequences that share prefixes need one and a half
 _SNAPSHOT_ROOM = 256
+_MOST_RUNNING = 15 / 16  # of the state blocks; a sequence holds a second as it takes a snapshot
 _POSITION_BYTES = 4  # a state block's entry in `StateMemory.committed`
 
 
@@ -121,7 +122,7 @@ class CachePlanner:
         num_blocks, longest = self._least(num_blocks, longest)
         num_seqs = limits.max_num_seqs
         if num_states:
-            num_seqs = min(num_seqs, num_states * 2 // 3 if self._snapshots else num_states)
+            num_seqs = min(num_seqs, int(num_states * (_MOST_RUNNING if self._snapshots else 1)))
         fitted = replace(limits, max_model_len=longest, max_num_seqs=num_seqs)
         # Pages are for as many clips as could each have a whole context beside them.
         num_clips = num_blocks // (limits.audio_blocks + -(-longest // limits.block_size))

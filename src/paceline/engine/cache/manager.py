@@ -180,11 +180,17 @@ class CacheManager:
 
         In the second case the answer may be a wrong yes, since their shared blocks count too.
         """
-        if self._states is not None and not self._states.has_room(sequence, prefix.num_tokens):
-            return False
+        restores = self._offload.restores if self._offload else ()
+        if (states := self._states) is not None:
+            # Those who pass a request while its prefix is restored must not take its place.
+            wants_snapshots = prefix.num_tokens or prefix.num_shared or restores
+            if wants_snapshots and states.would_crowd(sequence, len(restores)):
+                return False
+            if not states.has_room(sequence, prefix.num_tokens, len(without)):
+                return False
         needed = self._pool.num_idle(chain.from_iterable(prefix.stripes))
         needed += self._num_opening(sequence, prefix) - sum(map(len, chain(*prefix.stripes)))
-        if self._offload is not None and (restores := self._offload.restores):
+        if self._offload is not None and restores:
             # Each restore reserves a row, a state block and the blocks for its sequence to start.
             if len(self._holdings) - len(without) + len(restores) >= self._num_rows:
                 return False

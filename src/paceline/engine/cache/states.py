@@ -7,11 +7,13 @@ snapshot to a block of its own. Both happen inside the step's ops: see `ops/recu
 A prefill takes a snapshot near the prompt's end, for the next turn. It takes another where its KV
 hit ran past the last snapshot, since two requests share that prefix and a third is likely to. Each
 ends a chunk, and so costs a step. State cannot be shared within a step, so a request waits for a
-snapshot that an earlier one is about to take. With prefix caching, a third of the state blocks are
-for snapshots.
+snapshot that an earlier one is about to take.
+
+Snapshots live in the blocks that no sequence holds. With few of those, each is evicted before its
+next use, and recomputing costs more than a larger batch gains. So a request that shares a prefix
+starts only while a third of the blocks are left to snapshots. Other requests may take that third.
 """
 
-from collections import Counter
 from dataclasses import dataclass, field
 
 from paceline.engine.cache.pool import BlockPool, Stripe
@@ -48,18 +50,16 @@ class _Left:
 
 
 class StateBlocks:
-    """Every row can always have a block. Only the blocks beyond those are held for snapshots."""
+    """With prefix caching there are more blocks than rows, so that a hit can hold its snapshot."""
 
     def __init__(self, info: EngineInfo, prefix_caching: bool, tiered: TieredPool | None) -> None:
         """Only the snapshots that a next turn would use are offered to further tiers."""
         self._pool, self._tiered = tiered or BlockPool(info.num_state_blocks), tiered
         self._block_size, self._prefix_caching = info.block_size, prefix_caching
-        self._num_spare = info.num_state_blocks - info.max_num_seqs
         self._holdings: dict[Sequence, _Holding] = {}
         self._promises: dict[bytes, Sequence] = {}  # who will take each planned snapshot
-        # The spare blocks in use. They stay held until the step that reads them is launched.
+        # These blocks stay held until the step that reads them is launched.
         self._left: list[_Left] = []
-        self._sources: Counter[Stripe] = Counter()
         self._read: list[Stripe] = []
 
     def has_snapshot(self, key: bytes) -> bool:
@@ -70,11 +70,19 @@ class StateBlocks:
         promised = self._promises.keys() & hashes if self._promises else ()
         return any(self._promises[key].order < sequence.order for key in promised)
 
-    def has_room(self, sequence: Sequence, num_cached: int) -> bool:
-        if not num_cached or self._has_spare():
-            return True
-        cached = self._pool.cached_run([self._key(sequence, num_cached)])  # or it is offloaded
-        return any(block in self._sources for block in cached)
+    def would_crowd(self, sequence: Sequence, num_restores: int) -> bool:
+        """Whether it would start in the snapshots' third. Worse priorities do not hold it up."""
+        room = self._pool.num_blocks * 2 // 3 - num_restores
+        if len(self._holdings) < room or sequence.has_output:
+            return False
+        return sum(other.priority <= sequence.priority for other in self._holdings) >= room
+
+    def has_room(self, sequence: Sequence, num_cached: int, num_leaving: int) -> bool:
+        needed = 1
+        if num_cached:
+            source = self._pool.cached_run([self._key(sequence, num_cached)])
+            needed += self._pool.num_idle(source) if source else 1  # or else it is offloaded
+        return needed <= self._pool.num_free + num_leaving
 
     def admit(self, sequence: Sequence, num_cached: int, num_shared: int) -> None:
         """`num_shared` leading tokens were computed for others before, so more may want them."""
@@ -82,7 +90,6 @@ class StateBlocks:
         if num_cached:
             [source] = self._pool.cached_run([key := self._key(sequence, num_cached)])
             self._pool.hold([source])
-            self._sources[source] += 1
             if self._tiered:
                 self._tiered.note_use([key])
         [block] = self._pool.allocate(1, 1)
@@ -109,7 +116,7 @@ class StateBlocks:
             plan.state_moves.append(StateMove(sequence.row, *source, *holding.block))
             if source != holding.block:
                 self._read.append(source)
-        elif self._has_spare():
+        elif self._pool.num_free:
             old, [holding.block] = holding.block, self._pool.allocate(1, 1)
             plan.state_moves.append(StateMove(sequence.row, *old, *holding.block))
             self._left.append(_Left(sequence, holding, old, range(sequence.next_stop, end + 1)))
@@ -121,8 +128,7 @@ class StateBlocks:
 
     def settle(self) -> None:
         """Call it before a step is planned. All but the last of the earlier ones have been read."""
-        for source in self._read:
-            self._let_go(source)
+        self._pool.release(self._read)
         self._read.clear()
         for left in self._left:
             sequence, holding, size = left.sequence, left.holding, self._block_size
@@ -149,7 +155,7 @@ class StateBlocks:
         else:
             self._pool.release([holding.block])
             if holding.source is not None and holding.source != holding.block:
-                self._let_go(holding.source)
+                self._pool.release([holding.source])
         if self._tiered:
             self._tiered.offer([last] if last else holding.latest[:1])
         for key in holding.stops.values():
@@ -165,15 +171,6 @@ class StateBlocks:
             self._break_promise(left.sequence, key)
         self._pool.release([left.block])
         return key
-
-    def _has_spare(self) -> bool:
-        return len(self._left) + len(self._sources) < self._num_spare
-
-    def _let_go(self, source: Stripe) -> None:
-        self._pool.release([source])
-        self._sources[source] -= 1
-        if not self._sources[source]:
-            del self._sources[source]
 
     def _break_promise(self, sequence: Sequence, key: bytes | None) -> None:
         if key is not None and self._promises.get(key) is sequence:
