@@ -3,6 +3,7 @@
 import random
 import struct
 import zlib
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from PIL import Image, ImageOps
 
 from paceline.exceptions import ValidationError
 from paceline.media import limits
+from paceline.media.images import Picture
 from tests.support.pictures import as_file, as_url, as_video, asking, noise
 
 RED, BLUE, WHITE = (255, 0, 0), (0, 0, 255), (255, 255, 255)
@@ -155,6 +157,25 @@ def test_video_is_turned_upright_and_may_be_a_list_of_frames(see):
     texts = [as_url(image).split(",")[1] for image in (halves(), halves(BLUE, RED))]
     frames = see("data:video/jpeg;base64," + ",".join(texts), "video")
     assert frames[:, 0, 0].tolist() == [[*RED], [*BLUE]]
+
+
+def test_frames_that_are_sent_again_are_not_decoded_again(front):
+    ours = front()
+    first, second, other = (as_url(noise(64, 64, seed)).split(",")[1] for seed in range(3))
+
+    def send(*frames):
+        with mock.patch.object(Picture, "decode", autospec=True, side_effect=Picture.decode) as spy:
+            item = ours.item("data:video/jpeg;base64," + ",".join(frames), "video")
+        return item.data, spy.call_count
+
+    pixels, num_decoded = send(first, second)
+    assert num_decoded == 2
+    assert send(first, second) == (pixels, 0)
+    assert len({pixels, send(second, first)[0], send(first, other)[0]}) == 3
+    for seed in range(2):  # a frame that is no file may differ from one request to the next
+        last = noise(64, 64, seed)
+        item = ours.item(([as_file(noise(64, 64)), last], {}), "video")
+        assert item.data.endswith(last.tobytes())
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """A video that is given as its frames."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
@@ -37,8 +38,13 @@ class Frames:
         self.num_pixels = len(frames) * self._pictures[0].num_pixels
         self.timing = _timing(len(frames), metadata)
 
-    def fingerprint(self) -> None:
-        return None
+    def fingerprint(self) -> bytes | None:
+        digest = hashlib.blake2b(person=b"frames")
+        for picture in self._pictures:
+            if (own := picture.fingerprint()) is None:
+                return None
+            digest.update(own)
+        return digest.digest()
 
     def scratch_bytes(self, layout: Layout) -> int:
         return self._pictures[0].scratch_bytes(layout)
